@@ -1,0 +1,168 @@
+"""Bytes stored once, in chunks named by their digest.
+
+A reference is a string that names one chunk, and says by its suffix how to read it:
+
+    blake3-HEX        the bytes themselves
+    blake3-HEX.list   a JSON list of the chunks of a longer blob
+    blake3-HEX.doc    a JSON document, with the references it depends on
+
+So everything that a reference needs can be found without understanding its content.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from jupyterlab_jobs.model.disk import replacing, sync_path
+from jupyterlab_jobs.model.errors import InputError, StorageError
+
+CHUNK_SIZE = 4 << 20
+
+_REFERENCE = re.compile(r"((blake3|sha256)-([0-9a-f]{64}))(?:\.(list|doc))?")
+_HASHES: dict[str, Callable[[Any], Any]] = {"sha256": hashlib.sha256}
+try:
+    from blake3 import blake3
+
+    _HASHES["blake3"] = blake3
+except ImportError:  # A runner may have only the standard library.
+    pass
+_FASTEST = "blake3" if "blake3" in _HASHES else "sha256"
+
+Bytes = bytes | bytearray | memoryview
+
+
+def digest_of(data: Bytes, *, like: str = _FASTEST) -> str:
+    """The name of a chunk, by the algorithm of the reference `like`."""
+    algorithm = like.partition("-")[0]
+    if algorithm not in _HASHES:
+        raise StorageError(f"This data was stored with {algorithm}. Run: pip install {algorithm}")
+    return f"{algorithm}-{_HASHES[algorithm](data).hexdigest()}"
+
+
+class BlobStore:
+    """A folder of chunks that any number of processes may read and write at once.
+
+    With `dry`, references are computed and nothing is written.
+    `on_chunk` is told the size of each chunk that is put or read, to show progress.
+    """
+
+    def __init__(
+        self, root: Path, *, dry: bool = False, on_chunk: Callable[[int], None] | None = None
+    ) -> None:
+        self.root = root
+        self._dry = dry
+        self._on_chunk = on_chunk
+
+    def put(self, data: Bytes) -> str:
+        """Store contiguous bytes without copying them."""
+        view = memoryview(data)
+        view = view.cast("B") if view.nbytes else memoryview(b"")
+        return self.put_pieces(view[at : at + CHUNK_SIZE] for at in range(0, len(view), CHUNK_SIZE))
+
+    def put_file(self, path: Path) -> str:
+        with path.open("rb") as file:
+            return self.put_pieces(iter(lambda: file.read(CHUNK_SIZE), b""))
+
+    def put_pieces(self, pieces: Iterable[Bytes]) -> str:
+        """Store a blob whose pieces are all `CHUNK_SIZE` long, but for the last."""
+        chunks = [self.put_chunk(piece) for piece in pieces] or [self.put_chunk(b"")]
+        if len(chunks) == 1:
+            return chunks[0]
+        return self.put_chunk(json.dumps(chunks).encode()) + ".list"
+
+    def put_document(self, body: Any, refs: Iterable[str]) -> str:
+        """Store JSON, together with every reference that it mentions."""
+        document = {"refs": sorted(set(refs)), "body": body}
+        return self.put_chunk(json.dumps(document, separators=(",", ":")).encode()) + ".doc"
+
+    def put_chunk(self, data: Bytes, *, like: str = _FASTEST) -> str:
+        digest = digest_of(data, like=like)
+        if not self._dry and not self._reuse(digest, len(data)):
+            path = self.path(digest)
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with replacing(path) as file:
+                file.write(data)
+        if self._on_chunk:
+            self._on_chunk(len(data))
+        return digest
+
+    def read(self, ref: str) -> bytes:
+        return b"".join(self.pieces(ref))
+
+    def read_into(self, ref: str, target: memoryview | bytearray) -> None:
+        """Fill writable memory of exactly the blob's size, one chunk at a time."""
+        view, at = memoryview(target), 0
+        for piece in self.pieces(ref):
+            if piece:
+                view.cast("B")[at : at + len(piece)] = piece
+            at += len(piece)
+        if at != view.nbytes:
+            raise StorageError(f"Stored data {ref} has {at} bytes where {view.nbytes} belong.")
+
+    def pieces(self, ref: str) -> Iterator[bytes]:
+        return map(self.read_chunk, self.chunks(ref))
+
+    def chunks(self, ref: str) -> list[str]:
+        """The digests of a blob's chunks, in order."""
+        return list(json.loads(self.read_chunk(ref))) if ref.endswith(".list") else [ref]
+
+    def read_document(self, ref: str) -> Any:
+        return json.loads(self.read_chunk(ref))["body"]
+
+    def read_chunk(self, ref: str) -> bytes:
+        path = self.path(ref)
+        try:
+            data = path.read_bytes()
+        except FileNotFoundError:
+            raise StorageError(f"Stored data is missing: {path}. Submit the job again.") from None
+        if digest_of(data, like=ref) != path.name:
+            # Set aside, so that storing the same bytes again repairs the store.
+            path.replace(path.with_suffix(".damaged"))
+            raise StorageError(f"Stored data is damaged: {path}. Submit the job again.")
+        if self._on_chunk:
+            self._on_chunk(len(data))
+        return data
+
+    def closure(self, refs: Iterable[str]) -> Iterator[str]:
+        """Every reference that `refs` need. Each is yielded before it is read."""
+        pending, seen = list(refs), set()
+        while pending:
+            ref = pending.pop()
+            if ref in seen:
+                continue
+            seen.add(ref)
+            yield ref
+            if ref.endswith(".list"):
+                pending += self.chunks(ref)
+            elif ref.endswith(".doc"):
+                pending += json.loads(self.read_chunk(ref))["refs"]
+
+    def sync(self, refs: Iterable[str]) -> None:
+        """Flush `refs` and all they need to disk."""
+        paths = {self.path(ref) for ref in self.closure(refs)}
+        for path in (*paths, *{path.parent for path in paths}, self.root):
+            sync_path(path)
+
+    def has(self, ref: str) -> bool:
+        return self.path(ref).exists()
+
+    def path(self, ref: str) -> Path:
+        match = _REFERENCE.fullmatch(ref)
+        if not match:
+            raise InputError(f"{ref!r} is not a reference to stored data.")
+        return self.root / match[3][:2] / match[1]
+
+    def _reuse(self, digest: str, size: int) -> bool:
+        """Whether the chunk is there whole. Its time then shows that it is still in use."""
+        path = self.path(digest)
+        try:
+            os.utime(path)
+            return path.stat().st_size == size
+        except FileNotFoundError:
+            return False

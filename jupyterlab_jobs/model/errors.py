@@ -1,0 +1,78 @@
+"""Every error that is reported to a user. Each message names the cause and the remedy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class JobsError(Exception):
+    """The base of all errors. `code` and `http_status` carry one across the HTTP API."""
+
+    code = "error"
+    http_status = 500
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback through our own code."""
+        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
+
+
+class InputError(JobsError):
+    """An option, a cell, a request or the configuration is wrong. Nothing was submitted."""
+
+    code = "bad_input"
+    http_status = 400
+
+
+class NotFoundError(JobsError):
+    """No job or blob has that name."""
+
+    code = "not_found"
+    http_status = 404
+
+
+class ConflictError(JobsError):
+    """The job's status does not allow the action."""
+
+    code = "conflict"
+    http_status = 409
+
+
+class ServiceError(JobsError):
+    """The service cannot be started or reached."""
+
+    code = "unavailable"
+    http_status = 503
+
+
+class StorageError(JobsError):
+    """Stored data is missing, damaged, or from a newer release."""
+
+    code = "storage"
+
+
+class StateError(JobsError):
+    """A variable cannot travel to a job or back."""
+
+    code = "state"
+
+
+class JobFailedError(JobsError):
+    """A job that was waited for did not complete."""
+
+    code = "job_failed"
+
+
+def error_from_code(code: str, message: str) -> JobsError:
+    kinds = {kind.code: kind for kind in JobsError.__subclasses__()}
+    return kinds.get(code, JobsError)(message)
+
+
+def unknown(what: str, given: str, valid: Iterable[str]) -> str:
+    """A sentence that refuses `given` and offers the nearest valid name."""
+    from difflib import get_close_matches
+
+    by_lower = {name.lower(): name for name in valid}
+    nearest = get_close_matches(given.lower(), by_lower, n=1, cutoff=0.4)
+    if nearest:
+        return f"Unknown {what} {given!r}. Did you mean {by_lower[nearest[0]]!r}?"
+    return f"Unknown {what} {given!r}. Choose from: {', '.join(by_lower.values())}."

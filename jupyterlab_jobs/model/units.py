@@ -1,0 +1,56 @@
+"""Sizes and durations as people write and read them."""
+
+from __future__ import annotations
+
+import re
+
+from jupyterlab_jobs.model.errors import InputError
+
+_NUMBER = r"\d+(?:\.\d+)?"
+_SIZE_PREFIXES = "kmgtp"
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_DURATION_PART = rf"({_NUMBER})\s*(ms|d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
+
+
+def parse_size(text: str) -> int:
+    """Bytes in `512M`, `4gb` or `4 GiB`. Every unit is a power of 1024, as schedulers have it."""
+    match = re.fullmatch(rf"({_NUMBER})\s*(?:([{_SIZE_PREFIXES}])i?b?|b)", text.strip().lower())
+    if not match:
+        raise InputError(f"{text!r} is not a size. Write a number and a unit, such as 512MB or 4GB.")
+    power = _SIZE_PREFIXES.index(match[2]) + 1 if match[2] else 0
+    return int(float(match[1]) * (1 << 10 * power))
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in `90`, `45s`, `1h30m` or `1:30:00`."""
+    cleaned = text.strip().lower()
+    if re.fullmatch(_NUMBER, cleaned):
+        return float(cleaned)
+    if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", cleaned):
+        return int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])
+    if re.fullmatch(f"(?:{_DURATION_PART})+", cleaned):
+        parts = re.findall(_DURATION_PART, cleaned)
+        return sum(float(n) * _SECONDS[unit if unit == "ms" else unit[0]] for n, unit in parts)
+    raise InputError(f"{text!r} is not a duration. Write it like 45s, 20m, 1h30m or 1:30:00.")
+
+
+def format_size(size: float) -> str:
+    if size < 1024:
+        return f"{size:.0f} B"
+    power = min((int(size).bit_length() - 1) // 10, len(_SIZE_PREFIXES))
+    number = f"{size / 1024**power:.1f}".removesuffix(".0")
+    return f"{number} {_SIZE_PREFIXES[power - 1].upper()}iB"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.1f}".removesuffix(".0") + "s"
+    minutes, rest = divmod(int(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
