@@ -1,0 +1,37 @@
+import React from 'react';
+
+import { useJobsContext } from './context';
+
+/** A translated sentence with an element in place of its `%1`. */
+export function Sentence(props: {
+  text: (placeholder: string) => string;
+  children: React.ReactNode;
+}): React.JSX.Element {
+  const placeholder = '\0';
+  const [before, after] = props.text(placeholder).split(placeholder);
+  return (
+    <>
+      {before}
+      {props.children}
+      {after}
+    </>
+  );
+}
+
+/** A job's id, which runs a command on that job. */
+export function JobLink(props: {
+  id: string;
+  command: string;
+}): React.JSX.Element {
+  const { commands, trans } = useJobsContext();
+  const { id, command } = props;
+  return (
+    <button
+      className="jp-Jobs-link"
+      aria-label={trans.__('Show job %1', id)}
+      onClick={() => void commands.execute(command, { id })}
+    >
+      {id}
+    </button>
+  );
+}

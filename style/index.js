@@ -1,0 +1,3 @@
+import './job.css';
+import './panel.css';
+import './card.css';
