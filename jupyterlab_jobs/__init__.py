@@ -13,13 +13,12 @@ from jupyterlab_jobs._version import __version__
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from jupyterlab_jobs.client import Client
     from jupyterlab_jobs.model.errors import JobsError
     from jupyterlab_jobs.state import register_adapter
 
-__all__ = ["Client", "JobsError", "__version__", "register_adapter"]
+__all__ = ["JobsError", "__version__", "register_adapter"]
 
-_DEFINED_IN = {"Client": "client", "JobsError": "model.errors", "register_adapter": "state"}
+_DEFINED_IN = {"JobsError": "model.errors", "register_adapter": "state"}
 
 
 def __getattr__(name: str) -> Any:

@@ -23,6 +23,13 @@ class InputError(JobsError):
     http_status = 400
 
 
+class UnauthorizedError(JobsError):
+    """The request lacks the service's token."""
+
+    code = "unauthorized"
+    http_status = 401
+
+
 class NotFoundError(JobsError):
     """No job or blob has that name."""
 
@@ -75,4 +82,7 @@ def unknown(what: str, given: str, valid: Iterable[str]) -> str:
     nearest = get_close_matches(given.lower(), by_lower, n=1, cutoff=0.4)
     if nearest:
         return f"Unknown {what} {given!r}. Did you mean {by_lower[nearest[0]]!r}?"
-    return f"Unknown {what} {given!r}. Choose from: {', '.join(by_lower.values())}."
+    choices = ", ".join(list(by_lower.values())[:30])
+    return f"Unknown {what} {given!r}. " + (
+        f"Choose from: {choices}." if choices else "There are none."
+    )

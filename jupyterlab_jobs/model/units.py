@@ -9,14 +9,18 @@ from jupyterlab_jobs.model.errors import InputError
 _NUMBER = r"\d+(?:\.\d+)?"
 _SIZE_PREFIXES = "kmgtp"
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
-_DURATION_PART = rf"({_NUMBER})\s*(ms|d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
+_DURATION_PART = (
+    rf"({_NUMBER})\s*(ms|d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
+)
 
 
 def parse_size(text: str) -> int:
     """Bytes in `512M`, `4gb` or `4 GiB`. Every unit is a power of 1024, as schedulers have it."""
     match = re.fullmatch(rf"({_NUMBER})\s*(?:([{_SIZE_PREFIXES}])i?b?|b)", text.strip().lower())
     if not match:
-        raise InputError(f"{text!r} is not a size. Write a number and a unit, such as 512MB or 4GB.")
+        raise InputError(
+            f"{text!r} is not a size. Write a number and a unit, such as 512MB or 4GB."
+        )
     power = _SIZE_PREFIXES.index(match[2]) + 1 if match[2] else 0
     return int(float(match[1]) * (1 << 10 * power))
 

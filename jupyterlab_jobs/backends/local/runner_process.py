@@ -1,0 +1,113 @@
+"""One job's runner, as the service sees it from outside.
+
+The runner holds a named pipe open, its doorbell, from the moment it is spawned. So its end is heard
+at once, a restarted service can tell whether it still lives, and a reused process id misleads nobody.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+from jupyterlab_jobs.backends.protocol import Listener
+from jupyterlab_jobs.model.errors import StorageError
+from jupyterlab_jobs.model.layout import (
+    RING_OUTPUT,
+    RING_STATUS,
+    STALE_SECONDS,
+    JobFolder,
+    Launch,
+    Started,
+)
+from jupyterlab_jobs.model.records import find_record, write_record
+from jupyterlab_jobs.model.spec import Kill
+
+
+class RunnerProcess:
+    def __init__(self, folder: JobFolder, launch: Launch, listener: Listener) -> None:
+        self.launch = launch
+        self._folder = folder
+        self._listener = listener
+        self._doorbell: int | None = None
+        self._child: subprocess.Popen[bytes] | None = None
+        self._started: Started | None = None
+
+    def spawn(self, verb: str) -> None:
+        self._folder.doorbell.unlink(missing_ok=True)
+        os.mkfifo(self._folder.doorbell, 0o600)
+        held = os.open(self._folder.doorbell, os.O_RDWR | os.O_NONBLOCK)
+        try:
+            with self._folder.runner_log.open("ab") as log:
+                self._child = subprocess.Popen(
+                    [
+                        sys.executable,
+                        "-m",
+                        "jupyterlab_jobs.runner",
+                        verb,
+                        str(self._folder.root),
+                        str(held),
+                    ],
+                    cwd=self._folder.root,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[held],
+                    start_new_session=True,
+                )
+            self.listen()
+        finally:
+            os.close(held)
+
+    def listen(self) -> None:
+        with suppress(FileNotFoundError):
+            self._doorbell = os.open(self._folder.doorbell, os.O_RDONLY | os.O_NONBLOCK)
+            asyncio.get_running_loop().add_reader(self._doorbell, self._answer)
+
+    def is_alive(self) -> bool:
+        while self._doorbell is not None and self._answer():
+            pass
+        if self._doorbell is not None:
+            return True
+        if self._child or self.launch.host == socket.gethostname():
+            return False
+        # It was started from another host that shares this home, where a pipe does not reach.
+        self._listener.output_grew(self.launch.job_id)
+        sign = self._folder.started if self._folder.started.exists() else self._folder.launch
+        return time.time() - sign.stat().st_mtime < STALE_SECONDS
+
+    def started(self) -> Started | None:
+        with suppress(StorageError):  # not yet on disk when the power failed
+            self._started = self._started or find_record(Started, self._folder.started)
+        return self._started
+
+    def stop(self, *, force: bool) -> None:
+        """The file is the request. A runner looks for it as it starts, and on this signal."""
+        write_record(self._folder.stop, Kill(force))
+        if self.is_alive() and self._doorbell is not None and (started := self.started()):
+            with suppress(ProcessLookupError):
+                os.kill(started.pid, signal.SIGUSR1)
+
+    def _answer(self) -> bool:
+        assert self._doorbell is not None
+        try:
+            rings = os.read(self._doorbell, 1 << 16)
+        except BlockingIOError:
+            return False
+        if RING_OUTPUT in rings:
+            self._listener.output_grew(self.launch.job_id)
+        if RING_STATUS in rings or not rings:
+            self._listener.status_changed()
+        if not rings:
+            loop = asyncio.get_running_loop()
+            loop.remove_reader(self._doorbell)
+            os.close(self._doorbell)
+            self._doorbell = None
+            if self._child:
+                loop.run_in_executor(None, self._child.wait)
+        return len(rings) == 1 << 16

@@ -1,0 +1,70 @@
+"""Files and folders as one document: absolute path to entry."""
+
+from __future__ import annotations
+
+import os
+import stat
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+
+from jupyterlab_jobs.blobs.store import BlobStore
+from jupyterlab_jobs.model.disk import replacing
+from jupyterlab_jobs.model.errors import StorageError
+from jupyterlab_jobs.model.records import to_json
+
+
+class Kind(str, Enum):
+    FILE = "file"
+    FOLDER = "folder"
+    LINK = "link"
+    DELETED = "deleted"
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: Kind
+    ref: str = ""
+    size: int = 0
+    mode: int = 0
+    mtime_ns: int = 0
+    target: str = ""
+
+    def is_untouched(self, status: os.stat_result) -> bool:
+        seen = (status.st_size, status.st_mtime_ns, stat.S_IMODE(status.st_mode))
+        return seen == (self.size, self.mtime_ns, self.mode)
+
+
+Tree = dict[str, Entry]
+
+
+def put_file(store: BlobStore, path: Path) -> Entry:
+    status = path.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    return Entry(Kind.FILE, store.put_file(path), status.st_size, mode, status.st_mtime_ns)
+
+
+def write_file(store: BlobStore, entry: Entry, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.writelines(store.pieces(entry.ref))
+        os.fchmod(file.fileno(), entry.mode & 0o777)
+
+
+def put_tree(store: BlobStore, tree: Tree) -> str | None:
+    if not tree:
+        return None
+    body = {
+        path: {key: value for key, value in to_json(entry).items() if value}
+        for path, entry in sorted(tree.items())
+    }
+    return store.put_document(body, (entry.ref for entry in tree.values() if entry.ref))
+
+
+def read_tree(store: BlobStore, ref: str | None) -> Tree:
+    """In order of path, so that a folder comes before what it holds."""
+    body = store.read_document(ref) if ref else {}
+    for path in body:
+        if not path.startswith("/") or path.startswith("//") or os.path.normpath(path) != path:
+            raise StorageError(f"Stored files name {path!r}, which is not a plain absolute path.")
+    return {path: Entry(**{**entry, "kind": Kind(entry["kind"])}) for path, entry in body.items()}

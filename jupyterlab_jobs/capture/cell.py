@@ -1,0 +1,117 @@
+"""A cell to a job."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jupyterlab_jobs import state
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.capture.draft import Draft, build_spec
+from jupyterlab_jobs.capture.environment import capture_environment, set_since_start
+from jupyterlab_jobs.capture.files import Files
+from jupyterlab_jobs.capture.modules import Modules, is_own_module
+from jupyterlab_jobs.capture.names import CellNames
+from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.capture.paths import warn_of_listing
+from jupyterlab_jobs.model.errors import InputError, StateError, unknown
+from jupyterlab_jobs.model.job import Grant
+from jupyterlab_jobs.model.spec import Cell
+from jupyterlab_jobs.model.units import format_size
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+
+@dataclass(frozen=True)
+class CellInNotebook:
+    source: str
+    names: CellNames
+    notebook: str | None
+    cell_id: str | None
+    execution_count: int
+
+
+@dataclass(frozen=True)
+class CapturedCell:
+    draft: Draft
+    sent: state.Sent
+    warnings: list[str]
+
+
+def capture_cell(
+    shell: InteractiveShell, cell: CellInNotebook, options: Options, grant: Grant, store: BlobStore
+) -> CapturedCell:
+    _check_names(shell, options)
+    environment = capture_environment(options, set_here=set_since_start(), texts=[cell.source])
+    files = Files(Path.cwd(), options, grant.shared_paths, store.root.parent)
+    names = cell.names
+    sent = state.send(
+        shell,
+        store,
+        reads=names.reads,
+        maybe=names.maybe,
+        writes=names.writes,
+        extra=options.send,
+        skip=options.skip,
+        is_own_module=is_own_module,
+    )
+    fatal = [
+        problem for problem in sent.problems if problem.certain or problem.name in options.send
+    ]
+    if fatal and not options.dry_run:
+        skipped = ",".join(problem.name for problem in fatal)
+        advice = f"Nothing was submitted. If the cell can do without, add --skip {skipped}."
+        raise StateError("\n".join((*map(str, fatal), advice)))
+
+    modules = Modules(files)
+    modules.follow(names.mentions.modules, names.mentions.strings, "by the cell")
+    # A folder may be in a variable, and the name that is joined to it in the cell.
+    strings = {*sent.mentions.strings, *names.mentions.strings, *environment.values.values()}
+    modules.follow(sent.mentions.modules, strings, "by a variable or a function")
+    warn_of_listing(files, cell.source)
+
+    work = Cell(
+        source=cell.source,
+        python=sys.executable,
+        state=sent.ref,
+        state_fingerprint=sent.fingerprint,
+        import_paths=modules.import_paths(),
+        returns=[] if options.no_return else options.returns or None,
+        execution_count=cell.execution_count,
+        cell_id=cell.cell_id,
+    )
+    name = _default_name(cell)
+    spec = build_spec(options, name, files, environment, store, cell=work, notebook=cell.notebook)
+    rows = [[v.name, v.type, format_size(v.size), v.why] for v in sent.variables]
+    warnings = [*map(str, sent.problems), *sent.notices, *files.notices, *modules.edit_warnings()]
+    return CapturedCell(Draft(spec, grant, files, environment, rows, sent.settings), sent, warnings)
+
+
+def notebook_path(shell: InteractiveShell) -> str | None:
+    """Jupyter tells a kernel its notebook's path, and VS Code does so in its own way."""
+    told = os.environ.get("JPY_SESSION_NAME") or shell.user_ns.get("__vsc_ipynb_file__")
+    return os.path.normpath(told) if isinstance(told, str) else None
+
+
+def _check_names(shell: InteractiveShell, options: Options) -> None:
+    if options.returns and options.no_return:
+        raise InputError("--return and --no-return contradict each other. Give one of them.")
+    if both := set(options.send) & set(options.skip):
+        raise InputError(
+            f"{min(both)!r} is given to both --send and --skip. Give it to one of them."
+        )
+    visible = [name for name in shell.user_ns if name not in shell.user_ns_hidden]
+    for option, given in (("--send", options.send), ("--skip", options.skip)):
+        for name in given:
+            if name not in shell.user_ns:
+                raise InputError(f"{option}: {unknown('variable', name, visible)}")
+
+
+def _default_name(cell: CellInNotebook) -> str:
+    lines = (line.strip("# \t") for line in cell.source.splitlines())
+    first = next(filter(None, lines), "cell")
+    return f"{Path(cell.notebook).stem}: {first}" if cell.notebook else first

@@ -1,0 +1,33 @@
+"""A command line to a job."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from pathlib import Path
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.capture.draft import Draft, build_spec
+from jupyterlab_jobs.capture.environment import capture_environment
+from jupyterlab_jobs.capture.files import Files
+from jupyterlab_jobs.capture.modules import Modules
+from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.capture.sources import read_code, shell_words
+from jupyterlab_jobs.model.job import Grant
+
+
+def capture_command(command: list[str], options: Options, grant: Grant, store: BlobStore) -> Draft:
+    environment = capture_environment(options, set_here={}, texts=command)
+    files = Files(Path.cwd(), options, grant.shared_paths, store.root.parent)
+    # An argument may itself be a script, as after `sh -c` or `python -c`.
+    strings, imports = {*command, *environment.values.values()}, set()
+    for previous, argument in zip(["", *command], command, strict=False):
+        code = read_code(argument) if previous == "-c" else None
+        strings |= shell_words(argument) | (code.strings if code else set())
+        imports |= {argument} if previous == "-m" else code.imports if code else set()
+    python_path = {**os.environ, **environment.values}.get("PYTHONPATH", "").split(os.pathsep)
+    search = [files.absolute(entry) for entry in ("", *python_path) if not entry.startswith("/")]
+    Modules(files, search).follow(imports, strings, "by the command")
+    name = shlex.join([Path(command[0]).name, *command[1:]])
+    spec = build_spec(options, name, files, environment, store, command=command)
+    return Draft(spec, grant, files, environment)

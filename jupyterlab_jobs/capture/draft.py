@@ -1,0 +1,96 @@
+"""A job that is captured and not yet submitted, and what `--dry-run` shows of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.capture.environment import Environment
+from jupyterlab_jobs.capture.files import Files
+from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.model.job import Grant
+from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.model.tables import format_table
+from jupyterlab_jobs.model.units import counted, format_size
+
+_NAME_LENGTH = 60
+_MOST_LEFT_OUT = 20
+
+
+@dataclass
+class Draft:
+    spec: JobSpec
+    grant: Grant
+    files: Files
+    environment: Environment
+    variables: list[list[str]] = field(default_factory=list)  # rows of the preview
+    settings: list[str] = field(default_factory=list)
+
+    def preview(self) -> str:
+        files, environment = self.files, self.environment
+        items: dict[bool, list[list[str]]] = {True: [], False: []}
+        for item in files.items:
+            extent = counted(len(item.files), "file")
+            items[item.is_module].append(
+                [files.shown(item.path), extent, format_size(item.size), item.why]
+            )
+        left_out = sorted(map(files.shown, files.left_out))
+        if more := left_out[_MOST_LEFT_OUT:]:
+            left_out[_MOST_LEFT_OUT:] = [f"and {len(more):,} more"]
+        sections = {
+            "Variables": self.variables,
+            "Library settings": [[", ".join(self.settings)]] if self.settings else [],
+            "Modules": items[True],
+            "Files": items[False],
+            "Linked, not copied": [
+                [files.shown(path), f"to {to}"] for path, to in files.links.items()
+            ],
+            "Used in place, by absolute path": [[str(path)] for path in sorted(files.in_place)],
+            "Left out": [[name] for name in left_out],
+            "Environment variables": [
+                *(
+                    [name, format_size(len(environment.values[name])), why]
+                    for name, why in environment.why.items()
+                ),
+                *([name, "", "--secret, masked"] for name in environment.secrets),
+                *(
+                    [name, "", "looks secret, so it stays on this machine without --secret"]
+                    for name in environment.held_back
+                ),
+            ],
+        }
+        where = " on ".join(filter(None, (self.grant.instance, self.grant.backend)))
+        parts = [f"Dry run of {self.spec.name!r} for {where}. Nothing was submitted."]
+        parts += [
+            f"{title}\n{format_table(rows, indent='  ')}"
+            for title, rows in sections.items()
+            if rows
+        ]
+        return "\n\n".join(parts)
+
+
+def build_spec(
+    options: Options,
+    default_name: str,
+    files: Files,
+    environment: Environment,
+    store: BlobStore,
+    **work: Any,
+) -> JobSpec:
+    """The keys that cells and commands share. `work` holds the rest."""
+    short_name = " ".join(default_name.split())
+    if len(short_name) > _NAME_LENGTH:
+        short_name = f"{short_name[: _NAME_LENGTH - 1]}…"
+    return JobSpec(
+        name=options.name or short_name,
+        desc=options.desc or "",
+        folder=str(files.folder),
+        placement=options.placement,
+        timeout=options.timeout,
+        files=files.freeze(store),
+        outputs=files.outputs,
+        env=environment.values,
+        secrets=sorted(environment.secrets),
+        **work,
+    )

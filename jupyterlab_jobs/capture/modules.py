@@ -1,0 +1,153 @@
+"""Finds the user's own modules that a job needs, what those import, and the files that they name."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Collection, Iterable
+from functools import cache
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+
+from jupyterlab_jobs.capture.files import Files
+from jupyterlab_jobs.capture.paths import add_named, upward_folders
+from jupyterlab_jobs.capture.sources import is_edited_since_import, read_source
+from jupyterlab_jobs.model.spec import ImportPath
+
+_US = __name__.partition(".")[0]
+
+
+@cache
+def _installed_roots() -> tuple[str, ...]:
+    keys = ("stdlib", "platstdlib", "purelib", "platlib")
+    roots = (*map(sysconfig.get_path, keys), *site.getsitepackages(), site.getusersitepackages())
+    return tuple({f"{form}/" for root in roots for form in (root, os.path.realpath(root))})
+
+
+@cache
+def _holds_own_code(folder: str) -> bool:
+    """Whether a folder of top-level modules is the user's, and not part of the environment."""
+    path = Path(folder)
+    if f"{folder}/".startswith(_installed_roots()) or {"site-packages", "dist-packages"} & set(
+        path.parts
+    ):
+        return False
+    if path.suffix == ".zip" and path.name.startswith("python"):
+        return False
+    return path == Path.cwd() or not any(path.glob("*.dist-info"))
+
+
+def _own_places(spec: ModuleSpec | None) -> list[Path]:
+    """A top-level module's file, or its package's folders."""
+    if spec is None or spec.name in (_US, "__main__"):
+        return []
+    file = [spec.origin] if spec.origin and spec.has_location else []
+    places = map(os.path.abspath, spec.submodule_search_locations or file)
+    return [Path(place) for place in places if _holds_own_code(os.path.dirname(place))]  # noqa: PTH120
+
+
+def is_own_module(module: ModuleType) -> bool:
+    top = sys.modules.get(str(vars(module).get("__name__")).partition(".")[0])
+    return top is not None and bool(_own_places(vars(top).get("__spec__")))
+
+
+class Modules:
+    """With `search`, modules are looked for there. Otherwise, as this process would import them."""
+
+    def __init__(self, files: Files, search: list[Path] | None = None) -> None:
+        self._files = files
+        self._search = search
+        self._more_roots: list[Path] = []
+        self._scanned: set[Path] = set()
+        self.found: dict[str, list[Path]] = {}
+        importlib.invalidate_caches()
+
+    def follow(
+        self,
+        imports: Iterable[str],
+        strings: Collection[str],
+        why: str,
+        bases: Collection[Path] = (),
+    ) -> None:
+        """Choose what some code imports and names, and so on through the code that this brings."""
+        pending = [(set(imports), strings, why, bases)]
+        while pending:
+            imports, strings, why, bases = pending.pop()
+            named = add_named(self._files, strings, f"named {why}", bases)
+            scripts = [path for path in named if path.suffix in (".py", ".sh")]
+            # The code may put a folder that it names on sys.path, or run a script that it names.
+            self._more_roots += upward_folders(self._files, strings)
+            self._more_roots += [*filter(Path.is_dir, named), *(path.parent for path in scripts)]
+            for name in sorted(imports):
+                scripts += self._add(name.partition(".")[0], f"imported {why}")
+            for name in self._loaded_by_name(strings):
+                scripts += self._add(name, f"named {why}")
+            for script in set(scripts) - self._scanned:
+                self._scanned.add(script)
+                source = read_source(script)
+                beside = script.parents[:3] if source.knows_its_place else ()
+                pending.append(
+                    (source.imports, source.strings, f"in {self._files.shown(script)}", beside)
+                )
+
+    def import_paths(self) -> list[ImportPath]:
+        """This process's `sys.path`, and after it the places that editable installs add otherwise."""
+        entries = [str(entry) for entry in sys.path]
+        reachable = {os.path.abspath(entry) for entry in entries}  # noqa: PTH100
+        roots = {str(place.parent) for places in self.found.values() for place in places}
+        entries += sorted(roots - reachable - set(map(str, self._more_roots)))
+        return [ImportPath(entry, _is_frozen(entry)) for entry in entries]
+
+    def edit_warnings(self) -> list[str]:
+        """The job imports a module's file, while the notebook runs what it imported earlier."""
+        import psutil
+
+        started = psutil.Process().create_time() - 1
+        return [
+            f"{name} was edited after it was imported. The job runs the file as it is now, and the "
+            f"notebook the older code, until you run importlib.reload({name})."
+            for name, module in list(sys.modules.items())
+            if self.found.get(name.partition(".")[0]) and is_edited_since_import(module, started)
+        ]
+
+    def _add(self, name: str, why: str) -> list[Path]:
+        if name in self.found or not name.isidentifier():
+            return []
+        self.found[name] = _own_places(self._find(name))
+        scripts = []
+        for place in self.found[name]:
+            self._files.add(place, why, is_module=True)
+            chosen = (
+                file for item in self._files.items for file in item.files if file.suffix == ".py"
+            )
+            scripts += [file for file in chosen if file.is_relative_to(place)]
+        return scripts
+
+    def _find(self, name: str) -> ModuleSpec | None:
+        spec = None
+        if self._search is None and name in sys.modules:
+            return getattr(sys.modules[name], "__spec__", None)
+        if self._search is None:
+            spec = importlib.util.find_spec(name)
+        return spec or PathFinder.find_spec(
+            name, list(map(str, (*(self._search or ()), *self._more_roots)))
+        )
+
+    def _loaded_by_name(self, strings: Collection[str]) -> list[str]:
+        """Strings that `import_module`, `python -m` or a configuration could load from the folder."""
+        folder = self._files.folder
+        words = {text.partition(".")[0].partition(":")[0] for text in strings}
+        stems = {path.stem for path in folder.glob("*.py")}
+        stems.update(path.parent.name for path in folder.glob("*/__init__.py"))
+        return sorted(words & stems)
+
+
+def _is_frozen(entry: str) -> bool:
+    """A relative entry needs no change, since the job's folder mirrors this one."""
+    return (
+        entry.startswith("/") and Path(entry).is_dir() and _holds_own_code(os.path.normpath(entry))
+    )

@@ -1,0 +1,136 @@
+"""The options of a job. Each has one definition, shared by the magics and the command line."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import click
+
+from jupyterlab_jobs.model.errors import InputError, unknown
+from jupyterlab_jobs.model.spec import Placement, Restart
+from jupyterlab_jobs.model.units import parse_duration, parse_size
+
+
+@dataclass(frozen=True)
+class Options:
+    instance: list[str] = field(default_factory=list)
+    backend: str | None = None
+    cpus: int | None = None
+    memory: int | None = None
+    gpus: int | None = None
+    timeout: float | None = None
+    name: str | None = None
+    desc: str | None = None
+    detach: bool = False
+    quiet: bool = False
+    dry_run: bool = False
+    input: list[str] = field(default_factory=list)
+    output: list[str] = field(default_factory=list)
+    mount: list[str] = field(default_factory=list)
+    env: list[str] = field(default_factory=list)
+    secret: list[str] = field(default_factory=list)
+    new: bool = False
+    send: list[str] = field(default_factory=list)
+    skip: list[str] = field(default_factory=list)
+    returns: list[str] = field(default_factory=list)
+    no_return: bool = False
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.instance, self.backend, self.cpus, self.memory, self.gpus)
+
+    @property
+    def restart(self) -> Restart:
+        return Restart(placement=self.placement, timeout=self.timeout)
+
+
+class _Parsed(click.ParamType):
+    name = "value"
+
+    def __init__(self, parse: Callable[[str], Any]) -> None:
+        self._parse = parse
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value)
+        except InputError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _value(flag: str, metavar: str, text: str, kind: Any = str) -> click.Option:
+    return click.Option([flag], metavar=metavar, help=text, type=kind)
+
+
+def flag(name: str, text: str) -> click.Option:
+    return click.Option([name], is_flag=True, help=text)
+
+
+def _repeated(flags: str, metavar: str, text: str, *, commas: bool = False) -> click.Option:
+    def flatten(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[str]:
+        if not commas:
+            return list(values)
+        return [word.strip() for value in values for word in value.split(",") if word.strip()]
+
+    return click.Option(flags.split(), metavar=metavar, help=text, multiple=True, callback=flatten)
+
+
+# What a restart may change.
+RESTART_OPTIONS = [
+    _repeated("--instance", "NAME[,NAME]", "Where to run, in order of preference.", commas=True),
+    _value("--backend", "NAME", "The backend, in place of the instance's."),
+    _value("--cpus", "N", "CPUs, in place of the instance's.", click.IntRange(min=1)),
+    _value("--memory", "SIZE", "Memory, in place of the instance's: 16GB.", _Parsed(parse_size)),
+    _value("--gpus", "N", "GPUs, in place of the instance's.", click.IntRange(min=0)),
+    _value(
+        "--timeout", "TIME", "Stop the job after running this long: 2h.", _Parsed(parse_duration)
+    ),
+]
+
+JOB_OPTIONS = [
+    *RESTART_OPTIONS,
+    _value("--name", "TEXT", "The job's name."),
+    _value("--desc", "TEXT", "A longer description."),
+    flag("--detach", "Return at once, and bring the results later."),
+    flag("--quiet", "No card and no progress lines. Warnings are still shown."),
+    flag("--dry-run", "Show what would travel, why, and its size. Submit nothing."),
+    _repeated("--input", "PATH", "A file, folder or glob to send, beyond those found."),
+    _repeated("--output", "PATH", "A file, folder or glob that the job is to write."),
+    _repeated("--mount", "PATH[=THERE]", "Data to link into the job, and never copy."),
+    _repeated("--env", "K=V", "Set an environment variable."),
+    _repeated(
+        "--secret", "K", "Pass this environment variable privately, and mask it.", commas=True
+    ),
+]
+
+CELL_OPTIONS = [
+    *JOB_OPTIONS,
+    flag("--new", "Start another job even if an identical one is live."),
+    _repeated("--send", "A,B", "Variables to send, beyond those found.", commas=True),
+    _repeated("--skip", "A,B", "Variables to leave behind.", commas=True),
+    _repeated("--return returns", "A,B", "Bring back only these variables.", commas=True),
+    flag("--no-return", "Bring back no variables."),
+]
+
+
+def usage_message(error: click.UsageError) -> str:
+    """One sentence or two, with the nearest valid name where a name was wrong."""
+    if isinstance(error, click.NoSuchOption) and error.ctx:
+        parameters = error.ctx.command.get_params(error.ctx)
+        valid = [name for option in parameters for name in option.opts if name.startswith("--")]
+        return unknown("option", error.option_name, valid)
+    return error.format_message()
+
+
+class Verbs(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if (
+            args[0] not in self.commands
+            and not args[0].startswith("-")
+            and not ctx.resilient_parsing
+        ):
+            raise click.UsageError(unknown("verb", args[0], self.commands), ctx)
+        return super().resolve_command(ctx, args)

@@ -1,0 +1,76 @@
+"""Finds the files that strings name."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from jupyterlab_jobs.capture.files import Files
+
+_UPWARDS = re.compile(r"(\.\.?/)*\.\./?")
+_SUFFIX = re.compile(r"\.\w{1,10}(\.\w{1,4})?")
+_LONGEST_PATH = 1024
+# A pattern from f"{seconds}s" must not send every folder whose name ends in s.
+_PATH_LIKE_PATTERN = re.compile(r"\.\w{1,10}$|\w{4}|\w/|/\w\w")
+_HERE = r"""\(\s*(["']\./?["']|os\.getcwd\(\))?\s*\)"""
+_LISTS_OWN_FOLDER = re.compile(
+    rf"""\b(listdir|scandir|os\.walk){_HERE}|\b(Path|cwd){_HERE}\.(iterdir|rglob|walk)\b"""
+    r"""|\b(glob\.|Path\([."']*\)\.|cwd\(\)\.)glob\(["']\*["']\)|^\s*[!%]ls(\s+-\w+)*\s*$""",
+    re.MULTILINE,
+)
+
+
+def upward_folders(files: Files, strings: Collection[str]) -> list[Path]:
+    """Folders such as `..`, which are never sent whole, but which other strings may be joined to."""
+    return [files.absolute(text) for text in strings if _UPWARDS.fullmatch(text)]
+
+
+def add_named(
+    files: Files, strings: Collection[str], why: str, bases: Collection[Path] = ()
+) -> list[Path]:
+    """Choose what `strings` name in the job's folder or in `bases`. Returns the paths named."""
+    usable = {text for text in strings if text and len(text) < _LONGEST_PATH and "\0" not in text}
+    files.in_place.update(
+        Path(text).expanduser()
+        for text in usable
+        if re.match(r"~?/\w", text) and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
+    )
+    named = []
+    for base in (files.folder, *bases, *upward_folders(files, usable)):
+        for path in _candidates(files, base, usable):
+            if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises for a name that is too long
+                files.add_folder_of(path)
+            elif not files.folder.is_relative_to(path):
+                files.add(path, why)
+                named.append(path)
+    return named
+
+
+def warn_of_listing(files: Files, source: str) -> None:
+    is_whole = files.folder in files.links or any(item.path == files.folder for item in files.items)
+    if _LISTS_OWN_FOLDER.search(source) and not is_whole:
+        files.notices.append(
+            "The cell lists its own folder, where the job sees only what was sent. "
+            "To send all of it, add --input ."
+        )
+
+
+def _candidates(files: Files, base: Path, strings: Collection[str]) -> Iterator[Path]:
+    try:
+        names = {path.name for path in base.iterdir()}
+    except OSError:
+        return
+    for text in sorted(strings):
+        first = text.removeprefix("./").partition("/")[0]
+        if first in names or first == "..":
+            yield files.absolute(base / text)
+        elif text.startswith("/") and text[1:].partition("/")[0] in names and "." in strings:
+            yield files.absolute(base / text[1:])  # "." + "/data.csv"
+        if glob.has_magic(text) and not text.startswith("/") and _PATH_LIKE_PATTERN.search(text):
+            yield from files.matching(f"{glob.escape(str(base))}/{text}")
+        if _SUFFIX.fullmatch(text):  # "train" + ".csv"
+            stems = (name.removesuffix(text) for name in names if name.endswith(text))
+            yield from (base / f"{stem}{text}" for stem in stems if stem in strings)

@@ -1,0 +1,118 @@
+"""Reads a script or a module, without running it, for what it imports and the strings in it."""
+
+from __future__ import annotations
+
+import ast
+import re
+import shlex
+import warnings
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+
+@dataclass
+class Source:
+    imports: set[str] = field(default_factory=set)
+    strings: set[str] = field(default_factory=set)
+    knows_its_place: bool = False  # so its strings may be relative to itself
+
+
+def read_source(path: Path) -> Source:
+    """What cannot be read or parsed names nothing. Running it will say what is wrong."""
+    try:
+        status = path.stat()
+        return _read(path, status.st_mtime_ns, status.st_size)
+    except OSError:
+        return Source()
+
+
+def shell_words(text: str) -> set[str]:
+    """The words of a command that may be paths, `--data=a.csv` and `$DIR/a.csv` included."""
+    lexer = shlex.shlex(text, posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    try:
+        words = set(lexer)
+    except ValueError:  # an unmatched quote
+        words = set(text.split())
+    words |= {word.partition("=")[2] for word in words}
+    return {re.sub(r"\$\w+|\$\{\w+\}", "*", word) for word in words if word}
+
+
+def is_edited_since_import(module: ModuleType, process_start: float) -> bool:
+    """Whether a function that the module holds differs from the one in its file now."""
+    try:
+        file = vars(module)["__file__"]
+        if not file.endswith(".py") or Path(file).stat().st_ctime < process_start:
+            return False
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            code = compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
+    except (LookupError, TypeError, AttributeError, OSError, ValueError):
+        return False
+    except SyntaxError:
+        return True
+    on_disk = {_essence(inner) for inner in _all_code(code)}
+    held = list(vars(module).values())
+    held += [
+        member for value in held if issubclass(type(value), type) for member in vars(value).values()
+    ]
+    return any(
+        type(value) is FunctionType
+        and value.__code__.co_filename == file
+        and _essence(value.__code__) not in on_disk
+        for value in held
+    )
+
+
+@lru_cache(maxsize=20_000)
+def _read(path: Path, *_version: int) -> Source:
+    data = path.read_bytes()
+    if path.suffix != ".py":
+        return Source(strings=shell_words(data.decode(errors="replace")))
+    return read_code(data)
+
+
+def read_code(code: str | bytes) -> Source:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(code)
+    except (SyntaxError, ValueError, RecursionError):
+        return Source()
+    source = Source()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            source.knows_its_place |= node.id == "__file__"
+        elif isinstance(node, ast.Import):
+            source.imports.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            source.imports.add(node.module)
+        elif isinstance(node, ast.JoinedStr):
+            parts = (
+                str(part.value) if isinstance(part, ast.Constant) else "*" for part in node.values
+            )
+            source.strings.add(re.sub(r"\*+", "*", "".join(parts)))
+        elif (
+            isinstance(node, ast.Constant)
+            and isinstance(node.value, str)
+            and "\n" not in node.value
+        ):
+            source.strings.update((node.value, re.sub(r"\{[^{}]*\}|%\d*[sd]", "*", node.value)))
+    return source
+
+
+def _all_code(code: CodeType) -> list[CodeType]:
+    return [
+        code,
+        *(c for inner in code.co_consts if isinstance(inner, CodeType) for c in _all_code(inner)),
+    ]
+
+
+def _essence(value: Any) -> Any:
+    """What code does, wherever in the file it stands."""
+    if isinstance(value, CodeType):
+        return (value.co_name, value.co_code, value.co_names, tuple(map(_essence, value.co_consts)))
+    return value if isinstance(value, frozenset) else repr(value)

@@ -1,0 +1,46 @@
+"""`jupyter jobs`."""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+from jupyterlab_jobs._version import __version__
+from jupyterlab_jobs.capture.options import Verbs, usage_message
+from jupyterlab_jobs.cli import listing, running, service
+from jupyterlab_jobs.model.errors import ConflictError, InputError, JobsError, NotFoundError
+
+
+@click.group(cls=Verbs, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="%(version)s")
+def cli() -> None:
+    """Run commands as durable jobs, and watch and steer all jobs.
+
+    JOB is an id, the start of one, or a name.
+    """
+
+
+for command in (*running.COMMANDS, *listing.COMMANDS, service.service):
+    cli.add_command(command)
+
+
+def main() -> None:
+    try:
+        sys.exit(cli.main(prog_name="jupyter jobs", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(2)
+    except click.UsageError as error:
+        _fail(usage_message(error), 2)
+    except (InputError, NotFoundError, ConflictError) as error:
+        _fail(str(error), 2)
+    except (JobsError, OSError) as error:
+        _fail(str(error), 1)
+    except click.Abort:
+        sys.exit(130)
+
+
+def _fail(message: str, code: int) -> None:
+    click.echo(f"Error: {message}", err=True)
+    sys.exit(code)

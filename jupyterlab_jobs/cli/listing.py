@@ -1,0 +1,90 @@
+"""The verbs that only look."""
+
+from __future__ import annotations
+
+import click
+
+from jupyterlab_jobs.cli.terminal import json_option, print_json, print_output, say
+from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.model.tables import JOB_COLUMNS, format_table, job_details, job_row
+from jupyterlab_jobs.model.units import format_size
+
+_TABLE_ROWS = 50
+
+
+@click.command("list")
+@click.option("--active", is_flag=True, help="Only jobs that have not ended.")
+@click.option(
+    "--limit",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help=f"At most N jobs. A table shows {_TABLE_ROWS} unless told, and JSON all.",
+)
+@json_option
+def list_jobs(active: bool, limit: int | None, as_json: bool) -> None:
+    """List jobs, newest first."""
+    if as_json:
+        print_json(ServiceClient().jobs(limit=limit, active=active))
+        return
+    limit = limit or _TABLE_ROWS
+    jobs = ServiceClient().jobs(limit=limit + 1, active=active)
+    if not jobs:
+        say(
+            "No live jobs."
+            if active
+            else "No jobs yet. Start one with `jupyter jobs run -- COMMAND`."
+        )
+        return
+    click.echo(format_table([JOB_COLUMNS, *map(job_row, jobs[:limit])]))
+    if jobs[limit:]:
+        say("There are older jobs. Raise --limit to see them.")
+
+
+@click.command()
+@click.argument("job")
+@json_option
+def get(job: str, as_json: bool) -> None:
+    """Show one job."""
+    found = ServiceClient().get(job)
+    if as_json:
+        print_json(found)
+    else:
+        click.echo(job_details(found))
+
+
+@click.command()
+@click.argument("job")
+@click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
+@click.option("--tail", type=click.IntRange(min=0), metavar="N", help="Start at the last N lines.")
+@click.option("--verbose", "-v", is_flag=True, help="Add the runner's own lines.")
+def logs(job: str, follow: bool, tail: int | None, verbose: bool) -> None:
+    """Print a job's output."""
+    client = ServiceClient()
+    for item in client.output(
+        client.get(job).id, follow=follow, tail_lines=tail, system=verbose, rich=False
+    ):
+        print_output(item)
+
+
+@click.command()
+@json_option
+def instances(as_json: bool) -> None:
+    """List the names that --instance takes."""
+    found = ServiceClient().instances()
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        [
+            i.name,
+            i.backend,
+            str(i.cpus or ""),
+            format_size(i.memory) if i.memory else "",
+            str(i.gpus or 0),
+        ]
+        for i in found
+    ]
+    click.echo(format_table([["Name", "Backend", "CPUs", "Memory", "GPUs"], *rows]))
+
+
+COMMANDS = (list_jobs, get, logs, instances)

@@ -1,0 +1,163 @@
+"""The service's routes as typed calls."""
+
+from __future__ import annotations
+
+import base64
+import os
+import socket
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+from urllib.parse import quote
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.client.connection import Connection
+from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.job import Grant, Instance, Job, new_id
+from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.records import from_json, to_json
+from jupyterlab_jobs.model.results import Results
+from jupyterlab_jobs.model.spec import (
+    JobSpec,
+    Kill,
+    Placement,
+    PlacementQuery,
+    Private,
+    Restart,
+    Submission,
+)
+
+_PAGE = 1000
+
+
+class ServiceClient:
+    def __init__(self, home: Home | None = None) -> None:
+        self.home = home or Home.default()
+        self.blobs = BlobStore(self.home.blobs)
+        self._connection = Connection(self.home)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def status(self) -> dict[str, Any]:
+        return dict(self._call("GET", "status"))
+
+    def shut_down(self) -> None:
+        self._call("POST", "shutdown")
+
+    def instances(self) -> list[Instance]:
+        return [from_json(Instance, item) for item in self._call("GET", "instances")["instances"]]
+
+    def grant(self, placement: Placement) -> Grant:
+        """Checks a request before anything large is stored for it."""
+        query = PlacementQuery(placement, self._private({}))
+        return from_json(Grant, self._call("POST", "placement", query))
+
+    def submit(self, spec: JobSpec, secrets: dict[str, str], job_id: str | None = None) -> Job:
+        if not self._connection.endpoint().is_ours:
+            self._upload(spec.refs)
+        submission = Submission(job_id or new_id(), spec, self._private(secrets))
+        return from_json(Job, self._call("POST", "jobs", submission))
+
+    def jobs(
+        self,
+        *,
+        limit: int | None = None,
+        active: bool = False,
+        notebook: str | None = None,
+        folder: str | None = None,
+    ) -> list[Job]:
+        """Newest first."""
+        found: list[Job] = []
+        params = {"active": active, "notebook": notebook, "folder": folder, "cursor": None}
+        while limit is None or len(found) < limit:
+            page = self._call("GET", "jobs", limit=limit - len(found) if limit else _PAGE, **params)
+            found += [from_json(Job, item) for item in page["jobs"]]
+            if not (cursor := page["next"]):
+                break
+            params["cursor"] = cursor
+        return found
+
+    def get(self, job: str) -> Job:
+        return from_json(Job, self._call("GET", _route(job)))
+
+    def spec(self, job: str) -> JobSpec:
+        return from_json(JobSpec, self._call("GET", f"{_route(job)}/spec"))
+
+    def kill(self, job: str, *, force: bool = False) -> Job:
+        return from_json(Job, self._call("POST", f"{_route(job)}/kill", Kill(force)))
+
+    def restart(self, job: str, changes: Restart) -> Job:
+        # By id, since after the first try a name means the child.
+        route = f"{_route(self.get(job).id)}/restart"
+        return from_json(
+            Job, self._call("POST", route, replace(changes, id=changes.id or new_id()))
+        )
+
+    def delete(self, job: str) -> None:
+        self._connection.request("DELETE", _route(self.get(job).id))
+
+    def output(self, job_id: str, **params: Any) -> Iterator[dict[str, Any]]:
+        """The lines of the output route. None is lost or repeated if the service restarts."""
+        for item in self._connection.lines(f"{_route(job_id)}/output", lambda: params):
+            params["cursor"] = item["cursor"]
+            yield item
+
+    def follow(self, job_id: str, show: Callable[[dict[str, Any]], None], **params: Any) -> Job:
+        """Show each line of output until the job ends, and return it."""
+        last = None
+        for item in self.output(job_id, follow=True, **params):
+            if item["type"] == "job":
+                last = item["job"] = from_json(Job, item["job"])
+            show(item)
+        return last if last and last.status.ended else self.get(job_id)
+
+    def last_lines(self, job_id: str, count: int) -> str:
+        items = self.output(job_id, tail_lines=count, rich=False, system=False)
+        pieces = (base64.b64decode(item["data"]) for item in items if item["type"] == "text")
+        return b"".join(pieces).decode(errors="replace")
+
+    def wait(self, job_id: str) -> Job:
+        return self.follow(job_id, lambda _: None, tail_bytes=0)
+
+    def updates(self) -> Iterator[dict[str, Any]]:
+        """Never ends. A `hello` line means that changes may have been missed."""
+        return self._connection.lines("updates", dict)
+
+    def results(self, job: Job) -> Results:
+        """What a job left behind. All that it refers to is in `blobs` afterwards."""
+        if not job.results:
+            return Results()
+        if not self._connection.endpoint().is_ours:  # Results are changes to the inputs.
+            self._download([job.results, *self.spec(job.id).refs])
+        return from_json(Results, self.blobs.read_document(job.results))
+
+    def _download(self, refs: Iterable[str]) -> None:
+        for ref in self.blobs.closure(refs):
+            if not self.blobs.has(ref):
+                self.blobs.put_chunk(
+                    self._connection.request("GET", f"blobs/{ref}").content, like=ref
+                )
+
+    def is_on_this_machine(self) -> bool:
+        return self._connection.endpoint().is_ours or self.status()["host"] == socket.gethostname()
+
+    def _upload(self, refs: Iterable[str]) -> None:
+        needed = list(self.blobs.closure(refs))
+        for start in range(0, len(needed), _PAGE):
+            page = {"refs": needed[start : start + _PAGE]}
+            for ref in self._call("POST", "blobs/missing", page)["missing"]:
+                self._connection.request("PUT", f"blobs/{ref}", self.blobs.read_chunk(ref))
+
+    def _private(self, secrets: dict[str, str]) -> Private:
+        return Private(dict(os.environ) if self.is_on_this_machine() else None, secrets)
+
+    def _call(self, method: str, route: str, body: Any = None, **params: Any) -> Any:
+        return self._connection.request(method, route, to_json(body), **params).json()
+
+
+def _route(job: str) -> str:
+    if not job:
+        raise InputError("The job's id or name is empty. `jupyter jobs list` shows them.")
+    # A name of dots alone would be read as a step in the path.
+    return "jobs/" + quote(job, safe="", errors="replace").replace(".", "%2E")

@@ -1,0 +1,77 @@
+"""Tab completion of the magics' verbs, options, instances, jobs and variables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import click
+from IPython.core.completer import (
+    CompletionContext,
+    SimpleCompletion,
+    SimpleMatcherResult,
+    context_matcher,
+)
+
+from jupyterlab_jobs.magics import grammar
+from jupyterlab_jobs.model.errors import JobsError
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from jupyterlab_jobs.client import ServiceClient
+
+_COMMANDS = {command.name: command for command in (grammar.REMOTE_JOB, grammar.JOB, grammar.JOBS)}
+
+
+class Completion:
+    def __init__(self, shell: InteractiveShell, client: Callable[[], ServiceClient]) -> None:
+        self._shell = shell
+        self._client = client
+
+    @context_matcher(identifier="jupyterlab_jobs")
+    def matcher(self, context: CompletionContext) -> SimpleMatcherResult:
+        line = context.text_until_cursor.rpartition("\n")[2]
+        *before, word = [*line.split(), ""] if line[-1:] in ("", " ") else line.split() or [""]
+        if word.startswith("--") and "=" in word:
+            before, word = [*before, word.partition("=")[0]], word.partition("=")[2]
+        word = word.rpartition(",")[2]
+        if not before or before[0] not in _COMMANDS:
+            return {"completions": []}
+        try:
+            choices = self._choices(before, word)
+        except JobsError:
+            choices = []
+        # IPython replaces only the token that it sees, which may start later than our word.
+        skipped = max(0, len(word) - len(context.token))
+        found = [
+            SimpleCompletion(choice[skipped:], type="param")
+            for choice in choices
+            if choice.startswith(word)
+        ]
+        return {"completions": found, "suppress": bool(found)}
+
+    def _choices(self, before: list[str], word: str) -> list[str]:
+        command = _COMMANDS[before[0]]
+        if isinstance(command, click.Group):
+            if len(before) == 1:
+                return list(command.commands)
+            command = command.commands.get(before[1], command)
+        options = {
+            name: p for p in command.params if isinstance(p, click.Option) for name in p.opts
+        }
+        if before[-1] in options and not options[before[-1]].is_flag:
+            return self._values(before[-1])
+        if before[0] == grammar.JOB.name and not word.startswith("-"):
+            return [job.id for job in self._client().jobs(limit=50)]
+        return list(options)
+
+    def _values(self, option: str) -> list[str]:
+        if option == "--instance":
+            return [instance.name for instance in self._client().instances()]
+        if option == "--backend":
+            return sorted({instance.backend for instance in self._client().instances()})
+        if option in ("--send", "--skip", "--return"):
+            hidden = self._shell.user_ns_hidden
+            return [name for name in self._shell.user_ns if name not in hidden and name[0] != "_"]
+        return []

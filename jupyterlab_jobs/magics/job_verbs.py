@@ -1,0 +1,124 @@
+"""What each verb of `%job` does."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.magics.card import Card
+from jupyterlab_jobs.magics.cell_output import CellOutput
+from jupyterlab_jobs.magics.loading import Loaded, Pull, load_results
+from jupyterlab_jobs.magics.session import Session, warn
+from jupyterlab_jobs.magics.waiting import detached, wait_in_cell
+from jupyterlab_jobs.model.errors import ConflictError, InputError, NotFoundError, unknown
+from jupyterlab_jobs.model.job import Job, Status
+from jupyterlab_jobs.model.results import Results
+from jupyterlab_jobs.model.tables import job_details
+from jupyterlab_jobs.state import changed_names
+
+_MOST_NAMED = 12
+
+
+def status(session: Session, job: str | None) -> None:
+    print(job_details(session.find(job)))
+
+
+def logs(session: Session, job: str | None, follow: bool, tail: int | None, verbose: bool) -> None:
+    found = session.find(job)
+    output = CellOutput(session, found.id, None)
+    try:
+        for item in session.client.output(
+            found.id, follow=follow, tail_lines=tail, system=verbose, rich=False
+        ):
+            output.show(item)
+    except KeyboardInterrupt:
+        raise detached(found) from None
+
+
+def attach(session: Session, job: str | None, force: bool, quiet: bool) -> None:
+    wait_in_cell(session, session.find(job), Pull(force=force, quiet=quiet))
+
+
+def pull(session: Session, job: str | None, names: tuple[str, ...], force: bool) -> None:
+    found, wanted = _job_and_names(session, job, names)
+    if found.status is Status.STOPPING:
+        found = session.client.wait(found.id)
+    if not found.status.ended:
+        raise ConflictError(f"{found.summary} `%job attach {found.id}` waits for its results.")
+    results = session.client.results(found)
+    if not results.refs and found.status is not Status.COMPLETED:
+        raise ConflictError(
+            f"{found.summary} It left no results. `%job logs {found.id}` shows its output."
+        )
+    _check_names(session, results, wanted)
+    if found.status is not Status.COMPLETED:
+        warn(f"{found.summary} Its results are what it had computed until then.")
+    spec = session.client.spec(found.id)
+    loaded = load_results(session, found, spec, results, Pull(force=force, names=wanted or None))
+    print(_report(found, loaded))
+
+
+def kill(session: Session, job: str | None, force: bool) -> None:
+    found = session.find(job)
+    session.client.kill(found.id, force=force)
+    print(
+        ("Nothing to kill. " if found.status.ended else "") + session.client.wait(found.id).summary
+    )
+
+
+def restart(session: Session, job: str | None, **given: Any) -> None:
+    child = session.client.restart(session.find(job).id, Options(**given).restart)
+    warn(*child.notices)
+    session.unpulled.add(child)
+    Card(session, child, detached=True).show()
+
+
+def _job_and_names(
+    session: Session, first: str | None, rest: tuple[str, ...]
+) -> tuple[Job, list[str]]:
+    """In `%job pull model`, the word is a variable of the latest job if it has one of that name."""
+    names = [name for word in rest for name in word.split(",") if name]
+    if first:
+        own = [name for name in first.split(",") if name]
+        for latest in session.own_jobs(limit=1):
+            is_variable = set(own) <= set(_variables(session, session.client.results(latest)))
+            if is_variable and first != latest.name:
+                return latest, own + names
+    try:
+        return session.find(first), names
+    except NotFoundError as error:
+        if not first:
+            raise
+        raise NotFoundError(f"{error} Nor has the latest job a result of that name.") from None
+
+
+def _variables(session: Session, results: Results) -> list[str]:
+    if not (results.cell and results.cell.state):
+        return []
+    return [variable.name for variable in changed_names(results.cell.state, session.client.blobs)]
+
+
+def _check_names(session: Session, results: Results, wanted: list[str]) -> None:
+    available = _variables(session, results) if wanted else []
+    for name in wanted:
+        if name not in available:
+            raise InputError(unknown("result", name, available))
+
+
+def _report(job: Job, loaded: Loaded) -> str:
+    parts = []
+    for noun, names in (
+        ("Variables", loaded.variables),
+        ("Files", list(map(os.path.relpath, loaded.files))),
+    ):
+        more = f" and {len(names) - _MOST_NAMED:,} more" if names[_MOST_NAMED:] else ""
+        if names:
+            parts.append(f"{noun}: {', '.join(names[:_MOST_NAMED])}{more}.")
+    return f"Pulled from job {job.id}. {' '.join(parts) or 'Nothing was loaded.'}"
+
+
+VERBS: dict[str, Callable[..., None]] = {
+    verb.__name__: verb for verb in (status, logs, attach, pull, kill, restart)
+}

@@ -1,0 +1,103 @@
+"""`%%remote_job`: capture the cell, submit it or join its twin, and wait."""
+
+from __future__ import annotations
+
+import traceback
+from contextlib import suppress
+from dataclasses import replace
+from difflib import SequenceMatcher
+
+from jupyterlab_jobs.capture.cell import CellInNotebook, capture_cell, notebook_path
+from jupyterlab_jobs.capture.names import read_cell
+from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.client.progress import store_with_progress
+from jupyterlab_jobs.magics.card import Card
+from jupyterlab_jobs.magics.errors import as_raised
+from jupyterlab_jobs.magics.loading import Pull
+from jupyterlab_jobs.magics.session import Session, warn
+from jupyterlab_jobs.magics.waiting import detached, wait_in_cell
+from jupyterlab_jobs.model.errors import InputError, JobsError
+from jupyterlab_jobs.model.job import Job, Status, new_id
+from jupyterlab_jobs.model.results import CellError
+from jupyterlab_jobs.model.spec import JobSpec
+
+
+def run_remote_cell(session: Session, source: str, options: Options) -> None:
+    client, cell = session.client, _read(session, source)
+    grant = client.grant(options.placement)
+    with store_with_progress(
+        client.home.blobs, "Sending", quiet=options.quiet, dry=options.dry_run
+    ) as store:
+        captured = capture_cell(session.shell, cell, options, grant, store)
+    draft = captured.draft
+    warn(*grant.notices, *captured.warnings)
+    if options.dry_run:
+        print(draft.preview())
+        return
+    job = None if options.new else _live_twin(session, draft.spec)
+    job_id = job.id if job else new_id()
+    try:
+        job = job or client.submit(draft.spec, draft.environment.secrets, job_id)
+    except KeyboardInterrupt:
+        with suppress(JobsError):  # If the job got through, the user must hear of it.
+            raise detached(client.get(job_id)) from None
+        raise
+    session.sent[job.lineage] = captured.sent
+    session.unpulled.add(job, [] if options.no_return else options.returns or cell.names.writes)
+    if not options.detach:
+        wait_in_cell(session, job, Pull(waited=True, quiet=options.quiet))
+    elif not options.quiet:
+        Card(session, job, detached=True).show()
+
+
+def _read(session: Session, source: str) -> CellInNotebook:
+    shell = session.shell
+    if not source.strip():
+        raise InputError("The cell is empty. Put the code to run below the %%remote_job line.")
+    try:
+        names = read_cell(source, shell)
+    except SyntaxError as error:
+        lines = "".join(traceback.format_exception_only(error)).splitlines()
+        raise as_raised(CellError(type(error).__name__, str(error), lines)) from None
+    request = shell.get_parent() if hasattr(shell, "get_parent") else {}
+    cell_id = (request or {}).get("metadata", {}).get("cellId")
+    return CellInNotebook(
+        source, names, notebook_path(shell), cell_id, shell.displayhook.prompt_count
+    )
+
+
+def _live_twin(session: Session, spec: JobSpec) -> Job | None:
+    """The live job that would do just the same. Warns of those from an earlier form of the cell."""
+    earlier = []
+    for job in session.own_jobs(active=True):
+        if job.kind != "cell" or job.status is Status.STOPPING:
+            continue
+        other = session.client.spec(job.id)
+        if _essence(other) == _essence(spec):
+            warn(
+                f"Job {job.id} already runs this cell on the same inputs, so no second one was started. --new starts one."
+            )
+            return job
+        if _is_same_cell(spec, other):
+            earlier.append(job)
+    for job in earlier[:3]:
+        warn(
+            f"Job {job.label} is still {job.status.value} with earlier code or inputs of this cell. "
+            f"`%job kill {job.id}` stops it."
+        )
+    return None
+
+
+def _essence(spec: JobSpec) -> JobSpec:
+    assert spec.cell
+    return replace(spec, cell=replace(spec.cell, state="", execution_count=0, cell_id=None))
+
+
+def _is_same_cell(spec: JobSpec, other: JobSpec) -> bool:
+    assert spec.cell
+    assert other.cell
+    if spec.cell.cell_id and other.cell.cell_id:
+        return spec.cell.cell_id == other.cell.cell_id or spec.cell.source == other.cell.source
+    # Not every front end says which cell it runs.
+    likeness = SequenceMatcher(None, spec.cell.source.split(), other.cell.source.split()).ratio()
+    return spec.name == other.name or likeness >= 0.5

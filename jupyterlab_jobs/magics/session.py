@@ -1,0 +1,58 @@
+"""What one kernel knows of its jobs."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jupyterlab_jobs.capture.cell import notebook_path
+from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.magics.unpulled import Unpulled
+from jupyterlab_jobs.model.errors import NotFoundError
+from jupyterlab_jobs.model.job import Job
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from jupyterlab_jobs.state import Sent
+
+
+class Session:
+    def __init__(self, shell: InteractiveShell) -> None:
+        self.shell = shell
+        self.client = ServiceClient()
+        # By lineage, since a restart has the same inputs. It ties results to the live objects.
+        self.sent: dict[str, Sent] = {}
+        self.unpulled = Unpulled(shell, self.client)
+        self.close_table: Callable[[], None] = lambda: None
+
+    @property
+    def has_rich_front_end(self) -> bool:
+        return getattr(self.shell, "kernel", None) is not None
+
+    def own_jobs(self, *, limit: int | None = None, active: bool = False) -> list[Job]:
+        """This notebook's, or with no notebook, this folder's."""
+        if notebook := notebook_path(self.shell):
+            return self.client.jobs(limit=limit, active=active, notebook=notebook)
+        return self.client.jobs(limit=limit, active=active, folder=str(Path.cwd()))
+
+    def find(self, name: str | None) -> Job:
+        if name is not None:
+            return self.client.get(name)
+        if latest := self.own_jobs(limit=1):
+            return latest[0]
+        place = notebook_path(self.shell) or Path.cwd()
+        raise NotFoundError(f"No job was submitted from {place}. Name one; `%jobs` lists them all.")
+
+    def close(self) -> None:
+        self.unpulled.close()
+        self.close_table()
+        self.client.close()
+
+
+def warn(*lines: str) -> None:
+    for line in lines:
+        print(line, file=sys.stderr, flush=True)

@@ -1,0 +1,102 @@
+"""Warns a cell that reads a variable whose newer value is still with a job."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from types import FunctionType
+from typing import TYPE_CHECKING
+
+from jupyterlab_jobs import state
+from jupyterlab_jobs.capture.names import read_cell
+from jupyterlab_jobs.model.errors import JobsError, NotFoundError
+from jupyterlab_jobs.model.job import Job
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
+
+    from jupyterlab_jobs.client import ServiceClient
+
+
+@dataclass
+class _Pending:
+    job: Job
+    names: set[str]  # what the cell assigns, and once it has ended, what it really changed
+    is_final: bool = False
+
+
+class Unpulled:
+    def __init__(self, shell: InteractiveShell, client: ServiceClient) -> None:
+        self._shell = shell
+        self._client = client
+        self._pending: dict[str, _Pending] = {}
+        shell.events.register("pre_run_cell", self._before_cell)
+
+    def add(self, job: Job, writes: Iterable[str] = ()) -> None:
+        self._pending[job.lineage] = _Pending(job, set(writes))
+
+    def remove(self, job: Job) -> None:
+        self._pending.pop(job.lineage, None)
+
+    def settle(self, names: Iterable[str]) -> None:
+        """These were given a newer value, so an older job's no longer matters."""
+        for pending in self._pending.values():
+            pending.names.difference_update(names)
+
+    def close(self) -> None:
+        self._shell.events.unregister("pre_run_cell", self._before_cell)
+
+    def _before_cell(self, info: ExecutionInfo) -> None:
+        if not self._pending:
+            return
+        # Trouble here must never get in the way of the user's cell.
+        with suppress(SyntaxError, JobsError):
+            source = info.raw_cell or ""
+            if source.lstrip().startswith("%%remote_job"):
+                source = source.lstrip().partition("\n")[2]
+            names = read_cell(source, self._shell)
+            if reads := self._with_globals(names.reads):
+                for lineage in list(self._pending):
+                    self._check(lineage, reads)
+            self.settle(set(names.writes) - reads)
+
+    def _check(self, lineage: str, reads: set[str]) -> None:
+        pending = self._pending[lineage]
+        try:
+            if not pending.is_final or pending.names & reads:
+                self._refresh(pending)
+        except NotFoundError:
+            del self._pending[lineage]
+            return
+        if stale := ", ".join(sorted(pending.names & reads)):
+            job = pending.job
+            if job.status.ended:
+                line = f"Job {job.id} changed {stale}, and this cell reads the old value: `%job pull {job.id}` loads the new."
+            else:
+                line = f"Job {job.id} will assign {stale}, but is still {job.status.value}: `%job attach {job.id}` waits for it."
+            print(line, file=sys.stderr)
+
+    def _refresh(self, pending: _Pending) -> None:
+        job = self._client.get(pending.job.id)
+        while job.children:
+            job, pending.is_final = self._client.get(job.children[-1]), False
+        pending.job = job
+        if job.status.ended and not pending.is_final:
+            cell = self._client.results(job).cell
+            changed = (
+                state.changed_names(cell.state, self._client.blobs) if cell and cell.state else []
+            )
+            pending.names, pending.is_final = {variable.name for variable in changed}, True
+
+    def _with_globals(self, names: Iterable[str]) -> set[str]:
+        """With what the notebook's functions among them read."""
+        found, waiting = set(), list(names)
+        while waiting:
+            if (name := waiting.pop()) not in found:
+                found.add(name)
+                value = self._shell.user_ns.get(name)
+                if type(value) is FunctionType and value.__globals__ is self._shell.user_ns:
+                    waiting += value.__code__.co_names
+        return found

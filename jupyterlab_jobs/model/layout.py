@@ -1,0 +1,91 @@
+"""The name of every file in a home and in a job's folder."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+
+class Home:
+    """Where one user's jobs, blobs and service live."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.jobs = root / "jobs"
+        self.blobs = root / "blobs"
+        self.checkpoints = root / "checkpoints"
+        self.drafts = root / "drafts"  # job folders on their way in or out
+        self.service = root / "service"
+        self.address = self.service / "address.json"
+        self.index = self.service / "index.sqlite"
+        self.service_log = self.service / "service.log"
+
+    @classmethod
+    def default(cls) -> Home:
+        if named := os.environ.get("JUPYTERLAB_JOBS_HOME"):
+            return cls(Path(named).expanduser().resolve())
+        from jupyter_core.paths import jupyter_data_dir
+
+        return cls(Path(jupyter_data_dir()).resolve() / "jupyterlab-jobs")
+
+    def create(self) -> None:
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in (self.jobs, self.blobs, self.checkpoints, self.drafts, self.service):
+            folder.mkdir(mode=0o700, exist_ok=True)
+
+    def job(self, job_id: str) -> JobFolder:
+        return JobFolder(self.jobs / job_id)
+
+
+class JobFolder:
+    """Each file has one writer."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        # The service writes these.
+        self.record = root / "job.json"
+        self.spec = root / "spec.json"
+        self.private = root / "private.json"
+        # The backend writes these.
+        self.launch = root / "launch.json"
+        self.stop = root / "stop.json"
+        self.doorbell = root / "doorbell"
+        # The runner writes these.
+        self.claim = root / "claim"
+        self.started = root / "started.json"
+        self.output = root / "output.log"
+        self.events = root / "events.jsonl"
+        self.outcome = root / "exit.json"
+        self.runner_log = root / "runner.log"
+        self.work = root / "work"
+        self.scratch = root / "scratch"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a backend tells the runner about the place where it runs."""
+
+    job_id: str
+    attempt: int
+    host: str
+    blobs: str
+    checkpoints: str
+    env: dict[str, str]
+    gpu_ids: list[str]
+
+
+@dataclass(frozen=True)
+class Started:
+    """The runner renews this file's time, so that another host can tell that it lives."""
+
+    pid: int
+    at: str
+
+
+HEARTBEAT_SECONDS = 20
+STALE_SECONDS = 3 * HEARTBEAT_SECONDS
+
+# What the runner writes to its doorbell, a named pipe. When the pipe closes, the runner is gone.
+RING_OUTPUT = b"o"
+RING_STATUS = b"s"

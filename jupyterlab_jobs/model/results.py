@@ -1,0 +1,34 @@
+"""What a job leaves behind, stored as one document among the blobs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class CellError:
+    ename: str
+    evalue: str
+    traceback: list[str]
+    builtin_base: str = "Exception"
+    missing_name: str | None = None
+
+
+@dataclass(frozen=True)
+class CellResults:
+    state: str | None = None  # None if the variables could not be saved
+    error: CellError | None = None
+    env: dict[str, str | None] = field(default_factory=dict)  # None: it was removed
+    added_import_paths: dict[str, int] = field(default_factory=dict)  # with their positions
+    moved_to: str | None = None  # the working folder, if the cell changed it
+
+
+@dataclass(frozen=True)
+class Results:
+    files: str | None = None  # a reference to a tree of what changed
+    cell: CellResults | None = None
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def refs(self) -> list[str]:
+        return [ref for ref in (self.files, self.cell and self.cell.state) if ref]

@@ -1,0 +1,113 @@
+"""The one description of work. Every front writes a `JobSpec`, and the runner reads it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from jupyterlab_jobs.model.errors import InputError
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the user asked to run, before the configuration is applied."""
+
+    instances: list[str] = field(default_factory=list)  # in order of preference
+    backend: str | None = None
+    cpus: int | None = None
+    memory: int | None = None
+    gpus: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("cpus", 1), ("memory", 1), ("gpus", 0)):
+            if (amount := getattr(self, name)) is not None and amount < least:
+                raise InputError(f"{name} must be at least {least}, not {amount}.")
+
+
+@dataclass(frozen=True)
+class ImportPath:
+    """An entry of `sys.path`. One with the user's own modules is replaced by its frozen copy."""
+
+    path: str
+    frozen: bool
+
+
+@dataclass(frozen=True)
+class Cell:
+    source: str
+    python: str
+    state: str  # the variables, as a reference
+    state_fingerprint: str
+    import_paths: list[ImportPath] = field(default_factory=list)
+    returns: list[str] | None = None  # None: every variable that changed
+    execution_count: int = 1
+    cell_id: str | None = None
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """Paths are absolute, on the machine that submitted. The job's folder mirrors them."""
+
+    name: str
+    folder: str
+    cell: Cell | None = None
+    command: list[str] | None = None
+    desc: str = ""
+    notebook: str | None = None
+    placement: Placement = field(default_factory=Placement)
+    files: str | None = None  # a reference to a tree
+    outputs: list[str] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)
+    secrets: list[str] = field(default_factory=list)  # names only
+    timeout: float | None = None
+    grace: float = 10.0
+
+    def __post_init__(self) -> None:
+        if (self.cell is None) == (not self.command):
+            raise InputError("A job needs a cell or a command, and not both.")
+        if not self.folder.startswith("/"):
+            raise InputError(f"The folder must be an absolute path, not {self.folder!r}.")
+        if self.timeout is not None and not 0 < self.timeout < math.inf:
+            raise InputError("The time limit must be above zero. For no limit, leave it out.")
+        if not 0 <= self.grace < math.inf:
+            raise InputError("The grace period cannot be negative.")
+
+    @property
+    def refs(self) -> list[str]:
+        return [ref for ref in (self.files, self.cell and self.cell.state) if ref]
+
+
+@dataclass(frozen=True)
+class Private:
+    """What a job needs but no reply may show. Kept in a file of its own."""
+
+    # The submitter's whole environment, sent only to a service on the same machine.
+    environment: dict[str, str] | None = None
+    secrets: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Submission:
+    id: str
+    spec: JobSpec
+    private: Private = field(default_factory=Private)
+
+
+@dataclass(frozen=True)
+class PlacementQuery:
+    placement: Placement
+    private: Private = field(default_factory=Private)
+
+
+@dataclass(frozen=True)
+class Restart:
+    """What a restart changes. Whatever is left out stays as it was."""
+
+    id: str | None = None
+    placement: Placement = field(default_factory=Placement)
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Kill:
+    force: bool = False

@@ -1,0 +1,89 @@
+"""Jobs and other rows as aligned text."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from jupyterlab_jobs.model.job import Job, timestamp
+from jupyterlab_jobs.model.units import format_duration, format_size
+
+JOB_COLUMNS = ("ID", "Name", "Status", "Instance", "Duration", "Created")
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """A name must not move the cursor or recolour the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def format_table(rows: Iterable[Sequence[str]], indent: str = "") -> str:
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    padded = (
+        (cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
+        for row in cells
+    )
+    return "\n".join(indent + "  ".join(row).rstrip() for row in padded)
+
+
+def job_row(job: Job) -> list[str]:
+    status = job.status.value
+    if job.queue_position:
+        status += f" (#{job.queue_position})"
+    elif job.reason and job.status.ended:
+        status += f" ({job.reason.value})"
+    duration = "" if job.duration is None else format_duration(job.duration)
+    return [
+        job.id,
+        job.name,
+        status,
+        job.instance or job.backend,
+        duration,
+        local_time(job.created_at),
+    ]
+
+
+def job_details(job: Job) -> str:
+    resources = job.resources
+    facts = {
+        "ID": job.id,
+        "Name": job.name,
+        "Description": job.desc,
+        "Status": job_row(job)[2],
+        "Cause": job.message,
+        "Exit code": job.exit_code,
+        "Backend": job.backend,
+        "Instance": job.instance,
+        "CPUs": resources.cpus,
+        "Memory": resources.memory and format_size(resources.memory),
+        "GPUs": ", ".join(job.gpu_ids),
+        "Notice": " ".join(job.notices),
+        "Notebook": job.notebook,
+        "Folder": job.folder,
+        "Created": local_time(job.created_at),
+        "Started": job.started_at and local_time(job.started_at),
+        "Finished": job.finished_at and local_time(job.finished_at),
+        "Duration": job_row(job)[4],
+        "Restart of": job.parent,
+        "Restarted as": ", ".join(job.children),
+    }
+    return format_table(
+        [key, str(value)] for key, value in facts.items() if value not in (None, "")
+    )
+
+
+def local_time(text: str) -> str:
+    return datetime.fromtimestamp(timestamp(text)).strftime("%Y-%m-%d %H:%M:%S")
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(
+        0 if unicodedata.combining(char) else 2 if unicodedata.east_asian_width(char) in "WF" else 1
+        for char in text
+    )

@@ -1,0 +1,1 @@
+"""Runs one job folder: a small supervising parent, and the user's process under it."""

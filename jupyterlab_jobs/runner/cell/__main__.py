@@ -1,0 +1,5 @@
+import sys
+
+from jupyterlab_jobs.runner.cell.worker import main
+
+main(int(sys.argv[1]))

@@ -1,0 +1,112 @@
+"""An IPython shell that shows what a kernel would, by sending it to the runner."""
+
+from __future__ import annotations
+
+import builtins
+import getpass
+import os
+import sys
+from typing import Any, NoReturn
+
+from IPython.core.displayhook import DisplayHook
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from jupyterlab_jobs.model.results import CellError
+from jupyterlab_jobs.runner.cell.channel import Channel
+
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+class _Publisher(DisplayPublisher):
+    shell: ZMQInteractiveShell
+
+    def publish(  # type: ignore[override]
+        self,
+        data: dict[str, Any],
+        metadata: dict[str, Any] | None = None,
+        *_: Any,
+        transient: dict[str, Any] | None = None,
+        update: bool = False,
+        **__: Any,
+    ) -> None:
+        display_id = (transient or {}).get("display_id")
+        self.shell.show("update_display" if update else "display", data, metadata, display_id)
+
+    def clear_output(self, wait: bool = False) -> None:
+        self.shell.channel.send({"type": "clear", "wait": wait})
+
+
+class _ResultHook(DisplayHook):
+    shell: ZMQInteractiveShell
+
+    def write_output_prompt(self) -> None:
+        """The notebook writes its own."""
+
+    def write_format_data(self, format_dict: dict[str, Any], md_dict: Any = None) -> None:
+        self.shell.show("result", format_dict, md_dict, None)
+
+    def finish_displayhook(self) -> None:
+        self._is_active = False
+
+
+class ZMQInteractiveShell(InteractiveShell):
+    """Named as the kernel's shell is, and with a `kernel`: libraries look at both to pick HTML."""
+
+    kernel = None
+    channel: Channel
+    work_root: str
+    failure: CellError | None = None
+    _warned_of_widgets = False
+
+    def show(self, kind: str, data: dict[str, Any], metadata: Any, display_id: str | None) -> None:
+        if _WIDGET in data:
+            data = {key: value for key, value in data.items() if key != _WIDGET}
+            if not self._warned_of_widgets:
+                self._warned_of_widgets = True
+                print("Widgets cannot be live in a job, so their text is shown.", file=sys.stderr)
+        message = {"type": kind, "data": data, "metadata": metadata or {}, "display_id": display_id}
+        self.channel.send(message)
+
+    def enable_gui(self, gui: str | None = None) -> None:
+        """`%matplotlib inline` calls this. A job has no event loop to switch."""
+
+    def ask_exit(self) -> NoReturn:
+        raise SystemExit
+
+    def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
+        self.failure = describe(evalue, [line.replace(self.work_root, "") for line in stb])
+        self.channel.send({"type": "error", **vars(self.failure)})
+
+
+def describe(error: BaseException, traceback: list[str]) -> CellError:
+    kind = type(error)
+    base = next(base for base in kind.__mro__ if getattr(builtins, base.__name__, None) is base)
+    missing = error.name if isinstance(error, NameError) else None
+    try:
+        text = str(error)
+    except Exception:
+        text = "(the error's own __str__ failed)"
+    return CellError(kind.__name__, text, traceback, base.__name__, missing)
+
+
+def create_shell(channel: Channel, work_root: str, scratch: str) -> ZMQInteractiveShell:
+    os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
+    config = Config()
+    config.HistoryManager.enabled = False
+    shell = ZMQInteractiveShell.instance(
+        config=config,
+        ipython_dir=scratch,
+        display_pub_class=_Publisher,
+        displayhook_class=_ResultHook,
+    )
+    shell.channel, shell.work_root = channel, work_root
+    builtins.input = getpass.getpass = _refuse_input
+    return shell
+
+
+def _refuse_input(*_: object, **__: object) -> NoReturn:
+    raise EOFError(
+        "A job cannot ask for input. Ask in an ordinary cell and keep the answer in a variable."
+    )

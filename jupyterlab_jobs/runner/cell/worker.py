@@ -1,0 +1,143 @@
+"""Loads the notebook's state, runs the cell, and saves what changed, also after an error."""
+
+from __future__ import annotations
+
+import faulthandler
+import gc
+import os
+import sys
+import traceback
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from jupyterlab_jobs import state
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.records import from_json, to_json
+from jupyterlab_jobs.model.results import CellError, CellResults
+from jupyterlab_jobs.model.spec import Cell, JobSpec
+from jupyterlab_jobs.model.variables import describes_machine
+from jupyterlab_jobs.runner.cell import text_bars
+from jupyterlab_jobs.runner.cell.channel import Channel, JobStopped
+
+
+def main(descriptor: int) -> None:
+    channel = Channel(descriptor)
+    faulthandler.enable()  # A crash in C code then shows which line of Python called it.
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        worker = _Worker(channel, channel.brief())
+    except JobStopped:
+        sys.exit(143)
+    except Exception as error:
+        traceback.print_exc()
+        cause = f"The notebook's variables could not be loaded. {type(error).__name__}: {error}"
+        channel.send({"type": "done", "setup_failed": cause})
+        return
+    channel.send({"type": "done", "results": to_json(worker.run())})
+
+
+def _working_folder() -> str | None:
+    try:
+        return str(Path.cwd())
+    except FileNotFoundError:  # The cell moved into a temporary folder that is gone.
+        return None
+
+
+class _Worker:
+    def __init__(self, channel: Channel, brief: dict[str, Any]) -> None:
+        spec = from_json(JobSpec, brief["spec"])
+        assert spec.cell
+        self._cell: Cell = spec.cell
+        self._channel = channel
+        self._work: str = brief["work"]
+        self._store = BlobStore(Path(brief["blobs"]))
+        self._secrets = spec.secrets
+
+        # Collections during imports find nothing, and at exit they would walk all of IPython.
+        gc.disable()
+        from jupyterlab_jobs.runner.cell.shell import create_shell
+
+        self._shell = create_shell(channel, self._work, brief["scratch"])
+        gc.freeze()
+        gc.enable()
+
+        text_bars.install()
+        sys.argv = ["remote_job"]
+        os.chdir(self._work + spec.folder)
+        sys.path[:] = [
+            self._work + entry.path if entry.frozen else entry.path
+            for entry in self._cell.import_paths
+        ]
+        with channel.interruptible():
+            self._received = state.receive(
+                self._shell,
+                self._cell.state,
+                self._store,
+                scratch=Path(brief["scratch"]),
+                relocate=self._relocate,
+            )
+        for notice in self._received.notices:
+            print(notice, file=sys.stderr)
+
+    def run(self) -> CellResults:
+        environment, import_paths = dict(os.environ), set(sys.path)
+        pid, first_folder = os.getpid(), _working_folder()
+        value, error = self._run_cell()
+        if os.getpid() != pid:  # The cell forked, and the child ran on to its end.
+            os._exit(0)
+        self._channel.send({"type": "saving"})
+        folder = _working_folder()
+        results = CellResults(
+            error=error,
+            env=self._environment_changes(environment),
+            added_import_paths={
+                self._as_submitted(str(path)): position
+                for position, path in enumerate(sys.path)
+                if path not in import_paths
+            },
+            moved_to=self._as_submitted(folder) if folder and folder != first_folder else None,
+        )
+        try:
+            saved = self._received.collect(
+                self._store, value=value, only=self._cell.returns, work_root=self._work
+            )
+        except Exception as cause:
+            traceback.print_exc()
+            message = f"The cell ran, but its variables could not be saved: {cause}"
+            return replace(results, error=error or CellError("StateError", message, [message]))
+        return replace(results, state=saved)
+
+    def _run_cell(self) -> tuple[object, CellError | None]:
+        from jupyterlab_jobs.runner.cell.shell import describe
+
+        self._shell.execution_count = self._cell.execution_count
+        try:
+            with self._channel.interruptible():
+                result = self._shell.run_cell(self._cell.source, store_history=True)
+        except JobStopped as stopped:
+            return None, describe(stopped, [])
+        raised = result.error_before_exec or result.error_in_exec
+        if raised is None:
+            return result.result, None
+        # IPython prints some errors, such as a magic's misuse, without a traceback.
+        shown = self._shell.failure
+        error = describe(raised, shown.traceback if shown else [])
+        return None, replace(error, evalue=self._as_submitted(error.evalue))
+
+    def _environment_changes(self, before: dict[str, str]) -> dict[str, str | None]:
+        return {
+            name: self._as_submitted(os.environ[name]) if name in os.environ else None
+            for name in {*before, *os.environ}
+            if before.get(name) != os.environ.get(name)
+            and not describes_machine(name)
+            and name not in self._secrets
+        }
+
+    def _relocate(self, path: str) -> str:
+        copy = self._work + path
+        return copy if path.startswith("/") and Path(copy).exists() else path
+
+    def _as_submitted(self, text: str) -> str:
+        return text.replace(self._work, "")

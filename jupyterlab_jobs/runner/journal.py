@@ -1,0 +1,93 @@
+"""Appends to a job's log and events, and rings the doorbell so that nobody has to poll them."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+from jupyterlab_jobs.model import events
+from jupyterlab_jobs.model.layout import RING_OUTPUT, JobFolder
+from jupyterlab_jobs.runner.masking import Masker
+
+_MARK_SECONDS = 1.0
+
+
+class Journal:
+    def __init__(self, folder: JobFolder, masker: Masker, doorbell: int | None) -> None:
+        self._masker = masker
+        self._doorbell = doorbell
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        self._output = os.open(folder.output, flags, 0o600)
+        self._events = os.open(folder.events, flags, 0o600)
+        self._offset = os.fstat(self._output).st_size
+        self._stream: str | None = None
+        self._marked_at = 0.0
+        # What a dead runner left may end in the middle of a line or an event.
+        self._mid_line = self._mid_event = os.fstat(self._events).st_size > 0
+        self.failure: OSError | None = None
+
+    def program_output(self, stream: str, data: bytes) -> None:
+        self._text(stream, self._masker.stream(stream, data))
+
+    def system(self, message: str) -> None:
+        self._line(events.SYSTEM, f"[jobs] {self._masker.json(message)}")
+
+    def rich(self, event: dict[str, Any]) -> None:
+        event = self._masker.json(event)
+        self._event(event)
+        if event["type"] == "error":
+            self._line(events.RICH, "\n".join(event["traceback"]))
+        elif event["type"] in ("display", "result") and (text := event["data"].get("text/plain")):
+            self._line(events.RICH, str(text))
+        self.ring(RING_OUTPUT)
+
+    def end_program_output(self) -> None:
+        for stream in (events.STDOUT, events.STDERR):
+            self._text(stream, self._masker.release(stream))
+
+    def sync(self) -> None:
+        with suppress(OSError):
+            os.fsync(self._output)
+            os.fsync(self._events)
+
+    def ring(self, what: bytes) -> None:
+        if self._doorbell is not None:
+            with suppress(
+                BlockingIOError
+            ):  # Nobody listens. The service reads all when it returns.
+                os.write(self._doorbell, what)
+
+    def _line(self, stream: str, text: str) -> None:
+        start = "\n" if self._mid_line else ""
+        self._text(stream, f"{start}{text}\n".encode(errors="replace"))
+
+    def _text(self, stream: str, data: bytes) -> None:
+        if not data:
+            return
+        if stream != self._stream or time.monotonic() - self._marked_at > _MARK_SECONDS:
+            if not self._event({"type": "text", "stream": stream}):
+                return
+            self._stream, self._marked_at = stream, time.monotonic()
+        self._offset += self._append(self._output, data)
+        self._mid_line = not data.endswith(b"\n")
+        self.ring(RING_OUTPUT)
+
+    def _event(self, event: dict[str, Any]) -> bool:
+        line = json.dumps({"offset": self._offset, "time": round(time.time(), 3), **event})
+        data = b"\n" * self._mid_event + line.encode() + b"\n"
+        self._stream = None
+        self._mid_event = self._append(self._events, data) < len(data)
+        return not self._mid_event
+
+    def _append(self, descriptor: int, data: bytes) -> int:
+        """A full disk costs output, but must not cost the job."""
+        written = 0
+        try:
+            while written < len(data):
+                written += os.write(descriptor, data[written:])
+        except OSError as error:
+            self.failure = error
+        return written

@@ -1,0 +1,64 @@
+"""Says in plain words why a job ended."""
+
+from __future__ import annotations
+
+import signal
+
+from jupyterlab_jobs.model.job import Outcome, Reason, Status, now
+from jupyterlab_jobs.model.results import CellResults
+from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.model.units import format_duration
+
+
+def judge(
+    spec: JobSpec,
+    returncode: int,
+    stopped_for: Reason | None,
+    cell: CellResults | None,
+    *,
+    memory_ran_out: bool,
+) -> Outcome:
+    exit_code = returncode if returncode >= 0 else 128 - returncode
+    if stopped_for:
+        return _stopped(spec, stopped_for, 128 + signal.SIGTERM if cell else exit_code)
+    # Once a cell has saved its results, how its process then ended no longer matters.
+    if cell and cell.error:
+        return Outcome.failed(
+            Reason.ERROR, _first_line(f"{cell.error.ename}: {cell.error.evalue}"), 1
+        )
+    if cell or (returncode == 0 and not spec.cell):
+        return Outcome(Status.COMPLETED, now(), exit_code=0)
+    if returncode == -signal.SIGKILL and memory_ran_out:
+        message = "The system ran out of memory and killed it (SIGKILL). Ask for a larger instance."
+        return Outcome.failed(Reason.OUT_OF_MEMORY, message, exit_code)
+    if returncode < 0:
+        return Outcome.failed(Reason.ERROR, _signal_message(-returncode), exit_code)
+    if spec.cell:
+        message = f"Its process exited with code {returncode} before the cell had finished."
+        return Outcome.failed(Reason.ERROR, message, exit_code or 1)
+    return Outcome.failed(Reason.ERROR, f"The command exited with code {returncode}.", exit_code)
+
+
+def _stopped(spec: JobSpec, reason: Reason, exit_code: int) -> Outcome:
+    if reason is Reason.KILLED:
+        return Outcome.killed(exit_code)
+    if reason is Reason.TIMEOUT and spec.timeout:
+        limit = format_duration(spec.timeout)
+        return Outcome.failed(
+            reason, f"It reached its time limit of {limit} (--timeout).", exit_code
+        )
+    return Outcome.failed(
+        reason, "Its runner was told to end from outside, as at a shutdown.", exit_code
+    )
+
+
+def _signal_message(number: int) -> str:
+    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
+    if number in (signal.SIGKILL, signal.SIGTERM):
+        return f"Its process was killed from outside ({name})."
+    return f"Its process died of {name} ({signal.strsignal(number)})."
+
+
+def _first_line(text: str) -> str:
+    line = text.partition("\n")[0].removesuffix(": ")
+    return line if len(line) <= 300 else f"{line[:300]}…"

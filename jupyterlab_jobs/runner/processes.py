@@ -1,0 +1,109 @@
+"""Finds and ends the processes of one job, those that left its session included."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from jupyterlab_jobs.model.variables import JOB_ID
+
+_PR_SET_CHILD_SUBREAPER = 36
+_PROC = Path("/proc")
+
+
+class _Process(NamedTuple):
+    pid: int
+    parent: int
+    marked: bool
+
+
+class ProcessTree:
+    """The runner's descendants, and where they can slip away, whatever carries the job's id.
+
+    On Linux a runner adopts orphans, so a daemon remains its descendant. Elsewhere, and once the
+    runner is dead, the id in a process's environment is what shows that the job started it.
+    """
+
+    def __init__(self, job_id: str) -> None:
+        self._mark = f"{JOB_ID}={job_id}".encode()
+        self._adopts = False
+
+    def adopt_orphans(self) -> None:
+        if sys.platform == "linux":
+            self._adopts = ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+
+    def members(self) -> set[int]:
+        children: dict[int, list[int]] = defaultdict(list)
+        pending = [os.getpid()]
+        for process in self._from_proc() if sys.platform == "linux" else self._from_ps():
+            children[process.parent].append(process.pid)
+            if process.marked:
+                pending.append(process.pid)
+        found: set[int] = set()
+        while pending:
+            found.add(pid := pending.pop())
+            pending += children.pop(pid, [])
+        return found - {os.getpid()}
+
+    def send(self, number: signal.Signals) -> bool:
+        """Signal every member. False if there was none that we may signal."""
+        reached = False
+        for pid in self.members():
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+                reached = True
+        return reached
+
+    def kill(self, patience: float = 60) -> bool:
+        """Kill until none is left, since one may fork meanwhile. False if some would not die."""
+        deadline = time.monotonic() + patience
+        while self.send(signal.SIGKILL):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.005)
+        return True
+
+    def _from_proc(self) -> Iterator[_Process]:
+        for entry in os.scandir(_PROC):
+            if not entry.name.isdigit():
+                continue
+            with suppress(OSError, ValueError, IndexError):  # It ended as we read.
+                fields = Path(entry.path, "stat").read_bytes().rpartition(b")")[2].split()
+                state, parent, threads = fields[0], int(fields[1]), int(fields[17])
+                # A zombie with threads left is still letting go of its memory and its GPU.
+                if state != b"Z" or threads > 1:
+                    yield _Process(int(entry.name), parent, self._is_marked(entry.path))
+
+    def _is_marked(self, folder: str) -> bool:
+        if self._adopts:
+            return False
+        try:
+            return self._mark in Path(folder, "environ").read_bytes().split(b"\0")
+        except OSError:
+            return False
+
+    def _from_ps(self) -> Iterator[_Process]:
+        command = ["ps", "-xwwE", "-o", "pid=,ppid=,stat=,command="]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as listing:
+            lines = listing.communicate()[0].splitlines()
+        for pid, parent, state, *words in map(bytes.split, lines):
+            if int(pid) != listing.pid and not state.startswith(b"Z"):
+                yield _Process(int(pid), int(parent), self._mark in words)
+
+
+def out_of_memory_kills() -> int:
+    """How many processes the system has killed for memory since it started."""
+    with suppress(OSError):
+        for line in (_PROC / "vmstat").read_text().splitlines():
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0

@@ -1,0 +1,209 @@
+"""Watches the user's process: carries its output, and stops it on request or at its time limit."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import math
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from jupyterlab_jobs.model import events
+from jupyterlab_jobs.model.job import Reason
+from jupyterlab_jobs.model.layout import HEARTBEAT_SECONDS, JobFolder
+from jupyterlab_jobs.model.records import find_record
+from jupyterlab_jobs.model.spec import JobSpec, Kill
+from jupyterlab_jobs.runner.journal import Journal
+from jupyterlab_jobs.runner.processes import ProcessTree
+
+LOOK_FOR_STOP = signal.SIGUSR1
+_OUTSIDE_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_READ_SIZE = 1 << 20
+# A stopped cell may need far longer than the grace period to save its variables.
+_SAVING_SECONDS = 900
+
+
+def listen_for_signals() -> int:
+    """A descriptor from which the numbers of signals are read, as they arrive."""
+    reader, writer = os.pipe()
+    os.set_blocking(reader, False)
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, LOOK_FOR_STOP, *_OUTSIDE_STOPS):
+        signal.signal(number, lambda *_: None)
+    return reader
+
+
+class Program:
+    """After `run`, the attributes say how it ended, and no process of the job is left."""
+
+    def __init__(
+        self, folder: JobFolder, spec: JobSpec, journal: Journal, tree: ProcessTree, signals: int
+    ) -> None:
+        self._folder = folder
+        self._spec = spec
+        self._journal = journal
+        self._tree = tree
+        self._signals = signals
+        self._selector = selectors.DefaultSelector()
+        self._pipes: dict[int, str] = {}
+        self._unparsed = bytearray()
+        self._times_out_at = self._kills_at = math.inf
+        self._beats_at = time.monotonic() + HEARTBEAT_SECONDS
+        self._cell_is_over = False
+        self._process: subprocess.Popen[bytes]
+        self.returncode: int | None = None
+        self.stopped_for: Reason | None = None
+        self.report: dict[str, Any] | None = None  # a cell's last message
+
+    def start(self, command: list[str], cwd: Path, env: dict[str, str], brief: Any = None) -> None:
+        """A cell's process gets a channel, named by its last argument, that opens with `brief`."""
+        ours, theirs = socket.socketpair()
+        shared = [] if brief is None else [theirs.fileno()]
+        with theirs:
+            self._process = subprocess.Popen(
+                [*command, *map(str, shared)],
+                cwd=cwd,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=shared,
+                start_new_session=True,  # so that its `kill 0` does not reach us
+            )
+        self._times_out_at = time.monotonic() + (self._spec.timeout or math.inf)
+        self._watch(self._signals, self._on_signals)
+        streams = {events.STDOUT: self._process.stdout, events.STDERR: self._process.stderr}
+        for stream, pipe in streams.items():
+            assert pipe
+            os.set_blocking(pipe.fileno(), False)
+            with suppress(AttributeError, OSError):  # Linux only. Fewer wake-ups in a flood.
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _READ_SIZE)
+            self._pipes[pipe.fileno()] = stream
+            self._watch(pipe.fileno(), partial(self._on_output, pipe.fileno()))
+        if brief is not None:
+            with suppress(ConnectionError):  # It died already, which `run` will see.
+                ours.sendall(json.dumps(brief).encode() + b"\n")
+            self._watch(ours.fileno(), partial(self._on_message, ours))
+
+    def run(self) -> None:
+        while self.returncode is None:
+            self._step(HEARTBEAT_SECONDS)
+        if not self.stopped_for and self._tree.send(signal.SIGTERM):
+            self._journal.system("Ending the processes that the job left running.")
+            self._kills_at = time.monotonic() + self._spec.grace
+        self._kills_at = min(self._kills_at, time.monotonic() + self._spec.grace)
+        while time.monotonic() < self._kills_at and self._tree.members():
+            self._step(0.1)  # Only our own children announce their end.
+        if not self._tree.kill():
+            self._journal.system("Some processes of the job are stuck and could not be ended.")
+        while self._drain():
+            pass
+        self._journal.end_program_output()
+
+    def _watch(self, descriptor: int, handler: Callable[[], object]) -> None:
+        self._selector.register(descriptor, selectors.EVENT_READ, handler)
+
+    def _step(self, at_most: float) -> None:
+        due = min(self._times_out_at, self._kills_at, self._beats_at)
+        for key, _ in self._selector.select(max(0, min(at_most, due - time.monotonic()))):
+            if key.fd in self._selector.get_map():
+                key.data()
+        moment = time.monotonic()
+        if moment >= self._times_out_at:
+            self._times_out_at = math.inf
+            self._stop(Reason.TIMEOUT)
+        if moment >= self._kills_at and self.returncode is None:
+            self._tree.send(signal.SIGKILL)
+            self._kills_at = moment + 0.1
+        if moment >= self._beats_at:
+            self._beats_at = moment + HEARTBEAT_SECONDS
+            with suppress(OSError):
+                os.utime(self._folder.started)
+            self._look_for_stop()
+
+    def _stop(self, reason: Reason) -> None:
+        if self.stopped_for or self.returncode is not None:
+            return
+        if self._cell_is_over:
+            # The work is done. Let it be saved.
+            self._kills_at = min(self._kills_at, time.monotonic() + _SAVING_SECONDS)
+            return
+        self.stopped_for = reason
+        self._kills_at = time.monotonic() + self._spec.grace
+        self._tree.send(signal.SIGTERM)
+        self._tree.send(signal.SIGCONT)  # A suspended process would never see it.
+
+    def _look_for_stop(self) -> None:
+        if request := find_record(Kill, self._folder.stop):
+            if request.force and not self.report:
+                self._cell_is_over = False
+            self._stop(Reason.KILLED)
+            if request.force:
+                self._kills_at = time.monotonic()
+
+    def _on_signals(self) -> None:
+        numbers = set(os.read(self._signals, 4096))
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._process.pid:
+                    self.returncode = os.waitstatus_to_exitcode(ended[1])
+                    self._process.returncode = self.returncode
+        if numbers - {signal.SIGCHLD}:
+            self._look_for_stop()
+        if numbers & set(_OUTSIDE_STOPS):
+            self._stop(Reason.LOST)
+
+    def _on_output(self, descriptor: int) -> bool:
+        try:
+            data = os.read(descriptor, _READ_SIZE)
+        except BlockingIOError:
+            return False
+        if data:
+            self._journal.program_output(self._pipes[descriptor], data)
+        else:
+            self._selector.unregister(descriptor)
+            del self._pipes[descriptor]
+        return bool(data)
+
+    def _drain(self) -> bool:
+        """One read takes all that a pipe can hold."""
+        return any([self._on_output(descriptor) for descriptor in list(self._pipes)])  # noqa: C419
+
+    def _on_message(self, channel: socket.socket) -> None:
+        """The cell waits for our answer, so what it printed before comes before, and no more."""
+        data = b""
+        with suppress(ConnectionError):
+            data = channel.recv(_READ_SIZE)
+        if not data:
+            self._selector.unregister(channel.fileno())
+            return
+        self._unparsed += data
+        if data.endswith(b"\n"):
+            message, self._unparsed = json.loads(self._unparsed), bytearray()
+            self._drain()
+            self._handle(message)
+            with suppress(ConnectionError):
+                channel.sendall(b"\n")
+
+    def _handle(self, message: dict[str, Any]) -> None:
+        if message["type"] == "saving":
+            self._cell_is_over = True
+            self._times_out_at = math.inf
+            if self.stopped_for:
+                self._kills_at = time.monotonic() + _SAVING_SECONDS
+        elif message["type"] == "done":
+            self.report = message
+            # A thread that the cell left running would keep the process for ever.
+            self._kills_at = time.monotonic() + self._spec.grace
+        else:
+            self._journal.rich(message)

@@ -1,0 +1,107 @@
+"""A job's working folder. It mirrors the submitter's absolute paths, so `../data` still works."""
+
+from __future__ import annotations
+
+import glob
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file, read_tree, write_file
+from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.spec import JobSpec
+
+_NEVER_RETURNED = {"__pycache__"}
+
+
+class Workspace:
+    def __init__(self, root: Path, spec: JobSpec, store: BlobStore) -> None:
+        self.root = root
+        self._spec = spec
+        self._store = store
+        self.folder = self.inside(spec.folder)
+        self.notices: list[str] = []
+        self.saved_whole = True
+
+    def inside(self, path: str) -> Path:
+        return self.root / os.path.normpath(path).lstrip("/")
+
+    def build(self) -> None:
+        inputs = read_tree(self._store, self._spec.files)
+        for name, entry in inputs.items():
+            path = self.inside(name)
+            if entry.kind is Kind.FOLDER:
+                path.mkdir(parents=True, exist_ok=True)
+            elif entry.kind is Kind.FILE:
+                write_file(self._store, entry, path)
+                os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns))
+        # Links come last, so that nothing above is written through one.
+        for name, entry in inputs.items():
+            if entry.kind is Kind.LINK:
+                if not Path(entry.target).exists():
+                    raise InputError(f"{entry.target} is to be mounted, but does not exist.")
+                self.inside(name).parent.mkdir(parents=True, exist_ok=True)
+                self.inside(name).symlink_to(entry.target)
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def changes(self) -> Tree:
+        """Store what the job wrote, and note what it deleted."""
+        inputs = read_tree(self._store, self._spec.files)
+        made_by_us = {
+            str(folder)
+            for name in (*inputs, f"{self._spec.folder}/-")
+            for folder in Path(name).parents
+        }
+        changed: Tree = {}
+        for path in self._walk(self.root):
+            name = f"/{path.relative_to(self.root)}"
+            try:
+                if name not in made_by_us and (entry := self._change(path, inputs.get(name))):
+                    changed[name] = entry
+            except OSError as error:
+                self._could_not_save(path, error)
+        for name, entry in inputs.items():
+            if entry.kind is not Kind.LINK and not os.path.lexists(self.inside(name)):
+                changed[name] = Entry(Kind.DELETED)
+        self.notices += [
+            f"The output {os.path.relpath(pattern, self._spec.folder)} was not written."
+            for pattern in self._spec.outputs
+            if not self.inside(pattern).exists()
+            and not glob.glob(pattern.lstrip("/"), root_dir=self.root, recursive=True)  # noqa: PTH207
+        ]
+        return changed
+
+    def remove(self) -> None:
+        shutil.rmtree(self.root, ignore_errors=True)
+
+    def _change(self, path: Path, before: Entry | None) -> Entry | None:
+        status = path.lstat()
+        if stat.S_ISREG(status.st_mode):
+            if before and before.is_untouched(status):
+                return None
+            entry = put_file(self._store, path)
+            return (
+                None if before and (before.ref, before.mode) == (entry.ref, entry.mode) else entry
+            )
+        if stat.S_ISLNK(status.st_mode):
+            entry = Entry(Kind.LINK, target=str(path.readlink()).removeprefix(str(self.root)))
+        elif stat.S_ISDIR(status.st_mode):
+            entry = Entry(Kind.FOLDER)
+        else:
+            return None  # a socket or a pipe
+        return None if entry == before else entry
+
+    def _walk(self, top: Path) -> Iterator[Path]:
+        def unreadable(error: OSError) -> None:
+            self._could_not_save(Path(error.filename), error)
+
+        for folder, folders, files in os.walk(top, onerror=unreadable):
+            folders[:] = [name for name in folders if name not in _NEVER_RETURNED]
+            yield from (Path(folder, name) for name in (*folders, *files))
+
+    def _could_not_save(self, path: Path, error: OSError) -> None:
+        self.saved_whole = False
+        self.notices.append(f"Could not save {path} ({error.strerror}). It is kept there.")

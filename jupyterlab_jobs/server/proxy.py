@@ -1,0 +1,119 @@
+"""Passes every route through, and the updates also as a WebSocket."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlencode
+
+from jupyter_core.utils import ensure_async
+from jupyter_server.auth.decorator import authorized, ws_authenticated
+from jupyter_server.base.handlers import APIHandler, JupyterHandler
+from jupyter_server.base.websocket import WebSocketMixin
+from tornado import web
+from tornado.iostream import StreamClosedError
+from tornado.websocket import WebSocketClosedError, WebSocketHandler
+
+from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.server.upstream import API_PATH, Upstream
+
+_RESOURCE = "jupyterlab-jobs"
+_JUPYTER_ARGUMENTS = ("token", "_xsrf")
+_PASSED_HEADERS = ("Content-Type", "Content-Disposition", "Cache-Control")
+
+
+class ProxyHandler(APIHandler):
+    auth_resource = _RESOURCE
+
+    def initialize(self, upstream: Upstream) -> None:
+        self._upstream = upstream
+        self._relay: asyncio.Task[None] | None = None
+        self._content_type = "application/json"
+
+    @web.authenticated
+    @authorized(action="read")
+    async def get(self) -> None:
+        self._track_activity = False  # Watching must not keep an idle server alive.
+        await self._pass_through()
+
+    @web.authenticated
+    @authorized(action="execute")
+    async def post(self) -> None:
+        await self._pass_through()
+
+    put = delete = post
+
+    def finish(self, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
+        return super().finish(*args, **{"set_content_type": self._content_type, **kwargs})
+
+    def on_connection_close(self) -> None:
+        if self._relay:
+            self._relay.cancel()
+
+    async def _pass_through(self) -> None:
+        self._relay = asyncio.create_task(self._copy())
+        try:
+            await self._relay
+        except (asyncio.CancelledError, StreamClosedError):
+            pass  # The browser went away.
+        except JobsError as error:
+            if self._headers_written:
+                # A clean end would pass half a download off as the whole.
+                self.detach().close()
+                return
+            self.clear()
+            self._content_type = "application/json"
+            self.set_status(error.http_status)
+            await self.finish(json.dumps({"code": error.code, "message": str(error)}))
+
+    async def _copy(self) -> None:
+        route = self.request.path.removeprefix(self.base_url).removeprefix(API_PATH)
+        arguments = self.request.query_arguments
+        query = urlencode(
+            {k: v for k, v in arguments.items() if k not in _JUPYTER_ARGUMENTS}, doseq=True
+        )
+        method = str(self.request.method)
+        async with self._upstream.open(method, f"{route}?{query}", self.request.body) as response:
+            self.set_status(response.status_code)
+            self._content_type = response.headers.get("Content-Type", self._content_type)
+            for name in _PASSED_HEADERS:
+                if name in response.headers:
+                    self.set_header(name, response.headers[name])
+            self.set_header("X-Accel-Buffering", "no")  # or nginx holds a stream back
+            async for piece in response.aiter_raw():
+                self.write(piece)
+                await self.flush()
+
+
+class UpdatesSocket(WebSocketMixin, WebSocketHandler, JupyterHandler):  # type: ignore[misc]
+    def initialize(self, upstream: Upstream) -> None:
+        self._upstream = upstream
+        self._relay: asyncio.Task[None] | None = None
+
+    @ws_authenticated
+    async def get(self, *args: Any, **kwargs: Any) -> None:
+        allowed = self.authorizer.is_authorized(self, self.current_user, "read", _RESOURCE)
+        if not await ensure_async(allowed):
+            raise web.HTTPError(403)
+        await super().get(*args, **kwargs)
+
+    def open(self, *args: str, **kwargs: str) -> None:
+        super().open(*args, **kwargs)
+        self._relay = asyncio.create_task(self._copy())
+
+    def on_message(self, message: str | bytes) -> None:
+        """Updates go one way."""
+
+    def on_close(self) -> None:
+        if self._relay:
+            self._relay.cancel()
+
+    async def _copy(self) -> None:
+        with suppress(JobsError, WebSocketClosedError):
+            async with self._upstream.open("GET", "updates") as response:
+                if response.is_success:
+                    async for line in response.aiter_lines():
+                        await self.write_message(line)
+        self.close()

@@ -1,0 +1,15 @@
+"""`python -m jupyterlab_jobs.service [--daemon] [--port N]`, as the client and the CLI call it."""
+
+import os
+import sys
+
+if "--daemon" in sys.argv:
+    # A kernel that shuts down ends its descendants, so stop being one.
+    if os.fork():
+        os._exit(0)
+    os.setsid()
+
+from jupyterlab_jobs.service.process import main
+
+port = int(sys.argv[sys.argv.index("--port") + 1]) if "--port" in sys.argv else 0
+sys.exit(main(daemon="--daemon" in sys.argv, port=port))

@@ -1,0 +1,99 @@
+"""Finds jobs by name, place and time. It holds nothing that the job folders do not."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from jupyterlab_jobs.model.job import Job
+
+_VERSION = 1
+_SCHEMA = f"""
+    CREATE TABLE jobs (
+        id TEXT PRIMARY KEY, position TEXT, active INTEGER,
+        name BLOB, notebook BLOB, folder BLOB, parent TEXT, lineage TEXT
+    );
+    CREATE INDEX by_position ON jobs (position);
+    CREATE INDEX by_active ON jobs (active, position);
+    CREATE INDEX by_name ON jobs (name, position);
+    CREATE INDEX by_notebook ON jobs (notebook, position);
+    CREATE INDEX by_folder ON jobs (folder, position);
+    CREATE INDEX by_parent ON jobs (parent, position);
+    CREATE INDEX by_lineage ON jobs (lineage, position);
+    PRAGMA user_version = {_VERSION};
+"""
+
+
+@dataclass(frozen=True)
+class Filter:
+    active: bool | None = None
+    name: str | None = None
+    notebook: str | None = None
+    folder: str | None = None
+    parent: str | None = None
+    lineage: str | None = None
+
+
+def position_of(job: Job) -> str:
+    """Sorts by age, and is the cursor of a page."""
+    return f"{job.created_at}{job.id}"
+
+
+class Index:
+    def __init__(self, path: Path) -> None:
+        """Opens empty if the file is missing, damaged or of another version."""
+        with suppress(sqlite3.DatabaseError):
+            self._open(path)
+            version = self._db.execute("PRAGMA user_version").fetchone()[0]
+            if version == _VERSION and self._db.execute("PRAGMA quick_check").fetchone()[0] == "ok":
+                return
+        path.unlink(missing_ok=True)
+        self._open(path)
+        self._db.executescript(_SCHEMA)
+
+    def put(self, jobs: Iterable[Job]) -> None:
+        rows = (
+            (
+                *(job.id, position_of(job), not job.status.ended),
+                *map(_as_bytes, (job.name, job.notebook, job.folder)),
+                *(job.parent, job.lineage),
+            )
+            for job in jobs
+        )
+        with self._db:
+            self._db.executemany("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+
+    def remove(self, ids: Iterable[str]) -> None:
+        with self._db:
+            self._db.executemany("DELETE FROM jobs WHERE id = ?", ((job_id,) for job_id in ids))
+
+    def find(self, wanted: Filter, *, before: str | None = None, limit: int = -1) -> list[str]:
+        """Ids, newest first."""
+        tests = {
+            f"{column} = ?": _as_bytes(value) if column in ("name", "notebook", "folder") else value
+            for column, value in vars(wanted).items()
+            if value is not None
+        }
+        if before:
+            tests["position < ?"] = before
+        query = (
+            f"SELECT id FROM jobs WHERE {' AND '.join(tests) or 1} ORDER BY position DESC LIMIT ?"
+        )
+        return [row[0] for row in self._db.execute(query, (*tests.values(), limit))]
+
+    def starting_with(self, prefix: str, limit: int) -> list[str]:
+        query = "SELECT id FROM jobs WHERE id >= ? AND id < ? LIMIT ?"
+        return [row[0] for row in self._db.execute(query, (prefix, f"{prefix}~", limit))]
+
+    def _open(self, path: Path) -> None:
+        # The lease admits one writer, so the locks that misbehave on NFS are not needed.
+        self._db = sqlite3.connect(f"{path.as_uri()}?nolock=1", uri=True)
+        self._db.executescript("PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF")
+
+
+def _as_bytes(text: str | None) -> bytes | None:
+    """A path need not be valid Unicode, which SQLite demands of text."""
+    return None if text is None else text.encode(errors="surrogatepass")

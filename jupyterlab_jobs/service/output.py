@@ -1,0 +1,139 @@
+"""Reads a job's log and events in order, from any place, holding a bounded amount."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import deque
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from jupyterlab_jobs.model import events
+from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.layout import JobFolder
+
+_PIECE = 1 << 18
+
+
+@dataclass(frozen=True)
+class Cursor:
+    event_at: int = 0
+    offset: int = 0
+    stream: str = events.SYSTEM
+
+    def __str__(self) -> str:
+        return f"{self.event_at}-{self.offset}-{self.stream}"
+
+    @classmethod
+    def parse(cls, text: str) -> Cursor:
+        if not (match := re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})-([a-z]+)", text)):
+            raise InputError(f"{text!r} is not a cursor. Use one from a line of this job's output.")
+        return cls(int(match[1]), int(match[2]), match[3])
+
+
+@dataclass(frozen=True)
+class Text:
+    stream: str
+    offset: int
+    data: bytes
+
+
+class OutputReader:
+    """`cursor` is always just after the last item that `read` gave."""
+
+    def __init__(self, folder: JobFolder, streams: Collection[str]) -> None:
+        self._folder = folder
+        self._streams = streams
+        self.cursor = Cursor()
+
+    def size(self) -> int:
+        try:
+            return self._folder.output.stat().st_size
+        except FileNotFoundError:
+            return 0
+
+    def read(self) -> Iterator[Text | dict[str, Any]]:
+        """Up to the present end."""
+        # An event is written before the bytes that follow it, so all of those below are described.
+        size = self.size()
+        with ExitStack() as files:
+            try:
+                log = files.enter_context(self._folder.output.open("rb"))
+                lines = files.enter_context(self._folder.events.open("rb"))
+            except FileNotFoundError:
+                return
+            lines.seek(self.cursor.event_at)
+            while event := _next_event(lines):
+                yield from self._text(log, event["offset"])
+                stream = event["stream"] if event["type"] == "text" else self.cursor.stream
+                self.cursor = Cursor(lines.tell(), self.cursor.offset, stream)
+                if event["type"] != "text":
+                    yield event
+            yield from self._text(log, size)
+
+    def seek(self, offset: int) -> None:
+        """Bisects the events, whose offsets only grow, for the last one at or before `offset`."""
+        self.cursor = Cursor()
+        if offset <= 0:
+            return
+        with self._folder.events.open("rb") as lines:
+            low, high = 0, lines.seek(0, 2)
+            while low < high:
+                middle = (low + high) // 2
+                lines.seek(max(0, middle - 1))
+                if middle:
+                    lines.readline()
+                event = _next_event(lines)
+                if event and event["offset"] <= offset:
+                    low = lines.tell()
+                    self.cursor = Cursor(low, offset, event.get("stream", events.SYSTEM))
+                else:
+                    high = middle
+
+    def seek_last_lines(self, count: int) -> None:
+        """Counts only lines of the streams that are shown, in a window that grows until it does."""
+        size, window = self.size(), 1 << 16
+        while True:
+            self.seek(size - window)
+            starts: deque[int] = deque(maxlen=count + 1)
+            at_line_start = True
+            for item in self.read():
+                if isinstance(item, Text):
+                    if at_line_start:
+                        starts.append(item.offset)
+                    starts.extend(
+                        item.offset + at.end() for at in re.finditer(b"\n", item.data[:-1])
+                    )
+                    at_line_start = item.data.endswith(b"\n")
+                if self.cursor.offset >= size:
+                    break
+            if len(starts) > count:  # The first may be only the end of a line.
+                self.seek(starts[1] if count else size)
+                return
+            if window >= size:
+                self.seek(0)
+                return
+            window *= 8
+
+    def _text(self, log: BinaryIO, end: int) -> Iterator[Text]:
+        while (start := self.cursor).offset < end:
+            if start.stream not in self._streams:
+                self.cursor = Cursor(start.event_at, end, start.stream)
+                return
+            log.seek(start.offset)
+            if not (data := log.read(min(_PIECE, end - start.offset))):
+                return  # The machine went down before these bytes reached the disk.
+            self.cursor = Cursor(start.event_at, start.offset + len(data), start.stream)
+            yield Text(start.stream, start.offset, data)
+
+
+def _next_event(lines: BinaryIO) -> dict[str, Any] | None:
+    """Passes over a line that a crash tore, and stops at one that is still being written."""
+    while (line := lines.readline()).endswith(b"\n"):
+        try:
+            return dict(json.loads(line))
+        except ValueError:
+            continue
+    return None

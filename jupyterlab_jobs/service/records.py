@@ -1,0 +1,104 @@
+"""The job folders, which are the truth, and the index over them."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from jupyterlab_jobs.model.disk import sync_path
+from jupyterlab_jobs.model.errors import InputError, NotFoundError, StorageError
+from jupyterlab_jobs.model.job import ID_PATTERN, Job
+from jupyterlab_jobs.model.layout import Home, JobFolder
+from jupyterlab_jobs.model.records import find_record, read_record, write_record
+from jupyterlab_jobs.model.spec import JobSpec, Private
+from jupyterlab_jobs.service.index import Filter, Index
+
+log = logging.getLogger(__name__)
+
+
+class JobRecords:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self.index = Index(home.index)
+        for leftover in home.drafts.iterdir():
+            shutil.rmtree(leftover, ignore_errors=True)
+        # A record is written before its row, so only live and unlisted jobs can be out of date.
+        stored = {path.name for path in home.jobs.iterdir()}
+        indexed = set(self.index.find(Filter()))
+        self.index.remove(indexed - stored)
+        self.index.put(self.read_all({*self.index.find(Filter(active=True)), *stored - indexed}))
+
+    async def create(self, job: Job, spec: JobSpec, private: Private) -> None:
+        """The folder appears whole, and on disk, or not at all."""
+
+        def write() -> None:
+            draft = JobFolder(self._draft())
+            draft.root.mkdir(mode=0o700)
+            try:
+                for path, record in (
+                    (draft.spec, spec),
+                    (draft.private, private),
+                    (draft.record, job),
+                ):
+                    write_record(path, record, sync=True)
+                draft.root.rename(self._home.job(job.id).root)
+            finally:
+                shutil.rmtree(draft.root, ignore_errors=True)
+            sync_path(self._home.jobs)
+
+        await asyncio.to_thread(write)
+        self.index.put([job])
+
+    def save(self, job: Job) -> None:
+        write_record(self._home.job(job.id).record, job, sync=True)
+        self.index.put([job])
+
+    def read(self, job_id: str) -> Job | None:
+        is_id = ID_PATTERN.fullmatch(job_id)
+        return find_record(Job, self._home.job(job_id).record) if is_id else None
+
+    def read_all(self, ids: Iterable[str]) -> list[Job]:
+        """One damaged record must not hide the others."""
+        jobs = []
+        for job_id in ids:
+            try:
+                jobs.append(self.read(job_id))
+            except (StorageError, OSError) as error:
+                log.warning("Passing over a job: %s", error)
+        return [job for job in jobs if job]
+
+    def spec(self, job_id: str) -> JobSpec:
+        return read_record(JobSpec, self._home.job(job_id).spec)
+
+    def private(self, job_id: str) -> Private:
+        return read_record(Private, self._home.job(job_id).private)
+
+    def resolve(self, text: str) -> Job:
+        """The job with this id, else the newest of this name, else the only id with this prefix."""
+        if job := self.read(text):
+            return job
+        found = self.index.find(Filter(name=text), limit=1)
+        if not found and text.isascii() and text.isalnum():
+            found = self.index.starting_with(text, limit=5)
+        if len(found) > 1:
+            raise InputError(
+                f"Several ids start with {text!r}: {', '.join(found)}. Type more of one."
+            )
+        if found and (job := self.read(found[0])):
+            return job
+        raise NotFoundError(f"No job has the id or name {text!r}. `jupyter jobs list` shows them.")
+
+    async def delete(self, job: Job) -> None:
+        doomed = [self._home.job(job.id).root.rename(self._draft())]
+        self.index.remove([job.id])
+        if job.lineage and not self.index.find(Filter(lineage=job.lineage), limit=1):
+            doomed.append(self._home.checkpoints / job.lineage)
+        for folder in doomed:
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+
+    def _draft(self) -> Path:
+        return self._home.drafts / os.urandom(8).hex()

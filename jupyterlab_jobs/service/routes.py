@@ -1,0 +1,150 @@
+"""The HTTP API. Handlers only translate; the supervisor and the records hold the state."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass
+
+from tornado import web
+
+from jupyterlab_jobs.blobs import digest_of
+from jupyterlab_jobs.model.errors import InputError, NotFoundError
+from jupyterlab_jobs.model.job import Job
+from jupyterlab_jobs.model.spec import Kill, PlacementQuery, Restart, Submission
+from jupyterlab_jobs.service.base_handler import BaseHandler, Context, UnknownRoute
+from jupyterlab_jobs.service.index import Filter, position_of
+from jupyterlab_jobs.service.streams import LogHandler, OutputHandler, UpdatesHandler
+
+_PAGE, _LARGEST_PAGE = 100, 1000
+
+
+class StatusHandler(BaseHandler):
+    def get(self) -> None:
+        address = self.context.address
+        shown = {key: getattr(address, key) for key in ("version", "pid", "url", "host")}
+        active = self.context.supervisor.active_count
+        self.reply({**shown, "home": str(self.context.home.root), "active_jobs": active})
+
+
+class ShutdownHandler(BaseHandler):
+    async def post(self) -> None:
+        await self.finish("{}")
+        self.context.stopping.set()
+
+
+class InstancesHandler(BaseHandler):
+    def get(self) -> None:
+        self.reply(
+            {"instances": list(self.context.supervisor.reload_settings().instances.values())}
+        )
+
+
+class PlacementHandler(BaseHandler):
+    async def post(self) -> None:
+        query = self.body(PlacementQuery)
+        self.reply(await self.context.supervisor.grant(query.placement, query.private))
+
+
+class _JobRoute(BaseHandler):
+    def reply_with(self, job: Job) -> None:
+        self.reply(self.context.supervisor.view(job))
+
+
+class JobsHandler(_JobRoute):
+    def get(self) -> None:
+        wanted = Filter(
+            active=self.flag("active") or None,
+            notebook=self.text_argument("notebook"),
+            folder=self.text_argument("folder"),
+        )
+        limit = min(self.number_argument("limit") or _PAGE, _LARGEST_PAGE)
+        ids = self.context.records.index.find(
+            wanted, before=self.text_argument("cursor"), limit=limit + 1
+        )
+        jobs = [
+            self.context.supervisor.view(job) for job in self.context.records.read_all(ids[:limit])
+        ]
+        self.reply({"jobs": jobs, "next": position_of(jobs[-1]) if jobs and ids[limit:] else None})
+
+    async def post(self) -> None:
+        submission = self.body(Submission)
+        if missing := [ref for ref in submission.spec.refs if not self.context.blobs.has(ref)]:
+            raise InputError(f"The job's inputs must be stored first: {', '.join(missing)}.")
+        if unset := set(submission.spec.secrets) - submission.private.secrets.keys():
+            raise InputError(f"No value was given for the secret {min(unset)}.")
+        self.reply_with(await self.context.supervisor.submit(submission))
+
+
+class JobHandler(_JobRoute):
+    def get(self, name: str) -> None:
+        self.reply_with(self.context.records.resolve(name))
+
+    async def delete(self, name: str) -> None:
+        await self.context.supervisor.delete(self.context.records.resolve(name))
+        self.set_status(204)
+
+
+class SpecHandler(BaseHandler):
+    def get(self, name: str) -> None:
+        self.reply(self.context.records.spec(self.context.records.resolve(name).id))
+
+
+class KillHandler(_JobRoute):
+    def post(self, name: str) -> None:
+        job = self.context.records.resolve(name)
+        self.reply_with(self.context.supervisor.kill(job, force=self.body(Kill).force))
+
+
+class RestartHandler(_JobRoute):
+    async def post(self, name: str) -> None:
+        job = self.context.records.resolve(name)
+        self.reply_with(await self.context.supervisor.restart(job, self.body(Restart)))
+
+
+@dataclass(frozen=True)
+class Refs:
+    refs: list[str]
+
+
+class MissingBlobsHandler(BaseHandler):
+    def post(self) -> None:
+        self.reply(
+            {"missing": [ref for ref in self.body(Refs).refs if not self.context.blobs.has(ref)]}
+        )
+
+
+class BlobHandler(BaseHandler):
+    async def get(self, ref: str) -> None:
+        if not self.context.blobs.has(ref):
+            raise NotFoundError(f"The service does not have {ref}.")
+        self.set_header("Content-Type", "application/octet-stream")
+        self.write(await asyncio.to_thread(self.context.blobs.read_chunk, ref))
+
+    async def put(self, ref: str) -> None:
+        if self.context.blobs.path(ref).name != digest_of(self.request.body, like=ref):
+            raise InputError(f"The body's digest is not {ref}.")
+        await asyncio.to_thread(self.context.blobs.put_chunk, self.request.body, like=ref)
+        self.set_status(204)
+
+
+ROUTES: dict[str, type[BaseHandler]] = {
+    "status": StatusHandler,
+    "shutdown": ShutdownHandler,
+    "instances": InstancesHandler,
+    "placement": PlacementHandler,
+    "updates": UpdatesHandler,
+    "jobs": JobsHandler,
+    "jobs/([^/]+)": JobHandler,
+    "jobs/([^/]+)/spec": SpecHandler,
+    "jobs/([^/]+)/kill": KillHandler,
+    "jobs/([^/]+)/restart": RestartHandler,
+    "jobs/([^/]+)/output": OutputHandler,
+    "jobs/([^/]+)/log": LogHandler,
+    "blobs/missing": MissingBlobsHandler,
+    "blobs/([^/]+)": BlobHandler,
+}
+
+
+def create_application(context: Context) -> web.Application:
+    routes = [web.url(f"/api/v1/{path}", handler) for path, handler in ROUTES.items()]
+    return web.Application(list(routes), default_handler_class=UnknownRoute, context=context)

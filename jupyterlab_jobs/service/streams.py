@@ -1,0 +1,149 @@
+"""The routes that stream: output, log downloads and updates."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import json
+import re
+from typing import Any
+from urllib.parse import quote
+
+from jupyterlab_jobs.model import events
+from jupyterlab_jobs.model.records import to_json
+from jupyterlab_jobs.service.base_handler import BaseHandler
+from jupyterlab_jobs.service.output import Cursor, OutputReader, Text
+from jupyterlab_jobs.service.plain_text import plain_text
+from jupyterlab_jobs.service.updates import Subscription
+
+_PING_SECONDS = 15
+_FLUSH_BYTES = 1 << 18
+_UPDATE_SECONDS = 0.02
+
+
+class _Stream(BaseHandler):
+    def initialize(self) -> None:
+        self.changes = Subscription()
+        self.closed = False
+        self._unflushed = 0
+
+    def on_connection_close(self) -> None:
+        self.closed = True
+        self.changes.wake()
+
+    async def send(self, data: bytes) -> None:
+        self.write(data)
+        self._unflushed += len(data)
+        if self._unflushed >= _FLUSH_BYTES:
+            await self.push()
+
+    async def push(self) -> None:
+        """Waits for a slow reader, and lets other requests run past a fast one."""
+        self._unflushed = 0
+        await self.flush()
+        await asyncio.sleep(0)
+
+    async def send_line(self, kind: str, **keys: Any) -> None:
+        await self.send(json.dumps({"type": kind, **keys}).encode() + b"\n")
+
+    def streams(self, *, rich: bool, system: bool) -> set[str]:
+        shown = {events.RICH: rich, events.SYSTEM: self.flag("system", default=system)}
+        return {stream for stream in events.STREAMS if shown.get(stream, True)}
+
+
+class OutputHandler(_Stream):
+    async def get(self, name: str) -> None:
+        job_id = self.context.records.resolve(name).id
+        self._with_events = self.flag("rich", default=True)
+        self._reader = reader = OutputReader(
+            self.context.home.job(job_id), self.streams(rich=not self._with_events, system=True)
+        )
+        self._seek()
+        follow, limit = self.flag("follow"), self.number_argument("limit")
+        self._stop_at = None if limit is None else reader.cursor.offset + limit
+        self.set_header("Content-Type", "application/x-ndjson")
+        last_job = None
+        with self.context.updates.subscribe(self.changes, job_id):
+            # The status is read before the output, so that an ended job's output is whole.
+            job = self.context.supervisor.current(job_id)
+            while True:
+                caught_up = await self._send_output()
+                if follow and caught_up and job and job != last_job:
+                    await self._send("job", job=to_json(job))
+                    last_job = job
+                ended = job is None or job.status.ended
+                if ended or not follow or not caught_up or self.closed:
+                    break
+                await self.push()
+                changes = await self.changes.next(_PING_SECONDS)
+                if not changes:
+                    await self._send("ping")
+                elif any(topic != "output" for topic, _ in changes):
+                    job = self.context.supervisor.current(job_id)
+        size = reader.size()
+        behind = max(0, size - reader.cursor.offset)
+        await self._send("end", size=size, behind=behind, finished=ended and caught_up)
+
+    def _seek(self) -> None:
+        if cursor := self.text_argument("cursor"):
+            self._reader.cursor = Cursor.parse(cursor)
+        elif (lines := self.number_argument("tail_lines")) is not None:
+            self._reader.seek_last_lines(lines)
+        elif (size := self.number_argument("tail_bytes")) is not None:
+            self._reader.seek(self._reader.size() - size)
+
+    async def _send_output(self) -> bool:
+        for item in self._reader.read():
+            if isinstance(item, Text):
+                data = base64.b64encode(item.data).decode()
+                await self._send("text", stream=item.stream, offset=item.offset, data=data)
+            elif self._with_events:
+                await self._send(item.pop("type"), **item)
+            if (
+                self._stop_at is not None
+                and self._stop_at <= self._reader.cursor.offset < self._reader.size()
+            ):
+                return False
+        return True
+
+    async def _send(self, kind: str, **keys: Any) -> None:
+        await self.send_line(kind, **keys, cursor=str(self._reader.cursor))
+
+
+class LogHandler(_Stream):
+    async def get(self, name: str) -> None:
+        job = self.context.records.resolve(name)
+        reader = OutputReader(self.context.home.job(job.id), self.streams(rich=True, system=False))
+        pieces = (item.data for item in reader.read() if isinstance(item, Text))
+        plain = self.flag("plain")
+        words = re.sub(r"[\W_]+", "-", job.name).strip("-")[:60]
+        extension = "txt" if plain else "log"
+        file_name = quote(f"{words or 'job'}-{job.id}.{extension}")
+        self.set_header("Content-Type", "text/plain; charset=utf-8")
+        self.set_header(
+            "Content-Disposition",
+            f"attachment; filename={job.id}.{extension}; filename*=UTF-8''{file_name}",
+        )
+        for piece in plain_text(pieces) if plain else pieces:
+            await self.send(piece)
+
+
+class UpdatesHandler(_Stream):
+    async def get(self) -> None:
+        self.set_header("Content-Type", "application/x-ndjson")
+        with self.context.updates.subscribe(self.changes):
+            await self.send_line("hello")
+            while not self.closed:
+                await self.push()
+                changes = await self.changes.next(_PING_SECONDS)
+                for topic, job_id in changes:
+                    if topic != "job":
+                        await self.send_line(topic, id=job_id)
+                    elif job := self.context.supervisor.current(job_id):
+                        await self.send_line("job", job=to_json(job))
+                if not changes:
+                    await self.send_line("ping")
+                await self.push()
+                await asyncio.sleep(
+                    _UPDATE_SECONDS
+                )  # A flood then rings a browser 50 times a second.
