@@ -1,0 +1,23 @@
+"""Python state to blobs and back: sent by need, and returned by change."""
+
+from jupyterlab_jobs.state.applying import apply
+from jupyterlab_jobs.state.process.adapters import Adapter, register_adapter
+from jupyterlab_jobs.state.receiving import Received, receive
+from jupyterlab_jobs.state.reports import Applied, Mentions, Problem, Variable
+from jupyterlab_jobs.state.results import changed_names
+from jupyterlab_jobs.state.sending import Sent, send
+
+__all__ = [
+    "Adapter",
+    "Applied",
+    "Mentions",
+    "Problem",
+    "Received",
+    "Sent",
+    "Variable",
+    "apply",
+    "changed_names",
+    "receive",
+    "register_adapter",
+    "send",
+]

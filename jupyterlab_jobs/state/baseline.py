@@ -1,0 +1,160 @@
+"""A shallow snapshot of every numbered object, to find later which of them have changed.
+
+A change is named by a key: an object's number, or `~index` for a segment of memory.
+"""
+
+from __future__ import annotations
+
+import types
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, chain, compress
+from operator import is_, is_not
+from typing import Any
+
+from jupyterlab_jobs.state.digests import Digester, Shape
+from jupyterlab_jobs.state.kinds.dispatch import is_plain
+from jupyterlab_jobs.state.table import Table
+
+CONTAINERS = (dict, list, set)
+_IMMUTABLE = (tuple, frozenset, types.CodeType, type(None))
+_BATCH = 512
+
+
+class _Batch:
+    """The children of many containers of one kind in flat lists, which compare at C speed."""
+
+    def __init__(self, kind: type, numbers: list[int], objects: list[Any]) -> None:
+        self.kind, self.numbers = kind, numbers
+        self._objects = objects
+        self.sizes, self.columns = self._look()
+
+    def _look(self) -> tuple[list[int], list[list[Any]]]:
+        members = list(map(self._objects.__getitem__, self.numbers))
+        if self.kind is object:
+            self.classes = list(map(type, members))
+            members = list(map(vars, members))
+        columns = [list(chain.from_iterable(members))]
+        if self.kind in (dict, object):
+            columns.append(list(chain.from_iterable(map(dict.values, members))))
+        return list(map(len, members)), columns
+
+    def changed(self) -> Iterator[int]:
+        now = _Batch(self.kind, self.numbers, self._objects)
+        if self.kind is object:
+            yield from compress(self.numbers, map(is_not, self.classes, now.classes))
+        pairs = list(zip(self.columns, now.columns, strict=True))
+        if self.sizes == now.sizes:
+            pairs = [(old, new) for old, new in pairs if not all(map(is_, old, new))]
+            if pairs:
+                owners = list(chain.from_iterable(map(_times, self.numbers, self.sizes)))
+                for old, new in pairs:
+                    yield from compress(owners, map(is_not, old, new))
+            return
+        then = at = 0
+        for number, was, size in zip(self.numbers, self.sizes, now.sizes, strict=True):
+            if was != size or not all(
+                all(map(is_, old[then : then + was], new[at : at + size])) for old, new in pairs
+            ):
+                yield number
+            then, at = then + was, at + size
+
+    def mapping(self, number: int) -> dict[Any, Any]:
+        position = self.numbers.index(number)
+        bounds = [0, *accumulate(self.sizes)][position : position + 2]
+        return dict(zip(*(column[slice(*bounds)] for column in self.columns), strict=True))
+
+
+def _times(number: int, count: int) -> tuple[int, ...]:
+    return (number,) * count
+
+
+class Baseline:
+    def __init__(self, shell: Any, namespace: dict[str, Any], table: Table) -> None:
+        self.table = table
+        self._where = (shell, namespace)
+        self._batches: dict[type, list[_Batch]] = {}
+        self._plain: set[type] = set()
+        self.shapes: dict[int, Shape] = {}
+        self.new_shapes: dict[int, Shape | None] = {}
+        self.unsteady: set[int] = set()
+        """Objects that look different each time they are taken apart, changed or not."""
+        self.digests = {i: s.digests for i, s in enumerate(table.segments) if s and s.anchors}
+        self.new_digests: dict[int, list[str] | None] = {}
+
+        by_type: dict[type, list[int]] = defaultdict(list)
+        for number, cls in enumerate(map(type, table.objects)):
+            by_type[cls].append(number)
+        self._plain = set(filter(is_plain, by_type))
+        instances = sorted(chain.from_iterable(by_type.pop(cls) for cls in self._plain))
+        for kind, numbers in [(object, instances), *((c, by_type.pop(c, [])) for c in CONTAINERS)]:
+            self._batches[kind] = [
+                _Batch(kind, numbers[at : at + _BATCH], table.objects)
+                for at in range(0, len(numbers), _BATCH)
+            ]
+        digester = self.digester()
+        for number in chain.from_iterable(by_type[cls] for cls in by_type if cls not in _IMMUTABLE):
+            if shape := digester.shape(table.objects[number]):
+                self.shapes[number] = shape
+
+    def digester(self) -> Digester:
+        return Digester(*self._where, self.table.numbers)
+
+    def changed(self) -> set[int]:
+        batches = chain.from_iterable(self._batches.values())
+        keys = set(chain.from_iterable(batch.changed() for batch in batches))
+        digester = self.digester()
+        for number, shape in self.shapes.items():
+            now = digester.shape(self.table.objects[number])
+            if now != shape:
+                keys.add(number)
+                self.new_shapes[number] = now
+                if digester.shape(self.table.objects[number]) != now:
+                    self.unsteady.add(number)
+        for index, digests in self.digests.items():
+            segment = self.table.segments[index]
+            self.new_digests[index] = segment.current_digests() if segment else None
+            if self.new_digests[index] != digests:
+                keys.add(~index)
+        return keys
+
+    def dictionary_before(self, number: int) -> dict[Any, Any]:
+        batches = self._batches[dict]
+        position = bisect_right(batches, number, key=lambda batch: batch.numbers[0])
+        return batches[position - 1].mapping(number)
+
+    def reach(self, own: range, borrowed: Iterable[int], among: set[int]) -> set[int]:
+        """Those keys of `among` that belong to a unit, or to what it refers to in other units."""
+        if not among:
+            return set()
+        seen = frontier = set(borrowed)
+        while frontier:
+            frontier = set(chain.from_iterable(map(self._children, frontier))) - seen
+            seen = seen | frontier
+        found = (
+            among.intersection(own)
+            if len(own) < len(among)
+            else set(filter(own.__contains__, among))
+        )
+        found |= among & seen
+        for key in filter((0).__gt__, among):
+            segment = self.table.segments[~key]
+            if segment and any(number in own or number in seen for number in segment.members):
+                found.add(key)
+        return found
+
+    def _children(self, number: int) -> Iterator[int]:
+        obj = self.table.objects[number]
+        cls = type(obj)
+        if cls in self._plain:
+            children: Iterable[Any] = (cls, *vars(obj).values())
+        elif cls is dict:
+            children = chain(obj, obj.values())
+        elif cls in (list, set, tuple, frozenset):
+            children = obj
+        else:
+            shapes = (self.shapes.get(number), self.new_shapes.get(number))
+            return chain.from_iterable(shape.children for shape in shapes if shape)
+        numbers = map(self.table.numbers.get, map(id, children))
+        return (child for child in numbers if child is not None)

@@ -1,0 +1,242 @@
+"""In the job: find what the cell changed, and store it as a result."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import astuple, dataclass
+from typing import Any
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.state import history
+from jupyterlab_jobs.state.baseline import Baseline
+from jupyterlab_jobs.state.diagnosis import diagnose
+from jupyterlab_jobs.state.digests import attributes_of
+from jupyterlab_jobs.state.inputs import InputLoader
+from jupyterlab_jobs.state.patches import Patch, describe
+from jupyterlab_jobs.state.process import own_modules
+from jupyterlab_jobs.state.process.adapters import REGISTERED, Adapter
+from jupyterlab_jobs.state.process.imports import submodules_named
+from jupyterlab_jobs.state.process.own_modules import Attribute, Place
+from jupyterlab_jobs.state.process.settings import Settings, write_adapters
+from jupyterlab_jobs.state.reports import Variable
+from jupyterlab_jobs.state.results import Change, Result
+from jupyterlab_jobs.state.variables import (
+    VariableWriter,
+    belongs_to_shell,
+    definitions_first,
+    is_output,
+    type_name,
+)
+from jupyterlab_jobs.state.writer import Writer
+
+_ABSENT = object()
+
+
+@dataclass
+class Start:
+    """How things stood before the cell ran."""
+
+    shell: Any
+    loader: InputLoader
+    baseline: Baseline
+    bindings: dict[str, Any]
+    attributes: dict[Place, Any]
+    settings: Settings
+    adapters: dict[str, Adapter]
+
+
+class Collector:
+    def __init__(self, start: Start, store: BlobStore, work_root: str) -> None:
+        self._start = start
+        self._shell = shell = start.shell
+        self._namespace = shell.user_ns
+        self._work_root = work_root.rstrip("/")
+        self._writer = Writer(
+            shell,
+            shell.user_ns,
+            store,
+            start.loader.table.copy(),
+            is_own_module=self._is_own_module,
+            work_root=self._work_root,
+        )
+        self._variables = VariableWriter(shell, self._writer, follows=False)
+        self._result = Result(source=shell.history_manager.input_hist_parsed[-1])
+
+    def collect(
+        self, value: object, only: Collection[str] | None, notices: Callable[[], list[str]]
+    ) -> str:
+        result = self._result
+        changed = self._start.baseline.changed()
+        self._collect_names(only)
+        self._collect_changes(changed, only)
+        if only is None:
+            self._collect_process()
+        if value is not None:
+            try:
+                result.value = self._writer.write(value)
+            except Exception:
+                result.value = None  # It has been displayed, and was never assigned.
+        self._writer.store_memory()
+        result.notices += notices()
+        listing = [astuple(self._listing(name)) for name in result.names]
+        return self._writer.packer.close(result, variables=listing)
+
+    def _is_own_module(self, module: types.ModuleType) -> bool:
+        attributes = attributes_of(module)
+        is_frozen = str(attributes.get("__file__")).startswith(f"{self._work_root}/")
+        is_sent = attributes.get("__name__") in self._start.loader.contents.own_modules
+        return is_sent or bool(self._work_root and is_frozen)
+
+    def _collect_names(self, only: Collection[str] | None) -> None:
+        before, now, result = self._start.bindings, dict(self._namespace), self._result
+
+        def is_wanted(name: Any) -> bool:
+            return (
+                isinstance(name, str)
+                and (only is None or name in only)
+                and not belongs_to_shell(name, self._shell)
+                and not is_output(name, self._shell)
+            )
+
+        rebound = [name for name in now if before.get(name, _ABSENT) is not now[name]]
+        for name in definitions_first(filter(is_wanted, rebound), now):
+            self._variables.want(name, "assigned")
+        self._variables.run()
+        result.bound = self._variables.units
+        result.deleted = [name for name in before if name not in now and is_wanted(name)]
+        handles = {name for s in history.statements(self._shell) for name in s.handles}
+        for name, problem in self._variables.problems.items():
+            is_leftover = name in handles or name == "_" or _is_spent(now[name])
+            result.lost[name] = "" if is_leftover else str(problem)
+
+    def _collect_changes(self, changed: set[int], only: Collection[str] | None) -> None:
+        groups: dict[frozenset[str], set[int]] = {frozenset(): set(changed)}
+        for name, held in self._holdings(changed).items():
+            for holders, keys in list(groups.items()):
+                if shared := keys & held:
+                    groups[holders | {name}] = shared
+                    keys -= shared
+        for holders, keys in groups.items():
+            if keys and (only is None or not holders.isdisjoint(only)):
+                change = Change(holders, sorted(keys))
+                self._write_chunks(change)
+                self._write_patches(change, [key for key in change.keys if key >= 0])
+                self._result.changes.append(change)
+
+    def _holdings(self, changed: set[int]) -> dict[str, set[int]]:
+        """The changed objects that each variable held at the start, or holds now."""
+        loader, baseline = self._start.loader, self._start.baseline
+        held: dict[str, set[int]] = defaultdict(set)
+        for name, index in loader.contents.variables.items():
+            unit = loader.reader.parcel.units[index]
+            held[name] = baseline.reach(unit.numbers, unit.borrowed, changed)
+        inputs, units = len(loader.table.objects), self._writer.parcel.units
+        for name, index in self._result.bound.items():
+            borrowed = [number for number in units[index].borrowed if number < inputs]
+            held[name] |= baseline.reach(range(0), borrowed, changed)
+            for other, earlier in self._result.bound.items() if changed else ():
+                if earlier < index and any(
+                    n in units[earlier].numbers for n in units[index].borrowed
+                ):
+                    held[name] |= held[other]
+        return held
+
+    def _write_chunks(self, change: Change) -> None:
+        baseline = self._start.baseline
+        for index in (~key for key in change.keys if key < 0):
+            segment, now = baseline.table.segments[index], baseline.new_digests[index]
+            if segment and now:  # Resized memory returns with the tensors that moved.
+                change.chunks[index] = [
+                    (at, self._writer.packer.put_piece(chunk))
+                    for at, chunk in enumerate(segment.chunks())
+                    if now[at] != segment.digests[at]
+                ]
+
+    def _write_patches(self, change: Change, numbers: list[int]) -> None:
+        """All at once if possible. Otherwise by halves, so that a bad object loses only itself."""
+        if not numbers:
+            return
+        try:
+            change.patches.append(self._writer.write(self._describe(numbers)))
+        except Exception as error:
+            if len(numbers) == 1:
+                self._salvage(change, numbers[0], error)
+                return
+        else:
+            return
+        self._write_patches(change, numbers[: len(numbers) // 2])
+        self._write_patches(change, numbers[len(numbers) // 2 :])
+
+    def _describe(self, numbers: list[int]) -> Patch:
+        baseline = self._start.baseline
+        shapes = {n: (baseline.shapes[n], shape) for n, shape in baseline.new_shapes.items()}
+        return describe(numbers, self._writer.table, self._writer, shapes)
+
+    def _salvage(self, change: Change, number: int, error: Exception) -> None:
+        """Name what cannot return, and return the other entries or attributes of its owner."""
+        name = min(change.holders, default="An object of a module")
+        root = self._start.bindings.get(name, self._writer.table.objects[number])
+        change.failures.append(str(diagnose(name, root, error, self._writer)))
+        try:
+            patch = self._describe([number])
+            states = [update.reduced[2] for update in patch.updates]
+            for mapping in [*patch.contents, *(parts[2] for parts in patch.instances), *states]:
+                if type(mapping) is dict and mapping is not attributes_of(
+                    self._writer.table.objects[number]
+                ):
+                    for key in [key for key, child in mapping.items() if not self._travels(child)]:
+                        del mapping[key]
+            change.patches.append(self._writer.write(patch))
+        except Exception:
+            change.keys.remove(number)
+
+    def _travels(self, value: Any) -> bool:
+        try:
+            self._writer.discard(self._writer.draft(value))
+        except Exception:
+            return False
+        return True
+
+    def _collect_process(self) -> None:
+        start, result, variables = self._start, self._result, self._variables
+        sent = start.loader.contents.own_modules
+        now = own_modules.attributes_in(sent)
+        rebound = {at: v for at, v in now.items() if start.attributes.get(at, _ABSENT) is not v}
+        result.attributes = [
+            Attribute(place, None) for place in start.attributes if place not in now
+        ]
+        result.attributes += own_modules.write_attributes(
+            rebound, variables, refill=False, on_failure=lambda _, why: result.notices.append(why)
+        )
+        first_imported = [m for m in list(sys.modules) if m not in sent and self._writer.is_own(m)]
+        result.attributes += own_modules.write_attributes(
+            own_modules.attributes_in(first_imported),
+            variables,
+            refill=True,
+            on_failure=lambda *_: None,
+        )
+        added = [name for name, each in REGISTERED.items() if start.adapters.get(name) is not each]
+        result.adapters = write_adapters(added, variables, result.notices.append)
+        result.settings = start.settings.write(start.settings.changed(), variables)
+        imported = [module for s in history.statements(self._shell) for module, _ in s.imports]
+        imported += submodules_named(variables.hints.chains, self._namespace)
+        result.imports = [module for module in dict.fromkeys(imported) if module in sys.modules]
+
+    def _listing(self, name: str) -> Variable:
+        result = self._result
+        if name in result.bound:
+            return self._variables.listing(name)
+        if name not in self._namespace:
+            return Variable(name, type_name(self._start.bindings.get(name)), 0, "deleted")
+        changes = [change for change in result.changes if name in change.holders]
+        size = sum(self._writer.size_of(unit) for change in changes for unit in change.patches)
+        size += sum(p.size for c in changes for pieces in c.chunks.values() for _, p in pieces)
+        why = "assigned, but cannot return" if name in result.lost else "changed in place"
+        return Variable(name, type_name(self._namespace[name]), size, why)
+
+
+def _is_spent(value: Any) -> bool:
+    return isinstance(value, types.GeneratorType) and value.gi_frame is None

@@ -1,0 +1,114 @@
+"""Digests that tell, within one process, whether an object is as it was."""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+from typing import Any, NamedTuple
+
+from jupyterlab_jobs.blobs import digest_of
+from jupyterlab_jobs.state.kinds.context import READER, Context, Reduced
+from jupyterlab_jobs.state.kinds.dispatch import reduce_fully, reduce_specially
+from jupyterlab_jobs.state.memory import Segment, extent_of
+from jupyterlab_jobs.state.table import SCALARS
+from jupyterlab_jobs.state.writer import fixtures
+
+
+class Shape(NamedTuple):
+    """An object's own part of the graph. Children that have numbers count only as those."""
+
+    arguments: bytes
+    state: bytes
+    attributes: tuple[str, ...]
+    children: tuple[int, ...]
+
+
+def complete(reduced: Reduced) -> Reduced:
+    """All six parts of a reduction, with lists in place of iterators."""
+    maker, arguments, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
+    items, pairs = (None if each is None else list(each) for each in (items, pairs))
+    return maker, arguments, state, items, pairs, setter
+
+
+def attributes_of(obj: Any) -> Any:
+    """`vars(obj)`, or nothing, without running a `__getattr__`."""
+    if isinstance(obj, type):
+        return vars(obj)
+    try:
+        return object.__getattribute__(obj, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+
+
+class Digester(Context):
+    def __init__(self, shell: Any, namespace: dict[str, Any], numbers: dict[int, int]) -> None:
+        super().__init__(namespace)
+        self.numbers = numbers
+        self.fixtures = {id(READER), *map(id, fixtures(shell, namespace).values())}
+        self._subject: Any = None
+
+    def shape(self, obj: Any) -> Shape | None:
+        """None for an object that travels by name, or that cannot be taken apart."""
+        self._subject = obj
+        try:
+            reduced = reduce_fully(obj, self)
+            if isinstance(reduced, str):
+                return None
+            parts, pickler = complete(reduced), _HashingPickler(self)
+            digests = pickler.digest(parts[:2]), pickler.digest(parts[2:])
+        except Exception:
+            return None
+        finally:
+            self._subject = None
+        return Shape(*digests, tuple(attributes_of(obj)), tuple(pickler.children))
+
+    def value(self, obj: Any) -> bytes:
+        """Parts that cannot be taken apart count by their identity."""
+        try:
+            return _HashingPickler(self).digest(obj)
+        except Exception:
+            return b"%d" % id(obj)
+
+    def span(self, owner: Any, anchor: Any) -> object:
+        if owner is self._subject:  # Its content is watched as a segment.
+            return tuple(extent_of(anchor))
+        return [digest_of(chunk) for chunk in Segment.around(anchor).chunks()]
+
+
+class _Hash:
+    def __init__(self) -> None:
+        self.hash = hashlib.sha256()
+
+    def write(self, data: Any) -> None:
+        self.hash.update(data)
+
+    def add_buffer(self, buffer: pickle.PickleBuffer) -> None:
+        self.write(digest_of(buffer.raw()).encode())
+
+
+class _HashingPickler(pickle.Pickler):
+    def __init__(self, digester: Digester) -> None:
+        self._sink = _Hash()
+        super().__init__(self._sink, 5, buffer_callback=self._sink.add_buffer)
+        self._digester = digester
+        self.children: list[int] = []
+
+    def digest(self, obj: Any) -> bytes:
+        self._sink.hash = hashlib.sha256()
+        self.dump(obj)
+        return self._sink.hash.digest()
+
+    def persistent_id(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls in SCALARS:
+            # Which equal strings are the same object must not matter.
+            return hash(obj) if cls is str else None
+        if (number := self._digester.numbers.get(id(obj))) is not None:
+            self.children.append(number)
+            return number
+        if (cls is set or cls is frozenset) and SCALARS.issuperset(map(type, obj)):
+            return sorted(map(repr, obj))
+        return id(obj) if id(obj) in self._digester.fixtures else None
+
+    def reducer_override(self, obj: Any) -> Any:
+        return reduce_specially(obj, self._digester) or NotImplemented

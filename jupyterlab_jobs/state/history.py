@@ -1,0 +1,151 @@
+"""What the statements run in a shell reveal that no object shows."""
+
+from __future__ import annotations
+
+import ast
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from jupyterlab_jobs.blobs import digest_of
+from jupyterlab_jobs.state.hints import dotted_name, facts_about, imported_modules, parse_quietly
+
+_RUNS_ITS_BODY = ("time", "capture", "prun")
+_JOB_CELLS: WeakKeyDictionary[Any, list[tuple[int, str]]] = WeakKeyDictionary()
+
+
+@dataclass
+class Statement:
+    """One top-level statement. Function bodies count only for `uses`."""
+
+    digest: str
+    uses: set[str] = field(default_factory=set)
+    stores: set[str] = field(default_factory=set)
+    """Names that it binds, deletes or assigns into."""
+    calls: list[tuple[str, set[str]]] = field(default_factory=list)
+    """The dotted name of what it calls, with the names in the arguments."""
+    imports: list[tuple[str, str]] = field(default_factory=list)
+    """A module, and the name that the import binds."""
+    attributes: list[str] = field(default_factory=list)
+    """Dotted names that it assigns to."""
+    handles: set[str] = field(default_factory=set)
+    """Names bound by `with ... as`."""
+
+
+def position(shell: Any) -> int:
+    return len(shell.history_manager.input_hist_parsed)
+
+
+def remember_job_cell(shell: Any, source: str) -> None:
+    """The shell's own history has only the magic, not the statements that took effect."""
+    _JOB_CELLS.setdefault(shell, []).append((position(shell) - 1, source))
+
+
+def statements(shell: Any, since: int = 0, *, of_jobs: bool = True) -> list[Statement]:
+    cells = shell.history_manager.input_hist_parsed[since:]
+    if of_jobs:
+        cells = [*cells, *(source for at, source in _JOB_CELLS.get(shell, ()) if at >= since)]
+    return [statement for cell in dict.fromkeys(cells) for statement in statements_of(cell)]
+
+
+@lru_cache(maxsize=4096)
+def statements_of(cell: str) -> list[Statement]:
+    found = []
+    for node in parse_quietly(cell).body:
+        match node:
+            case ast.Expr(
+                ast.Call(ast.Attribute(_, "run_cell_magic" | "run_line_magic"), [magic, *_, body])
+            ) if getattr(magic, "value", None) in _RUNS_ITS_BODY:
+                found += statements_of(str(getattr(body, "value", "")))
+            case _:
+                found.append(_read(node))
+    return found
+
+
+def _read(root: ast.stmt) -> Statement:
+    statement = Statement(digest_of(ast.dump(root).encode(errors="replace"))[-16:], _names(root))
+    for node in _executed(root):
+        if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
+            statement.stores.update(_root_name(node))
+            if isinstance(node, ast.Attribute) and (dotted := dotted_name(node)):
+                statement.attributes.append(dotted)
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            statement.stores.add(node.name)
+        elif isinstance(node, ast.Call):
+            callee = dotted_name(node.func) or "".join(f"{n}." for n in _root_name(node.func))
+            statement.calls.append((callee, _names(*node.args, *node.keywords)))
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            statement.imports += _imports(node)
+        elif isinstance(node, ast.withitem) and node.optional_vars:
+            statement.handles |= _names(node.optional_vars)
+    statement.stores.update(name for _, name in statement.imports)
+    return statement
+
+
+def _executed(node: ast.AST) -> Iterator[ast.AST]:
+    pending = [node]
+    while pending:
+        yield (node := pending.pop())
+        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda):
+            pending += ast.iter_child_nodes(node)
+
+
+def _names(*roots: ast.AST) -> set[str]:
+    return {node.id for root in roots for node in ast.walk(root) if isinstance(node, ast.Name)}
+
+
+def _root_name(node: ast.AST) -> list[str]:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return [node.id] if isinstance(node, ast.Name) else []
+
+
+def _imports(node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, str]]:
+    for alias in node.names:
+        name = alias.asname or alias.name.partition(".")[0]
+        if isinstance(node, ast.Import):
+            yield alias.name, name
+        else:
+            single = ast.ImportFrom(node.module, [alias], node.level)
+            yield from ((module, name) for module in imported_modules(single))
+
+
+def possibly_changed(among: Iterable[Statement], namespace: dict[str, Any]) -> set[str]:
+    """Variables that statements assign, call a method of, or hand to the notebook's functions."""
+    names: set[str] = set()
+    functions: list[types.FunctionType] = []
+    for statement in among:
+        names |= statement.stores
+        for callee, arguments in statement.calls:
+            root, is_method, _ = callee.partition(".")
+            called = namespace.get(root)
+            if is_method and not isinstance(called, types.ModuleType):
+                names.add(root)
+            elif _is_notebook_function(called, namespace):
+                names |= arguments
+                functions.append(called)  # type: ignore[arg-type]
+    followed = set()
+    while functions:
+        facts = facts_about(functions.pop().__code__)
+        names.update(facts.reads, facts.writes)
+        for name in set(facts.reads) - followed:
+            followed.add(name)
+            if _is_notebook_function(namespace.get(name), namespace):
+                functions.append(namespace[name])
+    return names
+
+
+def _is_notebook_function(value: Any, namespace: dict[str, Any]) -> bool:
+    return isinstance(value, types.FunctionType) and value.__globals__ is namespace
+
+
+def imports_for_effect(shell: Any, also_used: Iterable[str]) -> list[str]:
+    """Modules imported under a name that nothing uses, so presumably for what importing does."""
+    run = statements(shell)
+    used = set(also_used).union(*(statement.uses for statement in run))
+    unused = (module for s in run for module, name in s.imports if name not in used)
+    return [module for module in dict.fromkeys(unused) if module in sys.modules]

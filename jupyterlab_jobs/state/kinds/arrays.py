@@ -1,0 +1,148 @@
+"""NumPy arrays: a layout over a span of memory, or for objects a list of elements."""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from jupyterlab_jobs.state.kinds.context import READER, Context, Reduced
+from jupyterlab_jobs.state.memory import extent_of, first_element_offset
+
+if TYPE_CHECKING:
+    from jupyterlab_jobs.state.reader import Reader
+
+_PICKLING_METHODS = ("__reduce__", "__reduce_ex__", "__setstate__")
+
+
+def reduce_array(array: Any, context: Context) -> Reduced | None:
+    np, cls = sys.modules["numpy"], type(array)
+    if cls is not np.ndarray and _pickles_itself(cls):
+        return None
+    plain = array if cls is np.ndarray else np.ndarray.view(array, np.ndarray)
+    attributes = dict(getattr(array, "__dict__", {}))
+    if isinstance(array, np.memmap):
+        if by_path := _reduce_mapped(array, context):
+            return by_path
+        attributes.update(_mmap=None, filename=None)
+    state = (array.flags.writeable, attributes)
+    if plain.dtype.hasobject:
+        return _reduce_object_array(array, plain, state)
+    if not plain.nbytes:
+        return _make_empty, (cls, plain.shape, plain.dtype, "C"), state, None, None, _finish
+    layout = (plain.shape, plain.dtype, first_element_offset(plain), plain.strides)
+    arguments = (READER, context.span(array, plain), cls, layout, array.flags.owndata)
+    return _make_array, arguments, state, None, None, _finish
+
+
+def _pickles_itself(cls: type) -> bool:
+    """Whether a subclass from outside NumPy has its own idea of its state."""
+    return any(
+        name in vars(base) and base.__module__.partition(".")[0] != "numpy"
+        for base in cls.__mro__[:-1]
+        for name in _PICKLING_METHODS
+    )
+
+
+def _make_array(reader: Reader, span: int, cls: type, layout: Any, owns_data: bool) -> Any:
+    np = import_module("numpy")
+    shape, dtype, first, strides = layout
+    segment, offset, size = reader.span(span)
+    if not segment.anchors:
+        if owns_data and cls is np.ndarray and size == segment.size:
+            array = np.ndarray(shape, dtype, strides=strides)
+            reader.fill(span, array)
+            return array
+        reader.fill(span, np.empty(segment.size, "u1"))
+    owner, _, owned = segment.anchors[0]
+    is_whole = type(owner) is np.ndarray and owned == segment.size and owner.flags.forc
+    buffer = owner if is_whole and owner.flags.writeable else segment.buffer()
+    array = np.ndarray(shape, dtype, buffer, offset + first, strides)
+    return array if cls is np.ndarray else array.view(cls)
+
+
+def _make_empty(cls: type, shape: tuple[int, ...], dtype: Any, order: str) -> Any:
+    np = import_module("numpy")
+    array = np.empty(shape, dtype, order)
+    return array if cls is np.ndarray else array.view(cls)
+
+
+def _finish(array: Any, state: tuple[bool, dict[str, Any]]) -> None:
+    writeable, attributes = state
+    if array.flags.writeable != writeable:
+        array.flags.writeable = writeable
+    if attributes:
+        vars(array).update(attributes)
+
+
+def _reduce_object_array(array: Any, plain: Any, state: Any) -> Reduced:
+    np, base = sys.modules["numpy"], array.base
+    is_view = type(array) is type(base) is np.ndarray and array.size and base.flags.forc
+    if is_view and array.dtype == base.dtype == object:
+        start = extent_of(array).address + first_element_offset(array) - extent_of(base).address
+        arguments = (base, start, array.shape, array.strides)
+        return _make_object_view, arguments, state, None, None, _finish
+    order = "F" if plain.flags.fnc else "C"
+    contents = (plain.ravel().tolist(), state)
+    return _make_empty, (type(array), plain.shape, plain.dtype, order), contents, None, None, _fill
+
+
+def _make_object_view(base: Any, start: int, shape: Any, strides: Any) -> Any:
+    return import_module("numpy").ndarray(shape, object, base, start, strides)
+
+
+def _fill(array: Any, contents: tuple[list[Any], Any]) -> None:
+    np = sys.modules["numpy"]
+    elements, state = contents
+    if array.dtype == object:
+        values = np.fromiter(elements, object, len(elements))
+    else:
+        values = np.array(elements, array.dtype)
+    array.flags.writeable = True
+    np.ndarray.view(array, np.ndarray)[...] = values.reshape(array.shape)
+    _finish(array, state)
+
+
+def _reduce_mapped(array: Any, context: Context) -> Reduced | None:
+    """A mapped file travels as its path, unless the notebook's mapping must see the changes."""
+    np = sys.modules["numpy"]
+    if array._mmap is None or not array.filename or not array.size or array.mode == "c":
+        return None
+    if array.mode != "r" and not context.returning:
+        return None
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    extent = extent_of(array)
+    start = whole.offset + extent.address - extent_of(whole).address
+    layout = (array.shape, array.dtype, first_element_offset(array), array.strides)
+    mode = "r" if array.mode == "r" else "r+"
+    return _map_file, (str(array.filename), mode, start, extent.size, layout)
+
+
+def _map_file(path: str, mode: str, start: int, size: int, layout: Any) -> Any:
+    np = import_module("numpy")
+    shape, dtype, first, strides = layout
+    mapped = np.memmap(path, "u1", mode, start, (size,))
+    array = np.ndarray.__new__(np.memmap, shape, dtype, mapped, first, strides)
+    vars(array).update(vars(mapped))
+    return array
+
+
+def become(array: Any, fresh: Any) -> bool:
+    """Give `array` the layout and content of `fresh`, if NumPy allows that in place."""
+    np = sys.modules["numpy"]
+    if array.nbytes != fresh.nbytes or not (array.flags.forc or array.shape == fresh.shape):
+        return False
+    shares_memory = extent_of(array) == extent_of(fresh)
+    try:
+        if array.dtype != fresh.dtype:
+            array.dtype = fresh.dtype
+        if array.shape != fresh.shape:
+            array.shape = fresh.shape
+        if not shares_memory:
+            np.ndarray.view(array, np.ndarray)[...] = np.ndarray.view(fresh, np.ndarray)
+    except (AttributeError, TypeError, ValueError):
+        return False
+    _finish(array, (fresh.flags.writeable, getattr(fresh, "__dict__", {})))
+    return bool(not shares_memory or array.strides == fresh.strides)

@@ -1,0 +1,80 @@
+"""What reducers may ask of whoever is taking an object apart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+Reduced = tuple[Any, ...]
+"""What `__reduce__` returns."""
+
+
+class _ReaderPlaceholder:
+    """As an argument in a reduction, stands for the Reader that will load it."""
+
+
+READER = _ReaderPlaceholder()
+
+
+class CannotTravelError(Exception):
+    """Raised by a reducer that knows why. The cause completes the sentence "x ..."."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.remedy = remedy
+
+
+class Call:
+    """Becomes the result of a call when it is loaded."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._reduced = (function, arguments)
+
+    def __reduce__(self) -> Reduced:
+        return self._reduced
+
+
+class Context:
+    """The base only looks: it stores nothing and follows nothing."""
+
+    stores = False
+    returning = False
+    path_prefix: str | None = None
+    """Strings that start with it are paths which differ on the other side."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace = namespace
+        # Caches for one pass, during which no user code changes classes or modules.
+        self.plain: dict[type, bool] = {}
+        self.homeless: set[type] = set()
+        self.module_globals: dict[str, dict[int, str]] = {}
+        self.foreign_globals: dict[int, dict[str, Any]] = {}
+
+    def span(self, owner: Any, anchor: Any) -> object:
+        """A token for the memory of `anchor`, which the array or tensor `owner` uses."""
+        return None
+
+    def source(self, filename: str) -> object:
+        """What the file name of a code object becomes."""
+        return filename
+
+    def note_definition(self, definition: Any) -> None:
+        """A function or a class travels by value."""
+
+    def note_reference(self, obj: Any, module: str) -> None:
+        """An object travels as its name in a module."""
+
+    def leave_unnumbered(self, obj: Any) -> None:
+        """An object is only ever seen as a part of its owner."""
+
+    def note_values(self, values: list[Any]) -> None:
+        """Plain values travel in bulk."""
+
+    def has_paths(self, values: Iterable[Any]) -> bool:
+        prefix = self.path_prefix
+        return bool(prefix) and any(type(v) is str and v.startswith(prefix or "") for v in values)
+
+    def is_users(self, cls: type) -> bool:
+        """Whether the class is the user's, so that what its hooks once did travels too."""
+        return cls.__module__ == "__main__"

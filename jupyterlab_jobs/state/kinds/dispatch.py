@@ -1,0 +1,206 @@
+"""Chooses how an object is taken apart."""
+
+from __future__ import annotations
+
+import copyreg
+import enum
+import functools
+import logging
+import pathlib
+import re
+import sys
+import types
+import typing
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from jupyterlab_jobs.state.kinds import arrays, definitions, frames, standard, tensors
+from jupyterlab_jobs.state.kinds.context import Context, Reduced
+from jupyterlab_jobs.state.kinds.definitions import is_importable, is_written_in_python, lookup
+from jupyterlab_jobs.state.table import SCALARS
+
+Reducer = Callable[[Any, Context], Reduced | None]
+
+_PICKLING_METHODS = {
+    *("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"),
+    *("__getnewargs__", "__getnewargs_ex__"),
+}
+_VIEWS = tuple(
+    type(getattr(mapping, view)())
+    for mapping in (dict[str, str](), OrderedDict[str, str]())
+    for view in ("keys", "values", "items")
+)
+_UNNAMED_TYPES = {cls: name for name, cls in vars(types).items() if isinstance(cls, type)}
+
+# By (module, name), for classes that exist only in some versions or once a library is imported.
+_REDUCERS: list[tuple[Any, Reducer]] = [
+    (types.CodeType, definitions.reduce_code),
+    (types.CellType, definitions.reduce_cell),
+    (type(functools.cache(int)), definitions.reduce_cached_function),
+    ((typing.TypeVar, typing.ParamSpec), definitions.reduce_type_variable),
+    ("typing:TypeVarTuple", definitions.reduce_type_variable),
+    ("typing:TypeAliasType", definitions.reduce_type_alias),
+    (typing.NewType, definitions.reduce_new_type),
+    (types.ModuleType, standard.reduce_module),
+    (pathlib.PurePath, standard.reduce_path),
+    (standard.FILE_TYPES, standard.reduce_file),
+    (BaseException, standard.reduce_exception),
+    (logging.Handler, standard.reduce_handler),
+    (weakref.ref, standard.reduce_weak_reference),
+    ((weakref.WeakKeyDictionary, weakref.WeakValueDictionary), standard.reduce_weak_mapping),
+    (functools.cached_property, standard.reduce_cached_property),
+    (property, standard.reduce_property),
+    (memoryview, standard.reduce_memoryview),
+    ((*_VIEWS, types.MappingProxyType), standard.reduce_dict_view),
+    (re.Match, standard.reduce_match),
+    ("numpy:ndarray", arrays.reduce_array),
+    ("torch:Tensor", tensors.reduce_tensor),
+    ("torch.optim:Optimizer", tensors.reduce_optimizer),
+    ("torch.jit:ScriptModule", tensors.reduce_script),
+    ("torch.jit:ScriptFunction", tensors.reduce_script),
+    ("pandas:DataFrame", frames.reduce_sealed),
+    ("pandas:Series", frames.reduce_sealed),
+    ("pandas:Index", frames.reduce_sealed),
+    ("pandas.api.extensions:ExtensionArray", frames.reduce_sealed),
+]
+# Values that cannot change and whose identity means nothing. They get no number.
+_VALUES = [
+    *SCALARS,
+    *(range, slice, pathlib.PurePath, re.Pattern, types.BuiltinFunctionType, types.MethodType),
+    *("pickle:PickleBuffer", "decimal:Decimal", "fractions:Fraction", "uuid:UUID"),
+    *("datetime:date", "datetime:time", "datetime:timedelta"),
+    *("numpy:generic", "numpy:dtype", "torch:dtype", "torch:device"),
+]
+
+
+def is_subclass(cls: type, of: Any) -> bool:
+    """`of` may be "module:name", which never imports the module."""
+    if isinstance(of, str):
+        module, _, name = of.partition(":")
+        of = getattr(sys.modules.get(module), name, ())
+    return any(base in cls.__mro__ for base in (of if isinstance(of, tuple) else (of,)))
+
+
+@functools.lru_cache(maxsize=4096)
+def is_value(cls: type) -> bool:
+    if cls.__dictoffset__ and not is_importable(cls):
+        return False
+    return any(is_subclass(cls, kind) for kind in _VALUES)
+
+
+@functools.lru_cache(maxsize=4096)
+def _reducer_for(cls: type) -> Reducer | None:
+    if issubclass(cls, enum.Enum) and not is_importable(cls):
+        return definitions.reduce_enum_member
+    return next((reducer for kind, reducer in _REDUCERS if is_subclass(cls, kind)), None)
+
+
+def is_plain(cls: type) -> bool:
+    """Whether an instance is nothing but its `__dict__`."""
+    return (
+        bool(cls.__dictoffset__)
+        and not _reducer_for(cls)
+        and cls not in copyreg.dispatch_table
+        and all(
+            is_written_in_python(base)
+            and _PICKLING_METHODS.isdisjoint(vars(base))
+            and not vars(base).get("__slots__")
+            for base in cls.__mro__[:-1]
+        )
+    )
+
+
+def reduce_specially(obj: Any, context: Context) -> Reduced | None:
+    """How `obj` travels, or None if in pickle's own way."""
+    cls = type(obj)
+    if issubclass(cls, type):
+        return _reduce_class(obj, context)
+    if cls is types.FunctionType:
+        if is_importable(obj):
+            context.note_reference(obj, obj.__module__)
+            return None
+        return tensors.reduce_compiled(obj) or definitions.reduce_function(obj, context)
+    if home := _home_of(obj, context):
+        context.note_reference(obj, home[0])
+        return _module_global, (*home, cls.__name__)
+    if reducer := _reducer_for(cls):
+        return reducer(obj, context)
+    if cls not in context.plain:
+        context.plain[cls] = is_plain(cls)
+    if context.plain[cls]:
+        return standard.reduce_sharing_attributes(obj, context) if context.stores else None
+    by_cloudpickle = _cloudpickle_reducers().get(cls)
+    return by_cloudpickle(obj) if by_cloudpickle else None
+
+
+def reduce_fully(obj: Any, context: Context) -> Reduced | str:
+    return reduce_specially(obj, context) or obj.__reduce_ex__(5)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _cloudpickle_reducers() -> Any:
+    import cloudpickle
+
+    return cloudpickle.Pickler.dispatch_table  # It includes copyreg's, and follows it.
+
+
+def _reduce_class(cls: type, context: Context) -> Reduced | None:
+    if is_importable(cls):
+        context.note_reference(cls, cls.__module__)
+        return None
+    if cls in _UNNAMED_TYPES:
+        context.note_reference(cls, "types")
+        return lookup, ("types", _UNNAMED_TYPES[cls])
+    if cls.__module__ != "__main__" and (name := _globals_of(cls.__module__, context).get(id(cls))):
+        context.note_reference(cls, cls.__module__)
+        return lookup, (cls.__module__, name)
+    return definitions.reduce_class(cls, context) if is_written_in_python(cls) else None
+
+
+def _home_of(obj: Any, context: Context) -> tuple[str, str] | None:
+    """Where a library keeps `obj`. A copy of a sentinel or a shared generator would not do."""
+    cls = type(obj)
+    if cls is object:
+        modules = [name for name in sorted(sys.modules) if name not in ("__main__", "__mp_main__")]
+    elif cls in context.homeless:
+        return None
+    elif (callable(obj) or cls.__module__ == "typing") and not context.is_users(cls):
+        modules = [cls.__module__, _claimed_module(obj)]
+    elif cls.__module__ in ("__main__", "builtins") or context.is_users(cls) or is_value(cls):
+        context.homeless.add(cls)
+        return None
+    else:
+        modules = [cls.__module__]
+    for module in modules:
+        if module not in ("__main__", "builtins") and (
+            name := _globals_of(module, context).get(id(obj))
+        ):
+            return module, name
+    return None
+
+
+def _claimed_module(obj: Any) -> str:
+    """The module of the function that a decorator object stands for."""
+    try:
+        attributes = object.__getattribute__(obj, "__dict__")
+    except AttributeError:
+        return str(getattr(obj, "__module__", ""))
+    return str(attributes.get("__module__"))
+
+
+def _globals_of(module: str, context: Context) -> dict[int, str]:
+    if module not in context.module_globals:
+        found = sys.modules.get(module)
+        is_module = issubclass(type(found), types.ModuleType)
+        names = dict(object.__getattribute__(found, "__dict__")) if is_module else {}
+        context.module_globals[module] = {id(value): name for name, value in names.items()}
+    return context.module_globals[module]
+
+
+def _module_global(module: str, name: str, class_name: str) -> Any:
+    obj = lookup(module, name)
+    if type(obj).__name__ != class_name:
+        raise LookupError(f"{module}.{name} is not set up in this process")
+    return obj

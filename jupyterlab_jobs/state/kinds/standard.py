@@ -1,0 +1,194 @@
+"""Objects of the standard library that pickle refuses or copies unfaithfully."""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import io
+import logging
+import os
+import sys
+import types
+import weakref
+from importlib import import_module
+from typing import Any
+
+from jupyterlab_jobs.state.kinds.context import Call, CannotTravelError, Context, Reduced
+
+OPEN_IN_THE_CELL = "Open it in the cell that uses it, in a `with` block."
+
+
+def reduce_module(module: types.ModuleType, context: Context) -> Reduced:
+    name = module.__name__
+    if sys.modules.get(name) is not module:
+        name = next((key for key, known in list(sys.modules.items()) if known is module), name)
+    # A lazy loader stands for the module of its name, if there is one.
+    if name in sys.modules and (
+        sys.modules[name] is module or type(module) is not types.ModuleType
+    ):
+        context.note_reference(module, name)
+        return import_module, (name,)
+    attributes = {key: value for key, value in vars(module).items() if key != "__builtins__"}
+    return types.ModuleType, (name,), attributes
+
+
+def reduce_path(path: os.PathLike[str], context: Context) -> Reduced:
+    """As one string, which can be recognised as a path and moved."""
+    return type(path), (os.fspath(path),)
+
+
+def reduce_file(file: Any, context: Context) -> Reduced:
+    if not file.closed:
+        raise CannotTravelError("is an open file", OPEN_IN_THE_CELL)
+    name, mode = getattr(file, "name", ""), getattr(file, "mode", "r")
+    return _closed_file, (name, mode, getattr(file, "encoding", None))
+
+
+def _closed_file(name: Any, mode: str, encoding: str | None) -> Any:
+    with open(os.devnull, mode.replace("x", "w"), encoding=encoding) as file:  # noqa: PTH123
+        buffered = getattr(file, "buffer", file)
+        getattr(buffered, "raw", buffered).name = name
+    return file
+
+
+def reduce_exception(error: BaseException, context: Context) -> Reduced | None:
+    """Without calling `__init__`, whose parameters need not match `args`."""
+    cls = type(error)
+    native = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    if cls.__reduce__ is not native.__reduce__ or cls.__reduce_ex__ is not native.__reduce_ex__:  # type: ignore[comparison-overlap]
+        return None
+    _, arguments, *rest = error.__reduce__()
+    state = {**(rest[0] if rest and rest[0] else {}), "__cause__": error.__cause__}
+    if isinstance(error, AttributeError):
+        state.pop("obj", None)
+    state["__suppress_context__"] = error.__suppress_context__
+    return _make_exception, (cls, native, arguments), state, None, None, _fill_exception
+
+
+def _make_exception(cls: type, native: Any, arguments: tuple[Any, ...]) -> Any:
+    error = native.__new__(cls, *arguments)
+    native.__init__(error, *arguments)
+    return error
+
+
+def _fill_exception(error: BaseException, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        object.__setattr__(error, name, value)
+
+
+def reduce_handler(handler: logging.Handler, context: Context) -> Reduced:
+    state = {name: value for name, value in vars(handler).items() if name != "lock"}
+    if isinstance(handler, logging.FileHandler):  # It opens its file again when it next writes.
+        state.update(stream=None, mode="a")
+    return _make_handler, (type(handler),), state, None, None, _fill_handler
+
+
+def _make_handler(cls: type[logging.Handler]) -> logging.Handler:
+    handler = cls.__new__(cls)
+    logging.Handler.__init__(handler)
+    return handler
+
+
+def _fill_handler(handler: logging.Handler, state: dict[str, Any]) -> None:
+    if isinstance(handler, logging.FileHandler) and vars(handler).get("stream"):
+        handler.stream.close()  # type: ignore[union-attr,unused-ignore]
+    vars(handler).update(state)
+
+
+def reduce_weak_reference(reference: weakref.ref[Any], context: Context) -> Reduced:
+    target = reference()
+    return (_dead_reference, ()) if target is None else (_weak_reference, (target,))
+
+
+def _weak_reference(target: Any) -> Any:
+    return (
+        weakref.WeakMethod(target) if isinstance(target, types.MethodType) else weakref.ref(target)
+    )
+
+
+def _dead_reference() -> weakref.ref[Any]:
+    return weakref.ref(set())
+
+
+def reduce_weak_mapping(mapping: Any, context: Context) -> Reduced:
+    return type(mapping), (), None, None, iter(list(mapping.items()))
+
+
+def reduce_cached_property(descriptor: functools.cached_property[Any], context: Context) -> Reduced:
+    state = {name: value for name, value in vars(descriptor).items() if name != "lock"}
+    return type(descriptor), (descriptor.func,), state
+
+
+def reduce_property(descriptor: property, context: Context) -> Reduced:
+    parts = (descriptor.fget, descriptor.fset, descriptor.fdel, descriptor.__doc__)
+    return _make_property, (type(descriptor), parts), getattr(descriptor, "__dict__", None) or None
+
+
+def _make_property(cls: type[property], parts: tuple[Any, ...]) -> property:
+    descriptor = property.__new__(cls)
+    property.__init__(descriptor, *parts)
+    return descriptor
+
+
+def reduce_memoryview(view: memoryview, context: Context) -> Reduced:
+    owner = view.obj
+    if view.c_contiguous and type(owner) is bytearray and len(owner) == view.nbytes:
+        return _make_memoryview, (owner, view.format, view.shape)
+    if not view.readonly:
+        raise CannotTravelError(
+            "is a memoryview of part of another object",
+            "Keep the object itself, and make the view in the cell that uses it.",
+        )
+    return _make_memoryview, (view.tobytes(), view.format, view.shape)
+
+
+def _make_memoryview(owner: Any, item_format: Any, shape: Any) -> Any:
+    return memoryview(owner).cast(item_format, shape) if owner else memoryview(owner)
+
+
+def reduce_dict_view(view: Any, context: Context) -> Reduced:
+    """A view stays a view of its dictionary."""
+    import gc
+
+    (mapping,) = gc.get_referents(view)
+    if isinstance(view, types.MappingProxyType):
+        return types.MappingProxyType, (mapping,)
+    return _call_method, (mapping, type(view).__name__.partition("_")[2])
+
+
+def _call_method(obj: Any, name: str) -> Any:
+    return getattr(obj, name)()
+
+
+def reduce_match(match: Any, context: Context) -> Reduced:
+    return _match_again, (match.re, match.string, match.pos, match.endpos, match.regs)
+
+
+def _match_again(pattern: Any, text: Any, start: int, end: int, groups: Any) -> Any:
+    from itertools import chain
+
+    attempts = (pattern.match(text, groups[0][0], end), pattern.fullmatch(text, start, end))
+    found = chain(attempts, pattern.finditer(text, start, end))
+    return next(match for match in found if match and match.regs == groups)
+
+
+def reduce_sharing_attributes(obj: Any, context: Context) -> Reduced | None:
+    """Keep `vars(obj)` the very same dictionary if something else holds it too."""
+    if sys.getrefcount(obj.__dict__) <= _UNSHARED:
+        context.leave_unnumbered(obj.__dict__)
+        return None
+    maker = copyreg.__newobj__  # type: ignore[attr-defined]
+    return maker, (type(obj),), obj.__dict__, None, None, _adopt_attributes
+
+
+def _adopt_attributes(obj: Any, attributes: dict[str, Any]) -> None:
+    object.__setattr__(obj, "__dict__", attributes)
+
+
+def _count_unshared() -> int:
+    obj = Call(int)
+    return sys.getrefcount(obj.__dict__)
+
+
+_UNSHARED = _count_unshared()
+FILE_TYPES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)

@@ -1,0 +1,183 @@
+"""torch tensors, and the few torch objects that do not pickle faithfully."""
+
+from __future__ import annotations
+
+import copyreg
+import io
+import sys
+import warnings
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from jupyterlab_jobs.state.kinds.context import READER, Context, Reduced
+from jupyterlab_jobs.state.memory import CPU
+
+if TYPE_CHECKING:
+    from jupyterlab_jobs.state.reader import Reader
+
+GRAPH_LEFT_BEHIND = (
+    "backward() reached a tensor that was computed in another process. Its graph did not travel, "
+    "so no gradient flows past it. Run the forward and the backward pass in the same cell."
+)
+
+
+def reduce_tensor(tensor: Any, context: Context) -> Reduced | None:
+    torch = sys.modules["torch"]
+    if not _is_dense(tensor):
+        return None
+    with torch._C.DisableTorchFunctionSubclass():
+        storage = tensor.untyped_storage()
+        span = context.span(tensor, storage) if storage.nbytes() else None
+        layout = (tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
+        flags = (tensor.is_conj(), tensor.is_neg())
+        made_by = type(tensor.grad_fn).__name__ if tensor.grad_fn else None
+        grad = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+        hooks = list((tensor._backward_hooks or {}).values())
+        state = (tensor.requires_grad, grad, hooks, dict(vars(tensor)))
+    arguments = (READER, span, type(tensor), layout, flags, made_by)
+    return _make_tensor, arguments, state, None, None, _finish
+
+
+def _is_dense(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    return bool(
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and tensor.layout is torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+        and torch._C._has_storage(tensor)
+    )
+
+
+def _make_tensor(
+    reader: Reader, span: int | None, cls: Any, layout: Any, flags: Any, made_by: str | None
+) -> Any:
+    torch = import_module("torch")
+    dtype, offset, shape, strides = layout
+    storage = torch.UntypedStorage(0) if span is None else _storage(reader, span)
+    tensor = torch.empty(0, dtype=dtype, device=storage.device)
+    tensor.set_(storage, offset, shape, strides)
+    if cls is not torch.Tensor:
+        tensor = torch.Tensor._make_subclass(cls, tensor)
+    torch._C._set_conj(tensor, flags[0])
+    torch._C._set_neg(tensor, flags[1])
+    if made_by:
+        with torch.enable_grad():
+            return _graph_end(made_by).apply(tensor, torch.zeros((), requires_grad=True))
+    return tensor
+
+
+def _storage(reader: Reader, span: int) -> Any:
+    torch = sys.modules["torch"]
+    segment, offset, size = reader.span(span)
+    if not segment.anchors:
+        if not _is_visible(segment.device):
+            reader.notify(f"Tensors from {segment.device} are now on the CPU: no such GPU is here.")
+            segment.device = CPU
+        reader.fill(span, torch.UntypedStorage(segment.size, device=segment.device))
+    for anchor, *place in segment.anchors:
+        if isinstance(anchor, torch.UntypedStorage) and place == [offset, size]:
+            return anchor
+    view = torch.frombuffer(segment.buffer(), dtype=torch.uint8, count=size, offset=offset)
+    return view.untyped_storage()
+
+
+def _is_visible(name: str) -> bool:
+    torch = sys.modules["torch"]
+    kind, _, index = name.partition(":")
+    backend = getattr(torch, kind, None)
+    return kind == CPU or bool(backend and int(index or 0) < backend.device_count())
+
+
+@cache
+def _graph_end(name: str) -> Any:
+    """Stands where a tensor's graph was: it prints alike, and warns if a gradient arrives."""
+
+    def forward(context: Any, tensor: Any, _leaf: Any) -> Any:
+        context.mark_dirty(tensor)
+        return tensor
+
+    def backward(_context: Any, _gradient: Any) -> tuple[None, None]:
+        warnings.warn_explicit(GRAPH_LEFT_BEHIND, RuntimeWarning, "<jupyterlab_jobs>", 0)
+        return None, None
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type("GraphEnd", (sys.modules["torch"].autograd.Function,), methods)
+    function._backward_cls.__name__ = name
+    return function
+
+
+def _finish(tensor: Any, state: tuple[bool, Any, list[Any], dict[str, Any]]) -> None:
+    requires_grad, grad, hooks, attributes = state
+    with sys.modules["torch"]._C.DisableTorchFunctionSubclass():
+        if tensor.is_leaf:
+            tensor.requires_grad = requires_grad
+        elif grad is not None:
+            tensor.retain_grad()
+        tensor.grad = grad
+        if hooks != list((tensor._backward_hooks or {}).values()):
+            (tensor._backward_hooks or {}).clear()
+            for hook in hooks:
+                tensor.register_hook(hook)
+    vars(tensor).update(attributes)
+
+
+def become(tensor: Any, fresh: Any) -> bool:
+    """Point `tensor` at the data of `fresh`, so that an optimizer which holds it follows."""
+    if not (tensor.is_leaf and fresh.is_leaf):
+        return False
+    with sys.modules["torch"]._C.DisableTorchFunctionSubclass():
+        try:
+            tensor.grad, tensor.requires_grad = None, False
+            tensor.data = fresh.data
+        except RuntimeError:
+            return False
+        hooks = list((fresh._backward_hooks or {}).values())
+        _finish(tensor, (fresh.requires_grad, fresh.grad, hooks, vars(fresh)))
+    tensor.__class__ = type(fresh)
+    return True
+
+
+def reduce_optimizer(optimizer: Any, context: Context) -> Reduced:
+    """Its own `__getstate__` drops hooks, a scheduler's wrapper and a subclass's attributes."""
+    return copyreg.__newobj__, (type(optimizer),), dict(vars(optimizer))  # type: ignore[attr-defined]
+
+
+def reduce_script(script: Any, context: Context) -> Reduced:
+    """TorchScript goes as its archive. Its weights go as tensors too, to keep their identity."""
+    torch = sys.modules["torch"]
+    if isinstance(script, torch.jit.ScriptModule):
+        weights = dict([*script.named_parameters(), *script.named_buffers()])
+        modes = {name: module.training for name, module in script.named_modules()}
+    else:
+        weights, modes = {}, {}
+    archive = script.save_to_buffer() if context.stores else b""
+    return _load_script, (archive,), (weights, modes), None, None, _fill_script
+
+
+def _load_script(archive: bytes) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return import_module("torch").jit.load(io.BytesIO(archive), map_location=CPU)
+
+
+def _fill_script(script: Any, state: tuple[dict[str, Any], dict[str, bool]]) -> None:
+    weights, modes = state
+    modules = dict(script.named_modules())
+    for path, tensor in weights.items():
+        owner, _, name = path.rpartition(".")
+        setattr(modules[owner], name, tensor)
+    for path, training in modes.items():
+        modules[path].training = training
+
+
+def reduce_compiled(function: Any) -> Reduced | None:
+    """A function made by `torch.compile` is compiled again where it arrives."""
+    original = vars(function).get("_torchdynamo_orig_callable")
+    if original is None or not function.__globals__.get("__name__", "").startswith("torch."):
+        return None
+    return _compile, (original, vars(function).get("_compile_kwargs", {}))
+
+
+def _compile(function: Any, options: dict[str, Any]) -> Any:
+    return import_module("torch").compile(function, **options)

@@ -1,0 +1,184 @@
+"""The memory behind arrays and tensors, which travels by address so that views stay views."""
+
+from __future__ import annotations
+
+import sys
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from jupyterlab_jobs.blobs import CHUNK_SIZE, digest_of
+
+CPU = "cpu"
+_SPARSE_RATIO = 4
+
+
+class Extent(NamedTuple):
+    device: str
+    address: int
+    size: int
+
+
+class Lens(NamedTuple):
+    """The only bytes of a segment that matter: those of one strided view."""
+
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def extent_of(anchor: Any) -> Extent:
+    """Where the bytes of a NumPy array or a torch storage are now."""
+    if not hasattr(anchor, "strides"):
+        return Extent(str(anchor.device), anchor.data_ptr(), anchor.nbytes())
+    start = anchor.__array_interface__["data"][0]
+    if anchor.flags.forc:
+        return Extent(CPU, start, anchor.nbytes)
+    reaches = [(n - 1) * step for n, step in zip(anchor.shape, anchor.strides, strict=True)]
+    before = sum(reach for reach in reaches if reach < 0)
+    return Extent(CPU, start + before, sum(map(abs, reaches)) + anchor.itemsize)
+
+
+def first_element_offset(array: Any) -> int:
+    """How far into its extent an array starts. Not zero when it runs backwards."""
+    pairs = zip(array.shape, array.strides, strict=True)
+    return sum((1 - n) * step for n, step in pairs if step < 0)
+
+
+@dataclass
+class Segment:
+    """One stretch of memory, kept alive by the arrays and storages that lie in it."""
+
+    size: int
+    device: str = CPU
+    lens: Lens | None = None
+    anchors: list[tuple[Any, int, int]] = field(default_factory=list)
+    """Each with its offset and size."""
+    digests: list[str] = field(default_factory=list)
+    """One for each chunk, as it was sent."""
+    members: list[int] = field(default_factory=list)
+    """The numbers of the arrays and tensors that use it."""
+
+    @classmethod
+    def around(cls, anchor: Any) -> Segment:
+        device, _, size = extent_of(anchor)
+        return cls(size, device, _lens_for(anchor, size), [(anchor, 0, size)])
+
+    def locate(self) -> int | None:
+        """The address, unless the memory is not allocated or has been resized."""
+        starts = set()
+        for anchor, offset, size in self.anchors:
+            extent = extent_of(anchor)
+            starts.add(extent.address - offset if extent.size == size else None)
+        return starts.pop() if len(starts) == 1 else None
+
+    def buffer(self) -> Any:
+        """The whole segment as a buffer that keeps the memory alive."""
+        import ctypes
+
+        address = self.locate()
+        if address is None:
+            raise ValueError("its memory was resized after the job was submitted")
+        buffer = (ctypes.c_ubyte * self.size).from_address(address)
+        buffer.anchors = self.anchors  # type: ignore[attr-defined]
+        return buffer
+
+    def chunks(self) -> Iterator[memoryview]:
+        """The content, without a copy where it is contiguous and on the CPU."""
+        content, size = self._content()
+        for at in range(0, size, CHUNK_SIZE):
+            piece = content[at : at + CHUNK_SIZE]
+            yield memoryview(piece if self.device == CPU else _to_host(piece)).cast("B")
+
+    def write(self, chunks: Iterable[tuple[int, bytes | memoryview]]) -> None:
+        content, _ = self._content()
+        for index, data in chunks:
+            where = slice(index * CHUNK_SIZE, index * CHUNK_SIZE + len(data))
+            if self.device != CPU:
+                torch = sys.modules["torch"]
+                content[where] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+            elif self.lens:
+                content[where] = sys.modules["numpy"].frombuffer(data, "u1")
+            else:
+                content[where] = data
+
+    def current_digests(self) -> list[str] | None:
+        if self.locate() is None:
+            return None
+        return [digest_of(chunk, like=self.digests[0]) for chunk in self.chunks()]
+
+    def _content(self) -> tuple[Any, int]:
+        if self.device != CPU:
+            torch, storage = sys.modules["torch"], self.anchors[0][0]
+            return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage), self.size
+        if self.lens:
+            offset, shape, strides = self.lens
+            view = import_module("numpy").ndarray(shape, "u1", self.buffer(), offset, strides)
+            return view.flat, view.size
+        return memoryview(self.buffer()).cast("B"), self.size
+
+
+def _to_host(piece: Any) -> bytearray:
+    torch, host = sys.modules["torch"], bytearray(len(piece))
+    torch.frombuffer(host, dtype=torch.uint8).copy_(piece)
+    return host
+
+
+def _lens_for(anchor: Any, size: int) -> Lens | None:
+    if not hasattr(anchor, "strides") or anchor.nbytes * _SPARSE_RATIO > size:
+        return None
+    return Lens(
+        first_element_offset(anchor), (*anchor.shape, anchor.itemsize), (*anchor.strides, 1)
+    )
+
+
+class Span(NamedTuple):
+    """The place of one array or storage."""
+
+    segment: int
+    offset: int
+    size: int
+
+
+def place(anchors: list[Any], segments: list[Segment | None]) -> list[Span]:
+    """Find each anchor in `segments`, or add segments for it. Overlapping anchors share one."""
+    extents = list(map(extent_of, anchors))
+    known = sorted(
+        (segment.device, address, segment.size, index)
+        for index, segment in enumerate(segments if anchors else ())
+        if segment and (address := segment.locate()) is not None
+    )
+    spans: dict[int, Span] = {}
+    groups: list[list[int]] = []
+    group_end = (CPU, 0)
+    for which in sorted(range(len(anchors)), key=extents.__getitem__):
+        device, address, size = extents[which]
+        if span := _find(known, extents[which]):
+            spans[which] = span
+        elif groups and device == group_end[0] and address < group_end[1]:
+            groups[-1].append(which)
+            group_end = (device, max(group_end[1], address + size))
+        else:
+            groups.append([which])
+            group_end = (device, address + size)
+    # In order of first use, not of address, so that equal inputs are numbered alike.
+    for group in sorted(groups, key=min):
+        device, start, _ = extents[group[0]]
+        parts = [(anchors[i], extents[i].address - start, extents[i].size) for i in group]
+        size = max(offset + length for _, offset, length in parts)
+        lens = _lens_for(anchors[group[0]], size) if len(group) == 1 else None
+        for which, (_, offset, length) in zip(group, parts, strict=True):
+            spans[which] = Span(len(segments), offset, length)
+        segments.append(Segment(size, device, lens, parts))
+    return [spans[which] for which in range(len(anchors))]
+
+
+def _find(known: list[tuple[str, int, int, int]], extent: Extent) -> Span | None:
+    position = bisect_right(known, (extent.device, extent.address + 1, 0, 0))
+    if not position:
+        return None
+    device, start, size, index = known[position - 1]
+    inside = device == extent.device and extent.address + extent.size <= start + size
+    return Span(index, extent.address - start, extent.size) if inside else None

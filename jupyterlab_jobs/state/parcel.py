@@ -1,0 +1,146 @@
+"""The stored form of a transfer: separately pickled units, and the memory they refer to."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from jupyterlab_jobs.blobs import CHUNK_SIZE, BlobStore, digest_of
+from jupyterlab_jobs.model.errors import StateError
+from jupyterlab_jobs.state.memory import Lens, Span
+
+FORMAT = 1
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+_PACKED_BELOW = 256 << 10
+
+
+class Piece(NamedTuple):
+    """At most one chunk of bytes: a chunk of the store by its digest, or part of a pack."""
+
+    source: str | int
+    offset: int
+    size: int
+
+
+@dataclass
+class Unit:
+    """One pickle. It refers to objects of earlier units by number, so it can fail alone."""
+
+    data: list[Piece]
+    digest: str
+    numbers: range
+    early: int
+    """How many of its numbers are given outside the pickle's memo."""
+    live: list[Piece]
+    """One byte for each number: whether the sender still holds that object."""
+    spans: range
+    buffers: list[list[Piece]]
+    buffer_digests: list[str]
+    borrowed: list[int]
+    size: int
+
+
+class StoredSegment(NamedTuple):
+    size: int
+    device: str
+    lens: Lens | None
+    pieces: list[Piece]
+    digests: list[str]
+    members: list[int]
+
+
+@dataclass
+class Parcel:
+    units: list[Unit] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    segments: dict[int, StoredSegment] = field(default_factory=dict)
+    sources: dict[str, str] = field(default_factory=dict)
+    packs: list[str] = field(default_factory=list)
+
+
+def chunks_of(data: bytes | memoryview) -> Iterator[memoryview]:
+    view = memoryview(data)
+    return (view[at : at + CHUNK_SIZE] for at in range(0, len(view), CHUNK_SIZE))
+
+
+class Packer:
+    """Puts large pieces in the store straight from memory, and small ones together."""
+
+    def __init__(self, store: BlobStore, parcel: Parcel) -> None:
+        self._store = store
+        self._parcel = parcel
+        self._pack = bytearray()
+        self._refs: set[str] = set()
+
+    def put(self, data: bytes | memoryview) -> list[Piece]:
+        return list(map(self.put_piece, chunks_of(data)))
+
+    def put_digested(self, chunks: Iterable[memoryview], digests: list[str]) -> list[Piece]:
+        """Also add the digest of each chunk to `digests`, hashing nothing twice."""
+        pieces = []
+        for chunk in chunks:
+            pieces.append(piece := self.put_piece(chunk))
+            digests.append(piece.source if isinstance(piece.source, str) else digest_of(chunk))
+        return pieces
+
+    def put_piece(self, data: memoryview) -> Piece:
+        if len(data) >= _PACKED_BELOW:
+            ref = self._store.put_chunk(data)
+            self._refs.add(ref)
+            return Piece(ref, 0, len(data))
+        if len(self._pack) + len(data) > CHUNK_SIZE:
+            self._flush()
+        piece = Piece(len(self._parcel.packs), len(self._pack), len(data))
+        self._pack += data
+        return piece
+
+    def close(self, contents: object, **summary: Any) -> str:
+        """Store the parcel and what its units mean. `summary` can be read without unpickling."""
+        self._flush()
+        index = self._store.put(pickle.dumps((self._parcel, contents), 5))
+        body = {"format": FORMAT, "python": _PYTHON, "index": index, **summary}
+        return self._store.put_document(body, [index, *self._refs, *self._parcel.packs])
+
+    def _flush(self) -> None:
+        if self._pack:
+            self._parcel.packs.append(self._store.put_chunk(self._pack))
+            self._pack = bytearray()
+
+
+class Unpacker:
+    def __init__(self, store: BlobStore, ref: str) -> None:
+        body = store.read_document(ref)
+        if body["format"] != FORMAT:
+            raise StateError(
+                "These variables were stored by another release of jupyterlab-jobs. "
+                "Use the release that submitted the job."
+            )
+        if body["python"] != _PYTHON:
+            raise StateError(
+                f"These variables were stored by Python {body['python']}, and this is Python "
+                f"{_PYTHON}. Code cannot travel between them: use {body['python']} on both sides."
+            )
+        self._store = store
+        self._packs: dict[int, memoryview] = {}
+        self.parcel: Parcel
+        self.parcel, self.contents = pickle.loads(store.read(body["index"]))
+
+    def pieces(self, pieces: Iterable[Piece]) -> Iterator[memoryview]:
+        for source, offset, size in pieces:
+            if isinstance(source, str):
+                yield memoryview(self._store.read_chunk(source))
+                continue
+            if source not in self._packs:
+                if len(self._packs) > 3:
+                    del self._packs[next(iter(self._packs))]
+                self._packs[source] = memoryview(self._store.read_chunk(self.parcel.packs[source]))
+            yield self._packs[source][offset : offset + size]
+
+    def read(self, pieces: Iterable[Piece]) -> bytearray:
+        data = bytearray()
+        for piece in self.pieces(pieces):
+            data += piece
+        return data

@@ -1,0 +1,251 @@
+"""Bringing an object that both sides hold up to date in place, so that every alias stays true."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import copyreg
+import gc
+import sys
+import types
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from itertools import compress
+from typing import Any, NamedTuple
+
+from jupyterlab_jobs.state.baseline import CONTAINERS
+from jupyterlab_jobs.state.digests import Digester, Shape, attributes_of, complete
+from jupyterlab_jobs.state.kinds import arrays, frames, tensors
+from jupyterlab_jobs.state.kinds.context import Context, Reduced
+from jupyterlab_jobs.state.kinds.definitions import is_written_in_python
+from jupyterlab_jobs.state.kinds.dispatch import is_plain, is_subclass, reduce_fully
+from jupyterlab_jobs.state.table import Table
+
+_REFILLABLE = (OrderedDict, dict, list, set, deque, bytearray, array.array)
+_LIBRARY_KINDS = [
+    ("numpy:ndarray", arrays.become),
+    ("torch:Tensor", tensors.become),
+    ("pandas.core.base:PandasObject", frames.become),
+    ("pandas.api.extensions:ExtensionArray", frames.become),
+]
+
+
+class Update(NamedTuple):
+    """The new condition of an object that is more than a container or a `__dict__`."""
+
+    number: int
+    reduced: Reduced
+    same_arguments: bool
+    removed: list[str]
+
+
+class Patch(NamedTuple):
+    containers: list[int]
+    contents: list[Any]
+    instances: list[tuple[int, type, dict[str, Any]]]
+    updates: list[Update]
+
+
+def describe(
+    numbers: list[int],
+    table: Table,
+    context: Context,
+    shapes: dict[int, tuple[Shape, Shape | None]],
+) -> Patch:
+    """`shapes` gives an object's shape on the receiving side, and its shape here."""
+    objects = list(map(table.objects.__getitem__, numbers))
+    is_container = list(map(frozenset(CONTAINERS).__contains__, map(type, objects)))
+    contents = [container.copy() for container in compress(objects, is_container)]
+    patch = Patch(list(compress(numbers, is_container)), contents, [], [])
+    if len(contents) == len(numbers):
+        return patch
+    plain = set(filter(is_plain, set(map(type, objects))))
+    for number, obj in zip(numbers, objects, strict=True):
+        if type(obj) in plain:
+            patch.instances.append((number, type(obj), dict(vars(obj))))
+        elif type(obj) not in CONTAINERS:
+            there, here = shapes[number]
+            # Loading a patch must not yet touch the class, as loading a class does.
+            reduced = reduce_fully(
+                obj, Context(context.namespace) if isinstance(obj, type) else context
+            )
+            assert not isinstance(reduced, str)
+            same = bool(here and there.arguments == here.arguments) or isinstance(obj, type)
+            removed = [name for name in there.attributes if name not in attributes_of(obj)]
+            patch.updates.append(Update(number, complete(reduced), same, removed))
+    return patch
+
+
+class Patcher:
+    def __init__(self, table: Table, digester: Digester) -> None:
+        self._table = table
+        self._digester = digester
+        self._replacements: dict[int, Any] = {}
+
+    def apply(self, patch: Patch) -> list[Exception]:
+        """Returns the error of each object that could not be updated."""
+        objects, errors = self._table.objects, []
+        for number, content in zip(patch.containers, patch.contents, strict=True):
+            container = objects[number]
+            container.clear()
+            (container.extend if type(container) is list else container.update)(content)
+        for number, cls, attributes in patch.instances:
+            _set_class(objects[number], cls)
+            _refill(vars(objects[number]), attributes)
+        for update in patch.updates:
+            try:
+                self._update(objects[update.number], update)
+            except Exception as error:
+                errors.append(error)
+        return errors
+
+    def _update(self, obj: Any, update: Update) -> None:
+        if update.same_arguments and self._restate(obj, update):
+            return
+        maker, arguments, *rest = update.reduced
+        fresh = maker(*arguments)
+        _finish(fresh, *rest)
+        if fresh is not obj and not _become(obj, fresh):
+            self._replacements[update.number] = fresh
+
+    def _restate(self, obj: Any, update: Update) -> bool:
+        _, _, state, items, pairs, setter = update.reduced
+        by_native_code = not setter and not _is_transparent(type(obj))
+        if by_native_code and is_subclass(type(obj), "numpy:ndarray"):
+            return False  # Its __setstate__ would free the memory of its views.
+        for name in update.removed:
+            if isinstance(obj, type):
+                with contextlib.suppress(AttributeError):
+                    type.__delattr__(obj, name)
+            else:
+                attributes_of(obj).pop(name, None)
+        if not setter and not hasattr(type(obj), "__setstate__"):
+            _copy_slots(obj, None)
+        if items is not None or pairs is not None:
+            _clear(obj)
+        if not by_native_code:
+            _finish(obj, state, items, pairs, setter)
+            return True
+        try:
+            _finish(obj, state, items, pairs, setter)
+            # Some extension types ignore __setstate__ once they are initialised.
+            now = complete(reduce_fully(obj, self._digester))[2]  # type: ignore[arg-type]
+        except Exception:
+            return False
+        return self._digester.value(now) == self._digester.value(state)
+
+    def swap_replaced(self) -> list[str]:
+        """Put new objects in place of those that cannot be changed, wherever they are held.
+
+        Returns the type of each old one that something still holds.
+        """
+        if not self._replacements:
+            return []
+        objects, numbers = self._table.objects, self._table.numbers
+        olds = tuple(objects[number] for number in self._replacements)
+        fresh = {id(objects[number]): new for number, new in self._replacements.items()}
+        for number, new in self._replacements.items():
+            del numbers[id(objects[number])]
+            numbers[id(new)] = number
+        self._replacements = {}
+        for holder in gc.get_referrers(*olds):
+            _swap_within(holder, fresh)
+        _swap_within(self._digester.namespace, fresh)
+        alone = max(map(sys.getrefcount, (object(),)))
+        counts = list(map(sys.getrefcount, olds))
+        return [type(old).__name__ for old, n in zip(olds, counts, strict=True) if n > alone]
+
+
+def _swap_within(holder: Any, fresh: dict[int, Any]) -> None:
+    if isinstance(holder, list | deque):
+        for position, child in enumerate(list(holder)):
+            if id(child) in fresh:
+                holder[position] = fresh[id(child)]
+    elif isinstance(holder, types.CellType):
+        holder.cell_contents = fresh.get(id(holder.cell_contents), holder.cell_contents)
+    elif isinstance(mapping := holder if isinstance(holder, dict) else attributes_of(holder), dict):
+        for key, child in list(mapping.items()):
+            if id(child) in fresh:
+                mapping[key] = fresh[id(child)]
+
+
+def _finish(obj: Any, state: Any, items: Any, pairs: Any, setter: Any) -> None:
+    """What the unpickler does with a new object."""
+    for item in items or ():
+        obj.append(item)
+    for key, value in pairs or ():
+        obj[key] = value
+    if state is None:
+        return
+    if setter:
+        setter(obj, state)
+    elif hasattr(type(obj), "__setstate__"):
+        obj.__setstate__(state)
+    else:
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        attributes_of(obj).update(attributes or {})
+        for name, value in slots.items():
+            object.__setattr__(obj, name, value)
+
+
+def _is_transparent(cls: type) -> bool:
+    """Whether all that an instance holds can be reached from Python."""
+    known = (object, *_REFILLABLE, types.SimpleNamespace)
+    return issubclass(cls, BaseException) or all(
+        base in known or is_written_in_python(base) for base in cls.__mro__
+    )
+
+
+def _become(obj: Any, fresh: Any) -> bool:
+    for kind, become in _LIBRARY_KINDS:
+        if is_subclass(type(obj), kind):
+            return become(obj, fresh)
+    if isinstance(obj, types.FunctionType):
+        obj.__code__, obj.__defaults__ = fresh.__code__, fresh.__defaults__
+    elif not _is_transparent(type(obj)):
+        return False
+    _set_class(obj, type(fresh))
+    if isinstance(obj, BaseException):
+        obj.args = fresh.args
+    if isinstance(obj, _REFILLABLE):
+        _refill(obj, fresh)
+    _refill(attributes_of(obj), attributes_of(fresh))
+    _copy_slots(obj, fresh)
+    return True
+
+
+def _set_class(obj: Any, cls: type) -> None:
+    if type(obj) is not cls:
+        object.__setattr__(obj, "__class__", cls)
+
+
+def _base_of(container: Any) -> Any:
+    """Its methods, unlike those of a subclass, do nothing but store."""
+    return next((base for base in _REFILLABLE if isinstance(container, base)), type(container))
+
+
+def _clear(container: Any) -> None:
+    if isinstance(container, array.array):
+        del container[:]
+    else:
+        _base_of(container).clear(container)
+
+
+def _refill(container: Any, content: Any) -> None:
+    base = _base_of(container)
+    pairs: Iterable[Any] = list(base.items(content)) if isinstance(container, dict) else ()
+    _clear(container)
+    if isinstance(container, dict):
+        for key, value in pairs:
+            base.__setitem__(container, key, value)
+    else:
+        (base.update if base is set else base.extend)(container, content)
+
+
+def _copy_slots(obj: Any, source: Any) -> None:
+    for name in copyreg._slotnames(type(obj)):  # type: ignore[attr-defined]
+        try:
+            object.__setattr__(obj, name, object.__getattribute__(source, name))
+        except AttributeError:
+            with contextlib.suppress(AttributeError):
+                object.__delattr__(obj, name)

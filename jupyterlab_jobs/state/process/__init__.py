@@ -1,0 +1,1 @@
+"""State that lives in the process rather than in variables."""

@@ -1,0 +1,90 @@
+"""Adapters for the global random generators.
+
+One that was seeded by the system and never used stays behind: the job's own is as good, jobs
+submitted together then differ, and a restarted kernel still recognises its job.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from jupyterlab_jobs.state.process.adapters import Adapter
+
+_WORDS = 624
+_MASK = 0xFFFFFFFF
+
+
+def _get_python() -> dict[str, Any]:
+    state = sys.modules["random"].getstate()
+    return {} if _is_fresh_from_entropy(state[1]) else {"state": state}
+
+
+def _is_fresh_from_entropy(twister: tuple[int, ...]) -> bool:
+    """Undo the Mersenne Twister's seeding: a user's short key repeats, the system's does not."""
+    if twister[_WORDS] != _WORDS or twister[0] != 0x80000000:
+        return False
+
+    def scrambled(word: int, factor: int) -> int:
+        return (word ^ word >> 30) * factor & _MASK
+
+    blank = [19650218]
+    for i in range(1, 200):
+        blank.append(scrambled(blank[-1], 1812433253) + i & _MASK)
+    mixed = {
+        i: (twister[i] + i & _MASK) ^ scrambled(twister[i - 1], 1566083941) for i in range(3, 200)
+    }
+    key = [mixed[i] - (blank[i] ^ scrambled(mixed[i - 1], 1664525)) & _MASK for i in range(4, 200)]
+    return len(set(key)) > len(key) - 4
+
+
+def _set_python(settings: dict[str, Any]) -> None:
+    sys.modules["random"].setstate(settings["state"])
+
+
+def _get_numpy() -> dict[str, Any]:
+    random = sys.modules["numpy.random"]
+    bits = random.mtrand._rand._bit_generator
+    state = random.get_state(legacy=False)
+    if isinstance(bits, random.MT19937) and bits._seed_seq is not None:  # seed() drops it.
+        fresh, now = random.MT19937(bits._seed_seq).state["state"], state["state"]
+        if fresh["pos"] == now["pos"] and (fresh["key"] == now["key"]).all():
+            return {}
+    return {"state": state}
+
+
+def _set_numpy(settings: dict[str, Any]) -> None:
+    random, state = sys.modules["numpy.random"], settings["state"]
+    if state["bit_generator"] != random.get_state(legacy=False)["bit_generator"]:
+        random.set_bit_generator(getattr(random, state["bit_generator"])())
+    random.set_state(state)
+
+
+def _get_torch() -> dict[str, Any]:
+    torch = sys.modules["torch"]
+    state, seed = torch.get_rng_state(), torch.initial_seed()
+    tracker = getattr(torch.cuda, "_lazy_seed_tracker", None)
+    is_seeded = seed < 1 << 48 or getattr(tracker, "manual_seed_all_cb", None)
+    if not is_seeded and torch.equal(state, torch.Generator().manual_seed(seed).get_state()):
+        return {}
+    settings = {"seed": seed, "state": state}
+    if torch.cuda.is_initialized():
+        settings["cuda"] = torch.cuda.get_rng_state_all()
+    return settings
+
+
+def _set_torch(settings: dict[str, Any]) -> None:
+    torch = sys.modules["torch"]
+    if "seed" in settings:  # For the GPUs, which the other side may not have had.
+        torch.cuda.manual_seed_all(settings["seed"])
+    if "state" in settings:
+        torch.set_rng_state(settings["state"])
+    if "cuda" in settings:
+        torch.cuda.set_rng_state_all(settings["cuda"][: torch.cuda.device_count()])
+
+
+ADAPTERS = [
+    Adapter("random", module="random", get=_get_python, set=_set_python),
+    Adapter("numpy.random", module="numpy.random", get=_get_numpy, set=_set_numpy),
+    Adapter("torch.random", module="torch", get=_get_torch, set=_set_torch),
+]

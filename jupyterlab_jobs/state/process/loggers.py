@@ -1,0 +1,93 @@
+"""The adapter for `logging`. Loggers themselves travel by name."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+from jupyterlab_jobs.state.process.adapters import Adapter
+
+_OF_THE_PROCESS = {
+    *("IPKernelApp", "TerminalIPythonApp", "ipykernel", "IPython", "traitlets", "tornado"),
+    *("jupyterlab_jobs", "parso"),
+}
+_ROOT, _DISABLED = "root", "<disabled below>"
+_UNTOUCHED: tuple[Any, ...] = (logging.NOTSET, True, False, [], [])
+# A logger that was once configured is still reported after a reset, so that the reset travels.
+_configured: set[str] = {_ROOT}
+
+
+class _Loggers(Adapter):
+    def module_for(self, setting: str) -> str | None:
+        """A library configures its loggers on import, and the user's choices come after that."""
+        while setting and setting not in sys.modules:
+            setting = setting.rpartition(".")[0]
+        return setting if setting not in ("", "__main__") else None
+
+
+def _loggers() -> dict[str, logging.Logger]:
+    known = list(logging.root.manager.loggerDict.items())
+    named = {name: logger for name, logger in known if isinstance(logger, logging.Logger)}
+    return {_ROOT: logging.root, **named}
+
+
+def _travels(part: Any, logger: str) -> bool:
+    """A library makes the handlers and filters of its own loggers again."""
+    if type(part) is logging.NullHandler:
+        return False
+    if ADAPTER.module_for(logger) is None:
+        return True
+    parts = (part, getattr(part, "formatter", None) or part)
+    return all(type(each).__module__.partition(".")[0] in ("logging", "__main__") for each in parts)
+
+
+def _get() -> dict[str, Any]:
+    settings: dict[str, Any] = {_DISABLED: logging.root.manager.disable}
+    for name, logger in sorted(_loggers().items()):
+        if name.partition(".")[0] in _OF_THE_PROCESS:
+            continue
+        handlers = [handler for handler in logger.handlers if _travels(handler, name)]
+        filters = [each for each in logger.filters if _travels(each, name)]
+        setting = (logger.level, logger.propagate, logger.disabled, handlers, filters)
+        if name in _configured or setting != _UNTOUCHED:
+            _configured.add(name)
+            settings[name] = setting
+    return settings
+
+
+def _set(settings: dict[str, Any]) -> None:
+    for name, setting in settings.items():
+        if name == _DISABLED:
+            logging.disable(setting)
+            continue
+        logger = logging.getLogger(name)
+        level, logger.propagate, logger.disabled, handlers, filters = setting
+        logger.setLevel(level)
+        logger.handlers[:] = [*(h for h in logger.handlers if not _travels(h, name)), *handlers]
+        logger.filters[:] = [*(f for f in logger.filters if not _travels(f, name)), *filters]
+
+
+def reopen_log_files() -> None:
+    """A job's version of a log file has taken the place of the one that a handler holds open."""
+    for logger in _loggers().values():
+        for handler in logger.handlers:
+            if isinstance(handler, logging.FileHandler) and _is_replaced(handler):
+                handler.mode = "a"
+                stream = handler.setStream(None)  # type: ignore[arg-type]
+                if stream:
+                    stream.close()
+
+
+def _is_replaced(handler: logging.FileHandler) -> bool:
+    import os
+
+    try:
+        held = os.fstat(handler.stream.fileno())  # type: ignore[union-attr,unused-ignore]
+        return not os.path.samestat(held, Path(handler.baseFilename).stat())
+    except (AttributeError, OSError, ValueError):
+        return False
+
+
+ADAPTER = _Loggers("logging", get=_get, set=_set)

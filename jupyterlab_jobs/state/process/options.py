@@ -1,0 +1,218 @@
+"""Adapters for the options of Python, IPython and the common libraries."""
+
+from __future__ import annotations
+
+import sys
+import types
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from jupyterlab_jobs.state import history
+from jupyterlab_jobs.state.digests import attributes_of
+from jupyterlab_jobs.state.kinds.definitions import is_importable, lookup
+from jupyterlab_jobs.state.process.adapters import Adapter
+
+Accessors = dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]
+
+# These describe the front end, not the plots.
+_RC_OF_THE_PROCESS = {"backend", "backend_fallback", "interactive"}
+
+
+def _from_accessors(module: str, accessors: Callable[[Any], Accessors], name: str = "") -> Adapter:
+    """`accessors` is given the module, and returns a getter and a setter for each setting."""
+
+    def get() -> dict[str, Any]:
+        return {key: read() for key, (read, _) in accessors(sys.modules[module]).items()}
+
+    def set_(settings: dict[str, Any]) -> None:
+        for key, (_, write) in accessors(sys.modules[module]).items():
+            if key in settings:
+                write(settings[key])
+
+    return Adapter(name or module, module=module, get=get, set=set_)
+
+
+def _attributes(owner: Any, *names: str) -> Accessors:
+    return {name: (partial(getattr, owner, name), partial(setattr, owner, name)) for name in names}
+
+
+def _python(module: Any) -> Accessors:
+    return {"recursion limit": (module.getrecursionlimit, module.setrecursionlimit)}
+
+
+def _decimal(decimal: Any) -> Accessors:
+    context = decimal.getcontext()
+    traps = {"traps": (lambda: dict(context.traps), partial(setattr, context, "traps"))}
+    return _attributes(context, "prec", "rounding", "Emin", "Emax", "capitals", "clamp") | traps
+
+
+def _numpy(np: Any) -> Accessors:
+    return {
+        "print": (np.get_printoptions, lambda options: np.set_printoptions(**options)),
+        "errors": (np.geterr, lambda errors: np.seterr(**errors)),
+    }
+
+
+def _pandas(pandas: Any) -> Accessors:
+    config = sys.modules["pandas._config.config"]
+    current = config._registered_options.keys() - config._deprecated_options.keys()
+    return {
+        key: (partial(_pandas_option, config._global_config, key), partial(pandas.set_option, key))
+        for key in sorted(current - {"display.encoding"})
+    }
+
+
+def _pandas_option(options: Any, key: str) -> Any:
+    for part in key.split("."):
+        options = options[part]
+    return options
+
+
+def _sklearn(sklearn: Any) -> Accessors:
+    return {"config": (sklearn.get_config, lambda config: sklearn.set_config(**config))}
+
+
+def _matplotlib(matplotlib: Any) -> Accessors:
+    rc = matplotlib.rcParams
+    return {
+        key: (partial(dict.__getitem__, rc, key), partial(dict.__setitem__, rc, key))
+        for key in sorted(dict.keys(rc) - _RC_OF_THE_PROCESS)
+    }
+
+
+def _torch(torch: Any) -> Accessors:
+    printing = ("precision", "threshold", "edgeitems", "linewidth", "sci_mode")
+    return {
+        "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+        "device": (
+            lambda: getattr(
+                getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None), "device", None
+            ),
+            torch.set_default_device,
+        ),
+        "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
+        "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        "algorithms": (
+            lambda: (
+                torch.are_deterministic_algorithms_enabled(),
+                torch.is_deterministic_algorithms_warn_only_enabled(),
+            ),
+            lambda modes: torch.use_deterministic_algorithms(modes[0], warn_only=modes[1]),
+        ),
+        **_attributes(torch.backends.cudnn, "enabled", "benchmark", "deterministic"),
+        **_attributes(torch._tensor_str.PRINT_OPTS, *printing),
+    }
+
+
+def _ipython(shell: Any, _module: Any) -> Accessors:
+    text = shell.display_formatter.formatters["text/plain"]
+    return {
+        **_attributes(shell, "ast_node_interactivity"),
+        **_attributes(text, "float_precision", "pprint", "max_width", "max_seq_length"),
+    }
+
+
+def _inline_figures(shell: Any, _module: Any) -> Accessors:
+    """`%config InlineBackend` and `set_matplotlib_formats` both end up as printers for Figure."""
+    figure = sys.modules["matplotlib.figure"].Figure
+    formatters = shell.display_formatter.formatters
+
+    def get() -> dict[str, Any]:
+        found = {mime: each.type_printers.get(figure) for mime, each in formatters.items()}
+        return {mime: printer for mime, printer in found.items() if printer}
+
+    def set_(printers: dict[str, Any]) -> None:
+        for mime, formatter in formatters.items() if printers else ():
+            formatter.pop(figure, None)
+            if mime in printers:
+                formatter.for_type(figure, printers[mime])
+
+    return {"formats": (get, set_)}
+
+
+class _NamedCategory(type):
+    """Stands in a warning filter for a class whose library need not be imported yet."""
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return _full_name(cls) in map(_full_name, other.__mro__)
+
+
+def _full_name(cls: type) -> tuple[str, str]:
+    return cls.__module__, cls.__qualname__
+
+
+def _get_filters() -> list[tuple[Any, ...]]:
+    def portable(category: Any) -> Any:
+        is_class = isinstance(category, type)
+        by_name = is_class and (isinstance(category, _NamedCategory) or is_importable(category))
+        return ":".join(_full_name(category)) if by_name else category
+
+    return [(a, text, portable(kind), where, n) for a, text, kind, where, n in warnings.filters]
+
+
+def _set_filters(filters: list[tuple[Any, ...]]) -> None:
+    def usable(category: Any) -> Any:
+        if not isinstance(category, str):
+            return category
+        module, _, name = category.partition(":")
+        if module in sys.modules:
+            return lookup(module, name)
+        return _NamedCategory(name, (Warning,), {"__module__": module})
+
+    usable_filters = [(a, text, usable(kind), where, n) for a, text, kind, where, n in filters]
+    warnings.resetwarnings()
+    warnings.filters.extend(usable_filters)  # type: ignore[attr-defined]
+
+
+class _AssignedAttributes(Adapter):
+    """What cells assigned to installed modules and their classes, as in `openai.timeout = 5`."""
+
+    def module_for(self, setting: str) -> str | None:
+        return setting.partition(":")[0]
+
+
+def _get_assigned(shell: Any, is_own: Callable[[str], bool]) -> dict[str, Any]:
+    settings = {}
+    for dotted in (name for s in history.statements(shell) for name in s.attributes):
+        root, *steps, name = dotted.split(".")
+        owner = shell.user_ns.get(root)
+        for step in steps:
+            owner = attributes_of(owner).get(step) if _home_of(owner) else None
+        home = _home_of(owner)
+        if home and home[0] != "sys" and not is_own(home[0]) and name in attributes_of(owner):
+            settings[":".join((*home, name))] = attributes_of(owner)[name]
+    return settings
+
+
+def _home_of(owner: Any) -> tuple[str, str] | None:
+    if issubclass(type(owner), types.ModuleType):
+        return (owner.__name__, "") if sys.modules.get(owner.__name__) is owner else None
+    return _full_name(owner) if issubclass(type(owner), type) and is_importable(owner) else None
+
+
+def _set_assigned(settings: dict[str, Any]) -> None:
+    for key, value in settings.items():
+        module, qualname, name = key.split(":")
+        setattr(lookup(module, qualname), name, value)
+
+
+def adapters_for(shell: Any, is_own: Callable[[str], bool]) -> list[Adapter]:
+    assigned = partial(_get_assigned, shell, is_own)
+    return [
+        _from_accessors("sys", _python),
+        _from_accessors("warnings", lambda _: {"filters": (_get_filters, _set_filters)}),
+        _from_accessors("decimal", _decimal),
+        _from_accessors("IPython", partial(_ipython, shell)),
+        _from_accessors("numpy", _numpy),
+        _from_accessors("pandas", _pandas),
+        _from_accessors("sklearn", _sklearn),
+        _from_accessors("matplotlib", _matplotlib),
+        _from_accessors(
+            "matplotlib_inline.backend_inline", partial(_inline_figures, shell), "figures"
+        ),
+        _from_accessors("torch", _torch),
+        _AssignedAttributes("attributes", get=assigned, set=_set_assigned),
+    ]

@@ -1,0 +1,136 @@
+"""Carries the settings of all adapters, each when its library is imported and only if it differs."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+from jupyterlab_jobs.state.diagnosis import describe_error, diagnose
+from jupyterlab_jobs.state.digests import Digester
+from jupyterlab_jobs.state.process import generators, loggers, options
+from jupyterlab_jobs.state.process.adapters import REGISTERED, Adapter
+from jupyterlab_jobs.state.process.imports import when_imported
+from jupyterlab_jobs.state.reader import Reader
+from jupyterlab_jobs.state.variables import VariableWriter
+
+Key = tuple[str, str]
+"""The names of an adapter and of one of its settings."""
+
+
+class Group(NamedTuple):
+    """Settings of one adapter that wait for the same module."""
+
+    adapter: str
+    module: str | None
+    unit: int
+
+
+class Settings:
+    def __init__(self, shell: Any, is_own: Callable[[str], bool], notify: Callable[[str], object]):
+        self._shell = shell
+        self._built_in = [
+            *generators.ADAPTERS,
+            *options.adapters_for(shell, is_own),
+            loggers.ADAPTER,
+        ]
+        self._notify = notify
+        self._before: dict[Key, bytes] = {}
+
+    @property
+    def adapters(self) -> dict[str, Adapter]:
+        return {adapter.name: adapter for adapter in self._built_in} | REGISTERED
+
+    def current(self) -> dict[Key, Any]:
+        active = (a for a in self.adapters.values() if not a.module or a.module in sys.modules)
+        return {key: value for adapter in active for key, value in self._read(adapter).items()}
+
+    def remember(self, values: dict[Key, Any]) -> None:
+        self._before |= self._digests(values)
+
+    def remember_on_import(self) -> None:
+        for adapter in self.adapters.values():
+            when_imported(adapter.module, partial(self._remember_adapter, adapter))
+
+    def changed(self) -> dict[Key, Any]:
+        values = self.current()
+        digests = self._digests(values)
+        return {
+            key: value for key, value in values.items() if digests[key] != self._before.get(key)
+        }
+
+    def write(self, values: dict[Key, Any], variables: VariableWriter) -> list[Group]:
+        grouped: dict[tuple[str, str | None], dict[str, Any]] = defaultdict(dict)
+        adapters = self.adapters
+        for (adapter, name), value in values.items():
+            grouped[adapter, adapters[adapter].module_for(name)][name] = value
+        return [
+            Group(adapter, module, unit)
+            for (adapter, module), settings in grouped.items()
+            for unit in self._write_group(adapter, settings, variables, numbered=module is None)
+        ]
+
+    def _write_group(
+        self, adapter: str, settings: dict[str, Any], variables: VariableWriter, *, numbered: bool
+    ) -> list[int]:
+        """A group that loads late, or never, cannot lend its objects to other units."""
+        try:
+            return [variables.write(settings, numbered=numbered)]
+        except Exception as error:
+            if len(settings) == 1:
+                ((name, value),) = settings.items()
+                label = f"The {adapter} setting {name!r}"
+                self._notify(str(diagnose(label, value, error, variables.writer)))
+                return []
+        singles = ({name: value} for name, value in settings.items())
+        write = partial(self._write_group, adapter, variables=variables, numbered=numbered)
+        return [unit for single in singles for unit in write(single)]
+
+    def restore(self, groups: Iterable[Group], reader: Reader, keep: Collection[Key] = ()) -> None:
+        for group in groups:
+            when_imported(group.module, partial(self._restore_group, group, reader, keep))
+
+    def _restore_group(self, group: Group, reader: Reader, keep: Collection[Key]) -> None:
+        try:
+            adapter = self.adapters[group.adapter]
+            wanted = {
+                (adapter.name, name): value for name, value in reader.load(group.unit).items()
+            }
+            now = {key: value for key, value in self._read(adapter).items() if key in wanted}
+            before, after = self._digests(now), self._digests(wanted)
+            differing = [key for key in wanted if before.get(key) != after[key] and key not in keep]
+            if differing:
+                adapter.set({key[1]: wanted[key] for key in differing})
+                now = {key: value for key, value in self._read(adapter).items() if key in differing}
+                before |= self._digests(now)
+            self._before |= before
+        except Exception as error:
+            self._notify(f"The {group.adapter} settings were not applied: {describe_error(error)}")
+
+    def _remember_adapter(self, adapter: Adapter) -> None:
+        self.remember(self._read(adapter))
+
+    def _read(self, adapter: Adapter) -> dict[Key, Any]:
+        try:
+            return {(adapter.name, name): value for name, value in adapter.get().items()}
+        except Exception as error:
+            self._notify(f"The {adapter.name} settings could not be read: {describe_error(error)}")
+            return {}
+
+    def _digests(self, values: dict[Key, Any]) -> dict[Key, bytes]:
+        digester = Digester(self._shell, self._shell.user_ns, {})
+        return {key: digester.value(value) for key, value in values.items()}
+
+
+def write_adapters(
+    names: Iterable[str], variables: VariableWriter, notify: Callable[[str], object]
+) -> list[int]:
+    units = []
+    for name in names:
+        try:
+            units.append(variables.write(REGISTERED[name]))
+        except Exception as error:
+            notify(str(diagnose(f"The adapter {name}", REGISTERED[name], error, variables.writer)))
+    return units

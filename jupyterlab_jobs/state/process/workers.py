@@ -1,0 +1,69 @@
+"""Gives the workers that a job spawns its notebook functions and classes.
+
+A spawned worker imports its parent's main script. A cell has none, so one is written for it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.state.digests import attributes_of
+from jupyterlab_jobs.state.process.imports import when_imported
+
+_SCRIPT = """\
+import sys
+sys.path.append({package_folder!r})
+from {module} import load_main
+load_main(globals(), {folder!r}, {ref!r})
+"""
+
+
+def support_spawning(
+    shell: Any, scratch: Path, dump: Callable[[list[str], BlobStore], str]
+) -> None:
+    """`dump` stores the named variables, with all that they need."""
+    serial = itertools.count()
+
+    def write_script() -> str:
+        folder = scratch / "workers"
+        names = [name for name, value in list(shell.user_ns.items()) if _is_notebook_code(value)]
+        text = _SCRIPT.format(
+            package_folder=str(Path(__file__).parents[3]),
+            module=__name__,
+            folder=str(folder),
+            ref=dump(names, BlobStore(folder)),
+        )
+        script = folder / f"main_{next(serial)}.py"
+        script.write_text(text, encoding="utf-8")
+        return str(script)
+
+    def install() -> None:
+        spawn: Any = sys.modules["multiprocessing.spawn"]
+        prepare = spawn.get_preparation_data
+        spawn.get_preparation_data = lambda name: {
+            **{key: value for key, value in prepare(name).items() if key != "init_main_from_name"},
+            "init_main_from_path": write_script(),
+        }
+
+    when_imported("multiprocessing.spawn", install)
+
+
+def _is_notebook_code(value: Any) -> bool:
+    if issubclass(type(value), type | types.FunctionType):
+        return bool(value.__module__ == "__main__")
+    return bool(attributes_of(value).get("__module__") == "__main__")
+
+
+def load_main(namespace: dict[str, Any], folder: str, ref: str) -> None:
+    from jupyterlab_jobs.state.inputs import InputLoader
+
+    namespace["__name__"] = "__main__"  # So that what the worker returns is found in the job.
+    InputLoader(
+        None, namespace, BlobStore(Path(folder)), ref, source_folder=Path(folder)
+    ).load_all()

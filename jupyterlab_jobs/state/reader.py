@@ -1,0 +1,169 @@
+"""A parcel to objects, each unit when it is first needed. The same in both directions."""
+
+from __future__ import annotations
+
+import io
+import linecache
+import pickle
+from bisect import bisect_right
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jupyterlab_jobs.state import rows
+from jupyterlab_jobs.state.memory import Segment
+from jupyterlab_jobs.state.parcel import Unit, Unpacker
+from jupyterlab_jobs.state.table import Table
+from jupyterlab_jobs.state.writer import fixtures
+
+
+def register_source(filename: str, text: str) -> None:
+    """Let `inspect` and tracebacks find a cell's text, as IPython does for its own cells."""
+    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+
+
+class Reader:
+    def __init__(
+        self,
+        shell: Any,
+        namespace: dict[str, Any],
+        unpacker: Unpacker,
+        table: Table,
+        *,
+        relocate: Callable[[str], str] = str,
+        source_folder: Path | None = None,
+    ) -> None:
+        """`table` holds what the writer's held before it began. Cells go in `source_folder`."""
+        self.table = table
+        self.unpacker = unpacker
+        self.parcel = parcel = unpacker.parcel
+        self.notices: list[str] = []
+        self.relocate = relocate
+        self.fixtures = {**fixtures(shell, namespace), "reader": self}
+        self.values: dict[int, Any] = {}
+        self._source_folder = source_folder
+        self._failures: dict[int, Exception] = {}
+        self._starts = [unit.numbers.start for unit in parcel.units]
+        if parcel.units:
+            table.objects += [None] * (parcel.units[-1].numbers.stop - len(table.objects))
+        self._segments = {
+            index: Segment(
+                stored.size, stored.device, stored.lens, [], stored.digests, stored.members
+            )
+            for index, stored in parcel.segments.items()
+        }
+        table.segments += [None] * (max(parcel.segments, default=-1) + 1 - len(table.segments))
+        for index, segment in self._segments.items():
+            table.segments[index] = segment if segment.members else None
+
+    def load(self, index: int) -> Any:
+        """Raises whatever unpickling raises, also for each unit that depends on this one."""
+        if index in self._failures:
+            raise self._failures[index]
+        if index not in self.values:
+            unit = self.parcel.units[index]
+            # Outside this unit's own loading, so that chains of units use no stack for pickle.
+            for number in unit.borrowed:
+                self.object(number)
+            try:
+                self.values[index] = self._unpickle(unit)
+            except Exception as error:
+                self.table.forget(unit.numbers.start, unit.numbers.stop)
+                self._failures[index] = error
+                raise
+        return self.values[index]
+
+    def object(self, number: int) -> Any:
+        if self.table.objects[number] is None and self._starts and number >= self._starts[0]:
+            self.load(bisect_right(self._starts, number) - 1)
+        obj = self.table.objects[number]
+        if obj is None:
+            raise LookupError("it refers to an input of the job that could not be loaded")
+        return obj
+
+    def _unpickle(self, unit: Unit) -> Any:
+        read = self.unpacker.read
+        buffers = map(read, unit.buffers)
+        unpickler = _UnitUnpickler(io.BytesIO(read(unit.data)), buffers, self, unit)
+        value = unpickler.load()
+        start, live = unit.numbers.start, read(unit.live)
+        memo = unpickler.memo.copy()
+        if len(memo) + unit.early != len(live):
+            raise pickle.UnpicklingError("the two sides numbered its objects differently")
+        if 0 in live[: unit.early]:
+            for number in unit.numbers[: unit.early]:
+                if not live[number - start]:
+                    self.table.forget(number, number + 1)
+        kept = [memo[i] if alive else None for i, alive in enumerate(live[unit.early :])]
+        self.table.put(start + unit.early, kept)
+        return value
+
+    def span(self, span: int) -> tuple[Segment, int, int]:
+        """The segment, offset and size of a span."""
+        index, offset, size = self.parcel.spans[span]
+        return self.segment(index), offset, size
+
+    def segment(self, index: int) -> Segment:
+        segment = self._segments.get(index) or self.table.segments[index]
+        if not segment or not (segment.anchors or index in self._segments):
+            raise LookupError("it is a view of an input of the job that could not be loaded")
+        return segment
+
+    def fill(self, span: int, anchor: Any) -> None:
+        """Make `anchor` the memory of a span's whole segment, and read the content into it."""
+        index = self.parcel.spans[span].segment
+        segment = self._segments[index]
+        segment.anchors = [(anchor, 0, segment.size)]
+        try:
+            segment.write(enumerate(self.unpacker.pieces(self.parcel.segments[index].pieces)))
+        except BaseException:
+            segment.anchors = []
+            raise
+
+    def restore_segment(self, index: int, segment: Segment) -> None:
+        """Write back those chunks of `segment` that are no longer as this parcel has them."""
+        stored, now = self.parcel.segments[index], segment.current_digests()
+        differing = [at for at, digest in enumerate(stored.digests) if not now or now[at] != digest]
+        pieces = self.unpacker.pieces(stored.pieces[at] for at in differing)
+        segment.write(zip(differing, pieces, strict=True))
+
+    def filename_for(self, key: str) -> str:
+        text = self.parcel.sources[key]
+        filename = f"<ipython-input-job-{key}>"
+        if self._source_folder:
+            path = self._source_folder / f"cell_{key}.py"
+            if not path.exists():
+                path.write_text(text, encoding="utf-8", errors="replace")
+            filename = str(path)
+        if filename not in linecache.cache:
+            register_source(filename, text)
+        return filename
+
+    def notify(self, notice: str) -> None:
+        if notice not in self.notices:
+            self.notices.append(notice)
+
+
+class _UnitUnpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, buffers: Any, reader: Reader, unit: Unit) -> None:
+        super().__init__(file, buffers=buffers)
+        self._reader = reader
+        self._objects = reader.table.objects
+        self._unit = unit
+        self._next = unit.numbers.start
+
+    def persistent_load(self, pid: Any) -> Any:
+        if type(pid) is int:
+            return self._objects[pid]
+        if type(pid) is float:
+            return self._unit.spans[int(pid)]
+        if type(pid) is str:
+            return self._reader.fixtures[pid]
+        kind, *arguments = pid
+        if kind in ("text", "path"):
+            text = arguments[0].decode(errors="surrogatepass")
+            return self._reader.relocate(text) if kind == "path" else text
+        objects = rows.unpack(*arguments) if kind == "rows" else [kind(*arguments)]
+        self._reader.table.put(self._next, objects)
+        self._next += len(objects)
+        return objects[0]

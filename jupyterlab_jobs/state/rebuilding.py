@@ -1,0 +1,142 @@
+"""In a kernel that did not submit the job: make again the objects that its result refers to."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Collection
+from typing import Any
+
+from jupyterlab_jobs.blobs import BlobStore, digest_of
+from jupyterlab_jobs.state import history
+from jupyterlab_jobs.state.digests import Digester
+from jupyterlab_jobs.state.inputs import InputLoader
+from jupyterlab_jobs.state.memory import extent_of
+from jupyterlab_jobs.state.parcel import Unit, chunks_of
+from jupyterlab_jobs.state.process import own_modules
+from jupyterlab_jobs.state.results import Result
+from jupyterlab_jobs.state.writer import Draft, Writer
+
+
+class Rebuilder:
+    def __init__(self, shell: Any, store: BlobStore, input_ref: str) -> None:
+        self._shell = shell
+        self._namespace = namespace = shell.user_ns
+        self._source = (shell, namespace, store, input_ref)
+        self._loader = InputLoader(*self._source)
+        self.table = self._loader.table
+        self._writer = Writer(shell, namespace, BlobStore(store.root, dry=True), self.table)
+        self.notices = self._loader.reader.notices
+        run, known = history.statements(shell), self._loader.background.statements
+        self._set_up = history.possibly_changed((s for s in run if s.digest in known), namespace)
+        self._touched = history.possibly_changed(
+            (s for s in run if s.digest not in known), namespace
+        )
+
+    def conflicts(self, result: Result) -> set[str]:
+        """Variables with another value than was sent, unless the same statements gave it to them."""
+        suspects = [
+            name
+            for name in result.names
+            if name in self._namespace and (name in self._touched or name not in self._set_up)
+        ]
+        copy = InputLoader(*self._source) if suspects else None
+        return {name for name in suspects if copy and not self._is_as_sent(name, copy)}
+
+    def _is_as_sent(self, name: str, copy: InputLoader) -> bool:
+        try:
+            sent = copy.reader.load(copy.contents.variables[name])
+        except Exception:
+            return False
+        digester = Digester(self._shell, self._namespace, {})
+        return digester.value(sent) == digester.value(self._namespace[name])
+
+    def rebuild(self, result: Result, chosen: Collection[str], *, whole: bool) -> None:
+        """Use the kernel's own objects where set-up cells have made the same ones again.
+
+        Then an optimizer that never travelled steps the trained model here too.
+        """
+        loader, namespace = self._loader, self._namespace
+        mutated = {name for c in result.changes for name in c.holders if name in chosen}
+        results = set(result.names)
+        for name, index in loader.contents.variables.items():
+            unit = loader.reader.parcel.units[index]
+            if name in namespace and self._adopt(namespace[name], unit, overwrite=name in mutated):
+                loader.reader.values[index] = namespace[name]
+                continue
+            try:
+                value = loader.reader.load(index)
+            except Exception:
+                continue  # Whatever needs it says so.
+            if name in mutated and name not in result.rebound:
+                if name in namespace:
+                    self.notices.append(
+                        f"{name} was replaced by the job's own copy. Variables that hold parts of "
+                        "the old one, such as an optimizer, must be made again."
+                    )
+                namespace[name] = value
+            elif name not in results and self._is_missed(name, value, whole=whole):
+                namespace[name] = value
+        for attribute in loader.contents.attributes if whole else ():
+            with contextlib.suppress(Exception):
+                own_modules.restore(attribute, loader.reader, loader.patcher)
+        numbered = [group.unit for group in loader.contents.settings if not group.module]
+        for index in [*loader.contents.adapters, *numbered]:
+            with contextlib.suppress(Exception):
+                loader.reader.load(index)
+
+    def _is_missed(self, name: str, value: Any, *, whole: bool) -> bool:
+        """Whether an input that the job left alone should be bound as well."""
+        contents = self._loader.contents
+        if name in contents.outputs:
+            return False
+        if name in self._namespace:  # The results must be instances of the class of this name.
+            return isinstance(value, type) and name not in self._touched
+        is_code = isinstance(value, type | types.FunctionType | types.ModuleType)
+        return whole or is_code or name not in contents.certain
+
+    def _adopt(self, value: Any, unit: Unit, *, overwrite: bool) -> bool:
+        """Give `value` the unit's numbers, if it pickles alike but for the content of arrays."""
+        objects = self.table.objects
+        size = len(objects)
+        del objects[unit.numbers.start :]
+        try:
+            draft = self._writer.draft(value)
+            if self._is_alike(draft, unit) and self._adopt_memory(draft, unit, overwrite=overwrite):
+                return True
+            self._writer.discard(draft)
+        except Exception:
+            self.table.truncate(unit.numbers.start)
+        finally:
+            objects += [None] * (size - len(objects))
+        return False
+
+    def _is_alike(self, draft: Draft, unit: Unit) -> bool:
+        chunks = (chunk for buffer in draft.findings.buffers for chunk in chunks_of(buffer.raw()))
+        return self._writer.digest(draft) == unit.digest and unit.buffer_digests == list(
+            map(digest_of, chunks)
+        )
+
+    def _adopt_memory(self, draft: Draft, unit: Unit, *, overwrite: bool) -> bool:
+        reader = self._loader.reader
+        claimed = {}
+        is_alike = True
+        for span, (_, anchor) in zip(unit.spans, draft.findings.anchors, strict=True):
+            index, offset, size = reader.parcel.spans[span]
+            segment, extent = reader.segment(index), extent_of(anchor)
+            if not segment.anchors and (extent.size, extent.device) == (
+                segment.size,
+                segment.device,
+            ):
+                segment.anchors = [(anchor, 0, size)]
+                claimed[index] = segment
+            is_alike &= extent.size == size and segment.locate() == extent.address - offset
+        differing = [i for i, s in claimed.items() if s.current_digests() != s.digests]
+        may_write = overwrite and all(claimed[index].members for index in differing)
+        if not is_alike or (differing and not may_write):
+            for segment in claimed.values():
+                segment.anchors = []
+            return False
+        for index in differing:
+            reader.restore_segment(index, claimed[index])
+        return True

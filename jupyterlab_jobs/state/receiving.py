@@ -1,0 +1,131 @@
+"""In the job: set the shell up as the notebook was."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jupyterlab_jobs.blobs import BlobStore, digest_of
+from jupyterlab_jobs.model.errors import StateError
+from jupyterlab_jobs.state.baseline import Baseline
+from jupyterlab_jobs.state.collecting import Collector, Start
+from jupyterlab_jobs.state.diagnosis import unloadable
+from jupyterlab_jobs.state.inputs import Background, Input, InputLoader, write_needed
+from jupyterlab_jobs.state.process import own_modules
+from jupyterlab_jobs.state.process.adapters import REGISTERED, register_adapter
+from jupyterlab_jobs.state.process.imports import import_along
+from jupyterlab_jobs.state.process.settings import Settings
+from jupyterlab_jobs.state.process.workers import support_spawning
+from jupyterlab_jobs.state.table import Table, collector_paused
+from jupyterlab_jobs.state.variables import VariableWriter, definitions_first
+from jupyterlab_jobs.state.writer import Writer
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+
+class Received:
+    def __init__(self, start: Start, notices: list[str]) -> None:
+        self.notices = notices
+        self._start = start
+        self._said = len(notices)
+
+    @collector_paused()
+    def collect(
+        self,
+        store: BlobStore,
+        *,
+        value: object = None,
+        only: Collection[str] | None = None,
+        work_root: str = "",
+    ) -> str:
+        """Store what the cell changed, and its last expression. Paths lose `work_root`."""
+        return Collector(self._start, store, work_root).collect(value, only, self._later_notices)
+
+    def _later_notices(self) -> list[str]:
+        return list(dict.fromkeys(self.notices[self._said :]))
+
+
+@collector_paused()
+def receive(
+    shell: InteractiveShell,
+    ref: str,
+    store: BlobStore,
+    *,
+    scratch: Path,
+    relocate: Callable[[str], str],
+) -> Received:
+    """Raises StateError if a variable that the cell is sure to read cannot be loaded."""
+    cells = scratch / "cells"
+    cells.mkdir(parents=True, exist_ok=True)
+    namespace = shell.user_ns
+    loader = InputLoader(shell, namespace, store, ref, relocate=relocate, source_folder=cells)
+    contents, reader, notices = loader.contents, loader.reader, loader.reader.notices
+    shell.compile.flags |= contents.future_flags
+    _compile_cells_to_files(shell, cells)
+
+    import_along(loader.background.imports)
+    problems = loader.load_all()
+    if fatal := [str(problem) for problem in problems if problem.name in contents.certain]:
+        raise StateError("\n".join(fatal))
+    notices += [str(problem) for problem in problems if problem.name not in contents.guessed]
+    for unit in contents.adapters:
+        try:
+            register_adapter(reader.load(unit))
+        except Exception as error:
+            notices.append(str(unloadable("An adapter", error)))
+    settings = Settings(shell, contents.own_modules.__contains__, reader.notify)
+    settings.remember_on_import()
+    settings.restore(contents.settings, reader)
+
+    _restore_history(shell, loader)
+    support_spawning(shell, scratch, lambda names, into: _dump(shell, names, into))
+    start = Start(
+        shell=shell,
+        loader=loader,
+        baseline=Baseline(shell, namespace, loader.table),
+        bindings=dict(namespace),
+        attributes=own_modules.attributes_in(contents.own_modules),
+        settings=settings,
+        adapters=dict(REGISTERED),
+    )
+    return Received(start, notices)
+
+
+def _compile_cells_to_files(shell: Any, folder: Path) -> None:
+    """Compilers such as numba and Triton want a function's source in a real file."""
+
+    def get_code_name(_raw: str, transformed: str, _number: int) -> str:
+        path = folder / f"job_{digest_of(transformed.encode(errors='replace'))[-16:]}.py"
+        path.write_text(transformed, encoding="utf-8", errors="replace")
+        return str(path)
+
+    shell.compile.get_code_name = get_code_name
+
+
+def _restore_history(shell: Any, loader: InputLoader) -> None:
+    namespace = shell.user_ns
+    for name in loader.contents.outputs:
+        if name in namespace:
+            shell.user_ns_hidden[name] = namespace[name]
+            if name[1:].isdigit():
+                namespace["_oh"][int(name[1:])] = namespace[name]
+            else:
+                setattr(shell.displayhook, name, namespace[name])
+    shell.execution_count = max(loader.background.execution_count, 1)
+    numbers = getattr(shell.compile, "_filename_map", {})
+    for key, number in loader.background.cell_numbers.items():
+        numbers[loader.reader.filename_for(key)] = number
+
+
+def _dump(shell: Any, names: list[str], store: BlobStore) -> str:
+    """The input of a worker process."""
+    writer = Writer(shell, shell.user_ns, store, Table())
+    variables = VariableWriter(shell, writer, follows=True)
+    for name in definitions_first(names, shell.user_ns):
+        variables.want(name, "defined in the notebook")
+    contents = Input()
+    write_needed(shell, variables, contents, lambda _: None)
+    writer.store_memory()
+    return writer.packer.close((contents, Background()))

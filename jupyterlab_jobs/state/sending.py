@@ -1,0 +1,123 @@
+"""In the kernel: store what a cell needs."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import astuple, dataclass, field, replace
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.state import history
+from jupyterlab_jobs.state.diagnosis import diagnose
+from jupyterlab_jobs.state.inputs import Background, Input, write_needed
+from jupyterlab_jobs.state.process.adapters import REGISTERED
+from jupyterlab_jobs.state.process.imports import extended_packages
+from jupyterlab_jobs.state.process.settings import Settings, write_adapters
+from jupyterlab_jobs.state.reports import Mentions, Problem, Variable
+from jupyterlab_jobs.state.table import Table, collector_paused
+from jupyterlab_jobs.state.tracking import Tracker
+from jupyterlab_jobs.state.variables import VariableWriter, definitions_first, is_output
+from jupyterlab_jobs.state.writer import Writer
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+
+@dataclass
+class Sent:
+    """A stored input. It keeps the objects that went, so that a result can update them."""
+
+    ref: str
+    fingerprint: str
+    variables: list[Variable]
+    problems: list[Problem]
+    notices: list[str]
+    settings: list[str]
+    mentions: Mentions
+    tracker: Tracker = field(repr=False)
+
+
+@collector_paused()
+def send(
+    shell: InteractiveShell,
+    store: BlobStore,
+    *,
+    reads: Collection[str],
+    maybe: Collection[str] = (),
+    writes: Collection[str] = (),
+    extra: Collection[str] = (),
+    skip: Collection[str] = (),
+    is_own_module: Callable[[ModuleType], bool],
+) -> Sent:
+    """`reads`, `maybe` and `writes` are those of the cell. Absent names are ignored."""
+    namespace, notices = shell.user_ns, list[str]()
+    writer = Writer(shell, namespace, store, Table(), is_own_module=is_own_module)
+    variables = VariableWriter(shell, writer, follows=True, skip=skip)
+    _add_guesses(variables, maybe)
+    for name in definitions_first([*reads, *extra], namespace):
+        variables.want(name, "read by the cell" if name in reads else "asked for with --send")
+    variables.run()
+
+    contents = Input(future_flags=shell.compile.flags)
+    settings = Settings(shell, writer.is_own, notices.append)
+    contents.adapters = write_adapters(REGISTERED, variables, notices.append)
+    write_needed(shell, variables, contents, notices.append)
+    # Libraries that the job may never import do not make it need their modules.
+    needed = set(variables.hints.mentions.modules)
+    values = settings.current()
+    contents.settings = settings.write(values, variables)
+    settings.remember(values)
+    mentions = variables.hints.mentions
+    mentions.modules = {name for name in mentions.modules if name in needed or writer.is_own(name)}
+    write_needed(shell, variables, contents, notices.append)
+    mentions.modules.update(contents.own_modules, contents.submodules)
+    writer.store_memory()
+
+    certain = {*extra, *(name for name in reads if name not in maybe)}
+    contents.certain, contents.guessed = sorted(certain), sorted(variables.guessed)
+    contents.outputs = [name for name in variables.units if is_output(name, shell)]
+    unneeded = variables.guessed | (set(writes) - certain)
+    return Sent(
+        ref=writer.packer.close((contents, _background(shell, writer, reads))),
+        fingerprint=writer.fingerprint(astuple(contents)),
+        variables=list(map(variables.listing, variables.units)),
+        problems=[
+            replace(problem, certain=name in certain)
+            for name, problem in variables.problems.items()
+            if name not in unneeded
+        ],
+        notices=list(dict.fromkeys(notices)),
+        settings=list(dict.fromkeys(group.adapter for group in contents.settings)),
+        mentions=mentions,
+        tracker=Tracker(shell, writer, contents, settings, {*writes, *variables.global_writes}),
+    )
+
+
+def _add_guesses(variables: VariableWriter, maybe: Collection[str]) -> None:
+    hints = variables.hints
+    hints.words.update(word for word in maybe if "." not in word)
+    hints.chains.update(word for word in maybe if "." in word)
+    hints.evaluates = "eval" in maybe
+    hints.mentions.modules.update(filter(variables.writer.is_own, maybe))
+
+
+def _background(shell: Any, writer: Writer, reads: Iterable[str]) -> Background:
+    for_effect = history.imports_for_effect(shell, reads)
+    numbers = getattr(shell.compile, "_filename_map", {})
+    return Background(
+        statements={statement.digest for statement in history.statements(shell)},
+        imports=[
+            (package, module)
+            for module in for_effect
+            if not writer.is_own(module) and module.partition(".")[0] not in sys.stdlib_module_names
+            for package in sorted(extended_packages(module))
+        ],
+        execution_count=history.position(shell) - 1,
+        cell_numbers={
+            key: numbers[filename]
+            for key, filename in writer.cell_labels.items()
+            if filename in numbers
+        },
+    )

@@ -1,0 +1,210 @@
+"""In the kernel that submitted a job: what the user has changed since, and how to undo it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.state import history
+from jupyterlab_jobs.state.baseline import Baseline
+from jupyterlab_jobs.state.digests import Digester
+from jupyterlab_jobs.state.inputs import Input, InputLoader
+from jupyterlab_jobs.state.kinds.dispatch import is_value
+from jupyterlab_jobs.state.parcel import Unpacker
+from jupyterlab_jobs.state.patches import Patcher, describe
+from jupyterlab_jobs.state.process import own_modules
+from jupyterlab_jobs.state.process.settings import Settings
+from jupyterlab_jobs.state.reader import Reader
+from jupyterlab_jobs.state.results import Change, Result
+from jupyterlab_jobs.state.writer import Writer
+
+_ABSENT = object()
+
+
+class Tracker:
+    def __init__(
+        self, shell: Any, writer: Writer, contents: Input, settings: Settings, writes: set[str]
+    ) -> None:
+        self.table = writer.table
+        self.settings = settings
+        self._modules = contents.own_modules
+        self._attributes = own_modules.attributes_in(contents.own_modules)
+        self._shell = shell
+        self._namespace = namespace = shell.user_ns
+        self._units = {name: writer.parcel.units[i] for name, i in contents.variables.items()}
+        self._origin = self._latest = Baseline(shell, namespace, self.table)
+        self._position = history.position(shell)
+        # Other variables are known only by id, so that they can be freed while the job runs.
+        self._submitted = {name: namespace.get(name, _ABSENT) for name in (*self._units, *writes)}
+        self._bindings = dict(self._submitted)
+        self._ids = {name: id(value) for name, value in namespace.items()}
+        self._sizes = {name: _size(namespace.get(name)) for name in writes - self._units.keys()}
+        self._edited: set[int] = set()
+        self._applied: set[int] = set()
+        self._assigned: set[str] = set()
+
+    def conflicts(self, result: Result, reader: Reader) -> tuple[set[str], set[int]]:
+        """The names, and the keys, that a result cannot change without loss to the user."""
+        self._edited |= self._latest.changed() - self._latest.unsteady
+        run = history.statements(self._shell, self._position, of_jobs=False)
+        stored = set().union(*(statement.stores for statement in run))
+        clashing = {
+            key for key in self._edited if key < 0 or type(self.table.objects[key]) is not dict
+        }
+        clashing |= self._edited & self._applied
+        for change in result.changes:
+            clashing |= self._merge_dictionaries(change, reader)
+        found = set()
+        for name in result.names:
+            is_unwatched = name not in self._units and name not in self._assigned
+            edits = self._edited if name in result.rebound else clashing
+            if (
+                self._is_rebound(name)
+                or self._reach(name, edits)
+                or (is_unwatched and name in stored)
+            ):
+                found.add(name)
+        found.update(*(c.holders for c in result.changes if not clashing.isdisjoint(c.keys)))
+        return found, clashing
+
+    def edited_attributes(self) -> set[own_modules.Place]:
+        before, now = self._attributes, own_modules.attributes_in(self._modules)
+        return {
+            p
+            for p in before | now
+            if not self._is_same(before.get(p, _ABSENT), now.get(p, _ABSENT))
+        }
+
+    def _is_rebound(self, name: str) -> bool:
+        value = self._namespace.get(name, _ABSENT)
+        if name not in self._bindings:
+            return id(value) != self._ids.get(name, id(_ABSENT))
+        if name in self._sizes and self._sizes[name] != _size(value):
+            return True
+        return not self._is_same(value, self._bindings[name])
+
+    def _is_same(self, one: Any, other: Any) -> bool:
+        if one is other or type(one) is not type(other) or not is_value(type(one)):
+            return one is other
+        digester = self._origin.digester()
+        return digester.value(one) == digester.value(other)
+
+    def _reach(self, name: str, among: set[int]) -> set[int]:
+        unit = self._units.get(name)
+        return self._origin.reach(unit.numbers, unit.borrowed, among) if unit else set()
+
+    def _merge_dictionaries(self, change: Change, reader: Reader) -> set[int]:
+        """Add the user's entries to the job's. Returns the dictionaries where both set one key."""
+        clashing = {
+            key
+            for key in self._edited.intersection(change.keys) - self._applied
+            if key >= 0 and type(self.table.objects[key]) is dict
+        }
+        for unit in change.patches if clashing else ():
+            try:
+                patch = reader.load(unit)
+            except Exception:
+                continue  # Reported when it is applied.
+            for number, theirs in zip(patch.containers, patch.contents, strict=True):
+                if number in clashing and self._merge(number, theirs):
+                    clashing.remove(number)
+        return clashing
+
+    def _merge(self, number: int, theirs: dict[Any, Any]) -> bool:
+        before, ours = self._origin.dictionary_before(number), self.table.objects[number]
+
+        def differing(now: dict[Any, Any]) -> list[Any]:
+            same = self._is_same
+            return [
+                k for k in before | now if not same(before.get(k, _ABSENT), now.get(k, _ABSENT))
+            ]
+
+        job_keys = differing(theirs)
+        if not set(differing(ours)).isdisjoint(job_keys):
+            return False
+        merged = {key: value for key, value in ours.items() if key in theirs or key not in before}
+        merged |= {key: theirs[key] for key in job_keys if key in theirs}
+        theirs.clear()
+        theirs.update(merged)
+        return True
+
+    def rewind(
+        self,
+        result: Result,
+        chosen: Collection[str],
+        forced: Collection[str],
+        *,
+        whole: bool,
+        store: BlobStore,
+        input_ref: str,
+    ) -> None:
+        """Put back as submitted what a result is about to be applied to, so that nothing is mixed."""
+        stale = self._applied - self._edited
+        keys = set(stale) if whole else set().union(*(self._reach(name, stale) for name in chosen))
+        for name in set(result.names).difference(chosen) if whole else ():
+            keys -= self._reach(name, keys)
+        mutated = [change for change in result.changes if not change.holders.isdisjoint(chosen)]
+        for name in chosen if forced else ():
+            if any(name in change.holders for change in mutated):
+                keys |= self._reach(name, self._edited | self._applied)
+        if keys:
+            self._restore(keys, store, input_ref)
+        self._applied -= keys
+        self._edited -= keys
+        earlier = [
+            n for n in self._assigned - set(result.names) if whole and not self._is_rebound(n)
+        ]
+        for name in {*earlier, *chosen}.difference(result.rebound) & self._units.keys():
+            self._namespace[name] = self._bindings[name] = self._submitted[name]
+
+    def _restore(self, keys: set[int], store: BlobStore, input_ref: str) -> None:
+        """Load the input a second time, and patch the notebook's objects to match that copy."""
+        shell, namespace = self._shell, self._namespace
+        copy = InputLoader(shell, namespace, store, input_ref)
+        for index in (~key for key in keys if key < 0):
+            if segment := self.table.segments[index]:
+                copy.reader.restore_segment(index, segment)
+        numbers = sorted(key for key in keys if key >= 0)
+        for number in numbers:
+            copy.reader.object(number)
+        digester = self._origin.digester()
+        shapes = {
+            number: (now, self._origin.shapes[number])
+            for number in numbers
+            if number in self._origin.shapes
+            for now in [
+                digester.shape(self.table.objects[number])
+                or self._origin.shapes[number]._replace(arguments=b"")
+            ]
+        }
+        writer = Writer(shell, namespace, store, copy.table, work_root="")
+        unit = writer.write(describe(numbers, copy.table, writer, shapes))
+        writer.store_memory()
+        reader = Reader(
+            shell, namespace, Unpacker(store, writer.packer.close(None)), self.table.copy()
+        )
+        patcher = Patcher(self.table, Digester(shell, namespace, self.table.numbers))
+        for error in patcher.apply(reader.load(unit)):
+            raise error
+        patcher.swap_replaced()
+
+    def note_applied(self, keys: Collection[int], names: Collection[str], *, waited: bool) -> None:
+        self._applied.update(keys)
+        self._assigned.update(names)
+        for name in names:
+            self._bindings[name] = self._namespace.get(name, _ABSENT)
+            self._sizes.pop(name, None)
+            if name not in self._units:
+                self._sizes[name] = _size(self._bindings[name])
+        # A cell that waited is seldom pulled again. Its changes then count as the user's.
+        if not waited:
+            self._latest = Baseline(self._shell, self._namespace, self.table)
+            for index in self._latest.digests:
+                segment = self.table.segments[index]
+                if segment and (~index in self._applied or ~index in self._edited):
+                    self._latest.digests[index] = segment.current_digests() or []
+
+
+def _size(value: Any) -> int | None:
+    return len(value) if type(value) in (list, dict, set) else None

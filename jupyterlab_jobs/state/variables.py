@@ -1,0 +1,222 @@
+"""Writes variables one by one, and follows notebook code to the further ones that it needs."""
+
+from __future__ import annotations
+
+import re
+import sys
+import types
+from collections import deque
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+from itertools import filterfalse
+from typing import Any
+
+from jupyterlab_jobs.state.diagnosis import diagnose
+from jupyterlab_jobs.state.hints import WORD, Hints, facts_about
+from jupyterlab_jobs.state.kinds.definitions import is_importable
+from jupyterlab_jobs.state.reports import Problem, Variable
+from jupyterlab_jobs.state.table import SCALARS
+from jupyterlab_jobs.state.writer import Draft, Findings, Writer
+
+_OUTPUT_NAME = re.compile(r"_{1,3}|_\d+")
+_SHELL_NAME = re.compile(r"__\w+__|_i{1,3}|_i\d+|_[iod]h|_exit_code")
+_SHELL_GIFTS = {"In", "Out", "get_ipython", "exit", "quit", "open"}
+_LOADING_HOOKS = {
+    *("__setstate__", "__new__", "__hash__", "__eq__", "__setitem__", "__getattr__"),
+    *("__reduce__", "__reduce_ex__"),
+}
+_SMALL_GUESS = 256 << 10
+_DEFINITIONS = (types.ModuleType, type, types.FunctionType)
+
+
+def belongs_to_shell(name: str, shell: Any) -> bool:
+    """Whether each shell has its own variable of this name."""
+    if name in _SHELL_GIFTS:
+        return bool(shell.user_ns.get(name) is shell.user_ns_hidden.get(name))
+    is_users_dunder = name.startswith("__") and name not in shell.user_ns_hidden
+    return bool(_SHELL_NAME.fullmatch(name)) and (
+        not is_users_dunder or name == "__warningregistry__"
+    )
+
+
+def is_output(name: str, shell: Any) -> bool:
+    """Whether the name is the shell's record of a result, and not a variable such as a loop's `_`."""
+    hidden = shell.user_ns_hidden
+    return bool(
+        _OUTPUT_NAME.fullmatch(name) and hidden.get(name, hidden) is shell.user_ns.get(name)
+    )
+
+
+def definitions_first(names: Iterable[str], namespace: dict[str, Any]) -> list[str]:
+    """So that a class gets a unit of its own, and does not share the fate of an instance."""
+    return sorted(names, key=lambda name: not issubclass(type(namespace.get(name)), _DEFINITIONS))
+
+
+def type_name(value: Any) -> str:
+    return type(value).__name__
+
+
+class VariableWriter:
+    def __init__(self, shell: Any, writer: Writer, *, follows: bool, skip: Collection[str] = ()):
+        self.units: dict[str, int] = {}
+        self.problems: dict[str, Problem] = {}
+        self.reasons: dict[str, str] = {}
+        self.guessed: set[str] = set()
+        self.hints = Hints()
+        self.global_writes: set[str] = set()
+        self.writer = writer
+        self._shell = shell
+        self._namespace = writer.namespace
+        self._follows = follows
+        self._skip = skip
+        self._queue: deque[str] = deque()
+        self._postponed: set[tuple[str, int]] = set()
+
+    def want(self, name: str, why: str, *, guess: bool = False) -> None:
+        if not guess:
+            self.guessed.discard(name)
+        if name in self.reasons or name in self._skip or name not in self._namespace:
+            return
+        if belongs_to_shell(name, self._shell):
+            if name in ("Out", "_oh"):  # The job fills its own from these.
+                for number in list(self._namespace[name]):
+                    self.want(f"_{number}", f"in {name}", guess=True)
+            return
+        self.reasons[name] = why
+        if guess:
+            self.guessed.add(name)
+        if issubclass(type(self._namespace[name]), _DEFINITIONS):
+            self._queue.appendleft(name)
+        else:
+            self._queue.append(name)
+
+    def run(self) -> None:
+        """Write all that is wanted, and whatever that needs."""
+        while self._queue or self._want_guesses():
+            self._write_variable(self._queue.popleft())
+
+    def write(self, value: Any, *, numbered: bool = True) -> int:
+        """Write a value that is not a variable, after the variables that it needs."""
+        draft = self._draft(value)
+        if self._queue:
+            self.writer.discard(draft)
+            self.run()
+            draft = self._draft(value)
+        return self.writer.commit(draft, numbered=numbered)
+
+    def listing(self, name: str) -> Variable:
+        size = self.writer.size_of(self.units[name])
+        return Variable(name, type_name(self._namespace[name]), size, self.reasons[name])
+
+    def _write_variable(self, name: str) -> None:
+        value = self._namespace[name]
+        try:
+            draft = self._draft(value, guess=name in self.guessed)
+        except Exception as error:
+            self.problems[name] = diagnose(name, value, error, self.writer)
+            return
+        # Loading it will run the user's code, whose globals must be there by then.
+        turn = (name, len(self.reasons))
+        if self._queue and turn not in self._postponed and self._runs_hooks(draft.findings):
+            self._postponed.add(turn)
+            self.writer.discard(draft)
+            self._queue.append(name)
+        else:
+            self.units[name] = self.writer.commit(draft)
+
+    def _draft(self, value: Any, *, guess: bool = False) -> Draft:
+        draft = self.writer.draft(value)
+        self.hints.mentions.update(draft.findings.mentions)
+        for definition in draft.findings.definitions:
+            self._follow(definition, guess=guess)
+        return draft
+
+    def _follow(self, definition: Any, *, guess: bool) -> None:
+        label = definition.__qualname__.replace(".<locals>", "")
+        if not isinstance(definition, type):
+            facts = facts_about(definition.__code__)
+            self.hints.update(facts.hints)
+            if self._follows and definition.__globals__ is self._namespace:
+                self.global_writes.update(facts.writes)
+                for name in facts.reads:
+                    self.want(name, f"read by {label}()", guess=guess)
+        if not self._follows:
+            return
+        for word in _annotation_words(definition):
+            if isinstance(self._namespace.get(word), _DEFINITIONS) or _is_typing(
+                self._namespace.get(word)
+            ):
+                self.want(word, f"in an annotation of {label}", guess=True)
+        # The standard pickle finds a class or a function only under its own name.
+        outermost = label.partition(".")[0]
+        is_nested_class = isinstance(definition, type) and "<locals>" not in definition.__qualname__
+        if self._namespace.get(outermost) is definition or (is_nested_class and "." in label):
+            self.want(outermost, "used by another variable", guess=True)
+
+    def _runs_hooks(self, findings: Findings) -> bool:
+        bases = {base for cls in findings.classes for base in cls.__mro__}
+        for base in filterfalse(is_importable, bases):
+            for name in _LOADING_HOOKS & vars(base).keys():
+                code = getattr(getattr(base, name, None), "__code__", None)
+                reads = facts_about(code).reads if code else ()
+                # What __reduce__ returns is called, and may be anything.
+                if name.startswith("__reduce") or not self._namespace.keys().isdisjoint(reads):
+                    return True
+        return False
+
+    def _want_guesses(self) -> bool:
+        """Names in strings. A large value goes only if the code is seen to evaluate strings."""
+        if not self._follows:
+            return False
+        hints, namespace = self.hints, self._namespace
+        words = set(hints.words)
+        if hints.evaluates:
+            words.update(word for text in hints.mentions.strings for word in WORD.findall(text))
+            visible = [name for name in namespace if name not in self._shell.user_ns_hidden]
+            for pattern in [word for word in words if "*" in word]:
+                words.update(name for name in visible if fnmatchcase(name, pattern))
+        for word in sorted(words & namespace.keys()):
+            if _OUTPUT_NAME.fullmatch(word) and not hints.evaluates:
+                continue
+            if hints.evaluates or _is_small(namespace[word]):
+                self.want(word, "named in a string", guess=True)
+        return bool(self._queue)
+
+
+def _is_typing(value: Any) -> bool:
+    return type(value).__module__ == "typing" or isinstance(
+        value, types.GenericAlias | types.UnionType
+    )
+
+
+def _annotation_words(definition: Any) -> list[str]:
+    if isinstance(definition, type):
+        annotations = vars(definition).get("__annotations__")
+    else:
+        annotations = (
+            None if getattr(definition, "__annotate__", None) else definition.__annotations__
+        )
+    texts = (
+        [text for text in annotations.values() if type(text) is str]
+        if type(annotations) is dict
+        else []
+    )
+    return WORD.findall(" ".join(texts))
+
+
+def _is_small(value: Any) -> bool:
+    """Plain data that costs next to nothing to send. Never code, which needs more and more."""
+    pending, size = [value], 0
+    while pending and size < _SMALL_GUESS:
+        obj = pending.pop()
+        if type(obj) in (list, tuple, set, frozenset, dict):
+            size += sys.getsizeof(obj)
+            if size < _SMALL_GUESS:
+                pending += [*obj, *obj.values()] if type(obj) is dict else obj
+        elif type(obj) in SCALARS:
+            size += sys.getsizeof(obj)
+        elif type(obj).__module__ == "numpy" and type(getattr(obj, "nbytes", None)) is int:
+            size += obj.nbytes
+        else:
+            return False
+    return size < _SMALL_GUESS

@@ -1,0 +1,299 @@
+"""Objects to a parcel, one unit at a time. The same in both directions."""
+
+from __future__ import annotations
+
+import io
+import linecache
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import repeat
+from operator import is_not, itemgetter
+from typing import Any
+
+from jupyterlab_jobs.blobs import BlobStore, digest_of
+from jupyterlab_jobs.state import rows
+from jupyterlab_jobs.state.kinds.context import READER, Context
+from jupyterlab_jobs.state.kinds.definitions import cell_filename
+from jupyterlab_jobs.state.kinds.dispatch import is_value, reduce_specially
+from jupyterlab_jobs.state.memory import place
+from jupyterlab_jobs.state.parcel import Packer, Parcel, StoredSegment, Unit, chunks_of
+from jupyterlab_jobs.state.reports import Mentions
+from jupyterlab_jobs.state.table import SCALARS, Table
+
+_LONGEST_PATH = 1024
+_MENTIONED_WORDS = 2_000
+_MENTIONED_PATHS = 20_000
+
+
+def fixtures(shell: Any, namespace: dict[str, Any]) -> dict[str, Any]:
+    """Objects that each process has its own of, by the name they travel under."""
+    found = {name: getattr(sys, name) for name in ("__stdout__", "__stderr__", "__stdin__")}
+    found |= {"stdout": sys.stdout, "stderr": sys.stderr, "stdin": sys.stdin}
+    found |= {"sys.path": sys.path, "sys.modules": sys.modules, "sys.argv": sys.argv}
+    return found | {"shell": shell, "namespace": namespace}
+
+
+@dataclass
+class Findings:
+    """What was met while one unit was pickled."""
+
+    mentions: Mentions = field(default_factory=Mentions)
+    definitions: list[Any] = field(default_factory=list)
+    classes: set[type] = field(default_factory=set)
+    """The classes of its instances."""
+    unnumbered: set[int] = field(default_factory=set)
+    borrowed: set[int] = field(default_factory=set)
+    anchors: list[tuple[int, Any]] = field(default_factory=list)
+    """The id of each array or tensor, and what holds its memory."""
+    buffers: list[pickle.PickleBuffer] = field(default_factory=list)
+
+
+@dataclass
+class Draft:
+    """A unit that has its numbers, and can still be discarded."""
+
+    data: memoryview
+    start: int
+    early: int
+    findings: Findings
+
+
+class Writer(Context):
+    stores = True
+
+    def __init__(
+        self,
+        shell: Any,
+        namespace: dict[str, Any],
+        store: BlobStore,
+        table: Table,
+        *,
+        is_own_module: Callable[[types.ModuleType], bool] = lambda _: False,
+        work_root: str | None = None,
+    ) -> None:
+        """`work_root` is given when returning from a job, and paths lose it."""
+        super().__init__(namespace)
+        self.returning = work_root is not None
+        self.path_prefix = "/" if work_root is None else work_root
+        self.table = table
+        self.parcel = Parcel()
+        self.packer = Packer(store, self.parcel)
+        self.findings = Findings()
+        self.cell_labels: dict[str, str] = {}
+        self.fixtures = {id(obj): name for name, obj in fixtures(shell, namespace).items()}
+        self.fixtures[id(READER)] = "reader"
+        self._is_own_module = is_own_module
+        self._own: dict[str, bool] = {}
+        self._anchors: list[tuple[int | None, Any]] = []
+
+    def write(self, value: Any, *, numbered: bool = True) -> int:
+        return self.commit(self.draft(value), numbered=numbered)
+
+    def draft(self, value: Any) -> Draft:
+        """Raises whatever pickling raises, and then leaves no trace."""
+        table, file = self.table, io.BytesIO()
+        start = len(table.objects)
+        self.findings = findings = Findings()
+        try:
+            pickler = _UnitPickler(file, self)
+            pickler.dump(value)
+        except BaseException:
+            table.truncate(start)
+            raise
+        early = len(table.objects) - start
+        table.put(start + early, pickler.take_memo())
+        table.drop_temporaries(start, {id(anchor) for _, anchor in findings.anchors})
+        return Draft(file.getbuffer(), start, early, findings)
+
+    def discard(self, draft: Draft) -> None:
+        self.table.truncate(draft.start)
+
+    def commit(self, draft: Draft, *, numbered: bool = True) -> int:
+        """Store the latest draft. Later units cannot refer to one that is not `numbered`."""
+        table, findings, stop = self.table, draft.findings, len(self.table.objects)
+        if not numbered:
+            table.forget(draft.start, stop)
+        spans = range(len(self._anchors), len(self._anchors) + len(findings.anchors))
+        self._anchors += [(table.numbers.get(owner), anchor) for owner, anchor in findings.anchors]
+        digests: list[str] = []
+        buffers = [self.packer.put_digested(chunks_of(b.raw()), digests) for b in findings.buffers]
+        live = self.liveness(draft)
+        unit = Unit(
+            data=self.packer.put(draft.data),
+            digest=self.digest(draft),
+            numbers=range(draft.start, stop),
+            early=draft.early,
+            live=self.packer.put(live),
+            spans=spans,
+            buffers=buffers,
+            buffer_digests=digests,
+            borrowed=[number for number in findings.borrowed if number < draft.start],
+            size=len(draft.data) + sum(piece.size for pieces in buffers for piece in pieces),
+        )
+        self.parcel.units.append(unit)
+        return len(self.parcel.units) - 1
+
+    def liveness(self, draft: Draft) -> bytes:
+        return bytes(map(is_not, self.table.objects[draft.start :], repeat(None)))
+
+    def digest(self, draft: Draft) -> str:
+        """Equal for drafts that differ at most in the content of their arrays."""
+        return digest_of(draft.data) + digest_of(self.liveness(draft))
+
+    def store_memory(self) -> None:
+        """Store the memory that the units use. Overlaps are known only after the last one."""
+        segments, parcel = self.table.segments, self.parcel
+        first_new = len(segments)
+        parcel.spans = place([anchor for _, anchor in self._anchors], segments)
+        for (number, _), span in zip(self._anchors, parcel.spans, strict=True):
+            if number is not None and span.segment >= first_new:
+                segments[span.segment].members.append(number)  # type: ignore[union-attr]
+        for index, segment in enumerate(segments[first_new:], first_new):
+            assert segment
+            pieces = self.packer.put_digested(segment.chunks(), segment.digests)
+            parcel.segments[index] = StoredSegment(
+                segment.size, segment.device, segment.lens, pieces, segment.digests, segment.members
+            )
+            if not segment.members:  # Only temporaries lie in it, and their memory may not last.
+                segments[index] = None
+        self._anchors = []
+
+    def size_of(self, unit_index: int) -> int:
+        unit, parcel = self.parcel.units[unit_index], self.parcel
+        used = {parcel.spans[span].segment for span in unit.spans} & parcel.segments.keys()
+        return unit.size + sum(p.size for index in used for p in parcel.segments[index].pieces)
+
+    def fingerprint(self, *meaning: object) -> str:
+        parcel = self.parcel
+        memory = [segment.digests for segment in parcel.segments.values()]
+        units = [(unit.digest, unit.buffer_digests) for unit in parcel.units]
+        return digest_of(ascii((units, parcel.spans, memory, meaning)).encode())
+
+    def span(self, owner: Any, anchor: Any) -> object:
+        return _Claim(id(owner), anchor)
+
+    def source(self, filename: str) -> object:
+        entry = linecache.cache.get(filename, ())
+        if len(entry) != 4 or entry[1] is not None:  # Only a cell's entry has no modification time.
+            return filename
+        text = "".join(entry[2])
+        key = digest_of(text.encode(errors="replace"))[-16:]
+        self.parcel.sources[key] = text
+        self.cell_labels[key] = filename
+        return cell_filename(key)
+
+    def note_definition(self, definition: Any) -> None:
+        self.findings.definitions.append(definition)
+
+    def note_reference(self, obj: Any, module: str) -> None:
+        self.leave_unnumbered(obj)
+        if module.partition(".")[0] != "jupyterlab_jobs":
+            self.findings.mentions.modules.add(module)
+
+    def leave_unnumbered(self, obj: Any) -> None:
+        self.findings.unnumbered.add(id(obj))
+
+    def note_values(self, values: list[Any]) -> None:
+        for value in values[:_MENTIONED_PATHS]:
+            if type(value) is str:
+                self.note_string(value)
+
+    def note_string(self, text: str) -> None:
+        strings = self.findings.mentions.strings
+        limit = _MENTIONED_PATHS if "." in text or "/" in text else _MENTIONED_WORDS
+        if len(strings) < limit and len(text) < _LONGEST_PATH:
+            strings.add(text)
+
+    def is_users(self, cls: type) -> bool:
+        return cls.__module__ == "__main__" or self.is_own(cls.__module__)
+
+    def is_own(self, name: str) -> bool:
+        if name not in self._own:
+            module = sys.modules.get(name)
+            is_ours = str(name).partition(".")[0] in ("jupyterlab_jobs", "__main__")
+            self._own[name] = bool(module and not is_ours and self._is_own_module(module))
+        return self._own[name]
+
+
+class Early:
+    """Travels as the persistent id `how`, and gives `obj` its number before it has content."""
+
+    def __init__(self, obj: Any, how: tuple[Any, ...]) -> None:
+        self.obj, self.how = obj, how
+
+
+class _Claim:
+    """Becomes a span of whichever unit it is pickled in."""
+
+    def __init__(self, owner: int, anchor: Any) -> None:
+        self.owner, self.anchor = owner, anchor
+
+
+class _UnitPickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, writer: Writer) -> None:
+        super().__init__(file, 5, buffer_callback=writer.findings.buffers.append)
+        self._writer = writer
+        self._findings = writer.findings
+        self._numbers = writer.table.numbers
+        self._fixtures = writer.fixtures
+        self._containers: set[int] = set()
+
+    def persistent_id(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls in SCALARS:
+            return self._path_id(obj) if cls is str else None
+        key = id(obj)
+        if (number := self._numbers.get(key)) is not None:
+            self._findings.borrowed.add(number)
+            return number
+        if key in self._fixtures:
+            return self._fixtures[key]
+        if (cls is dict or cls is list) and key not in self._containers:
+            if cls is list and len(obj) >= rows.LONG and (packed := self._rows_id(obj)):
+                return packed
+            self._containers.add(key)
+        elif cls is Early:
+            self._number([obj.obj])
+            return obj.how
+        elif cls is _Claim:
+            self._findings.anchors.append((obj.owner, obj.anchor))
+            return float(len(self._findings.anchors) - 1)
+        return None
+
+    def _path_id(self, text: str) -> Any:
+        writer = self._writer
+        writer.note_string(text)
+        prefix = writer.path_prefix
+        if not prefix or not text.startswith(prefix) or len(text) > _LONGEST_PATH * 4:
+            return None
+        # As bytes, since the parts of a persistent id come through here too.
+        if writer.returning:
+            return "text", (text.removeprefix(prefix) or "/").encode(errors="surrogatepass")
+        return "path", text.encode(errors="surrogatepass")
+
+    def _rows_id(self, items: list[Any]) -> Any:
+        packed = rows.pack(items, self._writer, self._numbers.keys(), self._containers)
+        if not packed:
+            return None
+        self._number([items, *packed.fresh])
+        return "rows", packed.data, tuple(packed.met_before), bool(packed.fresh)
+
+    def _number(self, objects: list[Any]) -> None:
+        table = self._writer.table
+        table.put(len(table.objects), objects)
+
+    def reducer_override(self, obj: Any) -> Any:
+        self._findings.classes.add(type(obj))
+        return reduce_specially(obj, self._writer) or NotImplemented
+
+    def take_memo(self) -> list[Any]:
+        """What was pickled, in the order in which the unpickler will remember it."""
+        entries = sorted(self.memo.copy().values(), key=itemgetter(0))
+        self.clear_memo()
+        objects = list(map(itemgetter(1), entries))
+        values = set(filter(is_value, set(map(type, objects))))
+        unnumbered = self._findings.unnumbered
+        return [None if type(o) in values or id(o) in unnumbered else o for o in objects]

@@ -1,0 +1,106 @@
+"""One IPython shell that plays a kernel or a job, and takes its orders as lines of JSON."""
+
+import dataclasses
+import io
+import json
+import os
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from jupyterlab_jobs import state
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.capture.names import read_cell
+
+
+class Process:
+    def __init__(self, root):
+        self.root = Path(root)
+        self.store = BlobStore(self.root / "blobs")
+        self.sent = {}
+        self.shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+        self.shell.displayhook.write_output_prompt = lambda: None
+        self.shell.displayhook.write_format_data = lambda *_: None
+        self.shell.showtraceback = lambda *_, **__: None
+        self.shell.enable_gui = lambda *_: None
+        sys.stdout, sys.stderr = io.StringIO(), io.StringIO()
+
+    def run(self, source):
+        result = self.shell.run_cell(source, store_history=True)
+        error = result.error_before_exec or result.error_in_exec
+        self.value = result.result
+        return {
+            "stdout": drain(sys.stdout),
+            "stderr": drain(sys.stderr),
+            "value": None if result.result is None else repr(result.result),
+            "error": f"{type(error).__name__}: {error}" if error else None,
+        }
+
+    def send(self, source, options):
+        names = read_cell(source, self.shell)
+        sent = state.send(
+            self.shell,
+            self.store,
+            reads=names.reads,
+            maybe=names.maybe,
+            writes=names.writes,
+            is_own_module=lambda module: str(vars(module).get("__file__")).startswith(os.getcwd()),
+            **options,
+        )
+        self.sent[sent.ref] = sent
+        return {
+            "ref": sent.ref,
+            "fingerprint": sent.fingerprint,
+            "variables": {each.name: dataclasses.asdict(each) for each in sent.variables},
+            "problems": [[str(each), each.certain] for each in sent.problems],
+            "notices": sent.notices,
+            "settings": sent.settings,
+            "strings": sorted(sent.mentions.strings),
+            "modules": sorted(sent.mentions.modules),
+            "path": sys.path,
+        }
+
+    def work(self, source, ref, path, moved, options):
+        sys.path[:] = path
+        scratch = Path(tempfile.mkdtemp(dir=self.root))
+        received = state.receive(
+            self.shell, ref, self.store, scratch=scratch, relocate=lambda p: moved.get(p, p)
+        )
+        outcome = self.run(source)
+        notices = list(received.notices)
+        result = received.collect(self.store, value=self.value, **options)
+        return {**outcome, "result": result, "notices": notices}
+
+    def apply(self, result, ref, options):
+        sent = self.sent.get(ref)
+        applied = state.apply(self.shell, result, self.store, input_ref=ref, sent=sent, **options)
+        return {**vars(applied), "value": repr(applied.value)}
+
+    def forget(self):
+        self.sent.clear()
+
+
+def drain(stream):
+    text = stream.getvalue()
+    stream.seek(0)
+    stream.truncate()
+    return text
+
+
+def serve():
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    orders = os.fdopen(os.dup(0))
+    sys.path.insert(0, "")
+    process = Process(sys.argv[1])
+    for line in orders:
+        method, *arguments = json.loads(line)
+        try:
+            reply = {"returned": getattr(process, method)(*arguments)}
+        except Exception:
+            reply = {"raised": traceback.format_exc()}
+        print(json.dumps(reply), file=replies, flush=True)
