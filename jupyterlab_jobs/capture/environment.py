@@ -59,7 +59,7 @@ def _secret(name: str) -> str:
     if "=" in name:
         name = name.partition("=")[0]
         raise InputError(
-            f"--secret takes a name alone. Set {name} in the environment, then pass --secret {name}."
+            f"--secret takes a name alone. Set {name} in the environment, then name it."
         )
     if not os.environ.get(name):
         raise InputError(f"--secret {name}: there is no such environment variable. Set it first.")

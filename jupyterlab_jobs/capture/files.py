@@ -14,7 +14,7 @@ from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file, put_tree
 from jupyterlab_jobs.capture.ignore import Ignored
 from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.units import format_size
+from jupyterlab_jobs.model.units import counted, format_size
 
 AUTOMATIC_BYTES = 1 << 30
 AUTOMATIC_FILES = 100_000
@@ -194,7 +194,8 @@ class Files:
         if size <= AUTOMATIC_BYTES and count <= AUTOMATIC_FILES:
             return
         largest = "".join(
-            f"\n  {self.shown(item.path)}: {format_size(item.size)} in {len(item.files):,} files, {item.why}"
+            f"\n  {self.shown(item.path)}: {format_size(item.size)} in "
+            f"{counted(len(item.files), 'file')}, {item.why}"
             for item in found[:5]
         )
         name = self.shown(found[0].path)

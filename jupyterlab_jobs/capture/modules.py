@@ -1,4 +1,4 @@
-"""Finds the user's own modules that a job needs, what those import, and the files that they name."""
+"""Finds the user's own modules that a job needs, what those import, and the files they name."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ class Modules:
                 )
 
     def import_paths(self) -> list[ImportPath]:
-        """This process's `sys.path`, and after it the places that editable installs add otherwise."""
+        """This process's `sys.path`, then the places that editable installs add by other means."""
         entries = [str(entry) for entry in sys.path]
         reachable = {os.path.abspath(entry) for entry in entries}  # noqa: PTH100
         roots = {str(place.parent) for places in self.found.values() for place in places}
@@ -138,7 +138,7 @@ class Modules:
         )
 
     def _loaded_by_name(self, strings: Collection[str]) -> list[str]:
-        """Strings that `import_module`, `python -m` or a configuration could load from the folder."""
+        """Strings that `import_module`, `python -m` or a configuration could load from here."""
         folder = self._files.folder
         words = {text.partition(".")[0].partition(":")[0] for text in strings}
         stems = {path.stem for path in folder.glob("*.py")}

@@ -46,7 +46,7 @@ class Options:
         return Restart(placement=self.placement, timeout=self.timeout)
 
 
-class _Parsed(click.ParamType):
+class _Parsed(click.ParamType):  # type: ignore[type-arg]  # generic only in the newest click
     name = "value"
 
     def __init__(self, parse: Callable[[str], Any]) -> None:

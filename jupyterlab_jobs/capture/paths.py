@@ -24,7 +24,7 @@ _LISTS_OWN_FOLDER = re.compile(
 
 
 def upward_folders(files: Files, strings: Collection[str]) -> list[Path]:
-    """Folders such as `..`, which are never sent whole, but which other strings may be joined to."""
+    """Folders such as `..`, which are never sent whole, but other strings may be joined to."""
     return [files.absolute(text) for text in strings if _UPWARDS.fullmatch(text)]
 
 

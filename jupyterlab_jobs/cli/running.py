@@ -24,7 +24,7 @@ _jobs_argument = click.argument("jobs", metavar="JOB...", nargs=-1, required=Tru
 def run(command: tuple[str, ...], **given: Any) -> None:
     """Run a command as a job, and bring back the files that it writes.
 
-    It runs in a folder of its own, with the files that it names: jupyter jobs run -- python train.py
+    It runs in a folder of its own, with the files it names: jupyter jobs run -- python train.py
     """
     from jupyterlab_jobs.capture.command import capture_command
 

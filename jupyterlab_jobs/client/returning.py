@@ -67,9 +67,7 @@ def missing_file_hints(store: BlobStore, spec: JobSpec, complaint: str) -> list[
             path = os.path.normpath(Path(spec.folder, name))
             is_own = not name.startswith("/") and not Path(spec.folder).is_relative_to(path)
             if is_own and path not in sent and os.path.lexists(path):
-                hints.append(
-                    f"{name} is here, but was not sent with the job. Add --input {shlex.quote(name)}."
-                )
+                hints.append(f"{name} is here, but was not sent. Add --input {shlex.quote(name)}.")
     return list(dict.fromkeys(hints))[:3]
 
 
@@ -137,8 +135,10 @@ class _Landing:
         elif not path.is_symlink() or path.readlink() != Path(entry.target):
             path.rename(kept := self._beside(path, "before"))
             path.symlink_to(entry.target)
-            notice = f"The job made {self._shown(path)} a link. What was there is kept as {self._shown(kept)}."
-            self.report.notices.append(notice)
+            self.report.notices.append(
+                f"The job made {self._shown(path)} a link. "
+                f"What was there is kept as {self._shown(kept)}."
+            )
 
     def _delete(self, path: Path, sent: Entry | None) -> None:
         if not sent or not path.exists():
@@ -149,7 +149,7 @@ class _Landing:
         elif self._holds(path, sent):
             path.unlink()
         else:
-            notice = f"The job deleted {self._shown(path)}, but it has changed here since, so it is kept."
+            notice = f"The job deleted {self._shown(path)}, but it changed here, so it is kept."
             self.report.notices.append(notice)
 
     def _beside(self, path: Path, tag: str, entry: Entry | None = None) -> Path:

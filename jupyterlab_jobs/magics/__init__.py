@@ -34,21 +34,21 @@ class JobMagics(Magics):
     def completion(self) -> Completion:
         return Completion(self.shell, lambda: self.session.client)
 
-    @cell_magic  # type: ignore[untyped-decorator]
+    @cell_magic
     def remote_job(self, line: str, cell: str) -> None:
         from jupyterlab_jobs.magics.remote_cell import run_remote_cell
 
         if (given := _parse(grammar.REMOTE_JOB, line)) is not None:
             run_remote_cell(self.session, cell, Options(**given))
 
-    @line_magic  # type: ignore[untyped-decorator]
+    @line_magic
     def job(self, line: str) -> None:
         from jupyterlab_jobs.magics.job_verbs import VERBS
 
         if (given := _parse(grammar.JOB, line)) is not None:
             VERBS[given.pop("verb")](self.session, **given)
 
-    @line_magic  # type: ignore[untyped-decorator]
+    @line_magic
     def jobs(self, line: str) -> None:
         from jupyterlab_jobs.magics.table import show_jobs
 

@@ -42,9 +42,10 @@ class Card:
         name, text = printable(job.name), printable(job.summary)
         if self._detached:
             text += f" `%job pull {job.id}` loads its results when it has ended."
+        markup = f"<b>{html.escape(name)}</b><br>{html.escape(text)}"
         data = {
             MIME_TYPE: {"id": job.id, "name": job.name, "detached": self._detached},
-            "text/html": f'<div class="tex2jax_ignore"><b>{html.escape(name)}</b><br>{html.escape(text)}</div>',
+            "text/html": f'<div class="tex2jax_ignore">{markup}</div>',
             "text/plain": f"{name}\n{text}",
         }
         self._session.shell.display_pub.publish(

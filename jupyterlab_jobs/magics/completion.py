@@ -29,7 +29,7 @@ class Completion:
         self._shell = shell
         self._client = client
 
-    @context_matcher(identifier="jupyterlab_jobs")
+    @context_matcher(identifier="jupyterlab_jobs")  # type: ignore[untyped-decorator]
     def matcher(self, context: CompletionContext) -> SimpleMatcherResult:
         line = context.text_until_cursor.rpartition("\n")[2]
         *before, word = [*line.split(), ""] if line[-1:] in ("", " ") else line.split() or [""]

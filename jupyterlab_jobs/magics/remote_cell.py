@@ -75,15 +75,16 @@ def _live_twin(session: Session, spec: JobSpec) -> Job | None:
         other = session.client.spec(job.id)
         if _essence(other) == _essence(spec):
             warn(
-                f"Job {job.id} already runs this cell on the same inputs, so no second one was started. --new starts one."
+                f"Job {job.id} already runs this cell on the same inputs, so it is attached "
+                "to. --new starts another."
             )
             return job
         if _is_same_cell(spec, other):
             earlier.append(job)
     for job in earlier[:3]:
         warn(
-            f"Job {job.label} is still {job.status.value} with earlier code or inputs of this cell. "
-            f"`%job kill {job.id}` stops it."
+            f"Job {job.label} is still {job.status.value} with this cell's earlier code or "
+            f"inputs. `%job kill {job.id}` stops it."
         )
     return None
 

@@ -73,10 +73,12 @@ class Unpulled:
         if stale := ", ".join(sorted(pending.names & reads)):
             job = pending.job
             if job.status.ended:
-                line = f"Job {job.id} changed {stale}, and this cell reads the old value: `%job pull {job.id}` loads the new."
+                fact = f"changed {stale}, and this cell reads the old value"
+                remedy = f"`%job pull {job.id}` loads the new"
             else:
-                line = f"Job {job.id} will assign {stale}, but is still {job.status.value}: `%job attach {job.id}` waits for it."
-            print(line, file=sys.stderr)
+                fact = f"will assign {stale}, but is still {job.status.value}"
+                remedy = f"`%job attach {job.id}` waits for it"
+            print(f"Job {job.id} {fact}: {remedy}.", file=sys.stderr)
 
     def _refresh(self, pending: _Pending) -> None:
         job = self._client.get(pending.job.id)

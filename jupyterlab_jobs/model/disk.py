@@ -1,4 +1,4 @@
-"""Writing files so that a reader, or a crash, sees the old content or the new and nothing between."""
+"""Writing files so that a reader, or a crash, sees the old content or the new, never a mix."""
 
 from __future__ import annotations
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
+import time
 import unicodedata
 from collections.abc import Iterable, Sequence
-from datetime import datetime
 
 from jupyterlab_jobs.model.job import Job, timestamp
 from jupyterlab_jobs.model.units import format_duration, format_size
@@ -77,7 +77,7 @@ def job_details(job: Job) -> str:
 
 
 def local_time(text: str) -> str:
-    return datetime.fromtimestamp(timestamp(text)).strftime("%Y-%m-%d %H:%M:%S")
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(timestamp(text)))
 
 
 def _width(text: str) -> int:

@@ -18,7 +18,7 @@ class Masker:
         self._held: dict[str, bytes] = {}
 
     def stream(self, name: str, data: bytes) -> bytes:
-        """Mask the next bytes of a stream. An end that may begin a secret waits for what follows."""
+        """Mask a stream's next bytes. An end that may begin a secret waits for what follows."""
         if not self._bytes:
             return data
         data = self._held.get(name, b"") + data

@@ -132,7 +132,7 @@ class Run:
         }
 
     def _finish(self, work: Callable[[], Outcome]) -> None:
-        """Whatever happens, leave an exit record, and only after all that it speaks of is on disk."""
+        """Whatever happens, leave an exit record, once all that it speaks of is on disk."""
         try:
             outcome = work()
         except Exception as error:

@@ -33,13 +33,13 @@ class ProxyHandler(APIHandler):
         self._content_type = "application/json"
 
     @web.authenticated
-    @authorized(action="read")
+    @authorized(action="read")  # type: ignore[untyped-decorator]
     async def get(self) -> None:
         self._track_activity = False  # Watching must not keep an idle server alive.
         await self._pass_through()
 
     @web.authenticated
-    @authorized(action="execute")
+    @authorized(action="execute")  # type: ignore[untyped-decorator]
     async def post(self) -> None:
         await self._pass_through()
 
@@ -87,7 +87,7 @@ class ProxyHandler(APIHandler):
                 await self.flush()
 
 
-class UpdatesSocket(WebSocketMixin, WebSocketHandler, JupyterHandler):  # type: ignore[misc]
+class UpdatesSocket(WebSocketMixin, WebSocketHandler, JupyterHandler):
     def initialize(self, upstream: Upstream) -> None:
         self._upstream = upstream
         self._relay: asyncio.Task[None] | None = None

@@ -1,4 +1,4 @@
-"""What every route shares: the token check, JSON in and out, and errors as users should see them."""
+"""What every route shares: the token check, JSON in and out, and errors that users can read."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """One job's runner, as the service sees it from outside.
 
 The runner holds a named pipe open, its doorbell, from the moment it is spawned. So its end is heard
-at once, a restarted service can tell whether it still lives, and a reused process id misleads nobody.
+at once, a restarted service can tell whether it lives, and a reused process id misleads nobody.
 """
 
 from __future__ import annotations

@@ -35,4 +35,4 @@ class _TextBars:
 
 
 def install() -> None:
-    sys.meta_path.insert(0, _TextBars())  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _TextBars())

@@ -59,7 +59,7 @@ class _Worker:
         gc.disable()
         from jupyterlab_jobs.runner.cell.shell import create_shell
 
-        self._shell = create_shell(channel, self._work, brief["scratch"])
+        self._shell: Any = create_shell(channel, self._work, brief["scratch"])
         gc.freeze()
         gc.enable()
 

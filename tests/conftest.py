@@ -1,0 +1,94 @@
+import itertools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from support import Gate, Kernel
+
+from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.client.discovery import stop_service
+from jupyterlab_jobs.model.layout import Home
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """Where the user works."""
+    path = tmp_path / "project" / "notebooks"
+    path.mkdir(parents=True)
+    monkeypatch.chdir(path)
+    return path
+
+
+@pytest.fixture
+def home(tmp_path, folder, monkeypatch):
+    """A fresh home, with none of the developer's settings, whose jobs and service end with the test."""
+    for name in list(os.environ):
+        if name.startswith(("JUPYTERLAB_JOBS_", "JPY_")) or name == "CUDA_VISIBLE_DEVICES":
+            monkeypatch.delenv(name)
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    monkeypatch.setenv("JUPYTERLAB_JOBS_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("JUPYTERLAB_JOBS_CONFIG", str(tmp_path / "jupyter_jobs.yaml"))
+    (tmp_path / "jupyter_jobs.yaml").write_text("backends: {local: {cpus: 2, gpu-ids: []}}")
+    home = Home.default()
+    yield home
+    monkeypatch.setenv("JUPYTERLAB_JOBS_HOME", str(home.root))
+    monkeypatch.delenv("JUPYTERLAB_JOBS_URL", raising=False)
+    if home.jobs.exists() and any(
+        not home.job(p.name).outcome.exists() for p in home.jobs.iterdir()
+    ):
+        client = ServiceClient(home)
+        for job in [client.kill(job.id, force=True) for job in client.jobs(active=True)]:
+            client.wait(job.id)
+    stop_service(home)
+
+
+@pytest.fixture
+def configure(home, tmp_path):
+    return (tmp_path / "jupyter_jobs.yaml").write_text
+
+
+@pytest.fixture
+def client(home):
+    client = ServiceClient(home)
+    yield client
+    client.close()
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return Gate(tmp_path / "gate")
+
+
+@pytest.fixture
+def new_kernel(home, folder):
+    # A socket's path must be short.
+    sockets, numbers, kernels = Path(tempfile.mkdtemp()), itertools.count(), []
+
+    def start(notebook="study.ipynb"):
+        kernels.append(Kernel(folder, sockets / str(next(numbers)), notebook and folder / notebook))
+        return kernels[-1]
+
+    yield start
+    for kernel in kernels:
+        kernel.close()
+    shutil.rmtree(sockets)
+
+
+@pytest.fixture
+def kernel(new_kernel):
+    return new_kernel()
+
+
+@pytest.fixture
+def write(folder):
+    """Write files, given by their paths from the user's folder."""
+
+    def write_files(files):
+        for name, text in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text)
+
+    return write_files

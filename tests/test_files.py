@@ -1,0 +1,219 @@
+"""Which files and modules travel, and how files come back."""
+
+import os
+import sys
+
+import pytest
+from support import cli, detach
+
+pytestmark = pytest.mark.usefixtures("home")
+
+LIST_FILES = "find . \\( -type f -o -type l \\) | sort"
+
+
+def seen_by_job(script, *options):
+    return cli("run", *options, "--", "sh", "-c", f"{script}; {LIST_FILES}").stdout.split()
+
+
+def test_only_what_is_named_travels(write):
+    write(
+        {"a.txt": "", "b.txt": "", "data/x": "", "data/deep/y": "", "part1.csv": "", "other/z": ""}
+    )
+    assert seen_by_job(": a.txt --in=data part*.csv") == [
+        "./a.txt",
+        "./data/deep/y",
+        "./data/x",
+        "./part1.csv",
+    ]
+
+
+def test_clutter_and_listed_files_stay_unless_asked_for(write):
+    clutter = ("data/.git/HEAD", "data/env/pyvenv.cfg", "data/__pycache__/m.pyc", "data/.cache/c")
+    write(
+        dict.fromkeys((*clutter, "data/keep", "data/raw.big", "data/wanted.big", "named.big"), "")
+    )
+    write({".jobsignore": "\ufeff*.big\r\n!wanted.big\r\n"})
+    assert seen_by_job(": data") == ["./data/keep", "./data/wanted.big"]
+    assert "--input named.big" in cli("run", "true", "named.big").stderr
+    assert seen_by_job(":", "--input", "named.big") == ["./named.big"]
+    assert "data/raw.big" in cli("run", "--dry-run", "true", "data").stdout.partition("Left out")[2]
+
+
+def test_a_large_folder_stops_automatic_shipping_and_mounts_for_nothing(
+    write, folder, home, client
+):
+    write({"data/small": "hi"})
+    with (folder / "data" / "huge").open("wb") as sparse:
+        sparse.truncate(200 << 30)
+    refusal = cli("run", "cat", "data/small", "--", "data", code=2).stderr
+    assert "data: 200 GiB" in refusal
+    assert "--mount data" in refusal
+    assert cli("run", "--mount", "data", "ls", "data").stdout == "huge\nsmall\n"
+    assert cli("run", "--mount", "d=data", "cat", "d/small").stdout == "hi"
+    assert sum(path.stat().st_size for path in home.root.rglob("*") if path.is_file()) < 1 << 20
+    assert (folder / "data" / "small").exists()
+    assert not (folder / "d").exists()
+
+
+def test_shared_paths_are_linked(configure, tmp_path, folder):
+    (tmp_path / "nfs" / "set").mkdir(parents=True)
+    (tmp_path / "nfs" / "set" / "a").write_text("shared")
+    (folder / "data").symlink_to(tmp_path / "nfs" / "set")
+    configure(f"backends: {{local: {{shared-paths: [{tmp_path}/nfs]}}}}")
+    assert seen_by_job("cat data/a; echo; : data") == ["shared", "./data"]
+    assert "Files" not in cli("run", "--dry-run", "cat", "data/a").stdout
+
+
+def test_links_are_followed_but_not_round_a_loop(write, folder):
+    write({"data/a": "", "../elsewhere": "far"})
+    (folder / "data" / "loop").symlink_to(folder / "data")
+    (folder / "data" / "link").symlink_to(folder.parent / "elsewhere")
+    assert seen_by_job("echo near > data/link; : data") == ["./data/a", "./data/link"]
+    assert (folder / "data" / "link").is_symlink()
+    assert (folder.parent / "elsewhere").read_text() == "near\n"
+
+
+def test_a_queued_job_sees_its_inputs_as_they_were(client, write, gate):
+    write({"in.txt": "before"})
+    detach(gate.sh, "--cpus", 2)
+    job_id = detach("cat in.txt")
+    write({"in.txt": "after"})
+    gate.open()
+    assert cli("attach", job_id).stdout == "before"
+
+
+def test_a_script_brings_its_modules_and_the_files_they_name(write, folder):
+    write({
+        "src/train.py": "import util\ndef later():\n  from pkg import sub\n  return sub.V\nprint(util.load(), later())",
+        "src/util.py": "def load(): return open(f'data/{1}.txt').read()",
+        "src/pkg/__init__.py": "",
+        "src/pkg/sub.py": "from pathlib import Path\nV = (Path(__file__).parents[1] / 'cfg.ini').read_text()",
+        "src/cfg.ini": "cfg",
+        "src/unused.py": "",
+        "data/1.txt": "one",
+    })  # fmt: skip
+    assert cli("run", sys.executable, "src/train.py").stdout == "one cfg\n"
+    assert "unused" not in cli("run", "--dry-run", sys.executable, "src/train.py").stdout
+    assert not list(folder.rglob("__pycache__"))
+
+
+def test_writes_renames_and_modes_come_back_also_after_a_failure(write, folder):
+    write({"old.txt": "text", "run.sh": "", "../up/keep": ""})
+    script = (
+        "mv old.txt new.txt; chmod +x run.sh; mkdir empty; ln -s new.txt best; echo u > ../up/made"
+    )
+    cli("run", "sh", "-c", f"{script}; exit 1", code=1)
+    assert sorted(path.name for path in folder.iterdir()) == ["best", "empty", "new.txt", "run.sh"]
+    assert (folder / "best").read_text() == "text"
+    assert os.access(folder / "run.sh", os.X_OK)
+    assert (folder.parent / "up" / "made").read_text() == "u\n"
+
+
+def test_a_file_changed_on_both_sides_is_kept_in_both_versions(client, write, folder):
+    write({"notes.txt": "base", "gone.txt": "base"})
+    job_id = client.wait(detach("echo job > notes.txt; echo job > fresh.txt; rm gone.txt")).id
+    write(dict.fromkeys(("notes.txt", "fresh.txt", "gone.txt"), "mine"))
+    for _ in range(2):
+        assert "changed both here and in the job" in cli("download-files", job_id).stderr
+    assert {path.name: path.read_text() for path in folder.iterdir()} == {
+        **dict.fromkeys(("notes.txt", "fresh.txt", "gone.txt"), "mine"),
+        **dict.fromkeys((f"notes.job-{job_id}.txt", f"fresh.job-{job_id}.txt"), "job\n"),
+    }
+
+
+def test_a_file_that_the_job_never_saw_is_not_lost(client, write, folder):
+    write({"ab": "years of notes"})
+    done = cli("run", "sh", "-c", r"echo new >> $(printf '\141\142')")
+    kept = folder / f"ab.before-{client.jobs()[0].id}"
+    assert kept.name in done.stderr
+    assert (kept.read_text(), (folder / "ab").read_text()) == ("years of notes", "new\n")
+
+
+def test_files_do_not_land_outside_the_folders_that_were_sent(client, folder, tmp_path):
+    cli("run", "sh", "-c", "cd ..; cd ..; echo x > stray")
+    assert not (tmp_path / "stray").exists()
+    (stray,) = (folder / f"job-{client.jobs()[0].id}-outside").rglob("stray")
+    assert stray.read_text() == "x\n"
+
+
+def test_output_makes_the_folder_and_a_missing_one_is_named(client, folder, tmp_path):
+    done = cli("run", "--output", "out/a.txt", "--output", "*.pt", "sh", "-c", "echo a > out/a.txt")
+    assert "*.pt was not written" in done.stderr
+    cli("download-files", client.jobs()[0].id, "--output-dir", tmp_path / "copy")
+    assert (folder / "out/a.txt").read_text() == (tmp_path / "copy/out/a.txt").read_text() == "a\n"
+
+
+def test_a_missing_file_that_is_here_gets_a_hint(kernel, write):
+    write({"ab": "found"})
+    cell = "\nopen(chr(97) + chr(98)).read()"
+    assert "--input ab" in kernel.fail(f"%%remote_job{cell}").traceback
+    assert kernel.value(f"%%remote_job --input ab{cell}") == "'found'"
+    assert "--input ab" in cli("run", "sh", "-c", r"cat $(printf '\141\142')", code=1).stderr
+
+
+def test_listing_the_notebooks_folder_warns(kernel, write):
+    write({"a.txt": ""})
+    assert "--input ." in kernel.run("%%remote_job\nimport os; os.listdir()").stderr
+    shown = kernel.run("%%remote_job --input .\nos.listdir()")
+    assert (shown.value, shown.stderr) == ("['a.txt']", "")
+
+
+def test_paths_joined_from_parts_and_held_in_variables(kernel, write):
+    write({"../raw/a.txt": "1", "train.csv": "2", "models/big": "", "../unrelated/x": ""})
+    kernel.run("import os; UP, split = '..', 'train'")
+    cell = "\nopen(os.path.join(UP, 'raw', 'a.txt')).read() + open(split + '.csv').read() + f'{1}s'"
+    assert kernel.value(f"%%remote_job{cell}") == "'121s'"
+    preview = kernel.run(f"%%remote_job --dry-run{cell}").stdout
+    assert "unrelated" not in preview
+    assert "models" not in preview
+
+
+def test_a_path_made_in_the_job_is_valid_in_the_notebook(kernel, folder):
+    kernel.run(
+        "%%remote_job\nfrom pathlib import Path\nout = Path('a').resolve(); out.write_text('x')"
+    )
+    assert kernel.value("str(out), out.read_text()") == repr((str(folder / "a"), "x"))
+
+
+def test_modules_on_added_paths_and_editable_installs_are_frozen(kernel, write, folder, gate):
+    write(
+        {
+            "../lib/added.py": "V = 1",
+            "../checkout/edited/__init__.py": "def get():\n from . import lazy\n return lazy.V",
+        }
+    )
+    write({"../checkout/edited/lazy.py": "V = 10"})
+    # As setuptools installs a package editable: by a finder, with nothing on sys.path.
+    kernel.run(f"""import sys, importlib.machinery as m
+sys.path.append({str(folder.parent / "lib")!r})
+class Finder:
+    def find_spec(name, *_):
+        return m.PathFinder.find_spec(name, [{str(folder.parent / "checkout")!r}]) if name == "edited" else None
+sys.meta_path.append(Finder)
+import edited""")
+    kernel.run(f"%%remote_job --detach\n{gate.py}\nimport added\ntotal = added.V + edited.get()")
+    write({"../lib/added.py": "V = 2000", "../checkout/edited/lazy.py": "V = 20000"})
+    gate.open()
+    kernel.run("%job attach")
+    assert kernel.value("total") == "11"
+
+
+def test_a_path_added_in_the_job_works_there_and_here(kernel, write):
+    write({"../shared_code.py": "class Thing: pass"})
+    kernel.run(
+        "%%remote_job\nimport sys; sys.path.append('..')\nimport shared_code\nt = shared_code.Thing()"
+    )
+    assert kernel.value("isinstance(t, shared_code.Thing), sys.path[-1]") == "(True, '..')"
+
+
+def test_a_module_edited_but_not_reloaded_warns(kernel, write):
+    write({"util.py": "def f(): return 1"})
+    kernel.run("import util")
+    assert kernel.run("%%remote_job\nutil.f()").stderr == ""
+    write({"util.py": "def f(): return 200"})
+    assert "importlib.reload(util)" in kernel.run("%%remote_job\nutil.f()").stderr
+
+
+def test_a_file_named_like_a_standard_module_breaks_nothing_of_ours(kernel, write):
+    write({"json.py": "raise SystemExit", "data.txt": "ok"})
+    assert kernel.value("%%remote_job --input .\nopen('data.txt').read()") == "'ok'"

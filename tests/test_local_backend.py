@@ -1,0 +1,208 @@
+"""The queue, and every way in which a job can end."""
+
+import json
+import os
+import signal
+import sys
+
+import pytest
+from support import Gate, cli, detach, is_running, kill_process, log_of, until, until_logged
+
+from jupyterlab_jobs.backends.local.queue import Need, Room
+from jupyterlab_jobs.model.job import Reason
+from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.runner.outcomes import judge
+
+pytestmark = pytest.mark.usefixtures("home")
+
+# Leaves the session, is orphaned, ignores SIGTERM and has no environment.
+DAEMON = """(setsid env -i sh -c 'trap "" TERM; echo daemon $$; exec sleep 600' &)"""
+
+
+def submit(client, folder, script, **more):
+    return client.submit(JobSpec("test", str(folder), command=["sh", "-c", script], **more), {}).id
+
+
+def pid_after(client, job_id, word):
+    return int(until_logged(client, job_id, f"{word} ").split(f"{word} ")[1].split()[0])
+
+
+def runner_pid(home, job_id):
+    return json.loads(home.job(job_id).started.read_text())["pid"]
+
+
+def test_the_queue_shows_places_and_admits_in_order(client, tmp_path):
+    gates = [Gate(tmp_path / f"gate{i}") for i in range(4)]
+    ids = [detach(gate.sh) for gate in gates]
+
+    def places():
+        return [(job.status.value, job.queue_position) for job in map(client.get, ids)]
+
+    until(lambda: places() == [("running", None)] * 2 + [("queued", 1), ("queued", 2)])
+    assert client.get(ids[2]).reason == "resources"
+    gates[0].open()
+    until(lambda: places()[2:] == [("running", None), ("queued", 1)])
+    cli("kill", ids[3])
+    assert (client.get(ids[3]).status, client.get(ids[3]).started_at) == ("stopped", None)
+
+
+def test_gpus_are_handed_out_exclusively(client, configure, tmp_path):
+    configure("backends: {local: {cpus: 8, gpu-ids: [0, 1]}}")
+    gates = [Gate(tmp_path / f"gate{i}") for i in range(3)]
+    ids = [detach(f"echo [$CUDA_VISIBLE_DEVICES]; {gate.sh}", "--gpus", 1) for gate in gates]
+    assert [until_logged(client, job_id, "]") for job_id in ids[:2]] == ["[0]\n", "[1]\n"]
+    assert "GPUs" in until(lambda: client.get(ids[2]).message)
+    # A job that needs none passes it, and sees none. The service's restart forgets nothing.
+    kill_process(client.status()["pid"])
+    assert (
+        cli("run", "--gpus", 0, "--", "sh", "-c", "echo [$CUDA_VISIBLE_DEVICES]").stdout == "[]\n"
+    )
+    assert client.get(ids[2]).status == "queued"
+    gates[1].open()
+    assert until_logged(client, ids[2], "]") == "[1]\n"
+
+
+def test_gpus_come_from_the_driver_and_what_the_submitter_sees(configure, tmp_path, monkeypatch):
+    configure("")
+    stand_in = tmp_path / "bin" / "nvidia-smi"
+    stand_in.parent.mkdir()
+    stand_in.write_text("#!/bin/sh\necho '0, GPU-aa'; echo '1, GPU-bb'; echo '2, GPU-cc'")
+    stand_in.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{stand_in.parent}:{os.environ['PATH']}")
+    show = ["--", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES"]
+    assert cli("run", "--gpus", 3, *show).stdout == "0,1,2\n"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-cc,1")
+    done = cli("run", "--gpus", 3, *show)
+    assert done.stdout == "1,2\n"
+    assert "asks for 3 GPUs; on local it runs with 2 GPUs" in done.stderr
+    assert cli("run", *show).stdout == "GPU-cc,1\n"
+
+
+def test_a_large_job_is_not_starved_by_small_ones():
+    room = Room(cpus=4, memory=100)
+    room.take(Need(cpus=1), [])
+    assert room.consider(Need(cpus=4)).waits_for == ["CPUs"]
+    assert room.consider(Need(cpus=1)).waits_for == ["CPUs"]
+
+
+def test_memory_is_reserved():
+    room = Room(cpus=4, memory=100)
+    verdicts = [room.consider(Need(cpus=1, memory=memory)) for memory in (60, 60, 0)]
+    assert [verdict.waits_for for verdict in verdicts] == [[], ["memory"], []]
+
+
+def test_the_first_instance_that_fits_is_taken(client, configure):
+    configure("instances: {small: {cpus: 1}}")
+    job = client.wait(detach("true", "--instance", "g2.8,small"))
+    assert (job.instance, job.notices) == ("small", [])
+
+
+def test_kill_gives_a_grace_period_and_ends_daemons(client, folder):
+    script = f"trap 'echo saving; exit 0' TERM; {DAEMON}; echo ready; sleep 600 & wait"
+    job_id = submit(client, folder, script, grace=1)
+    daemon = pid_after(client, job_id, "daemon")
+    cli("kill", job_id)
+    job = client.get(job_id)
+    assert (job.status, job.reason) == ("stopped", "killed")
+    assert "saving" in log_of(client, job_id)
+    assert not is_running(daemon)
+    cli("wait", job_id, code=1)
+
+
+def test_force_skips_the_grace_period(client, folder):
+    job_id = submit(client, folder, "trap '' TERM; echo ready; sleep 600", grace=3600)
+    until_logged(client, job_id, "ready")
+    assert client.kill(job_id).status == "stopping"
+    cli("kill", "--force", job_id)
+    assert client.get(job_id).exit_code == 128 + signal.SIGKILL
+
+
+def test_what_a_finished_job_left_running_is_ended(client, folder, gate):
+    job_id = submit(client, folder, f"{DAEMON}; {gate.sh}", grace=0.2)
+    daemon = pid_after(client, job_id, "daemon")
+    gate.open()
+    assert client.wait(job_id).status == "completed"
+    assert not is_running(daemon)
+
+
+def test_the_runner_enforces_the_time_limit_with_no_service(client, home):
+    job_id = detach("echo pid $$; exec sleep 600", "--timeout", "2s")
+    pid = pid_after(client, job_id, "pid")
+    cli("service", "stop")
+    until(home.job(job_id).outcome.exists)
+    assert not is_running(pid)
+    job = client.wait(job_id)
+    assert (job.status, job.reason) == ("failed", "timeout")
+
+
+def test_a_segfault_is_named(client):
+    done = cli("run", "--", sys.executable, "-c", "import ctypes; ctypes.string_at(0)", code=139)
+    assert "SIGSEGV" in done.stderr
+    assert client.jobs()[0].status == "failed"
+
+
+def test_an_outside_sigkill_is_named(client):
+    job_id = detach("echo pid $$; exec sleep 600")
+    kill_process(pid_after(client, job_id, "pid"))
+    job = client.wait(job_id)
+    assert (job.status, job.exit_code) == ("failed", 137)
+    assert "SIGKILL" in job.message
+
+
+def test_a_sigkill_while_memory_ran_out_is_told_apart():
+    spec = JobSpec("test", "/", command=["true"])
+    assert judge(spec, -9, None, None, memory_ran_out=True).reason is Reason.OUT_OF_MEMORY
+    assert judge(spec, 1, None, None, memory_ran_out=True).reason is Reason.ERROR
+
+
+def test_a_killed_runner_leaves_no_process_and_keeps_the_files(client, home, folder):
+    job_id = detach(
+        "echo kept > partial.txt; (setsid sh -c 'echo pid $$; exec sleep 600' &); sleep 600"
+    )
+    orphan = pid_after(client, job_id, "pid")
+    kill_process(runner_pid(home, job_id))
+    job = client.wait(job_id)
+    assert (job.status, job.reason) == ("failed", "lost")
+    assert not is_running(orphan)
+    cli("download-files", job_id)
+    assert (folder / "partial.txt").read_text() == "kept\n"
+
+
+def test_a_runner_that_is_told_to_end_fails_its_job(client, home):
+    job_id = detach("echo up; sleep 600")
+    until_logged(client, job_id, "up")
+    os.kill(runner_pid(home, job_id), signal.SIGTERM)
+    job = client.wait(job_id)
+    assert (job.status, job.reason) == ("failed", "lost")
+
+
+def test_a_missing_program_fails_the_set_up(client):
+    assert "no-such-program" in cli("run", "--", "no-such-program", code=127).stderr
+    assert client.jobs()[0].reason == "setup_failed"
+
+
+def test_restart_stops_first_and_reuses_inputs_and_checkpoints(client, write, gate):
+    write({"in.txt": "frozen"})
+    script = f'cat in.txt; echo run >> "$JUPYTERLAB_JOBS_CHECKPOINTS/runs"; echo " up"; {gate.sh}'
+    parent = detach(f'{script}; wc -l < "$JUPYTERLAB_JOBS_CHECKPOINTS/runs"')
+    until_logged(client, parent, "up")
+    write({"in.txt": "edited"})
+    cli("restart", parent, "--instance", "nope", code=2)
+    assert client.get(parent).status == "running"
+    child = cli("restart", parent, "--instance", "c1.8").stdout.strip()
+    assert (client.get(parent).status, client.get(parent).children) == ("stopped", [child])
+    gate.open()
+    job = client.wait(child)
+    assert (job.parent, job.instance) == (parent, "c1.8")
+    assert job.started_at > client.get(parent).finished_at
+    assert log_of(client, child).split() == ["frozen", "up", "2"]
+
+
+def test_a_job_sees_its_submitters_environment_not_the_services(client, monkeypatch):
+    monkeypatch.setenv("ONLY_AT_FIRST", "1")
+    client.status()
+    monkeypatch.delenv("ONLY_AT_FIRST")
+    monkeypatch.setenv("LATER", "2")
+    script = "echo $ONLY_AT_FIRST-$LATER-$K-$JUPYTERLAB_JOBS_ATTEMPT-$JUPYTERLAB_JOBS_ID"
+    done = cli("run", "--env", "K=a=b", "--", "sh", "-c", script)
+    assert done.stdout == f"-2-a=b-1-{client.jobs()[0].id}\n"

@@ -1,0 +1,114 @@
+"""What the runner writes, the service reads back: from any cursor, offset or line."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jupyterlab_jobs.model import events
+from jupyterlab_jobs.model.layout import JobFolder
+from jupyterlab_jobs.runner.journal import Journal
+from jupyterlab_jobs.runner.masking import Masker
+from jupyterlab_jobs.service.output import Cursor, OutputReader, Text
+from jupyterlab_jobs.service.plain_text import plain_text
+
+seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
+PROGRAM = (events.STDOUT, events.STDERR)
+pieces = st.lists(st.sampled_from([b"a", b"\n", b"\xff", b"bc\n"]), min_size=1, max_size=5).map(
+    b"".join
+)
+writes = st.lists(st.tuples(st.sampled_from([*PROGRAM, "clear", "system"]), pieces), max_size=12)
+
+
+def written(scratch, steps):
+    folder = JobFolder(Path(scratch))
+    journal = Journal(folder, Masker([]), None)
+    for kind, data in steps:
+        if kind == "clear":
+            journal.rich({"type": "clear"})
+        elif kind == "system":
+            journal.system("note")
+        else:
+            journal.program_output(kind, data)
+    os.close(journal._output), os.close(journal._events)
+    return folder
+
+
+def atoms(items):
+    """Single bytes with their streams, and events, so that how runs are cut does not matter."""
+    return [
+        atom
+        for item in items
+        for atom in (
+            [(item.stream, byte) for byte in item.data] if isinstance(item, Text) else ["clear"]
+        )
+    ]
+
+
+@seeded
+@given(writes)
+def test_reading_resumes_from_every_cursor(steps):
+    expected = atoms(
+        {} if kind == "clear" else Text(kind, 0, data) for kind, data in steps if kind != "system"
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, cursor, items = written(scratch, steps), str(Cursor()), []
+        while True:
+            reader = OutputReader(folder, PROGRAM)
+            reader.cursor = Cursor.parse(cursor)
+            if (item := next(reader.read(), None)) is None:
+                break
+            items.append(item)
+            cursor = str(reader.cursor)
+    assert atoms(items) == expected
+
+
+@seeded
+@given(writes, st.integers(0, 60))
+def test_seeking_finds_the_stream_of_any_offset(steps, offset):
+    with tempfile.TemporaryDirectory() as scratch:
+        reader = OutputReader(written(scratch, steps), events.STREAMS)
+        everything = [atom for atom in atoms(reader.read()) if atom != "clear"]
+        reader.seek(min(offset, reader.size()))
+        assert [atom for atom in atoms(reader.read()) if atom != "clear"] == everything[offset:]
+
+
+@seeded
+@given(writes, st.integers(0, 6))
+def test_the_last_lines_are_those_of_the_shown_streams(steps, count):
+    lines = b"".join(data for kind, data in steps if kind in PROGRAM).splitlines(keepends=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        reader = OutputReader(written(scratch, steps), PROGRAM)
+        reader.seek_last_lines(count)
+        tail = b"".join(item.data for item in reader.read() if isinstance(item, Text))
+    assert tail == b"".join(lines[max(0, len(lines) - count) :])
+
+
+def test_a_torn_event_costs_no_other(tmp_path):
+    folder = written(tmp_path, [(events.STDOUT, b"before")])
+    with folder.events.open("ab") as lines:
+        lines.write(b'{"offset": 6, "ty')
+    written(tmp_path, [(events.STDERR, b"after")])
+    read = [(item.stream, item.data) for item in OutputReader(folder, PROGRAM).read()]
+    assert read == [(events.STDOUT, b"before"), (events.STDERR, b"after")]
+
+
+@seeded
+@given(st.lists(st.sampled_from([b"sec", b"ret", b"s", b"secret", b" "]), max_size=8))
+def test_a_secret_is_masked_however_it_is_cut(parts):
+    masker = Masker(["secret"])
+    masked = b"".join(masker.stream("out", part) for part in parts) + masker.release("out")
+    assert masked == b"".join(parts).replace(b"secret", b"********")
+
+
+def test_plain_text_is_the_same_however_it_is_cut():
+    log = "\x1b[1;31mé\x1b[0m\r\n1%\r50%\r100%\r\n\x1b]0;title\x07end\r".encode()
+    for cut in range(len(log)):
+        assert b"".join(plain_text([log[:cut], log[cut:]])).decode() == "é\n100%\nend"
+
+
+def test_a_bar_that_never_ends_its_line_leaves_its_last_state():
+    states = (b"\r%d%s" % (i, b"#" * 1000) for i in range(3000))
+    assert b"".join(plain_text(states)) == b"2999" + b"#" * 1000
