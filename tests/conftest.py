@@ -23,7 +23,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def home(tmp_path, folder, monkeypatch):
-    """A fresh home, with none of the developer's settings, whose jobs and service end with the test."""
+    """A fresh home, without the developer's settings. Its jobs and service end with the test."""
     for name in list(os.environ):
         if name.startswith(("JUPYTERLAB_JOBS_", "JPY_")) or name == "CUDA_VISIBLE_DEVICES":
             monkeypatch.delenv(name)
@@ -92,3 +92,20 @@ def write(folder):
             (folder / name).write_text(text)
 
     return write_files
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail where a program is missing")
+
+
+@pytest.fixture(scope="session")
+def need(pytestconfig):
+    """The path of a system program. Without it, the test is skipped and says how to get it."""
+
+    def find(program, package):
+        if path := shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin"):
+            return path
+        give_up = pytest.fail if pytestconfig.getoption("--no-skips") else pytest.skip
+        return give_up(f"{program} is missing. Install it: apt-get install {package}")
+
+    return find

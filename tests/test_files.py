@@ -84,10 +84,12 @@ def test_a_queued_job_sees_its_inputs_as_they_were(client, write, gate):
 
 def test_a_script_brings_its_modules_and_the_files_they_name(write, folder):
     write({
-        "src/train.py": "import util\ndef later():\n  from pkg import sub\n  return sub.V\nprint(util.load(), later())",
+        "src/train.py": "import util\ndef later():\n  from pkg import sub\n  return sub.V\n"
+        "print(util.load(), later())",
         "src/util.py": "def load(): return open(f'data/{1}.txt').read()",
         "src/pkg/__init__.py": "",
-        "src/pkg/sub.py": "from pathlib import Path\nV = (Path(__file__).parents[1] / 'cfg.ini').read_text()",
+        "src/pkg/sub.py": "from pathlib import Path\n"
+        "V = (Path(__file__).parents[1] / 'cfg.ini').read_text()",
         "src/cfg.ini": "cfg",
         "src/unused.py": "",
         "data/1.txt": "one",
@@ -172,7 +174,7 @@ def test_a_path_made_in_the_job_is_valid_in_the_notebook(kernel, folder):
     kernel.run(
         "%%remote_job\nfrom pathlib import Path\nout = Path('a').resolve(); out.write_text('x')"
     )
-    assert kernel.value("str(out), out.read_text()") == repr((str(folder / "a"), "x"))
+    assert kernel.run("print(out, out.read_text())").stdout == f"{folder}/a x\n"
 
 
 def test_modules_on_added_paths_and_editable_installs_are_frozen(kernel, write, folder, gate):
@@ -188,7 +190,8 @@ def test_modules_on_added_paths_and_editable_installs_are_frozen(kernel, write, 
 sys.path.append({str(folder.parent / "lib")!r})
 class Finder:
     def find_spec(name, *_):
-        return m.PathFinder.find_spec(name, [{str(folder.parent / "checkout")!r}]) if name == "edited" else None
+        if name == "edited":
+            return m.PathFinder.find_spec(name, [{str(folder.parent / "checkout")!r}])
 sys.meta_path.append(Finder)
 import edited""")
     kernel.run(f"%%remote_job --detach\n{gate.py}\nimport added\ntotal = added.V + edited.get()")
@@ -199,11 +202,9 @@ import edited""")
 
 
 def test_a_path_added_in_the_job_works_there_and_here(kernel, write):
-    write({"../shared_code.py": "class Thing: pass"})
-    kernel.run(
-        "%%remote_job\nimport sys; sys.path.append('..')\nimport shared_code\nt = shared_code.Thing()"
-    )
-    assert kernel.value("isinstance(t, shared_code.Thing), sys.path[-1]") == "(True, '..')"
+    write({"../shared.py": "class Thing: pass"})
+    kernel.run("%%remote_job\nimport sys; sys.path += ['..']\nimport shared\nt = shared.Thing()")
+    assert kernel.value("isinstance(t, shared.Thing), sys.path[-1]") == "(True, '..')"
 
 
 def test_a_module_edited_but_not_reloaded_warns(kernel, write):

@@ -24,7 +24,7 @@ class ByHeader(Authorizer):
 
 c.ServerApp.authorizer_class = ByHeader
 c.ServerApp.update(dict(ip="127.0.0.1", port=0, base_url="/user/a.b/", allow_root=True))
-c.ServerApp.jpserver_extensions = {"jupyterlab_jobs": True, "jupyterlab": False, "jupyter_lsp": False}
+c.ServerApp.jpserver_extensions = {"jupyterlab_jobs": True, "jupyter_lsp": False}
 c.IdentityProvider.token = "letmein"
 """
 

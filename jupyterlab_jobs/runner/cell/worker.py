@@ -19,6 +19,7 @@ from jupyterlab_jobs.model.spec import Cell, JobSpec
 from jupyterlab_jobs.model.variables import describes_machine
 from jupyterlab_jobs.runner.cell import text_bars
 from jupyterlab_jobs.runner.cell.channel import Channel, JobStopped
+from jupyterlab_jobs.runner.cell.shell import create_shell, describe
 
 
 def main(descriptor: int) -> None:
@@ -55,12 +56,8 @@ class _Worker:
         self._store = BlobStore(Path(brief["blobs"]))
         self._secrets = spec.secrets
 
-        # Collections during imports find nothing, and at exit they would walk all of IPython.
-        gc.disable()
-        from jupyterlab_jobs.runner.cell.shell import create_shell
-
         self._shell: Any = create_shell(channel, self._work, brief["scratch"])
-        gc.freeze()
+        gc.freeze()  # or every full collection, and the exit, would walk all of IPython
         gc.enable()
 
         text_bars.install()
@@ -110,8 +107,6 @@ class _Worker:
         return replace(results, state=saved)
 
     def _run_cell(self) -> tuple[object, CellError | None]:
-        from jupyterlab_jobs.runner.cell.shell import describe
-
         self._shell.execution_count = self._cell.execution_count
         try:
             with self._channel.interruptible():
