@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from jupyterlab_jobs.model.errors import JobsError
-    from jupyterlab_jobs.state import register_adapter
+    from jupyterlab_jobs.state import Adapter, register_adapter
 
-__all__ = ["JobsError", "__version__", "register_adapter"]
+__all__ = ["Adapter", "JobsError", "__version__", "register_adapter"]
 
-_DEFINED_IN = {"JobsError": "model.errors", "register_adapter": "state"}
+_DEFINED_IN = {"Adapter": "state", "JobsError": "model.errors", "register_adapter": "state"}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,6 +14,7 @@ CLEAN = "# sizes\ninstances:\n  007:\n    cpus: 2\n    memory: 4 GiB\n  no: {gpu
         CLEAN.encode(),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.replace(": ", ":\xa0").replace("  ", "\xa0\xa0").encode(),
         CLEAN.replace("\n", "\r\n").encode(),
     ],
 )

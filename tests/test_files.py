@@ -218,3 +218,29 @@ def test_a_module_edited_but_not_reloaded_warns(kernel, write):
 def test_a_file_named_like_a_standard_module_breaks_nothing_of_ours(kernel, write):
     write({"json.py": "raise SystemExit", "data.txt": "ok"})
     assert kernel.value("%%remote_job --input .\nopen('data.txt').read()") == "'ok'"
+
+
+def test_a_file_replaced_by_one_of_the_same_size_and_age_comes_back(write, folder):
+    write({"a": "first", "b": "other"})
+    for name in "ab":
+        os.utime(folder / name, (1000, 1000))
+    cli("run", "mv", "a", "b")
+    assert (folder / "b").read_text() == "first"
+
+
+def test_a_file_used_in_place_that_changed_meanwhile_is_named(write, folder, gate):
+    write({"in.txt": "before"})
+    detach(gate.sh, "--cpus", 2)
+    job_id = detach(f"cat {folder}/in.txt")
+    write({"in.txt": "after"})
+    gate.open()
+    assert f"{folder}/in.txt has changed" in cli("attach", job_id).stderr
+
+
+def test_a_new_kernel_finds_the_modules_of_the_results(kernel, client, write):
+    write({"lib/shapes.py": "class Square: side = 2"})
+    kernel.run("import sys; sys.path.insert(0, 'lib'); import shapes")
+    client.wait(kernel.run("%%remote_job --detach\ns = shapes.Square()").job_id)
+    kernel.restart()
+    kernel.run("%job pull")
+    assert kernel.value("s.side") == "2"

@@ -10,7 +10,7 @@ from support import Gate, cli, detach, is_running, kill_process, log_of, until, 
 
 from jupyterlab_jobs.backends.local.queue import Need, Room
 from jupyterlab_jobs.model.job import Reason
-from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.runner.outcomes import judge
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -20,7 +20,9 @@ DAEMON = """(setsid env -i sh -c 'trap "" TERM; echo daemon $$; exec sleep 600' 
 
 
 def submit(client, folder, script, **more):
-    return client.submit(JobSpec("test", str(folder), command=["sh", "-c", script], **more), {}).id
+    return client.submit(
+        JobSpec("test", str(folder), command=["sh", "-c", script], **more), Private()
+    ).id
 
 
 def pid_after(client, job_id, word):

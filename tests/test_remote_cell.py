@@ -247,3 +247,24 @@ print("here", 2 * n)
     said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "there\nhere 42\n" in said
     assert "completed" in said
+
+
+def test_edits_to_the_machines_variables_stay_behind_and_are_named_once(kernel):
+    kernel.run("import os; os.environ['PATH'] += ':/mine'; os.environ['SLURM_JOB_ID'] = '7'")
+    cell = "\n'/mine' in os.environ['PATH'], os.environ.get('SLURM_JOB_ID')"
+    first = kernel.run(f"%%remote_job{cell}")
+    assert (first.value, "PATH, SLURM_JOB_ID" in first.stderr) == ("(False, None)", True)
+    second = kernel.run(f"%%remote_job --env SLURM_JOB_ID=8{cell}")
+    assert (second.value, second.stderr) == ("(False, '8')", "")
+
+
+def test_our_requests_stay_out_of_the_notebooks_logging(kernel):
+    kernel.run("import logging; logging.basicConfig(level=logging.DEBUG)")
+    assert kernel.run("%%remote_job\nlogging.info('mine')").stderr == "INFO:root:mine\n"
+
+
+def test_a_flood_of_text_costs_no_rich_output(kernel):
+    shown = kernel.run(
+        "%%remote_job --quiet\nfor i in range(5):\n print('x\\n' * 10**6); display(i)"
+    )
+    assert [item["data"]["text/plain"] for item in shown.of_type("display_data")] == list("01234")

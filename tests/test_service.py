@@ -26,7 +26,7 @@ from jupyterlab_jobs.client.discovery import ensure_service
 from jupyterlab_jobs.model.address import live_address
 from jupyterlab_jobs.model.job import new_id
 from jupyterlab_jobs.model.records import write_record
-from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.service.routes import ROUTES
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -85,8 +85,8 @@ def test_a_crash_between_launch_and_record_does_not_run_the_job_twice(client, ho
 
 def test_submitting_an_id_again_returns_the_first_job(client, folder):
     job_id, spec = new_id(), JobSpec("first", str(folder), command=["true"])
-    client.submit(spec, {}, job_id)
-    assert client.submit(replace(spec, name="second"), {}, job_id).name == "first"
+    client.submit(spec, Private(), job_id)
+    assert client.submit(replace(spec, name="second"), Private(), job_id).name == "first"
     assert len(client.jobs()) == 1
 
 
@@ -108,7 +108,9 @@ def test_one_damaged_record_hides_no_other_job(client, home):
 
 
 def test_jobs_come_in_pages(client, api, folder):
-    ids = [client.submit(JobSpec("j", str(folder), command=["true"]), {}).id for _ in range(5)]
+    ids = [
+        client.submit(JobSpec("j", str(folder), command=["true"]), Private()).id for _ in range(5)
+    ]
     seen, params = [], {"limit": 2}
     while params.get("cursor", True):
         page = api.get("jobs", params=params).json()

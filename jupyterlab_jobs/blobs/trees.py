@@ -30,10 +30,6 @@ class Entry:
     mtime_ns: int = 0
     target: str = ""
 
-    def is_untouched(self, status: os.stat_result) -> bool:
-        seen = (status.st_size, status.st_mtime_ns, stat.S_IMODE(status.st_mode))
-        return seen == (self.size, self.mtime_ns, self.mode)
-
 
 Tree = dict[str, Entry]
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from jupyterlab_jobs import state
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.capture.draft import Draft, build_spec
-from jupyterlab_jobs.capture.environment import capture_environment, set_since_start
+from jupyterlab_jobs.capture.environment import capture_environment, environment_at_start
 from jupyterlab_jobs.capture.files import Files
 from jupyterlab_jobs.capture.modules import Modules, is_own_module
 from jupyterlab_jobs.capture.names import CellNames
@@ -46,7 +46,7 @@ def capture_cell(
     shell: InteractiveShell, cell: CellInNotebook, options: Options, grant: Grant, store: BlobStore
 ) -> CapturedCell:
     _check_names(shell, options)
-    environment = capture_environment(options, set_here=set_since_start(), texts=[cell.source])
+    environment = capture_environment(options, at_start=environment_at_start(), texts=[cell.source])
     files = Files(Path.cwd(), options, grant.shared_paths, store.root.parent)
     names = cell.names
     sent = state.send(

@@ -17,7 +17,7 @@ from jupyterlab_jobs.model.job import Grant
 
 
 def capture_command(command: list[str], options: Options, grant: Grant, store: BlobStore) -> Draft:
-    environment = capture_environment(options, set_here={}, texts=command)
+    environment = capture_environment(options, at_start=os.environ, texts=command)
     files = Files(Path.cwd(), options, grant.shared_paths, store.root.parent)
     # An argument may itself be a script, as after `sh -c` or `python -c`.
     strings, imports = {*command, *environment.values.values()}, set()

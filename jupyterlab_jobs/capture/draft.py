@@ -53,10 +53,14 @@ class Draft:
                     [name, format_size(len(environment.values[name])), why]
                     for name, why in environment.why.items()
                 ),
-                *([name, "", "--secret, masked"] for name in environment.secrets),
+                *([name, "", "--secret, masked"] for name in environment.private.secrets),
                 *(
                     [name, "", "looks secret, so it stays on this machine without --secret"]
-                    for name in environment.held_back
+                    for name in environment.secret_looking
+                ),
+                *(
+                    [name, "", "describes this machine, so it stays"]
+                    for name in environment.left_behind
                 ),
             ],
         }
@@ -90,7 +94,8 @@ def build_spec(
         timeout=options.timeout,
         files=files.freeze(store),
         outputs=files.outputs,
+        in_place=files.versions_in_place(),
         env=environment.values,
-        secrets=sorted(environment.secrets),
+        secrets=sorted(environment.private.secrets),
         **work,
     )

@@ -3,32 +3,43 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.variables import describes_machine, looks_secret
+from jupyterlab_jobs.model.spec import Private
+from jupyterlab_jobs.model.variables import describes_machine, edits_stay_behind, looks_secret
 
 
 @dataclass
 class Environment:
+    private: Private = field(repr=False)
     values: dict[str, str] = field(default_factory=dict)
     why: dict[str, str] = field(default_factory=dict)
-    secrets: dict[str, str] = field(default_factory=dict, repr=False)
-    held_back: list[str] = field(default_factory=list)
+    secret_looking: list[str] = field(default_factory=list)
+    left_behind: list[str] = field(default_factory=list)
 
 
 def capture_environment(
-    options: Options, *, set_here: dict[str, str], texts: Iterable[str]
+    options: Options, *, at_start: Mapping[str, str], texts: Iterable[str]
 ) -> Environment:
-    """`texts` are what the job's record will show, where no secret may stand."""
-    found = Environment(secrets={name: _secret(name) for name in options.secret})
-    for name, value in set_here.items():
-        if describes_machine(name) or name in found.secrets:
+    """`at_start` is the environment before the notebook set any of it.
+
+    `texts` are what the job's record will show, where no secret may stand.
+    """
+    base = {name: value for name, value in os.environ.items() if not edits_stay_behind(name)}
+    base |= {name: value for name, value in at_start.items() if edits_stay_behind(name)}
+    secrets = {name: _secret(name) for name in options.secret}
+    found = Environment(Private(base, secrets))
+    given = {*secrets, *(pair.partition("=")[0] for pair in options.env)}
+    for name, value in os.environ.items():
+        if at_start.get(name) == value or name in given:
             continue
-        if looks_secret(name, value) or any(secret in value for secret in found.secrets.values()):
-            found.held_back.append(name)
+        if describes_machine(name):
+            found.left_behind += [name] * edits_stay_behind(name)
+        elif looks_secret(name, value) or any(secret in value for secret in secrets.values()):
+            found.secret_looking.append(name)
         else:
             found.values[name], found.why[name] = value, "set in the notebook"
     for pair in options.env:
@@ -36,9 +47,8 @@ def capture_environment(
         if not name or not equals:
             raise InputError(f"--env takes NAME=VALUE, not {pair!r}.")
         found.values[name], found.why[name] = value, "--env"
-    found.held_back = [name for name in found.held_back if name not in found.values]
     shown = [*texts, *options.env, options.name or "", options.desc or ""]
-    for name, secret in found.secrets.items():
+    for name, secret in secrets.items():
         if any(secret in text for text in shown):
             raise InputError(
                 f"The value of the secret {name} is written out in the job's code or options, "
@@ -47,12 +57,11 @@ def capture_environment(
     return found
 
 
-def set_since_start() -> dict[str, str]:
-    """What this process has set, also before the extension was loaded."""
+def environment_at_start() -> dict[str, str]:
+    """From the system, since the notebook may have set variables before it loaded the extension."""
     import psutil
 
-    initial = psutil.Process().environ()
-    return {name: value for name, value in os.environ.items() if initial.get(name) != value}
+    return psutil.Process().environ()
 
 
 def _secret(name: str) -> str:

@@ -18,6 +18,7 @@ from jupyterlab_jobs.model.units import counted, format_size
 
 AUTOMATIC_BYTES = 1 << 30
 AUTOMATIC_FILES = 100_000
+_MOST_WATCHED = 1000
 
 
 @dataclass
@@ -99,6 +100,14 @@ class Files:
                 self.links[parent] = str(parent.resolve())
             else:
                 self._folders.add(parent)
+
+    def versions_in_place(self) -> dict[str, int]:
+        """The times of the files that are not frozen, so that the job can say if one changed."""
+        return {
+            str(path): path.stat().st_mtime_ns
+            for path in sorted(self.in_place)[:_MOST_WATCHED]
+            if path.is_file()
+        }
 
     def freeze(self, store: BlobStore) -> str | None:
         self._check_limits()

@@ -36,7 +36,7 @@ def add_named(
     files.in_place.update(
         Path(text).expanduser()
         for text in usable
-        if re.match(r"~?/\w", text) and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
+        if re.match(r"~?/(?!(proc|sys|dev)/)\w", text) and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
     )
     named = []
     for base in (files.folder, *bases, *upward_folders(files, usable)):

@@ -40,7 +40,7 @@ def run(command: tuple[str, ...], **given: Any) -> None:
     if options.dry_run:
         click.echo(draft.preview())
         return
-    job = client.submit(draft.spec, draft.environment.secrets)
+    job = client.submit(draft.spec, draft.environment.private)
     if options.detach:
         click.echo(job.id)
         return

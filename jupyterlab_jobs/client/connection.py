@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import logging
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
 
 import httpx
 
@@ -13,9 +15,31 @@ from jupyterlab_jobs.client.discovery import Endpoint, ensure_service
 from jupyterlab_jobs.model.errors import ServiceError, error_from_code
 from jupyterlab_jobs.model.layout import Home
 
+T = TypeVar("T")
+
 _PAUSES = (0, 0.05, 0.2, 0.5, 1, 2)
 # Streams are pinged every 15 s, so a longer silence is a dead link.
 _TIMEOUT = httpx.Timeout(120, connect=10)
+
+
+_is_our_request: ContextVar[bool] = ContextVar("is_our_request", default=False)
+
+
+def _is_somebody_elses(_: logging.LogRecord) -> bool:
+    return not _is_our_request.get()
+
+
+# A notebook that logs at INFO or DEBUG would otherwise show our requests among its own lines.
+for _logger in ("httpx", "httpcore.connection", "httpcore.http11"):
+    logging.getLogger(_logger).addFilter(_is_somebody_elses)
+
+
+def _unlogged(call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    token = _is_our_request.set(True)
+    try:
+        return call(*args, **kwargs)
+    finally:
+        _is_our_request.reset(token)
 
 
 class Connection:
@@ -47,22 +71,24 @@ class Connection:
         while True:
             try:
                 response = self._send("GET", route, None, params(), stream=True)
+                pieces = cast("Generator[bytes]", response.iter_bytes())
                 try:
-                    for line in _split(response.iter_bytes()):
+                    for line in _split(pieces):
                         pauses = iter(_PAUSES)
                         item = json.loads(line)
                         yield item
                         if item["type"] == "end":
                             return
                 finally:
-                    response.close()
+                    _unlogged(pieces.close)
+                    _unlogged(response.close)
                 raise httpx.ReadError("the stream ended early")
             except httpx.TransportError as error:
                 self._pause(pauses, error)
 
     def close(self) -> None:
         if self._http:
-            self._http.close()
+            _unlogged(self._http.close)
 
     def _send(
         self,
@@ -82,11 +108,11 @@ class Connection:
             content=content,
             headers={**endpoint.headers, "Content-Type": "application/octet-stream"},
         )
-        response = self._http.send(request, stream=stream)
+        response = _unlogged(self._http.send, request, stream=stream)
         if response.is_success:
             return response
         try:
-            problem = json.loads(response.read())
+            problem = json.loads(_unlogged(response.read))
             raise error_from_code(problem["code"], problem["message"])
         except (ValueError, LookupError, TypeError):
             message = (
@@ -106,7 +132,7 @@ class Connection:
 def _split(pieces: Iterator[bytes]) -> Iterator[bytes]:
     """Only whole lines: a dying service may cut the last one short."""
     start: list[bytes] = []
-    for piece in pieces:
+    while piece := _unlogged(next, pieces, b""):
         *ends, rest = piece.split(b"\n")
         for end in ends:
             yield b"".join((*start, end))

@@ -50,13 +50,13 @@ class ServiceClient:
 
     def grant(self, placement: Placement) -> Grant:
         """Checks a request before anything large is stored for it."""
-        query = PlacementQuery(placement, self._private({}))
+        query = PlacementQuery(placement, self._for_service(Private(dict(os.environ))))
         return from_json(Grant, self._call("POST", "placement", query))
 
-    def submit(self, spec: JobSpec, secrets: dict[str, str], job_id: str | None = None) -> Job:
+    def submit(self, spec: JobSpec, private: Private, job_id: str | None = None) -> Job:
         if not self._connection.endpoint().is_ours:
             self._upload(spec.refs)
-        submission = Submission(job_id or new_id(), spec, self._private(secrets))
+        submission = Submission(job_id or new_id(), spec, self._for_service(private))
         return from_json(Job, self._call("POST", "jobs", submission))
 
     def jobs(
@@ -139,9 +139,6 @@ class ServiceClient:
                     self._connection.request("GET", f"blobs/{ref}").content, like=ref
                 )
 
-    def is_on_this_machine(self) -> bool:
-        return self._connection.endpoint().is_ours or self.status()["host"] == socket.gethostname()
-
     def _upload(self, refs: Iterable[str]) -> None:
         needed = list(self.blobs.closure(refs))
         for start in range(0, len(needed), _PAGE):
@@ -149,8 +146,12 @@ class ServiceClient:
             for ref in self._call("POST", "blobs/missing", page)["missing"]:
                 self._connection.request("PUT", f"blobs/{ref}", self.blobs.read_chunk(ref))
 
-    def _private(self, secrets: dict[str, str]) -> Private:
-        return Private(dict(os.environ) if self.is_on_this_machine() else None, secrets)
+    def _for_service(self, private: Private) -> Private:
+        """Our environment never leaves this machine."""
+        is_here = (
+            self._connection.endpoint().is_ours or self.status()["host"] == socket.gethostname()
+        )
+        return private if is_here else replace(private, environment=None)
 
     def _call(self, method: str, route: str, body: Any = None, **params: Any) -> Any:
         return self._connection.request(method, route, to_json(body), **params).json()

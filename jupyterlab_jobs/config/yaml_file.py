@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,7 +83,11 @@ class Value:
 def read_yaml(path: Path) -> Value | None:
     """None if the file holds nothing."""
     try:
-        node = yaml.compose(read_text(path), yaml.SafeLoader)
+        # Text copied from a web page has no-break spaces, which YAML takes for part of a key.
+        text = re.sub(
+            r"(?m)(^|:|- )[ \xa0]+", lambda found: found[0].replace("\xa0", " "), read_text(path)
+        )
+        node = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         remedy = " Indent with spaces, not tabs." if r"'\t'" in str(error.problem) else ""

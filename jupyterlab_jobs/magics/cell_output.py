@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _TAIL_BYTES = 2000
 _TAIL_SECONDS = 5.0
+_REDRAW_SECONDS = 0.2
 
 
 class _Allowance:
@@ -47,8 +48,9 @@ class CellOutput:
         self._decoders: dict[str, codecs.IncrementalDecoder] = defaultdict(
             lambda: codecs.getincrementaldecoder("utf-8")(errors="replace")
         )
-        self._bytes = _Allowance(2_000_000, 10_000)
-        self._messages = _Allowance(1000, 30)
+        self._bytes = _Allowance(1_000_000, 10_000)
+        self._displays = _Allowance(1000, 30)
+        self._flushes = _Allowance(500, 50)
         self._clear_is_due = False
         self._is_mid_line = False
         # While a flood lasts: the end of its text, and the last of its rich outputs.
@@ -61,7 +63,7 @@ class CellOutput:
     def show(self, item: dict[str, Any]) -> None:
         kind = item["type"]
         if self._flood_ends_at and (
-            kind in ("result", "end") or time.monotonic() > self._flood_ends_at
+            kind in ("result", "ping", "end") or time.monotonic() > self._flood_ends_at
         ):
             self._end_flood()
         if kind == "job" and self._card:
@@ -82,17 +84,18 @@ class CellOutput:
         if not self._flood_ends_at and self._bytes.take(len(data)):
             self._write(stream, data)
             return
-        self._start_flood()
+        self._start_flood(_TAIL_SECONDS)
         self._left_out_bytes += len(data)
         self._tail.append((stream, data[-_TAIL_BYTES:]))
         while sum(len(piece) for _, piece in self._tail[1:]) >= _TAIL_BYTES:
             del self._tail[0]
 
     def _take_rich(self, item: dict[str, Any]) -> None:
-        if not self._flood_ends_at and self._messages.take(1):
+        if not self._held and self._displays.take(1):
+            self._end_flood()  # A flood of text costs no plot.
             self._show_rich(item)
             return
-        self._start_flood()
+        self._start_flood(_TAIL_SECONDS if item["type"] == "display" else _REDRAW_SECONDS)
         if item["type"] == "clear":  # What came before would be gone anyway, so nothing is lost.
             self._held = {"clear": item}
             self._tail.clear()
@@ -103,8 +106,8 @@ class CellOutput:
             self._left_out_displays += self._held.pop(None, None) is not None
             self._held[None] = item
 
-    def _start_flood(self) -> None:
-        self._flood_ends_at = self._flood_ends_at or time.monotonic() + _TAIL_SECONDS
+    def _start_flood(self, seconds: float) -> None:
+        self._flood_ends_at = self._flood_ends_at or time.monotonic() + seconds
 
     def _end_flood(self) -> None:
         self._flood_ends_at = None
@@ -144,7 +147,7 @@ class CellOutput:
         target.write(text)
         self._is_mid_line = not text.endswith("\n")
         # Left alone, a kernel sends what has gathered five times a second.
-        if self._messages.take(0.5):
+        if self._flushes.take(1):
             target.flush()
 
     def _show_rich(self, item: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from importlib import invalidate_caches
 from pathlib import Path
 
 from jupyterlab_jobs import state
-from jupyterlab_jobs.capture.environment import set_since_start
+from jupyterlab_jobs.capture.environment import environment_at_start
 from jupyterlab_jobs.client.progress import store_with_progress
 from jupyterlab_jobs.client.returning import return_files
 from jupyterlab_jobs.magics.session import Session, warn
@@ -94,12 +94,23 @@ def _load_process_state(cell: CellResults, spec: JobSpec, pull: Pull) -> None:
     for path, position in cell.added_import_paths.items():
         if path not in sys.path:
             sys.path.insert(position, path)
+    if spec.cell and not pull.waited:  # A new kernel lacks the paths that the old one was given.
+        own = [
+            entry.path for entry in spec.cell.import_paths if entry.frozen or entry.path[:1] != "/"
+        ]
+        known = set(map(os.path.abspath, sys.path))
+        sys.path += [
+            path
+            for entry in own
+            if (path := os.path.normpath(Path(spec.folder, entry))) not in known
+        ]
     invalidate_caches()
     if pull.names is not None:
         return
-    set_here = {} if pull.waited or pull.force or not cell.env else set_since_start()
+    at_start = environment_at_start()
     for name, value in cell.env.items():
-        if set_here.get(name, value) not in (value, spec.env.get(name)):
+        is_users = os.environ.get(name) not in (value, spec.env.get(name), at_start.get(name))
+        if is_users and not (pull.waited or pull.force):
             warn(f"The environment variable {name} is kept as you set it. --force takes the job's.")
         elif value is None:
             os.environ.pop(name, None)

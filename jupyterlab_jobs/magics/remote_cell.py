@@ -34,10 +34,11 @@ def run_remote_cell(session: Session, source: str, options: Options) -> None:
     if options.dry_run:
         print(draft.preview())
         return
+    _name_variables_left_behind(session, draft.environment.left_behind)
     job = None if options.new else _live_twin(session, draft.spec)
     job_id = job.id if job else new_id()
     try:
-        job = job or client.submit(draft.spec, draft.environment.secrets, job_id)
+        job = job or client.submit(draft.spec, draft.environment.private, job_id)
     except KeyboardInterrupt:
         with suppress(JobsError):  # If the job got through, the user must hear of it.
             raise detached(client.get(job_id)) from None
@@ -66,6 +67,15 @@ def _read(session: Session, source: str) -> CellInNotebook:
     )
 
 
+def _name_variables_left_behind(session: Session, names: list[str]) -> None:
+    if fresh := sorted(set(names) - session.named_as_left_behind):
+        session.named_as_left_behind.update(fresh)
+        warn(
+            f"Your change to {', '.join(fresh)} does not travel, since it describes this machine. "
+            f"To set it in the job, add --env {fresh[0]}=VALUE."
+        )
+
+
 def _live_twin(session: Session, spec: JobSpec) -> Job | None:
     """The live job that would do just the same. Warns of those from an earlier form of the cell."""
     earlier = []
@@ -91,7 +101,8 @@ def _live_twin(session: Session, spec: JobSpec) -> Job | None:
 
 def _essence(spec: JobSpec) -> JobSpec:
     assert spec.cell
-    return replace(spec, cell=replace(spec.cell, state="", execution_count=0, cell_id=None))
+    cell = replace(spec.cell, state="", execution_count=0, cell_id=None)
+    return replace(spec, cell=cell, in_place={})  # The live job may itself be writing those.
 
 
 def _is_same_cell(spec: JobSpec, other: JobSpec) -> bool:

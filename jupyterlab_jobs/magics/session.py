@@ -27,6 +27,7 @@ class Session:
         # By lineage, since a restart has the same inputs. It ties results to the live objects.
         self.sent: dict[str, Sent] = {}
         self.unpulled = Unpulled(shell, self.client)
+        self.named_as_left_behind: set[str] = set()
         self.close_table: Callable[[], None] = lambda: None
 
     @property

@@ -57,6 +57,7 @@ class JobSpec:
     placement: Placement = field(default_factory=Placement)
     files: str | None = None  # a reference to a tree
     outputs: list[str] = field(default_factory=list)
+    in_place: dict[str, int] = field(default_factory=dict)  # files not frozen, with their times
     env: dict[str, str] = field(default_factory=dict)
     secrets: list[str] = field(default_factory=list)  # names only
     timeout: float | None = None

@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 
 _MACHINE = re.compile(
-    r"_|PATH|HOME|USER|LOGNAME|SHELL|SHLVL|PWD|OLDPWD|HOSTNAME|DISPLAY|TMPDIR|TEMP|TMP"
-    r"|VIRTUAL_ENV|PYTHON(HOME|PATH|UNBUFFERED)|(CUDA|NVIDIA|HIP|ROCR)_VISIBLE_DEVICES"
+    r"PATH|HOME|USER|LOGNAME|SHELL|HOSTNAME|DISPLAY|TMPDIR|TEMP|TMP|VIRTUAL_ENV|PYTHON(HOME|PATH)"
     r"|(LD|DYLD|SLURM|PBS|OMPI|PMIX?|CONDA|SSH|XDG)_.*"
-    # Jupyter's own, and those that a kernel sets as it starts.
-    r"|(JPY_|JUPYTER|IPYTHON|KERNEL_|PYDEVD_).*"
+)
+# These describe the machine too, but a job on the same one should have them as they are now:
+# the visible GPUs, Jupyter's own, and what a shell or a kernel sets as it starts.
+_SURROUNDINGS = re.compile(
+    r"(CUDA|NVIDIA|HIP|ROCR)_VISIBLE_DEVICES|(JPY_|JUPYTER|IPYTHON|KERNEL_|PYDEVD_).*"
+    r"|_|SHLVL|PWD|OLDPWD|PYTHONUNBUFFERED"
     r"|MPLBACKEND|TERM|CLICOLOR|CLICOLOR_FORCE|FORCE_COLOR|PAGER|GIT_PAGER"
 )
 _SECRET_NAME = re.compile(
@@ -23,6 +26,11 @@ JOB_ID = "JUPYTERLAB_JOBS_ID"
 
 
 def describes_machine(name: str) -> bool:
+    return bool(_MACHINE.fullmatch(name) or _SURROUNDINGS.fullmatch(name))
+
+
+def edits_stay_behind(name: str) -> bool:
+    """Whether a job gets the value that the kernel started with, whatever the notebook set."""
     return bool(_MACHINE.fullmatch(name))
 
 

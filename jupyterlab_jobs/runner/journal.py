@@ -35,6 +35,10 @@ class Journal:
     def system(self, message: str) -> None:
         self._line(events.SYSTEM, f"[jobs] {self._masker.json(message)}")
 
+    def warn(self, message: str) -> None:
+        """Unlike a system line, this is shown wherever the output is."""
+        self._line(events.STDERR, self._masker.json(message))
+
     def rich(self, event: dict[str, Any]) -> None:
         event = self._masker.json(event)
         self._event(event)

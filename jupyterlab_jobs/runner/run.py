@@ -77,6 +77,11 @@ class Run:
         except (JobsError, OSError) as error:
             return Outcome.failed(Reason.SETUP_FAILED, f"Its files could not be set up: {error}")
         self._journal.system(f"Job {self._launch.job_id} started on {self._launch.host}.")
+        for name in self._workspace.changed_in_place():
+            self._journal.warn(
+                f"{name} has changed since the job was submitted, and the job reads it as it is "
+                "now. Only files named by a relative path are frozen."
+            )
         try:
             self._start(program)
         except (OSError, ValueError) as error:

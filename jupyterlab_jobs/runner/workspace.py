@@ -25,6 +25,7 @@ class Workspace:
         self.folder = self.inside(spec.folder)
         self.notices: list[str] = []
         self.saved_whole = True
+        self._as_built: dict[Path, tuple[int, ...]] = {}
 
     def inside(self, path: str) -> Path:
         return self.root / os.path.normpath(path).lstrip("/")
@@ -38,6 +39,7 @@ class Workspace:
             elif entry.kind is Kind.FILE:
                 write_file(self._store, entry, path)
                 os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns))
+                self._as_built[path] = _identity(path.stat())
         # Links come last, so that nothing above is written through one.
         for name, entry in inputs.items():
             if entry.kind is Kind.LINK:
@@ -46,6 +48,14 @@ class Workspace:
                 self.inside(name).parent.mkdir(parents=True, exist_ok=True)
                 self.inside(name).symlink_to(entry.target)
         self.folder.mkdir(parents=True, exist_ok=True)
+
+    def changed_in_place(self) -> list[str]:
+        """The inputs that were not frozen, and are no longer as they were at submission."""
+        return [
+            name
+            for name, mtime_ns in self._spec.in_place.items()
+            if not Path(name).exists() or Path(name).stat().st_mtime_ns != mtime_ns
+        ]
 
     def changes(self) -> Tree:
         """Store what the job wrote, and note what it deleted."""
@@ -80,7 +90,7 @@ class Workspace:
     def _change(self, path: Path, before: Entry | None) -> Entry | None:
         status = path.lstat()
         if stat.S_ISREG(status.st_mode):
-            if before and before.is_untouched(status):
+            if before and self._is_untouched(path, status, before):
                 return None
             entry = put_file(self._store, path)
             return (
@@ -94,6 +104,13 @@ class Workspace:
             return None  # a socket or a pipe
         return None if entry == before else entry
 
+    def _is_untouched(self, path: Path, status: os.stat_result, before: Entry) -> bool:
+        # After a crash only the time tells. A copy that the crash cut short is not the job's work.
+        identity = _identity(status)
+        return (
+            status.st_mtime_ns == before.mtime_ns and self._as_built.get(path, identity) == identity
+        )
+
     def _walk(self, top: Path) -> Iterator[Path]:
         def unreadable(error: OSError) -> None:
             self._could_not_save(Path(error.filename), error)
@@ -105,3 +122,8 @@ class Workspace:
     def _could_not_save(self, path: Path, error: OSError) -> None:
         self.saved_whole = False
         self.notices.append(f"Could not save {path} ({error.strerror}). It is kept there.")
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    """Differs if another file of the same age was moved or copied into this one's place."""
+    return (status.st_ino, status.st_ctime_ns, status.st_size, status.st_mode)

@@ -14,9 +14,10 @@ from jupyterlab_jobs.model.records import to_json
 from jupyterlab_jobs.service.base_handler import BaseHandler
 from jupyterlab_jobs.service.output import Cursor, OutputReader, Text
 from jupyterlab_jobs.service.plain_text import plain_text
-from jupyterlab_jobs.service.updates import Subscription
+from jupyterlab_jobs.service.updates import Subscription, Topic
 
 _PING_SECONDS = 15
+_LULL_SECONDS = 1
 _FLUSH_BYTES = 1 << 18
 _UPDATE_SECONDS = 0.02
 
@@ -63,6 +64,7 @@ class OutputHandler(_Stream):
         self._stop_at = None if limit is None else reader.cursor.offset + limit
         self.set_header("Content-Type", "application/x-ndjson")
         last_job = None
+        changes: list[tuple[Topic, str]] = [("output", job_id)]
         with self.context.updates.subscribe(self.changes, job_id):
             # The status is read before the output, so that an ended job's output is whole.
             job = self.context.supervisor.current(job_id)
@@ -75,7 +77,8 @@ class OutputHandler(_Stream):
                 if ended or not follow or not caught_up or self.closed:
                     break
                 await self.push()
-                changes = await self.changes.next(_PING_SECONDS)
+                # An early first ping tells a reader that held output back that it may show it.
+                changes = await self.changes.next(_LULL_SECONDS if changes else _PING_SECONDS)
                 if not changes:
                     await self._send("ping")
                 elif any(topic != "output" for topic, _ in changes):

@@ -157,12 +157,21 @@ class Supervisor:
                     await backend.release(job_id)
 
     async def _hand_over(self, job: Job) -> None:
-        if job.parent and (parent := self._live.get(job.parent)):
-            if job.status is Status.STOPPING:
-                self._end(job.id, Outcome.killed())
-            elif parent.status is not Status.STOPPING:
-                self.kill(parent)
-            return
+        if job.parent:
+            if (parent := self._live.get(job.parent)) and parent.status is not Status.STOPPING:
+                self.kill(parent)  # The last service died between storing the child and this.
+            # They share a checkpoint folder, to which a job that is stopping may still write.
+            elders = (
+                other
+                for other in self._live.values()
+                if other.lineage == job.lineage and other.created_at < job.created_at
+            )
+            if not self._home.job(job.id).launch.exists() and any(
+                other.status is Status.STOPPING for other in elders
+            ):
+                if job.status is Status.STOPPING:
+                    self._end(job.id, Outcome.killed())
+                return
         try:
             await self._backend(job.backend).launch(job)
         except (InputError, StorageError, FileNotFoundError) as error:

@@ -1,0 +1,45 @@
+import json
+import re
+import subprocess
+import sys
+
+from support import ROOT
+
+import jupyterlab_jobs
+
+
+def test_every_public_name_exists():
+    assert all(getattr(jupyterlab_jobs, name) for name in jupyterlab_jobs.__all__)
+
+
+def test_loading_the_extension_imports_nothing_heavy():
+    script = """
+import sys
+from IPython.core.interactiveshell import InteractiveShell
+InteractiveShell.instance().run_line_magic("load_ext", "jupyterlab_jobs")
+print(*sys.modules)"""
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "jupyterlab_jobs.magics" in loaded
+    assert not loaded & {"httpx", "cloudpickle", "ipywidgets", "jupyter_server", "yaml"}
+
+
+def test_the_runner_needs_only_the_standard_library():
+    script = f"import sys; sys.path.append({str(ROOT)!r}); import jupyterlab_jobs.runner.run"
+    assert subprocess.run([sys.executable, "-I", "-S", "-c", script], check=False).returncode == 0
+
+
+def test_both_halves_have_one_version():
+    assert json.loads((ROOT / "package.json").read_text())["version"] == jupyterlab_jobs.__version__
+
+
+def test_links_in_the_manual_lead_somewhere():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                anchors = [
+                    re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
+                ]
+                assert anchor in anchors, (page.name, path, anchor)
