@@ -50,7 +50,7 @@ def read_cell(source: str, shell: InteractiveShell) -> CellNames:
 
 
 def _parse(source: str, shell: InteractiveShell) -> ast.Module:
-    python = shell.input_transformer_manager.transform_cell(source)
+    python: str = shell.input_transformer_manager.transform_cell(source)
     if len(python.splitlines()) == 1 and _is_automagic(python, shell):
         python = shell.input_transformer_manager.transform_cell(f"%{python}")
     with warnings.catch_warnings():
@@ -233,11 +233,14 @@ class _CellReader(ast.NodeVisitor):
         outer = symtable.symtable(ast.unparse(wrapper), "<cell>", "exec").get_children()[-1]
         own = {symbol.get_name() for symbol in outer.get_symbols() if symbol.is_local()}
         escaping = [n.target.id for n in ast.walk(node) if isinstance(n, ast.NamedExpr)]
+        # A class body falls back on the global of a name that it binds only later.
+        body = _CellReader(self._shell)
+        body._run(node.body if isinstance(node, ast.ClassDef) else ())
+        read_first = body.reads
         for scope, delayed in _scopes(outer, delayed=False):
             for symbol in scope.get_symbols():
                 name = symbol.get_name()
-                # A class body falls back on the global of a name that it also binds.
-                shadows = scope.get_type() == "class" and symbol.is_local()
+                shadows = scope.get_type() == "class" and name in read_first
                 outside = symbol.is_global() or shadows or name in escaping
                 if symbol.is_declared_global():
                     self.writes[name] = None

@@ -142,8 +142,7 @@ class _Application:
                 self._namespace[name] = self._reader.load(result.bound[name])
             except Exception as error:
                 self._remove(name, str(unloadable(name, error)))
-        for change in changes:
-            self._patch(change)
+        self._patch(changes)
         for name in filter(chosen.__contains__, result.lost):
             self._remove(name, result.lost[name])
         for name in filter(chosen.__contains__, result.deleted):
@@ -173,16 +172,19 @@ class _Application:
             except Exception as error:
                 self._report_stale(change, describe_error(error))
 
-    def _patch(self, change: Change) -> None:
-        for failure in change.failures:
-            self._report_stale(change, failure)
-        for unit in change.patches:
-            try:
-                errors = self._patcher.apply(self._reader.load(unit))
-            except Exception as error:
-                errors = [error]
-            for each in errors:
-                self._report_stale(change, describe_error(each))
+    def _patch(self, changes: list[Change]) -> None:
+        patches = []
+        for change in changes:
+            for failure in change.failures:
+                self._report_stale(change, failure)
+            for unit in change.patches:
+                try:
+                    patches.append(self._reader.load(unit))
+                except Exception as error:
+                    self._report_stale(change, describe_error(error))
+        for number, cause in self._patcher.apply(*patches).items():
+            change = next(change for change in changes if number in change.keys)
+            self._report_stale(change, describe_error(cause))
 
     def _report_stale(self, change: Change, why: str) -> None:
         names = ", ".join(sorted(change.holders)) or "a module"
@@ -206,7 +208,7 @@ class _Application:
                 if attribute.place in edited:
                     self._applied.skipped.append(str(attribute.place))
                 else:
-                    own_modules.restore(attribute, self._reader, self._patcher)
+                    own_modules.restore(attribute, self._reader)
             except Exception as error:
                 self._applied.errors.append(str(unloadable(str(attribute.place), error)))
         for unit in result.adapters:

@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import types
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, chain, compress
+from itertools import accumulate, chain, compress, count, repeat
 from operator import is_, is_not
 from typing import Any
 
@@ -48,7 +47,7 @@ class _Batch:
         if self.sizes == now.sizes:
             pairs = [(old, new) for old, new in pairs if not all(map(is_, old, new))]
             if pairs:
-                owners = list(chain.from_iterable(map(_times, self.numbers, self.sizes)))
+                owners = list(chain.from_iterable(map(repeat, self.numbers, self.sizes)))
                 for old, new in pairs:
                     yield from compress(owners, map(is_not, old, new))
             return
@@ -66,16 +65,11 @@ class _Batch:
         return dict(zip(*(column[slice(*bounds)] for column in self.columns), strict=True))
 
 
-def _times(number: int, count: int) -> tuple[int, ...]:
-    return (number,) * count
-
-
 class Baseline:
     def __init__(self, shell: Any, namespace: dict[str, Any], table: Table) -> None:
         self.table = table
         self._where = (shell, namespace)
         self._batches: dict[type, list[_Batch]] = {}
-        self._plain: set[type] = set()
         self.shapes: dict[int, Shape] = {}
         self.new_shapes: dict[int, Shape | None] = {}
         self.unsteady: set[int] = set()
@@ -83,18 +77,21 @@ class Baseline:
         self.digests = {i: s.digests for i, s in enumerate(table.segments) if s and s.anchors}
         self.new_digests: dict[int, list[str] | None] = {}
 
-        by_type: dict[type, list[int]] = defaultdict(list)
-        for number, cls in enumerate(map(type, table.objects)):
-            by_type[cls].append(number)
-        self._plain = set(filter(is_plain, by_type))
-        instances = sorted(chain.from_iterable(by_type.pop(cls) for cls in self._plain))
-        for kind, numbers in [(object, instances), *((c, by_type.pop(c, [])) for c in CONTAINERS)]:
+        classes = list(map(type, table.objects))
+        present = set(classes)
+
+        def numbers_of(wanted: set[type]) -> list[int]:
+            return list(compress(count(), map(wanted.__contains__, classes))) if wanted else []
+
+        self._plain = set(filter(is_plain, present))
+        for kind, wanted in [(object, self._plain), *((c, present & {c}) for c in CONTAINERS)]:
+            numbers = numbers_of(wanted)
             self._batches[kind] = [
                 _Batch(kind, numbers[at : at + _BATCH], table.objects)
                 for at in range(0, len(numbers), _BATCH)
             ]
         digester = self.digester()
-        for number in chain.from_iterable(by_type[cls] for cls in by_type if cls not in _IMMUTABLE):
+        for number in numbers_of(present.difference(self._plain, CONTAINERS, _IMMUTABLE)):
             if shape := digester.shape(table.objects[number]):
                 self.shapes[number] = shape
 

@@ -118,7 +118,7 @@ class Collector:
             for holders, keys in list(groups.items()):
                 if shared := keys & held:
                     groups[holders | {name}] = shared
-                    keys -= shared
+                    keys.difference_update(shared)
         for holders, keys in groups.items():
             if keys and (only is None or not holders.isdisjoint(only)):
                 change = Change(holders, sorted(keys))

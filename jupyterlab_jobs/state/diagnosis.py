@@ -44,7 +44,8 @@ def diagnose(name: str, value: Any, error: BaseException, writer: Writer) -> Pro
         try:
             children = list(_children(obj, context))
         except Exception as cause:
-            return Problem(name, *_explain(*(library_owner or (path, obj)), cause))
+            path, obj = library_owner or (path, obj)
+            return Problem(name, *_explain(path, obj, cause))
         # The insides of a connection or a pipeline say less than what it is.
         library_owner = library_owner or ((path, obj) if _known_cause(obj) else None)
         for step, child in children:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import pickle
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from jupyterlab_jobs.blobs import digest_of
@@ -60,7 +61,15 @@ class Digester(Context):
             return None
         finally:
             self._subject = None
-        return Shape(*digests, tuple(attributes_of(obj)), tuple(pickler.children))
+        attributes = attributes_of(obj)
+        # What __getstate__ leaves out and __setstate__ derives, such as an index, counts too.
+        derives = not parts[5] and type(getattr(type(obj), "__setstate__", None)) is FunctionType
+        hidden = [v for v in attributes.values() if derives and not self._is_evident(v)]
+        state = digests[1] + b"".join(map(self.value, hidden))
+        return Shape(digests[0], state, tuple(attributes), tuple(pickler.children))
+
+    def _is_evident(self, value: Any) -> bool:
+        return id(value) in self.numbers or value is None or type(value) is bool
 
     def value(self, obj: Any) -> bytes:
         """Parts that cannot be taken apart count by their identity."""

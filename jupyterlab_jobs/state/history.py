@@ -128,7 +128,7 @@ def possibly_changed(among: Iterable[Statement], namespace: dict[str, Any]) -> s
             elif _is_notebook_function(called, namespace):
                 names |= arguments
                 functions.append(called)  # type: ignore[arg-type]
-    followed = set()
+    followed: set[str] = set()
     while functions:
         facts = facts_about(functions.pop().__code__)
         names.update(facts.reads, facts.writes)

@@ -10,9 +10,7 @@ from typing import Any
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.state import history
 from jupyterlab_jobs.state.diagnosis import unloadable
-from jupyterlab_jobs.state.digests import Digester
 from jupyterlab_jobs.state.parcel import Unpacker
-from jupyterlab_jobs.state.patches import Patcher
 from jupyterlab_jobs.state.process import own_modules
 from jupyterlab_jobs.state.process.imports import import_along, output_muted, submodules_named
 from jupyterlab_jobs.state.process.own_modules import Attribute, Place
@@ -94,7 +92,6 @@ class InputLoader:
         self.reader = Reader(
             shell, namespace, unpacker, self.table, relocate=relocate, source_folder=source_folder
         )
-        self.patcher = Patcher(self.table, Digester(shell, namespace, self.table.numbers))
         self._namespace = namespace
 
     def load_all(self) -> list[Problem]:
@@ -109,7 +106,7 @@ class InputLoader:
                     problems.append(unloadable(name, error))
             for attribute in self.contents.attributes:
                 try:
-                    own_modules.restore(attribute, self.reader, self.patcher)
+                    own_modules.restore(attribute, self.reader)
                 except Exception as error:
                     problems.append(unloadable(str(attribute.place), error))
         return problems

@@ -9,10 +9,11 @@ import gc
 import sys
 import types
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import compress
 from typing import Any, NamedTuple
 
+from jupyterlab_jobs.state import rows
 from jupyterlab_jobs.state.baseline import CONTAINERS
 from jupyterlab_jobs.state.digests import Digester, Shape, attributes_of, complete
 from jupyterlab_jobs.state.kinds import arrays, frames, tensors
@@ -50,14 +51,14 @@ def describe(
     numbers: list[int],
     table: Table,
     context: Context,
-    shapes: dict[int, tuple[Shape, Shape | None]],
+    shapes: Mapping[int, tuple[Shape, Shape | None]],
 ) -> Patch:
     """`shapes` gives an object's shape on the receiving side, and its shape here."""
     objects = list(map(table.objects.__getitem__, numbers))
     is_container = list(map(frozenset(CONTAINERS).__contains__, map(type, objects)))
-    contents = [container.copy() for container in compress(objects, is_container)]
+    contents = rows.copies(list(compress(objects, is_container)), context)
     patch = Patch(list(compress(numbers, is_container)), contents, [], [])
-    if len(contents) == len(numbers):
+    if all(is_container):
         return patch
     plain = set(filter(is_plain, set(map(type, objects))))
     for number, obj in zip(numbers, objects, strict=True):
@@ -76,27 +77,40 @@ def describe(
     return patch
 
 
+def fill_simple(patch: Patch, table: Table) -> None:
+    """Update the containers and plain instances."""
+    objects = table.objects
+    for number, content in zip(patch.containers, patch.contents, strict=True):
+        container = objects[number]
+        container.clear()
+        (container.extend if type(container) is list else container.update)(content)
+    for number, cls, attributes in patch.instances:
+        _set_class(objects[number], cls)
+        _refill(vars(objects[number]), attributes)
+
+
 class Patcher:
     def __init__(self, table: Table, digester: Digester) -> None:
         self._table = table
         self._digester = digester
         self._replacements: dict[int, Any] = {}
 
-    def apply(self, patch: Patch) -> list[Exception]:
+    def apply(self, *patches: Patch) -> dict[int, Exception]:
         """Returns the error of each object that could not be updated."""
-        objects, errors = self._table.objects, []
-        for number, content in zip(patch.containers, patch.contents, strict=True):
-            container = objects[number]
-            container.clear()
-            (container.extend if type(container) is list else container.update)(content)
-        for number, cls, attributes in patch.instances:
-            _set_class(objects[number], cls)
-            _refill(vars(objects[number]), attributes)
-        for update in patch.updates:
+        for patch in patches:
+            fill_simple(patch, self._table)
+        # These run code, which may look at the containers, or at one another.
+        updates = [update for patch in patches for update in patch.updates]
+        failed = self._try(updates)
+        return self._try([update for update in updates if update.number in failed])
+
+    def _try(self, updates: list[Update]) -> dict[int, Exception]:
+        errors = {}
+        for update in updates:
             try:
-                self._update(objects[update.number], update)
+                self._update(self._table.objects[update.number], update)
             except Exception as error:
-                errors.append(error)
+                errors[update.number] = error
         return errors
 
     def _update(self, obj: Any, update: Update) -> None:

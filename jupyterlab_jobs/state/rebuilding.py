@@ -34,7 +34,7 @@ class Rebuilder:
         )
 
     def conflicts(self, result: Result) -> set[str]:
-        """Variables with another value than was sent, unless the same statements gave it to them."""
+        """Variables that differ from what was sent, though not through the same statements."""
         suspects = [
             name
             for name in result.names
@@ -79,7 +79,7 @@ class Rebuilder:
                 namespace[name] = value
         for attribute in loader.contents.attributes if whole else ():
             with contextlib.suppress(Exception):
-                own_modules.restore(attribute, loader.reader, loader.patcher)
+                own_modules.restore(attribute, loader.reader)
         numbered = [group.unit for group in loader.contents.settings if not group.module]
         for index in [*loader.contents.adapters, *numbered]:
             with contextlib.suppress(Exception):

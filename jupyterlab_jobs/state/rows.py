@@ -3,55 +3,48 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterator, Set
+from collections.abc import Container, Iterator
 from itertools import chain, compress, islice
 from typing import Any, NamedTuple
 
-from jupyterlab_jobs.state.kinds.context import Context
+from jupyterlab_jobs.state.kinds.context import Call, Context
 from jupyterlab_jobs.state.table import SCALARS
 
 LONG = 256
+# Pickle is much faster while its memo fits the processor's cache.
+_ROWS_PER_PICKLE = 2048
 _SAMPLE = 20_000
 
 
 class Rows(NamedTuple):
-    data: bytes
+    data: tuple[bytes, ...]
     fresh: list[Any]
     """Rows in `data` that need a number."""
     met_before: list[tuple[int, Any]]
     """Rows left out of `data`, by position, because they must keep the identity they have."""
 
 
-def pack(items: list[Any], context: Context, *seen: Set[int]) -> Rows | None:
+def pack(items: list[Any], context: Context, *seen: Container[int]) -> Rows | None:
     kinds = set(map(type, items))
-    is_flat = kinds <= SCALARS
-    if not is_flat and (kinds not in ({dict}, {list}, {tuple}) or not _holds_scalars(items)):
-        return None
     fresh, met_before = [], []
-    if not is_flat and kinds != {tuple}:
-        ids = set(map(id, items))
-        known = set().union(*(ids & each for each in seen))
-        if len(ids) < len(items) or 2 * len(known) > len(items):
+    if kinds in ({dict}, {list}):
+        if not SCALARS.issuperset(map(type, _cells(items[:1]))):  # Settles most lists at once.
+            return None
+        ids = list(map(id, items))
+        known = set(chain.from_iterable(filter(each.__contains__, ids) for each in seen))
+        if 2 * len(known) > len(items) or len(set(ids)) < len(items):
             return None
         fresh = items
         if known:
-            met_before = list(compress(enumerate(items), map(known.__contains__, map(id, items))))
+            met_before = list(compress(enumerate(items), map(known.__contains__, ids)))
             items = fresh = [row for row in items if id(row) not in known]
-    data = pickle.dumps(items, 5)
-    prefix = context.path_prefix
-    if (
-        prefix
-        and prefix.encode() in data
-        and context.has_paths(items if is_flat else _cells(items))
-    ):
-        return None
-    context.note_values(list(islice(items if is_flat else _cells(items), _SAMPLE)))
-    return Rows(data, fresh, met_before)
+    data = _dump(items, kinds, context)
+    return Rows(data, fresh, met_before) if data else None
 
 
-def unpack(data: bytes, met_before: list[tuple[int, Any]], numbered: bool) -> list[Any]:
+def unpack(data: tuple[bytes, ...], met_before: list[tuple[int, Any]], numbered: bool) -> list[Any]:
     """The list, followed by the rows that need a number."""
-    fresh = pickle.loads(data)
+    fresh = _load(data)
     items: list[Any] = []
     remaining = iter(fresh)
     for position, row in met_before:
@@ -61,13 +54,34 @@ def unpack(data: bytes, met_before: list[tuple[int, Any]], numbered: bool) -> li
     return [items, *fresh] if numbered else [items]
 
 
-def _holds_scalars(rows: list[Any]) -> bool:
-    # The first row settles most lists that are not flat.
-    return all(SCALARS.issuperset(map(type, _cells(part))) for part in (rows[:1], rows))
+def copies(containers: list[Any], context: Context) -> Any:
+    """What loads as a list of shallow copies."""
+    if len(containers) >= LONG and (data := _dump(containers, set(map(type, containers)), context)):
+        return Call(_load, data)
+    return [container.copy() for container in containers]
+
+
+def _dump(items: list[Any], kinds: set[type], context: Context) -> tuple[bytes, ...] | None:
+    is_flat = kinds <= SCALARS
+    if not is_flat and kinds not in ({dict}, {list}, {tuple}):
+        return None
+    data = []
+    for at in range(0, len(items), _ROWS_PER_PICKLE):
+        part = items[at : at + _ROWS_PER_PICKLE]
+        cells = part if is_flat else list(_cells(part))
+        if not SCALARS.issuperset(map(type, cells)) or context.has_paths(cells):
+            return None
+        if at < _SAMPLE:
+            context.note_values(cells)
+        data.append(pickle.dumps(part, 5))
+    return tuple(data)
+
+
+def _load(data: tuple[bytes, ...]) -> list[Any]:
+    return list(chain.from_iterable(map(pickle.loads, data)))
 
 
 def _cells(rows: list[Any]) -> Iterator[Any]:
-    cells = chain.from_iterable(rows)
     if type(rows[0]) is dict:
-        return chain(chain.from_iterable(map(dict.values, rows)), cells)
-    return cells
+        return chain(chain.from_iterable(map(dict.values, rows)), set().union(*rows))
+    return chain.from_iterable(rows)

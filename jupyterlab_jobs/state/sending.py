@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.state import history
-from jupyterlab_jobs.state.diagnosis import diagnose
 from jupyterlab_jobs.state.inputs import Background, Input, write_needed
 from jupyterlab_jobs.state.process.adapters import REGISTERED
 from jupyterlab_jobs.state.process.imports import extended_packages

@@ -85,7 +85,7 @@ class Tracker:
         return not self._is_same(value, self._bindings[name])
 
     def _is_same(self, one: Any, other: Any) -> bool:
-        if one is other or type(one) is not type(other) or not is_value(type(one)):
+        if one is other or type(one) is not type(other) or not is_value(one.__class__):
             return one is other
         digester = self._origin.digester()
         return digester.value(one) == digester.value(other)
@@ -139,7 +139,7 @@ class Tracker:
         store: BlobStore,
         input_ref: str,
     ) -> None:
-        """Put back as submitted what a result is about to be applied to, so that nothing is mixed."""
+        """Put back as submitted what the result will be applied to, so that nothing is mixed."""
         stale = self._applied - self._edited
         keys = set(stale) if whole else set().union(*(self._reach(name, stale) for name in chosen))
         for name in set(result.names).difference(chosen) if whole else ():
@@ -185,7 +185,7 @@ class Tracker:
             shell, namespace, Unpacker(store, writer.packer.close(None)), self.table.copy()
         )
         patcher = Patcher(self.table, Digester(shell, namespace, self.table.numbers))
-        for error in patcher.apply(reader.load(unit)):
+        for error in patcher.apply(reader.load(unit)).values():
             raise error
         patcher.swap_replaced()
 

@@ -40,7 +40,7 @@ def belongs_to_shell(name: str, shell: Any) -> bool:
 
 
 def is_output(name: str, shell: Any) -> bool:
-    """Whether the name is the shell's record of a result, and not a variable such as a loop's `_`."""
+    """Whether the name is the shell's record of a result, unlike a loop's `_`."""
     hidden = shell.user_ns_hidden
     return bool(
         _OUTPUT_NAME.fullmatch(name) and hidden.get(name, hidden) is shell.user_ns.get(name)
@@ -57,7 +57,9 @@ def type_name(value: Any) -> str:
 
 
 class VariableWriter:
-    def __init__(self, shell: Any, writer: Writer, *, follows: bool, skip: Collection[str] = ()):
+    def __init__(
+        self, shell: Any, writer: Writer, *, follows: bool, skip: Collection[str] = ()
+    ) -> None:
         self.units: dict[str, int] = {}
         self.problems: dict[str, Problem] = {}
         self.reasons: dict[str, str] = {}

@@ -269,13 +269,15 @@ class _UnitPickler(pickle.Pickler):
         prefix = writer.path_prefix
         if not prefix or not text.startswith(prefix) or len(text) > _LONGEST_PATH * 4:
             return None
+        if not text.strip("/."):  # A separator, not a path.
+            return None
         # As bytes, since the parts of a persistent id come through here too.
         if writer.returning:
             return "text", (text.removeprefix(prefix) or "/").encode(errors="surrogatepass")
         return "path", text.encode(errors="surrogatepass")
 
     def _rows_id(self, items: list[Any]) -> Any:
-        packed = rows.pack(items, self._writer, self._numbers.keys(), self._containers)
+        packed = rows.pack(items, self._writer, self._numbers, self._containers)
         if not packed:
             return None
         self._number([items, *packed.fresh])

@@ -75,7 +75,9 @@ class Notebook:
         return self.work(self.send(source), **options)
 
     def pull(self, job, waited=False, **options):
-        return self.kernel.call("apply", job.result, job.sent.ref, {"waited": waited, **options})
+        return self.kernel.call(
+            "apply", job.result, job.sent.ref, job.sent.key, {"waited": waited, **options}
+        )
 
     def remote(self, source, **options):
         """Run a cell as a job that is waited for, and expect nothing to go wrong."""

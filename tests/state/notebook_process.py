@@ -7,6 +7,7 @@ import os
 import sys
 import tempfile
 import traceback
+import uuid
 from pathlib import Path
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -48,11 +49,14 @@ class Process:
             reads=names.reads,
             maybe=names.maybe,
             writes=names.writes,
-            is_own_module=lambda module: str(vars(module).get("__file__")).startswith(os.getcwd()),
+            is_own_module=lambda module: str(vars(module).get("__file__")).startswith(
+                str(Path.cwd())
+            ),
             **options,
         )
-        self.sent[sent.ref] = sent
+        self.sent[key := uuid.uuid4().hex] = sent
         return {
+            "key": key,
             "ref": sent.ref,
             "fingerprint": sent.fingerprint,
             "variables": {each.name: dataclasses.asdict(each) for each in sent.variables},
@@ -75,13 +79,10 @@ class Process:
         result = received.collect(self.store, value=self.value, **options)
         return {**outcome, "result": result, "notices": notices}
 
-    def apply(self, result, ref, options):
-        sent = self.sent.get(ref)
+    def apply(self, result, ref, key, options):
+        sent = self.sent.get(key)
         applied = state.apply(self.shell, result, self.store, input_ref=ref, sent=sent, **options)
         return {**vars(applied), "value": repr(applied.value)}
-
-    def forget(self):
-        self.sent.clear()
 
 
 def drain(stream):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Any
 
 Reduced = tuple[Any, ...]
@@ -40,7 +41,7 @@ class Context:
 
     stores = False
     returning = False
-    path_prefix: str | None = None
+    path_prefix = ""
     """Strings that start with it are paths which differ on the other side."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
@@ -72,8 +73,10 @@ class Context:
         """Plain values travel in bulk."""
 
     def has_paths(self, values: Iterable[Any]) -> bool:
-        prefix = self.path_prefix
-        return bool(prefix) and any(type(v) is str and v.startswith(prefix or "") for v in values)
+        strings = filter(str.__instancecheck__, values)
+        return bool(self.path_prefix) and any(
+            map(str.startswith, strings, repeat(self.path_prefix))
+        )
 
     def is_users(self, cls: type) -> bool:
         """Whether the class is the user's, so that what its hooks once did travels too."""

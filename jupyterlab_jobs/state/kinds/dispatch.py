@@ -13,10 +13,10 @@ import types
 import typing
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from jupyterlab_jobs.state.kinds import arrays, definitions, frames, standard, tensors
+from jupyterlab_jobs.state.kinds import arrays, definitions, frames, keras, standard, tensors
 from jupyterlab_jobs.state.kinds.context import Context, Reduced
 from jupyterlab_jobs.state.kinds.definitions import is_importable, is_written_in_python, lookup
 from jupyterlab_jobs.state.table import SCALARS
@@ -34,7 +34,9 @@ _VIEWS = tuple(
 )
 _UNNAMED_TYPES = {cls: name for name, cls in vars(types).items() if isinstance(cls, type)}
 
-# By (module, name), for classes that exist only in some versions or once a library is imported.
+_TF = "tensorflow.python"
+
+# "module:name" is for classes that exist only in some versions or once a library is imported.
 _REDUCERS: list[tuple[Any, Reducer]] = [
     (types.CodeType, definitions.reduce_code),
     (types.CellType, definitions.reduce_cell),
@@ -64,6 +66,16 @@ _REDUCERS: list[tuple[Any, Reducer]] = [
     ("pandas:Series", frames.reduce_sealed),
     ("pandas:Index", frames.reduce_sealed),
     ("pandas.api.extensions:ExtensionArray", frames.reduce_sealed),
+    ("keras.src.saving.keras_saveable:KerasSaveable", keras.reduce_saveable),
+    ("keras.src.utils.tracking:Tracker", keras.reduce_tracker),
+    (f"{_TF}.trackable.data_structures:ListWrapper", keras.reduce_list_wrapper),
+    (f"{_TF}.trackable.data_structures:_DictWrapper", keras.reduce_dict_wrapper),
+    (f"{_TF}.ops.resource_variable_ops:BaseResourceVariable", keras.reduce_variable),
+    (f"{_TF}.eager.def_function:Function", keras.reduce_traced_function),
+    (
+        f"{_TF}.distribute.distribute_lib:_DefaultDistributionStrategy",
+        keras.reduce_default_strategy,
+    ),
 ]
 # Values that cannot change and whose identity means nothing. They get no number.
 _VALUES = [
@@ -84,7 +96,7 @@ def is_subclass(cls: type, of: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def is_value(cls: type) -> bool:
+def is_value(cls: Any) -> bool:
     if cls.__dictoffset__ and not is_importable(cls):
         return False
     return any(is_subclass(cls, kind) for kind in _VALUES)
@@ -94,27 +106,37 @@ def is_value(cls: type) -> bool:
 def _reducer_for(cls: type) -> Reducer | None:
     if issubclass(cls, enum.Enum) and not is_importable(cls):
         return definitions.reduce_enum_member
-    return next((reducer for kind, reducer in _REDUCERS if is_subclass(cls, kind)), None)
+    found = next((reducer for kind, reducer in _REDUCERS if is_subclass(cls, kind)), None)
+    added = [base for base in cls.__mro__[:-1] if base not in standard.CONTAINER_BASES]
+    if (
+        not found
+        and added
+        and issubclass(cls, standard.CONTAINER_BASES)
+        and _adds_only_attributes(added)
+    ):
+        return standard.reduce_container_subclass
+    return found
+
+
+def _adds_only_attributes(bases: Sequence[type]) -> bool:
+    return all(
+        base not in copyreg.dispatch_table
+        and is_written_in_python(base)
+        and _PICKLING_METHODS.isdisjoint(vars(base))
+        and not vars(base).get("__slots__")
+        for base in bases
+    )
 
 
 def is_plain(cls: type) -> bool:
     """Whether an instance is nothing but its `__dict__`."""
-    return (
-        bool(cls.__dictoffset__)
-        and not _reducer_for(cls)
-        and cls not in copyreg.dispatch_table
-        and all(
-            is_written_in_python(base)
-            and _PICKLING_METHODS.isdisjoint(vars(base))
-            and not vars(base).get("__slots__")
-            for base in cls.__mro__[:-1]
-        )
-    )
+    has_dict = bool(cls.__dictoffset__)
+    return has_dict and not _reducer_for(cls) and _adds_only_attributes(cls.__mro__[:-1])
 
 
 def reduce_specially(obj: Any, context: Context) -> Reduced | None:
     """How `obj` travels, or None if in pickle's own way."""
-    cls = type(obj)
+    cls: Any = type(obj)
     if issubclass(cls, type):
         return _reduce_class(obj, context)
     if cls is types.FunctionType:
@@ -136,7 +158,7 @@ def reduce_specially(obj: Any, context: Context) -> Reduced | None:
 
 
 def reduce_fully(obj: Any, context: Context) -> Reduced | str:
-    return reduce_specially(obj, context) or obj.__reduce_ex__(5)  # type: ignore[no-any-return]
+    return reduce_specially(obj, context) or obj.__reduce_ex__(5)
 
 
 @functools.cache
@@ -161,7 +183,7 @@ def _reduce_class(cls: type, context: Context) -> Reduced | None:
 
 def _home_of(obj: Any, context: Context) -> tuple[str, str] | None:
     """Where a library keeps `obj`. A copy of a sentinel or a shared generator would not do."""
-    cls = type(obj)
+    cls: Any = type(obj)
     if cls is object:
         modules = [name for name in sorted(sys.modules) if name not in ("__main__", "__mp_main__")]
     elif cls in context.homeless:

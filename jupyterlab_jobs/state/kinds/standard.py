@@ -10,11 +10,13 @@ import os
 import sys
 import types
 import weakref
+from collections import OrderedDict
 from importlib import import_module
 from typing import Any
 
 from jupyterlab_jobs.state.kinds.context import Call, CannotTravelError, Context, Reduced
 
+CONTAINER_BASES: tuple[Any, ...] = (OrderedDict, dict, list, set)
 OPEN_IN_THE_CELL = "Open it in the cell that uses it, in a `with` block."
 
 
@@ -46,7 +48,7 @@ def reduce_file(file: Any, context: Context) -> Reduced:
 
 def _closed_file(name: Any, mode: str, encoding: str | None) -> Any:
     with open(os.devnull, mode.replace("x", "w"), encoding=encoding) as file:  # noqa: PTH123
-        buffered = getattr(file, "buffer", file)
+        buffered: Any = getattr(file, "buffer", file)
         getattr(buffered, "raw", buffered).name = name
     return file
 
@@ -57,7 +59,8 @@ def reduce_exception(error: BaseException, context: Context) -> Reduced | None:
     native = next(base for base in cls.__mro__ if base.__module__ == "builtins")
     if cls.__reduce__ is not native.__reduce__ or cls.__reduce_ex__ is not native.__reduce_ex__:  # type: ignore[comparison-overlap]
         return None
-    _, arguments, *rest = error.__reduce__()
+    reduced: Any = error.__reduce__()
+    _, arguments, *rest = reduced
     state = {**(rest[0] if rest and rest[0] else {}), "__cause__": error.__cause__}
     if isinstance(error, AttributeError):
         state.pop("obj", None)
@@ -179,6 +182,33 @@ def reduce_sharing_attributes(obj: Any, context: Context) -> Reduced | None:
         return None
     maker = copyreg.__newobj__  # type: ignore[attr-defined]
     return maker, (type(obj),), obj.__dict__, None, None, _adopt_attributes
+
+
+def reduce_container_subclass(container: Any, context: Context) -> Reduced:
+    """Pickle would fill it through its own methods, before it has the attributes they need."""
+    base = next(base for base in CONTAINER_BASES if isinstance(container, base))
+    content = list(base.items(container) if issubclass(base, dict) else base.__iter__(container))
+    attributes = getattr(container, "__dict__", {})
+    state = (base, content, attributes if attributes is container else dict(attributes))
+    return _empty_container, (type(container), base), state, None, None, _fill_container
+
+
+def _empty_container(cls: type, base: Any) -> Any:
+    return base.__new__(cls)
+
+
+def _fill_container(container: Any, state: tuple[Any, list[Any], dict[str, Any]]) -> None:
+    base, content, attributes = state
+    base.clear(container)
+    if issubclass(base, dict):
+        for key, value in content:
+            base.__setitem__(container, key, value)
+    else:
+        (list.extend if base is list else base.update)(container, content)
+    if attributes is container:
+        _adopt_attributes(container, container)
+    elif attributes:
+        vars(container).update(attributes)
 
 
 def _adopt_attributes(obj: Any, attributes: dict[str, Any]) -> None:

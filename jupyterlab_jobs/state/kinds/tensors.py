@@ -29,7 +29,7 @@ def reduce_tensor(tensor: Any, context: Context) -> Reduced | None:
     with torch._C.DisableTorchFunctionSubclass():
         storage = tensor.untyped_storage()
         span = context.span(tensor, storage) if storage.nbytes() else None
-        layout = (tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
+        layout = (tensor.dtype, tensor.storage_offset(), tuple(tensor.size()), tensor.stride())
         flags = (tensor.is_conj(), tensor.is_neg())
         made_by = type(tensor.grad_fn).__name__ if tensor.grad_fn else None
         grad = tensor.grad if tensor.is_leaf or tensor.retains_grad else None

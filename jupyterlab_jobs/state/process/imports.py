@@ -57,7 +57,7 @@ def when_imported(module: str | None, action: Callable[[], object]) -> None:
 
 
 def submodules_named(chains: Iterable[str], namespace: dict[str, Any]) -> set[str]:
-    """The imported submodules that dotted names lead through, such as `xml.etree` in `xml.etree.X`."""
+    """The imported submodules that dotted names lead through, as `xml.etree.X` does."""
     found = set()
     for chain in chains:
         root, *steps = chain.split(".")

@@ -107,9 +107,43 @@ def _torch(torch: Any) -> Accessors:
     }
 
 
+def _keras(keras: Any) -> Accessors:
+    config, scope = keras.config, sys.modules["keras.src.backend.common.global_state"]
+
+    def shared(name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+        return partial(scope.get_global_attribute, name), partial(scope.set_global_attribute, name)
+
+    return {
+        "floatx": (config.floatx, config.set_floatx),
+        **{
+            name: shared(name)
+            for name in ("dtype_policy", "object_name_uids", "global_seed_generator")
+        },
+    }
+
+
+def _tensorflow(_module: Any) -> Accessors:
+    context = sys.modules["tensorflow.python.eager.context"].context()
+
+    def set_seeds(seeds: tuple[Any, Any]) -> None:
+        context._set_global_seed(seeds[0])
+        context._rng = seeds[1]
+
+    return {
+        "seeds": (lambda: (context._seed, context._seed is not None and context._rng), set_seeds)
+    }
+
+
 def _ipython(shell: Any, _module: Any) -> Accessors:
     text = shell.display_formatter.formatters["text/plain"]
+
+    def configure_inline(options: dict[str, Any]) -> None:
+        shell.config.InlineBackend.update(options)
+        if inline := sys.modules.get("matplotlib_inline.config"):
+            inline.InlineBackend.instance(parent=shell).update_config(shell.config)
+
     return {
+        "inline": (lambda: dict(shell.config.get("InlineBackend", {})), configure_inline),
         **_attributes(shell, "ast_node_interactivity"),
         **_attributes(text, "float_precision", "pprint", "max_width", "max_seq_length"),
     }
@@ -189,7 +223,8 @@ def _get_assigned(shell: Any, is_own: Callable[[str], bool]) -> dict[str, Any]:
 
 def _home_of(owner: Any) -> tuple[str, str] | None:
     if issubclass(type(owner), types.ModuleType):
-        return (owner.__name__, "") if sys.modules.get(owner.__name__) is owner else None
+        name = owner.__name__
+        return (name, "") if sys.modules.get(name) is owner else None
     return _full_name(owner) if issubclass(type(owner), type) and is_importable(owner) else None
 
 
@@ -214,5 +249,7 @@ def adapters_for(shell: Any, is_own: Callable[[str], bool]) -> list[Adapter]:
             "matplotlib_inline.backend_inline", partial(_inline_figures, shell), "figures"
         ),
         _from_accessors("torch", _torch),
+        _from_accessors("tensorflow", _tensorflow),
+        _from_accessors("keras", _keras),
         _AssignedAttributes("attributes", get=assigned, set=_set_assigned),
     ]

@@ -18,7 +18,7 @@ from jupyterlab_jobs.state.digests import attributes_of
 from jupyterlab_jobs.state.kinds.context import READER
 from jupyterlab_jobs.state.kinds.definitions import is_importable, lookup
 from jupyterlab_jobs.state.kinds.dispatch import is_plain
-from jupyterlab_jobs.state.patches import Patcher, describe
+from jupyterlab_jobs.state.patches import describe, fill_simple
 from jupyterlab_jobs.state.reader import Reader
 from jupyterlab_jobs.state.variables import VariableWriter
 from jupyterlab_jobs.state.writer import Early
@@ -63,7 +63,7 @@ def _is_definition(value: Any, module: str, name: str) -> bool:
     if isinstance(value, type | types.FunctionType):
         claimed = (value.__module__, value.__name__)
     else:
-        claimed = (attributes_of(value).get("__module__"), attributes_of(value).get("__name__"))  # type: ignore[assignment]
+        claimed = (attributes_of(value).get("__module__"), attributes_of(value).get("__name__"))
     return claimed == (module, name)
 
 
@@ -134,7 +134,7 @@ def _existing_or_blank(reader: Reader, place: tuple[str, str, str], cls: type) -
     return cls() if cls in CONTAINERS else object.__new__(cls)
 
 
-def restore(attribute: Attribute, reader: Reader, patcher: Patcher) -> None:
+def restore(attribute: Attribute, reader: Reader) -> None:
     place = attribute.place
     owner = lookup(place.module, place.owner)
     if attribute.unit is None:
@@ -143,5 +143,5 @@ def restore(attribute: Attribute, reader: Reader, patcher: Patcher) -> None:
         return
     value = reader.load(attribute.unit)
     if attribute.content is not None:
-        patcher.apply(reader.load(attribute.content))
+        fill_simple(reader.load(attribute.content), reader.table)
     setattr(owner, place.name, value)

@@ -1,4 +1,4 @@
-"""Carries the settings of all adapters, each when its library is imported and only if it differs."""
+"""Carries the settings of all adapters, each once its library is imported."""
 
 from __future__ import annotations
 
@@ -29,7 +29,9 @@ class Group(NamedTuple):
 
 
 class Settings:
-    def __init__(self, shell: Any, is_own: Callable[[str], bool], notify: Callable[[str], object]):
+    def __init__(
+        self, shell: Any, is_own: Callable[[str], bool], notify: Callable[[str], object]
+    ) -> None:
         self._shell = shell
         self._built_in = [
             *generators.ADAPTERS,
