@@ -85,6 +85,7 @@ export class JobsClient implements IJobsClient {
   logUrl(id: string, plain: boolean): string {
     return buildUrl(this._settings.baseUrl, `${jobRoute(id)}/log`, {
       plain: plain ? 1 : undefined,
+      system: 1,
       ...this._credentials()
     });
   }

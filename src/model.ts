@@ -1,6 +1,5 @@
 import { type ISignal, Signal } from '@lumino/signaling';
 
-import { messageOf } from './client';
 import { listOrder } from './job';
 import type {
   ConnectionStatus,
@@ -27,7 +26,7 @@ export class JobsModel implements IJobsModel {
     return this._connectionStatus;
   }
 
-  get problem(): string | null {
+  get problem(): unknown {
     return this._problem;
   }
 
@@ -135,7 +134,10 @@ export class JobsModel implements IJobsModel {
     this._connectionStatus = 'disconnected';
     this._emitChanged();
     // A browser never says why a socket failed, but a plain request does.
-    const problem = await this.client.check().then(() => null, messageOf);
+    const problem = await this.client.check().then(
+      () => null,
+      (error: unknown) => error
+    );
     if (this.connectionStatus === 'disconnected') {
       this._problem = problem;
       this._emitChanged();
@@ -169,7 +171,7 @@ export class JobsModel implements IJobsModel {
   private readonly _socket: UpdateSocket;
   private _connectionStatus: ConnectionStatus = 'connecting';
   private _olderCursor: string | null = null;
-  private _problem: string | null = null;
+  private _problem: unknown = null;
   private _sorted: IJob[] | null = null;
   private _wanted = PAGE_SIZE;
 }

@@ -56,7 +56,7 @@ export interface IJobsQuery {
   readonly limit: number;
 }
 
-export type LogStream = 'stdout' | 'stderr' | 'system';
+export type LogStream = 'stdout' | 'stderr' | 'rich' | 'system';
 
 /** A run of bytes, which may end inside a character or an escape sequence. */
 export interface ILogChunk {
@@ -105,8 +105,8 @@ export type ConnectionStatus = 'connecting' | 'connected' | 'disconnected';
 export interface IJobsModel {
   readonly client: IJobsClient;
   readonly connectionStatus: ConnectionStatus;
-  /** Why the model is disconnected, if the server has said. */
-  readonly problem: string | null;
+  /** The error that explains a lost connection, or null. */
+  readonly problem: unknown;
   /** The jobs listed so far: started ones, the queue, then ended ones. */
   readonly jobs: readonly IJob[];
   readonly hasOlder: boolean;

@@ -53,7 +53,6 @@ export function JobActions(props: {
   );
   const button = (command: string) => (
     <CommandToolbarButtonComponent
-      key={command}
       commands={commands}
       id={command}
       args={args}

@@ -1,5 +1,8 @@
+import { ServerConnection } from '@jupyterlab/services';
+import type { TranslationBundle } from '@jupyterlab/translation';
 import React from 'react';
 
+import { isNotFound, messageOf } from '../client';
 import { useJobsContext, useModel } from './context';
 
 /** Says so while the connection is lost, and why if that is known. */
@@ -17,7 +20,21 @@ export function ConnectionAlert(): React.JSX.Element | null {
       <button className="jp-Jobs-link" onClick={() => model.connect()}>
         {trans.__('Try now')}
       </button>
-      {problem && <p className="jp-Jobs-problem">{problem}</p>}
+      {problem !== null && (
+        <p className="jp-Jobs-problem">{explain(problem, trans)}</p>
+      )}
     </div>
   );
+}
+
+function explain(problem: unknown, trans: TranslationBundle): string {
+  if (problem instanceof ServerConnection.NetworkError) {
+    return trans.__('The Jupyter server does not answer.');
+  }
+  if (isNotFound(problem)) {
+    return trans.__(
+      'The server extension is not loaded. If you have just installed jupyterlab-jobs, restart the Jupyter server.'
+    );
+  }
+  return messageOf(problem);
 }

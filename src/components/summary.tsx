@@ -28,17 +28,15 @@ export function JobSummary(props: {
     <>
       <div className="jp-Jobs-heading">
         <JobFacts job={job} />
+        <code className="jp-Jobs-id" title={trans.__('Job ID')}>
+          {job.id}
+        </code>
         <JobActions job={job} viewCommand={viewCommand} />
       </div>
       <div className="jp-Jobs-remarks">
         {job.desc && <p>{job.desc}</p>}
         <JobMessages job={job} />
-        <p className="jp-Jobs-lineage">
-          <span>
-            <Sentence text={code => trans.__('ID %1', code)}>
-              <code>{job.id}</code>
-            </Sentence>
-          </span>
+        <div className="jp-Jobs-lineage">
           {job.parent && (
             <span>
               <Sentence text={link => trans.__('Restart of %1', link)}>
@@ -53,7 +51,7 @@ export function JobSummary(props: {
               </Sentence>
             </span>
           ))}
-        </p>
+        </div>
       </div>
     </>
   );

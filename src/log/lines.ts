@@ -47,12 +47,13 @@ export class LogLines {
         this.freshLine();
       }
       this._append(text.slice(at, at + MAX_LINE_LENGTH), style);
+      this._isRedrawn = this._hasReturned;
     }
   }
 
   lineFeed(): void {
     this._row += 1;
-    this._atLineStart = true;
+    this._beginLine();
     if (this._row === this._lines.length) {
       this._lines.push({ spans: [], length: 0 });
     }
@@ -64,11 +65,25 @@ export class LogLines {
     if (this._edit().length > 0) {
       this.lineFeed();
     }
+    this._beginLine();
   }
 
   /** The next text replaces the line. */
   carriageReturn(): void {
-    this._atLineStart = true;
+    this._atLineStart = this._hasReturned = true;
+  }
+
+  /**
+   * Make way for another stream. Two pipes keep no order between them, so its
+   * text may come before a progress bar has cleared itself. The bar will be back.
+   */
+  handOver(): void {
+    if (this._isRedrawn) {
+      this.eraseLine();
+      this._beginLine();
+    } else {
+      this.freshLine();
+    }
   }
 
   moveBy(lines: number): void {
@@ -138,6 +153,11 @@ export class LogLines {
       .join('\x1b[0m\r\n');
   }
 
+  private _beginLine(): void {
+    this._atLineStart = true;
+    this._hasReturned = this._isRedrawn = false;
+  }
+
   private _append(text: string, style: string): void {
     const line = this._edit();
     const span = line.spans.at(-1);
@@ -160,6 +180,8 @@ export class LogLines {
   private readonly _lines: ILine[] = [{ spans: [], length: 0 }];
   private _atLineStart = true;
   private _firstChange = 0;
+  private _hasReturned = false;
+  private _isRedrawn = false;
   private _row = 0;
   private _start = 0;
 }

@@ -55,8 +55,13 @@ export class LogReader {
       start = bytes.findIndex(byte => byte === 0x0a || byte === 0x0d) + 1;
       this._markGap(offset + start - this._offset);
     }
-    if (stream === 'system' && this._lastStream !== 'system') {
-      this.lines.freshLine();
+    if (stream !== this._lastStream) {
+      if (stream === 'system' || stream === 'rich') {
+        // Keeps the bar that shows how far a failed or killed job had come.
+        this.lines.freshLine();
+      } else {
+        this.lines.handOver();
+      }
     }
     let parser = this._parsers.get(stream);
     if (!parser) {

@@ -42,7 +42,6 @@ export class LogScreen {
       // The rest, Tab and copying among them, stay with the browser.
       return false;
     });
-    this.matchTheme();
     terminal.open(_host);
     terminal.write(HIDE_CURSOR);
     terminal.textarea?.setAttribute('aria-label', label);
@@ -53,8 +52,8 @@ export class LogScreen {
     this._terminal.dispose();
   }
 
-  /** Take the font and colours from the host's style. */
-  matchTheme(): void {
+  /** Take the font, the colours and the size from the host. */
+  fit(): void {
     const style = getComputedStyle(this._host);
     this._terminal.options = {
       fontFamily: style.fontFamily,
@@ -66,9 +65,6 @@ export class LogScreen {
         selectionBackground: '#208ffb55'
       }
     };
-  }
-
-  fit(): void {
     const { cols } = this._terminal;
     this._fitAddon.fit();
     // xterm.js does not wrap the cursor's line anew, but cuts it.

@@ -27,7 +27,7 @@ export class LogView extends Widget {
 
     _context.model.changed.connect(this._onModelChanged, this);
     _context.model.outputGrew.connect(this._onOutputGrew, this);
-    themes?.themeChanged.connect(this._onThemeChanged, this);
+    themes?.themeChanged.connect(this._refit, this);
     // Unlike Lumino's messages, this also sees the text above us grow.
     this._resizeObserver.observe(this._host);
   }
@@ -71,13 +71,8 @@ export class LogView extends Widget {
     }
   }
 
-  private _onThemeChanged(): void {
-    this._screen?.matchTheme();
-  }
-
-  private _onResize(): void {
+  private _refit(): void {
     if (this._isShown) {
-      this._screen?.matchTheme();
       this._screen?.fit();
       void this._pull();
     }
@@ -154,7 +149,7 @@ export class LogView extends Widget {
 
   private readonly _host = document.createElement('div');
   private readonly _note = document.createElement('div');
-  private readonly _resizeObserver = new ResizeObserver(() => this._onResize());
+  private readonly _resizeObserver = new ResizeObserver(() => this._refit());
   private _isPulling = false;
   private _isStale = false;
   private _job: IJob | null | undefined = null;
