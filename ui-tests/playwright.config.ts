@@ -1,0 +1,41 @@
+import { defineConfig } from '@playwright/test';
+import { existsSync } from 'node:fs';
+import path from 'node:path';
+
+function findChromium(): string {
+  const folders = (process.env.PATH ?? '').split(path.delimiter);
+  const found = ['chromium', 'chromium-browser', 'google-chrome']
+    .flatMap(name => folders.map(folder => path.join(folder, name)))
+    .find(existsSync);
+  if (!found) {
+    throw new Error('No Chromium on PATH. Install it, or set CHROMIUM.');
+  }
+  return found;
+}
+
+export default defineConfig({
+  workers: 1,
+  reporter: 'list',
+  timeout: 180_000,
+  expect: { timeout: 30_000 },
+  projects: [
+    { name: 'tests', testDir: 'tests' },
+    { name: 'screenshots', testMatch: 'screenshots.ts' }
+  ],
+  use: {
+    actionTimeout: 30_000,
+    screenshot: 'only-on-failure',
+    viewport: { width: 1280, height: 900 },
+    launchOptions: {
+      executablePath: process.env.CHROMIUM || findChromium(),
+      args: [
+        '--disable-background-networking',
+        '--disable-component-update',
+        '--disable-gpu',
+        '--disable-quic',
+        '--disable-sync',
+        '--no-first-run'
+      ]
+    }
+  }
+});

@@ -1,0 +1,70 @@
+import { expect, test } from '../support/fixtures';
+import { JobView } from '../support/panel';
+
+function savedCard(data: unknown) {
+  const output = {
+    output_type: 'display_data',
+    metadata: {},
+    data: {
+      'application/vnd.jupyterlab-jobs.job+json': data,
+      'text/html': '<p>fallback</p>'
+    }
+  };
+  return { source: '', outputs: [output] };
+}
+
+test('a card is live after a reload, and works while the kernel is busy', async ({
+  notebook,
+  page,
+  panel,
+  server
+}) => {
+  await notebook.open('card.ipynb', [
+    '%load_ext jupyterlab_jobs',
+    `%%remote_job --name patient\nprint('waiting')\n${server.gate('never').python}`
+  ]);
+  await notebook.run(0);
+  await notebook.start(1);
+  await expect(notebook.card(1)).toContainText('Running');
+  await page.notebook.save();
+
+  await page.reload();
+  const card = new JobView(page, notebook.card(1));
+  await expect(card.node).toContainText(/patient.*Running/);
+  const duration = card.node.locator('.jp-Jobs-duration');
+  await expect(duration).not.toHaveText(await duration.innerText());
+
+  await card.button('Show Log').click();
+  await expect(panel.log).toContainText('waiting');
+  await card.confirm('Kill');
+  await expect(card.node).toContainText('Stopped');
+  await card.confirm('Delete');
+  await expect(card.node).toContainText('was deleted');
+});
+
+test('the card of a detached job says how to get its results', async ({
+  notebook
+}) => {
+  await notebook.open('detached.ipynb', [
+    '%load_ext jupyterlab_jobs',
+    '%%remote_job --detach\nanswer = 42'
+  ]);
+  await notebook.run(0);
+  await notebook.run(1);
+  await expect(notebook.card(1)).toContainText(/Completed.*%job pull \w{10}/s);
+});
+
+test('cards in an untrusted notebook show only what the server confirms', async ({
+  notebook,
+  server
+}) => {
+  const id = await server.submit('real name', 'true');
+  await notebook.open('foreign.ipynb', [
+    savedCard({ id, name: 'forged name' }),
+    savedCard({ id: 'abcde12345', name: '<b>bold</b>' }),
+    savedCard({ id: 'not an id', name: 7 })
+  ]);
+  await expect(notebook.card(0)).toContainText(/real name.*Completed/);
+  await expect(notebook.card(1)).toContainText(/<b>bold<\/b>.*another machine/);
+  await expect(notebook.card(2)).toHaveText('This output names no valid job.');
+});
