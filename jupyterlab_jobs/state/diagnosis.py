@@ -36,6 +36,9 @@ _KNOWN_CAUSES = [
 
 def diagnose(name: str, value: Any, error: BaseException, writer: Writer) -> Problem:
     """Search breadth first for the nearest object that cannot be taken apart."""
+    if isinstance(error, RecursionError):
+        remedy = "Keep its parts in a flat list, or raise sys.setrecursionlimit()."
+        return Problem(name, name, "is nested too deeply for pickle", remedy)
     context = Context(writer.namespace)
     pending: deque[tuple[str, Any, Any]] = deque([(name, value, None)])
     seen = {id(value): value, id(READER): READER}
@@ -54,9 +57,6 @@ def diagnose(name: str, value: Any, error: BaseException, writer: Writer) -> Pro
                 continue
             seen[key] = child
             pending.append((path + step, child, library_owner))
-    if isinstance(error, RecursionError):
-        remedy = "Keep its parts in a flat list, or raise sys.setrecursionlimit()."
-        return Problem(name, name, "is nested too deeply for pickle", remedy)
     return Problem(name, name, f"cannot be pickled ({describe_error(error)})", _MAKE_IN_THE_CELL)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -70,22 +71,22 @@ def _set(settings: dict[str, Any]) -> None:
 
 
 def reopen_log_files() -> None:
-    """A job's version of a log file has taken the place of the one that a handler holds open."""
+    """A job's version of a log file has replaced, or outgrown, the one that a handler holds open."""
     for logger in _loggers().values():
         for handler in logger.handlers:
-            if isinstance(handler, logging.FileHandler) and _is_replaced(handler):
+            if isinstance(handler, logging.FileHandler) and _is_outdated(handler):
                 handler.mode = "a"
                 stream = handler.setStream(None)  # type: ignore[arg-type]
                 if stream:
                     stream.close()
 
 
-def _is_replaced(handler: logging.FileHandler) -> bool:
-    import os
-
+def _is_outdated(handler: logging.FileHandler) -> bool:
     try:
-        held = os.fstat(handler.stream.fileno())  # type: ignore[union-attr,unused-ignore]
-        return not os.path.samestat(held, Path(handler.baseFilename).stat())
+        stream: Any = handler.stream
+        stored = Path(handler.baseFilename).stat()
+        is_same_file = os.path.samestat(os.fstat(stream.fileno()), stored)
+        return bool(not is_same_file or stream.tell() != stored.st_size)
     except (AttributeError, OSError, ValueError):
         return False
 
