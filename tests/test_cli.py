@@ -147,3 +147,19 @@ def test_service_verbs():
     assert "already runs" in cli("service", "run", code=1).stderr
     cli("service", "stop")
     assert "not running" in cli("service", "status", code=1).stdout
+
+
+def test_run_follows_its_job_through_a_restart(client, gate, folder):
+    command = [*CLI, "run", "--", "sh", "-c", f"echo up; {gate.sh}; touch made"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
+        assert run.stdout.readline() == "up\n"
+        cli("restart", client.jobs()[0].id)
+        gate.open()
+        assert run.stdout.read() == "up\n"
+    assert (run.returncode, (folder / "made").exists()) == (0, True)
+
+
+def test_a_script_or_a_quoted_line_in_place_of_a_program_is_explained(write):
+    write({"train.py": ""})
+    assert "python train.py" in cli("run", "train.py", code=2).stderr
+    assert "sh -c 'echo a'" in cli("run", "echo a", code=2).stderr

@@ -169,3 +169,15 @@ def test_damaged_input_fails_the_job_and_is_repaired_by_the_next(kernel, client,
     assert (child.status, child.reason) == ("failed", "setup_failed")
     assert "damaged" in child.message
     assert kernel.value("%%remote_job\nfloat(data.sum())") == "300000.0"
+
+
+def test_a_changed_secret_or_file_in_place_is_a_changed_input(kernel, client, gate, write, folder):
+    write({"cfg": "1"})
+    cell = f"%%remote_job --detach\n{gate.py}\nopen({str(folder / 'cfg')!r})"
+    kernel.run("import os; os.environ['API_KEY'] = 'a'")
+    ids = [kernel.run(cell).job_id, kernel.run(cell).job_id]
+    kernel.run("os.environ['API_KEY'] = 'b'")
+    ids.append(kernel.run(cell).job_id)
+    write({"cfg": "2"})
+    ids.append(kernel.run(cell).job_id)
+    assert (ids[0], len(set(ids))) == (ids[1], 3)

@@ -64,11 +64,15 @@ def test_shared_paths_are_linked(configure, tmp_path, folder):
     assert "Files" not in cli("run", "--dry-run", "cat", "data/a").stdout
 
 
-def test_links_are_followed_but_not_round_a_loop(write, folder):
+def test_links_bring_their_targets_but_not_round_a_loop(write, folder):
     write({"data/a": "", "../elsewhere": "far"})
     (folder / "data" / "loop").symlink_to(folder / "data")
     (folder / "data" / "link").symlink_to(folder.parent / "elsewhere")
-    assert seen_by_job("echo near > data/link; : data") == ["./data/a", "./data/link"]
+    assert seen_by_job("echo near > data/link; : data") == [
+        "./data/a",
+        "./data/link",
+        "./data/loop",
+    ]
     assert (folder / "data" / "link").is_symlink()
     assert (folder.parent / "elsewhere").read_text() == "near\n"
 
@@ -126,8 +130,8 @@ def test_a_file_changed_on_both_sides_is_kept_in_both_versions(client, write, fo
 def test_a_file_that_the_job_never_saw_is_not_lost(client, write, folder):
     write({"ab": "years of notes"})
     done = cli("run", "sh", "-c", r"echo new >> $(printf '\141\142')")
-    kept = folder / f"ab.before-{client.jobs()[0].id}"
-    assert kept.name in done.stderr
+    kept = folder / f"job-{client.jobs()[0].id}-before" / "ab"
+    assert kept.parent.name in done.stderr
     assert (kept.read_text(), (folder / "ab").read_text()) == ("years of notes", "new\n")
 
 
@@ -153,11 +157,32 @@ def test_a_missing_file_that_is_here_gets_a_hint(kernel, write):
     assert "--input ab" in cli("run", "sh", "-c", r"cat $(printf '\141\142')", code=1).stderr
 
 
-def test_listing_the_notebooks_folder_warns(kernel, write):
-    write({"a.txt": ""})
-    assert "--input ." in kernel.run("%%remote_job\nimport os; os.listdir()").stderr
-    shown = kernel.run("%%remote_job --input .\nos.listdir()")
-    assert (shown.value, shown.stderr) == ("['a.txt']", "")
+@pytest.mark.parametrize(
+    "code",
+    [
+        "os.listdir(HERE)",
+        "listing()",
+        "list(os.walk(HERE))",
+        "list(pathlib.Path().iterdir())",
+        "list(pathlib.Path().rglob(chr(42)))",
+        "glob.glob(chr(42))",
+        "try: open(chr(97) + chr(98))\nexcept OSError: pass",
+        "!ls -l",
+    ],
+)
+def test_going_on_without_a_file_that_is_here_warns(kernel, write, code):
+    write({"ab": ""})
+    kernel.run("import glob, os, pathlib; HERE = '.'\ndef listing(): return list(os.scandir())")
+    assert "--input" in kernel.run(f"%%remote_job\n{code}").stderr
+    assert kernel.run(f"%%remote_job --input .\n{code}").stderr == ""
+
+
+def test_ordinary_lookups_make_no_noise(kernel, write):
+    write({"a.csv": "", "other.txt": "", "data/x": "", "util.py": ""})
+    cell = """import glob, importlib.metadata, os, pathlib, util
+importlib.metadata.version("ipython"), glob.glob("*.csv"), list(pathlib.Path().glob("*.csv"))
+os.listdir("data"), open("new.log", "a").close()"""
+    assert kernel.run(f"%%remote_job\n{cell}").stderr == ""
 
 
 def test_paths_joined_from_parts_and_held_in_variables(kernel, write):
@@ -244,3 +269,63 @@ def test_a_new_kernel_finds_the_modules_of_the_results(kernel, client, write):
     kernel.restart()
     kernel.run("%job pull")
     assert kernel.value("s.side") == "2"
+
+
+def test_an_absolute_path_in_a_variable_means_what_it_does_here(kernel, write, folder):
+    write({"data/1": "", "data/2": "", "../sets/a.csv": ""})
+    kernel.run("from pathlib import Path\nTOP = Path.cwd().parent; D = TOP / 'notebooks/data'")
+    cell = "open('data/new', 'w').close(); len(list(D.iterdir())), len(list(TOP.glob('sets/*')))"
+    assert kernel.value(f"%%remote_job\n{cell}") == "(2, 1)"
+    cli("run", "--output", folder / "made/r", "--quiet", "touch", folder / "made/r")
+    assert (folder / "made/r").exists()
+
+
+def test_removing_or_replacing_a_link_leaves_its_target_alone(write, folder):
+    write({"run1/m": "one", "run2/m": "two", "e1": "kept"})
+    for link, target in (("gone", "run1"), ("latest", "run1"), ("best", folder / "e1")):
+        (folder / link).symlink_to(target)
+    script = "rm -rf gone; ln -sfn run2 latest; cat latest/m best; echo new > t; mv t best"
+    assert cli("run", "sh", "-c", script).stdout == "twokept"
+    assert [(folder / name).read_text() for name in ("run1/m", "latest/m", "e1", "best")] == [
+        "one",
+        "two",
+        "kept",
+        "new\n",
+    ]
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "best",
+        "e1",
+        "latest",
+        "run1",
+        "run2",
+    ]
+
+
+def test_a_script_imports_from_its_own_folder_first(kernel, write):
+    write({"src/go.py": "import statistics, util\nprint(statistics.X, util.X)", "util.py": "X = 0"})
+    write({"src/statistics.py": "X = 1", "src/util.py": "X = 2"})
+    assert cli("run", sys.executable, "src/go.py").stdout == "1 2\n"
+    assert kernel.run(f"%%remote_job\nimport util\n!{sys.executable} src/go.py").stdout == "1 2\r\n"
+
+
+def test_returned_files_keep_their_times(folder):
+    cli("run", "sh", "-c", "touch -t 202001010000 z; touch -t 202101010000 a")
+    assert (folder / "z").stat().st_mtime < (folder / "a").stat().st_mtime
+
+
+def test_a_handle_that_the_notebook_holds_stays_good(kernel, folder):
+    kernel.run("log = open('log.txt', 'a', buffering=1); log.write('1\\n')")
+    kernel.run("%%remote_job\nwith open('log.txt', 'a') as f: f.write('2\\n')")
+    kernel.run("log.write('3\\n')")
+    assert (folder / "log.txt").read_text() == "1\n2\n3\n"
+
+
+def test_a_database_that_is_open_here_is_read_whole_and_not_replaced(kernel):
+    kernel.run("""import sqlite3
+held = sqlite3.connect("a.db")
+held.executescript("pragma journal_mode=wal; create table t (n); insert into t values (1)")""")
+    shown = kernel.run("""%%remote_job --no-return
+db = sqlite3.connect("a.db"); db.executescript("insert into t values (2)")
+print(db.execute("select * from t").fetchall()); db.close()""")
+    assert (shown.stdout, "is open here" in shown.stderr) == ("[(1,), (2,)]\n", True)
+    assert kernel.value("held.execute('select * from t').fetchall()") == "[(1,)]"

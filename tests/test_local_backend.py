@@ -208,3 +208,20 @@ def test_a_job_sees_its_submitters_environment_not_the_services(client, monkeypa
     script = "echo $ONLY_AT_FIRST-$LATER-$K-$JUPYTERLAB_JOBS_ATTEMPT-$JUPYTERLAB_JOBS_ID"
     done = cli("run", "--env", "K=a=b", "--", "sh", "-c", script)
     assert done.stdout == f"-2-a=b-1-{client.jobs()[0].id}\n"
+
+
+def test_restarts_of_one_job_run_one_at_a_time(client, gate):
+    parent = detach(f"echo up; {gate.sh}")
+    first, second = (cli("restart", parent).stdout.strip() for _ in range(2))
+    until_logged(client, first, "up")
+    assert (client.get(second).reason, first in client.get(second).message) == ("parent", True)
+    gate.open()
+    assert client.wait(second).started_at > client.get(first).finished_at
+
+
+def test_a_job_can_be_killed_when_the_request_cannot_be_written(client, home):
+    job_id = detach("echo up; sleep 600")
+    until_logged(client, job_id, "up")
+    home.job(job_id).stop.mkdir()  # fails the write, as a full disk would
+    cli("kill", job_id)
+    assert client.get(job_id).status == "stopped"

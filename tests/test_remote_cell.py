@@ -268,3 +268,14 @@ def test_a_flood_of_text_costs_no_rich_output(kernel):
         "%%remote_job --quiet\nfor i in range(5):\n print('x\\n' * 10**6); display(i)"
     )
     assert [item["data"]["text/plain"] for item in shown.of_type("display_data")] == list("01234")
+
+
+def test_a_slip_in_return_loses_nothing(kernel):
+    assert "Did you mean 'model'" in kernel.fail("%%remote_job --return modle\nmodel = 1").traceback
+    assert "did not set" in kernel.run("%%remote_job --return xyz\nmodel = 1").stderr
+    assert kernel.value("model") == "1"
+
+
+def test_a_process_left_running_is_ended_with_a_warning(kernel):
+    cell = "%%remote_job --no-return\nimport subprocess\nsubprocess.Popen(['sleep', '600']);"
+    assert "left running" in kernel.run(cell).stderr

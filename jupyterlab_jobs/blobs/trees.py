@@ -17,7 +17,8 @@ from jupyterlab_jobs.model.records import to_json
 class Kind(str, Enum):
     FILE = "file"
     FOLDER = "folder"
-    LINK = "link"
+    LINK = "link"  # within the tree: an absolute target is mirrored like any other path
+    MOUNT = "mount"  # a link out of the tree, to data that is not copied
     DELETED = "deleted"
 
 
@@ -45,6 +46,7 @@ def write_file(store: BlobStore, entry: Entry, path: Path) -> None:
     with replacing(path) as file:
         file.writelines(store.pieces(entry.ref))
         os.fchmod(file.fileno(), entry.mode & 0o777)
+    os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns))
 
 
 def put_tree(store: BlobStore, tree: Tree) -> str | None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -45,7 +47,7 @@ class CapturedCell:
 def capture_cell(
     shell: InteractiveShell, cell: CellInNotebook, options: Options, grant: Grant, store: BlobStore
 ) -> CapturedCell:
-    _check_names(shell, options)
+    _check_names(shell, options, cell.names.writes)
     environment = capture_environment(options, at_start=environment_at_start(), texts=[cell.source])
     files = Files(Path.cwd(), options, grant.shared_paths, store.root.parent)
     names = cell.names
@@ -72,7 +74,7 @@ def capture_cell(
     # A folder may be in a variable, and the name that is joined to it in the cell.
     strings = {*sent.mentions.strings, *names.mentions.strings, *environment.values.values()}
     modules.follow(sent.mentions.modules, strings, "by a variable or a function")
-    warn_of_listing(files, cell.source)
+    warn_of_listing(files, "\n".join(re.findall(r"(?m)^\s*[!%].*", cell.source)))
 
     work = Cell(
         source=cell.source,
@@ -97,7 +99,7 @@ def notebook_path(shell: InteractiveShell) -> str | None:
     return os.path.normpath(told) if isinstance(told, str) else None
 
 
-def _check_names(shell: InteractiveShell, options: Options) -> None:
+def _check_names(shell: InteractiveShell, options: Options, writes: list[str]) -> None:
     if options.returns and options.no_return:
         raise InputError("--return and --no-return contradict each other. Give one of them.")
     if both := set(options.send) & set(options.skip):
@@ -109,6 +111,11 @@ def _check_names(shell: InteractiveShell, options: Options) -> None:
         for name in given:
             if name not in shell.user_ns:
                 raise InputError(f"{option}: {unknown('variable', name, visible)}")
+    # A name may be bound where no reading of the cell shows it, so only a near miss is refused.
+    known = [*writes, *visible]
+    for name in options.returns:
+        if name not in known and get_close_matches(name, known, cutoff=0.75):
+            raise InputError(f"--return: {unknown('variable', name, known)}")
 
 
 def _default_name(cell: CellInNotebook) -> str:

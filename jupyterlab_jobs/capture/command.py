@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+import shutil
 from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
@@ -12,11 +13,14 @@ from jupyterlab_jobs.capture.environment import capture_environment
 from jupyterlab_jobs.capture.files import Files
 from jupyterlab_jobs.capture.modules import Modules
 from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.capture.paths import warn_of_listing
 from jupyterlab_jobs.capture.sources import read_code, shell_words
+from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant
 
 
 def capture_command(command: list[str], options: Options, grant: Grant, store: BlobStore) -> Draft:
+    _check_program(command[0])
     environment = capture_environment(options, at_start=os.environ, texts=command)
     files = Files(Path.cwd(), options, grant.shared_paths, store.root.parent)
     # An argument may itself be a script, as after `sh -c` or `python -c`.
@@ -28,6 +32,27 @@ def capture_command(command: list[str], options: Options, grant: Grant, store: B
     python_path = {**os.environ, **environment.values}.get("PYTHONPATH", "").split(os.pathsep)
     search = [files.absolute(entry) for entry in ("", *python_path) if not entry.startswith("/")]
     Modules(files, search).follow(imports, strings, "by the command")
+    warn_of_listing(files, " ; ".join(command[1:]) if "-c" in command else shlex.join(command))
     name = shlex.join([Path(command[0]).name, *command[1:]])
     spec = build_spec(options, name, files, environment, store, command=command)
     return Draft(spec, grant, files, environment)
+
+
+def _check_program(program: str) -> None:
+    """Catches the usual slips. Whether a program exists is for the job's machine to say."""
+    if shutil.which(program):
+        return
+    quoted = shlex.quote(program)
+    if os.path.isfile(program):  # noqa: PTH113 - Path.is_file raises for a name that is too long
+        runners = {".py": "python", ".ipynb": "jupyter execute --inplace", ".sh": "sh"}
+        runner = runners.get(Path(program).suffix)
+        remedy = (
+            f"Run it as: {runner} {quoted}"
+            if runner
+            else "Make it executable, and start it with ./"
+        )
+        raise InputError(f"{program} is a file here, but not a program on PATH. {remedy}")
+    if " " in program.strip():
+        raise InputError(
+            f"No program is named {program!r}. Leave the quotes out, or run: sh -c {quoted}"
+        )

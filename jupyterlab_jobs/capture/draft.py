@@ -10,6 +10,7 @@ from jupyterlab_jobs.capture.environment import Environment
 from jupyterlab_jobs.capture.files import Files
 from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.model.job import Grant
+from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.model.tables import format_table
 from jupyterlab_jobs.model.units import counted, format_size
@@ -44,7 +45,7 @@ class Draft:
             "Modules": items[True],
             "Files": items[False],
             "Linked, not copied": [
-                [files.shown(path), f"to {to}"] for path, to in files.links.items()
+                [files.shown(path), f"to {to}"] for path, to in files.mounts.items()
             ],
             "Used in place, by absolute path": [[str(path)] for path in sorted(files.in_place)],
             "Left out": [[name] for name in left_out],
@@ -97,5 +98,6 @@ def build_spec(
         in_place=files.versions_in_place(),
         env=environment.values,
         secrets=sorted(environment.private.secrets),
+        private_digest=environment.private_digest(Home(store.root.parent)),
         **work,
     )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import hmac
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.spec import Private
 from jupyterlab_jobs.model.variables import describes_machine, edits_stay_behind, looks_secret
 
@@ -19,6 +22,17 @@ class Environment:
     why: dict[str, str] = field(default_factory=dict)
     secret_looking: list[str] = field(default_factory=list)
     left_behind: list[str] = field(default_factory=list)
+
+    def private_digest(self, home: Home) -> str:
+        """Keyed, so that the record does not let anyone test guesses of a password."""
+        names = sorted((*self.private.secrets, *self.secret_looking, "CUDA_VISIBLE_DEVICES"))
+        if not (values := [(name, os.environ[name]) for name in names if name in os.environ]):
+            return ""
+        if not home.key.exists():
+            home.create()
+            with replacing(home.key) as file:
+                file.write(os.urandom(32))
+        return hmac.new(home.key.read_bytes(), ascii(values).encode(), "sha256").hexdigest()
 
 
 def capture_environment(

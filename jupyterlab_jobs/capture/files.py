@@ -14,11 +14,13 @@ from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file, put_tree
 from jupyterlab_jobs.capture.ignore import Ignored
 from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.spec import folder_for
 from jupyterlab_jobs.model.units import counted, format_size
 
 AUTOMATIC_BYTES = 1 << 30
 AUTOMATIC_FILES = 100_000
 _MOST_WATCHED = 1000
+_MOST_LINKS = 40
 
 
 @dataclass
@@ -40,7 +42,7 @@ class Files:
     def __init__(self, folder: Path, options: Options, shared_paths: list[str], home: Path) -> None:
         self.folder = folder
         self.items: list[Item] = []
-        self.links: dict[Path, str] = {}
+        self.mounts: dict[Path, str] = {}
         self.in_place: set[Path] = set()
         self.left_out: set[Path] = set()
         self.notices: list[str] = []
@@ -48,16 +50,16 @@ class Files:
         self._ignored = Ignored(home)
         self._files: set[Path] = set()
         self._folders: set[Path] = set()
-        self._added: set[Path] = set()
+        self._links: dict[Path, str] = {}
+        self._walked: set[Path] = set()
         for mount in options.mount:
             self._mount(mount)
         for pattern in options.input:
             self._input(pattern)
-        self.outputs = [
-            str(self.absolute(_local(pattern, "--output"))) for pattern in options.output
-        ]
-        for pattern, path in zip(options.output, map(Path, self.outputs), strict=True):
-            self._folders.add(path if pattern.endswith("/") else literal_parent(path))
+        self.outputs = [_local(pattern, "--output") for pattern in options.output]
+        for pattern in self.outputs:
+            if not pattern.startswith("/"):
+                self._folders.add(self._follow(self.absolute(folder_for(pattern))))
 
     def absolute(self, path: str | Path) -> Path:
         return Path(os.path.normpath(self.folder / path).replace("//", "/"))
@@ -67,39 +69,43 @@ class Files:
 
     def add(
         self, path: Path, why: str, *, is_module: bool = False, asked_for: bool = False
-    ) -> list[Path]:
-        """Returns the files that were not already chosen."""
-        if path in self._added or self._is_linked(path):
-            return []
-        self._added.add(path)
+    ) -> None:
+        if self._is_mounted(path):
+            return
         is_folder = path.is_dir()
         listed = self._ignored.is_listed(path, is_folder=is_folder)
-        if not asked_for and (listed or self._is_in_clutter(path, is_folder)):
-            self.left_out.add(path)
-            if listed:
+        # A file that is named outright is wanted wherever it lies.
+        is_clutter = is_folder and self._ignored.is_clutter(path, is_folder=True)
+        if not asked_for and (listed or is_clutter):
+            if listed and path not in self.left_out and not self._has(path):
                 self.notices.append(
                     f"{self.shown(path)} is {why}, but .jobsignore leaves it out. "
                     f"To send it anyway, add --input {self.shown(path)}."
                 )
-            return []
+            self.left_out.add(path)
+            return
         item = Item(path, why, is_module, asked_for)
-        for file, size in self._walk(item, path, frozenset(), use_list=not listed):
+        for file, size in self._walk(item, path, self._follow(path), use_list=not listed):
             item.files[file] = size
             self._files.add(file)
             if len(item.files) > AUTOMATIC_FILES and not asked_for:
                 break
         if item.files:
             self.items.append(item)
-        return list(item.files)
+
+    def chosen_in(self, path: Path) -> list[Path]:
+        real = path.resolve()
+        if not real.is_dir():
+            return [real] if real in self._files else []
+        return [file for file in self._files if file.is_relative_to(real)]
 
     def add_folder_of(self, path: Path) -> None:
         """The job may be about to write `path`, so the folder that it lies in must be there."""
-        parent = literal_parent(path)
-        if parent != self.folder and os.path.isdir(parent) and not self._is_linked(parent):  # noqa: PTH112
-            if self._is_shared(parent) and not self.folder.is_relative_to(parent):
-                self.links[parent] = str(parent.resolve())
-            else:
-                self._folders.add(parent)
+        parent = Path(folder_for(str(path)))
+        if parent != self.folder and os.path.isdir(parent):  # noqa: PTH112
+            real = self._follow(parent)
+            if not self._mounts_if_shared(real):
+                self._folders.add(real)
 
     def versions_in_place(self) -> dict[str, int]:
         """The times of the files that are not frozen, so that the job can say if one changed."""
@@ -112,47 +118,60 @@ class Files:
     def freeze(self, store: BlobStore) -> str | None:
         self._check_limits()
         tree: Tree = {
-            str(path): Entry(Kind.FOLDER) for path in self._folders if not self._is_linked(path)
+            str(path): Entry(Kind.FOLDER) for path in self._folders if not self._is_mounted(path)
         }
+        for path, target in self._links.items():
+            if not self._is_mounted(path):
+                tree[str(path)] = Entry(Kind.LINK, target=target)
         for path in self._files:
             try:
-                if not self._is_linked(path):
+                if not self._is_mounted(path):
                     tree[str(path)] = put_file(store, path)
             except (PermissionError, FileNotFoundError) as error:
                 self.notices.append(f"{self.shown(path)} could not be read: {error.strerror}.")
-        for path, target in self.links.items():
-            if not any(parent in self.links for parent in path.parents):
-                tree[str(path)] = Entry(Kind.LINK, target=target)
+        for path, target in self.mounts.items():
+            if not self._is_mounted(path.parent):
+                tree[str(path)] = Entry(Kind.MOUNT, target=target)
         return put_tree(store, tree)
 
     def _walk(
-        self, item: Item, path: Path, above: frozenset[int], *, use_list: bool
+        self, item: Item, named: Path, real: Path, *, use_list: bool
     ) -> Iterator[tuple[Path, int]]:
-        """Follows links, since their targets will not be there, but not round a loop."""
-        if path in self.links or path in self._files:
+        """`named` is the path as the user would write it, and `real` is where its links lead."""
+        if self._has(real) or self._is_mounted(real):
+            return
+        if not item.is_module and self._mounts_if_shared(real):
             return
         try:
-            status = path.stat()
-            is_folder = stat.S_ISDIR(status.st_mode)
-            if path != item.path and self._leaves_out(path, is_folder, use_list):
-                return
-            if (
-                not item.is_module
-                and self._is_shared(path)
-                and not self.folder.is_relative_to(path)
-            ):
-                self.links[path] = str(path.resolve())
-                return
-            children = sorted(path.iterdir()) if is_folder and status.st_ino not in above else []
+            status = real.stat()
+            children = sorted(real.iterdir()) if stat.S_ISDIR(status.st_mode) else []
         except OSError as error:
-            self.notices.append(f"{self.shown(path)} could not be read: {error.strerror}.")
+            self.notices.append(f"{self.shown(named)} could not be read: {error.strerror}.")
             return
         if stat.S_ISREG(status.st_mode):
-            yield path, status.st_size
-        elif is_folder:
-            self._folders.add(path)
+            yield real, status.st_size
+        elif stat.S_ISDIR(status.st_mode):
+            self._folders.add(real)
+            self._walked.add(real)
         for child in children:
-            yield from self._walk(item, child, above | {status.st_ino}, use_list=use_list)
+            if not self._leaves_out(named / child.name, child.is_dir(), use_list):
+                target = self._follow(child) if child.is_symlink() else child
+                if target == child or not self.folder.is_relative_to(target):
+                    yield from self._walk(item, named / child.name, target, use_list=use_list)
+
+    def _follow(self, path: Path) -> Path:
+        """Where `path` leads. Each link on the way travels as a link, so the job can change it."""
+        for _ in range(_MOST_LINKS):
+            steps = (*reversed(path.parents), path)
+            link = next((step for step in steps if step in self.mounts or step.is_symlink()), None)
+            if link is None or link in self.mounts:
+                break
+            self._links[link] = str(link.readlink())
+            path = self.absolute(link.parent / link.readlink() / path.relative_to(link))
+        return path
+
+    def _has(self, path: Path) -> bool:
+        return path in self._files or path in self._walked
 
     def _leaves_out(self, path: Path, is_folder: bool, use_list: bool) -> bool:
         listed = use_list and self._ignored.is_listed(path, is_folder=is_folder)
@@ -160,15 +179,16 @@ class Files:
             self.left_out.add(path)
         return leave
 
-    def _is_in_clutter(self, path: Path, is_folder: bool) -> bool:
-        """A file that is named outright is wanted wherever it lies."""
-        return is_folder and self._ignored.is_clutter(path, is_folder=True)
+    def _is_mounted(self, path: Path) -> bool:
+        return bool(self.mounts) and any(place in self.mounts for place in (path, *path.parents))
 
-    def _is_linked(self, path: Path) -> bool:
-        return bool(self.links) and any(place in self.links for place in (path, *path.parents))
-
-    def _is_shared(self, path: Path) -> bool:
-        return bool(self._shared) and any(map(path.resolve().is_relative_to, self._shared))
+    def _mounts_if_shared(self, real: Path) -> bool:
+        is_shared = any(map(real.is_relative_to, self._shared)) and not self.folder.is_relative_to(
+            real
+        )
+        if is_shared:
+            self.mounts[real] = str(real)
+        return is_shared
 
     def _mount(self, text: str) -> None:
         here, _, there = (text, "", "") if self.absolute(text).exists() else text.partition("=")
@@ -181,7 +201,7 @@ class Files:
             )
         if not target.exists():
             raise InputError(f"--mount {text}: {target} does not exist.")
-        self.links[path] = str(target)
+        self.mounts[self._follow(path.parent) / path.name] = str(target)
 
     def _input(self, pattern: str) -> None:
         path = self.absolute(expanded := _local(pattern, "--input"))
@@ -190,6 +210,10 @@ class Files:
             raise InputError(f"--input {pattern}: nothing in {self.folder} matches it.")
         for match in matches:
             self.add(match, "--input", asked_for=True)
+        if expanded.startswith(
+            "/"
+        ):  # The copy serves only code that reaches it by a relative path.
+            self.in_place.update(matches)
 
     def matching(self, pattern: str) -> list[Path]:
         found = glob.glob(pattern, root_dir=self.folder, recursive=True)  # noqa: PTH207
@@ -214,13 +238,6 @@ class Files:
             f"Use --mount {name} to link it without a copy, --input {name} to copy it anyway, or "
             "list it in .jobsignore."
         )
-
-
-def literal_parent(path: Path) -> Path:
-    """The nearest folder above `path` that holds no wildcard."""
-    return next(
-        parent for parent in path.parents if not glob.has_magic(str(parent)) or parent.is_dir()
-    )
 
 
 def _local(path: str, option: str) -> str:

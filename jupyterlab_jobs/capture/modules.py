@@ -15,7 +15,7 @@ from types import ModuleType
 
 from jupyterlab_jobs.capture.files import Files
 from jupyterlab_jobs.capture.paths import add_named, upward_folders
-from jupyterlab_jobs.capture.sources import is_edited_since_import, read_source
+from jupyterlab_jobs.capture.sources import Source, is_edited_since_import, read_source
 from jupyterlab_jobs.model.spec import ImportPath
 
 _US = __name__.partition(".")[0]
@@ -61,45 +61,44 @@ class Modules:
     def __init__(self, files: Files, search: list[Path] | None = None) -> None:
         self._files = files
         self._search = search
-        self._more_roots: list[Path] = []
-        self._scanned: set[Path] = set()
-        self.found: dict[str, list[Path]] = {}
+        self._more_roots: dict[Path, None] = {}
+        self._scanned: set[tuple[Path, Path | None]] = set()
+        self._looked_up: set[tuple[str, Path | None]] = set()
+        self._importable_here: dict[str, list[Path]] = {}
         importlib.invalidate_caches()
 
-    def follow(
-        self,
-        imports: Iterable[str],
-        strings: Collection[str],
-        why: str,
-        bases: Collection[Path] = (),
-    ) -> None:
+    def follow(self, imports: Iterable[str], strings: Collection[str], why: str) -> None:
         """Choose what some code imports and names, and so on through the code that this brings."""
-        pending = [(set(imports), strings, why, bases)]
+        pending: list[tuple[Source, str, Collection[Path], Path | None]]
+        pending = [(Source(set(imports), set(strings)), why, (), None)]
         while pending:
-            imports, strings, why, bases = pending.pop()
-            named = add_named(self._files, strings, f"named {why}", bases)
-            scripts = [path for path in named if path.suffix in (".py", ".sh")]
-            # The code may put a folder that it names on sys.path, or run a script that it names.
-            self._more_roots += upward_folders(self._files, strings)
-            self._more_roots += [*filter(Path.is_dir, named), *(path.parent for path in scripts)]
-            for name in sorted(imports):
-                scripts += self._add(name.partition(".")[0], f"imported {why}")
-            for name in self._loaded_by_name(strings):
-                scripts += self._add(name, f"named {why}")
-            for script in set(scripts) - self._scanned:
-                self._scanned.add(script)
-                source = read_source(script)
-                beside = script.parents[:3] if source.knows_its_place else ()
-                pending.append(
-                    (source.imports, source.strings, f"in {self._files.shown(script)}", beside)
-                )
+            source, why, bases, main = pending.pop()
+            named = add_named(self._files, source.strings, f"named {why}", bases)
+            # A script that is named may be run, and then imports from its own folder first.
+            scripts: dict[Path, Path | None] = {
+                path: path.parent for path in named if path.suffix in (".py", ".sh")
+            }
+            # The code may also put a folder that it names on sys.path.
+            self._more_roots |= dict.fromkeys(
+                (*upward_folders(self._files, source.strings), *filter(Path.is_dir, named))
+            )
+            reasons = dict.fromkeys(self._loaded_by_name(source.strings), "named")
+            reasons |= {name.partition(".")[0]: "imported" for name in sorted(source.imports)}
+            for name, reason in reasons.items():
+                scripts |= dict.fromkeys(self._add(name, f"{reason} {why}", main), main)
+            for script, folder in scripts.items():
+                if (script, folder) not in self._scanned:
+                    self._scanned.add((script, folder))
+                    source = read_source(script)
+                    beside = script.parents[:3] if source.knows_its_place else ()
+                    pending.append((source, f"in {self._files.shown(script)}", beside, folder))
 
     def import_paths(self) -> list[ImportPath]:
         """This process's `sys.path`, then the places that editable installs add by other means."""
         entries = [str(entry) for entry in sys.path]
         reachable = {os.path.abspath(entry) for entry in entries}  # noqa: PTH100
-        roots = {str(place.parent) for places in self.found.values() for place in places}
-        entries += sorted(roots - reachable - set(map(str, self._more_roots)))
+        roots = {str(place.parent) for places in self._importable_here.values() for place in places}
+        entries += sorted(roots - reachable)
         return [ImportPath(entry, _is_frozen(entry)) for entry in entries]
 
     def edit_warnings(self) -> list[str]:
@@ -108,34 +107,31 @@ class Modules:
 
         started = psutil.Process().create_time() - 1
         return [
-            f"{name} was edited after it was imported. The job runs the file as it is now, and the "
-            f"notebook the older code, until you run importlib.reload({name})."
+            f"{name} was edited after it was imported. The job runs its functions as they are now, "
+            f"and the notebook the older ones, until you run importlib.reload({name})."
             for name, module in list(sys.modules.items())
-            if self.found.get(name.partition(".")[0]) and is_edited_since_import(module, started)
+            if self._importable_here.get(name.partition(".")[0])
+            and is_edited_since_import(module, started)
         ]
 
-    def _add(self, name: str, why: str) -> list[Path]:
-        if name in self.found or not name.isidentifier():
+    def _add(self, name: str, why: str, main: Path | None) -> list[Path]:
+        """Choose a module, as imported by a script in the folder `main`. Returns its sources."""
+        if (name, main) in self._looked_up or not name.isidentifier():
             return []
-        self.found[name] = _own_places(self._find(name))
-        scripts = []
-        for place in self.found[name]:
+        self._looked_up.add((name, main))
+        spec = PathFinder.find_spec(name, [str(main)]) if main else None
+        if not (spec and spec.origin) and self._search is None and (usual := _usual_spec(name)):
+            spec, self._importable_here[name] = usual, _own_places(usual)
+        roots = list(map(str, (*(self._search or ()), *self._more_roots)))
+        places = _own_places(spec or PathFinder.find_spec(name, roots))
+        for place in places:
             self._files.add(place, why, is_module=True)
-            chosen = (
-                file for item in self._files.items for file in item.files if file.suffix == ".py"
-            )
-            scripts += [file for file in chosen if file.is_relative_to(place)]
-        return scripts
-
-    def _find(self, name: str) -> ModuleSpec | None:
-        spec = None
-        if self._search is None and name in sys.modules:
-            return getattr(sys.modules[name], "__spec__", None)
-        if self._search is None:
-            spec = importlib.util.find_spec(name)
-        return spec or PathFinder.find_spec(
-            name, list(map(str, (*(self._search or ()), *self._more_roots)))
-        )
+        return [
+            file
+            for place in places
+            for file in self._files.chosen_in(place)
+            if file.suffix == ".py"
+        ]
 
     def _loaded_by_name(self, strings: Collection[str]) -> list[str]:
         """Strings that `import_module`, `python -m` or a configuration could load from here."""
@@ -144,6 +140,12 @@ class Modules:
         stems = {path.stem for path in folder.glob("*.py")}
         stems.update(path.parent.name for path in folder.glob("*/__init__.py"))
         return sorted(words & stems)
+
+
+def _usual_spec(name: str) -> ModuleSpec | None:
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__spec__", None)
+    return importlib.util.find_spec(name)
 
 
 def _is_frozen(entry: str) -> bool:

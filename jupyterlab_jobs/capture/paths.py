@@ -15,12 +15,12 @@ _SUFFIX = re.compile(r"\.\w{1,10}(\.\w{1,4})?")
 _LONGEST_PATH = 1024
 # A pattern from f"{seconds}s" must not send every folder whose name ends in s.
 _PATH_LIKE_PATTERN = re.compile(r"\.\w{1,10}$|\w{4}|\w/|/\w\w")
-_HERE = r"""\(\s*(["']\./?["']|os\.getcwd\(\))?\s*\)"""
-_LISTS_OWN_FOLDER = re.compile(
-    rf"""\b(listdir|scandir|os\.walk){_HERE}|\b(Path|cwd){_HERE}\.(iterdir|rglob|walk)\b"""
-    r"""|\b(glob\.|Path\([."']*\)\.|cwd\(\)\.)glob\(["']\*["']\)|^\s*[!%]ls(\s+-\w+)*\s*$""",
-    re.MULTILINE,
+_BARE_LS = re.compile(
+    r"(^|[!%;&|(])\s*(ls(\s+-\w+)*(\s+\.)?\s*($|[;&|)>])|find\s+\.\s)", re.MULTILINE
 )
+# Files that a reader opens beside the one it is given.
+_COMPANIONS = ("-wal", "-journal", ".data", ".idx", ".index", ".bai", ".fai", ".tbi", ".aux.xml")
+_SHAPEFILE = (".dbf", ".shx", ".prj", ".cpg")
 
 
 def upward_folders(files: Files, strings: Collection[str]) -> list[Path]:
@@ -40,25 +40,37 @@ def add_named(
     )
     named = []
     for base in (files.folder, *bases, *upward_folders(files, usable)):
-        for path in _candidates(files, base, usable):
+        for path, pattern in _candidates(files, base, usable):
             if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises for a name that is too long
                 files.add_folder_of(path)
-            elif not files.folder.is_relative_to(path):
-                files.add(path, why)
+            elif not files.folder.is_relative_to(path.resolve()):
+                files.add(path, f"matched by {pattern!r}, {why}" if pattern else why)
                 named.append(path)
+    for path in named:
+        for companion in filter(os.path.isfile, _companions(path)):
+            files.add(companion, f"read along with {path.name}")
     return named
 
 
-def warn_of_listing(files: Files, source: str) -> None:
-    is_whole = files.folder in files.links or any(item.path == files.folder for item in files.items)
-    if _LISTS_OWN_FOLDER.search(source) and not is_whole:
+def warn_of_listing(files: Files, script: str) -> None:
+    """For shell commands. What Python code lists, the job itself notices."""
+    is_whole = files.folder in files.mounts or any(
+        item.path == files.folder for item in files.items
+    )
+    if _BARE_LS.search(script) and not is_whole:
         files.notices.append(
-            "The cell lists its own folder, where the job sees only what was sent. "
+            "The job lists its own folder, where it sees only what was sent. "
             "To send all of it, add --input ."
         )
 
 
-def _candidates(files: Files, base: Path, strings: Collection[str]) -> Iterator[Path]:
+def _companions(path: Path) -> list[Path]:
+    shapes = map(path.with_suffix, _SHAPEFILE) if path.suffix == ".shp" else ()
+    return [*shapes, *(Path(f"{path}{ending}") for ending in _COMPANIONS)]
+
+
+def _candidates(files: Files, base: Path, strings: Collection[str]) -> Iterator[tuple[Path, str]]:
+    """Paths, each with the pattern that matched it, if one did."""
     try:
         names = {path.name for path in base.iterdir()}
     except OSError:
@@ -66,11 +78,11 @@ def _candidates(files: Files, base: Path, strings: Collection[str]) -> Iterator[
     for text in sorted(strings):
         first = text.removeprefix("./").partition("/")[0]
         if first in names or first == "..":
-            yield files.absolute(base / text)
+            yield files.absolute(base / text), ""
         elif text.startswith("/") and text[1:].partition("/")[0] in names and "." in strings:
-            yield files.absolute(base / text[1:])  # "." + "/data.csv"
+            yield files.absolute(base / text[1:]), ""  # "." + "/data.csv"
         if glob.has_magic(text) and not text.startswith("/") and _PATH_LIKE_PATTERN.search(text):
-            yield from files.matching(f"{glob.escape(str(base))}/{text}")
+            yield from ((path, text) for path in files.matching(f"{glob.escape(str(base))}/{text}"))
         if _SUFFIX.fullmatch(text):  # "train" + ".csv"
             stems = (name.removesuffix(text) for name in names if name.endswith(text))
-            yield from (base / f"{stem}{text}" for stem in stems if stem in strings)
+            yield from ((base / f"{stem}{text}", "") for stem in stems if stem in strings)

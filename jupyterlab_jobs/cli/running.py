@@ -11,7 +11,8 @@ from jupyterlab_jobs.capture.options import JOB_OPTIONS, RESTART_OPTIONS, Option
 from jupyterlab_jobs.cli.terminal import print_output, say
 from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.client.progress import store_with_progress
-from jupyterlab_jobs.client.returning import missing_file_hints, return_files
+from jupyterlab_jobs.client.returning import return_files
+from jupyterlab_jobs.client.unsent import missing_file_hints
 from jupyterlab_jobs.model.errors import ConflictError, InputError, StorageError
 from jupyterlab_jobs.model.job import Job, Status
 from jupyterlab_jobs.model.units import counted
@@ -94,7 +95,7 @@ def restart(job: str, **given: Any) -> None:
 @click.command()
 @_jobs_argument
 def delete(jobs: tuple[str, ...]) -> None:
-    """Delete jobs that have ended, with their logs."""
+    """Delete jobs that have ended, with their logs, results and checkpoints."""
     client = ServiceClient()
     for job_id in dict.fromkeys([client.get(job).id for job in jobs]):
         client.delete(job_id)
@@ -125,7 +126,15 @@ def _attach(client: ServiceClient, job: Job, *, quiet: bool) -> None:
         print_output(item)
 
     try:
-        job = client.follow(job.id, show, rich=False, system=False)
+        while True:
+            was_live, job = (
+                not job.status.ended,
+                client.follow(job.id, show, rich=False, system=False),
+            )
+            if not (was_live and job.restarted_as):
+                break
+            say(f"Job {job.id} was restarted as {job.restarted_as}, which is now followed.")
+            job = client.get(job.restarted_as)
     except KeyboardInterrupt:
         say(
             f"\nDetached. Job {job.id} goes on: `jupyter jobs attach {job.id}` follows it again, "

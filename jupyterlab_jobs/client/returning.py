@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
-import shlex
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count
+from functools import cached_property
+from itertools import chain, count
 from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
@@ -16,11 +16,9 @@ from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.job import Job, timestamp
 from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.model.units import listed
 
-_NOT_THERE = re.compile(
-    r"no such file|not ?found|not exist|cannot (open|access|find)|no module named", re.IGNORECASE
-)
-_WORD = re.compile(r"""'([^'\n]+)'|"([^"\n]+)"|([^\s'":,]+)""")
+_MOST_NAMED = 5
 
 
 @dataclass
@@ -52,23 +50,8 @@ def return_files(
             landing.apply(name, changes[name])
         except (OSError, StorageError) as error:
             landing.report.errors.append(f"Could not bring back {name}: {error}")
-    landing.report.notices += results.notices
+    landing.report.notices += [*landing.summary(), *results.notices]
     return landing.report
-
-
-def missing_file_hints(store: BlobStore, spec: JobSpec, complaint: str) -> list[str]:
-    """For paths that a failed job complains of, and that are here but were not sent."""
-    if not _NOT_THERE.search(complaint):
-        return []
-    sent, hints = read_tree(store, spec.files), []
-    for words in _WORD.findall(complaint[-10_000:]):
-        word = "".join(words).rpartition(f"/work{spec.folder}/")[2]
-        for name in (word, f"{word}.py") if "No module named" in complaint else (word,):
-            path = os.path.normpath(Path(spec.folder, name))
-            is_own = not name.startswith("/") and not Path(spec.folder).is_relative_to(path)
-            if is_own and path not in sent and os.path.lexists(path):
-                hints.append(f"{name} is here, but was not sent. Add --input {shlex.quote(name)}.")
-    return list(dict.fromkeys(hints))[:3]
 
 
 class _Landing:
@@ -79,97 +62,142 @@ class _Landing:
         self._job = job
         self._folder = Path(spec.folder)
         self._into = into
+        self._home = into or self._folder
         self._force = force
         self._sent = read_tree(store, spec.files)
         self._digests = BlobStore(store.root, dry=True)
+        self._kept_apart: list[Path] = []
+        self._displaced: list[Path] = []
+        self._went_outside = False
         self.report = Returned()
 
     def apply(self, name: str, entry: Entry) -> None:
         path = self._destination(Path(name))
         # What was sent says something only of the place that it was sent from.
         sent = self._sent.get(name) if path == Path(name) else None
-        if entry.kind is Kind.DELETED:
-            self._delete(path, sent)
+        is_as_sent = bool(sent and self._holds(path, sent))
+        if self._is_live_database(path):
+            self._spare_database(path, entry)
+        elif entry.kind is Kind.DELETED:
+            self._delete(path, is_as_sent)
         elif entry.kind is Kind.FOLDER:
-            if sent and sent.kind is Kind.FILE:
-                self._delete(path, sent)
+            if is_as_sent and sent and sent.kind is not Kind.FOLDER:
+                path.unlink()
             path.mkdir(parents=True, exist_ok=True)
-        elif entry.kind is Kind.LINK:
-            self._link(path, entry)
         elif not self._holds(path, entry):
-            self._write(path, entry, sent)
-        elif sent and sent.mode != entry.mode:
+            self._place(self._make_room(path, entry, sent, is_as_sent), entry)
+        elif sent and sent.mode != entry.mode and entry.kind is Kind.FILE:
             path.chmod(entry.mode & 0o777)
+
+    def summary(self) -> list[str]:
+        lines = []
+        if self._kept_apart:
+            lines.append(
+                "These changed both here and in the job. Yours are untouched, and the job's are "
+                f"beside them: {self._listed(self._kept_apart)}."
+            )
+        if self._displaced:
+            lines.append(
+                f"The job wrote {self._listed(self._displaced)} without seeing what was here. "
+                f"The older versions are in {self._aside('before').name}."
+            )
+        if self._went_outside:
+            lines.append(
+                f"What the job wrote outside its folder is in {self._aside('outside').name}."
+            )
+        return lines
 
     def _destination(self, path: Path) -> Path:
         """A file may land only in the job's folder, or in one that was sent with it."""
-        home = self._into or self._folder
         if path.is_relative_to(self._folder):
-            return home / path.relative_to(self._folder)
+            return self._home / path.relative_to(self._folder)
         if not self._into and any(str(place) in self._sent for place in (path, *path.parents)):
             return path
-        aside = home / f"job-{self._job.id}-outside"
-        notice = f"What the job wrote outside its folder is in {aside}."
-        if notice not in self.report.notices:
-            self.report.notices.append(notice)
-        return aside / path.relative_to("/")
+        self._went_outside = True
+        return self._aside("outside") / path.relative_to("/")
 
-    def _write(self, path: Path, entry: Entry, sent: Entry | None) -> None:
-        if os.path.lexists(path) and not (sent and self._holds(path, sent)):
-            changed_here = bool(sent) or path.lstat().st_mtime > timestamp(self._job.created_at)
-            if path.is_dir() or (changed_here and not self._force):
-                path = self._beside(path, "job", entry)
-            else:
-                kept = path.rename(self._beside(path, "before"))
-                self.report.notices.append(
-                    f"The job wrote {self._shown(path)} without seeing the version that was here, "
-                    f"which is kept as {self._shown(kept)}."
-                )
-        write_file(self._store, entry, path.resolve() if sent else path)
+    def _make_room(self, path: Path, entry: Entry, sent: Entry | None, is_as_sent: bool) -> Path:
+        """Where the job's version goes, once whatever is at `path` is safe."""
+        if not os.path.lexists(path) or (is_as_sent and sent and sent.kind is not Kind.FOLDER):
+            return path
+        changed_here = bool(sent) or path.lstat().st_mtime > timestamp(self._job.created_at)
+        if changed_here and not self._force and not is_as_sent:
+            return self._beside(path, entry)
+        inside = path.is_relative_to(self._home)
+        kept = self._aside("before") / path.relative_to(self._home if inside else "/")
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        names = (kept.with_name(f"{kept.name}.{number}") for number in count(2))
+        shutil.move(path, next(name for name in chain([kept], names) if not os.path.lexists(name)))
+        self._displaced.append(path)
+        return path
+
+    def _place(self, path: Path, entry: Entry) -> None:
+        if entry.kind is Kind.LINK:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
+            path.symlink_to(entry.target)
+        elif path.is_file() and str(path) in self._open_files:
+            # A new file of that name would leave the notebook's handle on the old one.
+            whole = path.with_name(f".{path.name}.{self._job.id}")
+            write_file(self._store, entry, whole)
+            with whole.open("rb") as source, path.open("r+b") as target:
+                shutil.copyfileobj(source, target)
+                target.truncate()
+            whole.unlink()
+        else:
+            write_file(self._store, entry, path)
         self.report.written.append(path)
 
-    def _link(self, path: Path, entry: Entry) -> None:
-        if not os.path.lexists(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.symlink_to(entry.target)
-        elif not path.is_symlink() or path.readlink() != Path(entry.target):
-            path.rename(kept := self._beside(path, "before"))
-            path.symlink_to(entry.target)
-            self.report.notices.append(
-                f"The job made {self._shown(path)} a link. "
-                f"What was there is kept as {self._shown(kept)}."
-            )
-
-    def _delete(self, path: Path, sent: Entry | None) -> None:
-        if not sent or not path.exists():
-            return
-        if sent.kind is Kind.FOLDER:
+    def _delete(self, path: Path, is_as_sent: bool) -> None:
+        if is_as_sent and path.is_dir() and not path.is_symlink():
             with suppress(OSError):  # It holds files that the job never saw.
                 path.rmdir()
-        elif self._holds(path, sent):
+        elif is_as_sent:
             path.unlink()
-        else:
-            notice = f"The job deleted {self._shown(path)}, but it changed here, so it is kept."
+        elif os.path.lexists(path) and not self._into:
+            notice = f"The job deleted {self._listed([path])}, but it changed here, so it is kept."
             self.report.notices.append(notice)
 
-    def _beside(self, path: Path, tag: str, entry: Entry | None = None) -> Path:
-        """A free name next to `path`, or with `entry`, one that already holds the job's version."""
-        for number in count(1):
-            mark = f"{tag}-{self._job.id}" + (f"-{number}" if number > 1 else "")
-            other = path.with_name(f"{path.stem}.{mark}{path.suffix}")
-            if not os.path.lexists(other) or (entry and self._holds(other, entry)):
-                break
-        if entry:
+    def _is_live_database(self, path: Path) -> bool:
+        """Part of an SQLite database that we hold open with a write-ahead log."""
+        log = f"{str(path).removesuffix('-wal').removesuffix('-shm')}-wal"
+        return os.path.exists(log) and log in self._open_files  # noqa: PTH110
+
+    def _spare_database(self, path: Path, entry: Entry) -> None:
+        if entry.kind is Kind.FILE and not path.name.endswith("-shm"):
+            self._place(copy := self._beside(path, entry), entry)
+            self._kept_apart.pop()
             self.report.notices.append(
-                f"{self._shown(path)} changed both here and in the job. Yours is untouched, and "
-                f"the job's is {self._shown(other)}."
+                f"{self._listed([path])} is open here, and replacing it would corrupt it. The "
+                f"job's version is {copy.name}. Close the connection before a job uses the database."
             )
+
+    def _beside(self, path: Path, entry: Entry) -> Path:
+        """A name next to `path` that is free, or already holds the job's version."""
+        marks = chain([self._job.id], (f"{self._job.id}-{number}" for number in count(2)))
+        names = (path.with_name(f"{path.stem}.job-{mark}{path.suffix}") for mark in marks)
+        other = next(
+            name for name in names if not os.path.lexists(name) or self._holds(name, entry)
+        )
+        self._kept_apart.append(other)
         return other
 
     def _holds(self, path: Path, entry: Entry) -> bool:
-        if not path.is_file() or path.stat().st_size != entry.size or not entry.ref:
-            return False
-        return self._digests.put_file(path) == entry.ref
+        if path.is_symlink():
+            return entry.kind is Kind.LINK and str(path.readlink()) == entry.target
+        if entry.kind is Kind.FOLDER:
+            return path.is_dir()
+        is_alike = entry.kind is Kind.FILE and path.is_file() and path.stat().st_size == entry.size
+        return is_alike and self._digests.put_file(path) == entry.ref
 
-    def _shown(self, path: Path) -> str:
-        return os.path.relpath(path, self._into or self._folder)
+    @cached_property
+    def _open_files(self) -> set[str]:
+        import psutil
+
+        return {file.path for file in psutil.Process().open_files()}
+
+    def _aside(self, what: str) -> Path:
+        return self._home / f"job-{self._job.id}-{what}"
+
+    def _listed(self, paths: list[Path]) -> str:
+        return listed([os.path.relpath(path, self._home) for path in paths], _MOST_NAMED)

@@ -16,6 +16,7 @@ from jupyterlab_jobs.model.errors import ConflictError, InputError, NotFoundErro
 from jupyterlab_jobs.model.job import Job, Status
 from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.tables import job_details
+from jupyterlab_jobs.model.units import listed
 from jupyterlab_jobs.state import changed_names
 
 _MOST_NAMED = 12
@@ -108,14 +109,8 @@ def _check_names(session: Session, results: Results, wanted: list[str]) -> None:
 
 
 def _report(job: Job, loaded: Loaded) -> str:
-    parts = []
-    for noun, names in (
-        ("Variables", loaded.variables),
-        ("Files", list(map(os.path.relpath, loaded.files))),
-    ):
-        more = f" and {len(names) - _MOST_NAMED:,} more" if names[_MOST_NAMED:] else ""
-        if names:
-            parts.append(f"{noun}: {', '.join(names[:_MOST_NAMED])}{more}.")
+    kinds = {"Variables": loaded.variables, "Files": list(map(os.path.relpath, loaded.files))}
+    parts = [f"{noun}: {listed(names, _MOST_NAMED)}." for noun, names in kinds.items() if names]
     return f"Pulled from job {job.id}. {' '.join(parts) or 'Nothing was loaded.'}"
 
 

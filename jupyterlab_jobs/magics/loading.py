@@ -16,6 +16,7 @@ from jupyterlab_jobs import state
 from jupyterlab_jobs.capture.environment import environment_at_start
 from jupyterlab_jobs.client.progress import store_with_progress
 from jupyterlab_jobs.client.returning import return_files
+from jupyterlab_jobs.client.unsent import unseen_file_warnings
 from jupyterlab_jobs.magics.session import Session, warn
 from jupyterlab_jobs.model.errors import StateError
 from jupyterlab_jobs.model.job import Job, Status
@@ -46,6 +47,10 @@ def load_results(session: Session, job: Job, spec: JobSpec, results: Results, pu
         store_with_progress(session.client.home.blobs, "Receiving", quiet=pull.quiet) as store,
     ):
         if pull.names is None:
+            if results.cell and not (
+                results.cell.error and results.cell.error.builtin_base == "FileNotFoundError"
+            ):
+                warn(*unseen_file_warnings(store, job, spec, results.cell.looked_for))
             returned = return_files(store, job, spec, results, force=pull.force)
             warn(*returned.notices)
             loaded.files, errors = returned.written, returned.errors

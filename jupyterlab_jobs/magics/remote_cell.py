@@ -101,8 +101,7 @@ def _live_twin(session: Session, spec: JobSpec) -> Job | None:
 
 def _essence(spec: JobSpec) -> JobSpec:
     assert spec.cell
-    cell = replace(spec.cell, state="", execution_count=0, cell_id=None)
-    return replace(spec, cell=cell, in_place={})  # The live job may itself be writing those.
+    return replace(spec, cell=replace(spec.cell, state="", execution_count=0, cell_id=None))
 
 
 def _is_same_cell(spec: JobSpec, other: JobSpec) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jupyterlab_jobs.client.returning import missing_file_hints
+from jupyterlab_jobs.client.unsent import missing_file_hints
 from jupyterlab_jobs.magics.card import Card
 from jupyterlab_jobs.magics.cell_output import CellOutput
 from jupyterlab_jobs.magics.errors import as_raised, interrupted
@@ -54,10 +54,10 @@ def _follow(session: Session, job: Job, *, quiet: bool) -> tuple[Job, list[list[
             if card:
                 card.detach()
             raise detached(job) from None
-        if not (was_live and job.status is Status.STOPPED and job.children):
+        if not (was_live and job.restarted_as):
             return job, output.errors
-        warn(f"Job {job.id} was restarted as {job.children[-1]}, which this cell now waits for.")
-        job = session.client.get(job.children[-1])
+        warn(f"Job {job.id} was restarted as {job.restarted_as}, which this cell now waits for.")
+        job = session.client.get(job.restarted_as)
 
 
 def _hints(session: Session, spec: JobSpec, error: CellError) -> list[str]:

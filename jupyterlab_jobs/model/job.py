@@ -127,6 +127,11 @@ class Job:
         return max(0, timestamp(self.finished_at or now()) - timestamp(self.started_at))
 
     @property
+    def restarted_as(self) -> str | None:
+        """The job that took this one's place, if a restart is what stopped it."""
+        return self.children[-1] if self.status is Status.STOPPED and self.children else None
+
+    @property
     def label(self) -> str:
         return f"{self.id} ({self.name})"
 

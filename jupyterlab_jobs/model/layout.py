@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ class Home:
         self.blobs = root / "blobs"
         self.checkpoints = root / "checkpoints"
         self.drafts = root / "drafts"  # job folders on their way in or out
+        self.key = root / "key"  # for digests of secrets
         self.service = root / "service"
         self.address = self.service / "address.json"
         self.index = self.service / "index.sqlite"
@@ -89,3 +91,7 @@ STALE_SECONDS = 3 * HEARTBEAT_SECONDS
 # What the runner writes to its doorbell, a named pipe. When the pipe closes, the runner is gone.
 RING_OUTPUT = b"o"
 RING_STATUS = b"s"
+
+# How a backend asks a runner to stop its job. SIGTERM is somebody else ending the runner.
+KILL_SIGNAL = signal.SIGUSR1
+FORCE_SIGNAL = signal.SIGUSR2

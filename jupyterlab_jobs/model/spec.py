@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field
 
 from jupyterlab_jobs.model.errors import InputError
@@ -56,10 +57,11 @@ class JobSpec:
     notebook: str | None = None
     placement: Placement = field(default_factory=Placement)
     files: str | None = None  # a reference to a tree
-    outputs: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)  # patterns, as they were given
     in_place: dict[str, int] = field(default_factory=dict)  # files not frozen, with their times
     env: dict[str, str] = field(default_factory=dict)
     secrets: list[str] = field(default_factory=list)  # names only
+    private_digest: str = ""  # differs if a variable that the record may not show does
     timeout: float | None = None
     grace: float = 10.0
 
@@ -112,3 +114,9 @@ class Restart:
 @dataclass(frozen=True)
 class Kill:
     force: bool = False
+
+
+def folder_for(output: str) -> str:
+    """The folder that must exist for an output: all before its last slash or any wildcard."""
+    folder, slash, _ = re.split(r"[*?]", output)[0].rpartition("/")
+    return folder or slash or "."

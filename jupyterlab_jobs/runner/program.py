@@ -19,17 +19,17 @@ from typing import Any
 
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.job import Reason
-from jupyterlab_jobs.model.layout import HEARTBEAT_SECONDS, JobFolder
+from jupyterlab_jobs.model.layout import FORCE_SIGNAL, HEARTBEAT_SECONDS, KILL_SIGNAL, JobFolder
 from jupyterlab_jobs.model.records import find_record
 from jupyterlab_jobs.model.spec import JobSpec, Kill
 from jupyterlab_jobs.runner.journal import Journal
 from jupyterlab_jobs.runner.processes import ProcessTree
 
-LOOK_FOR_STOP = signal.SIGUSR1
 _OUTSIDE_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _READ_SIZE = 1 << 20
 # A stopped cell may need far longer than the grace period to save its variables.
 _SAVING_SECONDS = 900
+_LINGER_SECONDS = 1.0
 
 
 def listen_for_signals() -> int:
@@ -38,7 +38,7 @@ def listen_for_signals() -> int:
     os.set_blocking(reader, False)
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, LOOK_FOR_STOP, *_OUTSIDE_STOPS):
+    for number in (signal.SIGCHLD, KILL_SIGNAL, FORCE_SIGNAL, *_OUTSIDE_STOPS):
         signal.signal(number, lambda *_: None)
     return reader
 
@@ -98,17 +98,30 @@ class Program:
     def run(self) -> None:
         while self.returncode is None:
             self._step(HEARTBEAT_SECONDS)
-        if not self.stopped_for and self._tree.send(signal.SIGTERM):
-            self._journal.system("Ending the processes that the job left running.")
-            self._kills_at = time.monotonic() + self._spec.grace
+        if self.report and self.returncode == -signal.SIGKILL and not self.stopped_for:
+            self._journal.warn(
+                "Threads that the cell left running were ended with the job. Join them in the cell."
+            )
         self._kills_at = min(self._kills_at, time.monotonic() + self._spec.grace)
-        while time.monotonic() < self._kills_at and self._tree.members():
-            self._step(0.1)  # Only our own children announce their end.
+        # Helpers, such as multiprocessing's, end by themselves in a moment.
+        if not self.stopped_for and not self._wait_for_the_rest(time.monotonic() + _LINGER_SECONDS):
+            self._journal.warn(
+                "Processes that were left running are ended with the job. Wait for them in it."
+            )
+            self._tree.send(signal.SIGTERM)
+        self._wait_for_the_rest(math.inf)
         if not self._tree.kill():
             self._journal.system("Some processes of the job are stuck and could not be ended.")
         while self._drain():
             pass
         self._journal.end_program_output()
+
+    def _wait_for_the_rest(self, deadline: float) -> bool:
+        while self._tree.members():
+            if time.monotonic() >= min(deadline, self._kills_at):
+                return False
+            self._step(0.1)  # Only our own children announce their end.
+        return True
 
     def _watch(self, descriptor: int, handler: Callable[[], object]) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, handler)
@@ -129,7 +142,8 @@ class Program:
             self._beats_at = moment + HEARTBEAT_SECONDS
             with suppress(OSError):
                 os.utime(self._folder.started)
-            self._look_for_stop()
+            if request := find_record(Kill, self._folder.stop):
+                self._kill(force=request.force)
 
     def _stop(self, reason: Reason) -> None:
         if self.stopped_for or self.returncode is not None:
@@ -143,13 +157,12 @@ class Program:
         self._tree.send(signal.SIGTERM)
         self._tree.send(signal.SIGCONT)  # A suspended process would never see it.
 
-    def _look_for_stop(self) -> None:
-        if request := find_record(Kill, self._folder.stop):
-            if request.force and not self.report:
-                self._cell_is_over = False
-            self._stop(Reason.KILLED)
-            if request.force:
-                self._kills_at = time.monotonic()
+    def _kill(self, *, force: bool) -> None:
+        if force and not self.report:
+            self._cell_is_over = False
+        self._stop(Reason.KILLED)
+        if force:
+            self._kills_at = time.monotonic()
 
     def _on_signals(self) -> None:
         numbers = set(os.read(self._signals, 4096))
@@ -158,8 +171,8 @@ class Program:
                 if ended[0] == self._process.pid:
                     self.returncode = os.waitstatus_to_exitcode(ended[1])
                     self._process.returncode = self.returncode
-        if numbers - {signal.SIGCHLD}:
-            self._look_for_stop()
+        if numbers & {KILL_SIGNAL, FORCE_SIGNAL}:
+            self._kill(force=FORCE_SIGNAL in numbers)
         if numbers & set(_OUTSIDE_STOPS):
             self._stop(Reason.LOST)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file, read_tree, write_file
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.model.spec import JobSpec, folder_for
 
 _NEVER_RETURNED = {"__pycache__"}
 
@@ -38,16 +38,20 @@ class Workspace:
                 path.mkdir(parents=True, exist_ok=True)
             elif entry.kind is Kind.FILE:
                 write_file(self._store, entry, path)
-                os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns))
                 self._as_built[path] = _identity(path.stat())
         # Links come last, so that nothing above is written through one.
         for name, entry in inputs.items():
-            if entry.kind is Kind.LINK:
-                if not Path(entry.target).exists():
-                    raise InputError(f"{entry.target} is to be mounted, but does not exist.")
+            if entry.kind is Kind.MOUNT and not Path(entry.target).exists():
+                raise InputError(f"{entry.target} is to be mounted, but does not exist.")
+            if entry.target:
+                is_mirrored = entry.kind is Kind.LINK and entry.target.startswith("/")
                 self.inside(name).parent.mkdir(parents=True, exist_ok=True)
-                self.inside(name).symlink_to(entry.target)
+                self.inside(name).symlink_to(
+                    self.inside(entry.target) if is_mirrored else entry.target
+                )
         self.folder.mkdir(parents=True, exist_ok=True)
+        for pattern in self._spec.outputs:
+            (self.folder / folder_for(pattern)).mkdir(parents=True, exist_ok=True)
 
     def changed_in_place(self) -> list[str]:
         """The inputs that were not frozen, and are no longer as they were at submission."""
@@ -69,18 +73,19 @@ class Workspace:
         for path in self._walk(self.root):
             name = f"/{path.relative_to(self.root)}"
             try:
-                if name not in made_by_us and (entry := self._change(path, inputs.get(name))):
+                entry = self._change(path, inputs.get(name))
+                if entry and not (entry.kind is Kind.FOLDER and name in made_by_us):
                     changed[name] = entry
             except OSError as error:
                 self._could_not_save(path, error)
         for name, entry in inputs.items():
-            if entry.kind is not Kind.LINK and not os.path.lexists(self.inside(name)):
+            if entry.kind is not Kind.MOUNT and not os.path.lexists(self.inside(name)):
                 changed[name] = Entry(Kind.DELETED)
         self.notices += [
-            f"The output {os.path.relpath(pattern, self._spec.folder)} was not written."
+            f"The output {pattern} was not written."
             for pattern in self._spec.outputs
-            if not self.inside(pattern).exists()
-            and not glob.glob(pattern.lstrip("/"), root_dir=self.root, recursive=True)  # noqa: PTH207
+            if not (self.folder / pattern).exists()
+            and not glob.glob(pattern, root_dir=self.folder, recursive=True)  # noqa: PTH207
         ]
         return changed
 
@@ -97,6 +102,8 @@ class Workspace:
                 None if before and (before.ref, before.mode) == (entry.ref, entry.mode) else entry
             )
         if stat.S_ISLNK(status.st_mode):
+            if before and before.kind is Kind.MOUNT:
+                return None
             entry = Entry(Kind.LINK, target=str(path.readlink()).removeprefix(str(self.root)))
         elif stat.S_ISDIR(status.st_mode):
             entry = Entry(Kind.FOLDER)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -98,7 +99,9 @@ class Supervisor:
             return job
         self._to_cancel[job.id] = force or self._to_cancel.get(job.id, False)
         self._wake.set()
-        return self._update(job.id, Status.STOPPING, reason=None, message=None)
+        with suppress(OSError):  # A job that has filled the disk must still be stopped.
+            self._update(job.id, Status.STOPPING, reason=None, message=None)
+        return self._live[job.id]
 
     async def restart(self, parent: Job, changes: Restart) -> Job:
         """The child is stored first, so a bad request or a crash never costs the running job."""
@@ -144,34 +147,37 @@ class Supervisor:
 
     async def _reconcile(self) -> None:
         for job_id in [job_id for job_id in self._live if job_id not in self._launched]:
-            await self._hand_over(self._live[job_id])
+            with _sparing_the_others(job_id):
+                await self._hand_over(self._live[job_id])
         for job_id in self._to_cancel.keys() & self._launched:
-            force = self._to_cancel[job_id]
-            await self._backend(self._live[job_id].backend).cancel(job_id, force=force)
-            if self._to_cancel[job_id] == force:
-                del self._to_cancel[job_id]
+            with _sparing_the_others(job_id):
+                force = self._to_cancel[job_id]
+                await self._backend(self._live[job_id].backend).cancel(job_id, force=force)
+                if self._to_cancel[job_id] == force:
+                    del self._to_cancel[job_id]
         for backend in list(self._backends.values()):
             for job_id, seen in (await backend.poll()).items():
-                self._record(job_id, seen)
-                if seen.outcome:
-                    await backend.release(job_id)
+                with _sparing_the_others(job_id):
+                    self._record(job_id, seen)
+                    if seen.outcome:
+                        await backend.release(job_id)
+
+    def _earlier_runs(self, lineage: str, before: str) -> list[Job]:
+        """They share a checkpoint folder, so only one runs at a time."""
+        return [
+            job for job in self._live.values() if job.lineage == lineage and job.created_at < before
+        ]
 
     async def _hand_over(self, job: Job) -> None:
-        if job.parent:
+        if job.parent and (earlier := self._earlier_runs(job.lineage, job.created_at)):
             if (parent := self._live.get(job.parent)) and parent.status is not Status.STOPPING:
                 self.kill(parent)  # The last service died between storing the child and this.
-            # They share a checkpoint folder, to which a job that is stopping may still write.
-            elders = (
-                other
-                for other in self._live.values()
-                if other.lineage == job.lineage and other.created_at < job.created_at
-            )
-            if not self._home.job(job.id).launch.exists() and any(
-                other.status is Status.STOPPING for other in elders
-            ):
-                if job.status is Status.STOPPING:
-                    self._end(job.id, Outcome.killed())
-                return
+            if job.id in self._to_cancel:
+                self._end(job.id, Outcome.killed())
+            else:
+                message = f"It waits for {earlier[-1].id}, an earlier run of the same job, to end."
+                self._update(job.id, job.status, reason=Reason.PARENT, message=message)
+            return
         try:
             await self._backend(job.backend).launch(job)
         except (InputError, StorageError, FileNotFoundError) as error:
@@ -214,8 +220,16 @@ class Supervisor:
         return self._backends[name]
 
 
+@contextmanager
+def _sparing_the_others(job_id: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        log.exception("Could not bring job %s up to date; trying again", job_id)
+
+
 def _new_job(job_id: str, spec: JobSpec, grant: Grant, parent: Job | None) -> Job:
-    created, waits = now(), parent is not None and not parent.status.ended
+    created = now()
     return Job(
         id=job_id,
         name=spec.name,
@@ -227,8 +241,6 @@ def _new_job(job_id: str, spec: JobSpec, grant: Grant, parent: Job | None) -> Jo
         instance=grant.instance,
         resources=grant.resources,
         notices=grant.notices,
-        reason=Reason.PARENT if waits else None,
-        message="It waits for the job that it restarts to stop." if waits else None,
         parent=parent.id if parent else None,
         lineage=parent.lineage if parent else job_id,
         created_at=created,

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -18,6 +17,8 @@ from contextlib import suppress
 from jupyterlab_jobs.backends.protocol import Listener
 from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.layout import (
+    FORCE_SIGNAL,
+    KILL_SIGNAL,
     RING_OUTPUT,
     RING_STATUS,
     STALE_SECONDS,
@@ -87,11 +88,13 @@ class RunnerProcess:
         return self._started
 
     def stop(self, *, force: bool) -> None:
-        """The file is the request. A runner looks for it as it starts, and on this signal."""
-        write_record(self._folder.stop, Kill(force))
-        if self.is_alive() and self._doorbell is not None and (started := self.started()):
-            with suppress(ProcessLookupError):
-                os.kill(started.pid, signal.SIGUSR1)
+        """A signal asks at once. The file asks a runner that is starting, or on another host."""
+        try:
+            write_record(self._folder.stop, Kill(force))
+        finally:  # even if the job has filled the disk
+            if self.is_alive() and self._doorbell is not None and (started := self.started()):
+                with suppress(ProcessLookupError):
+                    os.kill(started.pid, FORCE_SIGNAL if force else KILL_SIGNAL)
 
     def _answer(self) -> bool:
         assert self._doorbell is not None

@@ -19,6 +19,7 @@ from jupyterlab_jobs.model.spec import Cell, JobSpec
 from jupyterlab_jobs.model.variables import describes_machine
 from jupyterlab_jobs.runner.cell import text_bars
 from jupyterlab_jobs.runner.cell.channel import Channel, JobStopped
+from jupyterlab_jobs.runner.cell.lookups import Lookups
 from jupyterlab_jobs.runner.cell.shell import create_shell, describe
 
 
@@ -53,10 +54,11 @@ class _Worker:
         self._cell: Cell = spec.cell
         self._channel = channel
         self._work: str = brief["work"]
+        self._scratch: str = brief["scratch"]
         self._store = BlobStore(Path(brief["blobs"]))
         self._secrets = spec.secrets
 
-        self._shell: Any = create_shell(channel, self._work, brief["scratch"])
+        self._shell: Any = create_shell(channel, self._work, self._scratch)
         gc.freeze()  # or every full collection, and the exit, would walk all of IPython
         gc.enable()
 
@@ -72,8 +74,8 @@ class _Worker:
                 self._shell,
                 self._cell.state,
                 self._store,
-                scratch=Path(brief["scratch"]),
-                relocate=self._relocate,
+                scratch=Path(self._scratch),
+                relocate=str,
             )
         for notice in self._received.notices:
             print(notice, file=sys.stderr)
@@ -81,6 +83,7 @@ class _Worker:
     def run(self) -> CellResults:
         environment, import_paths = dict(os.environ), set(sys.path)
         pid, first_folder = os.getpid(), _working_folder()
+        lookups = Lookups(self._work, own_code=(self._work, self._scratch))
         value, error = self._run_cell()
         if os.getpid() != pid:  # The cell forked, and the child ran on to its end.
             os._exit(0)
@@ -88,6 +91,7 @@ class _Worker:
         folder = _working_folder()
         results = CellResults(
             error=error,
+            looked_for=lookups.finish(),
             env=self._environment_changes(environment),
             added_import_paths={
                 self._as_submitted(str(path)): position
@@ -98,7 +102,7 @@ class _Worker:
         )
         try:
             saved = self._received.collect(
-                self._store, value=value, only=self._cell.returns, work_root=self._work
+                self._store, value=value, only=self._returns(), work_root=self._work
             )
         except Exception as cause:
             traceback.print_exc()
@@ -121,6 +125,17 @@ class _Worker:
         error = describe(raised, shown.traceback if shown else [])
         return None, replace(error, evalue=self._as_submitted(error.evalue))
 
+    def _returns(self) -> list[str] | None:
+        """A slip in --return must not throw the work away."""
+        if absent := [name for name in self._cell.returns or () if name not in self._shell.user_ns]:
+            print(
+                f"--return names {', '.join(absent)}, which the cell did not set, "
+                "so all its results return.",
+                file=sys.stderr,
+            )
+            return None
+        return self._cell.returns
+
     def _environment_changes(self, before: dict[str, str]) -> dict[str, str | None]:
         return {
             name: self._as_submitted(os.environ[name]) if name in os.environ else None
@@ -129,10 +144,6 @@ class _Worker:
             and not describes_machine(name)
             and name not in self._secrets
         }
-
-    def _relocate(self, path: str) -> str:
-        copy = self._work + path
-        return copy if path.startswith("/") and Path(copy).exists() else path
 
     def _as_submitted(self, text: str) -> str:
         return text.replace(self._work, "")
