@@ -169,7 +169,7 @@ class _Landing:
             self._kept_apart.pop()
             self.report.notices.append(
                 f"{self._listed([path])} is open here, and replacing it would corrupt it. The "
-                f"job's version is {copy.name}. Close the connection before a job uses the database."
+                f"job's version is {copy.name}. Close the connection before a job uses it."
             )
 
     def _beside(self, path: Path, entry: Entry) -> Path:

@@ -5,7 +5,7 @@ import { isLive } from '../job';
 import { CommandIDs } from '../tokens';
 import { JobActions } from './actions';
 import { useJob, useJobsContext, useModel } from './context';
-import { JobFacts, JobMessages } from './facts';
+import { JobFacts, JobMessage } from './facts';
 import { JobLink, Sentence } from './text';
 
 /** The live card in a cell's output. */
@@ -48,7 +48,7 @@ export function JobCard(props: {
       </div>
       <div className="jp-Jobs-remarks">
         {isLost && <p className="jp-Jobs-notice">{lostNote}</p>}
-        <JobMessages job={job} />
+        <JobMessage job={job} />
         {child && <Restarted id={child} />}
         {!child && canPull && (
           <p>

@@ -53,20 +53,11 @@ function Duration(props: { start: string; end: string | null }) {
   );
 }
 
-/** Why the job waits or has ended, and what differs from its request. */
-export function JobMessages({ job }: IJobProps): React.JSX.Element {
-  return (
-    <>
-      {job.message && (
-        <p className="jp-Jobs-message" data-status={job.status}>
-          {job.message}
-        </p>
-      )}
-      {job.notices.map(notice => (
-        <p key={notice} className="jp-Jobs-notice">
-          {notice}
-        </p>
-      ))}
-    </>
-  );
+/** Why the job waits or has ended. */
+export function JobMessage({ job }: IJobProps): React.JSX.Element | null {
+  return job.message ? (
+    <p className="jp-Jobs-message" data-status={job.status}>
+      {job.message}
+    </p>
+  ) : null;
 }

@@ -2,7 +2,7 @@ import React from 'react';
 
 import { JobActions } from './actions';
 import { useJob, useJobsContext } from './context';
-import { JobFacts, JobMessages } from './facts';
+import { JobFacts, JobMessage } from './facts';
 import { JobLink, Sentence } from './text';
 
 /** All about a job but its log. */
@@ -35,7 +35,12 @@ export function JobSummary(props: {
       </div>
       <div className="jp-Jobs-remarks">
         {job.desc && <p>{job.desc}</p>}
-        <JobMessages job={job} />
+        <JobMessage job={job} />
+        {job.notices.map(notice => (
+          <p key={notice} className="jp-Jobs-notice">
+            {notice}
+          </p>
+        ))}
         <div className="jp-Jobs-lineage">
           {job.parent && (
             <span>

@@ -65,3 +65,19 @@ test('no line is lost or repeated when the service or the server dies', async ({
   await expectCountTo(12);
   await expect(panel.rows).toHaveText([/Completed/]);
 });
+
+test('the panel says that it is loading until the list arrives', async ({
+  page,
+  panel
+}) => {
+  let answer = () => {};
+  const answered = new Promise<void>(resolve => (answer = resolve));
+  await page.route(/jupyterlab-jobs\/api\/v1\/jobs\?/, async route => {
+    await answered;
+    await route.continue();
+  });
+  await panel.open();
+  await expect(panel.node).toContainText('Loading jobs…');
+  answer();
+  await expect(panel.node).toContainText('No jobs yet');
+});

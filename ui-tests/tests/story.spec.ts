@@ -32,6 +32,7 @@ ${gate.python}`,
   await expect(notebook.output(1).locator('img')).toBeVisible();
   await expect(panel.log).toContainText('fitted on 1797 digits');
   await expect(notebook.card(1)).toContainText('Running');
+  await expect(notebook.card(1)).not.toContainText('asks for');
 
   gate.open();
   await notebook.waitFor(1);
