@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 from collections.abc import Container, Iterator
 from itertools import chain, compress, islice
+from operator import eq
 from typing import Any, NamedTuple
 
 from jupyterlab_jobs.state.kinds.context import Call, Context
@@ -32,7 +33,7 @@ def pack(items: list[Any], context: Context, *seen: Container[int]) -> Rows | No
             return None
         ids = list(map(id, items))
         known = set(chain.from_iterable(filter(each.__contains__, ids) for each in seen))
-        if 2 * len(known) > len(items) or len(set(ids)) < len(items):
+        if 2 * len(known) > len(items) or _has_repeats(ids):
             return None
         fresh = items
         if known:
@@ -59,6 +60,11 @@ def copies(containers: list[Any], context: Context) -> Any:
     if len(containers) >= LONG and (data := _dump(containers, set(map(type, containers)), context)):
         return Call(_load, data)
     return [container.copy() for container in containers]
+
+
+def _has_repeats(ids: list[int]) -> bool:
+    ordered = sorted(ids)  # Addresses come nearly sorted, and hash badly.
+    return any(map(eq, ordered, islice(ordered, 1, None)))
 
 
 def _dump(items: list[Any], kinds: set[type], context: Context) -> tuple[bytes, ...] | None:

@@ -52,6 +52,8 @@ class Table:
         while True:
             counts = list(map(sys.getrefcount, self.objects[start:]))
             limit = alone + 1 if also_held else alone
+            if not counts or min(counts) > limit:
+                return
             suspects = compress(range(start, len(self.objects)), map(limit.__ge__, counts))
             dead = [
                 number

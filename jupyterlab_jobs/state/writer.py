@@ -105,7 +105,10 @@ class Writer(Context):
             raise
         early = len(table.objects) - start
         table.put(start + early, pickler.take_memo())
-        table.drop_temporaries(start, {id(anchor) for _, anchor in findings.anchors})
+        anchors = {id(anchor) for _, anchor in findings.anchors}
+        table.drop_temporaries(start + early, anchors)
+        if early:  # Last, so that millions of rows are mostly looked at once.
+            table.drop_temporaries(start, anchors)
         return Draft(file.getbuffer(), start, early, findings)
 
     def discard(self, draft: Draft) -> None:

@@ -71,7 +71,7 @@ def _set(settings: dict[str, Any]) -> None:
 
 
 def reopen_log_files() -> None:
-    """A job's version of a log file has replaced, or outgrown, the one that a handler holds open."""
+    """The job's version of a log file may have replaced or outgrown the one a handler holds."""
     for logger in _loggers().values():
         for handler in logger.handlers:
             if isinstance(handler, logging.FileHandler) and _is_outdated(handler):
