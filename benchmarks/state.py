@@ -1,6 +1,6 @@
 """Times the transfer of variables to a job and back, beside plain pickle.
 
-    python benchmarks/state.py [--rows 1000000] [--mib 1024]
+    python benchmarks/state.py [--rows 1000000] [--mib 1024] [--rounds 3]
 
 Each side runs in a process of its own. Starting these is not timed.
 """
@@ -11,13 +11,14 @@ import argparse
 import multiprocessing
 import pickle
 import resource
+import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
@@ -57,13 +58,21 @@ def job(root: Path, ref: str, cell: str) -> tuple[str, float]:
     seconds = time.perf_counter() - started
     shell.run_cell(cell, store_history=True).raise_error()
     started = time.perf_counter()
-    return received.collect(store), seconds + time.perf_counter() - started
+    return received.collect(
+        store, work_root=f"{root}/work"
+    ), seconds + time.perf_counter() - started
 
 
-def kernel(set_up: str, cells: list[str]) -> None:
+class Trip(NamedTuple):
+    seconds: float
+    stored_mib: float
+    peak_rise_mib: float
+
+
+def kernel(set_up: str, cells: list[str]) -> list[Trip]:
     shell = new_shell()
     shell.run_cell(set_up).raise_error()
-    peak = peak_mib()
+    peak, trips = peak_mib(), []
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         store = BlobStore(root)
@@ -76,46 +85,59 @@ def kernel(set_up: str, cells: list[str]) -> None:
             started = time.perf_counter()
             state.apply(shell, result, store, input_ref=sent.ref, sent=sent, waited=True)
             del sent
-            applying = time.perf_counter() - started
-            print(
-                f"  {cell:34} {sending + in_job + applying:6.2f} s (send {sending:.2f}, job "
-                f"{in_job:.2f}, apply {applying:.2f}); stored {stored_mib(root) - before:.1f} MiB; "
-                f"kernel peak +{peak_mib() - peak:.0f} MiB",
-                flush=True,
-            )
+            seconds = sending + in_job + time.perf_counter() - started
+            trips.append(Trip(seconds, stored_mib(root) - before, peak_mib() - peak))
+    return trips
 
 
-def plain_pickle(set_up: str) -> None:
+def plain_pickle(set_up: str) -> float:
+    """There and back: two dumps and two loads, in memory."""
     namespace: dict[str, Any] = {}
     exec(set_up, namespace)
     started = time.perf_counter()
     there = pickle.loads(pickle.dumps(namespace["data"], 5))
-    one_way = time.perf_counter() - started
     namespace["data"] = pickle.loads(pickle.dumps(there, 5))
-    both = time.perf_counter() - started
-    print(f"  {'plain pickle, there and back':34} {both:6.2f} s (there {one_way:.2f})", flush=True)
+    return time.perf_counter() - started
+
+
+def compare_array(mib: int) -> None:
+    set_up = f"import numpy as np; data = np.arange({mib * MIB // 8})"
+    cells = ["x = 1", "x = data[5]", "x = data[6]", "data[0] = 7", "data += 1"]
+    plain = in_new_process(plain_pickle, set_up)
+    print(f"An array of {mib} MiB, one cell after another. Plain pickle: {plain:.2f} s")
+    for cell, trip in zip(cells, in_new_process(kernel, set_up, cells), strict=True):
+        print(
+            f"  {cell:34} {trip.seconds:5.2f} s, ratio {trip.seconds / plain:.2f}; stored "
+            f"{trip.stored_mib:.1f} MiB; kernel's peak +{trip.peak_rise_mib:.0f} MiB"
+        )
+
+
+def compare_dicts(count: int, rounds: int) -> None:
+    set_up = f"data = [{{'id': i, 'name': f'row {{i}}', 'score': i / 3}} for i in range({count})]"
+    cells = ["x = len(data)", "data[5]['id'] = -1", "for row in data: row['id'] += 1"]
+    timed = [
+        [
+            in_new_process(plain_pickle, set_up),
+            *(in_new_process(kernel, set_up, [cell])[0].seconds for cell in cells),
+        ]
+        for _ in range(rounds)
+    ]
+    plain, *ours = map(statistics.median, zip(*timed, strict=True))
+    print(f"A list of {count:,} dicts, medians of {rounds} rounds. Plain pickle: {plain:.2f} s")
+    for cell, seconds in zip(cells, ours, strict=True):
+        print(f"  {cell:34} {seconds:5.2f} s, ratio {seconds / plain:.2f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--mib", type=int, default=1024)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-
     if options.mib:
-        print(f"An array of {options.mib} MiB", flush=True)
-        set_up = f"import numpy as np; data = np.arange({options.mib * MIB // 8})"
-        in_new_process(
-            kernel, set_up, ["x = 1", "x = data[5]", "x = data[6]", "data[0] = 7", "data += 1"]
-        )
+        compare_array(options.mib)
     for count in (options.rows // 4, options.rows) if options.rows else ():
-        print(f"A list of {count:,} dicts", flush=True)
-        set_up = (
-            f"data = [{{'id': i, 'name': f'row {{i}}', 'score': i / 3}} for i in range({count})]"
-        )
-        in_new_process(plain_pickle, set_up)
-        cells = ["x = len(data)", "data[5]['id'] = -1", "for row in data: row['id'] += 1"]
-        in_new_process(kernel, set_up, cells)
+        compare_dicts(count, options.rounds)
 
 
 if __name__ == "__main__":

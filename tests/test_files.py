@@ -206,10 +206,12 @@ def test_modules_on_added_paths_and_editable_installs_are_frozen(kernel, write, 
     write(
         {
             "../lib/added.py": "V = 1",
-            "../checkout/edited/__init__.py": "def get():\n from . import lazy\n return lazy.V",
+            "../checkout/edited/__init__.py": "import pathlib\n"
+            "N = pathlib.Path(__file__).with_name('n')\n"
+            "def get():\n from . import lazy\n return lazy.V + int(N.read_text())",
         }
     )
-    write({"../checkout/edited/lazy.py": "V = 10"})
+    write({"../checkout/edited/lazy.py": "V = 10", "../checkout/edited/n": "100"})
     # As setuptools installs a package editable: by a finder, with nothing on sys.path.
     kernel.run(f"""import sys, importlib.machinery as m
 sys.path.append({str(folder.parent / "lib")!r})
@@ -221,9 +223,10 @@ sys.meta_path.append(Finder)
 import edited""")
     kernel.run(f"%%remote_job --detach\n{gate.py}\nimport added\ntotal = added.V + edited.get()")
     write({"../lib/added.py": "V = 2000", "../checkout/edited/lazy.py": "V = 20000"})
+    write({"../checkout/edited/n": "0"})
     gate.open()
     kernel.run("%job attach")
-    assert kernel.value("total") == "11"
+    assert kernel.value("total") == "111"
 
 
 def test_a_path_added_in_the_job_works_there_and_here(kernel, write):

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import json
 import logging
+import random
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
-import httpx
-
 from jupyterlab_jobs.client.discovery import Endpoint, ensure_service
 from jupyterlab_jobs.model.errors import ServiceError, error_from_code
 from jupyterlab_jobs.model.layout import Home
+
+# httpx imports rich if it is there, which draws a number from the stream that the user seeded.
+_random_state = random.getstate()
+import httpx  # noqa: E402
+
+random.setstate(_random_state)
 
 T = TypeVar("T")
 

@@ -56,12 +56,13 @@ def load_results(session: Session, job: Job, spec: JobSpec, results: Results, pu
             loaded.files, errors = returned.written, returned.errors
         if results.cell and results.cell.state and spec.cell:
             _load_process_state(results.cell, spec, pull)
+            sent = session.sent.pop(job.lineage) if pull.waited else session.sent.get(job.lineage)
             applied = state.apply(
                 session.shell,
                 results.cell.state,
                 store,
                 input_ref=spec.cell.state,
-                sent=session.sent.get(job.lineage),
+                sent=sent,
                 waited=pull.waited,
                 force=pull.force,
                 names=pull.names,
@@ -89,8 +90,7 @@ def _finish(session: Session, job: Job, applied: state.Applied, pull: Pull) -> N
         session.shell.displayhook.update_user_ns(applied.value)
         session.shell.displayhook.fill_exec_result(applied.value)
     # Holding what was sent keeps it in memory, so let go once nothing more can come of it.
-    is_last_word = job.status is Status.COMPLETED or pull.waited
-    if is_last_word and not (applied.skipped or applied.errors or job.children):
+    if job.status is Status.COMPLETED and not (applied.skipped or applied.errors or job.children):
         session.sent.pop(job.lineage, None)
 
 

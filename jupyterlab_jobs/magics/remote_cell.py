@@ -45,10 +45,16 @@ def run_remote_cell(session: Session, source: str, options: Options) -> None:
         raise
     session.sent[job.lineage] = captured.sent
     session.unpulled.add(job, [] if options.no_return else options.returns or cell.names.writes)
-    if not options.detach:
-        wait_in_cell(session, job, Pull(waited=True, quiet=options.quiet))
-    elif not options.quiet:
-        Card(session, job, detached=True).show()
+    try:
+        if not options.detach:
+            wait_in_cell(session, job, Pull(waited=True, quiet=options.quiet))
+        elif not options.quiet:
+            Card(session, job, detached=True).show()
+    finally:
+        # Out of the session until it is watched, so that a second interrupt spoils nothing.
+        if sent := session.sent.pop(job.lineage, None):
+            sent.watch()
+            session.sent[job.lineage] = sent
 
 
 def _read(session: Session, source: str) -> CellInNotebook:

@@ -46,7 +46,11 @@ def apply(
     force: bool = False,
     names: Collection[str] | None = None,
 ) -> Applied:
-    """`sent` is None in a kernel that did not submit the job. `waited`: nothing has run since."""
+    """`sent` is None in a kernel that did not submit the job.
+
+    `waited` means that nothing has run since it was sent, and uses it up. Otherwise it must have
+    been watched since then.
+    """
     unpacker = Unpacker(store, result_ref)
     result: Result = unpacker.contents
     for name in set(names or ()).difference(result.names):
@@ -87,7 +91,10 @@ class _Application:
     def update(self, sent: Sent, store: BlobStore, input_ref: str, *, waited: bool) -> None:
         tracker, result = sent.tracker, self._result
         self._open(tracker.table)
-        conflicts, clashing = (set(), set()) if waited else tracker.conflicts(result, self._reader)
+        if waited:
+            self._take(set())
+            return
+        conflicts, clashing = tracker.conflicts(result, self._reader)
         self._choose(conflicts)
         forced = conflicts.intersection(self.chosen)
         tracker.rewind(
@@ -96,7 +103,7 @@ class _Application:
         if forced:  # Without what was merged into it.
             self._open(tracker.table)
         keys = self._take(set() if self._force else clashing)
-        tracker.note_applied(keys, self.chosen, waited=waited)
+        tracker.note_applied(keys, self.chosen)
 
     def rebuild(self, rebuilder: Rebuilder, taken: dict[str, int]) -> None:
         conflicts = rebuilder.conflicts(self._result).difference(taken)

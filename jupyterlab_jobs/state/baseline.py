@@ -41,23 +41,24 @@ class _Batch:
 
     def changed(self) -> Iterator[int]:
         now = _Batch(self.kind, self.numbers, self._objects)
+        found: list[Iterable[int]] = []
         if self.kind is object:
-            yield from compress(self.numbers, map(is_not, self.classes, now.classes))
+            found.append(compress(self.numbers, map(is_not, self.classes, now.classes)))
         pairs = list(zip(self.columns, now.columns, strict=True))
         if self.sizes == now.sizes:
             pairs = [(old, new) for old, new in pairs if not all(map(is_, old, new))]
             if pairs:
                 owners = list(chain.from_iterable(map(repeat, self.numbers, self.sizes)))
-                for old, new in pairs:
-                    yield from compress(owners, map(is_not, old, new))
-            return
-        then = at = 0
+                found += [compress(owners, map(is_not, old, new)) for old, new in pairs]
+            return chain(*found)
+        then, at, different = 0, 0, []
         for number, was, size in zip(self.numbers, self.sizes, now.sizes, strict=True):
             if was != size or not all(
                 all(map(is_, old[then : then + was], new[at : at + size])) for old, new in pairs
             ):
-                yield number
+                different.append(number)
             then, at = then + was, at + size
+        return chain(*found, different)
 
     def mapping(self, number: int) -> dict[Any, Any]:
         position = self.numbers.index(number)
@@ -100,7 +101,7 @@ class Baseline:
 
     def changed(self) -> set[int]:
         batches = chain.from_iterable(self._batches.values())
-        keys = set(chain.from_iterable(batch.changed() for batch in batches))
+        keys = set(chain.from_iterable(map(_Batch.changed, batches)))
         digester = self.digester()
         for number, shape in self.shapes.items():
             now = digester.shape(self.table.objects[number])
@@ -129,13 +130,16 @@ class Baseline:
         while frontier:
             frontier = set(chain.from_iterable(map(self._children, frontier))) - seen
             seen = seen | frontier
+        lowest = min(among)
+        if lowest in own and max(among) in own:
+            return set(among)
         found = (
             among.intersection(own)
             if len(own) < len(among)
             else set(filter(own.__contains__, among))
         )
         found |= among & seen
-        for key in filter((0).__gt__, among):
+        for key in filter((0).__gt__, among) if lowest < 0 else ():
             segment = self.table.segments[~key]
             if segment and any(number in own or number in seen for number in segment.members):
                 found.add(key)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import types
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import astuple, dataclass
@@ -113,17 +114,18 @@ class Collector:
             result.lost[name] = "" if is_leftover else str(problem)
 
     def _collect_changes(self, changed: set[int], only: Collection[str] | None) -> None:
-        groups: dict[frozenset[str], set[int]] = {frozenset(): set(changed)}
+        groups: dict[frozenset[str], set[int]] = {frozenset(): changed}
         for name, held in self._holdings(changed).items():
             for holders, keys in list(groups.items()):
-                if shared := keys & held:
-                    groups[holders | {name}] = shared
-                    keys.difference_update(shared)
+                if len(held) == len(changed):  # Usual, and spares a million changes the arithmetic.
+                    groups[holders | {name}] = groups.pop(holders)
+                elif shared := keys & held:
+                    groups[holders | {name}], groups[holders] = shared, keys - shared
         for holders, keys in groups.items():
             if keys and (only is None or not holders.isdisjoint(only)):
                 change = Change(holders, sorted(keys))
                 self._write_chunks(change)
-                self._write_patches(change, [key for key in change.keys if key >= 0])
+                self._write_patches(change, change.keys[bisect_left(change.keys, 0) :])
                 self._result.changes.append(change)
 
     def _holdings(self, changed: set[int]) -> dict[str, set[int]]:
@@ -146,7 +148,7 @@ class Collector:
 
     def _write_chunks(self, change: Change) -> None:
         baseline = self._start.baseline
-        for index in (~key for key in change.keys if key < 0):
+        for index in (~key for key in change.keys[: bisect_left(change.keys, 0)]):
             segment, now = baseline.table.segments[index], baseline.new_digests[index]
             if segment and now:  # Resized memory returns with the tensors that moved.
                 change.chunks[index] = [

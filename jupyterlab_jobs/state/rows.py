@@ -71,15 +71,18 @@ def _dump(items: list[Any], kinds: set[type], context: Context) -> tuple[bytes, 
     is_flat = kinds <= SCALARS
     if not is_flat and kinds not in ({dict}, {list}, {tuple}):
         return None
-    data = []
+    data, prefix = [], (context.path_prefix or "").encode(errors="surrogatepass")
     for at in range(0, len(items), _ROWS_PER_PICKLE):
         part = items[at : at + _ROWS_PER_PICKLE]
         cells = part if is_flat else list(_cells(part))
-        if not SCALARS.issuperset(map(type, cells)) or context.has_paths(cells):
+        if not SCALARS.issuperset(map(type, cells)):
+            return None
+        data.append(pickle.dumps(part, 5))
+        # The search of the bytes is far quicker, and settles most parts.
+        if prefix in data[-1] and context.has_paths(cells):
             return None
         if at < _SAMPLE:
             context.note_values(cells)
-        data.append(pickle.dumps(part, 5))
     return tuple(data)
 
 

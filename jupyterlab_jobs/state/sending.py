@@ -37,6 +37,11 @@ class Sent:
     mentions: Mentions
     tracker: Tracker = field(repr=False)
 
+    @collector_paused()
+    def watch(self) -> None:
+        """Needed if the notebook runs on before the result is applied, and only then."""
+        self.tracker.watch()
+
 
 @collector_paused()
 def send(

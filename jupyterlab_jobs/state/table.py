@@ -13,6 +13,7 @@ from typing import Any
 from jupyterlab_jobs.state.memory import Segment
 
 SCALARS = frozenset({type(None), bool, int, float, str, bytes, complex})
+_MANY_NEW_OBJECTS = 100_000
 
 
 class Table:
@@ -76,4 +77,8 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            if gc.get_count()[0] > _MANY_NEW_OBJECTS:
+                # Straight to the oldest generation: they live on, so a look at each finds nothing.
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()

@@ -33,7 +33,7 @@ class Tracker:
         self._shell = shell
         self._namespace = namespace = shell.user_ns
         self._units = {name: writer.parcel.units[i] for name, i in contents.variables.items()}
-        self._origin = self._latest = Baseline(shell, namespace, self.table)
+        self._is_watching = False
         self._position = history.position(shell)
         # Other variables are known only by id, so that they can be freed while the job runs.
         self._submitted = {name: namespace.get(name, _ABSENT) for name in (*self._units, *writes)}
@@ -43,6 +43,12 @@ class Tracker:
         self._edited: set[int] = set()
         self._applied: set[int] = set()
         self._assigned: set[str] = set()
+
+    def watch(self) -> None:
+        """Take the snapshot that later edits show against. Call it before the user's code runs."""
+        if not self._is_watching:
+            self._origin = self._latest = Baseline(self._shell, self._namespace, self.table)
+            self._is_watching = True
 
     def conflicts(self, result: Result, reader: Reader) -> tuple[set[str], set[int]]:
         """The names, and the keys, that a result cannot change without loss to the user."""
@@ -189,7 +195,7 @@ class Tracker:
             raise error
         patcher.swap_replaced()
 
-    def note_applied(self, keys: Collection[int], names: Collection[str], *, waited: bool) -> None:
+    def note_applied(self, keys: Collection[int], names: Collection[str]) -> None:
         self._applied.update(keys)
         self._assigned.update(names)
         for name in names:
@@ -197,13 +203,11 @@ class Tracker:
             self._sizes.pop(name, None)
             if name not in self._units:
                 self._sizes[name] = _size(self._bindings[name])
-        # A cell that waited is seldom pulled again. Its changes then count as the user's.
-        if not waited:
-            self._latest = Baseline(self._shell, self._namespace, self.table)
-            for index in self._latest.digests:
-                segment = self.table.segments[index]
-                if segment and (~index in self._applied or ~index in self._edited):
-                    self._latest.digests[index] = segment.current_digests() or []
+        self._latest = Baseline(self._shell, self._namespace, self.table)
+        for index in self._latest.digests:
+            segment = self.table.segments[index]
+            if segment and (~index in self._applied or ~index in self._edited):
+                self._latest.digests[index] = segment.current_digests() or []
 
 
 def _size(value: Any) -> int | None:

@@ -54,6 +54,7 @@ class Process:
             ),
             **options,
         )
+        sent.watch()
         self.sent[key := uuid.uuid4().hex] = sent
         return {
             "key": key,

@@ -75,7 +75,7 @@ class _Worker:
                 self._cell.state,
                 self._store,
                 scratch=Path(self._scratch),
-                relocate=str,
+                relocate=self._relocate,
             )
         for notice in self._received.notices:
             print(notice, file=sys.stderr)
@@ -144,6 +144,18 @@ class _Worker:
             and not describes_machine(name)
             and name not in self._secrets
         }
+
+    def _relocate(self, path: str) -> str:
+        """A path into one of the user's packages leads to its frozen copy. Others stay as they are.
+
+        Only a package is sure to have come whole. The rest of the mirror would look empty.
+        """
+        copy = Path(self._work + path)
+        inside = (folder for folder in (copy, *copy.parents) if folder.is_relative_to(self._work))
+        is_frozen = os.access(copy, os.F_OK) and any(
+            (folder / "__init__.py").is_file() for folder in inside
+        )
+        return self._work + path if is_frozen else path
 
     def _as_submitted(self, text: str) -> str:
         return text.replace(self._work, "")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jupyterlab_jobs.state.diagnosis import describe_error, diagnose
 from jupyterlab_jobs.state.digests import Digester
-from jupyterlab_jobs.state.process import generators, loggers, options
+from jupyterlab_jobs.state.process import generators, loggers, options, shell_additions
 from jupyterlab_jobs.state.process.adapters import REGISTERED, Adapter
 from jupyterlab_jobs.state.process.imports import when_imported
 from jupyterlab_jobs.state.reader import Reader
@@ -35,6 +35,7 @@ class Settings:
         self._shell = shell
         self._built_in = [
             *generators.ADAPTERS,
+            *shell_additions.adapters_for(shell),
             *options.adapters_for(shell, is_own),
             loggers.ADAPTER,
         ]
