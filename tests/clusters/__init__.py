@@ -1,0 +1,26 @@
+"""Throwaway clusters for the tests. docs/test-clusters.md describes them."""
+
+from contextlib import ExitStack, contextmanager
+
+from .host import Host
+from .programs import MissingProgram, apptainer, ray_python
+from .sandbox import Sandbox
+from .slurm import Slurm
+from .wheels import wheel_folder
+
+__all__ = ["KINDS", "MissingProgram", "apptainer", "ray_python", "start", "wheel_folder"]
+
+KINDS = {kind.type: kind for kind in (Host, Slurm)}
+
+
+@contextmanager
+def start(name, containers=False):
+    kind = KINDS[name]
+    with Sandbox(kind.hostname) as sandbox, ExitStack() as cleanup:
+        cluster = kind(sandbox, cleanup)
+        cluster.prepare()
+        if containers:
+            cluster.add_containers()
+        sandbox.boot()
+        cluster.start()
+        yield cluster
