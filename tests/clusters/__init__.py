@@ -4,13 +4,23 @@ from contextlib import ExitStack, contextmanager
 
 from .host import Host
 from .programs import MissingProgram, apptainer, ray_python
+from .ray import Ray
+from .s3 import start_s3
 from .sandbox import Sandbox
 from .slurm import Slurm
 from .wheels import wheel_folder
 
-__all__ = ["KINDS", "MissingProgram", "apptainer", "ray_python", "start", "wheel_folder"]
+__all__ = [
+    "KINDS",
+    "MissingProgram",
+    "apptainer",
+    "ray_python",
+    "start",
+    "start_s3",
+    "wheel_folder",
+]
 
-KINDS = {kind.type: kind for kind in (Host, Slurm)}
+KINDS = {kind.type: kind for kind in (Host, Slurm, Ray)}
 
 
 @contextmanager
