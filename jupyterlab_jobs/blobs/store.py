@@ -7,6 +7,7 @@ A reference is a string that names one chunk, and says by its suffix how to read
     blake3-HEX.doc    a JSON document, with the references it depends on
 
 So everything that a reference needs can be found without understanding its content.
+A chunk that was sent to another machine has its SHA-256 beside it, for readers without BLAKE3.
 """
 
 from __future__ import annotations
@@ -37,6 +38,13 @@ _FASTEST = "blake3" if "blake3" in _HASHES else "sha256"
 Bytes = bytes | bytearray | memoryview
 
 
+PORTABLE = "sha256"  # for digests that two machines compare
+
+
+def can_digest(like: str) -> bool:
+    return like.partition("-")[0] in _HASHES
+
+
 def digest_of(data: Bytes, *, like: str = _FASTEST) -> str:
     """The name of a chunk, by the algorithm of the reference `like`."""
     algorithm = like.partition("-")[0]
@@ -65,16 +73,16 @@ class BlobStore:
         view = view.cast("B") if view.nbytes else memoryview(b"")
         return self.put_pieces(view[at : at + CHUNK_SIZE] for at in range(0, len(view), CHUNK_SIZE))
 
-    def put_file(self, path: Path) -> str:
+    def put_file(self, path: Path, *, like: str = _FASTEST) -> str:
         with path.open("rb") as file:
-            return self.put_pieces(iter(lambda: file.read(CHUNK_SIZE), b""))
+            return self.put_pieces(iter(lambda: file.read(CHUNK_SIZE), b""), like=like)
 
-    def put_pieces(self, pieces: Iterable[Bytes]) -> str:
+    def put_pieces(self, pieces: Iterable[Bytes], *, like: str = _FASTEST) -> str:
         """Store a blob whose pieces are all `CHUNK_SIZE` long, but for the last."""
-        chunks = [self.put_chunk(piece) for piece in pieces] or [self.put_chunk(b"")]
-        if len(chunks) == 1:
-            return chunks[0]
-        return self.put_chunk(json.dumps(chunks).encode()) + ".list"
+        chunks = [self.put_chunk(piece, like=like) for piece in pieces]
+        if len(chunks) < 2:
+            return chunks[0] if chunks else self.put_chunk(b"", like=like)
+        return self.put_chunk(json.dumps(chunks).encode(), like=like) + ".list"
 
     def put_document(self, body: Any, refs: Iterable[str]) -> str:
         """Store JSON, together with every reference that it mentions."""
@@ -84,13 +92,21 @@ class BlobStore:
     def put_chunk(self, data: Bytes, *, like: str = _FASTEST) -> str:
         digest = digest_of(data, like=like)
         if not self._dry and not self._reuse(digest, len(data)):
-            path = self.path(digest)
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with replacing(path) as file:
-                file.write(data)
+            _write(self.path(digest), data)
         if self._on_chunk:
             self._on_chunk(len(data))
         return digest
+
+    def receive(self, ref: str, data: Bytes, portable: str) -> None:
+        """Store a chunk from another machine, which vouches for it by its portable digest."""
+        if digest_of(data, like=PORTABLE) != portable:
+            raise StorageError(f"{ref} was damaged on its way.")
+        if not ref.startswith(PORTABLE):
+            _write(self.voucher(ref), portable.encode())
+        _write(self.path(ref), data)
+
+    def voucher(self, ref: str) -> Path:
+        return self.path(ref).with_suffix(f".{PORTABLE}")
 
     def read(self, ref: str) -> bytes:
         return b"".join(self.pieces(ref))
@@ -121,7 +137,10 @@ class BlobStore:
             data = path.read_bytes()
         except FileNotFoundError:
             raise StorageError(f"Stored data is missing: {path}. Submit the job again.") from None
-        if digest_of(data, like=ref) != path.name:
+        expected = path.name
+        if not can_digest(ref) and self.voucher(ref).exists():
+            expected = self.voucher(ref).read_text()
+        if digest_of(data, like=expected) != expected:
             # Set aside, so that storing the same bytes again repairs the store.
             path.replace(path.with_suffix(".damaged"))
             raise StorageError(f"Stored data is damaged: {path}. Submit the job again.")
@@ -166,3 +185,9 @@ class BlobStore:
             return path.stat().st_size == size
         except FileNotFoundError:
             return False
+
+
+def _write(path: Path, data: Bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(data)

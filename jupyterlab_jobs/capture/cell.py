@@ -13,7 +13,11 @@ from typing import TYPE_CHECKING
 from jupyterlab_jobs import state
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.capture.draft import Draft, build_spec
-from jupyterlab_jobs.capture.environment import capture_environment, environment_at_start
+from jupyterlab_jobs.capture.environment import (
+    capture_environment,
+    environment_at_start,
+    shell_variables,
+)
 from jupyterlab_jobs.capture.files import Files
 from jupyterlab_jobs.capture.modules import Modules, is_own_module
 from jupyterlab_jobs.capture.names import CellNames
@@ -49,7 +53,7 @@ def capture_cell(
 ) -> CapturedCell:
     _check_names(shell, options, cell.names.writes)
     environment = capture_environment(options, at_start=environment_at_start(), texts=[cell.source])
-    files = Files(Path.cwd(), options, grant.shared_paths, store.root.parent)
+    files = Files(Path.cwd(), options, grant, store.root.parent)
     names = cell.names
     sent = state.send(
         shell,
@@ -75,6 +79,9 @@ def capture_cell(
     strings = {*sent.mentions.strings, *names.mentions.strings, *environment.values.values()}
     modules.follow(sent.mentions.modules, strings, "by a variable or a function")
     warn_of_listing(files, "\n".join(re.findall(r"(?m)^\s*[!%].*", cell.source)))
+    if grant.is_remote:
+        files.warn_of_absolute_paths(cell.source)
+        environment.prepare_for_another_machine(modules.strings | shell_variables(cell.source))
 
     work = Cell(
         source=cell.source,
@@ -90,6 +97,8 @@ def capture_cell(
     spec = build_spec(options, name, files, environment, store, cell=work, notebook=cell.notebook)
     rows = [[v.name, v.type, format_size(v.size), v.why] for v in sent.variables]
     warnings = [*map(str, sent.problems), *sent.notices, *files.notices, *modules.edit_warnings()]
+    if grant.is_remote:
+        warnings += [*environment.held_back(), *_devices_chosen_here(shell, sent, grant)]
     return CapturedCell(Draft(spec, grant, files, environment, rows, sent.settings), sent, warnings)
 
 
@@ -116,6 +125,17 @@ def _check_names(shell: InteractiveShell, options: Options, writes: list[str]) -
     for name in options.returns:
         if name not in known and get_close_matches(name, known, cutoff=0.75):
             raise InputError(f"--return: {unknown('variable', name, known)}")
+
+
+def _devices_chosen_here(shell: InteractiveShell, sent: state.Sent, grant: Grant) -> list[str]:
+    """`device = "cuda" if available else "cpu"`, run on a laptop, would leave the GPU idle."""
+    values = {variable.name: shell.user_ns.get(variable.name) for variable in sent.variables}
+    return [
+        f"{name} is {value!r}, and stays so in the job, which has a GPU. Set it in this cell."
+        for name, value in values.items()
+        if grant.resources.gpus and type(value).__name__ in ("str", "device")
+        if str(value) == "cpu"
+    ]
 
 
 def _default_name(cell: CellInNotebook) -> str:

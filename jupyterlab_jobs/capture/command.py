@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.capture.draft import Draft, build_spec
-from jupyterlab_jobs.capture.environment import capture_environment
+from jupyterlab_jobs.capture.environment import capture_environment, shell_variables
 from jupyterlab_jobs.capture.files import Files
 from jupyterlab_jobs.capture.modules import Modules
 from jupyterlab_jobs.capture.options import Options
@@ -22,7 +22,7 @@ from jupyterlab_jobs.model.job import Grant
 def capture_command(command: list[str], options: Options, grant: Grant, store: BlobStore) -> Draft:
     _check_program(command[0])
     environment = capture_environment(options, at_start=os.environ, texts=command)
-    files = Files(Path.cwd(), options, grant.shared_paths, store.root.parent)
+    files = Files(Path.cwd(), options, grant, store.root.parent)
     # An argument may itself be a script, as after `sh -c` or `python -c`.
     strings, imports = {*command, *environment.values.values()}, set()
     for previous, argument in zip(["", *command], command, strict=False):
@@ -31,7 +31,13 @@ def capture_command(command: list[str], options: Options, grant: Grant, store: B
         imports |= {argument} if previous == "-m" else code.imports if code else set()
     python_path = {**os.environ, **environment.values}.get("PYTHONPATH", "").split(os.pathsep)
     search = [files.absolute(entry) for entry in ("", *python_path) if not entry.startswith("/")]
-    Modules(files, search).follow(imports, strings, "by the command")
+    modules = Modules(files, search)
+    modules.follow(imports, strings, "by the command")
+    if grant.is_remote:
+        text = " ".join(command)
+        files.warn_of_absolute_paths(" ".join(modules.strings))
+        environment.prepare_for_another_machine(modules.strings | shell_variables(text))
+        files.notices += environment.held_back()
     warn_of_listing(files, " ; ".join(command[1:]) if "-c" in command else shlex.join(command))
     name = shlex.join([Path(command[0]).name, *command[1:]])
     spec = build_spec(options, name, files, environment, store, command=command)

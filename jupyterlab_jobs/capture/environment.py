@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import hmac
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.capture.options import Options, pairs
 from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.spec import Private
-from jupyterlab_jobs.model.variables import describes_machine, edits_stay_behind, looks_secret
+from jupyterlab_jobs.model.variables import (
+    describes_machine,
+    edits_stay_behind,
+    looks_secret,
+    names_local_folder,
+)
 
 
 @dataclass
@@ -22,6 +28,30 @@ class Environment:
     why: dict[str, str] = field(default_factory=dict)
     secret_looking: list[str] = field(default_factory=list)
     left_behind: list[str] = field(default_factory=list)
+
+    def prepare_for_another_machine(self, strings: Iterable[str]) -> None:
+        """A job there inherits nothing, so the variables that its code names must travel."""
+        for name in sorted((os.environ.keys() & strings) - {*self.values, *self.private.secrets}):
+            if not describes_machine(name) and name not in self.secret_looking:
+                self.add(name, "named by the code")
+        for name in [name for name in self.values if self.why[name] != "--env"]:
+            if names_local_folder(name):
+                del self.values[name], self.why[name]
+                self.left_behind.append(name)
+
+    def add(self, name: str, why: str) -> None:
+        value = os.environ[name]
+        if looks_secret(name, value) or any(s in value for s in self.private.secrets.values()):
+            self.secret_looking.append(name)
+        else:
+            self.values[name], self.why[name] = value, why
+
+    def held_back(self) -> list[str]:
+        """The notice for a job on another machine."""
+        if not (names := self.secret_looking):
+            return []
+        remedy = f"To pass one to the job, add --secret {names[0]}."
+        return [f"These look secret, so they stay on this machine: {', '.join(names)}. {remedy}"]
 
     def private_digest(self, home: Home) -> str:
         """Keyed, so that the record does not let anyone test guesses of a password."""
@@ -52,14 +82,9 @@ def capture_environment(
             continue
         if describes_machine(name):
             found.left_behind += [name] * edits_stay_behind(name)
-        elif looks_secret(name, value) or any(secret in value for secret in secrets.values()):
-            found.secret_looking.append(name)
         else:
-            found.values[name], found.why[name] = value, "set in the notebook"
-    for pair in options.env:
-        name, equals, value = pair.partition("=")
-        if not name or not equals:
-            raise InputError(f"--env takes NAME=VALUE, not {pair!r}.")
+            found.add(name, "set in the notebook")
+    for name, value in pairs("--env", options.env).items():
         found.values[name], found.why[name] = value, "--env"
     shown = [*texts, *options.env, options.name or "", options.desc or ""]
     for name, secret in secrets.items():
@@ -69,6 +94,10 @@ def capture_environment(
                 f"which its record shows. Read it from the environment variable {name} instead."
             )
     return found
+
+
+def shell_variables(text: str) -> set[str]:
+    return set(re.findall(r"\$\{?(\w+)", text))
 
 
 def environment_at_start() -> dict[str, str]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import stat
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,13 +16,15 @@ from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file, put_tree
 from jupyterlab_jobs.capture.ignore import Ignored
 from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.job import Grant
 from jupyterlab_jobs.model.spec import folder_for
-from jupyterlab_jobs.model.units import counted, format_size
+from jupyterlab_jobs.model.units import counted, format_size, listed
 
 AUTOMATIC_BYTES = 1 << 30
 AUTOMATIC_FILES = 100_000
 _MOST_WATCHED = 1000
 _MOST_LINKS = 40
+_ON_EVERY_MACHINE = re.compile(r"/(tmp|(usr|bin|etc)(/.*)?)")
 
 
 @dataclass
@@ -39,14 +43,15 @@ class Item:
 
 
 class Files:
-    def __init__(self, folder: Path, options: Options, shared_paths: list[str], home: Path) -> None:
+    def __init__(self, folder: Path, options: Options, grant: Grant, home: Path) -> None:
         self.folder = folder
+        self.is_remote = grant.is_remote
         self.items: list[Item] = []
         self.mounts: dict[Path, str] = {}
         self.in_place: set[Path] = set()
         self.left_out: set[Path] = set()
         self.notices: list[str] = []
-        self._shared = [Path(path).resolve() for path in shared_paths]
+        self._shared = [Path(path).resolve() for path in grant.shared_paths]
         self._ignored = Ignored(home)
         self._files: set[Path] = set()
         self._folders: set[Path] = set()
@@ -73,11 +78,11 @@ class Files:
         if self._is_mounted(path):
             return
         is_folder = path.is_dir()
-        listed = self._ignored.is_listed(path, is_folder=is_folder)
+        is_listed = self._ignored.is_listed(path, is_folder=is_folder)
         # A file that is named outright is wanted wherever it lies.
         is_clutter = is_folder and self._ignored.is_clutter(path, is_folder=True)
-        if not asked_for and (listed or is_clutter):
-            if listed and path not in self.left_out and not self._has(path):
+        if not asked_for and (is_listed or is_clutter):
+            if is_listed and path not in self.left_out and not self._has(path):
                 self.notices.append(
                     f"{self.shown(path)} is {why}, but .jobsignore leaves it out. "
                     f"To send it anyway, add --input {self.shown(path)}."
@@ -85,7 +90,7 @@ class Files:
             self.left_out.add(path)
             return
         item = Item(path, why, is_module, asked_for)
-        for file, size in self._walk(item, path, self._follow(path), use_list=not listed):
+        for file, size in self._walk(item, path, self._follow(path), use_list=not is_listed):
             item.files[file] = size
             self._files.add(file)
             if len(item.files) > AUTOMATIC_FILES and not asked_for:
@@ -112,8 +117,25 @@ class Files:
         return {
             str(path): path.stat().st_mtime_ns
             for path in sorted(self.in_place)[:_MOST_WATCHED]
-            if path.is_file()
+            if path.is_file() and not self.is_remote
         }
+
+    def warn_of_absolute_paths(self, code: str) -> None:
+        """On another machine. A path in a variable is led to its copy; one in `code` is not."""
+        names = sorted(
+            str(path)
+            for path in self.in_place
+            if (str(path) in code or not (path == self.folder or self._is_relocated(path)))
+            and not any(map(path.resolve().is_relative_to, self._shared))
+            and not self._is_mounted(path)
+            and not path.is_relative_to(sys.prefix)
+            and not _ON_EVERY_MACHINE.fullmatch(str(path))
+        )
+        if names:
+            self.notices.append(
+                f"The job runs on another machine, where {listed(names, 3)} may be missing or "
+                f"differ. A relative path is sent. If it is there already, add --mount {names[0]}."
+            )
 
     def freeze(self, store: BlobStore) -> str | None:
         self._check_limits()
@@ -170,12 +192,15 @@ class Files:
             path = self.absolute(link.parent / link.readlink() / path.relative_to(link))
         return path
 
+    def _is_relocated(self, path: Path) -> bool:
+        return path.is_relative_to(self.folder) and self._has(path.resolve())
+
     def _has(self, path: Path) -> bool:
         return path in self._files or path in self._walked
 
     def _leaves_out(self, path: Path, is_folder: bool, use_list: bool) -> bool:
-        listed = use_list and self._ignored.is_listed(path, is_folder=is_folder)
-        if leave := listed or self._ignored.is_clutter(path, is_folder=is_folder):
+        is_listed = use_list and self._ignored.is_listed(path, is_folder=is_folder)
+        if leave := is_listed or self._ignored.is_clutter(path, is_folder=is_folder):
             self.left_out.add(path)
         return leave
 
@@ -194,12 +219,14 @@ class Files:
         here, _, there = (text, "", "") if self.absolute(text).exists() else text.partition("=")
         path = self.absolute(_local(here, "--mount"))
         target = self.absolute(_local(there, "--mount")) if there else path
+        if self.is_remote and there.startswith("~"):  # the home of the account over there
+            target = Path(there)
         if target != path and Path(here).expanduser().is_absolute():
             raise InputError(
                 f"--mount {text}: an absolute path means the same in the job as here, so it cannot "
                 f"lead elsewhere. Use a relative one, as in --mount {path.name}={there}."
             )
-        if not target.exists():
+        if not (self.is_remote or target.exists()):
             raise InputError(f"--mount {text}: {target} does not exist.")
         self.mounts[self._follow(path.parent) / path.name] = str(target)
 

@@ -64,6 +64,7 @@ class Modules:
         self._more_roots: dict[Path, None] = {}
         self._scanned: set[tuple[Path, Path | None]] = set()
         self._looked_up: set[tuple[str, Path | None]] = set()
+        self.strings: set[str] = set()  # all that the followed code holds
         self._importable_here: dict[str, list[Path]] = {}
         importlib.invalidate_caches()
 
@@ -73,6 +74,7 @@ class Modules:
         pending = [(Source(set(imports), set(strings)), why, (), None)]
         while pending:
             source, why, bases, main = pending.pop()
+            self.strings |= source.strings
             named = add_named(self._files, source.strings, f"named {why}", bases)
             # A script that is named may be run, and then imports from its own folder first.
             scripts: dict[Path, Path | None] = {

@@ -20,6 +20,9 @@ class Options:
     cpus: int | None = None
     memory: int | None = None
     gpus: int | None = None
+    gpu_type: str | None = None
+    disk: int | None = None
+    option: list[str] = field(default_factory=list)
     timeout: float | None = None
     name: str | None = None
     desc: str | None = None
@@ -39,11 +42,18 @@ class Options:
 
     @property
     def placement(self) -> Placement:
-        return Placement(self.instance, self.backend, self.cpus, self.memory, self.gpus)
+        sizes = (self.cpus, self.memory, self.gpus, self.gpu_type, self.disk)
+        return Placement(self.instance, self.backend, *sizes, pairs("--option", self.option))
 
     @property
     def restart(self) -> Restart:
         return Restart(placement=self.placement, timeout=self.timeout)
+
+
+def pairs(option: str, given: list[str]) -> dict[str, str]:
+    if odd := [text for text in given if text.startswith("=") or "=" not in text]:
+        raise InputError(f"{option} takes NAME=VALUE, not {odd[0]!r}.")
+    return {name: value for name, _, value in (text.partition("=") for text in given)}
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg]  # generic only in the newest click
@@ -83,6 +93,9 @@ RESTART_OPTIONS = [
     _value("--cpus", "N", "CPUs, in place of the instance's.", click.IntRange(min=1)),
     _value("--memory", "SIZE", "Memory, in place of the instance's: 16GB.", _Parsed(parse_size)),
     _value("--gpus", "N", "GPUs, in place of the instance's.", click.IntRange(min=0)),
+    _value("--gpu-type", "MODEL", "The GPUs' model, as the backend names it: a100."),
+    _value("--disk", "SIZE", "Scratch space on the node: 100GB.", _Parsed(parse_size)),
+    _repeated("--option", "K=V", "A backend's own setting, such as partition or queue."),
     _value(
         "--timeout", "TIME", "Stop the job after running this long: 2h.", _Parsed(parse_duration)
     ),

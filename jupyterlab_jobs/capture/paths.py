@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
+import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -45,6 +46,11 @@ def add_named(
                 files.add_folder_of(path)
             elif not files.folder.is_relative_to(path.resolve()):
                 files.add(path, f"matched by {pattern!r}, {why}" if pattern else why)
+                named.append(path)
+    if files.is_remote:  # Paths into the job's folder are led to their copies there.
+        for path in sorted(files.in_place.intersection(map(Path, usable))):
+            if files.folder in path.parents and not path.is_relative_to(sys.prefix):
+                files.add(path, why)
                 named.append(path)
     for path in named:
         for companion in filter(os.path.isfile, _companions(path)):

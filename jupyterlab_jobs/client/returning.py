@@ -188,7 +188,7 @@ class _Landing:
         if entry.kind is Kind.FOLDER:
             return path.is_dir()
         is_alike = entry.kind is Kind.FILE and path.is_file() and path.stat().st_size == entry.size
-        return is_alike and self._digests.put_file(path) == entry.ref
+        return is_alike and self._digests.put_file(path, like=entry.ref) == entry.ref
 
     @cached_property
     def _open_files(self) -> set[str]:

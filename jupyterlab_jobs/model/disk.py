@@ -34,3 +34,11 @@ def sync_path(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def exists_now(path: Path) -> bool:
+    """NFS remembers for up to a minute that a name was absent, unless its folder is listed."""
+    try:
+        return path.name in os.listdir(path.parent)  # noqa: PTH208
+    except FileNotFoundError:
+        return False

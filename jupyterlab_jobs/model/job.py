@@ -28,9 +28,14 @@ class Status(str, Enum):
 class Reason(str, Enum):
     RESOURCES = "resources"
     PARENT = "parent"
+    TRANSFER = "transfer"
+    BUILDING = "building"
+    UNREACHABLE = "unreachable"
+    NEEDS_SIGN_IN = "needs_sign_in"
     ERROR = "error"
     TIMEOUT = "timeout"
     OUT_OF_MEMORY = "out_of_memory"
+    PREEMPTED = "preempted"
     LOST = "lost"
     SETUP_FAILED = "setup_failed"
     KILLED = "killed"
@@ -43,6 +48,8 @@ class Resources:
     cpus: int | None = None
     memory: int | None = None
     gpus: int | None = None
+    gpu_type: str | None = None
+    disk: int | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,9 @@ class Instance:
     cpus: int | None = None
     memory: int | None = None
     gpus: int | None = None
+    gpu_type: str | None = None
+    disk: int | None = None
+    options: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,6 +73,8 @@ class Grant:
     resources: Resources
     notices: list[str] = field(default_factory=list)
     shared_paths: list[str] = field(default_factory=list)
+    options: dict[str, str] = field(default_factory=dict)
+    is_remote: bool = False  # it sees none of this machine's files, packages or variables
 
 
 @dataclass(frozen=True)
@@ -81,6 +93,7 @@ class Outcome:
     message: str | None = None
     exit_code: int | None = None
     results: str | None = None
+    results_held: bool = False  # they are still on the far side, and the message says why
 
     @classmethod
     def failed(cls, reason: Reason, message: str, exit_code: int | None = None) -> Outcome:
@@ -107,7 +120,11 @@ class Job:
     exit_code: int | None = None
     instance: str | None = None
     resources: Resources = Resources()
+    options: dict[str, str] = field(default_factory=dict)
+    engine_id: str | None = None  # what the backend's own tools call it
+    node: str | None = None
     gpu_ids: list[str] = field(default_factory=list)
+    gpu_model: str | None = None
     notices: list[str] = field(default_factory=list)
     attempt: int = 1
     parent: str | None = None
@@ -116,6 +133,7 @@ class Job:
     finished_at: str | None = None
     history: list[Change] = field(default_factory=list)
     results: str | None = None
+    results_held: bool = False
     # Derived when the job is served, so what a stored record says of them is never used.
     queue_position: int | None = None
     children: list[str] = field(default_factory=list)

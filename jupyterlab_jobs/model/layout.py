@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from jupyterlab_jobs.model.software import Site
 
 
 class Home:
@@ -49,6 +51,7 @@ class JobFolder:
         self.record = root / "job.json"
         self.spec = root / "spec.json"
         self.private = root / "private.json"
+        self.backend = root / "backend.json"  # its settings, which the configuration may lose
         # The backend writes these.
         self.launch = root / "launch.json"
         self.stop = root / "stop.json"
@@ -70,11 +73,15 @@ class Launch:
 
     job_id: str
     attempt: int
-    host: str
-    blobs: str
-    checkpoints: str
-    env: dict[str, str]
-    gpu_ids: list[str]
+    home: str  # with the blobs, the checkpoints and the environments
+    lineage: str
+    host: str = ""  # where the runner is, if that is known before it starts
+    env: dict[str, str] = field(default_factory=dict)
+    gpu_ids: list[str] = field(default_factory=list)
+    gpus: int | None = None
+    site: Site = field(default_factory=Site)
+    is_remote: bool = False
+    scratch_variable: str | None = None  # names a folder on the node in which to work
 
 
 @dataclass(frozen=True)
@@ -83,9 +90,13 @@ class Started:
 
     pid: int
     at: str
+    node: str = ""
+    gpu_ids: list[str] = field(default_factory=list)
+    gpu_model: str | None = None
 
 
 HEARTBEAT_SECONDS = 20
+STOP_CHECK_SECONDS = 0.5  # for a runner that no signal of ours reaches
 STALE_SECONDS = 3 * HEARTBEAT_SECONDS
 
 # What the runner writes to its doorbell, a named pipe. When the pipe closes, the runner is gone.

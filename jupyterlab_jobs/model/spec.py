@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field
 
 from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.software import Software
 
 
 @dataclass(frozen=True)
@@ -18,9 +19,12 @@ class Placement:
     cpus: int | None = None
     memory: int | None = None
     gpus: int | None = None
+    gpu_type: str | None = None
+    disk: int | None = None
+    options: dict[str, str] = field(default_factory=dict)  # the backend's own settings
 
     def __post_init__(self) -> None:
-        for name, least in (("cpus", 1), ("memory", 1), ("gpus", 0)):
+        for name, least in (("cpus", 1), ("memory", 1), ("gpus", 0), ("disk", 1)):
             if (amount := getattr(self, name)) is not None and amount < least:
                 raise InputError(f"{name} must be at least {least}, not {amount}.")
 
@@ -62,6 +66,7 @@ class JobSpec:
     env: dict[str, str] = field(default_factory=dict)
     secrets: list[str] = field(default_factory=list)  # names only
     private_digest: str = ""  # differs if a variable that the record may not show does
+    software: Software = field(default_factory=Software)
     timeout: float | None = None
     grace: float = 10.0
 
@@ -77,7 +82,8 @@ class JobSpec:
 
     @property
     def refs(self) -> list[str]:
-        return [ref for ref in (self.files, self.cell and self.cell.state) if ref]
+        refs = (self.files, self.cell and self.cell.state, *self.software.refs)
+        return [ref for ref in refs if ref]
 
 
 @dataclass(frozen=True)
@@ -100,6 +106,7 @@ class Submission:
 class PlacementQuery:
     placement: Placement
     private: Private = field(default_factory=Private)
+    timeout: float | None = None
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ _SURROUNDINGS = re.compile(
     r"|_|SHLVL|PWD|OLDPWD|PYTHONUNBUFFERED"
     r"|MPLBACKEND|TERM|CLICOLOR|CLICOLOR_FORCE|FORCE_COLOR|PAGER|GIT_PAGER"
 )
+_CACHES = re.compile(r"(HF|TORCH|KERAS)_HOME|(HF|HUGGINGFACE|TRANSFORMERS|UV|PIP)_.*CACHE(_DIR)?")
 _SECRET_NAME = re.compile(
     r"SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|APIKEY|TOKEN(?![A-Z])"
     r"|(^|_)(KEY|PASS|PWD|PAT|AUTH|COOKIE|DSN|WEBHOOK)(_|$)",
@@ -32,6 +33,11 @@ def describes_machine(name: str) -> bool:
 def edits_stay_behind(name: str) -> bool:
     """Whether a job gets the value that the kernel started with, whatever the notebook set."""
     return bool(_MACHINE.fullmatch(name))
+
+
+def names_local_folder(name: str) -> bool:
+    """Whether it says where this machine keeps downloads. Another one has its own place."""
+    return bool(_CACHES.fullmatch(name))
 
 
 def looks_secret(name: str, value: str) -> bool:

@@ -6,6 +6,7 @@ import json
 import os
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from jupyterlab_jobs.model import events
@@ -26,7 +27,8 @@ class Journal:
         self._stream: str | None = None
         self._marked_at = 0.0
         # What a dead runner left may end in the middle of a line or an event.
-        self._mid_line = self._mid_event = os.fstat(self._events).st_size > 0
+        self._mid_line, self._mid_event = map(_ends_mid_line, (folder.output, folder.events))
+        self._is_synced = True
         self.failure: OSError | None = None
 
     def program_output(self, stream: str, data: bytes) -> None:
@@ -53,9 +55,11 @@ class Journal:
             self._text(stream, self._masker.release(stream))
 
     def sync(self) -> None:
-        with suppress(OSError):
-            os.fsync(self._output)
-            os.fsync(self._events)
+        if not self._is_synced:
+            self._is_synced = True
+            with suppress(OSError):
+                os.fsync(self._events)
+                os.fsync(self._output)
 
     def ring(self, what: bytes) -> None:
         if self._doorbell is not None:
@@ -88,10 +92,16 @@ class Journal:
 
     def _append(self, descriptor: int, data: bytes) -> int:
         """A full disk costs output, but must not cost the job."""
-        written = 0
+        written, self._is_synced = 0, False
         try:
             while written < len(data):
                 written += os.write(descriptor, data[written:])
         except OSError as error:
             self.failure = error
         return written
+
+
+def _ends_mid_line(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
+        return file.read(1) not in (b"", b"\n")

@@ -18,8 +18,15 @@ from pathlib import Path
 from typing import Any
 
 from jupyterlab_jobs.model import events
+from jupyterlab_jobs.model.disk import exists_now
 from jupyterlab_jobs.model.job import Reason
-from jupyterlab_jobs.model.layout import FORCE_SIGNAL, HEARTBEAT_SECONDS, KILL_SIGNAL, JobFolder
+from jupyterlab_jobs.model.layout import (
+    FORCE_SIGNAL,
+    HEARTBEAT_SECONDS,
+    KILL_SIGNAL,
+    STOP_CHECK_SECONDS,
+    JobFolder,
+)
 from jupyterlab_jobs.model.records import find_record
 from jupyterlab_jobs.model.spec import JobSpec, Kill
 from jupyterlab_jobs.runner.journal import Journal
@@ -57,13 +64,17 @@ class Program:
         self._selector = selectors.DefaultSelector()
         self._pipes: dict[int, str] = {}
         self._unparsed = bytearray()
-        self._times_out_at = self._kills_at = math.inf
+        self._times_out_at = self._kills_at = self._looks_at = math.inf
         self._beats_at = time.monotonic() + HEARTBEAT_SECONDS
         self._cell_is_over = False
         self._process: subprocess.Popen[bytes]
         self.returncode: int | None = None
         self.stopped_for: Reason | None = None
         self.report: dict[str, Any] | None = None  # a cell's last message
+
+    def keep_in_touch_by_files(self) -> None:
+        """For a job whose folder is watched from another machine, with no signal or doorbell."""
+        self._looks_at = time.monotonic() + STOP_CHECK_SECONDS
 
     def start(self, command: list[str], cwd: Path, env: dict[str, str], brief: Any = None) -> None:
         """A cell's process gets a channel, named by its last argument, that opens with `brief`."""
@@ -127,7 +138,7 @@ class Program:
         self._selector.register(descriptor, selectors.EVENT_READ, handler)
 
     def _step(self, at_most: float) -> None:
-        due = min(self._times_out_at, self._kills_at, self._beats_at)
+        due = min(self._times_out_at, self._kills_at, self._beats_at, self._looks_at)
         for key, _ in self._selector.select(max(0, min(at_most, due - time.monotonic()))):
             if key.fd in self._selector.get_map():
                 key.data()
@@ -142,7 +153,15 @@ class Program:
             self._beats_at = moment + HEARTBEAT_SECONDS
             with suppress(OSError):
                 os.utime(self._folder.started)
-            if request := find_record(Kill, self._folder.stop):
+            self._look_for_stop()
+        if moment >= self._looks_at:
+            self._journal.sync()  # A network file system shows others only what was flushed.
+            self._look_for_stop()
+            self._looks_at = time.monotonic() + STOP_CHECK_SECONDS
+
+    def _look_for_stop(self) -> None:
+        with suppress(OSError):  # A shared file system's hiccup must not end the job.
+            if exists_now(self._folder.stop) and (request := find_record(Kill, self._folder.stop)):
                 self._kill(force=request.force)
 
     def _stop(self, reason: Reason) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import socket
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,12 +14,12 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import put_tree
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.job import Outcome, Reason, Status, now
-from jupyterlab_jobs.model.layout import RING_STATUS, JobFolder, Launch, Started
+from jupyterlab_jobs.model.layout import RING_STATUS, Home, JobFolder, Launch, Started
 from jupyterlab_jobs.model.records import from_json, read_record, to_json, write_record
 from jupyterlab_jobs.model.results import CellResults, Results
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.model.variables import JOB_ID
-from jupyterlab_jobs.runner import outcomes
+from jupyterlab_jobs.runner import gpus, outcomes
 from jupyterlab_jobs.runner.journal import Journal
 from jupyterlab_jobs.runner.masking import Masker
 from jupyterlab_jobs.runner.processes import ProcessTree, out_of_memory_kills
@@ -36,8 +37,11 @@ class Run:
         self._private = read_record(Private, folder.private)
         self._masker = Masker(self._private.secrets.values())
         self._journal = Journal(folder, self._masker, doorbell)
-        self._store = BlobStore(Path(self._launch.blobs))
-        self._workspace = Workspace(folder.work, self._spec, self._store)
+        self._home = Home(Path(self._launch.home))
+        self._checkpoints = self._home.checkpoints / self._launch.lineage
+        self._store = BlobStore(self._home.blobs)
+        self._workspace = Workspace(self._work_root(), self._spec, self._store)
+        self._node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         self._tree = ProcessTree(self._launch.job_id)
         self._cell: CellResults | None = None
 
@@ -49,7 +53,9 @@ class Run:
                 claim.write(os.urandom(_RESERVE_BYTES))
         except FileExistsError:
             return
-        write_record(self._folder.started, Started(os.getpid(), now()))
+        gpu_ids = self._launch.gpu_ids or (gpus.visible() if self._launch.gpus else [])
+        started = Started(os.getpid(), now(), self._node, gpu_ids, gpus.model(gpu_ids))
+        write_record(self._folder.started, started, sync=self._launch.is_remote)
         self._journal.ring(RING_STATUS)
         self._tree.adopt_orphans()
         self._finish(lambda: self._run_program(signals))
@@ -67,16 +73,23 @@ class Run:
         )
         self._finish(lambda: lost)
 
+    def _work_root(self) -> Path:
+        if scratch := os.environ.get(self._launch.scratch_variable or ""):
+            return Path(scratch).resolve() / self._launch.job_id / self._folder.work.name
+        return self._folder.work
+
     def _run_program(self, signals: int) -> Outcome:
         if self._folder.stop.exists():
             return Outcome.killed()
         program = Program(self._folder, self._spec, self._journal, self._tree, signals)
+        if self._launch.is_remote:
+            program.keep_in_touch_by_files()
         kills_before = out_of_memory_kills()
         try:
             self._workspace.build()
         except (JobsError, OSError) as error:
             return Outcome.failed(Reason.SETUP_FAILED, f"Its files could not be set up: {error}")
-        self._journal.system(f"Job {self._launch.job_id} started on {self._launch.host}.")
+        self._journal.system(f"Job {self._launch.job_id} started on {self._node}.")
         for name in self._workspace.changed_in_place():
             self._journal.warn(
                 f"{name} has changed since the job was submitted, and the job reads it as it is "
@@ -104,7 +117,7 @@ class Run:
         )
 
     def _start(self, program: Program) -> None:
-        Path(self._launch.checkpoints).mkdir(parents=True, exist_ok=True)
+        self._checkpoints.mkdir(parents=True, exist_ok=True)
         # From here on, what differs from the inputs is the job's doing.
         self._folder.scratch.mkdir()
         if self._spec.command:
@@ -113,8 +126,9 @@ class Run:
         assert self._spec.cell
         brief = {
             "spec": to_json(self._spec),
-            "blobs": self._launch.blobs,
-            "work": str(self._folder.work),
+            "blobs": str(self._home.blobs),
+            "work": str(self._workspace.root),
+            "is_remote": self._launch.is_remote,
             "scratch": str(self._folder.scratch),
         }
         # Started in an empty folder, where no file of the user's can shadow our imports.
@@ -133,7 +147,7 @@ class Run:
             **self._private.secrets,
             JOB_ID: self._launch.job_id,
             "JUPYTERLAB_JOBS_ATTEMPT": str(self._launch.attempt),
-            "JUPYTERLAB_JOBS_CHECKPOINTS": self._launch.checkpoints,
+            "JUPYTERLAB_JOBS_CHECKPOINTS": str(self._checkpoints),
         }
 
     def _finish(self, work: Callable[[], Outcome]) -> None:
@@ -156,7 +170,8 @@ class Run:
             self._workspace.remove()
 
     def _with_results(self, outcome: Outcome) -> Outcome:
-        if not self._folder.scratch.exists():
+        # A node's scratch folder is out of reach of whoever tidies up after a dead runner.
+        if not (self._folder.scratch.exists() and self._workspace.root.exists()):
             return outcome
         notices = self._workspace.notices
         if self._journal.failure:

@@ -41,17 +41,19 @@ class Workspace:
                 self._as_built[path] = _identity(path.stat())
         # Links come last, so that nothing above is written through one.
         for name, entry in inputs.items():
-            if entry.kind is Kind.MOUNT and not Path(entry.target).exists():
-                raise InputError(f"{entry.target} is to be mounted, but does not exist.")
             if entry.target:
-                is_mirrored = entry.kind is Kind.LINK and entry.target.startswith("/")
                 self.inside(name).parent.mkdir(parents=True, exist_ok=True)
-                self.inside(name).symlink_to(
-                    self.inside(entry.target) if is_mirrored else entry.target
-                )
+                self.inside(name).symlink_to(self._link_target(entry))
         self.folder.mkdir(parents=True, exist_ok=True)
         for pattern in self._spec.outputs:
             (self.folder / folder_for(pattern)).mkdir(parents=True, exist_ok=True)
+
+    def _link_target(self, entry: Entry) -> Path | str:
+        if entry.kind is Kind.LINK:
+            return self.inside(entry.target) if entry.target.startswith("/") else entry.target
+        if not (target := Path(entry.target).expanduser()).exists():
+            raise InputError(f"{target} is to be mounted, but does not exist where the job runs.")
+        return target
 
     def changed_in_place(self) -> list[str]:
         """The inputs that were not frozen, and are no longer as they were at submission."""

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from jupyterlab_jobs.blobs import digest_of
+from jupyterlab_jobs.blobs import PORTABLE, digest_of
 from jupyterlab_jobs.state.hints import dotted_name, facts_about, imported_modules, parse_quietly
 
 _RUNS_ITS_BODY = ("time", "capture", "prun")
@@ -67,7 +67,8 @@ def statements_of(cell: str) -> list[Statement]:
 
 
 def _read(root: ast.stmt) -> Statement:
-    statement = Statement(digest_of(ast.dump(root).encode(errors="replace"))[-16:], _names(root))
+    digest = digest_of(ast.dump(root).encode(errors="replace"), like=PORTABLE)
+    statement = Statement(digest[-16:], _names(root))
     for node in _executed(root):
         if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
             statement.stores.update(_root_name(node))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from jupyterlab_jobs.blobs import can_digest, digest_of
 from jupyterlab_jobs.state import rows
 from jupyterlab_jobs.state.memory import Segment
 from jupyterlab_jobs.state.parcel import Unit, Unpacker
@@ -119,6 +120,8 @@ class Reader:
         except BaseException:
             segment.anchors = []
             raise
+        if segment.digests and not can_digest(segment.digests[0]):
+            segment.digests = list(map(digest_of, segment.chunks()))
 
     def restore_segment(self, index: int, segment: Segment) -> None:
         """Write back those chunks of `segment` that are no longer as this parcel has them."""

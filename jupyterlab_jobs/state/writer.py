@@ -13,7 +13,7 @@ from itertools import repeat
 from operator import is_not, itemgetter
 from typing import Any
 
-from jupyterlab_jobs.blobs import BlobStore, digest_of
+from jupyterlab_jobs.blobs import PORTABLE, BlobStore, digest_of
 from jupyterlab_jobs.state import rows
 from jupyterlab_jobs.state.kinds.context import READER, Context
 from jupyterlab_jobs.state.kinds.definitions import cell_filename
@@ -183,7 +183,7 @@ class Writer(Context):
         if len(entry) != 4 or entry[1] is not None:  # Only a cell's entry has no modification time.
             return filename
         text = "".join(entry[2])
-        key = digest_of(text.encode(errors="replace"))[-16:]
+        key = digest_of(text.encode(errors="replace"), like=PORTABLE)[-16:]
         self.parcel.sources[key] = text
         self.cell_labels[key] = filename
         return cell_filename(key)

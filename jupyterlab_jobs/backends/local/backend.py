@@ -125,15 +125,15 @@ class LocalBackend:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
         if job.resources.cpus and job.resources.cpus < machine.cpu_count():
             env |= dict.fromkeys(_THREAD_LIMITS, str(job.resources.cpus))
-        checkpoints = str(self._home.checkpoints / job.lineage)
         launch = Launch(
             job.id,
             job.attempt,
+            str(self._home.root),
+            job.lineage,
             socket.gethostname(),
-            str(self._home.blobs),
-            checkpoints,
             env,
             gpu_ids,
+            job.resources.gpus,
         )
         try:
             write_record(charge.folder.launch, launch, sync=True)

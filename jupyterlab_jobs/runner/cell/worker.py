@@ -57,6 +57,7 @@ class _Worker:
         self._scratch: str = brief["scratch"]
         self._store = BlobStore(Path(brief["blobs"]))
         self._secrets = spec.secrets
+        self._mirrored = Path(spec.folder) if brief["is_remote"] else None
 
         self._shell: Any = create_shell(channel, self._work, self._scratch)
         gc.freeze()  # or every full collection, and the exit, would walk all of IPython
@@ -148,8 +149,11 @@ class _Worker:
     def _relocate(self, path: str) -> str:
         """A path into one of the user's packages leads to its frozen copy. Others stay as they are.
 
-        Only a package is sure to have come whole. The rest of the mirror would look empty.
+        Only a package is sure to have come whole. The rest of the mirror would look empty. But on
+        another machine the mirror is all that there is of the notebook's folder.
         """
+        if self._mirrored and self._mirrored.name and Path(path).is_relative_to(self._mirrored):
+            return self._work + path
         copy = Path(self._work + path)
         inside = (folder for folder in (copy, *copy.parents) if folder.is_relative_to(self._work))
         is_frozen = os.access(copy, os.F_OK) and any(

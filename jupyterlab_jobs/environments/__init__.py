@@ -1,0 +1,1 @@
+"""Pins packages where a job is submitted, and builds them where it runs."""
