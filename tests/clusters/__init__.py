@@ -3,6 +3,7 @@
 from contextlib import ExitStack, contextmanager
 
 from .host import Host
+from .pbs import Pbs
 from .programs import MissingProgram, apptainer, ray_python
 from .ray import Ray
 from .s3 import start_s3
@@ -20,7 +21,7 @@ __all__ = [
     "wheel_folder",
 ]
 
-KINDS = {kind.type: kind for kind in (Host, Slurm, Ray)}
+KINDS = {kind.type: kind for kind in (Host, Slurm, Pbs, Ray)}
 
 
 @contextmanager

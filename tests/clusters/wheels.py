@@ -19,7 +19,7 @@ PACKAGES = [
 def wheel_folder():
     pins = _pins()
     digest = hashlib.sha256(" ".join([PYTHON_NAME, *pins]).encode()).hexdigest()[:12]
-    download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--only-binary=:all:"]
+    download = [sys.executable, "-m", "pip", "download", "-qq", "--no-deps", "--only-binary=:all:"]
     return made_once(
         f"wheels-{digest}",
         lambda folder: subprocess.run([*download, "--dest", folder, *pins], check=True),
