@@ -22,9 +22,9 @@ pytestmark = pytest.mark.xdist_group("test-clusters")
 @pytest.fixture(scope="module")
 def start(pytestconfig):
     @contextmanager
-    def start_or_skip(name):
+    def start_or_skip(name, **options):
         try:
-            with clusters.start(name) as cluster:
+            with clusters.start(name, **options) as cluster:
                 yield cluster
         except clusters.MissingProgram as error:
             (pytest.fail if pytestconfig.getoption("--no-skips") else pytest.skip)(str(error))
@@ -119,6 +119,13 @@ def test_slurm_runs_a_job_on_both_nodes_and_logs_the_call(start):
             "n2",
         ]
         assert slurm.calls() == [["srun", "-N2", "printenv", "SLURMD_NODENAME"]]
+
+
+def test_the_far_user_runs_an_image_that_has_a_bare_python(start):
+    code = "import sys, importlib.util as u; print(sys.version_info[1], u.find_spec('pip'))"
+    with start("host", containers=True) as host:
+        done = ssh(host, shlex.join(["apptainer", "exec", host.image, "python3", "-c", code]))
+    assert done.stdout == f"{sys.version_info[1]} None\n", done.stderr
 
 
 def steady(reply):
