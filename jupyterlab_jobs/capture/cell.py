@@ -23,8 +23,11 @@ from jupyterlab_jobs.capture.modules import Modules, is_own_module
 from jupyterlab_jobs.capture.names import CellNames
 from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.capture.paths import warn_of_listing
+from jupyterlab_jobs.capture.software import asked_for, with_uses
+from jupyterlab_jobs.capture.urls import s3_variables
 from jupyterlab_jobs.model.errors import InputError, StateError, unknown
 from jupyterlab_jobs.model.job import Grant
+from jupyterlab_jobs.model.software import Software, is_version, minor_version
 from jupyterlab_jobs.model.spec import Cell
 from jupyterlab_jobs.model.units import format_size
 
@@ -52,6 +55,8 @@ def capture_cell(
     shell: InteractiveShell, cell: CellInNotebook, options: Options, grant: Grant, store: BlobStore
 ) -> CapturedCell:
     _check_names(shell, options, cell.names.writes)
+    software = asked_for(options, grant, store)
+    _check_python(software)
     environment = capture_environment(options, at_start=environment_at_start(), texts=[cell.source])
     files = Files(Path.cwd(), options, grant, store.root.parent)
     names = cell.names
@@ -81,7 +86,10 @@ def capture_cell(
     warn_of_listing(files, "\n".join(re.findall(r"(?m)^\s*[!%].*", cell.source)))
     if grant.is_remote:
         files.warn_of_absolute_paths(cell.source)
-        environment.prepare_for_another_machine(modules.strings | shell_variables(cell.source))
+        named = modules.strings | shell_variables(cell.source) | s3_variables(files)
+        environment.prepare_for_another_machine(named)
+    words = names.shell_words
+    software, notices = with_uses(software, sys.executable, modules, words, grant, store, cell=True)
 
     work = Cell(
         source=cell.source,
@@ -94,9 +102,19 @@ def capture_cell(
         cell_id=cell.cell_id,
     )
     name = _default_name(cell)
-    spec = build_spec(options, name, files, environment, store, cell=work, notebook=cell.notebook)
+    spec = build_spec(
+        options,
+        name,
+        files,
+        environment,
+        store,
+        cell=work,
+        notebook=cell.notebook,
+        software=software,
+    )
     rows = [[v.name, v.type, format_size(v.size), v.why] for v in sent.variables]
     warnings = [*map(str, sent.problems), *sent.notices, *files.notices, *modules.edit_warnings()]
+    warnings += notices
     if grant.is_remote:
         warnings += [*environment.held_back(), *_devices_chosen_here(shell, sent, grant)]
     return CapturedCell(Draft(spec, grant, files, environment, rows, sent.settings), sent, warnings)
@@ -125,6 +143,15 @@ def _check_names(shell: InteractiveShell, options: Options, writes: list[str]) -
     for name in options.returns:
         if name not in known and get_close_matches(name, known, cutoff=0.75):
             raise InputError(f"--return: {unknown('variable', name, known)}")
+
+
+def _check_python(software: Software) -> None:
+    ours = f"{sys.version_info.major}.{sys.version_info.minor}"
+    if software.python and is_version(software.python) and minor_version(software.python) != ours:
+        raise InputError(
+            f"The notebook runs Python {ours}, and its variables cannot travel to Python "
+            f"{software.python}. Leave --python out, or run a script with `jupyter jobs run`."
+        )
 
 
 def _devices_chosen_here(shell: InteractiveShell, sent: state.Sent, grant: Grant) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
@@ -14,13 +15,22 @@ from jupyterlab_jobs.capture.files import Files
 from jupyterlab_jobs.capture.modules import Modules
 from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.capture.paths import warn_of_listing
-from jupyterlab_jobs.capture.sources import read_code, shell_words
+from jupyterlab_jobs.capture.software import (
+    asked_for,
+    interpreter_for,
+    must_pin,
+    own_import_folders,
+    with_uses,
+)
+from jupyterlab_jobs.capture.sources import read_code, shell_imports, shell_words
+from jupyterlab_jobs.capture.urls import s3_variables
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant
 
 
 def capture_command(command: list[str], options: Options, grant: Grant, store: BlobStore) -> Draft:
     _check_program(command[0])
+    software = asked_for(options, grant, store)
     environment = capture_environment(options, at_start=os.environ, texts=command)
     files = Files(Path.cwd(), options, grant, store.root.parent)
     # An argument may itself be a script, as after `sh -c` or `python -c`.
@@ -29,18 +39,29 @@ def capture_command(command: list[str], options: Options, grant: Grant, store: B
         code = read_code(argument) if previous == "-c" else None
         strings |= shell_words(argument) | (code.strings if code else set())
         imports |= {argument} if previous == "-m" else code.imports if code else set()
+    words = {word for argument in command for word in (argument, *shell_words(argument))}
+    imports.update(*map(shell_imports, command))
+    python = interpreter_for(command, words)
     python_path = {**os.environ, **environment.values}.get("PYTHONPATH", "").split(os.pathsep)
     search = [files.absolute(entry) for entry in ("", *python_path) if not entry.startswith("/")]
-    modules = Modules(files, search)
+    # Another Python will not find these by itself, so they travel too.
+    more = own_import_folders(python, words, imports) if must_pin(software, grant) else []
+    modules = Modules(files, [*search, *more])
     modules.follow(imports, strings, "by the command")
+    software, notices = with_uses(software, python, modules, words, grant, store, cell=False)
+    in_use = {place.parent for places in modules.own.values() for place in places}
+    folders = [str(folder) for folder in dict.fromkeys(more) if folder in in_use]
+    software = replace(software, import_folders=folders)
+    files.notices += notices
     if grant.is_remote:
         text = " ".join(command)
         files.warn_of_absolute_paths(" ".join(modules.strings))
-        environment.prepare_for_another_machine(modules.strings | shell_variables(text))
+        named = modules.strings | shell_variables(text) | s3_variables(files)
+        environment.prepare_for_another_machine(named)
         files.notices += environment.held_back()
     warn_of_listing(files, " ; ".join(command[1:]) if "-c" in command else shlex.join(command))
     name = shlex.join([Path(command[0]).name, *command[1:]])
-    spec = build_spec(options, name, files, environment, store, command=command)
+    spec = build_spec(options, name, files, environment, store, command=command, software=software)
     return Draft(spec, grant, files, environment)
 
 

@@ -9,6 +9,7 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.capture.environment import Environment
 from jupyterlab_jobs.capture.files import Files
 from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.capture.software import package_rows, software_rows
 from jupyterlab_jobs.model.job import Grant
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.spec import JobSpec
@@ -36,6 +37,7 @@ class Draft:
             items[item.is_module].append(
                 [files.shown(item.path), extent, format_size(item.size), item.why]
             )
+        software = self.spec.software
         left_out = sorted(map(files.shown, files.left_out))
         if more := left_out[_MOST_LEFT_OUT:]:
             left_out[_MOST_LEFT_OUT:] = [f"and {len(more):,} more"]
@@ -44,6 +46,12 @@ class Draft:
             "Library settings": [[", ".join(self.settings)]] if self.settings else [],
             "Modules": items[True],
             "Files": items[False],
+            "In S3": [
+                *([each.path, f"from {each.url}"] for each in files.downloads),
+                *([each.path, f"to {each.url}"] for each in files.uploads),
+            ],
+            "Software": software_rows(software),
+            "Packages": package_rows(software),
             "Linked, not copied": [
                 [files.shown(path), f"to {to}"] for path, to in files.mounts.items()
             ],
@@ -95,6 +103,8 @@ def build_spec(
         timeout=options.timeout,
         files=files.freeze(store),
         outputs=files.outputs,
+        downloads=files.downloads,
+        uploads=files.uploads,
         in_place=files.versions_in_place(),
         env=environment.values,
         secrets=sorted(environment.private.secrets),

@@ -15,6 +15,7 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file, put_tree
 from jupyterlab_jobs.capture.ignore import Ignored
 from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.capture.urls import split_urls
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant
 from jupyterlab_jobs.model.spec import folder_for
@@ -57,11 +58,17 @@ class Files:
         self._folders: set[Path] = set()
         self._links: dict[Path, str] = {}
         self._walked: set[Path] = set()
+        inputs, self.downloads = split_urls("--input", options.input)
+        outputs, self.uploads = split_urls("--output", options.output)
+        # What S3 gives is not to be mixed with what lies here under the same name.
+        self._fetched = {
+            self.absolute(each.path) for each in self.downloads if not glob.has_magic(each.url)
+        } - {folder, *folder.parents}
         for mount in options.mount:
             self._mount(mount)
-        for pattern in options.input:
+        for pattern in inputs:
             self._input(pattern)
-        self.outputs = [_local(pattern, "--output") for pattern in options.output]
+        self.outputs = [_local(pattern, "--output") for pattern in outputs]
         for pattern in self.outputs:
             if not pattern.startswith("/"):
                 self._folders.add(self._follow(self.absolute(folder_for(pattern))))
@@ -205,7 +212,9 @@ class Files:
         return leave
 
     def _is_mounted(self, path: Path) -> bool:
-        return bool(self.mounts) and any(place in self.mounts for place in (path, *path.parents))
+        return bool(self.mounts or self._fetched) and any(
+            place in self.mounts or place in self._fetched for place in (path, *path.parents)
+        )
 
     def _mounts_if_shared(self, real: Path) -> bool:
         is_shared = any(map(real.is_relative_to, self._shared)) and not self.folder.is_relative_to(

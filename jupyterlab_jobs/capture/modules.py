@@ -65,6 +65,9 @@ class Modules:
         self._scanned: set[tuple[Path, Path | None]] = set()
         self._looked_up: set[tuple[str, Path | None]] = set()
         self.strings: set[str] = set()  # all that the followed code holds
+        self.foreign: set[str] = set()  # what it imports that is not the user's own
+        self.shell_words: set[str] = set()  # of the shell scripts among it
+        self._own: dict[str, list[Path]] = {}
         self._importable_here: dict[str, list[Path]] = {}
         importlib.invalidate_caches()
 
@@ -88,12 +91,19 @@ class Modules:
             reasons |= {name.partition(".")[0]: "imported" for name in sorted(source.imports)}
             for name, reason in reasons.items():
                 scripts |= dict.fromkeys(self._add(name, f"{reason} {why}", main), main)
+            self.foreign |= {m for m in source.imports if not self._own.get(m.partition(".")[0])}
             for script, folder in scripts.items():
                 if (script, folder) not in self._scanned:
                     self._scanned.add((script, folder))
                     source = read_source(script)
+                    self.shell_words |= source.strings if script.suffix == ".sh" else set()
                     beside = script.parents[:3] if source.knows_its_place else ()
                     pending.append((source, f"in {self._files.shown(script)}", beside, folder))
+
+    @property
+    def own(self) -> dict[str, list[Path]]:
+        """The user's modules that were chosen, with their places."""
+        return {name: places for name, places in self._own.items() if places}
 
     def import_paths(self) -> list[ImportPath]:
         """This process's `sys.path`, then the places that editable installs add by other means."""
@@ -101,7 +111,7 @@ class Modules:
         reachable = {os.path.abspath(entry) for entry in entries}  # noqa: PTH100
         roots = {str(place.parent) for places in self._importable_here.values() for place in places}
         entries += sorted(roots - reachable)
-        return [ImportPath(entry, _is_frozen(entry)) for entry in entries]
+        return [ImportPath(entry, is_frozen(entry)) for entry in entries]
 
     def edit_warnings(self) -> list[str]:
         """The job imports a module's file, while the notebook runs what it imported earlier."""
@@ -126,6 +136,7 @@ class Modules:
             spec, self._importable_here[name] = usual, _own_places(usual)
         roots = list(map(str, (*(self._search or ()), *self._more_roots)))
         places = _own_places(spec or PathFinder.find_spec(name, roots))
+        self._own.setdefault(name, []).extend(places)
         for place in places:
             self._files.add(place, why, is_module=True)
         return [
@@ -150,7 +161,7 @@ def _usual_spec(name: str) -> ModuleSpec | None:
     return importlib.util.find_spec(name)
 
 
-def _is_frozen(entry: str) -> bool:
+def is_frozen(entry: str) -> bool:
     """A relative entry needs no change, since the job's folder mirrors this one."""
     return (
         entry.startswith("/") and Path(entry).is_dir() and _holds_own_code(os.path.normpath(entry))

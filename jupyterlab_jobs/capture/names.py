@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from jupyterlab_jobs.capture.sources import shell_imports
 from jupyterlab_jobs.state.hints import WORD, hints_in, parse_quietly
 from jupyterlab_jobs.state.reports import Mentions
 
@@ -35,6 +36,8 @@ class CellNames:
     """
     writes: list[str]
     mentions: Mentions
+    shell_words: set[str]
+    """The words of its shell lines and magics, among which are the programs that it runs."""
 
 
 def read_cell(source: str, shell: InteractiveShell) -> CellNames:
@@ -46,7 +49,8 @@ def read_cell(source: str, shell: InteractiveShell) -> CellNames:
     guesses = doubtful | (reader.guesses - reader.reads.keys())
     if reader.evaluates:
         guesses.add("eval")
-    return CellNames(list(reader.reads), sorted(guesses), list(reader.writes), reader.mentions)
+    reads, writes = list(reader.reads), list(reader.writes)
+    return CellNames(reads, sorted(guesses), writes, reader.mentions, reader.shell_words)
 
 
 def _parse(source: str, shell: InteractiveShell) -> ast.Module:
@@ -81,6 +85,7 @@ class _CellReader(ast.NodeVisitor):
         self.writes: dict[str, None] = {}
         self.guesses: set[str] = set()
         self.mentions = Mentions()
+        self.shell_words: set[str] = set()
         self.evaluates = False
         self._shell = shell
         self._bound: set[str] = set()
@@ -267,7 +272,14 @@ class _CellReader(ast.NodeVisitor):
             names = (part.id for part in ast.walk(expression) if isinstance(part, ast.Name))
             self._use_all(names, certain=False)
         for text in (line, *body.splitlines()):
-            self.mentions.strings.update(_shell_words(_EXPANSION.sub("*", text)))
+            words = _shell_words(_EXPANSION.sub("*", text))
+            self.mentions.strings.update(words)
+            self.shell_words.update(words)
+        self.mentions.modules |= shell_imports(_EXPANSION.sub("*", f"{name} {line}\n{body}"))
+        if name in ("load_ext", "reload_ext"):
+            self.mentions.modules.update(line.split()[:1])
+        if name == "matplotlib":
+            self.mentions.modules.add(name)
         if name in _LISTING_MAGICS:
             self.guesses.add("*")
         if name != "!":  # Any other magic may take names or code.

@@ -34,6 +34,11 @@ class Options:
     mount: list[str] = field(default_factory=list)
     env: list[str] = field(default_factory=list)
     secret: list[str] = field(default_factory=list)
+    pip: list[str] = field(default_factory=list)
+    python: str | None = None
+    conda_env: str | None = None
+    image: str | None = None
+    no_internet: bool = False
     new: bool = False
     send: list[str] = field(default_factory=list)
     skip: list[str] = field(default_factory=list)
@@ -101,6 +106,13 @@ RESTART_OPTIONS = [
     ),
 ]
 
+SOFTWARE_OPTIONS = [
+    _repeated("--pip", "SPEC", "A package to add: a requirement, a wheel or a requirements file."),
+    _value("--python", "VERSION|PATH", "The Python to build on, or an existing one to use."),
+    _value("--conda-env", "NAME", "An existing conda environment to use, by name or path."),
+    _value("--image", "REF", "A container image to run in."),
+]
+
 JOB_OPTIONS = [
     *RESTART_OPTIONS,
     _value("--name", "TEXT", "The job's name."),
@@ -108,13 +120,15 @@ JOB_OPTIONS = [
     flag("--detach", "Return at once, and bring the results later."),
     flag("--quiet", "No card and no progress lines. Warnings are still shown."),
     flag("--dry-run", "Show what would travel, why, and its size. Submit nothing."),
-    _repeated("--input", "PATH", "A file, folder or glob to send, beyond those found."),
-    _repeated("--output", "PATH", "A file, folder or glob that the job is to write."),
+    _repeated("--input", "PATH", "A file, folder, glob or [PATH=]s3://URL, beyond those found."),
+    _repeated("--output", "PATH", "A file, folder, glob or [PATH=]s3://URL that it is to write."),
     _repeated("--mount", "PATH[=THERE]", "Data to link into the job, and never copy."),
     _repeated("--env", "K=V", "Set an environment variable."),
     _repeated(
         "--secret", "K", "Pass this environment variable privately, and mask it.", commas=True
     ),
+    *SOFTWARE_OPTIONS,
+    flag("--no-internet", "Cut the job off from the network, once its packages are in place."),
 ]
 
 CELL_OPTIONS = [

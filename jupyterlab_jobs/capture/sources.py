@@ -41,6 +41,14 @@ def shell_words(text: str) -> set[str]:
     return {re.sub(r"\$\w+|\$\{\w+\}", "*", word) for word in words if word}
 
 
+def shell_imports(script: str) -> set[str]:
+    """The modules that a shell script has Python load, with -m or in code that it spells out."""
+    imports = set(re.findall(r"(?:python\S*|torchrun|\*|%?run)\s(?:.*?\s)?-m\s+([\w.]+)", script))
+    for word in (*shell_words(script), *map(str.strip, script.splitlines())):
+        imports |= read_code(word).imports if "import " in word else set()
+    return imports
+
+
 def is_edited_since_import(module: ModuleType, process_start: float) -> bool:
     """Whether a function that the module holds differs from the one in its file now."""
     try:
@@ -71,7 +79,8 @@ def is_edited_since_import(module: ModuleType, process_start: float) -> bool:
 def _read(path: Path, *_version: int) -> Source:
     data = path.read_bytes()
     if path.suffix != ".py":
-        return Source(strings=shell_words(data.decode(errors="replace")))
+        script = data.decode(errors="replace")
+        return Source(shell_imports(script), shell_words(script))
     return read_code(data)
 
 

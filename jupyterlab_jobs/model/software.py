@@ -2,16 +2,89 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
+from enum import Enum
+
+from jupyterlab_jobs.model.errors import InputError
+
+PYTHON_PROGRAM = re.compile(r"python(3(\.\d+)?)?")
+
+
+class Role(str, Enum):
+    USED = "used"  # by the job's code
+    SHELL = "shell"  # it runs a cell
+    OPTIONAL = "optional"  # it may be loaded on demand
+    INDIRECT = "indirect"  # one of the others depends on it
+
+
+@dataclass(frozen=True)
+class Wheel:
+    file: str
+    ref: str
+
+
+@dataclass(frozen=True)
+class Package:
+    """A distribution as it is installed where the job was submitted."""
+
+    name: str
+    version: str
+    role: Role
+    why: str = ""
+    extras: list[str] = field(default_factory=list)
+    platform: str | None = None  # the only one on which it is needed
+    is_from_conda: bool = False
+    # At most one of these, for a package that no index has.
+    url: str | None = None
+    wheel: Wheel | None = None
 
 
 @dataclass(frozen=True)
 class Software:
     """What a job asks for, and what was pinned for it."""
 
+    pip: list[str] = field(default_factory=list)
+    pip_wheels: list[Wheel] = field(default_factory=list)
+    python: str | None = None  # a version, or an existing interpreter
+    conda_env: str | None = None
+    image: str | None = None
+    no_internet: bool = False
+    # Cheap to note, and enough to pin from later.
+    interpreter: str | None = None
+    imports: list[str] = field(default_factory=list)
+    programs: list[str] = field(default_factory=list)
+    # What pinning adds.
+    is_pinned: bool = False
+    python_version: str | None = None  # None if the job uses no Python
+    packages: list[Package] = field(default_factory=list)
+    import_folders: list[str] = field(default_factory=list)  # a command's own, such as editables
+
+    def __post_init__(self) -> None:
+        if self.conda_env and (other := (self.image and "--image") or (self.python and "--python")):
+            raise InputError(f"--conda-env and {other} each say which Python runs. Give one.")
+        if self.image and is_version(self.python):
+            raise InputError(
+                f"An image brings its own Python, so --python {self.python} cannot apply. "
+                "Leave it out, or give the path of an interpreter in the image."
+            )
+
+    @property
+    def adds_packages(self) -> bool:
+        return bool(self.pip or self.pip_wheels)
+
+    @property
+    def names_a_base(self) -> bool:
+        return bool(self.python or self.conda_env or self.image)
+
+    @property
+    def has_shell(self) -> bool:
+        return any(package.role is Role.SHELL for package in self.packages)
+
     @property
     def refs(self) -> list[str]:
-        return []
+        wheels = (*self.pip_wheels, *(package.wheel for package in self.packages))
+        return [wheel.ref for wheel in wheels if wheel]
 
 
 @dataclass(frozen=True)
@@ -25,3 +98,16 @@ class Site:
     index_url: str | None = None
     cache: str | None = None  # for the downloads of uv, Hugging Face and torch
     uv: str | None = None  # a reference to the program, where the far side may lack it
+
+
+def is_version(python: str | None) -> bool:
+    return bool(re.fullmatch(r"\d+\.\d+(\.\d+)?", python or ""))
+
+
+def minor_version(version: str) -> str:
+    return ".".join(version.split(".")[:2])
+
+
+def canonical(name: str) -> str:
+    """The form of a distribution's name by which it is compared."""
+    return re.sub(r"[-_.]+", "-", name).lower()

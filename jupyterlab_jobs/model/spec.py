@@ -50,6 +50,14 @@ class Cell:
 
 
 @dataclass(frozen=True)
+class Transfer:
+    """An input or an output in S3, which the node moves itself."""
+
+    path: str  # from the job's folder
+    url: str
+
+
+@dataclass(frozen=True)
 class JobSpec:
     """Paths are absolute, on the machine that submitted. The job's folder mirrors them."""
 
@@ -62,6 +70,8 @@ class JobSpec:
     placement: Placement = field(default_factory=Placement)
     files: str | None = None  # a reference to a tree
     outputs: list[str] = field(default_factory=list)  # patterns, as they were given
+    downloads: list[Transfer] = field(default_factory=list)
+    uploads: list[Transfer] = field(default_factory=list)
     in_place: dict[str, int] = field(default_factory=dict)  # files not frozen, with their times
     env: dict[str, str] = field(default_factory=dict)
     secrets: list[str] = field(default_factory=list)  # names only

@@ -1,4 +1,4 @@
-"""`python -m jupyterlab_jobs.runner run|recover FOLDER [DOORBELL]`, as backends call it."""
+"""`python -m jupyterlab_jobs.runner run|build|recover FOLDER [DOORBELL]`, as backends call it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from jupyterlab_jobs.runner.run import Run
 
 
 def main(verb: str, folder: str, doorbell: str | None = None) -> None:
-    run = Run(JobFolder(Path(folder)), int(doorbell) if doorbell else None)
+    run = Run(JobFolder(Path(folder).absolute()), int(doorbell) if doorbell else None)
+    if verb == "build":
+        sys.exit(0 if run.build() else 1)
     {"run": run.execute, "recover": run.recover}[verb]()
 
 

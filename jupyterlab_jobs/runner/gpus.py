@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import subprocess
+from collections.abc import Mapping
 
 
-def visible() -> list[str]:
-    return [word for word in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if word]
+def visible(env: Mapping[str, str] = os.environ) -> list[str]:
+    return [word for word in env.get("CUDA_VISIBLE_DEVICES", "").split(",") if word]
 
 
 def model(gpu_ids: list[str]) -> str | None:

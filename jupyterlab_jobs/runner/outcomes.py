@@ -20,7 +20,7 @@ def judge(
 ) -> Outcome:
     exit_code = returncode if returncode >= 0 else 128 - returncode
     if stopped_for:
-        return _stopped(spec, stopped_for, 128 + signal.SIGTERM if cell else exit_code)
+        return stopped(spec, stopped_for, 128 + signal.SIGTERM if cell else exit_code)
     # Once a cell has saved its results, how its process then ended no longer matters.
     if cell and cell.error:
         return Outcome.failed(
@@ -39,7 +39,7 @@ def judge(
     return Outcome.failed(Reason.ERROR, f"The command exited with code {returncode}.", exit_code)
 
 
-def _stopped(spec: JobSpec, reason: Reason, exit_code: int) -> Outcome:
+def stopped(spec: JobSpec, reason: Reason, exit_code: int | None = None) -> Outcome:
     if reason is Reason.KILLED:
         return Outcome.killed(exit_code)
     if reason is Reason.TIMEOUT and spec.timeout:

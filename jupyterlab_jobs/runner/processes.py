@@ -36,14 +36,15 @@ class ProcessTree:
     def __init__(self, job_id: str) -> None:
         self._mark = f"{JOB_ID}={job_id}".encode()
         self._adopts = False
+        self.has_engine = False  # A container's helpers must outlive the work that is in it.
 
     def adopt_orphans(self) -> None:
         if sys.platform == "linux":
             self._adopts = ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
 
-    def members(self) -> set[int]:
+    def members(self, *, everything: bool = False) -> set[int]:
         children: dict[int, list[int]] = defaultdict(list)
-        pending = [os.getpid()]
+        pending = [os.getpid()] if everything or not self.has_engine else []
         for process in self._from_proc() if sys.platform == "linux" else self._from_ps():
             children[process.parent].append(process.pid)
             if process.marked:
@@ -57,7 +58,7 @@ class ProcessTree:
     def send(self, number: signal.Signals) -> bool:
         """Signal every member. False if there was none that we may signal."""
         reached = False
-        for pid in self.members():
+        for pid in self.members(everything=number == signal.SIGKILL):
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)
                 reached = True
@@ -84,7 +85,7 @@ class ProcessTree:
                     yield _Process(int(entry.name), parent, self._is_marked(entry.path))
 
     def _is_marked(self, folder: str) -> bool:
-        if self._adopts:
+        if self._adopts and not self.has_engine:
             return False
         try:
             return self._mark in Path(folder, "environ").read_bytes().split(b"\0")

@@ -8,107 +8,88 @@ import math
 import os
 import selectors
 import signal
-import socket
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from jupyterlab_jobs.model import events
-from jupyterlab_jobs.model.disk import exists_now
 from jupyterlab_jobs.model.job import Reason
-from jupyterlab_jobs.model.layout import (
-    FORCE_SIGNAL,
-    HEARTBEAT_SECONDS,
-    KILL_SIGNAL,
-    STOP_CHECK_SECONDS,
-    JobFolder,
-)
-from jupyterlab_jobs.model.records import find_record
-from jupyterlab_jobs.model.spec import JobSpec, Kill
+from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.runner.cell import pipes
+from jupyterlab_jobs.runner.contact import Contact, Stop
 from jupyterlab_jobs.runner.journal import Journal
 from jupyterlab_jobs.runner.processes import ProcessTree
 
-_OUTSIDE_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _READ_SIZE = 1 << 20
 # A stopped cell may need far longer than the grace period to save its variables.
 _SAVING_SECONDS = 900
 _LINGER_SECONDS = 1.0
 
 
-def listen_for_signals() -> int:
-    """A descriptor from which the numbers of signals are read, as they arrive."""
-    reader, writer = os.pipe()
-    os.set_blocking(reader, False)
-    os.set_blocking(writer, False)
-    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, KILL_SIGNAL, FORCE_SIGNAL, *_OUTSIDE_STOPS):
-        signal.signal(number, lambda *_: None)
-    return reader
-
-
 class Program:
     """After `run`, the attributes say how it ended, and no process of the job is left."""
 
     def __init__(
-        self, folder: JobFolder, spec: JobSpec, journal: Journal, tree: ProcessTree, signals: int
+        self, spec: JobSpec, journal: Journal, tree: ProcessTree, contact: Contact
     ) -> None:
-        self._folder = folder
         self._spec = spec
         self._journal = journal
         self._tree = tree
-        self._signals = signals
+        self._contact = contact
         self._selector = selectors.DefaultSelector()
         self._pipes: dict[int, str] = {}
         self._unparsed = bytearray()
-        self._times_out_at = self._kills_at = self._looks_at = math.inf
-        self._beats_at = time.monotonic() + HEARTBEAT_SECONDS
+        self._times_out_at = self._kills_at = math.inf
         self._cell_is_over = False
         self._process: subprocess.Popen[bytes]
         self.returncode: int | None = None
         self.stopped_for: Reason | None = None
         self.report: dict[str, Any] | None = None  # a cell's last message
 
-    def keep_in_touch_by_files(self) -> None:
-        """For a job whose folder is watched from another machine, with no signal or doorbell."""
-        self._looks_at = time.monotonic() + STOP_CHECK_SECONDS
+    def open_channel(self, scratch: Path, brief: dict[str, Any]) -> None:
+        """For a cell's process, which finds it in `scratch`."""
+        (scratch / pipes.BRIEF).write_text(json.dumps(brief))
+        ends = []
+        for name in (pipes.MESSAGES, pipes.ANSWERS):
+            os.mkfifo(scratch / name, 0o600)
+            ends.append(os.open(scratch / name, os.O_RDWR))  # so that no side waits for the other
+        _widen(ends[0])
+        self._watch(ends[0], partial(self._on_message, *ends))
 
-    def start(self, command: list[str], cwd: Path, env: dict[str, str], brief: Any = None) -> None:
-        """A cell's process gets a channel, named by its last argument, that opens with `brief`."""
-        ours, theirs = socket.socketpair()
-        shared = [] if brief is None else [theirs.fileno()]
-        with theirs:
-            self._process = subprocess.Popen(
-                [*command, *map(str, shared)],
-                cwd=cwd,
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                pass_fds=shared,
-                start_new_session=True,  # so that its `kill 0` does not reach us
-            )
+    def start(
+        self,
+        command: list[str],
+        cwd: Path,
+        env: Mapping[str, str],
+        before: Callable[[], None] | None = None,
+    ) -> None:
+        self._process = subprocess.Popen(
+            command,
+            cwd=cwd,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            preexec_fn=before,  # noqa: PLW1509 - the runner has no threads
+            start_new_session=True,  # so that its `kill 0` does not reach us
+        )
         self._times_out_at = time.monotonic() + (self._spec.timeout or math.inf)
-        self._watch(self._signals, self._on_signals)
+        self._watch(self._contact.signals, self._on_signals)
         streams = {events.STDOUT: self._process.stdout, events.STDERR: self._process.stderr}
         for stream, pipe in streams.items():
             assert pipe
             os.set_blocking(pipe.fileno(), False)
-            with suppress(AttributeError, OSError):  # Linux only. Fewer wake-ups in a flood.
-                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _READ_SIZE)
+            _widen(pipe.fileno())
             self._pipes[pipe.fileno()] = stream
             self._watch(pipe.fileno(), partial(self._on_output, pipe.fileno()))
-        if brief is not None:
-            with suppress(ConnectionError):  # It died already, which `run` will see.
-                ours.sendall(json.dumps(brief).encode() + b"\n")
-            self._watch(ours.fileno(), partial(self._on_message, ours))
 
     def run(self) -> None:
         while self.returncode is None:
-            self._step(HEARTBEAT_SECONDS)
+            self._step(math.inf)
         if self.report and self.returncode == -signal.SIGKILL and not self.stopped_for:
             self._journal.warn(
                 "Threads that the cell left running were ended with the job. Join them in the cell."
@@ -138,7 +119,7 @@ class Program:
         self._selector.register(descriptor, selectors.EVENT_READ, handler)
 
     def _step(self, at_most: float) -> None:
-        due = min(self._times_out_at, self._kills_at, self._beats_at, self._looks_at)
+        due = min(self._times_out_at, self._kills_at, self._contact.due_at)
         for key, _ in self._selector.select(max(0, min(at_most, due - time.monotonic()))):
             if key.fd in self._selector.get_map():
                 key.data()
@@ -149,20 +130,7 @@ class Program:
         if moment >= self._kills_at and self.returncode is None:
             self._tree.send(signal.SIGKILL)
             self._kills_at = moment + 0.1
-        if moment >= self._beats_at:
-            self._beats_at = moment + HEARTBEAT_SECONDS
-            with suppress(OSError):
-                os.utime(self._folder.started)
-            self._look_for_stop()
-        if moment >= self._looks_at:
-            self._journal.sync()  # A network file system shows others only what was flushed.
-            self._look_for_stop()
-            self._looks_at = time.monotonic() + STOP_CHECK_SECONDS
-
-    def _look_for_stop(self) -> None:
-        with suppress(OSError):  # A shared file system's hiccup must not end the job.
-            if exists_now(self._folder.stop) and (request := find_record(Kill, self._folder.stop)):
-                self._kill(force=request.force)
+        self._heed(self._contact.keep())
 
     def _stop(self, reason: Reason) -> None:
         if self.stopped_for or self.returncode is not None:
@@ -173,27 +141,27 @@ class Program:
             return
         self.stopped_for = reason
         self._kills_at = time.monotonic() + self._spec.grace
-        self._tree.send(signal.SIGTERM)
+        if not self._tree.send(signal.SIGTERM) and self._tree.has_engine:
+            os.kill(self._process.pid, signal.SIGTERM)  # which passes it on
         self._tree.send(signal.SIGCONT)  # A suspended process would never see it.
 
-    def _kill(self, *, force: bool) -> None:
-        if force and not self.report:
+    def _heed(self, stop: Stop | None) -> None:
+        if not stop:
+            return
+        if stop.force and not self.report:
             self._cell_is_over = False
-        self._stop(Reason.KILLED)
-        if force:
+        self._stop(stop.reason)
+        if stop.force:
             self._kills_at = time.monotonic()
 
     def _on_signals(self) -> None:
-        numbers = set(os.read(self._signals, 4096))
+        stop = self._contact.read_signals()
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self._process.pid:
                     self.returncode = os.waitstatus_to_exitcode(ended[1])
                     self._process.returncode = self.returncode
-        if numbers & {KILL_SIGNAL, FORCE_SIGNAL}:
-            self._kill(force=FORCE_SIGNAL in numbers)
-        if numbers & set(_OUTSIDE_STOPS):
-            self._stop(Reason.LOST)
+        self._heed(stop)
 
     def _on_output(self, descriptor: int) -> bool:
         try:
@@ -211,21 +179,14 @@ class Program:
         """One read takes all that a pipe can hold."""
         return any([self._on_output(descriptor) for descriptor in list(self._pipes)])  # noqa: C419
 
-    def _on_message(self, channel: socket.socket) -> None:
+    def _on_message(self, messages: int, answers: int) -> None:
         """The cell waits for our answer, so what it printed before comes before, and no more."""
-        data = b""
-        with suppress(ConnectionError):
-            data = channel.recv(_READ_SIZE)
-        if not data:
-            self._selector.unregister(channel.fileno())
-            return
-        self._unparsed += data
+        self._unparsed += (data := os.read(messages, _READ_SIZE))
         if data.endswith(b"\n"):
             message, self._unparsed = json.loads(self._unparsed), bytearray()
             self._drain()
             self._handle(message)
-            with suppress(ConnectionError):
-                channel.sendall(b"\n")
+            os.write(answers, b"\n")
 
     def _handle(self, message: dict[str, Any]) -> None:
         if message["type"] == "saving":
@@ -239,3 +200,8 @@ class Program:
             self._kills_at = time.monotonic() + self._spec.grace
         else:
             self._journal.rich(message)
+
+
+def _widen(pipe: int) -> None:
+    with suppress(AttributeError, OSError):  # Linux only. Fewer wake-ups in a flood.
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _READ_SIZE)

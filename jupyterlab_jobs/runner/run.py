@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 import shutil
 import socket
+import subprocess
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import put_tree
@@ -18,13 +21,18 @@ from jupyterlab_jobs.model.layout import RING_STATUS, Home, JobFolder, Launch, S
 from jupyterlab_jobs.model.records import from_json, read_record, to_json, write_record
 from jupyterlab_jobs.model.results import CellResults, Results
 from jupyterlab_jobs.model.spec import JobSpec, Private
-from jupyterlab_jobs.model.variables import JOB_ID
 from jupyterlab_jobs.runner import gpus, outcomes
+from jupyterlab_jobs.runner.contact import Contact
+from jupyterlab_jobs.runner.errands import JobErrands, StoppedError
 from jupyterlab_jobs.runner.journal import Journal
 from jupyterlab_jobs.runner.masking import Masker
 from jupyterlab_jobs.runner.processes import ProcessTree, out_of_memory_kills
-from jupyterlab_jobs.runner.program import Program, listen_for_signals
+from jupyterlab_jobs.runner.program import Program
+from jupyterlab_jobs.runner.surroundings import Surroundings
 from jupyterlab_jobs.runner.workspace import Workspace
+
+if TYPE_CHECKING:
+    from jupyterlab_jobs.runner.transfers import Transfers
 
 _RESERVE_BYTES = 1 << 15
 
@@ -34,19 +42,20 @@ class Run:
         self._folder = folder
         self._launch = read_record(Launch, folder.launch)
         self._spec = read_record(JobSpec, folder.spec)
-        self._private = read_record(Private, folder.private)
-        self._masker = Masker(self._private.secrets.values())
+        private = read_record(Private, folder.private)
+        self._masker = Masker(private.secrets.values())
         self._journal = Journal(folder, self._masker, doorbell)
-        self._home = Home(Path(self._launch.home))
-        self._checkpoints = self._home.checkpoints / self._launch.lineage
-        self._store = BlobStore(self._home.blobs)
-        self._workspace = Workspace(self._work_root(), self._spec, self._store)
+        self._contact = Contact(folder, self._journal, by_files=self._launch.is_remote)
+        self._errands = JobErrands(folder, self._journal, self._contact)
+        self._surroundings = Surroundings(folder, self._launch, self._spec, private, self._errands)
+        self._transfers: Transfers | None = None
+        self._store = BlobStore(Home(Path(self._launch.home)).blobs)
+        self._workspace = Workspace(self._work_root(), self._spec, self._store, folder.scratch)
         self._node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         self._tree = ProcessTree(self._launch.job_id)
         self._cell: CellResults | None = None
 
     def execute(self) -> None:
-        signals = listen_for_signals()
         try:
             # The claim makes a second launch harmless. Its bytes keep room for the exit record.
             with self._folder.claim.open("xb") as claim:
@@ -58,7 +67,17 @@ class Run:
         write_record(self._folder.started, started, sync=self._launch.is_remote)
         self._journal.ring(RING_STATUS)
         self._tree.adopt_orphans()
-        self._finish(lambda: self._run_program(signals))
+        self._finish(lambda: self._set_up(self._prepare, self._lay_out) or self._run_program())
+
+    def build(self) -> bool:
+        """Prepare the job's software ahead of its run. If that fails, the job has ended."""
+        if self._folder.claim.exists():
+            return not self._folder.outcome.exists()
+        self._errands.is_rehearsal = True
+        if failure := self._guarded(lambda: self._set_up(self._prepare)):
+            self._finish(lambda: failure)
+        self._journal.sync()
+        return not failure
 
     def recover(self) -> None:
         """Tidy up after a runner that died: end its processes and keep the files they wrote."""
@@ -78,17 +97,40 @@ class Run:
             return Path(scratch).resolve() / self._launch.job_id / self._folder.work.name
         return self._folder.work
 
-    def _run_program(self, signals: int) -> Outcome:
-        if self._folder.stop.exists():
-            return Outcome.killed()
-        program = Program(self._folder, self._spec, self._journal, self._tree, signals)
-        if self._launch.is_remote:
-            program.keep_in_touch_by_files()
-        kills_before = out_of_memory_kills()
+    def _set_up(self, *steps: Callable[[], None]) -> Outcome | None:
+        """How the job ends, if it cannot go on."""
+        try:
+            for step in steps:
+                if self._folder.stop.exists():
+                    return Outcome.killed()
+                step()
+        except StoppedError as stopped:
+            return outcomes.stopped(self._spec, stopped.reason)
+        except JobsError as error:
+            return Outcome.failed(Reason.SETUP_FAILED, str(error))
+        except OSError as error:
+            return Outcome.failed(Reason.SETUP_FAILED, f"It could not be set up: {error}")
+        return None
+
+    def _prepare(self) -> None:
+        self._folder.scratch.mkdir(mode=0o700, exist_ok=True)
+        self._surroundings.prepare()
+        if self._spec.downloads or self._spec.uploads:
+            from jupyterlab_jobs.runner.transfers import Transfers
+
+            self._transfers = Transfers(self._spec, self._surroundings, self._folder.scratch)
+
+    def _lay_out(self) -> None:
         try:
             self._workspace.build()
         except (JobsError, OSError) as error:
-            return Outcome.failed(Reason.SETUP_FAILED, f"Its files could not be set up: {error}")
+            raise JobsError(f"Its files could not be set up: {error}") from None
+        if self._transfers:
+            self._transfers.download(self._workspace)
+
+    def _run_program(self) -> Outcome:
+        program = Program(self._spec, self._journal, self._tree, self._contact)
+        kills_before = out_of_memory_kills()
         self._journal.system(f"Job {self._launch.job_id} started on {self._node}.")
         for name in self._workspace.changed_in_place():
             self._journal.warn(
@@ -97,10 +139,13 @@ class Run:
             )
         try:
             self._start(program)
-        except (OSError, ValueError) as error:
+        except (JobsError, OSError, ValueError) as error:
             code = 127 if isinstance(error, FileNotFoundError) else 126
             return Outcome.failed(Reason.SETUP_FAILED, f"It could not be started: {error}", code)
         program.run()
+        self._errands.needs_force = True
+        if self._transfers:
+            self._transfers.upload(self._workspace)
         assert program.returncode is not None
         if program.report and "setup_failed" in program.report:
             return Outcome.failed(Reason.SETUP_FAILED, program.report["setup_failed"], 1)
@@ -117,47 +162,36 @@ class Run:
         )
 
     def _start(self, program: Program) -> None:
-        self._checkpoints.mkdir(parents=True, exist_ok=True)
-        # From here on, what differs from the inputs is the job's doing.
-        self._folder.scratch.mkdir()
-        if self._spec.command:
-            program.start(self._spec.command, self._workspace.folder, self._environment())
+        command, cwd, env = self._surroundings.command(self._workspace)
+        if brief := self._surroundings.brief(self._workspace):
+            program.open_channel(self._folder.scratch, brief)
+        self._tree.has_engine = bool(self._surroundings.runtime.container)
+        self._workspace.begin()
+        if self._tree.has_engine or not self._spec.software.no_internet:
+            program.start(command, cwd, env)
             return
-        assert self._spec.cell
-        brief = {
-            "spec": to_json(self._spec),
-            "blobs": str(self._home.blobs),
-            "work": str(self._workspace.root),
-            "is_remote": self._launch.is_remote,
-            "scratch": str(self._folder.scratch),
-        }
-        # Started in an empty folder, where no file of the user's can shadow our imports.
-        command = [self._spec.cell.python, "-u", "-m", "jupyterlab_jobs.runner.cell"]
-        program.start(command, self._folder.scratch, self._environment(), brief)
+        from jupyterlab_jobs.runner import network
 
-    def _environment(self) -> dict[str, str]:
-        base = os.environ if self._private.environment is None else self._private.environment
-        return {
-            # A kernel ends itself when the process that this names is gone.
-            **{name: value for name, value in base.items() if not name.startswith("JPY_")},
-            "PYTHONUNBUFFERED": "1",
-            "PWD": str(self._workspace.folder),
-            **self._launch.env,
-            **self._spec.env,
-            **self._private.secrets,
-            JOB_ID: self._launch.job_id,
-            "JUPYTERLAB_JOBS_ATTEMPT": str(self._launch.attempt),
-            "JUPYTERLAB_JOBS_CHECKPOINTS": str(self._checkpoints),
-        }
-
-    def _finish(self, work: Callable[[], Outcome]) -> None:
-        """Whatever happens, leave an exit record, once all that it speaks of is on disk."""
         try:
-            outcome = work()
+            program.start(command, cwd, env, before=network.cut)
+        except subprocess.SubprocessError:
+            raise JobsError(network.REFUSAL) from None
+
+    def _guarded(self, work: Callable[[], Outcome | None]) -> Outcome | None:
+        try:
+            return work()
         except Exception as error:
             traceback.print_exc()
             self._tree.kill()
-            outcome = Outcome.failed(Reason.LOST, f"Its runner failed: {error!r}")
+            return Outcome.failed(Reason.LOST, f"Its runner failed: {error!r}")
+
+    def _finish(self, work: Callable[[], Outcome]) -> None:
+        """Whatever happens, leave an exit record, once all that it speaks of is on disk."""
+        outcome = self._guarded(work)
+        assert outcome
+        with suppress(JobsError, OSError, subprocess.SubprocessError):
+            self._surroundings.remove_container()
+        self._folder.building.unlink(missing_ok=True)
         outcome = self._with_results(outcome)
         outcome = replace(outcome, message=self._masker.json(outcome.message), finished_at=now())
         self._folder.claim.write_bytes(b"")
@@ -170,8 +204,7 @@ class Run:
             self._workspace.remove()
 
     def _with_results(self, outcome: Outcome) -> Outcome:
-        # A node's scratch folder is out of reach of whoever tidies up after a dead runner.
-        if not (self._folder.scratch.exists() and self._workspace.root.exists()):
+        if not self._workspace.has_begun:
             return outcome
         notices = self._workspace.notices
         if self._journal.failure:

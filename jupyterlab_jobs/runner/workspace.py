@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import glob
+import json
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file, read_tree, write_file
+from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.spec import JobSpec, folder_for
 
@@ -18,7 +21,7 @@ _NEVER_RETURNED = {"__pycache__"}
 
 
 class Workspace:
-    def __init__(self, root: Path, spec: JobSpec, store: BlobStore) -> None:
+    def __init__(self, root: Path, spec: JobSpec, store: BlobStore, scratch: Path) -> None:
         self.root = root
         self._spec = spec
         self._store = store
@@ -26,6 +29,8 @@ class Workspace:
         self.notices: list[str] = []
         self.saved_whole = True
         self._as_built: dict[Path, tuple[int, ...]] = {}
+        self._set_aside: dict[str, list[int]] = {}
+        self._begun = scratch / "begun.json"
 
     def inside(self, path: str) -> Path:
         return self.root / os.path.normpath(path).lstrip("/")
@@ -45,8 +50,28 @@ class Workspace:
                 self.inside(name).parent.mkdir(parents=True, exist_ok=True)
                 self.inside(name).symlink_to(self._link_target(entry))
         self.folder.mkdir(parents=True, exist_ok=True)
-        for pattern in self._spec.outputs:
+        for pattern in (*self._spec.outputs, *(upload.path for upload in self._spec.uploads)):
             (self.folder / folder_for(pattern)).mkdir(parents=True, exist_ok=True)
+
+    def set_aside(self, paths: Iterable[Path]) -> None:
+        """These are in S3 as they are now, so they come back only if they change."""
+        self._set_aside |= {f"/{p.relative_to(self.root)}": _version(p.lstat()) for p in paths}
+
+    def begin(self) -> None:
+        """From here on, what differs from the inputs is the job's doing."""
+        with replacing(self._begun) as file:
+            file.write(json.dumps(self._set_aside).encode())
+
+    @property
+    def has_begun(self) -> bool:
+        # A node's scratch folder is out of reach of whoever tidies up after a dead runner.
+        return self._begun.exists() and self.root.exists()
+
+    def outside(self) -> list[Path]:
+        """What the job reads that is not in its folder."""
+        inputs = read_tree(self._store, self._spec.files).values()
+        mounts = [Path(entry.target).expanduser() for entry in inputs if entry.kind is Kind.MOUNT]
+        return [*mounts, *map(Path, self._spec.in_place)]
 
     def _link_target(self, entry: Entry) -> Path | str:
         if entry.kind is Kind.LINK:
@@ -66,15 +91,19 @@ class Workspace:
     def changes(self) -> Tree:
         """Store what the job wrote, and note what it deleted."""
         inputs = read_tree(self._store, self._spec.files)
+        with suppress(OSError, ValueError):
+            self._set_aside = self._set_aside or json.loads(self._begun.read_bytes())
         made_by_us = {
             str(folder)
-            for name in (*inputs, f"{self._spec.folder}/-")
+            for name in (*inputs, *self._set_aside, f"{self._spec.folder}/-")
             for folder in Path(name).parents
         }
         changed: Tree = {}
         for path in self._walk(self.root):
             name = f"/{path.relative_to(self.root)}"
             try:
+                if name in self._set_aside and self._set_aside[name] == _version(path.lstat()):
+                    continue
                 entry = self._change(path, inputs.get(name))
                 if entry and not (entry.kind is Kind.FOLDER and name in made_by_us):
                     changed[name] = entry
@@ -131,6 +160,10 @@ class Workspace:
     def _could_not_save(self, path: Path, error: OSError) -> None:
         self.saved_whole = False
         self.notices.append(f"Could not save {path} ({error.strerror}). It is kept there.")
+
+
+def _version(status: os.stat_result) -> list[int]:
+    return [status.st_mtime_ns, status.st_size]
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:

@@ -6,11 +6,13 @@ import base64
 import json
 import os
 import signal
-import socket
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+
+from jupyterlab_jobs.runner.cell import pipes
 
 
 class JobStopped(KeyboardInterrupt):
@@ -18,10 +20,10 @@ class JobStopped(KeyboardInterrupt):
 
 
 class Channel:
-    def __init__(self, descriptor: int) -> None:
-        os.set_inheritable(descriptor, False)
-        self._socket = socket.socket(fileno=descriptor)
-        self._reader = self._socket.makefile("rb")
+    def __init__(self, folder: Path) -> None:
+        self.brief = json.loads((folder / pipes.BRIEF).read_bytes())
+        self._messages = _open(folder / pipes.MESSAGES, os.O_WRONLY)
+        self._answers = _open(folder / pipes.ANSWERS, os.O_RDONLY)
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self._may_interrupt = self._stop_is_due = False
@@ -29,19 +31,17 @@ class Channel:
         # Process pools end their workers with SIGTERM.
         os.register_at_fork(after_in_child=self._restore_sigterm)
 
-    def brief(self) -> Any:
-        return json.loads(self._reader.readline())
-
     def send(self, message: dict[str, Any]) -> None:
         """Returns once the runner has stored the message, which keeps it in order with prints."""
         if os.getpid() != self._pid:  # A forked child would garble the line, but it can print.
             if text := message.get("data", {}).get("text/plain"):
                 print(text)
             return
-        line = _encode(message)
+        line = memoryview(_encode(message))
         with self._lock, self._holding_interrupts():
-            self._socket.sendall(line)
-            self._reader.readline()
+            while line:
+                line = line[os.write(self._messages, line) :]
+            os.read(self._answers, 1)
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -76,6 +76,12 @@ class Channel:
     def _restore_sigterm(self) -> None:
         if signal.getsignal(signal.SIGTERM) == self._on_stop:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _open(pipe: Path, mode: int) -> int:
+    descriptor = os.open(pipe, mode | os.O_NONBLOCK)  # It must not wait for a runner that is dead.
+    os.set_blocking(descriptor, True)
+    return descriptor
 
 
 def _encode(message: dict[str, Any]) -> bytes:

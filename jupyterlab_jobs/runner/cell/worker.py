@@ -23,13 +23,13 @@ from jupyterlab_jobs.runner.cell.lookups import Lookups
 from jupyterlab_jobs.runner.cell.shell import create_shell, describe
 
 
-def main(descriptor: int) -> None:
-    channel = Channel(descriptor)
+def main(scratch: str) -> None:
+    channel = Channel(Path(scratch))
     faulthandler.enable()  # A crash in C code then shows which line of Python called it.
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        worker = _Worker(channel, channel.brief())
+        worker = _Worker(channel, channel.brief)
     except JobStopped:
         sys.exit(143)
     except Exception as error:
@@ -45,6 +45,21 @@ def _working_folder() -> str | None:
         return str(Path.cwd())
     except FileNotFoundError:  # The cell moved into a temporary folder that is gone.
         return None
+
+
+def _import_paths(cell: Cell, brief: dict[str, Any]) -> list[str]:
+    """The user's own entries keep their places around those of this process's Python."""
+    is_kernels = brief["is_kernels_python"]
+    added = list(filter(None, [brief["layer"]] if is_kernels else sys.path))
+    paths = []
+    for entry in cell.import_paths:
+        is_installed = not entry.frozen and entry.path.startswith("/")
+        if is_installed:
+            paths += added
+            added = []
+        if is_kernels or not is_installed:
+            paths.append(brief["work"] + entry.path if entry.frozen else entry.path)
+    return [*paths, *added]
 
 
 class _Worker:
@@ -66,10 +81,7 @@ class _Worker:
         text_bars.install()
         sys.argv = ["remote_job"]
         os.chdir(self._work + spec.folder)
-        sys.path[:] = [
-            self._work + entry.path if entry.frozen else entry.path
-            for entry in self._cell.import_paths
-        ]
+        sys.path[:] = _import_paths(self._cell, brief)
         with channel.interruptible():
             self._received = state.receive(
                 self._shell,
@@ -84,7 +96,7 @@ class _Worker:
     def run(self) -> CellResults:
         environment, import_paths = dict(os.environ), set(sys.path)
         pid, first_folder = os.getpid(), _working_folder()
-        lookups = Lookups(self._work, own_code=(self._work, self._scratch))
+        lookups = Lookups(self._work, own_code=(self._work, f"{self._scratch}/cells"))
         value, error = self._run_cell()
         if os.getpid() != pid:  # The cell forked, and the child ran on to its end.
             os._exit(0)

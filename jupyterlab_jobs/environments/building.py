@@ -1,0 +1,134 @@
+"""Builds a virtual environment from a job's pins."""
+
+from __future__ import annotations
+
+import platform
+import re
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from jupyterlab_jobs.environments.errands import Done
+from jupyterlab_jobs.environments.installer import Installer, names_asked_for
+from jupyterlab_jobs.environments.runtime import Runtime
+from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.model.records import read_record, to_json, write_record
+from jupyterlab_jobs.model.software import Package, Role, Software, canonical
+from jupyterlab_jobs.model.units import listed
+
+_RECORD = "built.json"
+_UNREACHABLE = re.compile(r"Failed to fetch|Request failed|error sending request|No space left")
+# A module that the site loaded would put its own packages before the pinned ones.
+MISLEADING = ("PYTHONPATH", "PYTHONHOME")
+
+
+@dataclass(frozen=True)
+class Built:
+    packages: dict[str, str] = field(default_factory=dict)  # versions, by name
+    left_out: list[str] = field(default_factory=list)  # optional ones that could not be had
+
+
+def environment(
+    installer: Installer, software: Software, version: str, *, what: str, has_gpu: bool = False
+) -> tuple[Path, Built]:
+    has_gpu = has_gpu and any(package.version.endswith("+cpu") for package in software.packages)
+    pins = [replace(package, why="") for package in software.packages]
+    asked = to_json([pins, software.pip, software.pip_wheels])
+    recipe = [sys.platform, platform.machine(), version, has_gpu, asked, installer.sources()]
+
+    def make(folder: Path) -> None:
+        _Build(installer, software, folder, has_gpu).make(version)
+
+    folder = installer.shelf.get(what, recipe, make, proof="venv/bin/python")
+    return folder / "venv", read_record(Built, folder / _RECORD)
+
+
+class _Build:
+    def __init__(self, installer: Installer, software: Software, folder: Path, gpu: bool) -> None:
+        self._installer = installer
+        self._folder = folder
+        self._has_gpu = gpu
+        self._runtime = Runtime(hidden=MISLEADING)
+        named = names_asked_for(software)
+        self._packages = [package for package in software.packages if package.name not in named]
+        self._asked = installer.asked_for(software, folder)
+        self._lines = {package.name: self._line(package) for package in self._packages}
+
+    def make(self, version: str) -> None:
+        self._create(version)
+        required = [*self._asked, *self._with_role(Role.USED, Role.SHELL).values()]
+        optional, left_out = self._with_role(Role.OPTIONAL), []
+        if self._install([*required, *optional.values()], exact=True).code:
+            exact = bool(optional) and not self._install(required, exact=True).code
+            if not exact and (failure := self._install(required, exact=False)).code:
+                raise self._error(failure)
+            for name, line in optional.items():
+                if self._install([*required, line], exact=exact, logged=False).code:
+                    left_out.append(name)
+                else:
+                    required.append(line)
+        infos = (self._folder / "venv").glob("lib/*/site-packages/*.dist-info")
+        versions = {canonical(i.stem.partition("-")[0]): i.stem.partition("-")[2] for i in infos}
+        write_record(self._folder / _RECORD, Built(versions, left_out))
+
+    def _create(self, version: str) -> None:
+        is_ours = f"{platform.python_version()}.".startswith(f"{version}.")
+        python = f"--python={sys.executable if is_ours else version}"
+        venv = str(self._folder / "venv")
+        done = self._installer.run_uv(self._runtime, "venv", "-q", "--no-project", python, venv)
+        if done.code:
+            raise JobsError(
+                f"It needs Python {version}, and where it runs there is Python "
+                f"{platform.python_version()}. uv could not provide {version}: {done.complaint} "
+                f"Install Python {version} there, or load it in the backend's `setup`."
+            )
+
+    def _with_role(self, *roles: Role) -> dict[str, str]:
+        return {p.name: self._lines[p.name] for p in self._packages if p.role in roles}
+
+    def _install(self, requirements: list[str], *, exact: bool, logged: bool = True) -> Done:
+        """If not `exact`, uv chooses the versions of what the job does not use itself."""
+        if not requirements:
+            return Done(0, "", "")
+        pins = [self._lines[p.name] for p in self._packages if exact or p.wheel or p.url]
+        # Overrides reproduce even a set of versions that their own metadata forbids. But they
+        # would also silence what a package from --pip needs.
+        done = self._installer.install(
+            self._runtime,
+            self._folder,
+            ["--python=venv"],
+            logged=logged,
+            requirements=requirements,
+            constraints=pins if self._asked else [],
+            overrides=[] if self._asked else pins,
+        )
+        if done.code and _UNREACHABLE.search(done.stderr):
+            # Going on would keep an environment that lacks things for a passing reason.
+            raise JobsError(
+                f"Its packages could not be fetched: {done.complaint} If the index is out of "
+                "reach there, give the backend `index-url:`, `wheels:` or `python:`."
+            )
+        return done
+
+    def _line(self, package: Package) -> str:
+        extras = f"[{','.join(package.extras)}]" if package.extras else ""
+        marker = f" ; sys_platform == '{package.platform}'" if package.platform else ""
+        if url := package.wheel and self._installer.unpacked(package.wheel, self._folder):
+            return f"{package.name}{extras} @ {url}{marker}"
+        if package.url:
+            return f"{package.name}{extras} @ {package.url}{marker}"
+        # An index has no builds with a label such as +cpu, and its plain one serves GPUs.
+        public, _, label = package.version.partition("+")
+        unfit = f",!={package.version}" if label == "cpu" and self._has_gpu else ""
+        return f"{package.name}{extras}=={public}{unfit}{marker}"
+
+    def _error(self, failure: Done) -> JobsError:
+        words = set(re.findall(r"[\w-]+", failure.stderr))
+        from_conda = [p.name for p in self._packages if p.is_from_conda and p.name in words]
+        remedy = (
+            f"{listed(from_conda, 3)} came from conda, which has versions that indexes lack. "
+            "Ask for another with --pip, or name an environment there with --conda-env."
+            if from_conda
+            else "--pip NAME lets a package take any version, and --pip FILE.whl sends one."
+        )
+        return JobsError(f"Its environment could not be built: {failure.complaint} {remedy}")

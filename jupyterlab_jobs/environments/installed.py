@@ -1,0 +1,147 @@
+"""What is installed on an import path, read from metadata alone. Nothing is imported."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from email.parser import HeaderParser
+from functools import cached_property
+from importlib.metadata import PathDistribution
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlparse
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from jupyterlab_jobs.model.software import canonical
+
+
+class Distribution:
+    def __init__(self, name: str, info: Path) -> None:
+        self.name = name
+        self.info = info
+
+    def text(self, file: str) -> str:
+        try:
+            return (self.info / file).read_text(encoding="utf-8", errors="replace")
+        except OSError:
+            return ""
+
+    @cached_property
+    def _header(self) -> Any:
+        text = self.text("METADATA") or self.text("PKG-INFO") or self.text("")
+        return HeaderParser().parsestr(text.partition("\n\n")[0])
+
+    @property
+    def version(self) -> str:
+        return str(self._header["Version"] or PathDistribution(self.info).version)
+
+    @cached_property
+    def requirements(self) -> list[Requirement]:
+        found = []
+        lines = self._header.get_all("Requires-Dist") or PathDistribution(self.info).requires
+        for line in lines or ():
+            with suppress(InvalidRequirement):
+                found.append(Requirement(line))
+        return found
+
+    @cached_property
+    def is_from_conda(self) -> bool:
+        if self.info.suffix == ".dist-info":
+            return self.text("INSTALLER").strip() == "conda"
+        return any((folder / "conda-meta").is_dir() for folder in self.info.parents[:4])
+
+    @cached_property
+    def origin(self) -> dict[str, Any]:
+        """Where it came from, if not from an index. conda's says where conda built it."""
+        with suppress(ValueError):
+            return {} if self.is_from_conda else dict(json.loads(self.text("direct_url.json")))
+        return {}
+
+    @cached_property
+    def record(self) -> str:
+        """Its files, each at the start of a line."""
+        return f"\n{self.text('RECORD') or self._files_known_to_conda()}"
+
+    @cached_property
+    def source_folders(self) -> list[Path]:
+        """The folders from which an editable install is imported. Other installs have none."""
+        if not self.origin.get("dir_info", {}).get("editable"):
+            # `setup.py develop` leaves its metadata beside the source.
+            beside = (self.info.parent / name for name in ("setup.py", "../setup.py"))
+            is_developed = self.info.suffix == ".egg-info" and any(map(Path.exists, beside))
+            return [self.info.parent] if is_developed else []
+        folders: list[Path] = []
+        for name in re.findall(r"\n([^/\n,]+\.(?:pth|py)),", self.record):
+            text = self.text(f"../{name}")
+            if name.endswith(".pth"):
+                folders += map(Path, re.findall(r"(?m)^/.*", text))
+            else:  # An import hook, which maps each module to its place.
+                places = map(Path, re.findall(r"""['"](/[^'"\n]+)['"]""", text))
+                folders += [p.parents[p.name == "__init__.py"] for p in places if p.name]
+        project = Path(unquote(urlparse(self.origin["url"]).path))
+        inside = [folder for folder in folders if folder.is_dir()]
+        tops = [folder for folder in inside if not (folder / "__init__.py").exists()]
+        return list(dict.fromkeys(tops)) or [project / "src", project]
+
+    def holds(self, parts: list[str]) -> bool:
+        """Whether it has the module of this dotted name, or files below it."""
+        path = "/".join(parts)
+        if self.source_folders:
+            places = (folder / path for folder in self.source_folders)
+            return any(p.is_dir() or p.with_suffix(".py").is_file() for p in places)
+        if len(self.record) == 1:
+            return path in self.text("top_level.txt").split()
+        return any(f"\n{path}{end}" in self.record for end in ("/", ".py,", ".cpython-", ".abi3."))
+
+    def has_program(self, name: str) -> bool:
+        if f"../bin/{name}," in self.record:
+            return True
+        section = self.text("entry_points.txt").partition("[console_scripts]")[2].split("\n[")[0]
+        return bool(re.search(rf"(?m)^{re.escape(name)}\s*=", section))
+
+    def _files_known_to_conda(self) -> str:
+        lists = (folder / "conda-meta" for folder in self.info.parents[:4])
+        for file in (f for folder in lists for f in folder.glob(f"*-{self.version}-*.json")):
+            if self.info.name in (text := file.read_text(errors="replace")):
+                return "".join(f"{p},\n" for p in re.findall(r'site-packages/([^"]+)"', text))
+        return ""
+
+
+class Installed:
+    def __init__(self, path: Iterable[str]) -> None:
+        self._folders = [Path(entry) for entry in path if entry.startswith("/")]
+        self._by_name: dict[str, Distribution] = {}
+        for folder in self._folders:
+            for info in sorted(folder.glob("*-info")):
+                if info.suffix in (".dist-info", ".egg-info"):
+                    name = canonical(info.stem.partition("-")[0])
+                    self._by_name.setdefault(name, Distribution(name, info))
+
+    def __iter__(self) -> Iterator[Distribution]:
+        return iter(self._by_name.values())
+
+    def get(self, name: str) -> Distribution | None:
+        return self._by_name.get(canonical(name))
+
+    def owners(self, modules: Iterable[str]) -> dict[str, list[Distribution]]:
+        """By module. Several distributions may share a namespace, such as `google`."""
+        found: dict[str, list[Distribution]] = {}
+        by_top: dict[str, list[Distribution]] = {}
+        for module in modules:
+            parts = module.split(".")
+            if parts[0] not in by_top:
+                by_top[parts[0]] = [each for each in self if each.holds(parts[:1])]
+            owners = by_top[parts[0]]
+            for depth in range(2, len(parts) + 1):
+                if len(owners) > 1:
+                    owners = [each for each in owners if each.holds(parts[:depth])] or owners
+            found[module] = owners
+        return found
+
+    def has_loose_module(self, top: str) -> bool:
+        """Whether a module lies among the installed ones, whoever put it there."""
+        folders = (f for f in self._folders if f.name in ("site-packages", "dist-packages"))
+        return any((f / top).is_dir() or any(f.glob(f"{top}.*")) for f in folders)

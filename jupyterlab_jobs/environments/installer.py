@@ -1,0 +1,107 @@
+"""Runs uv for one job, with its backend's index and wheels."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.environments.errands import Done, Errands
+from jupyterlab_jobs.environments.runtime import Runtime
+from jupyterlab_jobs.environments.shelf import Shelf
+from jupyterlab_jobs.environments.uv_program import find_uv
+from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.model.software import Site, Software, Wheel, canonical
+
+# These say where packages come from, so an environment built under others is another one.
+_SOURCES = re.compile(r"UV_(.*INDEX(_URL)?|FIND_LINKS|TORCH_BACKEND|EXCLUDE_NEWER|CONSTRAINT)")
+
+
+class Installer:
+    def __init__(
+        self,
+        store: BlobStore,
+        site: Site,
+        errands: Errands,
+        inherited: Mapping[str, str],
+        own: Mapping[str, str],
+    ) -> None:
+        self.errands = errands
+        self.shelf = Shelf(store.root.parent / "environments", errands)
+        self.wheels = Path(site.wheels).expanduser() if site.wheels else None
+        self.inherited, self.own = inherited, own
+        self._store = store
+        self._site = site
+
+    @cached_property
+    def uv(self) -> str:
+        return find_uv(self._site.uv, self._store)
+
+    def sources(self) -> list[object]:
+        """For a recipe. A wheel that is added to the folder may be one that was missing."""
+        try:
+            names = sorted(os.listdir(self.wheels)) if self.wheels else []  # noqa: PTH208
+        except OSError as error:
+            raise JobsError(
+                f"The backend's wheel folder {self.wheels} cannot be read: {error.strerror}. "
+                "Correct `wheels:` in the configuration."
+            ) from None
+        variables = {**self.inherited, **self.own}.items()
+        return [self._site.index_url, names, {k: v for k, v in variables if _SOURCES.fullmatch(k)}]
+
+    def run(self, runtime: Runtime, command: list[str], *, logged: bool = False) -> Done:
+        return self.errands.run(*runtime.wrap(command, self.inherited, self.own), logged=logged)
+
+    def run_uv(self, runtime: Runtime, *arguments: str, logged: bool = True) -> Done:
+        own = dict(self.own)
+        if self._site.index_url:  # It may hold a password, so it is not an argument.
+            own["UV_DEFAULT_INDEX"] = self._site.index_url
+        offline = ["--offline"] if self._is_offline else []
+        command = [self.uv, "--color=never", "--no-progress", *offline, *arguments]
+        return self.errands.run(*runtime.wrap(command, self.inherited, own), logged=logged)
+
+    def install(
+        self,
+        runtime: Runtime,
+        folder: Path,
+        options: list[str],
+        *,
+        logged: bool = True,
+        **lists: Iterable[str],
+    ) -> Done:
+        """`lists` are the lines for --requirements and its like, which are kept in `folder`."""
+        arguments = [*options, *["--no-index"] * self._is_offline]
+        if self.wheels:
+            arguments.append(f"--find-links={self.wheels.absolute().as_uri()}")
+        for option, lines in lists.items():
+            if text := "".join(f"{line}\n" for line in lines):
+                (folder / f"{option}.txt").write_text(text, encoding="utf-8")
+                arguments.append(f"--{option}={option}.txt")
+        # From the folder, since uv splits the paths of these lists at spaces.
+        arguments.append(f"--directory={folder}")
+        return self.run_uv(runtime, "pip", "install", *arguments, logged=logged)
+
+    def asked_for(self, software: Software, folder: Path) -> list[str]:
+        """The lines for --pip."""
+        return [*software.pip, *(self.unpacked(wheel, folder) for wheel in software.pip_wheels)]
+
+    def unpacked(self, wheel: Wheel, folder: Path) -> str:
+        path = folder / "wheels" / Path(wheel.file).name
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            with path.open("wb") as file:
+                file.writelines(self._store.pieces(wheel.ref))
+        return path.as_uri()
+
+    @property
+    def _is_offline(self) -> bool:
+        return bool(self.wheels and not self._site.index_url)
+
+
+def names_asked_for(software: Software) -> set[str]:
+    named = (re.match(r"([\w.-]+)\s*($|[\[(<>=!~;@])", line) for line in software.pip)
+    files = (wheel.file.partition("-")[0] for wheel in software.pip_wheels)
+    return set(map(canonical, (*(match[1] for match in named if match), *files)))

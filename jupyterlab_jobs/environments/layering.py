@@ -1,0 +1,66 @@
+"""Puts packages on top of an existing interpreter or an image, which stays as it is."""
+
+from __future__ import annotations
+
+import platform
+import shutil
+from pathlib import Path
+
+from jupyterlab_jobs.environments.installer import Installer
+from jupyterlab_jobs.environments.interpreter import Interpreter, probe_command
+from jupyterlab_jobs.environments.probe import PLACEHOLDER
+from jupyterlab_jobs.environments.runtime import Runtime
+from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.model.records import to_json
+from jupyterlab_jobs.model.software import Software
+
+# The first major version of each that can run a cell.
+_SHELL = {"ipython": 8, "matplotlib-inline": 0, "cloudpickle": 3}
+# Beside our package, where it was sent to another machine.
+VENDOR = Path(__file__).resolve().parents[2] / "vendor"
+
+
+def layer(
+    installer: Installer, software: Software, runtime: Runtime, base: Interpreter
+) -> Path | None:
+    """A folder with just what the base lacks, or has in a version that will not do."""
+    shell = _shell_requirements(base) if software.has_shell else []
+    if not (shell or software.adds_packages):
+        return None
+    asked = to_json([shell, software.pip, software.pip_wheels])
+    image = runtime.container and runtime.container.image
+    recipe = [platform.machine(), image, base.executable, base.version, base.packages, asked]
+
+    def make(folder: Path) -> None:
+        if runtime.container:
+            runtime.container.show(installer.uv, installer.wheels)
+        # uv takes these for the packages themselves, so it keeps each one that will do.
+        target = folder / "packages"
+        target.mkdir()
+        done = installer.run(runtime, [*probe_command(base.executable), str(target)])
+        if not done.code:
+            options = [f"--python={base.executable}", f"--target={target}"]
+            wanted = [*shell, *installer.asked_for(software, folder)]
+            done = installer.install(runtime, folder, options, requirements=wanted)
+        if done.code:
+            needs = f" A cell needs {' and '.join(shell)} there." if shell else ""
+            raise JobsError(
+                f"Packages could not be added to {image or base.executable}: {done.complaint}"
+                f"{needs} Check the names, and the backend's `index-url:` or `wheels:`."
+            )
+        for mark in list(target.glob(f"*.dist-info/{PLACEHOLDER}")):
+            shutil.rmtree(mark.parent)
+
+    recipe.append(installer.sources())
+    return installer.shelf.get("the added packages", recipe, make, proof="packages") / "packages"
+
+
+def _shell_requirements(base: Interpreter) -> list[str]:
+    versions = dict(base.packages)
+    if (VENDOR / "cloudpickle").is_dir():
+        versions.setdefault("cloudpickle", "3")
+    return [
+        f"{name}>={least}" if least else name
+        for name, least in _SHELL.items()
+        if name not in versions or int(versions[name].partition(".")[0]) < least
+    ]

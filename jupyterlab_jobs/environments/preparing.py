@@ -1,0 +1,127 @@
+"""From what a job and its backend ask for, to a `Runtime` in which it can start."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from jupyterlab_jobs.environments import building, conda, layering
+from jupyterlab_jobs.environments.choice import Choice
+from jupyterlab_jobs.environments.containers import Container
+from jupyterlab_jobs.environments.differences import report_differences
+from jupyterlab_jobs.environments.installer import Installer
+from jupyterlab_jobs.environments.interpreter import Interpreter, probe_command
+from jupyterlab_jobs.environments.runtime import Runtime
+from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.model.software import Software, canonical, minor_version
+
+
+def prepare(
+    installer: Installer,
+    software: Software,
+    choice: Choice,
+    container: Container | None,
+    *,
+    has_gpu: bool,
+) -> Runtime:
+    if choice.version:
+        return _built(installer, software, choice.version, has_gpu)
+    runtime = Runtime(container=container)
+    python = choice.interpreter and os.path.expanduser(choice.interpreter)  # noqa: PTH111
+    if container:
+        assert choice.image
+        env = {**installer.inherited, **installer.own}
+        container.pull(choice.image, env, installer.errands, installer.shelf)
+        container.show(installer.shelf.root)
+    elif choice.conda_env:
+        runtime = conda.activated(choice.conda_env, installer.inherited, installer.errands)
+        python = f"{runtime.env['CONDA_PREFIX']}/bin/python"
+    if software.python_version:
+        where = choice.image or choice.conda_env or str(choice.interpreter)
+        _use_existing(installer, software, runtime, python, where, has_gpu)
+    return runtime
+
+
+def python_with_s3fs(installer: Installer, job: Runtime) -> tuple[Runtime, str]:
+    """The runner's own, else the job's, else one that is built for it."""
+    if find_spec("s3fs"):
+        return Runtime(), sys.executable
+    if job.python and not job.container:
+        check = "import importlib.util as u; raise SystemExit(not u.find_spec('s3fs'))"
+        if not installer.run(job, [job.python, "-c", check]).code:
+            return job, job.python
+    version = f"{sys.version_info.major}.{sys.version_info.minor}"
+    tools = Software(pip=["s3fs>=2024.2"])
+    folder, _ = building.environment(installer, tools, version, what="the tools for S3")
+    return Runtime(hidden=building.MISLEADING), str(folder / "bin/python")
+
+
+def _built(installer: Installer, software: Software, version: str, has_gpu: bool) -> Runtime:
+    _check_version(software, version, "the environment that was asked for")
+    folder, built = building.environment(
+        installer, software, version, what="the environment", has_gpu=has_gpu
+    )
+    errands = installer.errands
+    if built.left_out:
+        errands.say(f"These are optional, and could not be had: {', '.join(built.left_out)}.")
+    present = [package for package in software.packages if package.name in built.packages]
+    got = replace(software, packages=present)
+    report_differences(got, built.packages, "the job's environment", errands, has_gpu=has_gpu)
+    runtime = Runtime(str(folder / "bin/python"), hidden=building.MISLEADING)
+    runtime.env["VIRTUAL_ENV"] = str(folder)
+    runtime.put_first("PATH", str(folder / "bin"))
+    return runtime
+
+
+def _use_existing(
+    installer: Installer,
+    software: Software,
+    runtime: Runtime,
+    python: str | None,
+    where: str,
+    has_gpu: bool,
+) -> None:
+    base = _describe(installer, runtime, python, where)
+    _check_version(software, base.version, where)
+    runtime.python = base.executable
+    versions = dict(base.packages)
+    # /usr/bin must not overtake what the site's setup put first.
+    folder = str(Path(base.executable).parent)
+    if folder not in ("/usr/bin", "/bin"):
+        runtime.put_first("PATH", folder)
+    if layer := layering.layer(installer, software, runtime, base):
+        runtime.layer = str(layer)
+        runtime.put_first("PYTHONPATH", str(layer))
+        runtime.put_first("PATH", str(layer / "bin"))
+        added = (info.stem.partition("-") for info in layer.glob("*.dist-info"))
+        versions |= {canonical(name): version for name, _, version in added}
+    report_differences(software, versions, where, installer.errands, has_gpu=has_gpu)
+
+
+def _describe(
+    installer: Installer, runtime: Runtime, python: str | None, where: str
+) -> Interpreter:
+    for name in [python] if python else ["python", "python3"]:
+        if runtime.container or shutil.which(name, path=installer.inherited.get("PATH")):
+            if not (done := installer.run(runtime, probe_command(name))).code:
+                return Interpreter.from_probe(done.stdout)
+            cause = done.complaint
+        else:
+            cause = f"There is no such program as {name}."
+    raise JobsError(
+        f"Python could not be started in {where}: {cause} Name one that is there with --python."
+    )
+
+
+def _check_version(software: Software, version: str, where: str) -> None:
+    """Code that one minor version pickled can crash another."""
+    if software.has_shell and minor_version(version) != software.python_version:
+        raise JobsError(
+            f"The notebook runs Python {software.python_version}, and {where} has Python "
+            f"{minor_version(version)}. Variables cannot travel between them. Use the same on "
+            f"both sides: --python {software.python_version} builds an environment with it."
+        )

@@ -1,0 +1,164 @@
+"""The software and the variables around a job, and the command that starts it among them."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.environments.caches import moved_caches
+from jupyterlab_jobs.environments.choice import choose
+from jupyterlab_jobs.environments.runtime import Runtime
+from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
+from jupyterlab_jobs.model.records import to_json
+from jupyterlab_jobs.model.software import PYTHON_PROGRAM
+from jupyterlab_jobs.model.spec import JobSpec, Private
+from jupyterlab_jobs.model.variables import JOB_ID
+from jupyterlab_jobs.runner import gpus
+from jupyterlab_jobs.runner.errands import JobErrands
+from jupyterlab_jobs.runner.workspace import Workspace
+
+if TYPE_CHECKING:
+    from jupyterlab_jobs.environments.containers import Container
+    from jupyterlab_jobs.environments.installer import Installer
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+class Surroundings:
+    """What only some jobs need is imported when it is, since every job waits for this module."""
+
+    def __init__(
+        self,
+        folder: JobFolder,
+        launch: Launch,
+        spec: JobSpec,
+        private: Private,
+        errands: JobErrands,
+    ) -> None:
+        self._scratch = folder.scratch
+        self._launch = launch
+        self._spec = spec
+        self._errands = errands
+        self._home = Home(Path(launch.home))
+        self._checkpoints = self._home.checkpoints / launch.lineage
+        self._choice = choose(spec.software, launch.site, is_remote=launch.is_remote)
+        base = os.environ if private.environment is None else private.environment
+        # A kernel ends itself when the process that one of these names is gone.
+        self._inherited = {k: v for k, v in base.items() if not k.startswith("JPY_")}
+        self._own = {
+            "PYTHONUNBUFFERED": "1",
+            **moved_caches(launch.site.cache, base),
+            **launch.env,
+            **spec.env,
+            **private.secrets,
+            JOB_ID: launch.job_id,
+            "JUPYTERLAB_JOBS_ATTEMPT": str(launch.attempt),
+            "JUPYTERLAB_JOBS_CHECKPOINTS": str(self._checkpoints),
+        }
+        self.runtime = Runtime()
+
+    @cached_property
+    def installer(self) -> Installer:
+        from jupyterlab_jobs.environments.installer import Installer
+
+        store = BlobStore(self._home.blobs)
+        return Installer(store, self._launch.site, self._errands, self._inherited, self._own)
+
+    def prepare(self) -> None:
+        if not any(self._choice):
+            return
+        from jupyterlab_jobs.environments.preparing import prepare
+
+        software, has_gpu = self._spec.software, bool(self._launch.gpus)
+        container = self._container()
+        self.runtime = prepare(self.installer, software, self._choice, container, has_gpu=has_gpu)
+
+    def remove_container(self) -> None:
+        """An engine's daemon keeps one running when its client is killed."""
+        if (container := self._container()) and (command := container.removal()):
+            subprocess.run(
+                command, env=self._inherited, capture_output=True, timeout=30, check=False
+            )
+
+    def command(self, workspace: Workspace) -> tuple[list[str], Path, Mapping[str, str]]:
+        """What to start, where, and with which variables."""
+        runtime, cell = self.runtime, self._spec.cell
+        self._checkpoints.mkdir(parents=True, exist_ok=True)
+        if runtime.python and "VIRTUAL_ENV" not in runtime.env:
+            runtime.put_first("PATH", self._aliases(runtime.python))
+        if runtime.python:
+            folders = map(workspace.inside, self._spec.software.import_folders)
+            runtime.put_first("PYTHONPATH", *map(str, folders))
+        if runtime.container:
+            runtime.container.no_internet = self._spec.software.no_internet
+            ours = (self._home.blobs, self._checkpoints, _PACKAGE, _PACKAGE.with_name("vendor"))
+            runtime.container.show(workspace.root, *ours, *workspace.outside())
+        if cell:
+            # It starts in a folder where no file of the user's can shadow our imports.
+            cwd = self._scratch / "code"
+            cwd.mkdir()
+            if runtime.python:  # Of all that the runner has, that Python gets only our package.
+                (cwd / _PACKAGE.name).symlink_to(_PACKAGE)
+            python = runtime.python or cell.python
+            command = [python, "-u", "-m", "jupyterlab_jobs.runner.cell", str(self._scratch)]
+        else:
+            cwd, command = workspace.folder, self._translated(self._spec.command or [])
+        own = {"PWD": str(workspace.folder), **self._own}
+        command, env = runtime.wrap(command, self._inherited, own, str(cwd), is_job=True)
+        return command, cwd, env
+
+    def brief(self, workspace: Workspace) -> dict[str, Any] | None:
+        """What a cell's process is told."""
+        if not (cell := self._spec.cell):
+            return None
+        is_here = not (self._launch.is_remote or self.runtime.container)
+        return {
+            "spec": to_json(self._spec),
+            "blobs": str(self._home.blobs),
+            "work": str(workspace.root),
+            "is_remote": not is_here,
+            "is_kernels_python": is_here and self.runtime.python in (None, cell.python),
+            "layer": self.runtime.layer,
+            "scratch": str(self._scratch),
+        }
+
+    def _container(self) -> Container | None:
+        if not self._choice.image:
+            return None
+        from jupyterlab_jobs.environments.containers import find_container
+
+        launch = self._launch
+        ids = [] if launch.gpus == 0 else launch.gpu_ids or gpus.visible(self._inherited) or None
+        env = {**self._inherited, **self._own}
+        return find_container(self._choice.image, env, launch.job_id, self._scratch, ids)
+
+    def _aliases(self, python: str) -> str:
+        """So that a script's `python` is the job's, whatever that one is called."""
+        folder = self._scratch / "bin"
+        folder.mkdir()
+        for name in ("python", "python3"):
+            (folder / name).write_text(f'#!/bin/sh\nexec {shlex.quote(python)} "$@"\n')
+            (folder / name).chmod(0o700)
+        return str(folder)
+
+    def _translated(self, command: list[str]) -> list[str]:
+        """Paths into the submitter's environment lead into the job's."""
+        python, software = self.runtime.python, self._spec.software
+        if not (python and software.interpreter):
+            return command
+        folder = Path(software.interpreter).parent
+        first = Path(os.path.normpath(Path(self._spec.folder, command[0])))
+        if first.parent == folder and first.name in software.programs:
+            command = [first.name, *command[1:]]
+        if PYTHON_PROGRAM.fullmatch(command[0]):
+            command = [python, *command[1:]]
+        # Within a script it becomes a bare name, which needs no quotes.
+        mention = re.compile(rf"(?<![\w./-]){re.escape(software.interpreter)}(?![\w./-])")
+        return [command[0], *(mention.sub("python", word) for word in command[1:])]

@@ -1,0 +1,63 @@
+"""A job's inputs and outputs in S3."""
+
+from __future__ import annotations
+
+import json
+import time
+from pathlib import Path
+
+from jupyterlab_jobs.environments.preparing import python_with_s3fs
+from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.model.spec import JobSpec, Transfer
+from jupyterlab_jobs.model.units import counted, format_duration
+from jupyterlab_jobs.runner.errands import StoppedError
+from jupyterlab_jobs.runner.surroundings import Surroundings
+from jupyterlab_jobs.runner.workspace import Workspace
+
+_REMEDY = "Check the URL, and pass credentials with --secret."
+
+
+class Transfers:
+    """Making one builds the tools, so that their absence shows before the job has run."""
+
+    def __init__(self, spec: JobSpec, surroundings: Surroundings, scratch: Path) -> None:
+        self._spec = spec
+        self._installer = surroundings.installer
+        self._request = scratch / "transfers.json"
+        self._runtime, self._python = python_with_s3fs(self._installer, surroundings.runtime)
+
+    def download(self, workspace: Workspace) -> None:
+        for _, url, cause in self._move("download", self._spec.downloads, workspace):
+            raise JobsError(f"The input {url} could not be fetched: {cause}. {_REMEDY}")
+
+    def upload(self, workspace: Workspace) -> None:
+        """What is not uploaded stays among the job's changes, so nothing is lost."""
+        uploads = self._spec.uploads
+        try:
+            problems = self._move("upload", uploads, workspace)
+        except StoppedError:
+            problems = [[each.path, each.url, "the job was killed"] for each in uploads]
+        except (JobsError, OSError) as error:
+            problems = [[each.path, each.url, str(error)] for each in uploads]
+        workspace.notices += [
+            f"The output {path} was not uploaded to {url}: {cause}. What the job wrote of it "
+            "comes back with its other files."
+            for path, url, cause in problems
+        ]
+
+    def _move(self, verb: str, transfers: list[Transfer], workspace: Workspace) -> list[list[str]]:
+        if not transfers:
+            return []
+        places = (workspace.inside(f"{self._spec.folder}/{each.path}") for each in transfers)
+        rows = [[t.path, str(place), t.url] for t, place in zip(transfers, places, strict=True)]
+        self._request.write_text(json.dumps(rows))
+        errands, began = self._installer.errands, time.monotonic()
+        errands.say(f"{verb.title()}ing {', '.join(each.url for each in transfers)}.")
+        command = [self._python, str(Path(__file__).with_name("s3.py")), verb, str(self._request)]
+        if (done := self._installer.run(self._runtime, command)).code:
+            raise JobsError(f"The tools for S3 failed: {done.complaint}")
+        answer = json.loads(done.stdout.splitlines()[-1])
+        workspace.set_aside(map(Path, answer["moved"]))
+        took = format_duration(time.monotonic() - began)
+        errands.say(f"{verb.title()}ed {counted(len(answer['moved']), 'file')} in {took}.")
+        return list(answer["problems"])
