@@ -134,7 +134,7 @@ def test_bad_input_exits_2_with_one_message(client, arguments, said):
 
 def test_instances_lists_the_catalogue_and_the_configured(configure):
     configure("instances: {small: {cpus: 1, memory: 2GB}, g1.1: {cpus: 3}}")
-    found = {item["name"]: item for item in cli_json("instances")}
+    found = {item["name"]: item for item in cli_json("instances")["instances"]}
     assert (found["small"]["cpus"], found["small"]["memory"]) == (1, 2 << 30)
     assert (found["g1.1"]["cpus"], found["g1.1"]["gpus"]) == (3, 1)
     assert re.search(r"g2\.8 +local +224 +952 GiB +8", cli("instances").stdout)

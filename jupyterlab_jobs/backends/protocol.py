@@ -2,12 +2,30 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import ClassVar, Generic, Protocol, TypeVar
 
+from jupyterlab_jobs.model.backends import Check, Node, SignIn
+from jupyterlab_jobs.model.errors import ConflictError, InputError, unknown
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Resources, Status
+from jupyterlab_jobs.model.layout import Home, JobFolder, Started
 from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import Private
+
+S = TypeVar("S", bound=BackendSettings)
+
+
+@dataclass(frozen=True)
+class Request:
+    resources: Resources = field(default_factory=Resources)
+    options: dict[str, str] = field(default_factory=dict)
+    timeout: float | None = None
+
+    def check_options(self, backend: str, known: tuple[str, ...] = ()) -> None:
+        if extra := self.options.keys() - known:
+            raise InputError(f"{backend}: {unknown('--option', min(extra), known)}")
 
 
 @dataclass(frozen=True)
@@ -18,9 +36,16 @@ class Observation:
     reason: Reason | None = None
     message: str | None = None
     queue_position: int | None = None
-    started_at: str | None = None
-    gpu_ids: list[str] = field(default_factory=list)
+    engine_id: str | None = None
+    started: Started | None = None
     outcome: Outcome | None = None
+
+    @classmethod
+    def under_way(cls, folder: JobFolder, started: Started | None) -> Observation:
+        """Of a job that has left the queue and has not ended."""
+        if folder.building.exists():
+            return cls(Status.STARTING, Reason.BUILDING, "Its environment is being built.")
+        return cls(Status.RUNNING if started else Status.STARTING, started=started)
 
 
 class Listener(Protocol):
@@ -31,20 +56,61 @@ class Listener(Protocol):
     def output_grew(self, job_id: str) -> None: ...
 
 
-class Backend(Protocol):
-    settings: BackendSettings
+class Backend(ABC, Generic[S]):
+    """`launch`, `poll`, `cancel` and `release` must not wait for a network: all jobs would wait.
 
-    async def offer(self, wanted: Resources, private: Private) -> Resources:
+    The others may, and raise `UnreachableError` or `SignInError` if the engine does not answer.
+    """
+
+    settings_class: ClassVar[type[BackendSettings]]
+    is_remote: ClassVar[bool] = True
+
+    def __init__(self, settings: S, home: Home, listener: Listener) -> None:
+        self.settings = settings
+        self.home = home
+        self.listener = listener
+
+    @abstractmethod
+    async def offer(self, request: Request, private: Private) -> Resources:
         """What a job that wants this would get. Raises `InputError` if it could never run."""
 
+    @abstractmethod
     async def launch(self, job: Job) -> None:
         """Take charge of a job. Called again after a restart, and must not run the job twice."""
 
+    @abstractmethod
     async def poll(self) -> dict[str, Observation]:
         """Every job in its charge, by id. One with an outcome has its output and results home."""
 
+    @abstractmethod
     async def cancel(self, job_id: str, *, force: bool) -> None:
         """Start to stop a job. `poll` says when it has ended."""
 
+    @abstractmethod
     async def release(self, job_id: str) -> None:
         """Forget a job whose outcome is recorded."""
+
+    @abstractmethod
+    async def nodes(self) -> list[Node]:
+        """Its machines, and what is free on them."""
+
+    @abstractmethod
+    def check(self, private: Private) -> AsyncIterator[Check]:
+        """The doctor's steps. A `JobsError` ends them, and is shown as the step that failed."""
+
+    def reconfigure(self, settings: S) -> None:
+        """Take edited settings, whose `place` is the same."""
+        self.settings = settings
+
+    def sign_in(self) -> SignIn:
+        raise InputError(f"{self.settings.name} is not reached through SSH, so it has no sign-in.")
+
+    async def fetch_held(self, job: Job, private: Private) -> None:
+        """Bring home the results of a job whose outcome says that they are held."""
+        raise ConflictError(f"{self.settings.name} holds no results of job {job.id}.")
+
+    async def discard(self, job: Job, *, checkpoints: bool) -> None:
+        """Remove what the far side still keeps of a job that is being deleted."""
+
+    async def close(self) -> None:
+        """The service is stopping. Jobs go on."""

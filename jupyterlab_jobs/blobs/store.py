@@ -97,6 +97,11 @@ class BlobStore:
             self._on_chunk(len(data))
         return digest
 
+    def put_as(self, ref: str, data: Bytes) -> None:
+        """Store a chunk that came under a name, which it must live up to."""
+        if self.put_chunk(data, like=ref) != self.path(ref).name:
+            raise StorageError(f"{ref} was damaged on its way.")
+
     def receive(self, ref: str, data: Bytes, portable: str) -> None:
         """Store a chunk from another machine, which vouches for it by its portable digest."""
         if digest_of(data, like=PORTABLE) != portable:
@@ -136,7 +141,7 @@ class BlobStore:
         try:
             data = path.read_bytes()
         except FileNotFoundError:
-            raise StorageError(f"Stored data is missing: {path}. Submit the job again.") from None
+            raise _missing(path) from None
         expected = path.name
         if not can_digest(ref) and self.voucher(ref).exists():
             expected = self.voucher(ref).read_text()
@@ -168,6 +173,15 @@ class BlobStore:
         for path in (*paths, *{path.parent for path in paths}, self.root):
             sync_path(path)
 
+    def sizes(self, refs: Iterable[str]) -> dict[str, int]:
+        try:
+            return {ref: self.path(ref).stat().st_size for ref in refs}
+        except FileNotFoundError as error:
+            raise _missing(error.filename) from None
+
+    def lacking(self, sizes: dict[str, int]) -> list[str]:
+        return [ref for ref, size in sizes.items() if not self._reuse(ref, size)]
+
     def has(self, ref: str) -> bool:
         return self.path(ref).exists()
 
@@ -185,6 +199,10 @@ class BlobStore:
             return path.stat().st_size == size
         except FileNotFoundError:
             return False
+
+
+def _missing(path: Path) -> StorageError:
+    return StorageError(f"Stored data is missing: {path}. Submit the job again.")
 
 
 def _write(path: Path, data: Bytes) -> None:

@@ -7,7 +7,6 @@ import click
 from jupyterlab_jobs.cli.terminal import json_option, print_json, print_output, say
 from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.model.tables import JOB_COLUMNS, format_table, job_details, job_row
-from jupyterlab_jobs.model.units import format_size
 
 _TABLE_ROWS = 50
 
@@ -66,25 +65,4 @@ def logs(job: str, follow: bool, tail: int | None, verbose: bool) -> None:
         print_output(item)
 
 
-@click.command()
-@json_option
-def instances(as_json: bool) -> None:
-    """List the names that --instance takes."""
-    found = ServiceClient().instances()
-    if as_json:
-        print_json(found)
-        return
-    rows = [
-        [
-            i.name,
-            i.backend,
-            str(i.cpus or ""),
-            format_size(i.memory) if i.memory else "",
-            str(i.gpus or 0),
-        ]
-        for i in found
-    ]
-    click.echo(format_table([["Name", "Backend", "CPUs", "Memory", "GPUs"], *rows]))
-
-
-COMMANDS = (list_jobs, get, logs, instances)
+COMMANDS = (list_jobs, get, logs)

@@ -32,7 +32,7 @@ def run(command: tuple[str, ...], **given: Any) -> None:
     if not command:
         raise InputError("Give a command after --, as in: jupyter jobs run -- python train.py")
     options, client = Options(**given), ServiceClient()
-    grant = client.grant(options.placement)
+    grant = client.grant(options.placement, options.timeout)
     with store_with_progress(
         client.home.blobs, "Sending", quiet=options.quiet, dry=options.dry_run
     ) as store:
@@ -63,9 +63,9 @@ def attach(job: str) -> None:
 def wait(job: str) -> None:
     """Wait for a job to end, and exit as it did."""
     client = ServiceClient()
-    ended = client.wait(client.get(job).id)
+    ended = client.wait(client.get(job).id, _Delays().tell)
     say(ended.summary)
-    if client.results(ended).files:
+    if not ended.results_held and client.results(ended).files:
         say(f"It wrote files: `jupyter jobs download-files {ended.id}` brings them back.")
     _exit_as(ended)
 
@@ -80,7 +80,10 @@ def kill(jobs: tuple[str, ...], force: bool) -> None:
     for job in found:
         client.kill(job.id, force=force)
     for job in found:
-        say(("Nothing to kill. " if job.status.ended else "") + client.wait(job.id).summary)
+        say(
+            ("Nothing to kill. " if job.status.ended else "")
+            + client.wait(job.id, _Delays(quiet=True).tell).summary
+        )
 
 
 @click.command(params=list(RESTART_OPTIONS))
@@ -94,11 +97,12 @@ def restart(job: str, **given: Any) -> None:
 
 @click.command()
 @_jobs_argument
-def delete(jobs: tuple[str, ...]) -> None:
+@click.option("--force", is_flag=True, help="Forget a live job whose backend does not answer.")
+def delete(jobs: tuple[str, ...], force: bool) -> None:
     """Delete jobs that have ended, with their logs, results and checkpoints."""
     client = ServiceClient()
     for job_id in dict.fromkeys([client.get(job).id for job in jobs]):
-        client.delete(job_id)
+        client.delete(job_id, force=force)
         say(f"Job {job_id} deleted.")
 
 
@@ -119,10 +123,26 @@ def download_files(job: str, output_dir: Path | None) -> None:
         say("There are no new files.")
 
 
+class _Delays:
+    """Says what a job waits for. Even a quiet run hears that its backend does not answer."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._said = ""
+
+    def tell(self, job: Job) -> None:
+        is_news = job.is_out_of_sight or (job.is_delayed and not self._quiet)
+        if is_news and job.summary != self._said:
+            say(job.summary)
+            self._said = job.summary
+
+
 def _attach(client: ServiceClient, job: Job, *, quiet: bool) -> None:
+    delays = _Delays(quiet=quiet)
+
     def show(item: dict[str, Any]) -> None:
-        if item["type"] == "job" and item["job"].queue_position and not quiet:
-            say(item["job"].summary)
+        if item["type"] == "job":
+            delays.tell(item["job"])
         print_output(item)
 
     try:

@@ -68,11 +68,16 @@ class _Landing:
         self._digests = BlobStore(store.root, dry=True)
         self._kept_apart: list[Path] = []
         self._displaced: list[Path] = []
+        self._links: set[Path] = set()
         self._went_outside = False
         self.report = Returned()
 
     def apply(self, name: str, entry: Entry) -> None:
         path = self._destination(Path(name))
+        if not self._links.isdisjoint(path.parents):  # No walk of a folder gives that.
+            raise StorageError("it lies behind a link that the job made")
+        if entry.kind is Kind.LINK:
+            self._links.add(path)
         # What was sent says something only of the place that it was sent from.
         sent = self._sent.get(name) if path == Path(name) else None
         is_as_sent = bool(sent and self._holds(path, sent))

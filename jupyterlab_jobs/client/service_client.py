@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.client.connection import Connection
+from jupyterlab_jobs.model.backends import BackendState, Check, SignIn
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant, Instance, Job, new_id
 from jupyterlab_jobs.model.layout import Home
@@ -48,9 +49,22 @@ class ServiceClient:
     def instances(self) -> list[Instance]:
         return [from_json(Instance, item) for item in self._call("GET", "instances")["instances"]]
 
-    def grant(self, placement: Placement) -> Grant:
+    def configuration(self) -> dict[str, Any]:
+        return dict(self._call("GET", "configuration"))
+
+    def backends(self) -> list[BackendState]:
+        return [from_json(BackendState, item) for item in self._call("GET", "backends")["backends"]]
+
+    def check(self, backend: str) -> list[Check]:
+        reply = self._call("POST", f"backends/{_segment(backend)}/check", self._surroundings())
+        return [from_json(Check, item) for item in reply["checks"]]
+
+    def sign_in(self, backend: str) -> SignIn:
+        return from_json(SignIn, self._call("GET", f"backends/{_segment(backend)}/sign-in"))
+
+    def grant(self, placement: Placement, timeout: float | None = None) -> Grant:
         """Checks a request before anything large is stored for it."""
-        query = PlacementQuery(placement, self._for_service(Private(dict(os.environ))))
+        query = PlacementQuery(placement, self._surroundings(), timeout)
         return from_json(Grant, self._call("POST", "placement", query))
 
     def submit(self, spec: JobSpec, private: Private, job_id: str | None = None) -> Job:
@@ -94,8 +108,8 @@ class ServiceClient:
             Job, self._call("POST", route, replace(changes, id=changes.id or new_id()))
         )
 
-    def delete(self, job: str) -> None:
-        self._connection.request("DELETE", _route(self.get(job).id))
+    def delete(self, job: str, *, force: bool = False) -> None:
+        self._connection.request("DELETE", _route(self.get(job).id), force=force)
 
     def output(self, job_id: str, **params: Any) -> Iterator[dict[str, Any]]:
         """The lines of the output route. None is lost or repeated if the service restarts."""
@@ -117,8 +131,11 @@ class ServiceClient:
         pieces = (base64.b64decode(item["data"]) for item in items if item["type"] == "text")
         return b"".join(pieces).decode(errors="replace")
 
-    def wait(self, job_id: str) -> Job:
-        return self.follow(job_id, lambda _: None, tail_bytes=0)
+    def wait(self, job_id: str, tell: Callable[[Job], None] = lambda _: None) -> Job:
+        """`tell` hears of each change on the way."""
+        return self.follow(
+            job_id, lambda item: tell(item["job"]) if "job" in item else None, tail_bytes=0
+        )
 
     def updates(self) -> Iterator[dict[str, Any]]:
         """Never ends. A `hello` line means that changes may have been missed."""
@@ -128,6 +145,8 @@ class ServiceClient:
         """What a job left behind. All that it refers to is in `blobs` afterwards."""
         if not job.results:
             return Results()
+        if job.results_held:
+            self._call("POST", f"{_route(job.id)}/fetch", self._surroundings())
         if not self._connection.endpoint().is_ours:  # Results are changes to the inputs.
             self._download([job.results, *self.spec(job.id).refs])
         return from_json(Results, self.blobs.read_document(job.results))
@@ -146,6 +165,9 @@ class ServiceClient:
             for ref in self._call("POST", "blobs/missing", page)["missing"]:
                 self._connection.request("PUT", f"blobs/{ref}", self.blobs.read_chunk(ref))
 
+    def _surroundings(self) -> Private:
+        return self._for_service(Private(dict(os.environ)))
+
     def _for_service(self, private: Private) -> Private:
         """Our environment never leaves this machine."""
         is_here = (
@@ -160,5 +182,9 @@ class ServiceClient:
 def _route(job: str) -> str:
     if not job:
         raise InputError("The job's id or name is empty. `jupyter jobs list` shows them.")
+    return f"jobs/{_segment(job)}"
+
+
+def _segment(name: str) -> str:
     # A name of dots alone would be read as a step in the path.
-    return "jobs/" + quote(job, safe="", errors="replace").replace(".", "%2E")
+    return quote(name, safe="", errors="replace").replace(".", "%2E")

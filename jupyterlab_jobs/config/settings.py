@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Annotated
 
 from jupyter_core.paths import jupyter_config_path
 
@@ -12,12 +14,13 @@ from jupyterlab_jobs.config.catalogue import BUILT_IN
 from jupyterlab_jobs.config.yaml_file import Value, read_yaml
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.job import Instance, Resources
-from jupyterlab_jobs.model.settings import BackendSettings
+from jupyterlab_jobs.model.settings import BackendSettings, Count, Size, whole_number
 from jupyterlab_jobs.model.spec import Placement
-from jupyterlab_jobs.model.units import parse_duration, parse_size
+from jupyterlab_jobs.model.units import parse_duration
 
 LOCAL = "local"
-_BACKEND_KEYS = {LOCAL: ("type", "cpus", "memory", "gpu-ids", "shared-paths")}
+
+SettingsClass = Callable[[str], type[BackendSettings]]  # by a backend's type
 
 
 @dataclass(frozen=True)
@@ -27,15 +30,15 @@ class Choice:
     backend: BackendSettings
     instance: str | None
     resources: Resources
+    options: dict[str, str]
 
 
 @dataclass
 class Settings:
+    backends: dict[str, BackendSettings]
     default_backend: str = LOCAL
     idle_exit: float = 600
-    backends: dict[str, BackendSettings] = field(
-        default_factory=lambda: {LOCAL: BackendSettings(LOCAL, LOCAL)}
-    )
+    files: list[str] = field(default_factory=list)
     instances: dict[str, Instance] = field(default_factory=dict)
 
     def backend(self, name: str) -> BackendSettings:
@@ -51,25 +54,38 @@ class Settings:
                 raise InputError(f"{unknown('instance', name, self.instances)} {listing}")
         named = [self.instances[name] for name in placement.instances]
         return [
-            Choice(
-                self.backend(placement.backend or instance.backend),
-                instance.name or None,
-                Resources(
-                    placement.cpus or instance.cpus,
-                    placement.memory or instance.memory,
-                    instance.gpus if placement.gpus is None else placement.gpus,
-                ),
-            )
+            self._choice(placement, instance)
             for instance in named or [Instance("", self.default_backend)]
         ]
 
+    def _choice(self, placement: Placement, instance: Instance) -> Choice:
+        backend = self.backend(placement.backend or instance.backend)
+        if backend.name != instance.backend:  # Another site has other words for these.
+            instance = replace(instance, gpu_type=None, options={})
+        gpu_type = placement.gpu_type or instance.gpu_type
+        gpus = placement.gpus
+        if gpus is None:
+            gpus = (instance.gpus or 1) if gpu_type else instance.gpus
+        resources = Resources(
+            placement.cpus or instance.cpus,
+            placement.memory or instance.memory,
+            gpus,
+            gpu_type if gpus else None,
+            placement.disk or instance.disk,
+        )
+        return Choice(
+            backend, instance.name or None, resources, instance.options | placement.options
+        )
 
-def load_settings() -> Settings:
+
+def load_settings(settings_class: SettingsClass) -> Settings:
     """Read the configuration anew, so that an edit needs no restart."""
-    settings = Settings()
     sections = _read_sections()
+    settings = Settings(
+        {LOCAL: settings_class(LOCAL)(name=LOCAL, type=LOCAL)}, files=sections.files
+    )
     for name, value in sections.backends.items():
-        settings.backends[name] = _backend(name, value)
+        settings.backends[name] = _backend(name, value, settings_class)
     if chosen := sections.scalars.get("default-backend"):
         settings.default_backend = chosen.parsed(settings.backend).name
     if idle := sections.scalars.get("idle-exit"):
@@ -83,6 +99,7 @@ def load_settings() -> Settings:
 
 @dataclass
 class _Sections:
+    files: list[str]
     scalars: dict[str, Value] = field(default_factory=dict)
     backends: dict[str, Value] = field(default_factory=dict)
     instances: dict[str, Value] = field(default_factory=dict)
@@ -95,7 +112,7 @@ def _read_sections() -> _Sections:
     else:
         candidates = (Path(folder, "jupyter_jobs.yaml") for folder in jupyter_config_path())
         paths = [path for path in candidates if path.exists()]
-    sections = _Sections()
+    sections = _Sections(list(map(str, paths)))
     for document in filter(None, map(read_yaml, reversed(paths))):
         keys = document.mapping(("default-backend", "idle-exit", "backends", "instances"))
         if "backends" in keys:
@@ -106,42 +123,38 @@ def _read_sections() -> _Sections:
     return sections
 
 
-def _backend(name: str, value: Value) -> BackendSettings:
+def _backend(name: str, value: Value, settings_class: SettingsClass) -> BackendSettings:
     declared = value.mapping().get("type")
+    if not declared and name != LOCAL:
+        raise value.error(f"The backend {name!r} needs a `type`: host, slurm, pbs or ray.")
     kind = declared.text() if declared else LOCAL
-    if kind not in _BACKEND_KEYS:
-        raise (declared or value).error(unknown("backend type", kind, _BACKEND_KEYS))
-    if kind == LOCAL and name != LOCAL:  # Two queues would hand out the same GPU.
-        raise value.error(f"This machine has one backend, so name it {LOCAL!r}, not {name!r}.")
-    keys = value.mapping(_BACKEND_KEYS[kind])
-    shared = keys["shared-paths"].items() if "shared-paths" in keys else []
-    return BackendSettings(
-        name,
-        kind,
-        cpus=keys["cpus"].whole_number(1) if "cpus" in keys else None,
-        memory=keys["memory"].parsed(parse_size) if "memory" in keys else None,
-        gpu_ids=[item.text() for item in keys["gpu-ids"].items()] if "gpu-ids" in keys else None,
-        shared_paths=[item.parsed(_absolute_path) for item in shared],
-    )
+    if (kind == LOCAL) != (name == LOCAL):  # Two queues would hand out the same GPU.
+        raise value.error(
+            f"The name {LOCAL!r} is that of this machine's one backend, and no other."
+        )
+    schema = declared.parsed(settings_class) if declared else settings_class(kind)
+    return value.record(schema, name=name, defaults={"type": kind})
 
 
-def _absolute_path(text: str) -> str:
-    path = Path(text).expanduser()
-    if not path.is_absolute():
-        raise InputError(f"{text!r} must be an absolute path.")
-    return os.path.normpath(path)
+@dataclass(frozen=True)
+class _InstanceKeys:
+    backend: str
+    cpus: Count | None = None
+    memory: Size | None = None
+    gpus: Annotated[int, whole_number(0)] | None = 0
+    gpu_type: str | None = None
+    disk: Size | None = None
+    options: dict[str, str] = field(default_factory=dict)
 
 
 def _instance(name: str, value: Value, settings: Settings) -> Instance:
     """Keys that are left out come from the built-in instance of that name, if there is one."""
     if "," in name:
         raise value.error(f"An instance's name cannot hold a comma, as {name!r} does.")
-    keys = value.mapping(("backend", "cpus", "memory", "gpus"))
-    base = settings.instances.get(name, Instance(name, settings.default_backend, gpus=0))
-    return Instance(
-        name,
-        keys["backend"].parsed(settings.backend).name if "backend" in keys else base.backend,
-        keys["cpus"].whole_number(1) if "cpus" in keys else base.cpus,
-        keys["memory"].parsed(parse_size) if "memory" in keys else base.memory,
-        keys["gpus"].whole_number(0) if "gpus" in keys else base.gpus,
-    )
+    if backend := value.mapping().get("backend"):
+        backend.parsed(settings.backend)
+    base = {
+        "backend": settings.default_backend,
+        **(vars(BUILT_IN[name]) if name in BUILT_IN else {}),
+    }
+    return Instance(name, **vars(value.record(_InstanceKeys, defaults=base)))

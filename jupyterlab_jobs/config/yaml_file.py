@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
-from typing import TypeVar
+from types import UnionType
+from typing import Annotated, Any, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 import yaml
 
@@ -42,11 +43,30 @@ class Value:
         except InputError as error:
             raise self.error(str(error)) from None
 
-    def whole_number(self, least: int) -> int:
-        text = self.text()
-        if not text.isdecimal() or int(text) < least:
-            raise self.error(f"Expected a whole number from {least} up, not {text!r}.")
-        return int(text)
+    def record(self, kind: type[T], *, defaults: dict[str, Any], **fixed: Any) -> T:
+        """A dataclass, whose fields are the keys, with dashes. No key may set those in `fixed`."""
+        hints = get_type_hints(kind, include_extras=True)
+        names = {name.replace("_", "-"): name for name in hints if name not in fixed}
+        found = {names[k]: v.typed(hints[names[k]]) for k, v in self.mapping(names).items()}
+        values = defaults | found | fixed
+        for field in fields(cast("Any", kind)):
+            if field.default is field.default_factory is MISSING and field.name not in values:
+                raise self.error(f"The key {field.name.replace('_', '-')!r} is required here.")
+        try:
+            return kind(**values)
+        except InputError as error:
+            raise self.error(str(error)) from None
+
+    def typed(self, hint: Any) -> Any:
+        origin, arguments = get_origin(hint), get_args(hint)
+        if origin in (Union, UnionType):  # only ever `X | None`
+            return self.typed(arguments[0])
+        if origin is list:
+            return [item.typed(arguments[0]) for item in self.items()]
+        if origin is dict:
+            items = self.mapping().items()
+            return {key: "" if item._is_blank else item.typed(arguments[1]) for key, item in items}
+        return self.parsed(arguments[1]) if origin is Annotated else self.text()
 
     def items(self) -> list[Value]:
         """A list, or a lone value as a list of one."""
@@ -74,6 +94,10 @@ class Value:
             else:
                 found[name] = value
         return merged | found
+
+    @property
+    def _is_blank(self) -> bool:
+        return bool(self.node.value == "")
 
     @property
     def _is_empty(self) -> bool:

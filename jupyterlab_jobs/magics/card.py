@@ -29,7 +29,7 @@ class Card:
         is_news, self._job = job.summary != self._job.summary, job
         if is_news and self._session.has_rich_front_end:
             self._publish(update=True)
-        elif is_news and job.queue_position:  # A terminal cannot redraw it, so only a wait is said.
+        elif is_news and job.is_delayed:  # A terminal cannot redraw it, so only a wait is said.
             self.show()
 
     def detach(self) -> None:

@@ -68,6 +68,8 @@ class CellOutput:
             self._end_flood()
         if kind == "job" and self._card:
             self._card.update(item["job"])
+        elif kind == "job" and item["job"].is_out_of_sight:
+            warn(item["job"].summary)
         elif kind == "error":
             self.errors.append(item["traceback"])
         elif kind == "result":

@@ -24,7 +24,7 @@ from jupyterlab_jobs.model.spec import JobSpec
 
 def run_remote_cell(session: Session, source: str, options: Options) -> None:
     client, cell = session.client, _read(session, source)
-    grant = client.grant(options.placement)
+    grant = client.grant(options.placement, options.timeout)
     with store_with_progress(
         client.home.blobs, "Sending", quiet=options.quiet, dry=options.dry_run
     ) as store:

@@ -51,6 +51,19 @@ class ServiceError(JobsError):
     http_status = 503
 
 
+class UnreachableError(JobsError):
+    """A backend does not answer. What became of its jobs is unknown, and it is tried again."""
+
+    code = "unreachable"
+    http_status = 502
+
+
+class SignInError(UnreachableError):
+    """A backend refused us. It is not tried again until the user signs in."""
+
+    code = "needs_sign_in"
+
+
 class StorageError(JobsError):
     """Stored data is missing, damaged, or from a newer release."""
 
@@ -70,8 +83,8 @@ class JobFailedError(JobsError):
 
 
 def error_from_code(code: str, message: str) -> JobsError:
-    kinds = {kind.code: kind for kind in JobsError.__subclasses__()}
-    return kinds.get(code, JobsError)(message)
+    kinds: list[type[JobsError]] = [*JobsError.__subclasses__(), SignInError]
+    return next((kind for kind in kinds if kind.code == code), JobsError)(message)
 
 
 def unknown(what: str, given: str, valid: Iterable[str]) -> str:

@@ -51,6 +51,11 @@ class Resources:
     gpu_type: str | None = None
     disk: int | None = None
 
+    def covers(self, wanted: Resources) -> bool:
+        """In CPUs, memory and GPUs."""
+        amounts = ((self.cpus, wanted.cpus), (self.memory, wanted.memory), (self.gpus, wanted.gpus))
+        return all((has or 0) >= (needs or 0) for has, needs in amounts)
+
 
 @dataclass(frozen=True)
 class Instance:
@@ -148,6 +153,15 @@ class Job:
     def restarted_as(self) -> str | None:
         """The job that took this one's place, if a restart is what stopped it."""
         return self.children[-1] if self.status is Status.STOPPED and self.children else None
+
+    @property
+    def is_delayed(self) -> bool:
+        return self.reason is not None and not self.status.ended
+
+    @property
+    def is_out_of_sight(self) -> bool:
+        """Its backend does not answer, so its status is the last that was seen."""
+        return self.reason in (Reason.UNREACHABLE, Reason.NEEDS_SIGN_IN)
 
     @property
     def label(self) -> str:

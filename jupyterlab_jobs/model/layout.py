@@ -56,7 +56,9 @@ class JobFolder:
         self.launch = root / "launch.json"
         self.stop = root / "stop.json"
         self.doorbell = root / "doorbell"
+        self.accepted = root / "accepted"  # another machine has the job
         # The runner writes these.
+        self.building = root / "building"
         self.claim = root / "claim"
         self.started = root / "started.json"
         self.output = root / "output.log"

@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 import enum
 import json
+import os
+import shutil
 import types
 import typing
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jupyterlab_jobs.model.disk import replacing
+from jupyterlab_jobs.model.disk import replacing, sync_path
 from jupyterlab_jobs.model.errors import InputError, StorageError, unknown
 
 FORMAT = 1
@@ -43,6 +45,21 @@ def from_json(kind: type[T], data: Any, *, strict: bool = False) -> T:
 def write_record(path: Path, record: Any, *, sync: bool = False) -> None:
     with replacing(path, sync=sync) as file:
         file.write(json.dumps({"format": FORMAT, **to_json(record)}, indent=1).encode())
+
+
+def write_folder(folder: Path, records: dict[Path, Any], drafts: Path) -> None:
+    """The folder appears whole, and on disk, or not at all. A record that is None has no file."""
+    draft = drafts / os.urandom(8).hex()
+    draft.mkdir(mode=0o700)
+    try:
+        for path, record in records.items():
+            if record is not None:
+                write_record(draft / path.name, record, sync=True)
+        draft.rename(folder)
+    except BaseException:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise
+    sync_path(folder.parent)
 
 
 def read_record(kind: type[T], path: Path) -> T:

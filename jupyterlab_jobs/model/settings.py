@@ -1,16 +1,64 @@
-"""One backend's entry in the configuration."""
+"""One backend's entry in the configuration.
+
+A backend declares its keys as the fields of a subclass. A field's type says how its value is read:
+text, a list, a mapping, or `Annotated` with the function that parses it.
+"""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from jupyterlab_jobs.model.errors import InputError, unknown
+from jupyterlab_jobs.model.units import parse_duration, parse_size
 
 
-@dataclass(frozen=True)
+def whole_number(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise InputError(f"Expected a whole number from {least} up, not {text!r}.")
+        return int(text)
+
+    return parse
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise InputError(unknown("value", text, choices))
+        return text
+
+    return parse
+
+
+def absolute_path(text: str) -> str:
+    path = Path(text).expanduser()
+    if not path.is_absolute():
+        raise InputError(f"{text!r} must be an absolute path.")
+    return os.path.normpath(path)
+
+
+def _switch(text: str) -> bool:
+    return one_of("true", "false", "yes", "no")(text.lower()) in ("true", "yes")
+
+
+Count = Annotated[int, whole_number(1)]
+Size = Annotated[int, parse_size]
+Seconds = Annotated[float, parse_duration]
+Switch = Annotated[bool, _switch]
+AbsolutePath = Annotated[str, absolute_path]
+
+
+@dataclass(frozen=True, kw_only=True)
 class BackendSettings:
     name: str
     type: str
-    # What the machine offers to jobs. None: all that it has.
-    cpus: int | None = None
-    memory: int | None = None
-    gpu_ids: list[str] | None = None
-    shared_paths: list[str] = field(default_factory=list)
+    shared_paths: list[AbsolutePath] = field(default_factory=list)
+
+    @property
+    def place(self) -> tuple[str | None, ...]:
+        """Where its jobs are. After an edit to this, live jobs are still sought at the old one."""
+        return (self.type,)

@@ -34,7 +34,7 @@ def job_row(job: Job) -> list[str]:
     status = job.status.value
     if job.queue_position:
         status += f" (#{job.queue_position})"
-    elif job.reason and job.status.ended:
+    elif job.reason and (job.status.ended or job.is_out_of_sight):
         status += f" ({job.reason.value})"
     duration = "" if job.duration is None else format_duration(job.duration)
     return [
@@ -57,10 +57,15 @@ def job_details(job: Job) -> str:
         "Cause": job.message,
         "Exit code": job.exit_code,
         "Backend": job.backend,
+        "Backend's ID": job.engine_id,
+        "Node": job.node,
+        "Options": ", ".join(f"{name}={value}" for name, value in job.options.items()),
         "Instance": job.instance,
         "CPUs": resources.cpus,
         "Memory": resources.memory and format_size(resources.memory),
         "GPUs": ", ".join(job.gpu_ids),
+        "GPU model": job.gpu_model,
+        "Disk": resources.disk and format_size(resources.disk),
         "Notice": " ".join(job.notices),
         "Notebook": job.notebook,
         "Folder": job.folder,

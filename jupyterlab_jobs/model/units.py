@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.job import Resources
 
 _NUMBER = r"\d+(?:\.\d+)?"
 _SIZE_PREFIXES = "kmgtp"
@@ -63,3 +64,15 @@ def counted(number: int, noun: str) -> str:
 def listed(names: list[str], most: int) -> str:
     more = f" and {len(names) - most:,} more" if names[most:] else ""
     return ", ".join(names[:most]) + more
+
+
+def describe_resources(resources: Resources) -> dict[str, str]:
+    """Words for each amount that is set."""
+    model = f"{resources.gpu_type} GPU" if resources.gpu_type else "GPU"
+    words = {
+        "cpus": counted(resources.cpus or 0, "CPU"),
+        "memory": format_size(resources.memory or 0),
+        "gpus": counted(resources.gpus, model) if resources.gpus else "no GPU",
+        "disk": f"{format_size(resources.disk or 0)} of disk",
+    }
+    return {name: text for name, text in words.items() if getattr(resources, name) is not None}

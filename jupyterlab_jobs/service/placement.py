@@ -2,31 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from jupyterlab_jobs.backends import Backend
-from jupyterlab_jobs.config.settings import Choice, Settings
+from jupyterlab_jobs.backends import Request
+from jupyterlab_jobs.config.settings import Choice
+from jupyterlab_jobs.model.errors import InputError, UnreachableError
 from jupyterlab_jobs.model.job import Grant, Resources
-from jupyterlab_jobs.model.spec import Placement, Private
-from jupyterlab_jobs.model.units import counted, format_size
+from jupyterlab_jobs.model.spec import Placement, PlacementQuery
+from jupyterlab_jobs.model.units import describe_resources
+from jupyterlab_jobs.service.backends import Backends
 
 
-async def place(
-    placement: Placement,
-    private: Private,
-    settings: Settings,
-    backend_named: Callable[[str], Backend],
-) -> Grant:
-    """The first choice that can be had in full, or else the first with what there is."""
-    grants = []
-    for choice in settings.choices(placement):
-        given = await backend_named(choice.backend.name).offer(choice.resources, private)
+async def place(query: PlacementQuery, backends: Backends) -> Grant:
+    """The first choice that can be had in full and now, or else the first that can be had."""
+    grants, refusals = [], []
+    for choice in backends.reload().choices(query.placement):
+        try:
+            grants.append(await _grant(choice, query, backends))
+        except InputError as error:
+            refusals.append(f"{choice.instance}: {error}" if choice.instance else str(error))
+            continue
+        if not grants[-1].notices:
+            return grants[-1]
+    if not grants:
+        raise InputError("\n".join(refusals))
+    return grants[0]
+
+
+async def _grant(choice: Choice, query: PlacementQuery, backends: Backends) -> Grant:
+    settings, backend = choice.backend, backends.named(choice.backend.name)
+    request = Request(choice.resources, choice.options, query.timeout)
+    try:
+        given = await backend.offer(request, query.private)
         notices = [] if given == choice.resources else [_shortfall(choice, given)]
-        grants.append(
-            Grant(choice.backend.name, choice.instance, given, notices, choice.backend.shared_paths)
-        )
-    return next((grant for grant in grants if not grant.notices), grants[0])
+    except UnreachableError as error:
+        given, notices = choice.resources, [f"{error} The job waits until then."]
+    return Grant(
+        settings.name,
+        choice.instance,
+        given,
+        notices,
+        settings.shared_paths,
+        choice.options,
+        backend.is_remote,
+    )
 
 
 def changed_placement(old: Placement, changes: Placement) -> Placement:
@@ -34,21 +53,15 @@ def changed_placement(old: Placement, changes: Placement) -> Placement:
     if changes.instances:
         return changes
     given = {key: value for key, value in vars(changes).items() if value not in (None, [])}
-    return replace(old, **given)
+    # Options are the words of one backend.
+    kept = {} if changes.backend not in (None, old.backend) else old.options
+    return replace(replace(old, **given), options=kept | changes.options)
 
 
 def _shortfall(choice: Choice, given: Resources) -> str:
-    short = [name for name, amount in vars(given).items() if amount != vars(choice.resources)[name]]
+    wanted, got = describe_resources(choice.resources), describe_resources(given)
+    short = [name for name in wanted if wanted[name] != got.get(name)]
     return (
-        f"{choice.instance or 'The job'} asks for {_describe(choice.resources, short)}; "
-        f"on {choice.backend.name} it runs with {_describe(given, short)}."
+        f"{choice.instance or 'The job'} asks for {', '.join(wanted[name] for name in short)}; "
+        f"on {choice.backend.name} it runs with {', '.join(got[name] for name in short)}."
     )
-
-
-def _describe(resources: Resources, names: list[str]) -> str:
-    words = {
-        "cpus": counted(resources.cpus or 0, "CPU"),
-        "memory": format_size(resources.memory or 0),
-        "gpus": counted(resources.gpus, "GPU") if resources.gpus else "no GPU",
-    }
-    return ", ".join(words[name] for name in names)

@@ -36,7 +36,8 @@ log = logging.getLogger(__name__)
 
 def main(*, daemon: bool, port: int) -> int:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("tornado.access").disabled = True
+    for chatty in ("tornado.access", "httpx"):
+        logging.getLogger(chatty).disabled = True
     try:
         asyncio.run(_serve(Home.default(), daemon, port))
     except (JobsError, OSError) as error:
@@ -76,6 +77,7 @@ async def _serve(home: Home, daemon: bool, port: int) -> None:
     for task in tasks:
         task.cancel()
     await server.close_all_connections()
+    await asyncio.gather(*(backend.close() for backend in supervisor.backends.all_open()))
     if _still_ours(context):
         home.address.unlink(missing_ok=True)
     log.info("Stopped")
@@ -107,12 +109,14 @@ def _still_ours(context: Context) -> bool:
 async def _keep_house(context: Context, leaves_when_idle: bool) -> None:
     supervisor = context.supervisor
     while True:
-        await asyncio.sleep(min(HEARTBEAT_SECONDS, max(0.1, supervisor.settings.idle_exit / 4)))
+        await asyncio.sleep(
+            min(HEARTBEAT_SECONDS, max(0.1, supervisor.backends.settings.idle_exit / 4))
+        )
         if context.open_requests or supervisor.active_count:
             context.last_busy = time.monotonic()
         is_idle = (
             leaves_when_idle
-            and time.monotonic() - context.last_busy > supervisor.settings.idle_exit
+            and time.monotonic() - context.last_busy > supervisor.backends.settings.idle_exit
         )
         if is_idle or not _still_ours(context):
             log.info("Idle" if is_idle else "The home was removed, or another host took it over")

@@ -9,11 +9,11 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from jupyterlab_jobs.model.disk import sync_path
 from jupyterlab_jobs.model.errors import InputError, NotFoundError, StorageError
 from jupyterlab_jobs.model.job import ID_PATTERN, Job
-from jupyterlab_jobs.model.layout import Home, JobFolder
-from jupyterlab_jobs.model.records import find_record, read_record, write_record
+from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.records import find_record, read_record, write_folder, write_record
+from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.service.index import Filter, Index
 
@@ -32,25 +32,13 @@ class JobRecords:
         self.index.remove(indexed - stored)
         self.index.put(self.read_all({*self.index.find(Filter(active=True)), *stored - indexed}))
 
-    async def create(self, job: Job, spec: JobSpec, private: Private) -> None:
-        """The folder appears whole, and on disk, or not at all."""
-
-        def write() -> None:
-            draft = JobFolder(self._draft())
-            draft.root.mkdir(mode=0o700)
-            try:
-                for path, record in (
-                    (draft.spec, spec),
-                    (draft.private, private),
-                    (draft.record, job),
-                ):
-                    write_record(path, record, sync=True)
-                draft.root.rename(self._home.job(job.id).root)
-            finally:
-                shutil.rmtree(draft.root, ignore_errors=True)
-            sync_path(self._home.jobs)
-
-        await asyncio.to_thread(write)
+    async def create(
+        self, job: Job, spec: JobSpec, private: Private, remote: BackendSettings | None
+    ) -> None:
+        folder = self._home.job(job.id)
+        records = {folder.spec: spec, folder.private: private, folder.backend: remote}
+        whole = {**records, folder.record: job}
+        await asyncio.to_thread(write_folder, folder.root, whole, self._home.drafts)
         self.index.put([job])
 
     def save(self, job: Job) -> None:
@@ -92,11 +80,14 @@ class JobRecords:
             return job
         raise NotFoundError(f"No job has the id or name {text!r}. `jupyter jobs list` shows them.")
 
+    def is_last_of_lineage(self, job: Job) -> bool:
+        return self.index.find(Filter(lineage=job.lineage), limit=2) == [job.id]
+
     async def delete(self, job: Job) -> None:
         doomed = [self._home.job(job.id).root.rename(self._draft())]
-        self.index.remove([job.id])
-        if job.lineage and not self.index.find(Filter(lineage=job.lineage), limit=1):
+        if job.lineage and self.is_last_of_lineage(job):
             doomed.append(self._home.checkpoints / job.lineage)
+        self.index.remove([job.id])
         for folder in doomed:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 

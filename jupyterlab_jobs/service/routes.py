@@ -10,9 +10,10 @@ from tornado import web
 from jupyterlab_jobs.blobs import digest_of
 from jupyterlab_jobs.model.errors import InputError, NotFoundError
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.spec import Kill, PlacementQuery, Restart, Submission
+from jupyterlab_jobs.model.spec import Kill, PlacementQuery, Private, Restart, Submission
 from jupyterlab_jobs.service.base_handler import BaseHandler, Context, UnknownRoute
 from jupyterlab_jobs.service.index import Filter, position_of
+from jupyterlab_jobs.service.placement import place
 from jupyterlab_jobs.service.streams import LogHandler, OutputHandler, UpdatesHandler
 
 _PAGE, _LARGEST_PAGE = 100, 1000
@@ -35,14 +36,43 @@ class ShutdownHandler(BaseHandler):
 class InstancesHandler(BaseHandler):
     def get(self) -> None:
         self.reply(
-            {"instances": list(self.context.supervisor.reload_settings().instances.values())}
+            {"instances": list(self.context.supervisor.backends.reload().instances.values())}
         )
 
 
 class PlacementHandler(BaseHandler):
     async def post(self) -> None:
-        query = self.body(PlacementQuery)
-        self.reply(await self.context.supervisor.grant(query.placement, query.private))
+        self.reply(await place(self.body(PlacementQuery), self.context.supervisor.backends))
+
+
+class ConfigurationHandler(BaseHandler):
+    def get(self) -> None:
+        settings = self.context.supervisor.backends.reload()
+        types = {name: backend.type for name, backend in settings.backends.items()}
+        self.reply(
+            {"files": settings.files, "backends": types, "default": settings.default_backend}
+        )
+
+
+class BackendsHandler(BaseHandler):
+    async def get(self) -> None:
+        backends = self.context.supervisor.backends
+        states = await asyncio.gather(*map(backends.state, backends.reload().backends))
+        self.reply({"backends": states})
+
+
+class CheckHandler(BaseHandler):
+    async def post(self, name: str) -> None:
+        backends = self.context.supervisor.backends
+        backends.reload().backend(name)
+        self.reply({"checks": await backends.check(name, self.body(Private))})
+
+
+class SignInHandler(BaseHandler):
+    def get(self, name: str) -> None:
+        backends = self.context.supervisor.backends
+        backends.reload()
+        self.reply(backends.named(name).sign_in())
 
 
 class _JobRoute(BaseHandler):
@@ -80,7 +110,8 @@ class JobHandler(_JobRoute):
         self.reply_with(self.context.records.resolve(name))
 
     async def delete(self, name: str) -> None:
-        await self.context.supervisor.delete(self.context.records.resolve(name))
+        job = self.context.records.resolve(name)
+        await self.context.supervisor.delete(job, force=self.flag("force"))
         self.set_status(204)
 
 
@@ -99,6 +130,12 @@ class RestartHandler(_JobRoute):
     async def post(self, name: str) -> None:
         job = self.context.records.resolve(name)
         self.reply_with(await self.context.supervisor.restart(job, self.body(Restart)))
+
+
+class FetchHandler(_JobRoute):
+    async def post(self, name: str) -> None:
+        job = self.context.records.resolve(name)
+        self.reply_with(await self.context.supervisor.fetch_held(job, self.body(Private)))
 
 
 @dataclass(frozen=True)
@@ -131,6 +168,10 @@ ROUTES: dict[str, type[BaseHandler]] = {
     "status": StatusHandler,
     "shutdown": ShutdownHandler,
     "instances": InstancesHandler,
+    "configuration": ConfigurationHandler,
+    "backends": BackendsHandler,
+    "backends/([^/]+)/check": CheckHandler,
+    "backends/([^/]+)/sign-in": SignInHandler,
     "placement": PlacementHandler,
     "updates": UpdatesHandler,
     "jobs": JobsHandler,
@@ -138,6 +179,7 @@ ROUTES: dict[str, type[BaseHandler]] = {
     "jobs/([^/]+)/spec": SpecHandler,
     "jobs/([^/]+)/kill": KillHandler,
     "jobs/([^/]+)/restart": RestartHandler,
+    "jobs/([^/]+)/fetch": FetchHandler,
     "jobs/([^/]+)/output": OutputHandler,
     "jobs/([^/]+)/log": LogHandler,
     "blobs/missing": MissingBlobsHandler,

@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from jupyterlab_jobs.backends import Backend, Observation, create_backend
-from jupyterlab_jobs.config.settings import Settings, load_settings
-from jupyterlab_jobs.model.errors import ConflictError, InputError, StorageError
+from jupyterlab_jobs.backends import Backend, Observation
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.errors import ConflictError, InputError, JobsError, StorageError
 from jupyterlab_jobs.model.job import (
     ID_PATTERN,
     Change,
@@ -24,7 +24,8 @@ from jupyterlab_jobs.model.job import (
     now,
 )
 from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.spec import JobSpec, Placement, Private, Restart, Submission
+from jupyterlab_jobs.model.spec import JobSpec, PlacementQuery, Private, Restart, Submission
+from jupyterlab_jobs.service.backends import Backends
 from jupyterlab_jobs.service.index import Filter
 from jupyterlab_jobs.service.placement import changed_placement, place
 from jupyterlab_jobs.service.records import JobRecords
@@ -41,30 +42,20 @@ class Supervisor:
         self._home = home
         self._records = records
         self._updates = updates
-        self._backends: dict[str, Backend] = {}
+        self.backends = Backends(home, self)
         oldest_first = reversed(records.index.find(Filter(active=True)))
         self._live = {job.id: job for job in records.read_all(oldest_first)}
-        self._launched: set[str] = set()
+        self._launched: dict[str, Backend[Any]] = {}
         self._to_cancel = {
             job.id: False for job in self._live.values() if job.status is Status.STOPPING
         }
         self._positions: dict[str, int | None] = {}
         self._wake = asyncio.Event()
         self._creating = asyncio.Lock()
-        self.settings = Settings()
-        # Jobs must stay visible and killable while the configuration is broken.
-        with suppress(InputError):
-            self.reload_settings()
 
     @property
     def active_count(self) -> int:
         return len(self._live)
-
-    def reload_settings(self) -> Settings:
-        self.settings = load_settings()
-        for name, backend in self._backends.items():
-            backend.settings = self.settings.backends.get(name, backend.settings)
-        return self.settings
 
     def view(self, job: Job) -> Job:
         children = self._records.index.find(Filter(parent=job.id))[::-1]
@@ -75,19 +66,24 @@ class Supervisor:
         job = self._live.get(job_id) or self._records.read(job_id)
         return self.view(job) if job else None
 
-    async def grant(self, placement: Placement, private: Private) -> Grant:
-        return await place(placement, private, self.reload_settings(), self._backend)
-
     async def submit(self, submission: Submission, parent: Job | None = None) -> Job:
         """Repeating an id returns the job that has it, so a client may always try again."""
         if not ID_PATTERN.fullmatch(submission.id):
             raise InputError("A job's id is 10 lower-case letters and digits.")
+        if existing := self._records.read(submission.id):
+            return existing
+        spec, private = submission.spec, submission.private
+        grant = await place(PlacementQuery(spec.placement, private, spec.timeout), self.backends)
+        remote = self.backends.settings.backend(grant.backend) if grant.is_remote else None
+        if remote and parent:
+            from jupyterlab_jobs.environments import pinned_for_elsewhere
+
+            spec = await asyncio.to_thread(pinned_for_elsewhere, spec, BlobStore(self._home.blobs))
         async with self._creating:
             if existing := self._records.read(submission.id):
                 return existing
-            grant = await self.grant(submission.spec.placement, submission.private)
-            job = _new_job(submission.id, submission.spec, grant, parent)
-            await self._records.create(job, submission.spec, submission.private)
+            job = _new_job(submission.id, spec, grant, parent)
+            await self._records.create(job, spec, private, remote)
         self._live[job.id] = job
         self._updates.publish("job", job.id)
         self._wake.set()
@@ -100,7 +96,8 @@ class Supervisor:
         self._to_cancel[job.id] = force or self._to_cancel.get(job.id, False)
         self._wake.set()
         with suppress(OSError):  # A job that has filled the disk must still be stopped.
-            self._update(job.id, Status.STOPPING, reason=None, message=None)
+            why = {} if job.is_out_of_sight else {"reason": None, "message": None}
+            self._update(job.id, Status.STOPPING, **why)
         return self._live[job.id]
 
     async def restart(self, parent: Job, changes: Restart) -> Job:
@@ -117,13 +114,41 @@ class Supervisor:
         self.kill(parent)
         changed = Subscription()
         with self._updates.subscribe(changed, parent.id):
-            while parent.id in self._live:
+            while parent.id in self._live and not self._live[parent.id].is_out_of_sight:
                 await changed.next(_RECHECK_SECONDS)
         return self._live.get(child.id) or self._records.read(child.id) or child
 
-    async def delete(self, job: Job) -> None:
-        if job.id in self._live:
+    async def fetch_held(self, job: Job, private: Private) -> Job:
+        """Bring home results that the far side could not return when the job ended."""
+        if not job.results_held:
+            return job
+        self.backends.reload()
+        await self.backends.of(job).fetch_held(job, private)
+        self._records.save(
+            job := replace(
+                job,
+                results_held=False,
+                message=None if job.status is Status.COMPLETED else job.message,
+            )
+        )
+        self._updates.publish("job", job.id)
+        return job
+
+    async def delete(self, job: Job, *, force: bool = False) -> None:
+        if job.id in self._live and not job.is_out_of_sight:
             raise ConflictError(f"Job {job.id} is {job.status.value}. Kill it before deleting it.")
+        if job.id in self._live and not force:
+            raise ConflictError(
+                f"Job {job.id} may still be running on {job.backend}, which does not answer. "
+                "To forget it without stopping it, add --force."
+            )
+        if job.id in self._live:
+            await self._launched[job.id].release(job.id)
+            self._forget(job.id)
+        else:
+            with suppress(JobsError):  # A cluster that is gone must not keep its jobs listed.
+                last = self._records.is_last_of_lineage(job)
+                await self.backends.of(job).discard(job, checkpoints=last)
         await self._records.delete(job)
         self._updates.publish("deleted", job.id)
         if job.parent:
@@ -149,13 +174,13 @@ class Supervisor:
         for job_id in [job_id for job_id in self._live if job_id not in self._launched]:
             with _sparing_the_others(job_id):
                 await self._hand_over(self._live[job_id])
-        for job_id in self._to_cancel.keys() & self._launched:
+        for job_id in self._to_cancel.keys() & self._launched.keys():
             with _sparing_the_others(job_id):
                 force = self._to_cancel[job_id]
-                await self._backend(self._live[job_id].backend).cancel(job_id, force=force)
+                await self._launched[job_id].cancel(job_id, force=force)
                 if self._to_cancel[job_id] == force:
                     del self._to_cancel[job_id]
-        for backend in list(self._backends.values()):
+        for backend in self.backends.all_open():
             for job_id, seen in (await backend.poll()).items():
                 with _sparing_the_others(job_id):
                     self._record(job_id, seen)
@@ -179,14 +204,18 @@ class Supervisor:
                 self._update(job.id, job.status, reason=Reason.PARENT, message=message)
             return
         try:
-            await self._backend(job.backend).launch(job)
+            backend = self.backends.of(job)
+            await backend.launch(job)
         except (InputError, StorageError, FileNotFoundError) as error:
             self._end(job.id, Outcome.failed(Reason.SETUP_FAILED, str(error)))
         else:
-            self._launched.add(job.id)
+            self._launched[job.id] = backend
 
     def _record(self, job_id: str, seen: Observation) -> None:
-        facts = {"started_at": seen.started_at, "gpu_ids": seen.gpu_ids}
+        facts: dict[str, Any] = {"engine_id": seen.engine_id} if seen.engine_id else {}
+        if started := seen.started:
+            facts |= {"started_at": started.at, "node": started.node}
+            facts |= {"gpu_ids": started.gpu_ids, "gpu_model": started.gpu_model}
         if seen.outcome:
             self._end(job_id, seen.outcome, **facts)
             return
@@ -198,9 +227,11 @@ class Supervisor:
 
     def _end(self, job_id: str, outcome: Outcome, **facts: Any) -> None:
         self._update(job_id, **vars(outcome), **facts)
-        for table in (self._live, self._positions, self._to_cancel):
+        self._forget(job_id)
+
+    def _forget(self, job_id: str) -> None:
+        for table in (self._live, self._positions, self._to_cancel, self._launched):
             table.pop(job_id, None)
-        self._launched.discard(job_id)
         self._wake.set()  # A child may have waited for this.
 
     def _update(self, job_id: str, status: Status, **changes: Any) -> Job:
@@ -214,11 +245,6 @@ class Supervisor:
         self._updates.publish("job", job_id)
         return job
 
-    def _backend(self, name: str) -> Backend:
-        if name not in self._backends:
-            self._backends[name] = create_backend(self.settings.backend(name), self._home, self)
-        return self._backends[name]
-
 
 @contextmanager
 def _sparing_the_others(job_id: str) -> Iterator[None]:
@@ -229,7 +255,9 @@ def _sparing_the_others(job_id: str) -> Iterator[None]:
 
 
 def _new_job(job_id: str, spec: JobSpec, grant: Grant, parent: Job | None) -> Job:
-    created = now()
+    created, notices = now(), list(grant.notices)
+    if parent and parent.started_at and parent.backend != grant.backend:
+        notices.append(f"Any checkpoints stay on {parent.backend}, so it starts without them.")
     return Job(
         id=job_id,
         name=spec.name,
@@ -240,7 +268,8 @@ def _new_job(job_id: str, spec: JobSpec, grant: Grant, parent: Job | None) -> Jo
         backend=grant.backend,
         instance=grant.instance,
         resources=grant.resources,
-        notices=grant.notices,
+        options=grant.options,
+        notices=notices,
         parent=parent.id if parent else None,
         lineage=parent.lineage if parent else job_id,
         created_at=created,

@@ -5,27 +5,22 @@ from __future__ import annotations
 import asyncio
 import os
 import socket
-import subprocess
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from jupyterlab_jobs.backends.local import machine
-from jupyterlab_jobs.backends.local.queue import Need, Room
+from jupyterlab_jobs.backends.checks import folder_check
+from jupyterlab_jobs.backends.local.machine import Machine, MachineSettings, limits
+from jupyterlab_jobs.backends.local.queue import Need
 from jupyterlab_jobs.backends.local.runner_process import RunnerProcess
-from jupyterlab_jobs.backends.protocol import Listener, Observation
-from jupyterlab_jobs.model.errors import ServiceError, StorageError
+from jupyterlab_jobs.backends.protocol import Backend, Listener, Observation, Request
+from jupyterlab_jobs.model.backends import Check, Node
+from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Resources, Status
 from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
 from jupyterlab_jobs.model.records import find_record, read_record, write_record
-from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import Private
-
-_THREAD_LIMITS = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "LOKY_MAX_CPU_COUNT",
-)
+from jupyterlab_jobs.model.units import describe_resources
 
 
 @dataclass
@@ -41,41 +36,36 @@ class _Charge:
         self.outcome = Outcome.failed(reason, message)
 
 
-class LocalBackend:
-    def __init__(self, settings: BackendSettings, home: Home, listener: Listener) -> None:
-        self.settings = settings
-        self._home = home
-        self._listener = listener
+class LocalBackend(Backend[MachineSettings]):
+    settings_class = MachineSettings
+    is_remote = False
+
+    def __init__(self, settings: MachineSettings, home: Home, listener: Listener) -> None:
+        super().__init__(settings, home, listener)
         self._charges: dict[str, _Charge] = {}
 
-    async def offer(self, wanted: Resources, private: Private) -> Resources:
-        """Never refuses: a request for more than the machine has gets what there is."""
-        return Resources(
-            wanted.cpus and min(wanted.cpus, self._cpus),
-            wanted.memory and min(wanted.memory, self._memory),
-            wanted.gpus and min(wanted.gpus, len(await self._usable_gpus(private))),
-        )
+    async def offer(self, request: Request, private: Private) -> Resources:
+        """A request for more than the machine has gets what there is."""
+        request.check_options(self.settings.name)
+        arguments = (request.resources, _environment(private), self.home.root)
+        return await asyncio.to_thread(self._machine.at_most, *arguments)
 
     async def launch(self, job: Job) -> None:
-        folder = self._home.job(job.id)
-        cpus, memory, gpus = (
-            job.resources.cpus or 1,
-            job.resources.memory or 0,
-            job.resources.gpus or 0,
-        )
-        usable = await self._usable_gpus(read_record(Private, folder.private)) if gpus else []
-        charge = self._charges[job.id] = _Charge(job, folder, Need(cpus, memory, gpus, usable))
+        folder = self.home.job(job.id)
+        environment = _environment(read_record(Private, folder.private))
+        need = await asyncio.to_thread(self._machine.need, job.resources, environment)
+        charge = self._charges[job.id] = _Charge(job, folder, need)
         if launch := find_record(Launch, folder.launch):
-            runner = RunnerProcess(folder, launch, self._listener)
+            runner = RunnerProcess(folder, launch, self.listener)
             runner.listen()
             # With neither, the last service died before the runner began, so the job queues again.
             if runner.is_alive() or folder.claim.exists():
                 charge.runner = runner
-        if not charge.runner and len(usable) < gpus:
+        if not charge.runner and len(need.usable_gpus) < need.gpus:
             charge.fail(Reason.SETUP_FAILED, "The GPUs that it was granted are no longer there.")
 
     async def poll(self) -> dict[str, Observation]:
-        room = Room(self.settings.cpus or max(2, self._cpus), self._memory)
+        room = self._machine.room()
         for charge in self._charges.values():
             if charge.runner and not charge.outcome:
                 self._check(charge, charge.runner)
@@ -87,8 +77,9 @@ class LocalBackend:
                 verdict = room.consider(charge.need)
                 if verdict.waits_for:
                     position += 1
-                    message = f"It waits for free {' and '.join(verdict.waits_for)}."
-                    seen[job_id] = Observation(Status.QUEUED, Reason.RESOURCES, message, position)
+                    seen[job_id] = Observation(
+                        Status.QUEUED, Reason.RESOURCES, verdict.message, position
+                    )
                     continue
                 self._start(charge, verdict.gpu_ids)
             seen[job_id] = self._observe(charge)
@@ -104,48 +95,41 @@ class LocalBackend:
     async def release(self, job_id: str) -> None:
         self._charges.pop(job_id).folder.doorbell.unlink(missing_ok=True)
 
-    @property
-    def _cpus(self) -> int:
-        return self.settings.cpus or machine.cpu_count()
+    async def nodes(self) -> list[Node]:
+        running = [charge.need for charge in self._charges.values() if charge.runner]
+        return [await asyncio.to_thread(self._machine.node, running)]
+
+    async def check(self, private: Private) -> AsyncIterator[Check]:
+        yield folder_check(self.home.root)
+        total = (await self.nodes())[0].total
+        yield Check("Machine", passed=True, detail=", ".join(describe_resources(total).values()))
 
     @property
-    def _memory(self) -> int:
-        return self.settings.memory or machine.memory_size()
-
-    async def _usable_gpus(self, private: Private) -> list[str]:
-        environment = os.environ if private.environment is None else private.environment
-        try:
-            return await asyncio.to_thread(machine.usable_gpus, self.settings.gpu_ids, environment)
-        except subprocess.TimeoutExpired:
-            raise ServiceError("nvidia-smi does not answer. Check the GPU driver.") from None
+    def _machine(self) -> Machine:
+        return Machine(self.settings)
 
     def _start(self, charge: _Charge, gpu_ids: list[str]) -> None:
-        job, env = charge.job, {}
-        if job.resources.gpus is not None:
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
-        if job.resources.cpus and job.resources.cpus < machine.cpu_count():
-            env |= dict.fromkeys(_THREAD_LIMITS, str(job.resources.cpus))
+        job = charge.job
         launch = Launch(
             job.id,
             job.attempt,
-            str(self._home.root),
+            str(self.home.root),
             job.lineage,
             socket.gethostname(),
-            env,
+            limits(job.resources, gpu_ids),
             gpu_ids,
             job.resources.gpus,
         )
         try:
             write_record(charge.folder.launch, launch, sync=True)
-            charge.runner = RunnerProcess(charge.folder, launch, self._listener)
+            charge.runner = RunnerProcess(charge.folder, launch, self.listener)
             charge.runner.spawn("run")
         except OSError as error:
             charge.fail(Reason.SETUP_FAILED, f"Its runner could not be started: {error}")
 
     def _check(self, charge: _Charge, runner: RunnerProcess) -> None:
-        alive = (
-            runner.is_alive()
-        )  # first, so that a runner that ends meanwhile is not taken for lost
+        # First, so that a runner that ends meanwhile is not taken for lost.
+        alive = runner.is_alive()
         with suppress(StorageError):
             charge.outcome = find_record(Outcome, charge.folder.outcome)
         if alive or charge.outcome:
@@ -159,10 +143,10 @@ class LocalBackend:
 
     def _observe(self, charge: _Charge) -> Observation:
         started = charge.runner.started() if charge.runner else None
-        live = Status.RUNNING if started else Status.STARTING
-        return Observation(
-            charge.outcome.status if charge.outcome else live,
-            started_at=started.at if started else None,
-            gpu_ids=charge.runner.launch.gpu_ids if charge.runner else [],
-            outcome=charge.outcome,
-        )
+        if charge.outcome:
+            return Observation(charge.outcome.status, started=started, outcome=charge.outcome)
+        return Observation.under_way(charge.folder, started)
+
+
+def _environment(private: Private) -> Mapping[str, str]:
+    return os.environ if private.environment is None else private.environment

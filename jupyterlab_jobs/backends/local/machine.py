@@ -3,15 +3,111 @@
 from __future__ import annotations
 
 import os
+import shutil
+import socket
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-import psutil
+from jupyterlab_jobs.backends.local.queue import Need, Room
+from jupyterlab_jobs.model.backends import Node
+from jupyterlab_jobs.model.errors import ServiceError
+from jupyterlab_jobs.model.job import Resources
+from jupyterlab_jobs.model.settings import BackendSettings, Count, Size
 
 _CGROUP = Path("/sys/fs/cgroup")
+_THREAD_LIMITS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "LOKY_MAX_CPU_COUNT",
+)
+
+
+class Gpu(NamedTuple):
+    uuid: str = ""
+    model: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineSettings(BackendSettings):
+    """What a machine offers to jobs. None: all that it has."""
+
+    cpus: Count | None = None
+    memory: Size | None = None
+    gpu_ids: list[str] | None = None
+
+
+class Machine:
+    def __init__(self, settings: MachineSettings) -> None:
+        self._settings = settings
+        self.cpus = settings.cpus or cpu_count()
+        self.memory = settings.memory or memory_size()
+
+    def room(self) -> Room:
+        return Room(self._settings.cpus or max(2, self.cpus), self.memory)
+
+    def usable_gpus(self, environment: Mapping[str, str], gpu_type: str | None = None) -> list[str]:
+        """The GPUs that are on offer, visible to the submitter, and of that model."""
+        configured = self._settings.gpu_ids
+        offered = installed_gpus() if configured is None else dict.fromkeys(configured, Gpu())
+        if gpu_type:
+            models = {key: gpu.model.lower() for key, gpu in installed_gpus().items()}
+            offered = {
+                k: gpu for k, gpu in offered.items() if gpu_type.lower() in models.get(k, "")
+            }
+        if "CUDA_VISIBLE_DEVICES" not in environment:
+            return list(offered)
+        visible = [word.strip() for word in environment["CUDA_VISIBLE_DEVICES"].split(",")]
+        slices = [
+            word for word in visible if word.startswith("MIG-") and offered and not configured
+        ]
+        return slices + [
+            index
+            for index, gpu in offered.items()
+            if any(w == index or (w.startswith("GPU-") and gpu.uuid.startswith(w)) for w in visible)
+        ]
+
+    def at_most(self, wanted: Resources, environment: Mapping[str, str], folder: Path) -> Resources:
+        """As much of a request as there is, to a job that works in `folder`."""
+        gpus = wanted.gpus and min(wanted.gpus, len(self.usable_gpus(environment, wanted.gpu_type)))
+        return Resources(
+            wanted.cpus and min(wanted.cpus, self.cpus),
+            wanted.memory and min(wanted.memory, self.memory),
+            gpus,
+            wanted.gpu_type if gpus else None,
+            wanted.disk and min(wanted.disk, shutil.disk_usage(folder).free),
+        )
+
+    def need(self, granted: Resources, environment: Mapping[str, str]) -> Need:
+        usable = self.usable_gpus(environment, granted.gpu_type) if granted.gpus else []
+        return Need(granted.cpus or 1, granted.memory or 0, granted.gpus or 0, usable)
+
+    def node(self, running: Iterable[Need]) -> Node:
+        needs, gpus = list(running), self.usable_gpus({})
+        known = installed_gpus() if gpus else {}
+        models = ", ".join(sorted({known.get(index, Gpu()).model for index in gpus}))
+        free = Resources(
+            max(0, self.cpus - sum(need.cpus for need in needs)),
+            max(0, self.memory - sum(need.memory for need in needs)),
+            max(0, len(gpus) - sum(need.gpus for need in needs)),
+        )
+        total = Resources(self.cpus, self.memory, len(gpus), models or None)
+        return Node(socket.gethostname(), total, free)
+
+
+def limits(granted: Resources, gpu_ids: list[str]) -> dict[str, str]:
+    """The variables that keep a job to its share."""
+    env = {}
+    if granted.gpus is not None:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
+    if granted.cpus and granted.cpus < cpu_count():
+        env |= dict.fromkeys(_THREAD_LIMITS, str(granted.cpus))
+    return env
 
 
 @cache
@@ -25,35 +121,32 @@ def cpu_count() -> int:
 
 @cache
 def memory_size() -> int:
-    total = int(psutil.virtual_memory().total)
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     with suppress(OSError, ValueError):
         return min(total, int((_CGROUP / "memory.max").read_text()))
     return total
 
 
 @cache
-def installed_gpus() -> dict[str, str]:
-    """Index to UUID. A driver that hangs is not remembered as "no GPUs": that raises."""
-    command = ["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"]
+def installed_gpus() -> dict[str, Gpu]:
+    """By index. A driver that hangs is not remembered as "no GPUs": that raises."""
+    return {index: Gpu(*facts[:2]) for index, facts in _ask_driver("uuid,name").items()}
+
+
+def least_used_first(gpu_ids: list[str]) -> list[str]:
+    """On a shared machine, other people's work holds GPUs that no queue of ours knows of."""
+    rows = _ask_driver("memory.used") if gpu_ids[1:] else {}
+    gibibytes = {i: int(row[0]) // 1024 for i, row in rows.items() if row and row[0].isdigit()}
+    return sorted(gpu_ids, key=lambda index: gibibytes.get(index, 0))
+
+
+def _ask_driver(columns: str) -> dict[str, list[str]]:
+    command = ["nvidia-smi", f"--query-gpu=index,{columns}", "--format=csv,noheader,nounits"]
     try:
         listing = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+    except subprocess.TimeoutExpired:
+        raise ServiceError("nvidia-smi does not answer. Check the GPU driver.") from None
     except (OSError, subprocess.CalledProcessError):
         return {}
-    rows = (line.partition(",") for line in listing.stdout.splitlines())
-    return {index.strip(): uuid.strip() for index, _, uuid in rows if index.strip().isdigit()}
-
-
-def usable_gpus(configured: list[str] | None, environment: Mapping[str, str]) -> list[str]:
-    """The GPUs that are both on offer and visible to the submitter."""
-    offered = installed_gpus() if configured is None else dict.fromkeys(configured, "")
-    if "CUDA_VISIBLE_DEVICES" not in environment:
-        return list(offered)
-    visible = [word.strip() for word in environment["CUDA_VISIBLE_DEVICES"].split(",")]
-    slices = [word for word in visible if word.startswith("MIG-") and offered and not configured]
-    return slices + [
-        index
-        for index, uuid in offered.items()
-        if any(
-            word == index or (word.startswith("GPU-") and uuid.startswith(word)) for word in visible
-        )
-    ]
+    rows = ([word.strip() for word in line.split(",")] for line in listing.stdout.splitlines())
+    return {index: facts for index, *facts in rows if index.isdigit()}

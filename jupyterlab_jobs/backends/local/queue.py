@@ -19,6 +19,10 @@ class Verdict:
     gpu_ids: list[str]
     waits_for: list[str]  # empty if the job may start
 
+    @property
+    def message(self) -> str:
+        return f"It waits for free {' and '.join(self.waits_for)}."
+
 
 class Room:
     """What is free on the machine.
@@ -38,12 +42,18 @@ class Room:
         self._taken_gpus.update(gpu_ids)
 
     def consider(self, need: Need) -> Verdict:
-        free = [gpu for gpu in need.usable_gpus if gpu not in self._taken_gpus][: need.gpus]
+        verdict = Verdict(self._free_gpus(need), self.lacks(need))
+        self.take(need, verdict.gpu_ids)
+        return verdict
+
+    def lacks(self, need: Need) -> list[str]:
         # If the machine was configured smaller since, a job runs once it has all there is.
         lacks = {
             "CPUs": min(need.cpus, self._all_cpus) > self._cpus,
             "memory": need.memory > 0 and min(need.memory, self._all_memory) > self._memory,
-            "GPUs": len(free) < need.gpus,
+            "GPUs": len(self._free_gpus(need)) < need.gpus,
         }
-        self.take(need, free)
-        return Verdict(free, [name for name, is_short in lacks.items() if is_short])
+        return [name for name, is_short in lacks.items() if is_short]
+
+    def _free_gpus(self, need: Need) -> list[str]:
+        return [gpu for gpu in need.usable_gpus if gpu not in self._taken_gpus][: need.gpus]

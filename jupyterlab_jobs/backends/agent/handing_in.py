@@ -1,0 +1,90 @@
+"""Gives a staged job to the scheduler, once, however often it is tried."""
+
+from __future__ import annotations
+
+import shlex
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from jupyterlab_jobs.backends.protocol import Request
+from jupyterlab_jobs.backends.remote.endings import without_record
+from jupyterlab_jobs.backends.remote.script import after_setup, our_command
+from jupyterlab_jobs.backends.schedulers.base import Scheduler
+from jupyterlab_jobs.model.disk import replacing
+from jupyterlab_jobs.model.errors import InputError, UnreachableError
+from jupyterlab_jobs.model.job import Job, Outcome, Reason
+from jupyterlab_jobs.model.layout import JobFolder
+from jupyterlab_jobs.model.records import read_record, write_record
+from jupyterlab_jobs.model.spec import JobSpec
+
+BEAT_SECONDS = 3
+
+
+def heartbeat(folder: JobFolder) -> Path:
+    """Touched while a process builds for the job, perhaps on another login node."""
+    return folder.root / "preparing"
+
+
+def engine_id(folder: JobFolder) -> str | None:
+    try:
+        return folder.accepted.read_text()
+    except FileNotFoundError:
+        return None
+
+
+def hand_in(scheduler: Scheduler[Any], folder: JobFolder) -> None:
+    """Ends with the engine's id or an exit record, or else raises `UnreachableError`."""
+    job, spec = read_record(Job, folder.record), read_record(JobSpec, folder.spec)
+    script = folder.root / "job.sh"
+    try:
+        # The script is written before the first try, so without it there has been none.
+        found = scheduler.find(job.id) if script.exists() else None
+        if not found and (folder.claim.exists() or folder.stop.exists()):
+            write_record(folder.outcome, without_record(folder), sync=True)
+            return
+        if not found:
+            _write_script(script, scheduler.settings.setup, folder)
+            request = Request(job.resources, job.options, spec.timeout)
+            found = scheduler.submit(folder, script, request)
+    except InputError as error:
+        write_record(folder.outcome, Outcome.failed(Reason.SETUP_FAILED, str(error)), sync=True)
+        return
+    with replacing(folder.accepted, sync=True) as file:
+        file.write(found.encode())
+
+
+def build_and_hand_in(scheduler: Scheduler[Any], folder: JobFolder) -> None:
+    """Build here, where there is a network and no allocation is being spent."""
+    threading.Thread(target=_beat, args=[heartbeat(folder)], daemon=True).start()
+    build = our_command("runner", "build", folder.root)
+    command = after_setup(scheduler.settings.setup, build, login=True)
+    if subprocess.run(command, check=False).returncode:
+        write_record(folder.outcome, without_record(folder), sync=True)
+    while not (engine_id(folder) or folder.outcome.exists()):
+        try:
+            hand_in(scheduler, folder)
+        except UnreachableError as error:
+            heartbeat(folder).write_text(str(error))
+            time.sleep(scheduler.pauses[1])
+
+
+def _beat(path: Path) -> None:
+    while True:
+        time.sleep(BEAT_SECONDS)
+        with suppress(OSError):
+            path.touch()
+
+
+def _write_script(path: Path, setup: list[str], folder: JobFolder) -> None:
+    command = after_setup(setup, our_command("runner", "run", folder.root), login=True)
+    text = (
+        "#!/bin/sh\n"
+        f"cd {shlex.quote(str(folder.root))} || exit 1\n"
+        f"exec {shlex.join(command)} </dev/null >>{folder.runner_log.name} 2>&1\n"
+    )
+    with replacing(path, sync=True, mode=0o700) as file:
+        file.write(text.encode(errors="surrogateescape"))

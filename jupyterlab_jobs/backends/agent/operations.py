@@ -1,0 +1,108 @@
+"""What the service can ask of the agent. A tuple is a value and the bytes that follow it."""
+
+from __future__ import annotations
+
+import asyncio
+import platform
+import socket
+import sys
+import threading
+import time
+from typing import Any
+
+from jupyterlab_jobs.backends.agent.doctor import site_checks
+from jupyterlab_jobs.backends.agent.far_job import FarJob
+from jupyterlab_jobs.backends.agent.statuses import Statuses
+from jupyterlab_jobs.backends.protocol import Observation, Request
+from jupyterlab_jobs.backends.remote import far_home, journal
+from jupyterlab_jobs.backends.remote.endings import last_words
+from jupyterlab_jobs.backends.remote.wire import Hello, Order
+from jupyterlab_jobs.backends.schedulers import create_scheduler
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.backends import Check, Node
+from jupyterlab_jobs.model.job import Status
+from jupyterlab_jobs.model.records import from_json, to_json
+from jupyterlab_jobs.model.spec import Kill
+
+_SHORTEST_PAUSE = 0.01
+_LONGEST_PAUSE = {Status.QUEUED: 2.0}
+_LONGEST_PAUSE_UNDER_WAY = 0.5
+
+
+class Operations:
+    def hello(self, settings: dict[str, Any]) -> Hello:
+        self._scheduler = scheduler = create_scheduler(settings)
+        self._home = home = scheduler.home
+        self._store = BlobStore(home.blobs)
+        self._statuses = Statuses(scheduler)
+        self._jobs: dict[str, FarJob] = {}
+        keep = scheduler.settings.keep
+        threading.Thread(target=far_home.sweep, args=[home, keep], daemon=True).start()
+        return Hello(
+            home=str(home.root),
+            platform=f"{sys.platform}-{platform.machine()}",
+            host=socket.gethostname(),
+            python=f"Python {platform.python_version()} at {sys.executable}",
+            scratch_variable=scheduler.scratch_variable,
+        )
+
+    def vet(self, request: dict[str, Any]) -> None:
+        self._scheduler.vet(from_json(Request, request))
+
+    def nodes(self) -> list[Node]:
+        return self._scheduler.nodes()
+
+    def check(self) -> list[Check]:
+        return list(site_checks(self._scheduler))
+
+    def missing(self, sizes: dict[str, int]) -> list[str]:
+        return self._store.lacking(sizes)
+
+    def put(self, ref: str, portable: str, data: bytes = b"") -> None:
+        self._store.receive(ref, data, portable)
+
+    def closure(self, ref: str) -> dict[str, int]:
+        return self._store.sizes(self._store.closure([ref]))
+
+    def get(self, ref: str) -> tuple[None, bytes]:
+        return None, self._store.path(ref).read_bytes()  # The service checks the digest.
+
+    def has(self, job_id: str) -> bool:
+        return self._home.job(job_id).launch.exists()
+
+    def submit(self, order: dict[str, Any]) -> None:
+        """The first look at the job hands it in."""
+        far_home.create_job(self._home, from_json(Order, order), self._scheduler.settings)
+
+    def stop(self, job_id: str, force: bool) -> None:
+        self._job(job_id).stop(Kill(force))
+
+    async def watch(
+        self, job_id: str, at: list[int], known: dict[str, Any] | None
+    ) -> tuple[dict[str, Any], bytes]:
+        """Returns when there is output beyond `at`, or the job is no longer as `known`."""
+        job, began = self._job(job_id), time.monotonic()
+        while True:
+            seen, piece = await asyncio.to_thread(_glance, job, journal.Sizes(*at))
+            if piece.size or to_json(seen) != known:
+                said = last_words(job.folder) if seen.outcome else ""
+                return {"seen": seen, "events": len(piece.events), "said": said}, b"".join(piece)
+            longest = _LONGEST_PAUSE.get(seen.status, _LONGEST_PAUSE_UNDER_WAY)
+            await asyncio.sleep(min(longest, _SHORTEST_PAUSE + (time.monotonic() - began) / 20))
+
+    def remove(self, job_id: str, lineage: str) -> None:
+        if (job := self._jobs.pop(job_id, None)) and job.engine_id:
+            self._statuses.forget(job.engine_id)
+        far_home.remove_job(self._home, job_id, lineage)
+
+    def discard(self, job_id: str, lineage: str | None) -> None:
+        far_home.discard_job(self._home, job_id, lineage)
+
+    def _job(self, job_id: str) -> FarJob:
+        folder = self._home.job(job_id)
+        return self._jobs.setdefault(job_id, FarJob(folder, self._scheduler, self._statuses))
+
+
+def _glance(job: FarJob, at: journal.Sizes) -> tuple[Observation, journal.Piece]:
+    """The status comes first, so that an ended job's output is whole."""
+    return job.look(), journal.read_piece(job.folder, at)

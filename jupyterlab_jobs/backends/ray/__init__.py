@@ -1,0 +1,1 @@
+"""The `ray` backend, through the Jobs REST API. Nothing here imports Ray."""

@@ -1,0 +1,313 @@
+"""Sees a job through on a Ray cluster."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import time
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from jupyterlab_jobs.backends.protocol import Listener, Observation, Request
+from jupyterlab_jobs.backends.ray.api import Api, RayJob
+from jupyterlab_jobs.backends.ray.following import Follower
+from jupyterlab_jobs.backends.ray.frames import MOST_IN_LOG, Brief, End, without_frames
+from jupyterlab_jobs.backends.ray.receiving import Receiver, stored_frames
+from jupyterlab_jobs.backends.ray.sending import Sender, demands, resource_keys
+from jupyterlab_jobs.backends.ray.settings import RaySettings
+from jupyterlab_jobs.backends.ray.store import using_store
+from jupyterlab_jobs.backends.remote import endings
+from jupyterlab_jobs.backends.remote.base import Charge, RemoteBackend
+from jupyterlab_jobs.backends.remote.wire import Order
+from jupyterlab_jobs.model.backends import Check, Node
+from jupyterlab_jobs.model.errors import InputError, JobsError, StorageError, UnreachableError
+from jupyterlab_jobs.model.job import Job, Outcome, Reason, Status
+from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.records import find_record, read_record, write_record
+from jupyterlab_jobs.model.spec import Private
+from jupyterlab_jobs.model.units import counted, format_size
+
+_GAVE_UP_WAITING = "failed to start within"  # after 15 minutes, by default
+_STARTING_SECONDS = 5
+_VERDICTS = {
+    Reason.OUT_OF_MEMORY: r"(?i)out of memory|low on memory|\bOOM killer terminated",
+    Reason.PREEMPTED: r"(?i)preempt",
+}
+
+
+@dataclass(frozen=True)
+class _Ticket:
+    submission_id: str
+    node_ip: str | None = None  # if something of the job is left there
+
+
+class _StoppedInQueueError(Exception):
+    """Ray goes on calling such a job pending, and ends it when its turn comes."""
+
+
+class RayBackend(RemoteBackend[RaySettings]):
+    settings_class = RaySettings
+
+    def __init__(self, settings: RaySettings, home: Home, listener: Listener) -> None:
+        super().__init__(settings, home, listener)
+        self._api = Api(settings, lambda: self.environment, self.answered)
+        self._follower = Follower(self._api)
+        self._chores: set[asyncio.Task[None]] = set()
+
+    def reconfigure(self, settings: RaySettings) -> None:
+        self.settings = self._api.settings = settings
+
+    async def vet(self, request: Request) -> None:
+        wanted = demands(request)
+        nodes = [node["resources_total"] for node in (await self._api.node_resources()).values()]
+        fits = (all(has.get(name, 0) >= wanted[name] for name in wanted) for has in nodes)
+        if not (self.settings.autoscaling or any(fits)):
+            words = (
+                f"{format_size(n) if k == 'memory' else f'{n:g}'} {k}" for k, n in wanted.items()
+            )
+            raise InputError(
+                f"No node of {self.settings.name} has {', '.join(words)}. `jupyter jobs instances` "
+                "shows them. If the cluster adds nodes on demand, set `autoscaling: true`."
+            )
+
+    async def nodes(self) -> list[Node]:
+        return await self._api.nodes()
+
+    async def check(self, private: Private) -> AsyncIterator[Check]:
+        self.use_environment_of(private)
+        yield Check("Connection", passed=True, detail=f"Ray {await self._api.version()}")
+        yield Check("Nodes", passed=True, detail=counted(len(await self.nodes()), "node"))
+        try:
+            await asyncio.to_thread(self._try_store)
+            limit = f"none, so only results up to {format_size(MOST_IN_LOG)} return"
+            yield Check("Store", passed=True, detail=self.settings.store or limit)
+        except JobsError as error:
+            yield Check("Store", passed=False, detail=str(error))
+
+    async def close(self) -> None:
+        await super().close()
+        if self._chores:
+            await asyncio.wait(self._chores, timeout=2)
+        await self._api.close()
+
+    async def see_through(self, charge: Charge) -> Outcome:
+        while True:
+            ticket = find_record(_Ticket, charge.folder.launch)
+            is_new = not (ticket and await self._got_through(charge, ticket))
+            if is_new and charge.stop:
+                return Outcome.killed()
+            if is_new or not ticket:
+                ticket = await self._submit(charge, ticket)
+            charge.folder.accepted.touch()
+            try:
+                if outcome := await self._follow(charge, ticket.submission_id, is_new=is_new):
+                    return outcome
+            except _StoppedInQueueError:
+                return Outcome.killed()
+            self._chore(self._api.delete(ticket.submission_id))
+            charge.folder.accepted.unlink()
+            write_record(charge.folder.launch, _Ticket(_new_id(charge.job)), sync=True)
+
+    async def tidy(self, charge: Charge) -> None:
+        self._chore(
+            self._delete_when_ended(read_record(_Ticket, charge.folder.launch).submission_id)
+        )
+        await asyncio.to_thread(self._clear_store, charge.job.id)
+
+    async def fetch_held(self, job: Job, private: Private) -> None:
+        self.use_environment_of(private)
+        if not self.settings.store:
+            raise StorageError(f"Job {job.id}: {job.message}")
+        node_ip = read_record(_Ticket, self.home.job(job.id).launch).node_ip
+        receiver = Receiver(self.store, lambda _: None, lambda *_: None)
+        end = await self._fetch(job, node_ip, receiver)
+        if not end:
+            raise StorageError(f"The results of job {job.id} are no longer on its node, {node_ip}.")
+        if end.outcome.results_held:
+            raise StorageError(f"Job {job.id}: {end.outcome.message}")
+        await asyncio.to_thread(self.store.sync, [job.results or ""])
+        await asyncio.to_thread(self._clear_store, job.id)
+
+    async def discard(self, job: Job, *, checkpoints: bool) -> None:
+        ticket = find_record(_Ticket, self.home.job(job.id).launch)
+        if ticket and ticket.node_ip:
+            brief = replace(self._brief(job), lineage=job.lineage if checkpoints else None)
+            await self._errand("discard", job, ticket.node_ip, brief)
+
+    @property
+    def _sender(self) -> Sender:
+        return Sender(self._api, self.store, self.environment)
+
+    def _brief(self, job: Job) -> Brief:
+        return Brief(
+            self.settings.dir, job.id, job.lineage, self.settings.keep, self.settings.setup
+        )
+
+    async def _got_through(self, charge: Charge, ticket: _Ticket) -> bool:
+        if charge.folder.accepted.exists():
+            return True
+        return (await self._api.job(ticket.submission_id)).status != "UNKNOWN"
+
+    async def _submit(self, charge: Charge, ticket: _Ticket | None) -> _Ticket:
+        job, sender = charge.job, self._sender
+        cargo = await self.pack(charge, "", f"linux-{self.settings.architecture}")
+        brief = replace(
+            self._brief(job),
+            order=Order(job, charge.spec, cargo.private, cargo.launch),
+            targets=await sender.targets(job.id),
+            may_vanish=self.settings.autoscaling,
+        )
+        count = self.progress(charge, "Sending", sum(cargo.sizes.values()))
+        brief, packages = await sender.inputs(brief, cargo.sizes, count)
+        ticket = ticket or _Ticket(_new_id(job))
+        write_record(charge.folder.launch, ticket, sync=True)
+        keys = resource_keys(demands(Request(job.resources, job.options)))
+        await sender.submit(ticket.submission_id, "run", brief, packages, **keys)
+        self.show(charge, Observation(Status.QUEUED, engine_id=ticket.submission_id))
+        return ticket
+
+    async def _follow(self, charge: Charge, submission_id: str, *, is_new: bool) -> Outcome | None:
+        """None if Ray gave up waiting for room, and the job must be submitted again."""
+        began = time.monotonic()
+
+        def on_status(status: RayJob) -> None:
+            if status.status == "PENDING" and charge.stop:
+                raise _StoppedInQueueError
+            is_waiting = status.status == "PENDING" and not charge.seen.started
+            if is_waiting and time.monotonic() - began > _STARTING_SECONDS:
+                message = "It waits for a node with free resources."
+                self.show(charge, Observation(Status.QUEUED, Reason.RESOURCES, message))
+
+        def on_seen(seen: Observation) -> None:
+            self.show(charge, replace(seen, engine_id=submission_id))
+
+        if charge.stop:
+            await self._stop(charge, submission_id)
+        receiver = Receiver(self.store, on_seen, partial(self.mirror, charge))
+        is_small = is_new or (charge.stop and not charge.folder.output.exists())
+        end = await receiver.take(
+            self._follower.frames(submission_id, on_status, is_new=bool(is_small))
+        )
+        if end and end.is_in_store:
+            end = await self._from_store(charge.job, receiver)
+        if end and not (end.left_on_node or endings.may_be_engines_doing(end.outcome)):
+            return self._ended(charge, end.outcome, end)
+        status = await self._when_ended(submission_id)
+        if _GAVE_UP_WAITING in status.message and not (end or charge.stop):
+            return None
+        end = end or await self._salvage(charge.job, status, receiver)
+        if end and end.left_on_node:
+            write_record(charge.folder.launch, _Ticket(submission_id, status.node_ip), sync=True)
+        return self._ended(
+            charge, _judged(status, end, has_started=charge.folder.output.exists()), end
+        )
+
+    def _ended(self, charge: Charge, outcome: Outcome, end: End | None) -> Outcome:
+        charge.folder.runner_log.write_text(end.last_words if end else "", errors="replace")
+        is_cut_short = not outcome.results or endings.may_be_engines_doing(outcome)
+        if charge.stop and (is_cut_short or outcome.reason is Reason.KILLED):
+            message = outcome.message if outcome.results_held else Outcome.killed().message
+            return endings.with_verdict(outcome, Reason.KILLED, message)
+        return outcome
+
+    async def _stop(self, charge: Charge, submission_id: str) -> None:
+        await self._api.stop(submission_id)
+        status = await self._api.job(submission_id)
+        if status.status == "PENDING":
+            raise _StoppedInQueueError
+        if charge.stop and charge.stop.force and not status.ended:
+            await self._errand("force", charge.job, status.node_ip, self._brief(charge.job))
+
+    async def _salvage(self, job: Job, status: RayJob, receiver: Receiver) -> End | None:
+        """For a job whose log has no end, since its relay or its node is gone."""
+        if end := await self._from_store(job, receiver):
+            return end
+        if status.status == "SUCCEEDED" and await self._is_alive(status.node_ip):
+            raise UnreachableError(f"{self.settings.name} does not give the job's whole log.")
+        return await self._fetch(job, status.node_ip, receiver)
+
+    async def _fetch(self, job: Job, node_ip: str | None, receiver: Receiver) -> End | None:
+        brief = replace(self._brief(job), targets=await self._sender.targets(job.id))
+        if not (errand := await self._errand("fetch", job, node_ip, brief, waits=True)):
+            return None
+        end = await receiver.take(self._follower.frames(errand, lambda _: None, is_new=True))
+        self._chore(self._delete_when_ended(errand))
+        return await self._from_store(job, receiver) if end and end.is_in_store else end
+
+    async def _from_store(self, job: Job, receiver: Receiver) -> End | None:
+        if not self.settings.store:
+            return None
+        return await receiver.take(stored_frames(self.settings.store, self.environment, job.id))
+
+    async def _errand(
+        self, verb: str, job: Job, node_ip: str | None, brief: Brief, *, waits: bool = False
+    ) -> str | None:
+        """A small job on the node of another. None if that node is gone."""
+        if not await self._is_alive(node_ip):
+            return None
+        errand, keys = _new_id(job, verb), resource_keys({f"node:{node_ip}": 0.001})
+        await self._sender.submit(errand, verb, brief, [], **keys)
+        if not waits:
+            self._chore(self._delete_when_ended(errand))
+        return errand
+
+    async def _is_alive(self, node_ip: str | None) -> bool:
+        return any(n["node_ip"] == node_ip for n in (await self._api.node_resources()).values())
+
+    async def _when_ended(self, submission_id: str) -> RayJob:
+        since, status = time.monotonic(), await self._api.job(submission_id)
+        while not status.ended:
+            await asyncio.sleep(0.25)
+            status = await self._follower.status(submission_id, since) or status
+        return status
+
+    async def _delete_when_ended(self, submission_id: str) -> None:
+        await self._when_ended(submission_id)
+        await self._api.delete(submission_id)
+
+    def _chore(self, work: Coroutine[Any, Any, None]) -> None:
+        async def quietly() -> None:
+            with suppress(JobsError):
+                await work
+
+        self._chores.add(task := asyncio.create_task(quietly()))
+        task.add_done_callback(self._chores.discard)
+
+    def _clear_store(self, name: str) -> None:
+        if self.settings.store:
+            with using_store(self.settings.store, self.environment) as store:
+                store.remove(name)
+
+    def _try_store(self) -> None:
+        if self.settings.store:
+            with using_store(self.settings.store, self.environment) as store:
+                store.put("doctor/probe", b"")
+                store.remove("doctor")
+
+
+def _new_id(job: Job, purpose: str = "run") -> str:
+    return f"jobs-{job.id}-{purpose}-{os.urandom(3).hex()}"
+
+
+def _judged(status: RayJob, end: End | None, *, has_started: bool) -> Outcome:
+    said = without_frames(status.message)[-1000:]
+    if status.status == "UNKNOWN":
+        said = "Ray no longer knows it, as after a restart of the cluster's head."
+    elif status.status == "SUCCEEDED":
+        said = "It ended, but its node is gone with its results. A `store` would have kept them."
+    never_ran = status.status == "FAILED" and not has_started
+    outcome = (
+        end.outcome
+        if end
+        else Outcome.failed(Reason.SETUP_FAILED if never_ran else Reason.LOST, said)
+    )
+    if (end and not endings.may_be_engines_doing(outcome)) or outcome.results_held:
+        return outcome
+    if status.status == "STOPPED":
+        return endings.with_verdict(outcome, Reason.KILLED, "It was stopped in Ray.")
+    reason = next((reason for reason, words in _VERDICTS.items() if re.search(words, said)), None)
+    return endings.with_verdict(outcome, reason, said)

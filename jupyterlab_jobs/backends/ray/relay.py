@@ -1,0 +1,211 @@
+"""The entrypoint of a Ray job: starts the runner, and tells the service all through the log.
+
+`run` does that. The other verbs are errands to the node of an earlier job.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from jupyterlab_jobs.backends.protocol import Observation
+from jupyterlab_jobs.backends.ray import frames, urls
+from jupyterlab_jobs.backends.ray.frames import Brief, End
+from jupyterlab_jobs.backends.remote import endings, far_home, journal
+from jupyterlab_jobs.backends.remote.script import after_setup, our_command
+from jupyterlab_jobs.backends.remote.wire import frame
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.model.job import Outcome, Reason
+from jupyterlab_jobs.model.layout import Started
+from jupyterlab_jobs.model.records import find_record, read_record, write_record
+from jupyterlab_jobs.model.spec import Kill
+from jupyterlab_jobs.model.units import format_size
+
+_PR_SET_PDEATHSIG = 1
+_PACKAGES = "runtime_resources"  # in the path of all that Ray unpacks
+_BYTES_PER_SECOND = 10 << 20  # Ray holds a whole log in memory to serve it.
+_SAVING_SECONDS = 60
+
+
+class Relay:
+    def __init__(self, brief: Brief) -> None:
+        self._brief = brief
+        self._home = far_home.open_home(brief.dir)
+        self._folder = self._home.job(brief.job_id)
+        self._store = BlobStore(self._home.blobs)
+        self._at = journal.Sizes()
+
+    def run(self) -> None:
+        brief, folder = self._brief, self._folder
+        assert brief.order
+        try:
+            self._take_inputs()
+            launch = replace(brief.order.launch, home=str(self._home.root))
+            far_home.create_job(self._home, replace(brief.order, launch=launch))
+        except (JobsError, OSError) as error:
+            cause = f"Its inputs could not be put on the node: {error}"
+            _say(frame({"end": End(Outcome.failed(Reason.SETUP_FAILED, cause), "")}))
+            return
+        # Ray stops a job by signalling all its processes. We stay to tell how it ended.
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        with folder.runner_log.open("ab") as log:
+            runner = subprocess.Popen(
+                after_setup(brief.setup, our_command("runner", "run", folder.root), login=False),
+                cwd=folder.root,
+                env=_without_our_packages(),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                preexec_fn=_stop_with_parent,  # noqa: PLW1509 - there is one thread
+            )
+        self._follow(runner)
+        self._finish(runner)
+        far_home.sweep(self._home, brief.keep)
+
+    def fetch(self) -> None:
+        """For held results, or a job whose relay died. Its runner then stops, and saves."""
+        if self._folder.launch.exists():
+            deadline = time.monotonic() + _SAVING_SECONDS
+            while not self._folder.outcome.exists() and time.monotonic() < deadline:
+                time.sleep(0.2)
+            self._finish(None)
+
+    def force(self) -> None:
+        if self._folder.launch.exists():
+            write_record(self._folder.stop, Kill(force=True))
+
+    def discard(self) -> None:
+        far_home.discard_job(self._home, self._brief.job_id, self._brief.lineage)
+
+    def _take_inputs(self) -> None:
+        packaged = {path.name: path for folder in _packages() for path in folder.iterdir()}
+        for ref, portable in self._brief.portable.items():
+            if (source := self._brief.sources.get(ref)) is None:
+                source = str(packaged[ref])
+            if self._store.lacking({ref: self._brief.sizes[ref]}):
+                self._store.receive(ref, urls.download(source), portable)
+
+    def _follow(self, runner: subprocess.Popen[bytes]) -> None:
+        known, said_at = None, time.monotonic()
+        while runner.poll() is None and not self._folder.outcome.exists():
+            seen = self._observe()
+            if seen != known or time.monotonic() - said_at > frames.BEAT_SECONDS:
+                known, said_at = seen, time.monotonic()
+                _say(frame({"seen": seen}))
+            pause = min(0.25, 0.01 + (time.monotonic() - said_at) / 20)
+            if piece := next(self._journal(), None):
+                _say(piece)
+                said_at = time.monotonic()
+            time.sleep(max(pause, len(piece or b"") / _BYTES_PER_SECOND))
+
+    def _observe(self) -> Observation:
+        return Observation.under_way(self._folder, find_record(Started, self._folder.started))
+
+    def _journal(self) -> Iterator[bytes]:
+        while (piece := journal.read_piece(self._folder, self._at)).size:
+            at, self._at = self._at, self._at.after(piece)
+            yield frame({"at": at, "events": len(piece.events)}, b"".join(piece))
+
+    def _finish(self, runner: subprocess.Popen[bytes] | None) -> None:
+        folder, brief = self._folder, self._brief
+        outcome = find_record(Outcome, folder.outcome) or endings.without_record(folder)
+        _say(frame({"seen": self._observe()}))
+        for piece in self._journal():
+            _say(piece)
+        made = self._store.closure(filter(None, [outcome.results]))
+        sizes = self._store.sizes(ref for ref in made if ref not in brief.sizes)
+        checkpoints = self._home.checkpoints / (brief.lineage or brief.job_id)
+        end = End(outcome, endings.last_words(folder), left_on_node=any(checkpoints.glob("*")))
+        fits = sum(sizes.values()) <= frames.MOST_IN_LOG
+        trouble = "No store is configured."
+        if brief.targets and (brief.may_vanish or not fits):
+            trouble = self._to_store(list(sizes), end)
+        if fits:
+            for framed in self._chunks(list(sizes)):
+                _say(framed)
+        elif trouble:
+            end = _held(end, sum(sizes.values()), trouble)
+        _say(frame({"end": replace(end, is_in_store=not (fits or trouble))}))
+        if runner:
+            runner.wait()
+        if not end.outcome.results_held:
+            far_home.remove_job(self._home, brief.job_id, brief.lineage or brief.job_id)
+        else:
+            folder.private.unlink(missing_ok=True)
+
+    def _chunks(self, refs: list[str]) -> Iterator[bytes]:
+        return (frame({"ref": ref}, self._store.path(ref).read_bytes()) for ref in refs)
+
+    def _to_store(self, refs: list[str], end: End) -> str:
+        """All that the log has, and the results. Returns what went wrong, if anything did."""
+
+        def whole() -> Iterator[bytes]:
+            self._at = journal.Sizes()
+            yield frame({"seen": self._observe()})
+            yield from self._journal()
+            yield from self._chunks(refs)
+            yield frame({"end": end})
+
+        try:
+            urls.upload_in_parts(whole(), self._brief.targets, self._folder.root)
+        except OSError as error:
+            return f"The store did not take them: {error}."
+        return ""
+
+
+def _held(end: End, size: int, trouble: str) -> End:
+    message = (
+        f"Its results ({format_size(size)}) are too large for Ray's log, and are kept on its node. "
+        f"{trouble} Set the backend's `store` to an s3:// URL or a shared folder, then pull or "
+        "download them again, before the node is replaced."
+    )
+    message = f"{end.outcome.message or ''} {message}".strip()
+    outcome = replace(end.outcome, results_held=True, message=message)
+    return replace(end, outcome=outcome, left_on_node=True)
+
+
+def _say(framed: bytes) -> None:
+    sys.stdout.buffer.write(frames.as_line(framed))
+    sys.stdout.buffer.flush()
+
+
+def _packages() -> list[Path]:
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return [Path(path) for path in paths if _PACKAGES in path]
+
+
+def _without_our_packages() -> dict[str, str]:
+    """The job's own Ray tasks would otherwise each fetch them."""
+    env = dict(os.environ)
+    paths = [path for path in env.pop("PYTHONPATH", "").split(os.pathsep) if _PACKAGES not in path]
+    if any(paths):
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    if config := env.get(name := "RAY_JOB_CONFIG_JSON_ENV_VAR"):
+        env[name] = json.dumps({**json.loads(config), "runtime_env": {}})
+    return env
+
+
+def _stop_with_parent() -> None:
+    """If Ray kills us, the runner must not go on with resources that Ray takes to be free."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
+
+
+def main(verb: str) -> None:
+    brief = read_record(Brief, path := Path(frames.BRIEF))
+    path.unlink()  # It holds the job's secrets, and Ray keeps what it has unpacked.
+    getattr(Relay(brief), verb)()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,124 @@
+"""The service's side of a store, for payloads that are too large for Ray's own channels."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from jupyterlab_jobs.model.disk import replacing
+from jupyterlab_jobs.model.errors import InputError, StorageError
+
+_SIGNED_SECONDS = 7 * 86400  # the most that S3 allows
+
+
+class Store(ABC):
+    """Names are `FOLDER/NAME`. Every method blocks."""
+
+    @abstractmethod
+    def ages(self, folder: str) -> dict[str, float]: ...
+
+    @abstractmethod
+    def put(self, name: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def open(self, name: str) -> BinaryIO: ...
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """A file, or a folder with all that it holds."""
+
+    @abstractmethod
+    def address(self, name: str, *, to_write: bool = False) -> str:
+        """By which a node reaches it."""
+
+    def fresh_inputs(self, keep: float) -> set[str]:
+        """Those that will outlast a job's wait. Others are sent again, and the oldest go."""
+        ages = self.ages("inputs")
+        for name in (name for name, age in ages.items() if age > keep):
+            self.remove(f"inputs/{name}")
+        return {name for name, age in ages.items() if age < keep / 2}
+
+
+@contextmanager
+def using_store(location: str, environment: Mapping[str, str]) -> Iterator[Store]:
+    try:
+        yield _S3(location, environment) if location.startswith("s3://") else _Folder(location)
+    except (InputError, StorageError):
+        raise
+    except Exception as error:  # botocore's errors have no common base with those of files
+        raise StorageError(f"The store {location} cannot be used: {error}.") from None
+
+
+class _Folder(Store):
+    def __init__(self, location: str) -> None:
+        self._root = Path(location)
+        self._root.mkdir(exist_ok=True)
+
+    def ages(self, folder: str) -> dict[str, float]:
+        return {p.name: time.time() - p.stat().st_mtime for p in (self._root / folder).glob("*")}
+
+    def put(self, name: str, data: bytes) -> None:
+        with replacing(Path(self.address(name)), mode=0o666) as file:
+            file.write(data)
+
+    def open(self, name: str) -> BinaryIO:
+        return (self._root / name).open("rb")
+
+    def remove(self, name: str) -> None:
+        shutil.rmtree(self._root / name, ignore_errors=True)
+        (self._root / name).unlink(missing_ok=True)
+
+    def address(self, name: str, *, to_write: bool = False) -> str:
+        if not (folder := (self._root / name).parent).exists():
+            folder.mkdir(exist_ok=True)
+            shutil.copymode(self._root, folder)  # The nodes may run as another user.
+        return str(self._root / name)
+
+
+class _S3(Store):
+    def __init__(self, location: str, environment: Mapping[str, str]) -> None:
+        # With no credentials, the SDK would ask a cloud's metadata address for some.
+        os.environ["AWS_EC2_METADATA_DISABLED"] = environment.get(
+            "AWS_EC2_METADATA_DISABLED", "true"
+        )
+        try:
+            import s3fs
+        except ImportError:
+            raise InputError("An s3:// store needs s3fs. Run: pip install s3fs") from None
+        self._root = location.rstrip("/")
+        self._files: Any = s3fs.S3FileSystem(
+            key=environment.get("AWS_ACCESS_KEY_ID"),
+            secret=environment.get("AWS_SECRET_ACCESS_KEY"),
+            token=environment.get("AWS_SESSION_TOKEN"),
+            endpoint_url=environment.get("AWS_ENDPOINT_URL_S3")
+            or environment.get("AWS_ENDPOINT_URL"),
+            profile=environment.get("AWS_PROFILE"),
+            client_kwargs={"region_name": environment.get("AWS_DEFAULT_REGION")},
+            config_kwargs={"signature_version": "s3v4"},
+            use_listings_cache=False,
+        )
+
+    def ages(self, folder: str) -> dict[str, float]:
+        found = self._files.find(f"{self._root}/{folder}/", detail=True).items()
+        return {k.rpartition("/")[2]: time.time() - v["LastModified"].timestamp() for k, v in found}
+
+    def put(self, name: str, data: bytes) -> None:
+        self._files.pipe_file(f"{self._root}/{name}", data)
+
+    def open(self, name: str) -> BinaryIO:
+        file: BinaryIO = self._files.open(f"{self._root}/{name}", "rb", block_size=16 << 20)
+        return file
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._files.rm(f"{self._root}/{name}", recursive=True)
+
+    def address(self, name: str, *, to_write: bool = False) -> str:
+        method = "put_object" if to_write else "get_object"
+        return str(self._files.url(f"{self._root}/{name}", _SIGNED_SECONDS, client_method=method))

@@ -1,0 +1,1 @@
+"""What every backend on another machine shares."""

@@ -1,0 +1,232 @@
+"""A backend that sees each job through in a task of its own, and outlasts a dropped link."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import logging
+import os
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from jupyterlab_jobs import environments
+from jupyterlab_jobs.backends.protocol import Backend, Listener, Observation, Request
+from jupyterlab_jobs.backends.remote import journal
+from jupyterlab_jobs.backends.remote.settings import RemoteSettings
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.errors import InputError, JobsError, SignInError, UnreachableError
+from jupyterlab_jobs.model.job import Job, Outcome, Reason, Resources, Status
+from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
+from jupyterlab_jobs.model.records import find_record, read_record, write_record
+from jupyterlab_jobs.model.spec import JobSpec, Kill, Private
+from jupyterlab_jobs.model.units import format_size
+
+S = TypeVar("S", bound=RemoteSettings)
+T = TypeVar("T")
+
+_LONGEST_PAUSE = 30
+_PROGRESS_FROM = 8 << 20
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Charge:
+    job: Job
+    folder: JobFolder
+    spec: JobSpec
+    seen: Observation
+    stop: Kill | None = None
+    task: asyncio.Task[None] = field(init=False)
+
+    @property
+    def may_be_there(self) -> bool:
+        return self.folder.launch.exists()
+
+
+@dataclass(frozen=True)
+class Cargo:
+    """All that the far side gets of a job."""
+
+    launch: Launch
+    private: Private
+    sizes: dict[str, int]  # of every chunk that it needs
+
+
+class RemoteBackend(Backend[S]):
+    def __init__(self, settings: S, home: Home, listener: Listener) -> None:
+        super().__init__(settings, home, listener)
+        self.store = BlobStore(home.blobs)
+        # The latest user's, since the service's own may name an agent or a ticket that is gone.
+        self.environment: Mapping[str, str] = os.environ
+        self._charges: dict[str, Charge] = {}
+        self._try_again = asyncio.Event()
+        self.key = hashlib.sha256(ascii(settings.place).encode()).hexdigest()[:12]
+        self._reached = home.service / f"reached-{self.key}"
+
+    @abstractmethod
+    async def vet(self, request: Request) -> None:
+        """Raises `InputError` if the request could never run."""
+
+    @abstractmethod
+    async def see_through(self, charge: Charge) -> Outcome:
+        """From wherever the job has got to, until its output and results are home.
+
+        It is begun anew after any error and on a kill, so each of its steps must bear repeating.
+        """
+
+    @abstractmethod
+    async def tidy(self, charge: Charge) -> None:
+        """Remove what was staged for a job whose outcome is safe here."""
+
+    async def offer(self, request: Request, private: Private) -> Resources:
+        self.use_environment_of(private)
+        try:
+            await self.vet(request)
+        except UnreachableError as error:
+            if isinstance(error, SignInError) or self._reached.exists():
+                raise
+            # More likely a slip in the configuration than an outage, so nothing waits for it.
+            raise InputError(f"{error} See `jupyter jobs doctor {self.settings.name}`.") from None
+        return request.resources
+
+    async def launch(self, job: Job) -> None:
+        folder = self.home.job(job.id)
+        self.use_environment_of(read_record(Private, folder.private))
+        charge = Charge(job, folder, read_record(JobSpec, folder.spec), Observation(job.status))
+        charge.task = asyncio.create_task(self._carry(charge))
+        self._charges[job.id] = charge
+
+    async def poll(self) -> dict[str, Observation]:
+        return {job_id: charge.seen for job_id, charge in self._charges.items()}
+
+    async def cancel(self, job_id: str, *, force: bool) -> None:
+        charge = self._charges[job_id]
+        charge.stop = Kill(force or bool(charge.stop and charge.stop.force))
+        if not charge.seen.outcome:
+            charge.task.cancel()
+            charge.task = asyncio.create_task(self._carry(charge))
+
+    async def release(self, job_id: str) -> None:
+        self._charges.pop(job_id).task.cancel()
+
+    async def close(self) -> None:
+        for charge in self._charges.values():
+            charge.task.cancel()
+
+    def use_environment_of(self, private: Private) -> None:
+        self.environment = private.environment or self.environment
+
+    def answered(self) -> None:
+        """The far side is there, so jobs that wait for it need wait no longer."""
+        with suppress(OSError):
+            self._reached.touch()
+        self._try_again.set()
+        self._try_again.clear()
+
+    def show(self, charge: Charge, seen: Observation) -> None:
+        if seen != charge.seen:
+            charge.seen = seen
+            self.listener.status_changed()
+
+    def mirror(self, charge: Charge, at: journal.Sizes, piece: journal.Piece) -> None:
+        if piece.size:
+            journal.append(charge.folder, at, piece)
+            self.listener.output_grew(charge.job.id)
+
+    def progress(self, charge: Charge, verb: str, total: int) -> Callable[[int], None]:
+        """Returns a function that counts the bytes of a transfer, and shows them if it is long."""
+        done = 0
+
+        def add(size: int) -> None:
+            nonlocal done
+            if total >= _PROGRESS_FROM:
+                done += size
+                message = f"{verb}: {done * 100 // total // 5 * 5}% of {format_size(total)}."
+                self.show(charge, replace(charge.seen, reason=Reason.TRANSFER, message=message))
+
+        return add
+
+    async def pack(self, charge: Charge, far_home: str, platform: str) -> Cargo:
+        job, site = charge.job, self.settings.site
+        if environments.needs_uv(charge.spec, site):
+            uv = await asyncio.to_thread(environments.uv_blob, self.store, platform)
+            site = replace(site, uv=uv)
+        launch = Launch(
+            job.id,
+            job.attempt,
+            far_home,
+            job.lineage,
+            env=self.settings.env,
+            gpus=job.resources.gpus,
+            site=site,
+            is_remote=True,
+        )
+        private = Private(None, read_record(Private, charge.folder.private).secrets)
+        roots = [*charge.spec.refs, *filter(None, [site.uv])]
+        sizes = await asyncio.to_thread(self.store.sizes, self.store.closure(roots))
+        return Cargo(launch, private, sizes)
+
+    async def _carry(self, charge: Charge) -> None:
+        pause = 0.5
+        while not (outcome := find_record(Outcome, charge.folder.outcome)):
+            began = asyncio.get_running_loop().time()
+            try:
+                await self._attempt(charge)
+                continue
+            except (JobsError, OSError) as error:
+                self._show_trouble(charge, error)
+            except Exception as error:
+                log.exception("Could not follow job %s; trying again", charge.job.id)
+                self._show_trouble(charge, error)
+            if asyncio.get_running_loop().time() - began > 2 * _LONGEST_PAUSE:
+                pause = 0.5
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._try_again.wait(), pause)
+            pause = min(pause * 2, _LONGEST_PAUSE)
+        if charge.may_be_there:
+            with suppress(JobsError, asyncio.TimeoutError):
+                await asyncio.wait_for(self.tidy(charge), _LONGEST_PAUSE)
+        self.show(charge, replace(charge.seen, status=outcome.status, outcome=outcome))
+
+    async def _attempt(self, charge: Charge) -> None:
+        try:
+            if charge.stop and not charge.may_be_there:
+                outcome = Outcome.killed()
+            else:
+                outcome = await self.see_through(charge)
+        except JobsError as error:
+            if isinstance(error, UnreachableError) or charge.folder.accepted.exists():
+                raise
+            outcome = Outcome.failed(Reason.SETUP_FAILED, str(error))
+        if outcome.results and not outcome.results_held:
+            await asyncio.to_thread(self.store.sync, [outcome.results])
+        await asyncio.to_thread(journal.sync, charge.folder)
+        write_record(charge.folder.outcome, outcome, sync=True)
+
+    def _show_trouble(self, charge: Charge, error: Exception) -> None:
+        reason = Reason.NEEDS_SIGN_IN if isinstance(error, SignInError) else Reason.UNREACHABLE
+        message = str(error) if isinstance(error, JobsError) else f"It cannot be followed: {error}."
+        if charge.folder.accepted.exists():
+            message += " This does not stop the job."
+        status = charge.seen.status if charge.seen.status is not Status.STOPPING else Status.RUNNING
+        self.show(charge, Observation(status, reason, message))
+
+
+async def each_at_once(work: Callable[[T], Awaitable[None]], items: Iterable[T]) -> None:
+    """A few at a time, so that a distant link is kept full and little is held in memory."""
+    pending = iter(items)
+
+    async def worker() -> None:
+        for item in pending:
+            await work(item)
+
+    tasks = [asyncio.create_task(worker()) for _ in range(4)]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

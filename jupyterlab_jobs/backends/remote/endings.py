@@ -1,0 +1,54 @@
+"""How a job ended, when the engine had a part in it or the runner left no record."""
+
+from __future__ import annotations
+
+import subprocess
+from dataclasses import replace
+
+from jupyterlab_jobs.backends.remote.script import our_command
+from jupyterlab_jobs.model.job import Outcome, Reason, Status
+from jupyterlab_jobs.model.layout import JobFolder
+from jupyterlab_jobs.model.records import find_record
+
+_LAST_WORDS = 2000
+
+
+def may_be_engines_doing(outcome: Outcome) -> bool:
+    """A runner sees only a signal. Only the engine knows if it was a limit or preemption."""
+    by_signal = (outcome.exit_code or 0) > 128 or (outcome.message or "").startswith("JobStopped")
+    return outcome.reason is Reason.LOST or (outcome.reason is Reason.ERROR and by_signal)
+
+
+def with_verdict(outcome: Outcome, reason: Reason | None, message: str | None) -> Outcome:
+    if not reason:
+        return outcome
+    status = Status.STOPPED if reason is Reason.KILLED else Status.FAILED
+    return replace(outcome, status=status, reason=reason, message=message)
+
+
+def without_record(folder: JobFolder) -> Outcome:
+    """For a job whose script has ended. What its runner had written is saved first."""
+    if folder.claim.exists():
+        with folder.runner_log.open("ab") as log:
+            command = our_command("runner", "recover", folder.root)
+            subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, check=False)
+    if outcome := find_record(Outcome, folder.outcome):
+        return outcome
+    if folder.stop.exists():
+        return Outcome.killed()
+    if said := last_words(folder):
+        reason = Reason.LOST if folder.claim.exists() else Reason.SETUP_FAILED
+        return Outcome.failed(reason, f"Its script ended early: {said}")
+    return Outcome.failed(
+        Reason.LOST, f"It ended without a trace. Check that the compute nodes see {folder.root}."
+    )
+
+
+def last_words(folder: JobFolder) -> str:
+    """The end of what the job's script, its runner and the engine printed."""
+    try:
+        with folder.runner_log.open("rb") as log:
+            log.seek(max(0, log.seek(0, 2) - _LAST_WORDS))
+            return log.read().decode(errors="replace").strip()
+    except FileNotFoundError:
+        return ""

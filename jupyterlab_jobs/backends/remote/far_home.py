@@ -1,0 +1,81 @@
+"""The folder on the far side: its jobs come and go, and it does not grow for ever."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from jupyterlab_jobs.backends.remote.wire import Order
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.model.job import Outcome
+from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
+from jupyterlab_jobs.model.records import find_record, write_folder
+from jupyterlab_jobs.model.settings import BackendSettings
+from jupyterlab_jobs.model.spec import JobSpec
+
+_SWEEP_SECONDS = 86400
+
+
+def open_home(folder: str) -> Home:
+    """A relative folder is in the account's home."""
+    home = Home((Path.home() / Path(os.path.expandvars(folder)).expanduser()).resolve())
+    home.create()
+    return home
+
+
+def create_job(home: Home, order: Order, settings: BackendSettings | None = None) -> None:
+    folder = home.job(order.job.id)
+    if not folder.launch.exists():
+        records = {folder.record: order.job, folder.spec: order.spec, folder.private: order.private}
+        more = {folder.backend: settings, folder.launch: order.launch}
+        write_folder(folder.root, {**records, **more}, home.drafts)
+
+
+def discard_job(home: Home, job_id: str, lineage: str | None) -> None:
+    shutil.rmtree(home.job(job_id).root, ignore_errors=True)
+    if lineage:
+        shutil.rmtree(home.checkpoints / lineage, ignore_errors=True)
+
+
+def remove_job(home: Home, job_id: str, lineage: str) -> None:
+    """All but files that the runner could not save: it removes `work` itself when it could."""
+    folder = home.job(job_id)
+    for path in folder.root.iterdir() if folder.root.exists() else ():
+        if path.is_dir() and path != folder.work:
+            shutil.rmtree(path, ignore_errors=True)
+        elif path != folder.work:
+            path.unlink(missing_ok=True)
+    for path in (folder.root, home.checkpoints / lineage):
+        with suppress(OSError):
+            path.rmdir()
+
+
+def sweep(home: Home, keep: float) -> None:
+    """Once a day, remove the blobs that no job holds and none has used for `keep` seconds."""
+    stamp, now = home.service / "swept", time.time()
+    if stamp.exists() and now - stamp.stat().st_mtime < _SWEEP_SECONDS:
+        return
+    stamp.touch()
+    store = BlobStore(home.blobs)
+    with suppress(JobsError, OSError):  # With any doubt about what is held, nothing goes.
+        roots = [ref for path in home.jobs.iterdir() for ref in _held_by(JobFolder(path))]
+        held = {store.path(ref).name for ref in store.closure(roots)}
+        for path in home.blobs.glob("*/*"):
+            chunk = path.with_suffix("")  # A voucher goes with its chunk.
+            used = (chunk if chunk.exists() else path).stat().st_mtime
+            if chunk.name not in held and now - used > keep:
+                path.unlink()
+
+
+def _held_by(folder: JobFolder) -> list[str]:
+    spec, launch = find_record(JobSpec, folder.spec), find_record(Launch, folder.launch)
+    if not (spec and launch):
+        with suppress(OSError):
+            folder.root.rmdir()
+        return []
+    outcome = find_record(Outcome, folder.outcome)
+    return [ref for ref in (*spec.refs, launch.site.uv, outcome and outcome.results) if ref]

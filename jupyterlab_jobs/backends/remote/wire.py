@@ -1,0 +1,37 @@
+"""What the service and the far side say to each other: JSON, each followed by plain bytes."""
+
+from __future__ import annotations
+
+import json
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+from jupyterlab_jobs.model.job import Job
+from jupyterlab_jobs.model.layout import Launch
+from jupyterlab_jobs.model.records import to_json
+from jupyterlab_jobs.model.spec import JobSpec, Private
+
+LENGTHS = struct.Struct(">II")
+
+
+@dataclass(frozen=True)
+class Hello:
+    home: str
+    platform: str
+    host: str
+    python: str
+    scratch_variable: str | None
+
+
+@dataclass(frozen=True)
+class Order:
+    job: Job
+    spec: JobSpec
+    private: Private
+    launch: Launch
+
+
+def frame(message: dict[str, Any], data: bytes = b"") -> bytes:
+    text = json.dumps(to_json(message)).encode()
+    return b"".join((LENGTHS.pack(len(text), len(data)), text, data))

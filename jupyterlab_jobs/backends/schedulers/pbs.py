@@ -1,0 +1,231 @@
+"""OpenPBS and PBS Professional, with `select=`."""
+
+from __future__ import annotations
+
+import getpass
+import json
+import math
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jupyterlab_jobs.backends.protocol import Request
+from jupyterlab_jobs.backends.schedulers.base import (
+    BatchSettings,
+    EngineState,
+    Phase,
+    Scheduler,
+    complaint,
+    engine_limit,
+    engine_name,
+)
+from jupyterlab_jobs.model.backends import Node
+from jupyterlab_jobs.model.errors import InputError, UnreachableError
+from jupyterlab_jobs.model.job import Reason, Resources
+from jupyterlab_jobs.model.layout import JobFolder
+from jupyterlab_jobs.model.units import describe_resources, parse_duration, parse_size
+
+_MIB = 1 << 20
+_FLAGS = {"queue": "-q", "account": "-A", "project": "-P"}
+_OF_THE_WHOLE_JOB = {"walltime", "place", "cput", "filesystems", "job_priority"}
+_PASSING = re.compile(
+    r"cannot connect|connection (refused|timed out)|communication failure|would exceed|"
+    r"maximum number of jobs|no credentials|ticket expired",
+    re.IGNORECASE,
+)
+_GONE = re.compile(r"Unknown Job Id (\S+)|(\S+) Job has finished")
+_FINISHED, _UNKNOWN = 35, 153  # exit codes
+_VERDICTS = {
+    -29: (Reason.TIMEOUT, "It reached PBS's walltime. Ask for more with --timeout."),
+    -28: (Reason.TIMEOUT, "It reached PBS's limit of CPU time."),
+    -27: (Reason.OUT_OF_MEMORY, "It used more memory than it asked for. Raise --memory."),
+    -26: (Reason.OUT_OF_MEMORY, "It used more virtual memory than PBS allows."),
+    -25: (Reason.ERROR, "It used more CPUs than it asked for. Raise --cpus."),
+    -24: (Reason.ERROR, "It used more CPUs than it asked for. Raise --cpus."),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PbsSettings(BatchSettings):
+    queue: str | None = None
+    project: str | None = None
+    scratch: str = "scratch_local"  # the resource that --disk asks for
+    gpu_resource: str = "gpu_model"  # the resource that --gpu-type asks for
+
+
+class Pbs(Scheduler[PbsSettings]):
+    settings_class = PbsSettings
+    title = "PBS"
+    scratch_variable = "SCRATCHDIR"
+    _history: tuple[str, ...] = ("-x",)
+
+    @property
+    def pauses(self) -> tuple[float, float]:
+        return min(2, self.settings.poll), self.settings.poll
+
+    def vet(self, request: Request) -> None:
+        """PBS has no trial submission, and takes a job that no node could run."""
+        self._arguments(request)
+        wanted = request.resources
+        if not (wanted.cpus or wanted.memory or wanted.gpus) or "@" in self._queue(request):
+            return
+        try:
+            nodes = self.nodes()
+        except UnreachableError:  # Some sites do not show their nodes.
+            return
+        if nodes and not any(node.total.covers(wanted) for node in nodes):
+            raise InputError(
+                f"No node of {self.settings.name} has "
+                f"{', '.join(describe_resources(wanted).values())}. "
+                "`jupyter jobs instances` shows them."
+            )
+
+    def submit(self, folder: JobFolder, script: Path, request: Request) -> str:
+        ours = ["-N", engine_name(folder.root.name), "-r", "n", "-j", "oe", "-o", "/dev/null"]
+        done = self.call("qsub", *self._arguments(request), *ours, str(script))
+        if done.returncode and _PASSING.search(done.stderr):
+            raise UnreachableError(f"PBS does not take the job now: {complaint(done)}.")
+        if done.returncode:
+            raise InputError(f"PBS refuses the job: {complaint(done)}.")
+        return done.stdout.split()[-1]
+
+    def find(self, job_id: str) -> str | None:
+        found = self.ask("qselect", "-u", getpass.getuser(), "-N", engine_name(job_id))
+        return next(iter(found.split()), None)
+
+    def states(self, engine_ids: Collection[str]) -> dict[str, EngineState]:
+        found: dict[str, EngineState] = {}
+        pending = sorted(engine_ids)
+        # qstat may drop the jobs that follow an unknown one, so those are asked for again.
+        while pending:
+            done = self.call("qstat", *self._history, "-f", "-F", "json", *pending)
+            if self._history and "maintain job history" in done.stderr:
+                self._history = ()
+                continue
+            found |= parse_states(done.stdout)
+            gone = {"".join(names).partition(".")[0] for names in _GONE.findall(done.stderr)}
+            left = [i for i in pending if i not in found and i.partition(".")[0] not in gone]
+            if left == pending:
+                raise UnreachableError(f"PBS does not answer: {complaint(done)}.")
+            pending = left
+        return found
+
+    def cancel(self, engine_id: str) -> None:
+        done = self.call("qdel", engine_id)
+        if done.returncode not in (0, _FINISHED, _UNKNOWN):
+            raise UnreachableError(f"PBS does not delete the job: {complaint(done)}.")
+
+    def nodes(self) -> list[Node]:
+        return parse_nodes(self.ask("pbsnodes", "-a", "-F", "json"), self.settings)
+
+    def _options(self, request: Request) -> dict[str, str]:
+        named = {name: value for name in _FLAGS if (value := getattr(self.settings, name))}
+        return named | self.settings.options | request.options
+
+    def _queue(self, request: Request) -> str:
+        return self._options(request).get("queue", "")
+
+    def _arguments(self, request: Request) -> list[str]:
+        wanted, options = request.resources, self._options(request)
+        chunk = {
+            "ncpus": wanted.cpus,
+            "mem": wanted.memory and f"{math.ceil(wanted.memory / _MIB)}mb",
+            "ngpus": wanted.gpus,
+            self.settings.gpu_resource: wanted.gpu_type,
+            self.settings.scratch: wanted.disk and f"{math.ceil(wanted.disk / _MIB)}mb",
+        }
+        most = self._longest_time(request) if request.timeout or self._queue(request) else None
+        if request.timeout and "walltime" not in request.options:
+            queue = f"the queue {self._queue(request)}".strip()
+            seconds = math.ceil(engine_limit(request.timeout, most, queue))
+            options["walltime"] = f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+        select, arguments = "select=1", []
+        for name, value in ({k: str(v) for k, v in chunk.items() if v} | options).items():
+            # In a list of resources, these would start another one.
+            banned = r"[,\s]" if name in (*_FLAGS, *_OF_THE_WHOLE_JOB) else r"[:+,=\s]"
+            if not (value and re.fullmatch(r"\w[\w-]*", name)) or re.search(banned, value):
+                raise InputError(f"PBS cannot take {name!r} with the value {value!r}.")
+            if name in _FLAGS:
+                arguments += [_FLAGS[name], value]
+            elif name in _OF_THE_WHOLE_JOB:
+                arguments += ["-l", f"{name}={value}"]
+            else:
+                select += f":{name}={value}"
+        return [*arguments, "-l", select if ":" in select else f"{select}:ncpus=1"]
+
+    def _longest_time(self, request: Request) -> float | None:
+        """Of the job's queue, or with none named, of any that runs jobs."""
+        if "@" in (name := self._queue(request)):  # on another server
+            return None
+        queues = _parse(self.ask("qstat", "-Q", "-f", "-F", "json")).get("Queue", {})
+        if name and queues and name not in queues:
+            raise InputError(f"PBS has no queue {name!r}. Choose from: {', '.join(queues)}.")
+        limits = [
+            queue.get("resources_max", {}).get("walltime")
+            for key, queue in queues.items()
+            if (key == name if name else queue.get("queue_type") == "Execution")
+        ]
+        return max(parse_duration(str(x)) for x in limits) if limits and all(limits) else None
+
+
+def parse_states(text: str) -> dict[str, EngineState]:
+    return {engine_id: _state(job) for engine_id, job in _parse(text).get("Jobs", {}).items()}
+
+
+def parse_nodes(text: str, settings: PbsSettings) -> list[Node]:
+    nodes = []
+    for name, node in _parse(text).get("nodes", {}).items():
+        has, used = node.get("resources_available", {}), node.get("resources_assigned", {})
+        amounts = [(_amount(has, key), _amount(used, key)) for key in ("ncpus", "mem", "ngpus")]
+        cpus, memory, gpus = (whole for whole, _ in amounts)
+        free = [max(0, whole - taken) for whole, taken in amounts]
+        model, disk = has.get(settings.gpu_resource), _amount(has, settings.scratch) or None
+        total = Resources(cpus, memory, gpus, model and str(model), disk)
+        queues = [str(node["queue"])] if "queue" in node else []
+        nodes.append(Node(name, total, Resources(free[0], free[1], free[2]), node["state"], queues))
+    return nodes
+
+
+def _state(job: dict[str, Any]) -> EngineState:
+    letter, comment = job["job_state"], str(job.get("comment", ""))
+    if letter in "FX":
+        return _ending(job.get("Exit_status"), comment)
+    if letter in "RESUB":
+        return EngineState(Phase.RUNNING)
+    if comment.startswith("Can Never Run") or "too many failed attempts" in comment:
+        return EngineState(Phase.NEVER, f"PBS could never start it. {comment}")
+    if letter == "H":
+        return EngineState(Phase.WAITING, "It is held in PBS's queue.")
+    why = comment.removeprefix("Not Running: ").strip()
+    return EngineState(Phase.WAITING, f"It waits in PBS's queue: {why}." if why else None)
+
+
+def _ending(status: int | None, comment: str) -> EngineState:
+    reason, message = _VERDICTS.get(status or 0, (None, None))
+    if "preempt" in comment.lower():
+        reason, message = Reason.PREEMPTED, "PBS preempted it for a job of higher priority."
+    elif not reason and "terminated" in comment:
+        reason, message = Reason.KILLED, "It was deleted in PBS."
+    elif not reason and status is not None and status < 0:
+        reason, message = Reason.LOST, f"PBS could not run it (exit status {status}). {comment}"
+    return EngineState(Phase.ENDED, message, reason)
+
+
+def _amount(resources: dict[str, Any], name: str) -> int:
+    text = str(resources.get(name, 0))
+    try:
+        return int(text) if text.isdecimal() else parse_size(text)
+    except InputError:  # such as a pointer to another vnode's
+        return 0
+
+
+def _parse(text: str) -> dict[str, Any]:
+    """Older servers print the job's variables unescaped, and numbers that JSON does not have."""
+    for attempt in (text, re.sub(r'(?s)"Variable_List":\s*\{.*?\n\s*\}', '"_": 0', text)):
+        try:
+            return dict(json.loads(attempt or "{}", strict=False))
+        except ValueError:
+            continue
+    raise UnreachableError(f"PBS's answer is not JSON: {text[:200]!r}.")

@@ -1,0 +1,218 @@
+"""Slurm, through the commands and output formats that every version has."""
+
+from __future__ import annotations
+
+import getpass
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from jupyterlab_jobs.backends.protocol import Request
+from jupyterlab_jobs.backends.schedulers.base import (
+    BatchSettings,
+    EngineState,
+    Phase,
+    Scheduler,
+    complaint,
+    engine_limit,
+    engine_name,
+)
+from jupyterlab_jobs.model.backends import Node
+from jupyterlab_jobs.model.errors import InputError, UnreachableError
+from jupyterlab_jobs.model.job import Reason, Resources
+from jupyterlab_jobs.model.layout import JobFolder
+
+_MIB = 1 << 20
+_OURS = {"array", "chdir", "error", "job-name", "output", "parsable", "requeue", "wait", "wrap"}
+_PASSING = re.compile(
+    r"timed out|unable to contact|temporarily|backup controller|zero bytes|MaxSubmit", re.IGNORECASE
+)
+_NEVER = re.compile(
+    r"Partition(Config|TimeLimit|NodeLimit)|BadConstraints|Invalid(Account|QOS)"
+    r"|(Account|QOS)NotAllowed|DependencyNeverSatisfied|\w+Max\w+Per(Job|Node)(Limit)?|QOSMin\w+"
+)
+_WAITS: dict[str, str | None] = {
+    "None": None,  # It has not been considered yet.
+    "Resources": "It waits for free resources.",
+    "Priority": "It waits behind jobs of higher priority.",
+}
+_VERDICTS = {
+    "TIMEOUT": (Reason.TIMEOUT, "It reached Slurm's time limit. Ask for more with --timeout."),
+    "DEADLINE": (Reason.TIMEOUT, "It reached its deadline in Slurm."),
+    "OUT_OF_MEMORY": (Reason.OUT_OF_MEMORY, "It ran out of memory. Ask for more with --memory."),
+    "PREEMPTED": (Reason.PREEMPTED, "Slurm preempted it for a job of higher priority."),
+    "CANCELLED": (Reason.KILLED, "It was cancelled in Slurm."),
+    "NODE_FAIL": (Reason.LOST, "Its node failed."),
+    "BOOT_FAIL": (Reason.LOST, "Its node did not start."),
+    "COMPLETED": (None, None),
+    "FAILED": (None, None),
+}
+_LAST_WORDS = {
+    "DUE TO TIME LIMIT": "TIMEOUT",
+    "DUE TO PREEMPTION": "PREEMPTED",
+    "DUE TO NODE FAILURE": "NODE_FAIL",
+    "oom[-_]kill event": "OUT_OF_MEMORY",
+    r"JOB \d+ ON \S+ CANCELLED AT": "CANCELLED",
+}
+_NODE_COLUMNS = ("NodeList", "Partition", "StateLong", "CPUsState", "Memory", "AllocMem", "Gres")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlurmSettings(BatchSettings):
+    partition: str | None = None
+    qos: str | None = None
+
+
+class Slurm(Scheduler[SlurmSettings]):
+    settings_class = SlurmSettings
+    title = "Slurm"
+
+    @property
+    def pauses(self) -> tuple[float, float]:
+        return min(2, self.settings.poll), self.settings.poll
+
+    def vet(self, request: Request) -> None:
+        self._sbatch(request, "--test-only", "--wrap=true")
+
+    def submit(self, folder: JobFolder, script: Path, request: Request) -> str:
+        # Slurm reads % and \ in this path as patterns. The script reopens the log in any case.
+        log = "/dev/null" if {"%", "\\"} & set(str(folder.root)) else folder.runner_log
+        name = engine_name(folder.root.name)
+        ours = [f"--job-name={name}", f"--output={log}", "--open-mode=append", "--no-requeue"]
+        return self._sbatch(request, *ours, "--parsable", str(script)).split()[-1]
+
+    def find(self, job_id: str) -> str | None:
+        found = self.ask("squeue", *_mine(), f"--name={engine_name(job_id)}", "--format=%i")
+        return next(iter(found.split()), None)
+
+    def states(self, engine_ids: Collection[str]) -> dict[str, EngineState]:
+        found: dict[str, EngineState] = {}
+        for cluster, ids in _by_cluster(engine_ids).items():
+            rows = _rows(self.ask("squeue", *_mine(), *_on(cluster), "--format=%i|%T|%r"), 3)
+            states = {number: _state(state, why) for number, state, why in rows}
+            if forgotten := ids.keys() - states.keys():  # Many sites keep no accounts.
+                columns = ("-nXP", "--format=JobID,State", f"--jobs={','.join(forgotten)}")
+                rows = _rows(self.call("sacct", *columns, *_on(cluster)).stdout, 2)
+                past = {number: _state(state.partition(" ")[0], "") for number, state in rows}
+                states |= {number: s for number, s in past.items() if s.phase is Phase.ENDED}
+            found |= {ids[number]: states[number] for number in ids.keys() & states.keys()}
+        return found
+
+    def cancel(self, engine_id: str) -> None:
+        number, _, cluster = engine_id.partition(";")
+        self.ask("scancel", *_on(cluster), number)
+
+    def verdict_in(self, last_words: str) -> EngineState | None:
+        said = (state for words, state in _LAST_WORDS.items() if re.search(words, last_words))
+        return next((_state(state, "") for state in said), None)
+
+    def nodes(self) -> list[Node]:
+        columns = ",".join(f"{name}:200|" for name in (*_NODE_COLUMNS, "GresUsed"))
+        found: dict[str, Node] = {}
+        rows = _rows(self.ask("sinfo", "--noheader", "--Node", f"--Format={columns}"), 8)
+        for name, partition, state, cpus, memory, taken, gres, gres_used in rows:
+            _, idle, _, all_cpus = map(int, cpus.split("/"))
+            (gpus, model), (busy, _) = _gpus(gres), _gpus(gres_used)
+            total = Resources(all_cpus, int(memory) * _MIB, gpus, model)
+            free = Resources(idle, (int(memory) - int(taken)) * _MIB, gpus - busy)
+            node = found.get(name) or Node(name, total, free, state)
+            found[name] = replace(node, queues=[*node.queues, partition.rstrip("*")])
+        return list(found.values())
+
+    def _sbatch(self, request: Request, *arguments: str) -> str:
+        done = self.call("sbatch", *self._flags(request), *arguments)
+        if done.returncode and _PASSING.search(done.stderr):
+            raise UnreachableError(f"Slurm does not take the job now: {complaint(done)}.")
+        if done.returncode:
+            raise InputError(
+                f"Slurm refuses the job: {complaint(done)}. "
+                "`jupyter jobs instances` shows its nodes and partitions."
+            )
+        return done.stdout
+
+    def _flags(self, request: Request) -> Iterator[str]:
+        settings, wanted = self.settings, request.resources
+        named = {"partition": settings.partition, "account": settings.account, "qos": settings.qos}
+        options = {k: v for k, v in named.items() if v} | settings.options | request.options
+        for name in options:
+            if name in _OURS or not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+                raise InputError(
+                    f"{name!r} cannot be an option. Slurm's are sbatch's long ones, without the "
+                    f"dashes, except {', '.join(sorted(_OURS))}."
+                )
+        flags = {"nodes": "1", "ntasks": "1"}
+        if wanted.cpus:
+            flags["cpus-per-task"] = str(wanted.cpus)
+        # sbatch refuses two ways of saying the same.
+        if wanted.memory and not any(name.startswith("mem-per-") for name in options):
+            flags["mem"] = f"{math.ceil(wanted.memory / _MIB)}M"
+        if wanted.gpus:
+            flags["gres"] = ":".join(filter(None, ("gpu", wanted.gpu_type, str(wanted.gpus))))
+            if other := options.pop("gres", None):
+                flags["gres"] += f",{other}"
+        if wanted.disk:
+            flags["tmp"] = f"{math.ceil(wanted.disk / _MIB)}M"
+        flags |= options
+        if request.timeout and "time" not in request.options:
+            limit = engine_limit(request.timeout, *self._longest_time(options.get("partition")))
+            flags["time"] = str(math.ceil(limit / 60))
+        return (f"--{k}" if v in ("", "true") else f"--{k}={v}" for k, v in flags.items())
+
+    def _longest_time(self, partitions: str | None) -> tuple[float | None, str]:
+        limits = {
+            name.rstrip("*"): _seconds(limit)
+            for name, limit in _rows(self.ask("sinfo", "--noheader", "--format=%P|%l"), 2)
+            if (name.rstrip("*") in partitions.split(",") if partitions else name.endswith("*"))
+        }
+        most = max(limits.values(), default=math.inf)
+        return None if most == math.inf else most, f"the partition {', '.join(limits)}"
+
+
+def _mine() -> list[str]:
+    return ["--noheader", "--all", "--states=all", f"--user={getpass.getuser()}"]
+
+
+def _on(cluster: str) -> list[str]:
+    return [f"--clusters={cluster}"] if cluster else []
+
+
+def _by_cluster(engine_ids: Collection[str]) -> dict[str, dict[str, str]]:
+    """An id is a number, and after a semicolon the cluster, if one was chosen."""
+    groups: dict[str, dict[str, str]] = defaultdict(dict)
+    for engine_id in engine_ids:
+        number, _, cluster = engine_id.partition(";")
+        groups[cluster][number] = engine_id
+    return groups
+
+
+def _rows(text: str, columns: int) -> list[list[str]]:
+    rows = ([cell.strip() for cell in line.split("|")] for line in text.splitlines())
+    return [row[:columns] for row in rows if len(row) >= columns]
+
+
+def _state(state: str, why: str) -> EngineState:
+    if state in _VERDICTS:
+        reason, message = _VERDICTS[state]
+        return EngineState(Phase.ENDED, message, reason)
+    if state != "PENDING":
+        return EngineState(Phase.RUNNING)
+    if _NEVER.fullmatch(why):
+        return EngineState(Phase.NEVER, f"Slurm could never start it: {why}.")
+    return EngineState(Phase.WAITING, _WAITS.get(why, f"It waits in Slurm's queue: {why}."))
+
+
+def _seconds(limit: str) -> float:
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", limit)):
+        return math.inf
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def _gpus(gres: str) -> tuple[int, str | None]:
+    """The count and the models in a text such as `gpu:a100:2(S:0),gpu:1`."""
+    found = re.findall(r"\bgpu:(?:([^:,]+):)?(\d+)(?=$|[,(])", re.sub(r"\((?!null).*?\)", "", gres))
+    models = [model for model, _ in found if model not in ("", "(null)")]
+    return sum(int(count) for _, count in found), ", ".join(models) or None

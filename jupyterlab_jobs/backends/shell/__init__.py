@@ -1,0 +1,1 @@
+"""Backends that are reached through a shell: this machine's, or `ssh`. The service's side."""

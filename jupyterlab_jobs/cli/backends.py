@@ -1,0 +1,117 @@
+"""The verbs about where jobs run."""
+
+from __future__ import annotations
+
+import signal
+import socket
+import subprocess
+
+import click
+
+from jupyterlab_jobs.cli.terminal import json_option, print_json, say
+from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.model.backends import BackendState, Check
+from jupyterlab_jobs.model.errors import InputError, SignInError, unknown
+from jupyterlab_jobs.model.job import Instance
+from jupyterlab_jobs.model.tables import format_table, printable
+from jupyterlab_jobs.model.units import format_size
+
+_MOST_NODES = 40
+
+
+@click.command()
+@json_option
+def instances(as_json: bool) -> None:
+    """List the names that --instance takes, and each backend's nodes with what is free."""
+    client = ServiceClient()
+    found, backends = client.instances(), client.backends()
+    if as_json:
+        print_json({"instances": found, "backends": backends})
+        return
+    click.echo(format_table([["Name", "Backend", "CPUs", "Memory", "GPUs"], *map(_row, found)]))
+    for backend in backends:
+        click.echo(f"\n{backend.name} ({backend.type}): {backend.state.replace('_', ' ')}")
+        if backend.message:
+            click.echo(f"  {printable(backend.message)}")
+        if backend.nodes:
+            click.echo(_nodes(backend))
+
+
+@click.command()
+@click.argument("backend")
+@click.option("--close", is_flag=True, help="Close the shared connection. Jobs go on.")
+def login(backend: str, close: bool) -> None:
+    """Sign in where SSH wants a password or a second factor.
+
+    The connection stays open in the background, and the service shares it.
+    """
+    client = ServiceClient()
+    commands = client.sign_in(backend)
+    if (host := client.status()["host"]) != socket.gethostname():
+        raise InputError(f"The service runs on {host}, so sign in from a terminal there.")
+    if close:
+        subprocess.run(commands.close, check=False)
+        return
+    # The ssh of a jump host stays in this terminal's session, and must outlive the terminal.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    if subprocess.run(commands.open, check=False).returncode:
+        raise SignInError(f"SSH did not sign in to {backend}. Jobs that wait for it go on waiting.")
+    if not (connection := client.check(backend)[0]).passed:
+        raise SignInError(f"You are signed in, but: {connection.detail}")
+    say(f"Signed in to {backend}.")
+
+
+@click.command()
+@click.argument("names", metavar="[BACKEND]...", nargs=-1)
+def doctor(names: tuple[str, ...]) -> None:
+    """Check the configuration and each backend, and say how to mend what fails."""
+    client = ServiceClient()
+    try:
+        configuration = client.configuration()
+    except InputError as error:
+        _report(Check("Configuration", passed=False, detail=str(error)))
+        raise click.exceptions.Exit(1) from None
+    types = configuration["backends"]
+    if odd := set(names) - types.keys():
+        raise InputError(unknown("backend", min(odd), types))
+    files = ", ".join(configuration["files"]) or "no jupyter_jobs.yaml, and none is needed"
+    passed = [_report(Check("Configuration", passed=True, detail=files))]
+    for name in names or types:
+        click.echo(f"\n{name} ({types[name]})")
+        passed += map(_report, client.check(name))
+    raise click.exceptions.Exit(0 if all(passed) else 1)
+
+
+def _report(check: Check) -> bool:
+    mark = click.style("ok    ", fg="green") if check.passed else click.style("FAILED", fg="red")
+    detail = f"\n{'':10}".join(map(printable, check.detail.splitlines()))
+    click.echo(f"  {mark}  {check.title}{': ' if detail else ''}{detail}")
+    return check.passed
+
+
+def _row(instance: Instance) -> list[str]:
+    memory = format_size(instance.memory) if instance.memory else ""
+    gpus = f"{instance.gpus or 0} {instance.gpu_type or ''}"
+    return [instance.name, instance.backend, str(instance.cpus or ""), memory, gpus]
+
+
+def _nodes(backend: BackendState) -> str:
+    rows = [["Node", "State", "Free CPUs", "Free memory", "Free GPUs", "Queues"]]
+    freest = sorted(backend.nodes, key=lambda n: (-(n.free.gpus or 0), -(n.free.cpus or 0)))
+    for node in freest[:_MOST_NODES]:
+        free, total = node.free, node.total
+        memory = [
+            None if size is None else format_size(size) for size in (free.memory, total.memory)
+        ]
+        gpus = f"{_share(free.gpus, total.gpus)} {total.gpu_type or ''}" if total.gpus else ""
+        shares = [_share(free.cpus, total.cpus), _share(*memory), gpus]
+        rows.append([node.name, node.state, *shares, ", ".join(node.queues)])
+    more = len(freest) - _MOST_NODES
+    return format_table(rows, "  ") + (f"\n  and {more} more, which --json lists" * (more > 0))
+
+
+def _share(free: object, total: object) -> str:
+    return "" if total is None else f"{'?' if free is None else free} of {total}"
+
+
+COMMANDS = (instances, login, doctor)

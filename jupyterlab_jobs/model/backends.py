@@ -1,0 +1,44 @@
+"""What a backend tells of itself."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from jupyterlab_jobs.model.job import Resources
+
+READY = "ready"
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    total: Resources
+    free: Resources  # None where the engine does not say
+    state: str = "up"
+    queues: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class BackendState:
+    name: str
+    type: str
+    state: str  # ready, unreachable or needs_sign_in
+    message: str | None = None
+    nodes: list[Node] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Check:
+    """One step of `jupyter jobs doctor`. If it did not pass, `detail` says how to mend it."""
+
+    title: str
+    passed: bool
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class SignIn:
+    """Commands for a terminal on the service's machine."""
+
+    open: list[str]
+    close: list[str]

@@ -1,0 +1,77 @@
+"""The configuration as it is now, and one backend for each place that has had jobs."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from jupyterlab_jobs.backends import Backend, Listener, backend_class, settings_class
+from jupyterlab_jobs.config.settings import LOCAL, Settings, load_settings
+from jupyterlab_jobs.model.backends import READY, BackendState, Check
+from jupyterlab_jobs.model.errors import InputError, JobsError, UnreachableError
+from jupyterlab_jobs.model.job import Job
+from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.records import read_record
+from jupyterlab_jobs.model.settings import BackendSettings
+from jupyterlab_jobs.model.spec import Private
+
+
+class Backends:
+    def __init__(self, home: Home, listener: Listener) -> None:
+        self._home = home
+        self._listener = listener
+        self._open: dict[tuple[str | None, ...], Backend[Any]] = {}
+        self.settings = Settings({LOCAL: settings_class(LOCAL)(name=LOCAL, type=LOCAL)})
+        # Jobs must stay visible and killable while the configuration is broken.
+        with suppress(InputError):
+            self.reload()
+
+    def reload(self) -> Settings:
+        self.settings = load_settings(settings_class)
+        for settings in self.settings.backends.values():
+            if (backend := self._open.get(_key(settings))) and backend.settings != settings:
+                backend.reconfigure(settings)
+        return self.settings
+
+    def all_open(self) -> list[Backend[Any]]:
+        return list(self._open.values())
+
+    def named(self, name: str) -> Backend[Any]:
+        return self._with(self.settings.backend(name))
+
+    def of(self, job: Job) -> Backend[Any]:
+        """The one that the job was given to, even if the configuration has moved or lost it."""
+        path = self._home.job(job.id).backend
+        if not path.exists():
+            return self.named(job.backend)
+        stored = read_record(settings_class(json.loads(path.read_bytes())["type"]), path)
+        current = self.settings.backends.get(job.backend)
+        return self._with(current if current and _key(current) == _key(stored) else stored)
+
+    async def state(self, name: str) -> BackendState:
+        backend = self.named(name)
+        kind = backend.settings.type
+        try:
+            return BackendState(name, kind, READY, nodes=await backend.nodes())
+        except JobsError as error:
+            code = error.code if isinstance(error, UnreachableError) else UnreachableError.code
+            return BackendState(name, kind, code, str(error))
+
+    async def check(self, name: str, private: Private) -> list[Check]:
+        steps = []
+        try:
+            async for step in self.named(name).check(private):
+                steps.append(step)  # noqa: PERF401 - those before an error are kept
+        except JobsError as error:
+            steps.append(Check("Connection", passed=False, detail=str(error)))
+        return steps
+
+    def _with(self, settings: BackendSettings) -> Backend[Any]:
+        if (key := _key(settings)) not in self._open:
+            self._open[key] = backend_class(settings.type)(settings, self._home, self._listener)
+        return self._open[key]
+
+
+def _key(settings: BackendSettings) -> tuple[str | None, ...]:
+    return (settings.name, *settings.place)

@@ -1,0 +1,93 @@
+import json
+import os
+import shlex
+import subprocess
+from contextlib import ExitStack
+
+import clusters
+import pytest
+from support import Gate, cli, detach
+
+
+def pytest_generate_tests(metafunc):
+    """`@pytest.mark.on("host", ...)` runs a test on each of those. One worker has each cluster."""
+    if mark := metafunc.definition.get_closest_marker("on"):
+        kinds = [pytest.param(kind, marks=pytest.mark.xdist_group(kind)) for kind in mark.args]
+        metafunc.parametrize("kind", kinds)
+
+
+class Site:
+    """A backend called `far`, or this machine, and a way to look at it from outside the product."""
+
+    def __init__(self, kind, cluster, configure, folder):
+        self.kind, self.cluster = kind, cluster
+        self.name = "far" if cluster else "local"
+        self._configure = configure
+        self._shared = cluster.shared if cluster else folder
+        # Each test has a folder of its own there. Its name is a test of every script.
+        self._leaf = f"""it's "$(echo a)" 100% {os.urandom(4).hex()}"""
+        self.dir = f"{cluster.home}/{self._leaf}" if cluster else None
+        self.configure()
+
+    def configure(self, **keys):
+        """Keys are added to the backend's, and None removes one."""
+        backends = {"local": {"cpus": 2, "gpu-ids": ["0"]}}
+        if self.cluster:
+            usual = {"dir": f"~/{self._leaf}", "python": str(self.cluster.python)}
+            usual |= {"cpus": 2, "gpu-ids": ["0"]} if self.kind == "host" else {}
+            given = {key.replace("_", "-"): value for key, value in keys.items()}
+            far = self.cluster.backend | usual | given
+            backends["far"] = {key: value for key, value in far.items() if value is not None}
+        self._configure(json.dumps({"default-backend": self.name, "backends": backends}))
+
+    def gate(self):
+        """The one shared folder carries nothing but the signal to go on."""
+        return Gate(self._shared / f"gate-{os.urandom(4).hex()}")
+
+    def run(self, script, *options, code=0):
+        return cli("run", "--quiet", *options, "--", "sh", "-c", script, code=code)
+
+    def detach(self, script, *options):
+        return detach(script, *options)
+
+    def sh(self, script):
+        if self.cluster:
+            return self.cluster.run(script, check=False).stdout
+        return subprocess.run(
+            ["sh", "-c", script], capture_output=True, text=True, check=False
+        ).stdout
+
+    def files(self, folder):
+        return self.sh(f"cd {shlex.quote(f'{self.dir}/{folder}')} && find . -mindepth 1").split()
+
+    def is_running(self, pid):
+        return self.sh(f"cut -d' ' -f3 /proc/{int(pid)}/stat").strip() not in ("", "Z")
+
+
+@pytest.fixture(scope="session")
+def started(pytestconfig):
+    """Starts each cluster or server once for the worker."""
+    with ExitStack() as stack:
+        running = {}
+
+        def start(name):
+            if name not in running:
+                try:
+                    starting = clusters.start_s3() if name == "s3" else clusters.start(name)
+                    running[name] = stack.enter_context(starting)
+                except clusters.MissingProgram as error:
+                    give_up = pytest.fail if pytestconfig.getoption("--no-skips") else pytest.skip
+                    give_up(str(error))
+            return running[name]
+
+        yield start
+
+
+@pytest.fixture
+def site(kind, started, home, configure, tmp_path):
+    site = Site(kind, None if kind == "local" else started(kind), configure, tmp_path)
+    yield site
+    if site.cluster:
+        site.cluster.restore_link()
+    log = home.service_log.read_text() if home.service_log.exists() else ""
+    assert "Traceback" not in log, log
