@@ -131,6 +131,13 @@ JOB_OPTIONS = [
     flag("--no-internet", "Cut the job off from the network, once its packages are in place."),
 ]
 
+_FOR_BUILDS = ("detach", "dry_run", "env", "secret")
+BUILD_OPTIONS = [
+    *(option for option in RESTART_OPTIONS if option.name != "timeout"),
+    *SOFTWARE_OPTIONS,
+    *(option for option in JOB_OPTIONS if option.name in _FOR_BUILDS),
+]
+
 CELL_OPTIONS = [
     *JOB_OPTIONS,
     flag("--new", "Start another job even if an identical one is live."),

@@ -108,7 +108,7 @@ def with_uses(
     from jupyterlab_jobs.environments.interpreter import this_interpreter
     from jupyterlab_jobs.environments.pinning import pin
 
-    described = this_interpreter() if cell else _described(python)
+    described = this_interpreter() if cell and python == sys.executable else _described(python)
     pinned = pin(software, described, store, is_cell=cell, own=modules.own)
     return pinned.software, pinned.notices
 

@@ -9,9 +9,17 @@ if TYPE_CHECKING:
     from jupyterlab_jobs.environments.choice import needs_building, needs_uv
     from jupyterlab_jobs.environments.hints import missing_package_hints
     from jupyterlab_jobs.environments.pinning import pinned_for_elsewhere
+    from jupyterlab_jobs.environments.shelf import remove_unused
     from jupyterlab_jobs.environments.uv_program import uv_blob
 
-__all__ = ["missing_package_hints", "needs_building", "needs_uv", "pinned_for_elsewhere", "uv_blob"]
+__all__ = [
+    "missing_package_hints",
+    "needs_building",
+    "needs_uv",
+    "pinned_for_elsewhere",
+    "remove_unused",
+    "uv_blob",
+]
 
 # Every runner imports this package, and most need none of these.
 _DEFINED_IN = {
@@ -19,6 +27,7 @@ _DEFINED_IN = {
     "needs_building": "choice",
     "needs_uv": "choice",
     "pinned_for_elsewhere": "pinning",
+    "remove_unused": "shelf",
     "uv_blob": "uv_program",
 }
 

@@ -59,9 +59,14 @@ class _Build:
         required = [*self._asked, *self._with_role(Role.USED, Role.SHELL).values()]
         optional, left_out = self._with_role(Role.OPTIONAL), []
         if self._install([*required, *optional.values()], exact=True).code:
-            exact = bool(optional) and not self._install(required, exact=True).code
-            if not exact and (failure := self._install(required, exact=False)).code:
-                raise self._error(failure)
+            say = self._installer.errands.say
+            if exact := bool(optional):
+                say("Trying without the optional packages, which then follow one by one.")
+                exact = not self._install(required, exact=True).code
+            if not exact:
+                say("Trying with any versions of the packages that the job does not use itself.")
+                if (failure := self._install(required, exact=False)).code:
+                    raise self._error(failure)
             for name, line in optional.items():
                 if self._install([*required, line], exact=exact, logged=False).code:
                     left_out.append(name)

@@ -86,7 +86,12 @@ class Container:
         paths = {*self._shown, *map(Path, caches.values())}
         mounts = [_mount(p) for p in sorted(paths) if p.exists() and paths.isdisjoint(p.parents)]
         start = self._start(mounts, is_job=is_job)
-        return [*start, "/bin/sh", str(script), *command], dict(inherited)
+        return [*start, "/bin/sh", str(script), *command], self._engine_env(inherited)
+
+    def _engine_env(self, env: Mapping[str, str]) -> dict[str, str]:
+        """One that was installed without root has its helpers beside it, and not on PATH."""
+        beside = str(Path(self._program).resolve().parent)
+        return {**env, "PATH": os.pathsep.join((env.get("PATH", os.defpath), beside))}
 
     @property
     def _has_gpus(self) -> bool:
@@ -103,7 +108,8 @@ class Apptainer(Container):
         source = image if _TRANSPORT.match(image) else f"docker://{image}"
 
         def make(folder: Path) -> None:
-            _pull([self._program, "pull", str(folder / "image.sif"), source], image, env, errands)
+            command = [self._program, "pull", str(folder / "image.sif"), source]
+            _pull(command, image, self._engine_env(env), errands)
 
         folder = shelf.get(f"the image {image}", [platform.machine(), source], make, "image.sif")
         self.image = str(folder / "image.sif")
@@ -111,6 +117,9 @@ class Apptainer(Container):
     def _start(self, mounts: list[str], *, is_job: bool) -> list[str]:
         options = ["--nv"] if is_job and self._has_gpus else []
         options += ["--net", "--network=none"] if self.no_internet else []
+        # Without FUSE it cannot mount an image, but it can unpack one.
+        can_mount = os.access("/dev/fuse", os.W_OK) or Path(self.image).is_dir()
+        options += ["--unsquash"] if not can_mount and self._program.endswith("apptainer") else []
         command = [self._program, "--silent", "exec", "--cleanenv", "--pwd=/"]
         return [*command, *options, *mounts, self.image]
 

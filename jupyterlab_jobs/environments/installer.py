@@ -30,7 +30,7 @@ class Installer:
         own: Mapping[str, str],
     ) -> None:
         self.errands = errands
-        self.shelf = Shelf(store.root.parent / "environments", errands)
+        self.shelf = Shelf(store.root.parent, errands)
         self.wheels = Path(site.wheels).expanduser() if site.wheels else None
         self.inherited, self.own = inherited, own
         self._store = store

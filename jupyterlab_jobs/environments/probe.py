@@ -1,4 +1,4 @@
-# ruff: noqa: PTH - importing pathlib would slow every start
+# ruff: noqa: PTH103, PTH112, PTH118, PTH122, PTH123, PTH208 - pathlib would slow every start
 """Describes the interpreter that runs it. It is passed with -c to any Python from 3.7 on.
 
 Given a folder, it also puts there the bare metadata of each distribution that it sees.

@@ -21,13 +21,14 @@ from pathlib import Path
 from jupyterlab_jobs.environments.errands import Errands
 from jupyterlab_jobs.model.disk import exists_now
 
+_FOLDER = "environments"
 _WHOLE = ".whole"
 _ABANDONED_SECONDS = 2 * 86400
 
 
 class Shelf:
-    def __init__(self, root: Path, errands: Errands) -> None:
-        self.root = root
+    def __init__(self, home: Path, errands: Errands) -> None:
+        self.root = home / _FOLDER
         self._errands = errands
 
     def get(self, what: str, recipe: object, make: Callable[[Path], None], proof: str) -> Path:
@@ -79,6 +80,18 @@ class Shelf:
                     if (is_dead or is_old) and not (draft / _WHOLE).exists():
                         shutil.rmtree(draft)
             yield
+
+
+def remove_unused(home: Path, since: float) -> None:
+    """Remove the environments and images in which no job has started since that time."""
+    root = home / _FOLDER
+    for mark in root.glob(f"*-*/{_WHOLE}"):
+        with suppress(OSError):
+            if mark.stat().st_mtime < since:
+                link = root / mark.parent.name.partition("-")[0]
+                if link.is_symlink() and link.readlink().name == mark.parent.name:
+                    link.unlink()
+                shutil.rmtree(mark.parent)
 
 
 def _draft_prefix(link: Path) -> str:

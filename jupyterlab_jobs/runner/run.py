@@ -29,6 +29,7 @@ from jupyterlab_jobs.runner.masking import Masker
 from jupyterlab_jobs.runner.processes import ProcessTree, out_of_memory_kills
 from jupyterlab_jobs.runner.program import Program
 from jupyterlab_jobs.runner.surroundings import Surroundings
+from jupyterlab_jobs.runner.vouching import vouch_for
 from jupyterlab_jobs.runner.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -214,6 +215,8 @@ class Run:
         try:
             results = Results(put_tree(self._store, self._workspace.changes()), self._cell, notices)
             ref = self._store.put_document(to_json(results), results.refs)
+            if self._launch.is_remote:
+                vouch_for(self._store, ref)
             self._store.sync([ref])
             outcome = replace(outcome, results=ref)
         except (JobsError, OSError) as error:

@@ -27,7 +27,7 @@ def _fixed_part(pattern: str) -> str:
     return "".join(_WILDCARD.split(pattern)[0].rpartition("/")[:2])
 
 
-def _downloads(s3: Any, pattern: str, path: str, url: str) -> Iterator[tuple[Path, str]]:
+def downloads(s3: Any, pattern: str, path: str, url: str) -> Iterator[tuple[Path, str]]:
     name = url.removeprefix("s3://")
     if not name.endswith("/") and "/" in name and _is_object(s3, name):
         yield Path(path, name.rpartition("/")[2] if _is_folder(pattern) else ""), name
@@ -64,7 +64,7 @@ def _is_folder(pattern: str) -> bool:
     return pattern.endswith("/") or pattern == "."
 
 
-def _uploads(s3: Any, pattern: str, path: str, url: str) -> Iterator[tuple[Path, str]]:
+def uploads(s3: Any, pattern: str, path: str, url: str) -> Iterator[tuple[Path, str]]:
     name, whole = url.removeprefix("s3://"), Path(path)
     if whole.is_file():
         is_prefix = name.endswith("/") or "/" not in name
@@ -93,14 +93,14 @@ def _put(s3: Any, file: Path, key: str) -> None:
 
 
 _VERBS: dict[str, tuple[Callable[..., Iterator[tuple[Path, str]]], Callable[..., None]]] = {
-    "download": (_downloads, _get),
-    "upload": (_uploads, _put),
+    "download": (downloads, _get),
+    "upload": (uploads, _put),
 }
 
 
 def main(verb: str, request: str) -> None:
     import botocore.session  # type: ignore[import-untyped]
-    from s3fs import S3FileSystem  # type: ignore[import-untyped]
+    from s3fs import S3FileSystem
 
     plan, move = _VERBS[verb]
     is_anonymous = not botocore.session.get_session().get_credentials()

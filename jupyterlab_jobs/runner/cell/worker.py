@@ -21,6 +21,7 @@ from jupyterlab_jobs.runner.cell import text_bars
 from jupyterlab_jobs.runner.cell.channel import Channel, JobStopped
 from jupyterlab_jobs.runner.cell.lookups import Lookups
 from jupyterlab_jobs.runner.cell.shell import create_shell, describe
+from jupyterlab_jobs.runner.vouching import vouch_for
 
 
 def main(scratch: str) -> None:
@@ -117,6 +118,8 @@ class _Worker:
             saved = self._received.collect(
                 self._store, value=value, only=self._returns(), work_root=self._work
             )
+            if self._mirrored:
+                vouch_for(self._store, saved)
         except Exception as cause:
             traceback.print_exc()
             message = f"The cell ran, but its variables could not be saved: {cause}"

@@ -1,0 +1,45 @@
+"""`jupyter jobs build`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from jupyterlab_jobs.capture.options import BUILD_OPTIONS, Options
+from jupyterlab_jobs.cli.terminal import print_output, say
+from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.client.progress import store_with_progress
+from jupyterlab_jobs.model.job import Status
+
+
+@click.command(params=list(BUILD_OPTIONS))
+@click.argument(
+    "file", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path)
+)
+def build(file: Path | None, **given: Any) -> None:
+    """Prepare the software of a script or a notebook on a backend, so that its jobs start sooner.
+
+    This is a job that builds the environment, or pulls the image, and runs nothing.
+    """
+    from jupyterlab_jobs.capture.prebuild import capture_build
+
+    options, client = Options(**given), ServiceClient()
+    grant = client.grant(options.placement, options.timeout)
+    with store_with_progress(
+        client.home.blobs, "Sending", quiet=False, dry=options.dry_run
+    ) as store:
+        draft = capture_build(file, options, grant, store)
+    say(*grant.notices, *draft.files.notices)
+    if options.dry_run:
+        click.echo(draft.preview())
+        return
+    job = client.submit(draft.spec, draft.environment.private)
+    if options.detach:
+        click.echo(job.id)
+        return
+    say(f"Job {job.id} submitted. It goes on if you interrupt this.")
+    job = client.follow(job.id, print_output, rich=False, system=True)
+    say(job.summary)
+    raise click.exceptions.Exit(0 if job.status is Status.COMPLETED else 1)
