@@ -6,6 +6,13 @@ export function formatStatus(job: IJob, trans: TranslationBundle): string {
   if (job.queue_position !== null) {
     return trans.__('Queued #%1', job.queue_position);
   }
+  // The status is then only the last that was seen.
+  if (job.reason === 'needs_sign_in') {
+    return trans.__('Needs sign-in');
+  }
+  if (job.reason === 'unreachable') {
+    return trans.__('Unreachable');
+  }
   const labels: Record<JobStatus, string> = {
     queued: trans.__('Queued'),
     starting: trans.__('Starting'),

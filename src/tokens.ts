@@ -32,6 +32,7 @@ export interface IJob {
   readonly name: string;
   readonly desc: string | null;
   readonly status: JobStatus;
+  readonly reason: string | null;
   readonly message: string | null;
   readonly queue_position: number | null;
   readonly instance: string | null;

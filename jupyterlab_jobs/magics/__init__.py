@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import shlex
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -23,11 +24,15 @@ if TYPE_CHECKING:
 @magics_class
 class JobMagics(Magics):
     shell: InteractiveShell
+    untouched_random: tuple[int, ...] | None = None
 
     @cached_property
     def session(self) -> Session:
         from jupyterlab_jobs.magics.session import Session
+        from jupyterlab_jobs.state import note_untouched_random
 
+        if self.untouched_random:
+            note_untouched_random(self.untouched_random)
         return Session(self.shell)
 
     @cached_property
@@ -62,6 +67,10 @@ class JobMagics(Magics):
 
 def install(shell: InteractiveShell) -> None:
     magics = JobMagics(shell)
+    history = "".join(shell.history_manager.input_hist_raw if shell.history_manager else [])
+    before = history.rsplit("ext jupyterlab_jobs", 1)[0]
+    if "(" not in before and "%run" not in before:
+        magics.untouched_random = random.getstate()[1]
     shell.register_magics(magics)
     shell.Completer.custom_matchers.append(magics.completion.matcher)
 

@@ -69,7 +69,7 @@ class CellOutput:
         if kind == "job" and self._card:
             self._card.update(item["job"])
         elif kind == "job" and item["job"].is_out_of_sight:
-            warn(item["job"].summary)
+            print(item["job"].summary, file=sys.stderr)
         elif kind == "error":
             self.errors.append(item["traceback"])
         elif kind == "result":

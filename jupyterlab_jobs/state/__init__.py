@@ -2,6 +2,7 @@
 
 from jupyterlab_jobs.state.applying import apply
 from jupyterlab_jobs.state.process.adapters import Adapter, register_adapter
+from jupyterlab_jobs.state.process.generators import note_untouched_random
 from jupyterlab_jobs.state.receiving import Received, receive
 from jupyterlab_jobs.state.reports import Applied, Mentions, Problem, Variable
 from jupyterlab_jobs.state.results import changed_names
@@ -17,6 +18,7 @@ __all__ = [
     "Variable",
     "apply",
     "changed_names",
+    "note_untouched_random",
     "receive",
     "register_adapter",
     "send",

@@ -43,6 +43,12 @@ export class LogScreen {
       return false;
     });
     terminal.open(_host);
+    // xterm.js may measure the font anew after a fit, and tells nobody.
+    terminal.onRender(() => {
+      if (_host.clientHeight > 0) {
+        this._resize();
+      }
+    });
     terminal.write(HIDE_CURSOR);
     terminal.textarea?.setAttribute('aria-label', label);
     this.fit();
@@ -65,13 +71,7 @@ export class LogScreen {
         selectionBackground: '#208ffb55'
       }
     };
-    const { cols } = this._terminal;
-    this._fitAddon.fit();
-    // xterm.js does not wrap the cursor's line anew, but cuts it.
-    if (this._terminal.cols !== cols && this._lines) {
-      this._paintedEnd = 0;
-      void this.paint(this._lines);
-    }
+    this._resize();
   }
 
   /** Resolves once the screen shows the lines. */
@@ -87,6 +87,16 @@ export class LogScreen {
       this._terminal.scrollToBottom();
     }
     return this._painting;
+  }
+
+  private _resize(): void {
+    const { cols } = this._terminal;
+    this._fitAddon.fit();
+    // xterm.js does not wrap the cursor's line anew, but cuts it.
+    if (this._terminal.cols !== cols && this._lines) {
+      this._paintedEnd = 0;
+      void this.paint(this._lines);
+    }
   }
 
   private async _paint(lines: LogLines): Promise<void> {

@@ -1,5 +1,6 @@
 """What goes to a job, what it costs, and when two inputs count as the same."""
 
+import random
 import sys
 
 import pytest
@@ -174,3 +175,13 @@ def test_lazy_annotations(notebook):
     )
     job = notebook.remote("Later = int\nA(1), A.__annotations__, f.__annotations__")
     assert job.value == "(A(b=1), {'b': <class 'int'>}, {'x': <class 'int'>})"
+
+
+def test_a_generator_seeded_by_an_import_travels_and_the_systems_does_not(new_kernel, write):
+    write({"seeds.py": "import random\nrandom.seed(7)\nrandom.random()"})
+    kernel = new_kernel()
+    assert " random" not in kernel.run("%%remote_job --dry-run\n1").stdout
+    kernel.run("%unload_ext jupyterlab_jobs\nimport seeds, random\n%load_ext jupyterlab_jobs")
+    reference = random.Random(7)
+    expected = [reference.random(), reference.random()][1]
+    assert kernel.value("%%remote_job\nrandom.random()") == repr(expected)

@@ -99,7 +99,8 @@ class Api:
             )
         return f"gcs://{name}"
 
-    async def submit(self, body: dict[str, Any]) -> None:
+    async def submit(self, submission_id: str, body: dict[str, Any]) -> None:
+        body = {**body, "submission_id": submission_id}
         if (response := await self._call("POST", "jobs/", json=body, allow=400)).status_code == 400:
             raise InputError(f"Ray refuses the job: {_last_line(response)}")
 

@@ -163,10 +163,11 @@ class RayBackend(RemoteBackend[RaySettings]):
         )
         count = self.progress(charge, "Sending", sum(cargo.sizes.values()))
         brief, packages = await sender.inputs(brief, cargo.sizes, count)
+        body = await sender.submission("run", brief, packages)
+        body |= resource_keys(demands(Request(job.resources, job.options)))
         ticket = ticket or _Ticket(_new_id(job))
         write_record(charge.folder.launch, ticket, sync=True)
-        keys = resource_keys(demands(Request(job.resources, job.options)))
-        await sender.submit(ticket.submission_id, "run", brief, packages, **keys)
+        await self._api.submit(ticket.submission_id, body)
         self.show(charge, Observation(Status.QUEUED, engine_id=ticket.submission_id))
         return ticket
 
@@ -250,7 +251,7 @@ class RayBackend(RemoteBackend[RaySettings]):
         if not await self._is_alive(node_ip):
             return None
         errand, keys = _new_id(job, verb), resource_keys({f"node:{node_ip}": 0.001})
-        await self._sender.submit(errand, verb, brief, [], **keys)
+        await self._api.submit(errand, await self._sender.submission(verb, brief, []) | keys)
         if not waits:
             self._chore(self._delete_when_ended(errand))
         return errand

@@ -1,4 +1,4 @@
-"""Puts a job's inputs where a node can get them, and submits the relay."""
+"""Puts a job's inputs where a node can get them."""
 
 from __future__ import annotations
 
@@ -73,9 +73,8 @@ class Sender:
 
         return await asyncio.to_thread(sign, self._settings.store) if self._settings.store else []
 
-    async def submit(
-        self, submission_id: str, verb: str, brief: Brief, packages: list[str], **keys: Any
-    ) -> None:
+    async def submission(self, verb: str, brief: Brief, packages: list[str]) -> dict[str, Any]:
+        """Uploads the relay and its brief, and returns the request that would start it."""
         code = await asyncio.to_thread(bundle)
         text = json.dumps({"format": FORMAT, **to_json(brief)}).encode()
         code_uri, brief_uri = await asyncio.gather(
@@ -88,12 +87,10 @@ class Sender:
         absent = "The node has no Python 3.10 or newer on PATH."
         relay = "jupyterlab_jobs.backends.ray.relay"
         environment = {"working_dir": brief_uri, "py_modules": [code_uri, *packages]}
-        body = {
-            "submission_id": submission_id,
+        return {
             "entrypoint": f'{python}; exec "${{python:?{absent}}}" -m {relay} {verb}',
             "runtime_env": {**environment, "env_vars": _VARIABLES},
         }
-        await self._api.submit(body | keys)
 
     def _portable(self, refs: list[str]) -> dict[str, str]:
         return {ref: digest_of(self._blobs.read_chunk(ref), like=PORTABLE) for ref in refs}

@@ -6,8 +6,6 @@ import shlex
 import sys
 from pathlib import Path
 
-import jupyterlab_jobs
-
 _PYTHONS = ("python3", *(f"python3.{minor}" for minor in range(14, 9, -1)), "python")
 _IS_RECENT = "import sys; sys.version_info >= (3, 10) or sys.exit(1); print(sys.executable)"
 _GPUS = "CUDA_VISIBLE_DEVICES"
@@ -15,7 +13,7 @@ _GPUS = "CUDA_VISIBLE_DEVICES"
 
 def our_command(module: str, *arguments: str | Path) -> list[str]:
     """Runs one of our modules from the bundle that this process came from."""
-    code = Path(jupyterlab_jobs.__file__).parent.parent
+    code = Path(__file__).parents[__name__.count(".")]
     return [sys.executable, str(code), f"jupyterlab_jobs.{module}", *map(str, arguments)]
 
 

@@ -7,23 +7,47 @@ submitted together then differ, and a restarted kernel still recognises its job.
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from jupyterlab_jobs.state.process.adapters import Adapter
 
 _WORDS = 624
 _MASK = 0xFFFFFFFF
+_TOP_BIT = 0x80000000
+_FEW_DRAWS = 64
+
+_seeded_by_system: set[tuple[int, ...]] = set()
+
+
+def note_untouched_random(twister: tuple[int, ...]) -> None:
+    """`twister` is from before the notebook called anything, but IPython draws for its banner."""
+    if twister[_WORDS] <= _FEW_DRAWS and _has_long_key(_untwisted(twister)):
+        _seeded_by_system.add(twister[:_WORDS])
 
 
 def _get_python() -> dict[str, Any]:
     state = sys.modules["random"].getstate()
-    return {} if _is_fresh_from_entropy(state[1]) else {"state": state}
+    twister = state[1]
+    is_fresh = twister[_WORDS] == _WORDS and twister[0] == _TOP_BIT and _has_long_key(twister)
+    return {} if is_fresh or twister[:_WORDS] in _seeded_by_system else {"state": state}
 
 
-def _is_fresh_from_entropy(twister: tuple[int, ...]) -> bool:
+def _untwisted(twister: Sequence[int]) -> list[int]:
+    """The words as they were before the first of the present batch was drawn."""
+    words = list(twister[:_WORDS])
+
+    def joined(at: int) -> int:  # the top bit of word `at`, and the rest of the next
+        mixed = words[at] ^ words[(at + 397) % _WORDS]
+        return ((mixed ^ 0x9908B0DF) << 1 | 1 if mixed & _TOP_BIT else mixed << 1) & _MASK
+
+    for at in range(_WORDS - 1, 0, -1):
+        words[at] = joined(at) & _TOP_BIT | joined(at - 1) & ~_TOP_BIT
+    return words
+
+
+def _has_long_key(twister: Sequence[int]) -> bool:
     """Undo the Mersenne Twister's seeding: a user's short key repeats, the system's does not."""
-    if twister[_WORDS] != _WORDS or twister[0] != 0x80000000:
-        return False
 
     def scrambled(word: int, factor: int) -> int:
         return (word ^ word >> 30) * factor & _MASK
