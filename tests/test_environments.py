@@ -12,6 +12,7 @@ import clusters
 import pytest
 from software import PYTHON, Venv, configuration, last_log, make_wheel, or_skip, run
 from support import cli, kill_process, until
+from uv import find_uv_bin
 
 from jupyterlab_jobs import environments
 from jupyterlab_jobs.model.job import Reason, Status
@@ -90,6 +91,18 @@ def test_local_and_editable_installs_travel(venv, wheels, tmp_path):
     version, file = built("sh", "-c", "go && python -m other").stdout.split()
     assert version == "mine"
     assert file.endswith(f"/work{source}/mine.py")
+    # Here the user's code does not name it, so it is not among the job's files.
+    make_wheel(wheels, "caller", needs=["mine"], files={"caller.py": "import mine; mine.main()"})
+    venv.install("caller")
+    assert built("python", "-m", "caller").stdout.startswith("mine ")
+
+
+def test_an_environment_that_a_job_changed_is_built_again(venv):
+    command = ("python", "-c", f"import lib; {VERSIONS}")
+    assert built(*command).stdout == "lib=1.0\n"
+    done = built("sh", "-c", f"python -m lib; {find_uv_bin()} pip install other")
+    assert "Give the packages to --pip instead" in done.stderr
+    assert built(*command).stdout == "lib=1.0\n"
 
 
 def test_a_cpu_build_becomes_the_gpu_build_on_a_gpu(venv, wheels, configure):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -30,6 +31,8 @@ from jupyterlab_jobs.model.job import Grant
 from jupyterlab_jobs.model.software import Software, is_version, minor_version
 from jupyterlab_jobs.model.spec import Cell
 from jupyterlab_jobs.model.units import format_size
+from jupyterlab_jobs.state.history import imports_for_effect
+from jupyterlab_jobs.state.process.imports import extended_packages
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -88,8 +91,16 @@ def capture_cell(
         files.warn_of_absolute_paths(cell.source)
         named = modules.strings | shell_variables(cell.source) | s3_variables(files)
         environment.prepare_for_another_machine(named)
-    words = names.shell_words
-    software, notices = with_uses(software, sys.executable, modules, words, grant, store, cell=True)
+    software, notices = with_uses(
+        software,
+        sys.executable,
+        modules,
+        names.shell_words,
+        grant,
+        store,
+        cell=True,
+        plugins=_plugins(shell, names, modules),
+    )
 
     work = Cell(
         source=cell.source,
@@ -143,6 +154,14 @@ def _check_names(shell: InteractiveShell, options: Options, writes: list[str]) -
     for name in options.returns:
         if name not in known and get_close_matches(name, known, cutoff=0.75):
             raise InputError(f"--return: {unknown('variable', name, known)}")
+
+
+def _plugins(shell: InteractiveShell, names: CellNames, modules: Modules) -> Iterator[str]:
+    """What the notebook imported to extend a package that the cell uses, as `hvplot.pandas` is."""
+    used = {module.partition(".")[0] for module in modules.foreign} - sys.stdlib_module_names
+    for module in imports_for_effect(shell, names.reads):
+        if module.partition(".")[0] not in modules.own and extended_packages(module) & used:
+            yield module
 
 
 def _check_python(software: Software) -> None:

@@ -274,7 +274,7 @@ class _CellReader(ast.NodeVisitor):
         for text in (line, *body.splitlines()):
             words = _shell_words(_EXPANSION.sub("*", text))
             self.mentions.strings.update(words)
-            self.shell_words.update(words)
+            self.shell_words.update(words, [name])
         self.mentions.modules |= shell_imports(_EXPANSION.sub("*", f"{name} {line}\n{body}"))
         if name in ("load_ext", "reload_ext"):
             self.mentions.modules.update(line.split()[:1])

@@ -25,6 +25,10 @@ if TYPE_CHECKING:
     from jupyterlab_jobs.environments.interpreter import Interpreter
 
 _PROGRAM_NAME = re.compile(r"[\w][\w.+-]{0,60}")
+_INSTALLS = (
+    "The job seems to run `pip install`, which would change an environment that other jobs share. "
+    "Give the packages to --pip instead."
+)
 
 
 def asked_for(options: Options, grant: Grant, store: BlobStore) -> Software:
@@ -85,6 +89,7 @@ def with_uses(
     store: BlobStore,
     *,
     cell: bool,
+    plugins: Iterable[str] = (),
 ) -> tuple[Software, list[str]]:
     """Adds what the job's code uses, pinned if it must be. Returns notices too."""
     names = {*map(_name, (*words, *modules.shell_words))}
@@ -109,8 +114,8 @@ def with_uses(
     from jupyterlab_jobs.environments.pinning import pin
 
     described = this_interpreter() if cell and python == sys.executable else _described(python)
-    pinned = pin(software, described, store, is_cell=cell, own=modules.own)
-    return pinned.software, pinned.notices
+    pinned = pin(software, described, store, is_cell=cell, own=modules.own, plugins=plugins)
+    return pinned.software, [*pinned.notices, *[_INSTALLS] * ({"pip", "install"} <= names)]
 
 
 def software_rows(software: Software) -> list[list[str]]:

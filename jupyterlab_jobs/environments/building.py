@@ -5,15 +5,16 @@ from __future__ import annotations
 import platform
 import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from jupyterlab_jobs.environments.errands import Done
-from jupyterlab_jobs.environments.installer import Installer, names_asked_for
+from jupyterlab_jobs.environments.installer import Installer, names_asked_for, versions_in
 from jupyterlab_jobs.environments.runtime import Runtime
-from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.model.errors import JobsError, StorageError
 from jupyterlab_jobs.model.records import read_record, to_json, write_record
-from jupyterlab_jobs.model.software import Package, Role, Software, canonical
+from jupyterlab_jobs.model.software import Package, Role, Software
 from jupyterlab_jobs.model.units import listed
 
 _RECORD = "built.json"
@@ -39,8 +40,21 @@ def environment(
     def make(folder: Path) -> None:
         _Build(installer, software, folder, has_gpu).make(version)
 
-    folder = installer.shelf.get(what, recipe, make, proof="venv/bin/python")
+    folder = installer.shelf.get(what, recipe, make, _is_as_built)
     return folder / "venv", read_record(Built, folder / _RECORD)
+
+
+def _versions(folder: Path) -> dict[str, str]:
+    sites = folder.glob("venv/lib/*/site-packages")
+    return {name: version for site in sites for name, version in versions_in(site).items()}
+
+
+def _is_as_built(folder: Path) -> bool:
+    """A job may have run pip in it, or a purge of old files may have thinned it."""
+    with suppress(OSError, StorageError):
+        built = read_record(Built, folder / _RECORD)
+        return (folder / "venv/bin/python").exists() and built.packages == _versions(folder)
+    return False
 
 
 class _Build:
@@ -72,9 +86,7 @@ class _Build:
                     left_out.append(name)
                 else:
                     required.append(line)
-        infos = (self._folder / "venv").glob("lib/*/site-packages/*.dist-info")
-        versions = {canonical(i.stem.partition("-")[0]): i.stem.partition("-")[2] for i in infos}
-        write_record(self._folder / _RECORD, Built(versions, left_out))
+        write_record(self._folder / _RECORD, Built(_versions(self._folder), left_out))
 
     def _create(self, version: str) -> None:
         is_ours = f"{platform.python_version()}.".startswith(f"{version}.")
@@ -124,6 +136,8 @@ class _Build:
             return f"{package.name}{extras} @ {package.url}{marker}"
         # An index has no builds with a label such as +cpu, and its plain one serves GPUs.
         public, _, label = package.version.partition("+")
+        if package.is_from_conda:  # conda-forge numbers its variants of a release in this way.
+            public = re.sub(r"\.post\d{3}$", "", public)
         unfit = f",!={package.version}" if label == "cpu" and self._has_gpu else ""
         return f"{package.name}{extras}=={public}{unfit}{marker}"
 

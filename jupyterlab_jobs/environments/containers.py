@@ -14,7 +14,7 @@ from pathlib import Path
 
 from jupyterlab_jobs.environments.caches import cache_folders
 from jupyterlab_jobs.environments.errands import Errands
-from jupyterlab_jobs.environments.shelf import Shelf
+from jupyterlab_jobs.environments.shelf import Shelf, having
 from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.errors import JobsError
 
@@ -111,7 +111,8 @@ class Apptainer(Container):
             command = [self._program, "pull", str(folder / "image.sif"), source]
             _pull(command, image, self._engine_env(env), errands)
 
-        folder = shelf.get(f"the image {image}", [platform.machine(), source], make, "image.sif")
+        recipe = [platform.machine(), source]
+        folder = shelf.get(f"the image {image}", recipe, make, having("image.sif"))
         self.image = str(folder / "image.sif")
 
     def _start(self, mounts: list[str], *, is_job: bool) -> list[str]:
@@ -146,7 +147,8 @@ class Podman(Container):
         options = self._gpu_options() if is_job and self._has_gpus else []
         options += [f"--network={'none' if self.no_internet else 'host'}", *self._user_options()]
         # Data loaders need more shared memory than a container has by itself.
-        command = [self._program, "run", "--rm", "--init", f"--name={self._name}", "--ipc=host"]
+        options.append(f"--shm-size={os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE')}")
+        command = [self._program, "run", "--rm", "--init", f"--name={self._name}"]
         return [*command, "--log-driver=none", "--entrypoint=", *options, *mounts, self.image]
 
     def _gpu_options(self) -> list[str]:

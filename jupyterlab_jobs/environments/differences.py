@@ -19,8 +19,7 @@ def report_differences(
     others: list[str] = []
     for package in software.packages:
         name, found = package.name, there.get(package.name)
-        # An editable install's source travels, and a repacked one may share a release's number.
-        if name in asked or (package.wheel and not found) or package.platform:
+        if name in asked or package.is_own or package.platform:
             continue
         if not found or _public(found) != _public(package.version):
             state = f"is {found}, not {package.version}" if found else "is missing"

@@ -96,6 +96,17 @@ class Distribution:
             return path in self.text("top_level.txt").split()
         return any(f"\n{path}{end}" in self.record for end in ("/", ".py,", ".cpython-", ".abi3."))
 
+    def source_files(self) -> dict[str, Path]:
+        """The files of an editable install's modules, by their paths from the import path."""
+        tops = self.text("top_level.txt").split() or [self.name.replace("-", "_")]
+        return {
+            str(file.relative_to(folder)): file
+            for folder in self.source_folders
+            for top in tops
+            for file in (folder / f"{top}.py", *sorted((folder / top).rglob("*")))
+            if file.is_file() and file.suffix != ".pyc"
+        }
+
     def has_program(self, name: str) -> bool:
         if f"../bin/{name}," in self.record:
             return True

@@ -101,6 +101,12 @@ class Installer:
         return bool(self.wheels and not self._site.index_url)
 
 
+def versions_in(site: Path) -> dict[str, str]:
+    """Of what uv has put in a folder."""
+    found = (info.stem.partition("-") for info in site.glob("*.dist-info"))
+    return {canonical(name): version for name, _, version in found}
+
+
 def names_asked_for(software: Software) -> set[str]:
     named = (re.match(r"([\w.-]+)\s*($|[\[(<>=!~;@])", line) for line in software.pip)
     files = (wheel.file.partition("-")[0] for wheel in software.pip_wheels)

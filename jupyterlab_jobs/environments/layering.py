@@ -10,6 +10,7 @@ from jupyterlab_jobs.environments.installer import Installer
 from jupyterlab_jobs.environments.interpreter import Interpreter, probe_command
 from jupyterlab_jobs.environments.probe import PLACEHOLDER
 from jupyterlab_jobs.environments.runtime import Runtime
+from jupyterlab_jobs.environments.shelf import having
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.records import to_json
 from jupyterlab_jobs.model.software import Software
@@ -32,8 +33,13 @@ def layer(
     recipe = [platform.machine(), image, base.executable, base.version, base.packages, asked]
 
     def make(folder: Path) -> None:
+        needs = f" A cell needs {', '.join(shell)} there." if shell else ""
+        try:
+            uv = installer.uv
+        except JobsError as error:
+            raise JobsError(f"{base.executable} lacks packages.{needs} {error}") from None
         if runtime.container:
-            runtime.container.show(installer.uv, installer.wheels)
+            runtime.container.show(uv, installer.wheels)
         # uv takes these for the packages themselves, so it keeps each one that will do.
         target = folder / "packages"
         target.mkdir()
@@ -43,7 +49,6 @@ def layer(
             wanted = [*shell, *installer.asked_for(software, folder)]
             done = installer.install(runtime, folder, options, requirements=wanted)
         if done.code:
-            needs = f" A cell needs {' and '.join(shell)} there." if shell else ""
             raise JobsError(
                 f"Packages could not be added to {image or base.executable}: {done.complaint}"
                 f"{needs} Check the names, and the backend's `index-url:` or `wheels:`."
@@ -52,7 +57,7 @@ def layer(
             shutil.rmtree(mark.parent)
 
     recipe.append(installer.sources())
-    return installer.shelf.get("the added packages", recipe, make, proof="packages") / "packages"
+    return installer.shelf.get("the added packages", recipe, make, having("packages")) / "packages"
 
 
 def _shell_requirements(base: Interpreter) -> list[str]:

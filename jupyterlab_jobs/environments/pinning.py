@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from packaging.requirements import Requirement
@@ -56,11 +56,12 @@ def pin(
     store: BlobStore,
     *,
     is_cell: bool,
-    own: Container[str] = (),
+    own: Collection[str] = (),
+    plugins: Iterable[str] = (),
 ) -> Pinned:
-    """`own` names the user's modules, which travel as source."""
+    """`own` names the user's modules, which travel as source. `plugins` may be imported too."""
     installed = Installed(python.path)
-    pins = _Pins(installed, python.version, store)
+    pins = _Pins(installed, python.version, store, own)
     unowned = set()
     for module, owners in installed.owners(software.imports).items():
         top = module.partition(".")[0]
@@ -76,6 +77,8 @@ def pin(
     if is_cell:
         pins.add_named(_SHELL, Role.SHELL, "runs the cell")
         pins.add_named(["blake3"], Role.OPTIONAL, "stores variables faster")
+    for module, owners in installed.owners(plugins).items():
+        pins.add_named([owner.name for owner in owners], Role.OPTIONAL, f"gives {module}")
     for name in roots:
         pins.add_named(pins.on_demand(name), Role.OPTIONAL, f"{name} may load it")
     pins.close()
@@ -107,13 +110,20 @@ def pinned_for_elsewhere(spec: JobSpec, store: BlobStore) -> JobSpec:
     if software.is_pinned:
         return spec
     python = describe(software.interpreter or (spec.cell.python if spec.cell else sys.executable))
-    if spec.cell:
+    own: list[str] = []
+    if spec.cell:  # Its editable installs were frozen when it was submitted.
         python = replace(python, path=[entry.path for entry in spec.cell.import_paths])
-    return replace(spec, software=pin(software, python, store, is_cell=bool(spec.cell)).software)
+        owners = Installed(python.path).owners(software.imports)
+        own = [name for name, found in owners.items() if any(f.source_folders for f in found)]
+    pinned = pin(software, python, store, is_cell=bool(spec.cell), own=own)
+    return replace(spec, software=pinned.software)
 
 
 class _Pins:
-    def __init__(self, installed: Installed, version: str, store: BlobStore) -> None:
+    def __init__(
+        self, installed: Installed, version: str, store: BlobStore, own: Collection[str]
+    ) -> None:
+        self._own = own
         self._installed = installed
         self._store = store
         self._here = {"python_full_version": version, "python_version": minor_version(version)}
@@ -177,14 +187,15 @@ class _Pins:
             return False
 
     def _package(self, found: Distribution, role: Role, why: str, platform: str | None) -> Package:
-        package = Package(
-            found.name, found.version, role, why, [], platform, is_from_conda=found.is_from_conda
-        )
+        package = Package(found.name, found.version, role, why, platform=platform)
+        package = replace(package, is_from_conda=found.is_from_conda)
         origin = found.origin
         if not (origin or found.source_folders):
             return package
         if found.source_folders or is_pure(found) or origin["url"].startswith("file:"):
-            return replace(package, wheel=repack(found, self._store))
+            is_own = bool(found.source_folders) and any(found.holds([name]) for name in self._own)
+            wheel = repack(found, self._store, has_travelled=is_own)
+            return replace(package, wheel=wheel, is_own=is_own)
         url, vcs = origin["url"], origin.get("vcs_info")
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}" if vcs else url
         inside = origin.get("subdirectory")

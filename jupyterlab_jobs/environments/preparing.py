@@ -13,11 +13,11 @@ from jupyterlab_jobs.environments import building, conda, layering
 from jupyterlab_jobs.environments.choice import Choice
 from jupyterlab_jobs.environments.containers import Container
 from jupyterlab_jobs.environments.differences import report_differences
-from jupyterlab_jobs.environments.installer import Installer
+from jupyterlab_jobs.environments.installer import Installer, versions_in
 from jupyterlab_jobs.environments.interpreter import Interpreter, probe_command
 from jupyterlab_jobs.environments.runtime import Runtime
 from jupyterlab_jobs.model.errors import JobsError
-from jupyterlab_jobs.model.software import Software, canonical, minor_version
+from jupyterlab_jobs.model.software import Software, minor_version
 
 
 def prepare(
@@ -85,7 +85,12 @@ def _use_existing(
     where: str,
     has_gpu: bool,
 ) -> None:
-    base = _describe(installer, runtime, python, where)
+    try:
+        base = _describe(installer, runtime, python, where)
+    except JobsError:
+        if python or software.has_shell or software.adds_packages:
+            raise
+        return  # A command that only seemed to use Python may run in an image without one.
     _check_version(software, base.version, where)
     runtime.python = base.executable
     versions = dict(base.packages)
@@ -97,8 +102,7 @@ def _use_existing(
         runtime.layer = str(layer)
         runtime.put_first("PYTHONPATH", str(layer))
         runtime.put_first("PATH", str(layer / "bin"))
-        added = (info.stem.partition("-") for info in layer.glob("*.dist-info"))
-        versions |= {canonical(name): version for name, _, version in added}
+        versions |= versions_in(layer)
     report_differences(software, versions, where, installer.errands, has_gpu=has_gpu)
 
 

@@ -21,15 +21,17 @@ def is_pure(distribution: Distribution) -> bool:
     return _tag(distribution) == _PURE
 
 
-def repack(distribution: Distribution, store: BlobStore) -> Wheel:
+def repack(distribution: Distribution, store: BlobStore, *, has_travelled: bool) -> Wheel:
     """The same files give the same bytes, so the environment is not built again.
 
-    An editable install's source travels as the user's own, so its wheel holds only metadata.
+    An editable install whose source `has_travelled` as the user's own needs only its metadata.
     """
     stem = f"{distribution.name.replace('-', '_')}-{distribution.version}"
     if distribution.source_folders:
         tag, info, files = _PURE, f"{stem}.dist-info", _metadata_alone(distribution)
         files = {f"{info}/{name}": data for name, data in files.items()}
+        sources = {} if has_travelled else distribution.source_files()
+        files |= {name: file.read_bytes() for name, file in sources.items()}
         runnable = set()
     else:
         tag, info, site = _tag(distribution), distribution.info.name, distribution.info.parent

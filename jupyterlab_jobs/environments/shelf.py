@@ -25,27 +25,33 @@ _FOLDER = "environments"
 _WHOLE = ".whole"
 _ABANDONED_SECONDS = 2 * 86400
 
+Check = Callable[[Path], bool]
+
+
+def having(name: str) -> Check:
+    return lambda folder: (folder / name).exists()
+
 
 class Shelf:
     def __init__(self, home: Path, errands: Errands) -> None:
         self.root = home / _FOLDER
         self._errands = errands
 
-    def get(self, what: str, recipe: object, make: Callable[[Path], None], proof: str) -> Path:
-        """The folder for `recipe`, which is JSON. It is made again if its file `proof` is gone."""
+    def get(self, what: str, recipe: object, make: Callable[[Path], None], is_sound: Check) -> Path:
+        """The folder for `recipe`, which is JSON. It is made again if it is no longer sound."""
         key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:20]
         link = self.root / key
-        if not (link / proof).exists():
+        if not is_sound(link):
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self._errands.building(what), self._turn(link):
-                if not (exists_now(link) and (link / proof).exists()):
-                    self._make(link, make, proof)
+                if not (exists_now(link) and is_sound(link)):
+                    self._make(link, make, is_sound)
         folder = self.root / link.readlink()
         with suppress(OSError):
             os.utime(folder / _WHOLE)  # Its time shows when it was last used.
         return folder
 
-    def _make(self, link: Path, make: Callable[[Path], None], proof: str) -> None:
+    def _make(self, link: Path, make: Callable[[Path], None], is_sound: Check) -> None:
         draft = link.with_name(f"{_draft_prefix(link)}{os.urandom(4).hex()}")
         draft.mkdir()
         try:
@@ -54,7 +60,7 @@ class Shelf:
             try:
                 link.symlink_to(draft.name)
             except FileExistsError:
-                if (link / proof).exists():  # Another node was quicker.
+                if is_sound(link):  # Another node was quicker.
                     shutil.rmtree(draft, ignore_errors=True)
                 else:
                     (draft / "link").symlink_to(draft.name)

@@ -52,8 +52,8 @@ def find_uv(ref: str | None, store: BlobStore) -> str:
     if found := _installed() or shutil.which("uv"):
         return os.path.realpath(found)
     raise JobsError(
-        "Packages must be installed for it, and uv is missing where it runs. "
-        "Name them with --pip, which brings uv along, or install uv there."
+        "uv is missing where the job runs. Install it there, or name a package with --pip, which "
+        "brings uv along."
     )
 
 

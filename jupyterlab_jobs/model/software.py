@@ -35,6 +35,7 @@ class Package:
     extras: list[str] = field(default_factory=list)
     platform: str | None = None  # the only one on which it is needed
     is_from_conda: bool = False
+    is_own: bool = False  # an editable install, whose source is among the job's files
     # At most one of these, for a package that no index has.
     url: str | None = None
     wheel: Wheel | None = None

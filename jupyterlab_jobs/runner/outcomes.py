@@ -28,7 +28,8 @@ def judge(
         )
     if cell or (returncode == 0 and not spec.cell):
         return Outcome(Status.COMPLETED, now(), exit_code=0)
-    if returncode == -signal.SIGKILL and memory_ran_out:
+    # A shell or a container's engine reports the signal as an exit code.
+    if exit_code == 128 + signal.SIGKILL and memory_ran_out:
         message = "The system ran out of memory and killed it (SIGKILL). Ask for a larger instance."
         return Outcome.failed(Reason.OUT_OF_MEMORY, message, exit_code)
     if returncode < 0:

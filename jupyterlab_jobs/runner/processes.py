@@ -55,10 +55,10 @@ class ProcessTree:
             pending += children.pop(pid, [])
         return found - {os.getpid()}
 
-    def send(self, number: signal.Signals) -> bool:
+    def send(self, number: signal.Signals, *, everything: bool = False) -> bool:
         """Signal every member. False if there was none that we may signal."""
         reached = False
-        for pid in self.members(everything=number == signal.SIGKILL):
+        for pid in self.members(everything=everything):
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)
                 reached = True
@@ -67,7 +67,7 @@ class ProcessTree:
     def kill(self, patience: float = 60) -> bool:
         """Kill until none is left, since one may fork meanwhile. False if some would not die."""
         deadline = time.monotonic() + patience
-        while self.send(signal.SIGKILL):
+        while self.send(signal.SIGKILL, everything=True):
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.005)

@@ -28,6 +28,7 @@ _READ_SIZE = 1 << 20
 # A stopped cell may need far longer than the grace period to save its variables.
 _SAVING_SECONDS = 900
 _LINGER_SECONDS = 1.0
+_ENGINE_SECONDS = 5.0  # for a container's engine to tidy up after the work in it is killed
 
 
 class Program:
@@ -43,7 +44,7 @@ class Program:
         self._selector = selectors.DefaultSelector()
         self._pipes: dict[int, str] = {}
         self._unparsed = bytearray()
-        self._times_out_at = self._kills_at = math.inf
+        self._times_out_at = self._kills_at = self._first_killed_at = math.inf
         self._cell_is_over = False
         self._process: subprocess.Popen[bytes]
         self.returncode: int | None = None
@@ -128,7 +129,9 @@ class Program:
             self._times_out_at = math.inf
             self._stop(Reason.TIMEOUT)
         if moment >= self._kills_at and self.returncode is None:
-            self._tree.send(signal.SIGKILL)
+            self._first_killed_at = min(self._first_killed_at, moment)
+            is_overdue = moment > self._first_killed_at + _ENGINE_SECONDS
+            self._tree.send(signal.SIGKILL, everything=is_overdue)
             self._kills_at = moment + 0.1
         self._heed(self._contact.keep())
 
