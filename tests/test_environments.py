@@ -66,7 +66,7 @@ def test_pip_adds_packages_and_moves_the_pins_that_must(venv, wheels):
     done = built("--pip", "new", "python", "-c", f"import app; {VERSIONS}")
     assert done.stdout == "app=1.0 extra=1.0 lib=2.0 new=1.0\n"
     done = built("--pip", "new", "python", "-c", "import lib", code=1)
-    assert "--pip NAME lets a package take any version" in done.stderr
+    assert "--pip NAME allows any version" in done.stderr
 
 
 def test_an_optional_package_may_be_missing(venv, wheels, client):
@@ -92,7 +92,9 @@ def test_local_and_editable_installs_travel(venv, wheels, tmp_path):
     assert version == "mine"
     assert file.endswith(f"/work{source}/mine.py")
     # Here the user's code does not name it, so it is not among the job's files.
-    make_wheel(wheels, "caller", needs=["mine"], files={"caller.py": "import mine; mine.main()"})
+    make_wheel(
+        wheels, "caller", needs=["mine", "lib"], files={"caller.py": "import mine; mine.main()"}
+    )
     venv.install("caller")
     assert built("python", "-m", "caller").stdout.startswith("mine ")
 
@@ -145,6 +147,18 @@ def test_a_cell_is_refused_by_another_minor_version(kernel, tmp_path, wheels):
     (other.site / "old.pth").write_text("import sys; sys.version_info = (3, 9, 1)")
     shown = kernel.fail(f"%%remote_job --python {other.python}\n1")
     assert f"runs Python {PYTHON}, and {other.python} has Python 3.9" in shown.traceback
+
+
+def test_a_cell_needs_the_packages_of_its_variables_and_shell_lines(kernel):
+    kernel.run("import pandas, yaml\nfrom numba import prange")
+    kernel.run("held = {'frame': [pandas.DataFrame()]}")
+    shown = kernel.run(f"%%remote_job --dry-run --python {PYTHON}\nheld, prange\n!ruff --version")
+    rows = {line.split()[0]: line for line in shown.stdout.splitlines() if line.strip()}
+    assert "imported as pandas" in rows["pandas"]
+    assert "imported as numba" in rows["numba"]
+    assert "gives the command ruff" in rows["ruff"]
+    assert "runs the cell" in rows["ipython"]
+    assert not {"pyyaml", "jupyterlab-jobs", "pytest"} & set(rows)
 
 
 def test_a_local_cell_takes_added_packages_first(wheels, new_kernel):

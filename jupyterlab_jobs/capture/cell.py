@@ -31,7 +31,8 @@ from jupyterlab_jobs.model.job import Grant
 from jupyterlab_jobs.model.software import Software, is_version, minor_version
 from jupyterlab_jobs.model.spec import Cell
 from jupyterlab_jobs.model.units import format_size
-from jupyterlab_jobs.state.history import imports_for_effect
+from jupyterlab_jobs.state.digests import attributes_of
+from jupyterlab_jobs.state.history import imports_for_effect, statements
 from jupyterlab_jobs.state.process.imports import extended_packages
 
 if TYPE_CHECKING:
@@ -86,6 +87,7 @@ def capture_cell(
     # A folder may be in a variable, and the name that is joined to it in the cell.
     strings = {*sent.mentions.strings, *names.mentions.strings, *environment.values.values()}
     modules.follow(sent.mentions.modules, strings, "by a variable or a function")
+    modules.foreign |= _unmentioned_modules(shell, sent)
     warn_of_listing(files, "\n".join(re.findall(r"(?m)^\s*[!%].*", cell.source)))
     if grant.is_remote:
         files.warn_of_absolute_paths(cell.source)
@@ -154,6 +156,18 @@ def _check_names(shell: InteractiveShell, options: Options, writes: list[str]) -
     for name in options.returns:
         if name not in known and get_close_matches(name, known, cutoff=0.75):
             raise InputError(f"--return: {unknown('variable', name, known)}")
+
+
+def _unmentioned_modules(shell: InteractiveShell, sent: state.Sent) -> set[str]:
+    """Arrays, frames, dtypes and compiled functions travel in ways that mention no module."""
+    values = {variable.name: shell.user_ns.get(variable.name) for variable in sent.variables}
+    kinds = set(map(type, (*sent.tracker.table.objects, *values.values())))
+    found = {str(getattr(kind, "__module__", "__main__")) for kind in kinds}
+    for module, name in {pair for statement in statements(shell) for pair in statement.imports}:
+        if name in values and module in sys.modules:
+            members = list(attributes_of(sys.modules[module]).values())
+            found.update(module for member in members if member is values[name])
+    return found - {"__main__"}
 
 
 def _plugins(shell: InteractiveShell, names: CellNames, modules: Modules) -> Iterator[str]:

@@ -148,6 +148,7 @@ class _Build:
             f"{listed(from_conda, 3)} came from conda, which has versions that indexes lack. "
             "Ask for another with --pip, or name an environment there with --conda-env."
             if from_conda
-            else "--pip NAME lets a package take any version, and --pip FILE.whl sends one."
+            else "Check what was given to --pip. For a pinned package, --pip NAME allows any "
+            "version, and --pip FILE.whl sends one."
         )
         return JobsError(f"Its environment could not be built: {failure.complaint} {remedy}")

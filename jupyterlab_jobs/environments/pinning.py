@@ -25,6 +25,7 @@ from jupyterlab_jobs.model.spec import JobSpec
 
 _US = "jupyterlab-jobs"
 _SHELL = ("ipython", "matplotlib-inline", "cloudpickle")
+_STRENGTH = (Role.INDIRECT, Role.OPTIONAL, Role.USED, Role.SHELL)
 _LINUX = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
 _FOR_DEVELOPERS = re.compile(
     r"(.*-)?(dev|devel|develop|development|tests?|testing|docs?|documentation|lint|linting|typing"
@@ -73,7 +74,7 @@ def pin(
     for program in software.programs:
         for owner in (each for each in installed if each.has_program(program)):
             pins.add(owner, Role.USED, f"gives the command {program}")
-    roots = list(pins.packages)
+    roots = [name for name, package in pins.packages.items() if package.role is Role.USED]
     if is_cell:
         pins.add_named(_SHELL, Role.SHELL, "runs the cell")
         pins.add_named(["blake3"], Role.OPTIONAL, "stores variables faster")
@@ -138,8 +139,8 @@ class _Pins:
             self.packages[found.name] = self._package(found, role, why, platform)
         elif known.platform and not platform:
             self.packages[found.name] = replace(known, platform=None)
-        elif role is Role.SHELL:
-            self.packages[found.name] = replace(known, role=role)
+        elif _STRENGTH.index(role) > _STRENGTH.index(known.role):
+            self.packages[found.name] = replace(known, role=role, why=why)
         else:
             return
         self._pending.append((found, ""))
