@@ -161,6 +161,9 @@ def test_a_real_servers_other_replies_are_understood():
     assert parse_states(TRANSCRIPTS["qstat-unknown"]["stdout"]) == {}
     unescaped = TRANSCRIPTS["qstat-running"]["stdout"].replace("C.UTF-8", 'a"b\\c')
     assert parse_states(unescaped)["6.pbshost"].phase is Phase.RUNNING
+    moved = TRANSCRIPTS["qstat-finished"]["stdout"].replace('"F"', '"M"')
+    assert '"M"' in moved
+    assert [state.phase for state in parse_states(moved).values()] == [Phase.ENDED]
     [node] = parse_nodes(TRANSCRIPTS["pbsnodes"]["stdout"], PbsSettings(name="x", type="pbs"))
     assert node.total == Resources(8, 16 << 30, 1, None, 100 << 30)
     assert node.free == Resources(8, 16 << 30, 1)

@@ -5,6 +5,7 @@ import httpx
 import pytest
 from support import cli, cli_json, until, until_logged
 
+from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.job import Reason, Status
 
 pytestmark = pytest.mark.on("ray")
@@ -37,6 +38,20 @@ def test_large_results_wait_on_the_node_until_there_is_a_store(site, client):
     assert (client.get(job.id).results_held, client.get(job.id).message) == (False, None)
     assert not (store / job.id).exists()
     until(lambda: not site.files("jobs"))
+
+
+def test_held_results_survive_a_fetch_that_fails(site, client, home):
+    done = site.run(LARGE, code=1)
+    [job] = client.jobs()
+    site.configure(store=str(site.cluster.shared / "store"))
+    # With a folder in its place, the first chunk cannot be stored here.
+    (obstacle := BlobStore(home.blobs).path(job.results)).mkdir(parents=True)
+    assert cli("download-files", job.id, code=None).returncode
+    until(lambda: not site.files("jobs"))
+    obstacle.rmdir()
+    home.service_log.write_text("")
+    cli("download-files", job.id)
+    assert checksum("model.bin") == done.stdout
 
 
 def test_an_s3_store_carries_large_payloads_with_no_account_on_the_node(site, started, monkeypatch):

@@ -1,5 +1,8 @@
 import os
 import pty
+import shlex
+import subprocess
+from contextlib import ExitStack
 
 import pytest
 from support import CLI, cli, cli_json, until
@@ -64,6 +67,24 @@ def test_a_second_factor_is_asked_for_only_by_login(site, client):
     until(lambda: state_of("far")["state"] == "needs_sign_in")
 
 
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+def test_a_shared_connection_with_no_session_to_spare_is_no_cause_to_retry(site, client):
+    site.configure(ssh=site.cluster.second_factor_alias)
+    assert log_in(site.cluster.password)[0] == 0
+    session = [*client.sign_in("far").open[:-1], "echo in; cat"]
+    cli("service", "stop")
+    with ExitStack() as stack:
+        stack.callback(cli, "login", "--close", "far")
+        for _ in range(10):  # sshd's MaxSessions
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            held = subprocess.Popen([session[0], "-oBatchMode=yes", *session[1:]], **pipes)
+            stack.enter_context(held).stdout.readline()
+        before = attempts(site)
+        for _ in range(5):
+            assert client.backends()[1].state == "needs_sign_in"
+        assert attempts(site) <= before + 2
+
+
 def test_an_unknown_host_key_is_not_accepted(site, tmp_path):
     config = tmp_path / "ssh config"
     config.write_text(
@@ -91,6 +112,33 @@ def test_a_talkative_profile_changes_nothing(site):
         assert site.run("echo $CUDA_VISIBLE_DEVICES", "--gpus", 1).stdout == "0\n"
     finally:
         site.sh("rm ~/.bashrc ~/.profile")
+
+
+def test_a_variable_in_dir_may_come_from_the_profile_and_an_unset_one_is_said(site):
+    site.configure(dir="$SCRATCH/jobs")
+    assert "$SCRATCH, which is not set there" in cli("doctor", "far", code=1).stdout
+    site.sh(f"echo {shlex.quote(f'export SCRATCH={site.cluster.home}/scratch')} >~/.profile")
+    try:
+        assert site.run("pwd").stdout.startswith(f"{site.cluster.home}/scratch/jobs/")
+    finally:
+        site.sh("rm ~/.profile")
+
+
+def test_code_that_a_purge_has_thinned_is_sent_again(site):
+    site.run("true")
+    cli("service", "stop")
+    site.sh(f"rm -r {shlex.quote(site.dir)}/code/*/jupyterlab_jobs/runner")
+    assert site.run("echo ran").stdout == "ran\n"
+
+
+def test_a_daemon_from_a_setup_line_does_not_keep_the_host_busy(site):
+    gate = site.gate()
+    site.configure(setup=[f"(setsid sh -c '{gate.sh}' &)"])
+    try:
+        for _ in range(2):
+            site.run("true", "--cpus", 2)
+    finally:
+        gate.open()
 
 
 def test_the_doctor_says_what_to_mend(site):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import shlex
-import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,8 +11,7 @@ from typing import Any
 
 from jupyterlab_jobs.backends.checks import folder_check
 from jupyterlab_jobs.backends.protocol import Request
-from jupyterlab_jobs.backends.remote.script import after_setup
-from jupyterlab_jobs.backends.schedulers.base import Scheduler, ShellSettings
+from jupyterlab_jobs.backends.schedulers.base import Scheduler, ShellSettings, run_after_setup
 from jupyterlab_jobs.backends.schedulers.host import Host
 from jupyterlab_jobs.model.backends import Check
 from jupyterlab_jobs.model.errors import InputError, JobsError
@@ -53,13 +51,10 @@ def _step(title: str, work: Callable[[], str]) -> Check:
 
 
 def _run(settings: ShellSettings, script: str, remedy: str) -> str:
-    command = after_setup(settings.setup, ["sh", "-c", script], login=True)
-    done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=False
-    )
-    if done.returncode:
-        raise InputError(f"{done.stderr.strip()[-500:]}\n{remedy}".strip())
-    return done.stdout.strip().rpartition("\n")[2]
+    is_run, said = run_after_setup(settings.setup, ["sh", "-c", script])
+    if not is_run:
+        raise InputError(f"{said}\n{remedy}".strip())
+    return said
 
 
 def _accepted(scheduler: Scheduler[Any]) -> str:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import fcntl
+import hashlib
 import shlex
 import subprocess
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +18,20 @@ from jupyterlab_jobs.backends.protocol import Request
 from jupyterlab_jobs.backends.remote.endings import without_record
 from jupyterlab_jobs.backends.remote.script import after_setup, our_command
 from jupyterlab_jobs.backends.schedulers.base import Scheduler
-from jupyterlab_jobs.model.disk import replacing
+from jupyterlab_jobs.model.disk import exists_now, replacing
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
 from jupyterlab_jobs.model.job import Job, Outcome, Reason
 from jupyterlab_jobs.model.layout import JobFolder
-from jupyterlab_jobs.model.records import read_record, write_record
+from jupyterlab_jobs.model.records import find_record, read_record, write_record
 from jupyterlab_jobs.model.spec import JobSpec
 
 BEAT_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class _TurnedAway:
+    at: float
+    message: str
 
 
 def heartbeat(folder: JobFolder) -> Path:
@@ -38,7 +48,35 @@ def engine_id(folder: JobFolder) -> str | None:
 
 def hand_in(scheduler: Scheduler[Any], folder: JobFolder) -> None:
     """Ends with the engine's id or an exit record, or else raises `UnreachableError`."""
-    job, spec = read_record(Job, folder.record), read_record(JobSpec, folder.spec)
+    with (folder.root / "handing-in").open("w") as turn:
+        # The agent of a link that has dropped may still be at it. Not every disk has locks.
+        with suppress(OSError):
+            fcntl.flock(turn, fcntl.LOCK_EX)
+        if exists_now(folder.accepted):
+            return
+        job = read_record(Job, folder.record)
+        with nullcontext() if folder.stop.exists() else _one_try_for_all(scheduler, job):
+            _hand_in(scheduler, folder, job)
+
+
+@contextmanager
+def _one_try_for_all(scheduler: Scheduler[Any], job: Job) -> Iterator[None]:
+    """Of jobs that meet the same passing refusal, such as a full queue, one asks in each pause."""
+    kind = ascii((scheduler.settings.name, job.resources, job.options))
+    path = scheduler.home.service / f"turned-away-{hashlib.sha256(kind.encode()).hexdigest()[:12]}"
+    last = find_record(_TurnedAway, path)
+    if last and 0 <= time.time() - last.at < scheduler.pauses[1]:
+        raise UnreachableError(last.message)
+    try:
+        yield
+    except UnreachableError as error:
+        write_record(path, _TurnedAway(time.time(), str(error)), sync=True)
+        raise
+    path.unlink(missing_ok=True)
+
+
+def _hand_in(scheduler: Scheduler[Any], folder: JobFolder, job: Job) -> None:
+    spec = read_record(JobSpec, folder.spec)
     script = folder.root / "job.sh"
     try:
         # The script is written before the first try, so without it there has been none.

@@ -20,6 +20,7 @@ from jupyterlab_jobs.backends.remote.wire import Hello, Order
 from jupyterlab_jobs.backends.schedulers import create_scheduler
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.backends import Check, Node
+from jupyterlab_jobs.model.disk import exists_now
 from jupyterlab_jobs.model.job import Status
 from jupyterlab_jobs.model.records import from_json, to_json
 from jupyterlab_jobs.model.spec import Kill
@@ -27,6 +28,8 @@ from jupyterlab_jobs.model.spec import Kill
 _SHORTEST_PAUSE = 0.01
 _LONGEST_PAUSE = {Status.QUEUED: 2.0}
 _LONGEST_PAUSE_UNDER_WAY = 0.5
+# sshd may take hours to notice that a laptop has gone. Its agent must not poll all that time.
+_WATCH_SECONDS = 60
 
 
 class Operations:
@@ -68,7 +71,7 @@ class Operations:
         return None, self._store.path(ref).read_bytes()  # The service checks the digest.
 
     def has(self, job_id: str) -> bool:
-        return self._home.job(job_id).launch.exists()
+        return exists_now(self._home.job(job_id).launch)  # A fault of the disk is not a no.
 
     def submit(self, order: dict[str, Any]) -> None:
         """The first look at the job hands it in."""
@@ -80,11 +83,11 @@ class Operations:
     async def watch(
         self, job_id: str, at: list[int], known: dict[str, Any] | None
     ) -> tuple[dict[str, Any], bytes]:
-        """Returns when there is output beyond `at`, or the job is no longer as `known`."""
+        """Returns early when there is output beyond `at`, or the job is no longer as `known`."""
         job, began = self._job(job_id), time.monotonic()
         while True:
             seen, piece = await asyncio.to_thread(_glance, job, journal.Sizes(*at))
-            if piece.size or to_json(seen) != known:
+            if piece.size or to_json(seen) != known or time.monotonic() - began > _WATCH_SECONDS:
                 said = last_words(job.folder) if seen.outcome else ""
                 return {"seen": seen, "events": len(piece.events), "said": said}, b"".join(piece)
             longest = _LONGEST_PAUSE.get(seen.status, _LONGEST_PAUSE_UNDER_WAY)

@@ -14,7 +14,6 @@ from jupyterlab_jobs.model.errors import JobsError
 class Answer(NamedTuple):
     """`state` is None for a job that the engine does not know."""
 
-    asked_at: float
     state: EngineState | None
 
 
@@ -22,6 +21,7 @@ class Statuses:
     def __init__(self, scheduler: Scheduler[Any]) -> None:
         self._scheduler = scheduler
         self._answers: dict[str, Answer | None] = {}
+        self._unknown: set[str] = set()
         self._asking = threading.Lock()
         self._answered_at = -math.inf
         self._hurried_at = time.monotonic()
@@ -46,10 +46,13 @@ class Statuses:
 
     def _ask(self) -> None:
         try:
-            asked_at, ids = time.monotonic(), list(self._answers)
+            ids = list(self._answers)
             states = self._scheduler.states(ids)
-            for engine_id in filter(self._answers.__contains__, ids):
-                self._answers[engine_id] = Answer(asked_at, states.get(engine_id))
+            # A job is given up for being unknown, so one empty answer is not enough.
+            unknown = set(ids) - states.keys()
+            doubted, self._unknown = unknown - self._unknown, unknown
+            for engine_id in filter(self._answers.__contains__, set(ids) - doubted):
+                self._answers[engine_id] = Answer(states.get(engine_id))
             self.trouble = None
         except (JobsError, OSError) as error:
             self.trouble = str(error)

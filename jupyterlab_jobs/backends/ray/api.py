@@ -76,6 +76,9 @@ class Api:
             n["node_id"]: n for n in listing["data"]["result"]["result"] if n["state"] == "ALIVE"
         }
 
+    async def is_alive(self, node_ip: str | None) -> bool:
+        return any(node["node_ip"] == node_ip for node in (await self.node_resources()).values())
+
     async def nodes(self) -> list[Node]:
         status = _json(await self._call("GET", "cluster_status"))["data"].get("clusterStatus") or {}
         usage = (status.get("loadMetricsReport") or {}).get("usageByNode") or {}

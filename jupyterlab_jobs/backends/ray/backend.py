@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-import os
-import re
 import time
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from jupyterlab_jobs.backends.protocol import Listener, Observation, Request
 from jupyterlab_jobs.backends.ray.api import Api, RayJob
+from jupyterlab_jobs.backends.ray.errands import Errands
 from jupyterlab_jobs.backends.ray.following import Follower
-from jupyterlab_jobs.backends.ray.frames import MOST_IN_LOG, Brief, End, without_frames
+from jupyterlab_jobs.backends.ray.frames import MOST_IN_LOG, End
 from jupyterlab_jobs.backends.ray.receiving import Receiver, stored_frames
-from jupyterlab_jobs.backends.ray.sending import Sender, demands, resource_keys
+from jupyterlab_jobs.backends.ray.sending import Sender, demands, new_submission_id, resource_keys
 from jupyterlab_jobs.backends.ray.settings import RaySettings
 from jupyterlab_jobs.backends.ray.store import using_store
+from jupyterlab_jobs.backends.ray.verdicts import gave_up_waiting, judged
 from jupyterlab_jobs.backends.remote import endings
 from jupyterlab_jobs.backends.remote.base import Charge, RemoteBackend
 from jupyterlab_jobs.backends.remote.wire import Order
@@ -31,12 +29,7 @@ from jupyterlab_jobs.model.records import find_record, read_record, write_record
 from jupyterlab_jobs.model.spec import Private
 from jupyterlab_jobs.model.units import counted, format_size
 
-_GAVE_UP_WAITING = "failed to start within"  # after 15 minutes, by default
 _STARTING_SECONDS = 5
-_VERDICTS = {
-    Reason.OUT_OF_MEMORY: r"(?i)out of memory|low on memory|\bOOM killer terminated",
-    Reason.PREEMPTED: r"(?i)preempt",
-}
 
 
 @dataclass(frozen=True)
@@ -56,7 +49,7 @@ class RayBackend(RemoteBackend[RaySettings]):
         super().__init__(settings, home, listener)
         self._api = Api(settings, lambda: self.environment, self.answered)
         self._follower = Follower(self._api)
-        self._chores: set[asyncio.Task[None]] = set()
+        self._errands = Errands(self._api, self._follower, self._sender)
 
     def reconfigure(self, settings: RaySettings) -> None:
         self.settings = self._api.settings = settings
@@ -90,8 +83,7 @@ class RayBackend(RemoteBackend[RaySettings]):
 
     async def close(self) -> None:
         await super().close()
-        if self._chores:
-            await asyncio.wait(self._chores, timeout=2)
+        await self._errands.close()
         await self._api.close()
 
     async def see_through(self, charge: Charge) -> Outcome:
@@ -108,14 +100,12 @@ class RayBackend(RemoteBackend[RaySettings]):
                     return outcome
             except _StoppedInQueueError:
                 return Outcome.killed()
-            self._chore(self._api.delete(ticket.submission_id))
+            self._errands.delete_when_ended(ticket.submission_id)
             charge.folder.accepted.unlink()
-            write_record(charge.folder.launch, _Ticket(_new_id(charge.job)), sync=True)
+            write_record(charge.folder.launch, _Ticket(new_submission_id(charge.job.id)), sync=True)
 
     async def tidy(self, charge: Charge) -> None:
-        self._chore(
-            self._delete_when_ended(read_record(_Ticket, charge.folder.launch).submission_id)
-        )
+        self._errands.delete_when_ended(read_record(_Ticket, charge.folder.launch).submission_id)
         await asyncio.to_thread(self._clear_store, charge.job.id)
 
     async def fetch_held(self, job: Job, private: Private) -> None:
@@ -124,7 +114,8 @@ class RayBackend(RemoteBackend[RaySettings]):
             raise StorageError(f"Job {job.id}: {job.message}")
         node_ip = read_record(_Ticket, self.home.job(job.id).launch).node_ip
         receiver = Receiver(self.store, lambda _: None, lambda *_: None)
-        end = await self._fetch(job, node_ip, receiver)
+        # A fetch that was cut short may have moved them to the store already.
+        end = await self._from_store(job, receiver) or await self._fetch(job, node_ip, receiver)
         if not end:
             raise StorageError(f"The results of job {job.id} are no longer on its node, {node_ip}.")
         if end.outcome.results_held:
@@ -135,17 +126,10 @@ class RayBackend(RemoteBackend[RaySettings]):
     async def discard(self, job: Job, *, checkpoints: bool) -> None:
         ticket = find_record(_Ticket, self.home.job(job.id).launch)
         if ticket and ticket.node_ip:
-            brief = replace(self._brief(job), lineage=job.lineage if checkpoints else None)
-            await self._errand("discard", job, ticket.node_ip, brief)
+            await self._errands.discard(job, ticket.node_ip, checkpoints=checkpoints)
 
-    @property
     def _sender(self) -> Sender:
         return Sender(self._api, self.store, self.environment)
-
-    def _brief(self, job: Job) -> Brief:
-        return Brief(
-            self.settings.dir, job.id, job.lineage, self.settings.keep, self.settings.setup
-        )
 
     async def _got_through(self, charge: Charge, ticket: _Ticket) -> bool:
         if charge.folder.accepted.exists():
@@ -153,10 +137,10 @@ class RayBackend(RemoteBackend[RaySettings]):
         return (await self._api.job(ticket.submission_id)).status != "UNKNOWN"
 
     async def _submit(self, charge: Charge, ticket: _Ticket | None) -> _Ticket:
-        job, sender = charge.job, self._sender
+        job, sender = charge.job, self._sender()
         cargo = await self.pack(charge, "", f"linux-{self.settings.architecture}")
         brief = replace(
-            self._brief(job),
+            sender.brief(job),
             order=Order(job, charge.spec, cargo.private, cargo.launch),
             targets=await sender.targets(job.id),
             may_vanish=self.settings.autoscaling,
@@ -165,9 +149,9 @@ class RayBackend(RemoteBackend[RaySettings]):
         brief, packages = await sender.inputs(brief, cargo.sizes, count)
         body = await sender.submission("run", brief, packages)
         body |= resource_keys(demands(Request(job.resources, job.options)))
-        ticket = ticket or _Ticket(_new_id(job))
+        ticket = ticket or _Ticket(new_submission_id(job.id))
         write_record(charge.folder.launch, ticket, sync=True)
-        await self._api.submit(ticket.submission_id, body)
+        await self.hand_over(charge, self._api.submit(ticket.submission_id, body))
         self.show(charge, Observation(Status.QUEUED, engine_id=ticket.submission_id))
         return ticket
 
@@ -197,14 +181,14 @@ class RayBackend(RemoteBackend[RaySettings]):
             end = await self._from_store(charge.job, receiver)
         if end and not (end.left_on_node or endings.may_be_engines_doing(end.outcome)):
             return self._ended(charge, end.outcome, end)
-        status = await self._when_ended(submission_id)
-        if _GAVE_UP_WAITING in status.message and not (end or charge.stop):
+        status = await self._follower.when_ended(submission_id)
+        if gave_up_waiting(status) and not (end or charge.stop):
             return None
         end = end or await self._salvage(charge.job, status, receiver)
         if end and end.left_on_node:
             write_record(charge.folder.launch, _Ticket(submission_id, status.node_ip), sync=True)
         return self._ended(
-            charge, _judged(status, end, has_started=charge.folder.output.exists()), end
+            charge, judged(status, end, has_started=charge.folder.output.exists()), end
         )
 
     def _ended(self, charge: Charge, outcome: Outcome, end: End | None) -> Outcome:
@@ -221,62 +205,24 @@ class RayBackend(RemoteBackend[RaySettings]):
         if status.status == "PENDING":
             raise _StoppedInQueueError
         if charge.stop and charge.stop.force and not status.ended:
-            await self._errand("force", charge.job, status.node_ip, self._brief(charge.job))
+            await self._errands.force(charge.job, status.node_ip)
 
     async def _salvage(self, job: Job, status: RayJob, receiver: Receiver) -> End | None:
         """For a job whose log has no end, since its relay or its node is gone."""
         if end := await self._from_store(job, receiver):
             return end
-        if status.status == "SUCCEEDED" and await self._is_alive(status.node_ip):
+        if status.status == "SUCCEEDED" and await self._api.is_alive(status.node_ip):
             raise UnreachableError(f"{self.settings.name} does not give the job's whole log.")
         return await self._fetch(job, status.node_ip, receiver)
 
     async def _fetch(self, job: Job, node_ip: str | None, receiver: Receiver) -> End | None:
-        brief = replace(self._brief(job), targets=await self._sender.targets(job.id))
-        if not (errand := await self._errand("fetch", job, node_ip, brief, waits=True)):
-            return None
-        end = await receiver.take(self._follower.frames(errand, lambda _: None, is_new=True))
-        self._chore(self._delete_when_ended(errand))
+        end = await self._errands.fetch(job, node_ip, receiver)
         return await self._from_store(job, receiver) if end and end.is_in_store else end
 
     async def _from_store(self, job: Job, receiver: Receiver) -> End | None:
         if not self.settings.store:
             return None
         return await receiver.take(stored_frames(self.settings.store, self.environment, job.id))
-
-    async def _errand(
-        self, verb: str, job: Job, node_ip: str | None, brief: Brief, *, waits: bool = False
-    ) -> str | None:
-        """A small job on the node of another. None if that node is gone."""
-        if not await self._is_alive(node_ip):
-            return None
-        errand, keys = _new_id(job, verb), resource_keys({f"node:{node_ip}": 0.001})
-        await self._api.submit(errand, await self._sender.submission(verb, brief, []) | keys)
-        if not waits:
-            self._chore(self._delete_when_ended(errand))
-        return errand
-
-    async def _is_alive(self, node_ip: str | None) -> bool:
-        return any(n["node_ip"] == node_ip for n in (await self._api.node_resources()).values())
-
-    async def _when_ended(self, submission_id: str) -> RayJob:
-        since, status = time.monotonic(), await self._api.job(submission_id)
-        while not status.ended:
-            await asyncio.sleep(0.25)
-            status = await self._follower.status(submission_id, since) or status
-        return status
-
-    async def _delete_when_ended(self, submission_id: str) -> None:
-        await self._when_ended(submission_id)
-        await self._api.delete(submission_id)
-
-    def _chore(self, work: Coroutine[Any, Any, None]) -> None:
-        async def quietly() -> None:
-            with suppress(JobsError):
-                await work
-
-        self._chores.add(task := asyncio.create_task(quietly()))
-        task.add_done_callback(self._chores.discard)
 
     def _clear_store(self, name: str) -> None:
         if self.settings.store:
@@ -288,27 +234,3 @@ class RayBackend(RemoteBackend[RaySettings]):
             with using_store(self.settings.store, self.environment) as store:
                 store.put("doctor/probe", b"")
                 store.remove("doctor")
-
-
-def _new_id(job: Job, purpose: str = "run") -> str:
-    return f"jobs-{job.id}-{purpose}-{os.urandom(3).hex()}"
-
-
-def _judged(status: RayJob, end: End | None, *, has_started: bool) -> Outcome:
-    said = without_frames(status.message)[-1000:]
-    if status.status == "UNKNOWN":
-        said = "Ray no longer knows it, as after a restart of the cluster's head."
-    elif status.status == "SUCCEEDED":
-        said = "It ended, but its node is gone with its results. A `store` would have kept them."
-    never_ran = status.status == "FAILED" and not has_started
-    outcome = (
-        end.outcome
-        if end
-        else Outcome.failed(Reason.SETUP_FAILED if never_ran else Reason.LOST, said)
-    )
-    if (end and not endings.may_be_engines_doing(outcome)) or outcome.results_held:
-        return outcome
-    if status.status == "STOPPED":
-        return endings.with_verdict(outcome, Reason.KILLED, "It was stopped in Ray.")
-    reason = next((reason for reason, words in _VERDICTS.items() if re.search(words, said)), None)
-    return endings.with_verdict(outcome, reason, said)

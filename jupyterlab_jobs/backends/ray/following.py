@@ -13,6 +13,7 @@ from jupyterlab_jobs.backends.ray.frames import Frame, from_line
 # Asking for the log is prompt, but returns all of it. Ray's own stream lags by a second or two.
 _ASK_UP_TO_BYTES = 1 << 18
 _ASK_FOR_SECONDS = 60
+_ASKS_PER_SECOND = 40  # for all jobs together
 
 
 class Follower:
@@ -21,6 +22,7 @@ class Follower:
         self._jobs: dict[str, RayJob] = {}
         self._asked_at = -math.inf
         self._asking = asyncio.Lock()
+        self._next_turn = -math.inf
 
     async def status(self, submission_id: str, since: float) -> RayJob | None:
         """As of some time after `since`, or None. The longer ago that is, the older it may be."""
@@ -43,7 +45,7 @@ class Follower:
                 on_status(status)
             age = time.monotonic() - since
             if is_new and age < _ASK_FOR_SECONDS and taken < _ASK_UP_TO_BYTES:
-                text = (await self._api.log(submission_id))[taken:]
+                text = (await self._log(submission_id))[taken:]
                 for line in text.split("\n")[:-1]:
                     taken, heard_at = taken + len(line) + 1, time.monotonic()
                     if frame := from_line(line):
@@ -55,10 +57,27 @@ class Follower:
                     await asyncio.sleep(1)
                     status = await self._api.job(submission_id)
                     continue
+                # A stream that was cut ends like a whole one, and the log may be the only copy.
+                text = await self._log(submission_id)
+                for frame in filter(None, map(from_line, text.split("\n"))):
+                    yield frame
             if status and status.ended:
                 return
             await asyncio.sleep(min(1, 0.05 + (time.monotonic() - heard_at) / 30))
             status = await self.status(submission_id, since) or status
+
+    async def _log(self, submission_id: str) -> str:
+        now = time.monotonic()
+        self._next_turn = max(now, self._next_turn + 1 / _ASKS_PER_SECOND)
+        await asyncio.sleep(self._next_turn - now)
+        return await self._api.log(submission_id)
+
+    async def when_ended(self, submission_id: str) -> RayJob:
+        since, status = time.monotonic(), await self._api.job(submission_id)
+        while not status.ended:
+            await asyncio.sleep(0.25)
+            status = await self.status(submission_id, since) or status
+        return status
 
     async def _streamed(self, submission_id: str) -> AsyncGenerator[Frame]:
         rest = ""

@@ -13,6 +13,7 @@ from jupyterlab_jobs.backends.remote.wire import LENGTHS, Order
 from jupyterlab_jobs.model.job import Outcome
 
 BEAT_SECONDS = 30  # the longest that a relay is silent
+SAVING_SECONDS = 1200  # for a job that is stopped to save what it has
 MOST_IN_LOG = 32 << 20  # of results
 BRIEF = "brief.json"
 

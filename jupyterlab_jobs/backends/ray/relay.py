@@ -33,7 +33,6 @@ from jupyterlab_jobs.model.units import format_size
 _PR_SET_PDEATHSIG = 1
 _PACKAGES = "runtime_resources"  # in the path of all that Ray unpacks
 _BYTES_PER_SECOND = 10 << 20  # Ray holds a whole log in memory to serve it.
-_SAVING_SECONDS = 60
 
 
 class Relay:
@@ -75,8 +74,8 @@ class Relay:
     def fetch(self) -> None:
         """For held results, or a job whose relay died. Its runner then stops, and saves."""
         if self._folder.launch.exists():
-            deadline = time.monotonic() + _SAVING_SECONDS
-            while not self._folder.outcome.exists() and time.monotonic() < deadline:
+            deadline = time.monotonic() + frames.SAVING_SECONDS
+            while self._runner_lives() and time.monotonic() < deadline:
                 time.sleep(0.2)
             self._finish(None)
 
@@ -86,6 +85,15 @@ class Relay:
 
     def discard(self) -> None:
         far_home.discard_job(self._home, self._brief.job_id, self._brief.lineage)
+
+    def _runner_lives(self) -> bool:
+        started = find_record(Started, self._folder.started)
+        if not started or self._folder.outcome.exists():
+            return False
+        try:
+            return self._brief.job_id.encode() in Path(f"/proc/{started.pid}/cmdline").read_bytes()
+        except OSError:
+            return not Path("/proc/self").exists()  # With no way to tell, it gets its time.
 
     def _take_inputs(self) -> None:
         packaged = {path.name: path for folder in _packages() for path in folder.iterdir()}
@@ -135,10 +143,13 @@ class Relay:
                 _say(framed)
         elif trouble:
             end = _held(end, sum(sizes.values()), trouble)
-        _say(frame({"end": replace(end, is_in_store=not (fits or trouble))}))
+        end = replace(end, is_in_store=not (fits or trouble))
+        # The service does not look twice for an errand's log, so that must not be the only copy.
+        stays = end.outcome.results_held or not (runner or end.is_in_store)
+        _say(frame({"end": replace(end, left_on_node=end.left_on_node or stays)}))
         if runner:
             runner.wait()
-        if not end.outcome.results_held:
+        if not stays:
             far_home.remove_job(self._home, brief.job_id, brief.lineage or brief.job_id)
         else:
             folder.private.unlink(missing_ok=True)
@@ -171,7 +182,7 @@ def _held(end: End, size: int, trouble: str) -> End:
     )
     message = f"{end.outcome.message or ''} {message}".strip()
     outcome = replace(end.outcome, results_held=True, message=message)
-    return replace(end, outcome=outcome, left_on_node=True)
+    return replace(end, outcome=outcome)
 
 
 def _say(framed: bytes) -> None:

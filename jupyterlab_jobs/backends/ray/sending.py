@@ -12,13 +12,14 @@ from typing import Any
 
 from jupyterlab_jobs.backends.protocol import Request
 from jupyterlab_jobs.backends.ray.api import ACCELERATOR, Api
-from jupyterlab_jobs.backends.ray.frames import BRIEF, Brief
+from jupyterlab_jobs.backends.ray.frames import BRIEF, SAVING_SECONDS, Brief
 from jupyterlab_jobs.backends.ray.store import using_store
 from jupyterlab_jobs.backends.remote.base import each_at_once
 from jupyterlab_jobs.backends.remote.bundle import archive, bundle
 from jupyterlab_jobs.backends.remote.script import find_python
 from jupyterlab_jobs.blobs import PORTABLE, BlobStore, digest_of
 from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.records import FORMAT, to_json
 from jupyterlab_jobs.model.units import format_size
 
@@ -28,7 +29,7 @@ _ALONE_FROM = 1 << 20
 _GROUP_BYTES = 16 << 20
 _PARTS = 64
 # Ray would otherwise kill a stopped cell three seconds into saving its variables.
-_VARIABLES = {"RAY_JOB_STOP_WAIT_TIME_S": "1200"}
+_VARIABLES = {"RAY_JOB_STOP_WAIT_TIME_S": str(SAVING_SECONDS)}
 
 
 class Sender:
@@ -37,6 +38,10 @@ class Sender:
         self._settings = api.settings
         self._blobs = blobs
         self._environment = environment
+
+    def brief(self, job: Job) -> Brief:
+        settings = self._settings
+        return Brief(settings.dir, job.id, job.lineage, settings.keep, settings.setup)
 
     async def inputs(
         self, brief: Brief, sizes: dict[str, int], count: Callable[[int], None]
@@ -115,6 +120,10 @@ class Sender:
         there, sources = await asyncio.to_thread(fresh), dict[str, str]()
         await each_at_once(send, sizes)
         return sources
+
+
+def new_submission_id(job_id: str, purpose: str = "run") -> str:
+    return f"jobs-{job_id}-{purpose}-{os.urandom(3).hex()}"
 
 
 def demands(request: Request) -> dict[str, float]:

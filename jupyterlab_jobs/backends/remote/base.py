@@ -41,6 +41,7 @@ class Charge:
     seen: Observation
     stop: Kill | None = None
     task: asyncio.Task[None] = field(init=False)
+    handing_over: asyncio.Future[None] | None = None
 
     @property
     def may_be_there(self) -> bool:
@@ -127,6 +128,11 @@ class RemoteBackend(Backend[S]):
         self._try_again.set()
         self._try_again.clear()
 
+    async def hand_over(self, charge: Charge, submission: Awaitable[None]) -> None:
+        """A kill waits for this, or it could find no job just before the far side starts one."""
+        charge.handing_over = asyncio.ensure_future(submission)
+        await asyncio.shield(charge.handing_over)
+
     def show(self, charge: Charge, seen: Observation) -> None:
         if seen != charge.seen:
             charge.seen = seen
@@ -171,6 +177,9 @@ class RemoteBackend(Backend[S]):
         return Cargo(launch, private, sizes)
 
     async def _carry(self, charge: Charge) -> None:
+        if charge.handing_over:
+            with suppress(Exception):  # `see_through` finds out whether it got through.
+                await asyncio.shield(charge.handing_over)
         pause = 0.5
         while not (outcome := find_record(Outcome, charge.folder.outcome)):
             began = asyncio.get_running_loop().time()
@@ -188,7 +197,7 @@ class RemoteBackend(Backend[S]):
                 await asyncio.wait_for(self._try_again.wait(), pause)
             pause = min(pause * 2, _LONGEST_PAUSE)
         if charge.may_be_there:
-            with suppress(JobsError, asyncio.TimeoutError):
+            with suppress(JobsError, OSError, asyncio.TimeoutError):
                 await asyncio.wait_for(self.tidy(charge), _LONGEST_PAUSE)
         self.show(charge, replace(charge.seen, status=outcome.status, outcome=outcome))
 

@@ -23,12 +23,14 @@ runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=False)
 class Bundle(NamedTuple):
     name: str
     data: bytes
+    files: int
 
 
 @cache
 def bundle() -> Bundle:
-    data = archive([("__main__.py", _MAIN), *_sources()], zipfile.ZIP_DEFLATED)
-    return Bundle(hashlib.sha256(data).hexdigest()[:16], data)
+    files = [("__main__.py", _MAIN), *_sources()]
+    data = archive(files, zipfile.ZIP_DEFLATED)
+    return Bundle(hashlib.sha256(data).hexdigest()[:16], data, len(files))
 
 
 def archive(files: Iterable[tuple[str, bytes]], compression: int) -> bytes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import time
 from contextlib import suppress
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from jupyterlab_jobs.backends.remote.wire import Order
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.model.errors import InputError, JobsError
 from jupyterlab_jobs.model.job import Outcome
 from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
 from jupyterlab_jobs.model.records import find_record, write_folder
@@ -20,8 +21,19 @@ from jupyterlab_jobs.model.spec import JobSpec
 _SWEEP_SECONDS = 86400
 
 
+def variables_in(folder: str) -> list[str]:
+    return re.findall(r"\$\{?([A-Za-z_]\w*)", folder, re.ASCII)
+
+
+def unset_variable(name: str) -> str:
+    return f"Its `dir` names ${name}, which is not set there. Write the path out."
+
+
 def open_home(folder: str) -> Home:
     """A relative folder is in the account's home."""
+    for name in variables_in(folder):
+        if not os.environ.get(name):
+            raise InputError(unset_variable(name))
     home = Home((Path.home() / Path(os.path.expandvars(folder)).expanduser()).resolve())
     home.create()
     return home
@@ -48,7 +60,8 @@ def remove_job(home: Home, job_id: str, lineage: str) -> None:
         if path.is_dir() and path != folder.work:
             shutil.rmtree(path, ignore_errors=True)
         elif path != folder.work:
-            path.unlink(missing_ok=True)
+            with suppress(OSError):  # NFS keeps a file that is still open, under another name.
+                path.unlink()
     for path in (folder.root, home.checkpoints / lineage):
         with suppress(OSError):
             path.rmdir()

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shutil
 import subprocess
+import sys
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, ClassVar, Generic, TypeVar
 
@@ -27,8 +31,13 @@ from jupyterlab_jobs.model.units import format_duration
 # The engine's limit leaves the runner time to set up, to stop the job itself, and to save.
 _MARGIN_SECONDS = 600
 _COMMAND_SECONDS = 100
-# Inside a job of the scheduler, such as Jupyter's own, these would shape the new one.
-_OF_ANOTHER_JOB = re.compile(r"SLURMD?_(?!CONF|CLUSTERS|JWT).*|PBS_(?!CONF|DEFAULT|SERVER|EXEC).*")
+# Inside a job of the scheduler, such as Jupyter's own, the first two would shape the new one.
+# The others are a user's defaults for reading, which could hide a job from us.
+_MISLEADING = re.compile(
+    r"SLURMD?_(?!CONF|CLUSTERS|JWT).*|PBS_(?!CONF|DEFAULT|SERVER|EXEC).*"
+    r"|S(QUEUE|CANCEL|INFO|ACCT)_.*"
+)
+_PRINT_VARIABLES = "import json, os; print(); print(json.dumps(dict(os.environ)))"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,13 +135,13 @@ class Scheduler(ABC, Generic[S]):
         return None
 
     def call(self, program: str, *arguments: str) -> subprocess.CompletedProcess[str]:
-        path = shutil.which(program) or shutil.which(program, path=_path(*self.settings.setup))
-        if not path:
+        variables = os.environ if shutil.which(program) else self._login_variables
+        if not (path := shutil.which(program, path=variables.get("PATH"))):
             raise InputError(
                 f"There is no {program} on {self.settings.ssh or 'this machine'}. Name the login "
                 f"node of the {self.title} cluster as `ssh`, or put it on PATH in a `setup` line."
             )
-        env = {k: v for k, v in os.environ.items() if not _OF_ANOTHER_JOB.fullmatch(k)}
+        env = {k: v for k, v in variables.items() if not _MISLEADING.fullmatch(k)}
         try:
             return subprocess.run(
                 [path, *arguments],
@@ -152,6 +161,35 @@ class Scheduler(ABC, Generic[S]):
             raise UnreachableError(f"{self.title} does not answer: {complaint(done)}.")
         return done.stdout
 
+    @cached_property
+    def _login_variables(self) -> dict[str, str]:
+        """Many sites add their scheduler in a login shell, with its libraries and SLURM_CONF."""
+        program = [sys.executable, "-I", "-S", "-c", _PRINT_VARIABLES]
+        is_run, said = run_after_setup(self.settings.setup, program)
+        if not is_run:
+            raise InputError(f"{self.title}'s commands could not be looked for: {said}")
+        return dict(json.loads(said))
+
+
+def run_after_setup(setup: list[str], command: list[str]) -> tuple[bool, str]:
+    """Whether it succeeded, with its last line if so, and the end of its errors if not."""
+    # Files, not pipes: what a setup line leaves running would hold a pipe open.
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        code = None
+        with suppress(subprocess.TimeoutExpired):
+            code = subprocess.call(
+                after_setup(setup, command, login=True),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=errors,
+                timeout=_COMMAND_SECONDS,
+            )
+        if code is None:
+            raise UnreachableError(f"A login shell takes more than {_COMMAND_SECONDS} seconds.")
+        (file := errors if code else output).seek(0)
+        said = file.read().decode(errors="replace").strip()
+    return not code, said[-500:] if code else said.rpartition("\n")[2]
+
 
 def engine_name(job_id: str) -> str:
     return f"jobs-{job_id}"
@@ -169,13 +207,3 @@ def engine_limit(timeout: float, most: float | None, queue: str) -> float:
             f"that {queue} allows, so the job could never start."
         )
     return min(timeout + _MARGIN_SECONDS, most or float("inf"))
-
-
-@cache
-def _path(*setup: str) -> str:
-    """As a login shell has it, which is where many sites add their scheduler."""
-    command = after_setup(list(setup), ["printenv", "PATH"], login=True)
-    done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=False
-    )
-    return done.stdout.strip().rpartition("\n")[2]

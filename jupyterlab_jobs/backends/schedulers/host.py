@@ -1,6 +1,6 @@
 """One machine with no scheduler: a queue of files, which goes on while the service is away.
 
-A job is a file `ID.waiting`, then `ID.running`, which its processes keep locked.
+A job is a file `ID.waiting`, then `ID.running`, which its processes keep locked and then remove.
 """
 
 from __future__ import annotations
@@ -35,8 +35,9 @@ from jupyterlab_jobs.model.records import read_record, write_record
 from jupyterlab_jobs.model.units import describe_resources
 
 _DISPATCH_SECONDS = 0.25
-# The lock is let go only when what a dead runner left is gone too, and its GPU is free.
-_RUN_THEN_TIDY = 'sh "$0"; [ -e "$1" ] || [ ! -e "$2" ] || { shift 2; exec "$@"; }'
+# The entry goes only when what a dead runner left is gone too, and its GPU is free. The lock alone
+# would not do: a daemon that a profile or a setup line has started inherits it.
+_RUN_THEN_TIDY = 'own=$1; sh "$0"; [ -e "$2" ] || [ ! -e "$3" ] || { shift 3; "$@"; }; rm "$own"'
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,10 +140,11 @@ class Host(Scheduler[HostSettings]):
     def _running(self) -> dict[str, _Entry]:
         found = {}
         for path in self._queue.glob("*.running"):
-            if _is_locked(path):
-                found[path.stem] = read_record(_Entry, path)
-            else:
-                path.unlink()
+            with suppress(FileNotFoundError):  # It has just ended.
+                if _is_locked(path):
+                    found[path.stem] = read_record(_Entry, path)
+                else:
+                    path.unlink()
         return found
 
     def _dispatch(self) -> dict[str, EngineState]:
@@ -168,7 +170,8 @@ class Host(Scheduler[HostSettings]):
         write_record(running, entry)
         path.unlink()
         recover = our_command("runner", "recover", folder.root)
-        command = ["sh", "-c", _RUN_THEN_TIDY, entry.script, str(folder.outcome), str(folder.claim)]
+        paths = map(str, (entry.script, running, folder.outcome, folder.claim))
+        command = ["sh", "-c", _RUN_THEN_TIDY, *paths]
         pid = _start_holding(running, command + recover, limits(entry.resources, entry.gpu_ids))
         with suppress(FileNotFoundError):  # The job was deleted as it waited.
             (folder.root / self._queue.name).write_text(str(pid))

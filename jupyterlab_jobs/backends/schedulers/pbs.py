@@ -37,6 +37,7 @@ _PASSING = re.compile(
 )
 _GONE = re.compile(r"Unknown Job Id (\S+)|(\S+) Job has finished")
 _FINISHED, _UNKNOWN = 35, 153  # exit codes
+_SUBSTATE_FINISHED = 92
 _VERDICTS = {
     -29: (Reason.TIMEOUT, "It reached PBS's walltime. Ask for more with --timeout."),
     -28: (Reason.TIMEOUT, "It reached PBS's limit of CPU time."),
@@ -142,7 +143,9 @@ class Pbs(Scheduler[PbsSettings]):
             seconds = math.ceil(engine_limit(request.timeout, most, queue))
             options["walltime"] = f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
         select, arguments = "select=1", []
-        for name, value in ({k: str(v) for k, v in chunk.items() if v} | options).items():
+        asked = {name: str(amount) for name, amount in chunk.items() if amount}
+        # What the job asks for wins over the backend's options, and its own options over both.
+        for name, value in (options | asked | request.options).items():
             # In a list of resources, these would start another one.
             banned = r"[,\s]" if name in (*_FLAGS, *_OF_THE_WHOLE_JOB) else r"[:+,=\s]"
             if not (value and re.fullmatch(r"\w[\w-]*", name)) or re.search(banned, value):
@@ -190,7 +193,8 @@ def parse_nodes(text: str, settings: PbsSettings) -> list[Node]:
 
 def _state(job: dict[str, Any]) -> EngineState:
     letter, comment = job["job_state"], str(job.get("comment", ""))
-    if letter in "FX":
+    # A job that has moved to another server stays `M` here, even when it has ended there.
+    if letter in "FX" or (letter == "M" and job.get("substate") == _SUBSTATE_FINISHED):
         return _ending(job.get("Exit_status"), comment)
     if letter in "RESUB":
         return EngineState(Phase.RUNNING)

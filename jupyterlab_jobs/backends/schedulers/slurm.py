@@ -28,10 +28,14 @@ from jupyterlab_jobs.model.layout import JobFolder
 _MIB = 1 << 20
 _OURS = {"array", "chdir", "error", "job-name", "output", "parsable", "requeue", "wait", "wrap"}
 _PASSING = re.compile(
-    r"timed out|unable to contact|temporarily|backup controller|zero bytes|MaxSubmit", re.IGNORECASE
+    r"timed out|unable to contact|temporarily|backup controller|zero bytes|MaxSubmit"
+    r"|connection (failure|refused)|down, drained",
+    re.IGNORECASE,
 )
+_ID = re.compile(r"(?m)^(?:Submitted batch job )?(\d+(?:;\S+)?)\s*$")
+# Not PartitionNodeLimit, which may also mean that the nodes are drained for a while.
 _NEVER = re.compile(
-    r"Partition(Config|TimeLimit|NodeLimit)|BadConstraints|Invalid(Account|QOS)"
+    r"Partition(Config|TimeLimit)|BadConstraints|Invalid(Account|QOS)"
     r"|(Account|QOS)NotAllowed|DependencyNeverSatisfied|\w+Max\w+Per(Job|Node)(Limit)?|QOSMin\w+"
 )
 _WAITS: dict[str, str | None] = {
@@ -82,7 +86,12 @@ class Slurm(Scheduler[SlurmSettings]):
         log = "/dev/null" if {"%", "\\"} & set(str(folder.root)) else folder.runner_log
         name = engine_name(folder.root.name)
         ours = [f"--job-name={name}", f"--output={log}", "--open-mode=append", "--no-requeue"]
-        return self._sbatch(request, *ours, "--parsable", str(script)).split()[-1]
+        said = self._sbatch(request, *ours, "--parsable", str(script))
+        # A site's wrapper may print more, and some options make sbatch print nothing.
+        found = _ID.findall(said)
+        if not (engine_id := found[0] if len(found) == 1 else self.find(folder.root.name)):
+            raise InputError(f"sbatch made no job. It said: {said.strip()[-500:] or 'nothing'}.")
+        return str(engine_id)
 
     def find(self, job_id: str) -> str | None:
         found = self.ask("squeue", *_mine(), f"--name={engine_name(job_id)}", "--format=%i")
@@ -91,8 +100,8 @@ class Slurm(Scheduler[SlurmSettings]):
     def states(self, engine_ids: Collection[str]) -> dict[str, EngineState]:
         found: dict[str, EngineState] = {}
         for cluster, ids in _by_cluster(engine_ids).items():
-            rows = _rows(self.ask("squeue", *_mine(), *_on(cluster), "--format=%i|%T|%r"), 3)
-            states = {number: _state(state, why) for number, state, why in rows}
+            rows = _rows(self.ask("squeue", *_mine(), *_on(cluster), "--format=%i|%T|%r|%P"), 4)
+            states = {number: _state(*facts) for number, *facts in rows}
             if forgotten := ids.keys() - states.keys():  # Many sites keep no accounts.
                 columns = ("-nXP", "--format=JobID,State", f"--jobs={','.join(forgotten)}")
                 rows = _rows(self.call("sacct", *columns, *_on(cluster)).stdout, 2)
@@ -143,7 +152,7 @@ class Slurm(Scheduler[SlurmSettings]):
                     f"{name!r} cannot be an option. Slurm's are sbatch's long ones, without the "
                     f"dashes, except {', '.join(sorted(_OURS))}."
                 )
-        flags = {"nodes": "1", "ntasks": "1"}
+        flags = {"nodes": "1", "ntasks": "1"} | options
         if wanted.cpus:
             flags["cpus-per-task"] = str(wanted.cpus)
         # sbatch refuses two ways of saying the same.
@@ -151,15 +160,17 @@ class Slurm(Scheduler[SlurmSettings]):
             flags["mem"] = f"{math.ceil(wanted.memory / _MIB)}M"
         if wanted.gpus:
             flags["gres"] = ":".join(filter(None, ("gpu", wanted.gpu_type, str(wanted.gpus))))
-            if other := options.pop("gres", None):
+            if other := options.get("gres"):
                 flags["gres"] += f",{other}"
         if wanted.disk:
             flags["tmp"] = f"{math.ceil(wanted.disk / _MIB)}M"
-        flags |= options
+        # What the job asks for wins over the backend's options, and its own options over both.
+        flags |= {name: value for name, value in request.options.items() if name != "gres"}
         if request.timeout and "time" not in request.options:
             limit = engine_limit(request.timeout, *self._longest_time(options.get("partition")))
             flags["time"] = str(math.ceil(limit / 60))
-        return (f"--{k}" if v in ("", "true") else f"--{k}={v}" for k, v in flags.items())
+        given = {name: value for name, value in flags.items() if value != "false"}
+        return (f"--{k}" if v in ("", "true") else f"--{k}={v}" for k, v in given.items())
 
     def _longest_time(self, partitions: str | None) -> tuple[float | None, str]:
         limits = {
@@ -193,13 +204,14 @@ def _rows(text: str, columns: int) -> list[list[str]]:
     return [row[:columns] for row in rows if len(row) >= columns]
 
 
-def _state(state: str, why: str) -> EngineState:
+def _state(state: str, why: str, partitions: str = "") -> EngineState:
     if state in _VERDICTS:
         reason, message = _VERDICTS[state]
         return EngineState(Phase.ENDED, message, reason)
     if state != "PENDING":
         return EngineState(Phase.RUNNING)
-    if _NEVER.fullmatch(why):
+    # Of several partitions, the reason speaks only of the last that was tried.
+    if _NEVER.fullmatch(why) and "," not in partitions:
         return EngineState(Phase.NEVER, f"Slurm could never start it: {why}.")
     return EngineState(Phase.WAITING, _WAITS.get(why, f"It waits in Slurm's queue: {why}."))
 

@@ -122,7 +122,8 @@ class ShellBackend(RemoteBackend[ShellSettings]):
         scratch = hello.scratch_variable if charge.job.resources.disk else None
         launch = replace(cargo.launch, scratch_variable=scratch)
         write_record(charge.folder.launch, launch, sync=True)
-        await link.ask("submit", order=Order(charge.job, charge.spec, cargo.private, launch))
+        order = Order(charge.job, charge.spec, cargo.private, launch)
+        await self.hand_over(charge, link.ask("submit", order=order))
 
     async def _follow(self, link: Link, charge: Charge) -> Outcome:
         known = None

@@ -6,6 +6,7 @@ import shlex
 import sys
 
 from jupyterlab_jobs.backends.remote.bundle import bundle
+from jupyterlab_jobs.backends.remote.far_home import unset_variable, variables_in
 from jupyterlab_jobs.backends.remote.script import after_setup, find_python
 from jupyterlab_jobs.backends.schedulers.base import ShellSettings
 
@@ -13,21 +14,26 @@ from jupyterlab_jobs.backends.schedulers.base import ShellSettings
 MARK = b"jupyterlab-jobs:"
 WANTS_CODE, READY, FAILED = b"send", b"ready", b"failed "
 
+# The files are counted, since a scratch disk's purge takes those that have not been read lately.
 _LOADER = f"""
 import io, os, pathlib, shutil, sys, zipfile
-folder, name, size = sys.argv[1:]
+folder, name, size, files = sys.argv[1:]
 def say(words): os.write(1, b"\\n" + {MARK!r} + words + b"\\n")
 try:
     root = pathlib.Path.home() / os.path.expanduser(os.path.expandvars(folder))
     root.mkdir(0o700, parents=True, exist_ok=True)
     code = root.resolve() / "code" / name
-    if not (code / "__main__.py").exists():
+    if len(list(code.rglob("*.py"))) < int(files):
         say({WANTS_CODE!r})
         draft = code.with_name(os.urandom(8).hex())
         zipfile.ZipFile(io.BytesIO(sys.stdin.buffer.read(int(size)))).extractall(draft)
-        if code.exists() and not (code / "__main__.py").exists(): shutil.rmtree(code)
         try: draft.rename(code)
-        except OSError: shutil.rmtree(draft)
+        except OSError:
+            for path in list(draft.rglob("*.py")):
+                target = code / path.relative_to(draft)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                if not target.exists(): path.replace(target)
+            shutil.rmtree(draft)
 except OSError as error:
     say({FAILED!r} + os.fsencode(f"Its `dir` cannot be used: {{error}}."))
     sys.exit(1)
@@ -42,13 +48,19 @@ serve()
 def script(settings: ShellSettings) -> bytes:
     """For `sh` to read from stdin. It is one compound command, so `sh` reads it whole first."""
     search = find_python([settings.python, None if settings.ssh else sys.executable])
-    arguments = ["-c", _LOADER, settings.dir, bundle().name, str(len(bundle().data))]
-    start = f'[ -z "$python" ] || exec "$python" {shlex.join(arguments)}'
-    attempt = f"{search}; {start}"
-    none = (
-        f"{MARK.decode()}{FAILED.decode()}It has no Python 3.10 or newer. Name one as `python`, "
-        "or load one in a `setup` line."
+    code = bundle()
+    arguments = ["-c", _LOADER, settings.dir, code.name, str(len(code.data)), str(code.files)]
+    attempt = f'{search}; [ -z "$python" ] || exec "$python" {shlex.join(arguments)}; '
+    attempt += _problem(
+        "It has no Python 3.10 or newer. Name one as `python`, or load one in a `setup` line."
     )
-    last_attempt = ["sh", "-c", f"exec <&3; {attempt}; printf '\\n%s\\n' {shlex.quote(none)}"]
+    for name in variables_in(settings.dir):
+        attempt = f'if [ -n "${name}" ]; then {attempt}; else {_problem(unset_variable(name))}; fi'
+    # What a bare session lacks, a login shell and the `setup` lines may have.
+    last_attempt = ["sh", "-c", f"exec <&3; {attempt}; printf '\\n%s\\n' \"$problem\""]
     with_setup = shlex.join(after_setup(settings.setup, last_attempt, login=True))
     return f"{{\n{attempt}\nexec {with_setup} 3<&0 </dev/null\n}}\n".encode()
+
+
+def _problem(text: str) -> str:
+    return f"problem={shlex.quote((MARK + FAILED).decode() + text)}"

@@ -44,6 +44,7 @@ class Connector:
         self.ssh = Ssh(settings.ssh, settings.ssh_config, home.root) if settings.ssh else None
         self._attempt: asyncio.Task[Connected] | None = None
         self._failed_at = self._pause = 0.0
+        self._useless_master: bytes | None = None
 
     async def connect(self, environment: Mapping[str, str], *, now: bool) -> Connected:
         """All callers share one attempt. After a failure, only `now` cuts the pause short."""
@@ -93,13 +94,18 @@ class Connector:
             login = {key: value for key, value in os.environ.items() if _OF_A_LOGIN.fullmatch(key)}
             return await Link.open(name, ["sh"], login, script)
         environment = quiet_environment(environment)
-        if self._refusal.exists() and not await _succeeds(self.ssh.is_signed_in(), environment):
-            raise SignInError(self._refusal.read_text())
+        master = None
+        if self._refusal.exists():
+            master = await _master(self.ssh, environment)
+            if master in (None, self._useless_master):
+                raise SignInError(self._refusal.read_text())
         try:
             link = await Link.open(name, self.ssh.shell(), environment, script)
         except UnreachableError as error:
             if not was_refused(str(error)):
                 raise
+            # When a shared connection has no session to spare, ssh signs in by itself.
+            self._useless_master = master
             cause = str(error).partition(". ")[2]
             message = f"{name} needs sign-in: run `jupyter jobs login {name}`. SSH said: {cause}"
             with suppress(OSError):
@@ -114,11 +120,13 @@ def _close(attempt: asyncio.Task[Connected]) -> None:
         attempt.result().link.close()
 
 
-async def _succeeds(command: list[str], environment: Mapping[str, str]) -> bool:
+async def _master(ssh: Ssh, environment: Mapping[str, str]) -> bytes | None:
+    """What the shared connection says of itself, which includes its process id."""
     process = await asyncio.create_subprocess_exec(
-        *command,
+        *ssh.is_signed_in(),
         stdin=asyncio.subprocess.DEVNULL,
-        stderr=asyncio.subprocess.DEVNULL,
+        stderr=asyncio.subprocess.PIPE,
         env=environment,
     )
-    return await process.wait() == 0
+    _, said = await process.communicate()
+    return None if process.returncode else said

@@ -16,6 +16,7 @@ from jupyterlab_jobs.model.errors import InputError
 _REFUSED = re.compile(
     r"Permission denied \(|Host key verification failed|Too many authentication failures"
     r"|Authentication failed|password has expired|Password change required"
+    r"|account has expired"
 )
 _DEFAULTS = """
 Host *

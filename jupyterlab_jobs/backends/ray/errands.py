@@ -1,0 +1,69 @@
+"""Small jobs on the node of another, and the removal of ended jobs from Ray's records."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from jupyterlab_jobs.backends.ray.api import Api
+from jupyterlab_jobs.backends.ray.following import Follower
+from jupyterlab_jobs.backends.ray.frames import End
+from jupyterlab_jobs.backends.ray.receiving import Receiver
+from jupyterlab_jobs.backends.ray.sending import Sender, new_submission_id, resource_keys
+from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.model.job import Job
+
+
+class Errands:
+    """An errand to a node that is gone does nothing."""
+
+    def __init__(self, api: Api, follower: Follower, sender: Callable[[], Sender]) -> None:
+        self._api = api
+        self._follower = follower
+        self._sender = sender
+        self._deleting: set[asyncio.Task[None]] = set()
+
+    async def force(self, job: Job, node_ip: str | None) -> None:
+        if errand := await self._send("force", job, node_ip):
+            self.delete_when_ended(errand)
+
+    async def discard(self, job: Job, node_ip: str, *, checkpoints: bool) -> None:
+        if errand := await self._send("discard", job, node_ip, checkpoints=checkpoints):
+            self.delete_when_ended(errand)
+
+    async def fetch(self, job: Job, node_ip: str | None, receiver: Receiver) -> End | None:
+        if not (errand := await self._send("fetch", job, node_ip)):
+            return None
+        end = await receiver.take(self._follower.frames(errand, lambda _: None, is_new=True))
+        self.delete_when_ended(errand)
+        return end
+
+    def delete_when_ended(self, submission_id: str) -> None:
+        async def delete() -> None:
+            with suppress(JobsError):
+                await self._follower.when_ended(submission_id)
+                await self._api.delete(submission_id)
+
+        self._deleting.add(task := asyncio.create_task(delete()))
+        task.add_done_callback(self._deleting.discard)
+
+    async def close(self) -> None:
+        if self._deleting:
+            await asyncio.wait(self._deleting, timeout=2)
+
+    async def _send(
+        self, verb: str, job: Job, node_ip: str | None, *, checkpoints: bool = True
+    ) -> str | None:
+        if not await self._api.is_alive(node_ip):
+            return None
+        sender = self._sender()
+        brief = replace(
+            sender.brief(job),
+            lineage=job.lineage if checkpoints else None,
+            targets=await sender.targets(job.id) if verb == "fetch" else [],
+        )
+        errand, keys = new_submission_id(job.id, verb), resource_keys({f"node:{node_ip}": 0.001})
+        await self._api.submit(errand, await sender.submission(verb, brief, []) | keys)
+        return errand

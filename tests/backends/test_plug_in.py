@@ -1,0 +1,62 @@
+"""A backend from another package, as docs/writing-a-backend.md describes one."""
+
+from support import cli
+
+PACKAGE = """
+from dataclasses import dataclass
+
+from jupyterlab_jobs.backends import Backend, Observation
+from jupyterlab_jobs.model.backends import Check
+from jupyterlab_jobs.model.job import Outcome, Reason
+from jupyterlab_jobs.model.settings import BackendSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class LsfSettings(BackendSettings):
+    cluster_name: str
+
+
+class LsfBackend(Backend[LsfSettings]):
+    settings_class = LsfSettings
+    seen = {}
+
+    async def offer(self, request, private):
+        request.check_options(self.settings.name)
+        return request.resources
+
+    async def launch(self, job):
+        outcome = Outcome.failed(Reason.PREEMPTED, f"{self.settings.cluster_name} is full.")
+        self.seen[job.id] = Observation(outcome.status, engine_id="17", outcome=outcome)
+
+    async def poll(self):
+        return dict(self.seen)
+
+    async def cancel(self, job_id, *, force):
+        pass
+
+    async def release(self, job_id):
+        del self.seen[job_id]
+
+    async def nodes(self):
+        return []
+
+    async def check(self, private):
+        yield Check("Cluster", passed=True, detail=self.settings.cluster_name)
+"""
+
+
+def test_an_entry_point_adds_a_type(configure, client, tmp_path, monkeypatch):
+    (about := tmp_path / "site/my_package-1.dist-info").mkdir(parents=True)
+    (about / "METADATA").write_text("Name: my-package\nVersion: 1\n")
+    (about / "entry_points.txt").write_text(
+        "[jupyterlab_jobs.backends]\nlsf = my_package:LsfBackend\nbroken = no_package:Backend\n"
+    )
+    (about.parent / "my_package.py").write_text(PACKAGE)
+    monkeypatch.setenv("PYTHONPATH", str(about.parent))
+    configure("backends: {far: {type: lsf, cluster-name: north}}")
+    assert "Cluster: north" in cli("doctor", "far").stdout
+    assert "north is full" in cli("run", "--backend", "far", "--", "true", code=1).stderr
+    assert client.jobs()[0].engine_id == "17"
+    for keys, words in (("type: lsf", "cluster-name"), ("type: broken", "could not be loaded")):
+        configure(f"backends: {{far: {{{keys}}}}}")
+        assert words in cli("doctor", code=1).stdout

@@ -1,0 +1,164 @@
+"""What real sites do and the test clusters do not, with scripts for the scheduler's commands."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import cli, until
+
+from jupyterlab_jobs.backends import Request
+from jupyterlab_jobs.backends.agent.handing_in import engine_id, hand_in
+from jupyterlab_jobs.backends.agent.statuses import Statuses
+from jupyterlab_jobs.backends.schedulers import create_scheduler
+from jupyterlab_jobs.backends.schedulers.base import Phase
+from jupyterlab_jobs.model.errors import InputError, UnreachableError
+from jupyterlab_jobs.model.job import Job, Resources, now
+from jupyterlab_jobs.model.records import write_record
+from jupyterlab_jobs.model.spec import JobSpec
+
+
+class Commands:
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir()
+
+    def write(self, **scripts):
+        for name, script in scripts.items():
+            path = self.folder / name
+            path.write_text(f'#!/bin/sh\necho "$*" >>"$0.calls"\n{script}\n')
+            path.chmod(0o755)
+
+    def calls(self, name):
+        return (self.folder / f"{name}.calls").read_text().splitlines()
+
+
+@pytest.fixture
+def commands(tmp_path, monkeypatch):
+    commands = Commands(tmp_path / "bin")
+    # Every one, so that no test reaches a Slurm that this machine may have.
+    commands.write(sbatch="echo 7", squeue="", sacct="", scancel="", sinfo="", qsub="echo 7.pbs")
+    monkeypatch.setenv("PATH", f"{commands.folder}:{os.environ['PATH']}")
+    return commands
+
+
+@pytest.fixture
+def scheduler(commands, tmp_path):
+    def create(**keys):
+        return create_scheduler({"name": "far", "type": "slurm", "dir": f"{tmp_path}/far"} | keys)
+
+    return create
+
+
+def staged(scheduler, job_id="a" * 10, **facts):
+    folder = scheduler.home.job(job_id)
+    folder.root.mkdir()
+    write_record(folder.record, Job(job_id, "name", "command", "far", "/", now(), **facts))
+    write_record(folder.spec, JobSpec(name="name", folder="/", command=["true"]))
+    return folder
+
+
+def test_a_cluster_is_used_without_ssh_from_one_of_its_jobs(
+    commands, configure, client, tmp_path, monkeypatch
+):
+    run_it = 'for script; do :; done; setsid "$script" >/dev/null 2>&1 & echo 7'
+    commands.write(
+        sbatch=f'case "$*" in *--test-only*) ;; *) {run_it};; esac',
+        squeue="echo '7|RUNNING|None|main'",
+    )
+    far = {"type": "slurm", "dir": f"{tmp_path}/far", "python": "/usr/bin/python3"}
+    configure(json.dumps({"default-backend": "far", "backends": {"far": far}}))
+    for name in ("SLURM_MEM_PER_GPU", "BYSTANDER"):
+        monkeypatch.setenv(name, "of-the-notebook")
+    shown = cli("run", "--quiet", "--", "env").stdout
+    assert f"{tmp_path}/far" in shown
+    assert "of-the-notebook" not in shown
+    assert client.jobs()[0].engine_id == "7"
+    assert "has no sign-in" in cli("login", "far", code=2).stderr
+
+
+def test_a_users_defaults_for_squeue_hide_no_job(commands, scheduler, monkeypatch):
+    monkeypatch.setenv("SQUEUE_PARTITION", "other")
+    commands.write(squeue="""[ "$SQUEUE_PARTITION" ] || echo '7|PENDING|Priority|main'""")
+    assert scheduler().states(["7"])["7"].phase is Phase.WAITING
+
+
+def test_one_empty_answer_does_not_give_a_job_up(commands, scheduler):
+    commands.write(squeue="""[ $(wc -l <"$0.calls") = 1 ] || echo '7|PENDING|Priority|main'""")
+    statuses = Statuses(scheduler(poll=0.01))
+    assert until(lambda: statuses.of("7")).state
+    commands.write(squeue="")
+    until(lambda: statuses.of("7").state is None)
+
+
+@pytest.mark.parametrize(
+    ("row", "phase"),
+    [
+        ("PartitionTimeLimit|short", Phase.NEVER),
+        ("PartitionTimeLimit|long,short", Phase.WAITING),
+        ("PartitionNodeLimit|main", Phase.WAITING),
+        ("QOSMaxJobsPerUserLimit|main", Phase.WAITING),
+    ],
+)
+def test_only_a_job_that_could_never_start_is_cancelled(commands, scheduler, row, phase):
+    commands.write(squeue=f"echo '7|PENDING|{row}'")
+    assert scheduler().states(["7"])["7"].phase is phase
+
+
+@pytest.mark.parametrize(
+    "said", ["Welcome\n7\nBalance: 250", "Submitted batch job 7", "7\n250", ""]
+)
+def test_the_id_is_found_whatever_else_sbatch_prints(commands, scheduler, said):
+    commands.write(sbatch=f"echo '{said}'", squeue="echo 7")
+    hand_in(slurm := scheduler(), folder := staged(slurm))
+    assert engine_id(folder) == "7"
+
+
+def test_a_full_queue_is_asked_once_for_all_jobs_that_it_turns_away(commands, scheduler):
+    commands.write(sbatch='case "$*" in *=other*) echo 7;; *) echo QOSMaxSubmit >&2; exit 1;; esac')
+    slurm = scheduler()
+    for letter in "abc":
+        with pytest.raises(UnreachableError, match="QOSMaxSubmit"):
+            hand_in(slurm, staged(slurm, letter * 10))
+    assert len(commands.calls("sbatch")) == 1
+    hand_in(slurm, other := staged(slurm, "d" * 10, options={"qos": "other"}))
+    assert engine_id(other) == "7"
+    commands.write(sbatch="echo 8")
+    hand_in(scheduler(poll=0.001), first := slurm.home.job("a" * 10))
+    assert engine_id(first) == "8"
+
+
+def test_several_agents_hand_a_job_in_once(commands, scheduler):
+    folder = staged(scheduler())
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(hand_in, [scheduler() for _ in range(4)], [folder] * 4))
+    assert len(commands.calls("sbatch")) == 1
+
+
+def test_a_request_wins_over_the_backends_options(commands, scheduler):
+    options = {"mem": "1G", "gres": "tmp:1", "exclusive": "true"}
+    request = Request(Resources(memory=8 << 30, gpus=1), {"exclusive": "false"})
+    scheduler(options=options).vet(request)
+    flags = commands.calls("sbatch")[0].split()
+    assert {"--mem=8192M", "--gres=gpu:1,tmp:1"} < set(flags)
+    assert not any("exclusive" in flag for flag in flags)
+    pbs = scheduler(type="pbs", options={"mem": "1gb"})
+    hand_in(pbs, staged(pbs, resources=request.resources))
+    assert "select=1:mem=8192mb:ngpus=1" in commands.calls("qsub")[0]
+
+
+def test_a_scheduler_from_a_setup_line_gets_its_variables(
+    commands, scheduler, monkeypatch, tmp_path, gate
+):
+    commands.write(squeue='echo "7|PENDING|$SLURM_CONF|main"')
+    monkeypatch.setenv("PATH", str(tmp_path / "shell"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "shell").mkdir()
+    (tmp_path / "shell/sh").symlink_to("/bin/sh")
+    setup = [f"export PATH={commands.folder}:$PATH SLURM_CONF=/site.conf", f"{gate.sh} &"]
+    try:
+        assert "/site.conf" in scheduler(setup=setup).states(["7"])["7"].message
+    finally:
+        gate.open()
+    with pytest.raises(InputError, match="This setup line failed: false"):
+        scheduler(setup=["false"]).states(["7"])
