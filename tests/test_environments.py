@@ -282,3 +282,15 @@ def test_build_prepares_a_scripts_environment(host, configure, client, write):
     assert "nothing to build" in cli("build", "--backend", "local", "a.py", code=2).stderr
     done = cli("build", "--python", "3.8", "a.py", code=1)
     assert f"It needs Python 3.8, and where it runs there is Python {PYTHON}" in done.stderr
+
+
+def test_a_kill_reaches_a_build_on_a_login_node(request, configure, client):
+    with or_skip(request, clusters.start("slurm")) as slurm:
+        configure(configuration(slurm))
+        slurm.run("printf '#!/bin/sh\\ntouch ~/asked; sleep 600' > slow && chmod +x slow")
+        job = run("--detach", "--python", "~/slow", "--pip", "x", "true").stdout.strip()
+        until(lambda: not slurm.run("test -e asked", check=False).returncode)
+        client.kill(job)
+        assert client.wait(job).reason is Reason.KILLED
+        assert not slurm.run("pgrep -f 'sleep [6]00'", check=False).stdout
+        assert all("--test-only" in call for call in slurm.calls() if call[0] == "sbatch")
