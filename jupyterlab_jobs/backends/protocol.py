@@ -22,6 +22,9 @@ class Request:
     resources: Resources = field(default_factory=Resources)
     options: dict[str, str] = field(default_factory=dict)
     timeout: float | None = None
+    start_at: str | None = None
+    depends_on: list[str] = field(default_factory=list)  # engine ids
+    requeue: bool = False
 
     def check_options(self, backend: str, known: tuple[str, ...] = ()) -> None:
         if extra := self.options.keys() - known:
@@ -45,6 +48,8 @@ class Observation:
         """Of a job that has left the queue and has not ended."""
         if folder.building.exists():
             return cls(Status.STARTING, Reason.BUILDING, "Its environment is being built.")
+        if folder.stalled.exists():
+            return cls(Status.RUNNING, Reason.STALLED, "It has fallen silent.", started=started)
         return cls(Status.RUNNING if started else Status.STARTING, started=started)
 
 
@@ -64,6 +69,8 @@ class Backend(ABC, Generic[S]):
 
     settings_class: ClassVar[type[BackendSettings]]
     is_remote: ClassVar[bool] = True
+    defers: ClassVar[bool] = False  # Its engine waits for a job's `start_at` and `depends_on`.
+    requeues: ClassVar[bool] = False  # Its engine starts a preempted job again.
 
     def __init__(self, settings: S, home: Home, listener: Listener) -> None:
         self.settings = settings

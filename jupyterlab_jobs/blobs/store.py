@@ -17,6 +17,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -162,10 +163,21 @@ class BlobStore:
                 continue
             seen.add(ref)
             yield ref
-            if ref.endswith(".list"):
-                pending += self.chunks(ref)
-            elif ref.endswith(".doc"):
-                pending += json.loads(self.read_chunk(ref))["refs"]
+            pending += self._parts(ref)
+
+    def names_needed_by(self, roots: Iterable[str]) -> set[str]:
+        """Of the files that hold `roots` and all they need. What is not here needs nothing."""
+        pending, seen = list(roots), set()
+        while pending:
+            if (ref := pending.pop()) not in seen:
+                seen.add(ref)
+                pending += self._parts(ref) if "." in ref and self.has(ref) else ()
+        return {self.path(ref).name for ref in seen}
+
+    def _parts(self, ref: str) -> list[str]:
+        if ref.endswith(".doc"):
+            return list(json.loads(self.read_chunk(ref))["refs"])
+        return self.chunks(ref) if ref.endswith(".list") else []
 
     def sync(self, refs: Iterable[str]) -> None:
         """Flush `refs` and all they need to disk."""
@@ -185,6 +197,14 @@ class BlobStore:
     def has(self, ref: str) -> bool:
         return self.path(ref).exists()
 
+    def claim(self, ref: str) -> bool:
+        """Like `has`, for one who is about to rely on it. No cleaning then takes it."""
+        try:
+            os.utime(self.path(ref))
+        except FileNotFoundError:
+            return False
+        return True
+
     def path(self, ref: str) -> Path:
         match = _REFERENCE.fullmatch(ref)
         if not match:
@@ -193,12 +213,9 @@ class BlobStore:
 
     def _reuse(self, digest: str, size: int) -> bool:
         """Whether the chunk is there whole. Its time then shows that it is still in use."""
-        path = self.path(digest)
-        try:
-            os.utime(path)
-            return path.stat().st_size == size
-        except FileNotFoundError:
-            return False
+        with suppress(FileNotFoundError):
+            return self.claim(digest) and self.path(digest).stat().st_size == size
+        return False
 
 
 def _missing(path: Path) -> StorageError:

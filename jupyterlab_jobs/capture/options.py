@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import click
 
 from jupyterlab_jobs.model.errors import InputError, unknown
-from jupyterlab_jobs.model.spec import Placement, Restart
+from jupyterlab_jobs.model.job import stamp
+from jupyterlab_jobs.model.spec import Placement, Restart, Stall
 from jupyterlab_jobs.model.units import parse_duration, parse_size
 
 
@@ -24,6 +26,12 @@ class Options:
     disk: int | None = None
     option: list[str] = field(default_factory=list)
     timeout: float | None = None
+    retries: int | None = None
+    stall: Stall | None = None
+    at: str | None = None
+    cron: str | None = None
+    timezone: str | None = None
+    after: list[str] = field(default_factory=list)
     name: str | None = None
     desc: str | None = None
     detach: bool = False
@@ -45,6 +53,30 @@ class Options:
     returns: list[str] = field(default_factory=list)
     no_return: bool = False
 
+    def __post_init__(self) -> None:
+        if self.cron and (self.at or self.after):
+            raise InputError("--cron says when a job starts, so --at and --after cannot.")
+        if self.timezone and not (self.at or self.cron):
+            raise InputError("--timezone has no use without --at or --cron.")
+
+    @property
+    def detaches(self) -> bool:
+        return bool(self.detach or self.at or self.after)
+
+    @property
+    def zone(self) -> str:
+        from jupyterlab_jobs.model.times import zone_named
+
+        return zone_named(self.timezone).key
+
+    @property
+    def start_at(self) -> str | None:
+        if not self.at:
+            return None
+        from jupyterlab_jobs.model.times import parse_moment, zone_named
+
+        return stamp(parse_moment(self.at, zone_named(self.timezone), time.time()))
+
     @property
     def placement(self) -> Placement:
         sizes = (self.cpus, self.memory, self.gpus, self.gpu_type, self.disk)
@@ -61,7 +93,15 @@ def pairs(option: str, given: list[str]) -> dict[str, str]:
     return {name: value for name, _, value in (text.partition("=") for text in given)}
 
 
-class _Parsed(click.ParamType):  # type: ignore[type-arg]  # generic only in the newest click
+def parse_stall(text: str) -> Stall:
+    """`20m`, or with an action, `20m:kill`. The time may hold colons of its own."""
+    duration, _, action = text.rpartition(":")
+    if duration and action.strip().isalpha():
+        return Stall(parse_duration(duration), action.strip().lower())
+    return Stall(parse_duration(text))
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg]  # generic only in the newest click
     name = "value"
 
     def __init__(self, parse: Callable[[str], Any]) -> None:
@@ -96,13 +136,13 @@ RESTART_OPTIONS = [
     _repeated("--instance", "NAME[,NAME]", "Where to run, in order of preference.", commas=True),
     _value("--backend", "NAME", "The backend, in place of the instance's."),
     _value("--cpus", "N", "CPUs, in place of the instance's.", click.IntRange(min=1)),
-    _value("--memory", "SIZE", "Memory, in place of the instance's: 16GB.", _Parsed(parse_size)),
+    _value("--memory", "SIZE", "Memory, in place of the instance's: 16GB.", Parsed(parse_size)),
     _value("--gpus", "N", "GPUs, in place of the instance's.", click.IntRange(min=0)),
     _value("--gpu-type", "MODEL", "The GPUs' model, as the backend names it: a100."),
-    _value("--disk", "SIZE", "Scratch space on the node: 100GB.", _Parsed(parse_size)),
+    _value("--disk", "SIZE", "Scratch space on the node: 100GB.", Parsed(parse_size)),
     _repeated("--option", "K=V", "A backend's own setting, such as partition or queue."),
     _value(
-        "--timeout", "TIME", "Stop the job after running this long: 2h.", _Parsed(parse_duration)
+        "--timeout", "TIME", "Stop the job after running this long: 2h.", Parsed(parse_duration)
     ),
 ]
 
@@ -115,6 +155,17 @@ SOFTWARE_OPTIONS = [
 
 JOB_OPTIONS = [
     *RESTART_OPTIONS,
+    _value("--retries", "N", "Run it again up to N times if it fails.", click.IntRange(min=0)),
+    _value(
+        "--stall",
+        "TIME[:ACTION]",
+        "If it prints nothing for this long: notify (the default), kill or restart.",
+        Parsed(parse_stall),
+    ),
+    _value("--at", "TIME", "Start no sooner, and detach: 22:00, '2027-01-31 03:00', +2h."),
+    _repeated("--after", "JOB", "Start when this job has completed, and detach.", commas=True),
+    _value("--cron", "EXPR", "Run it on a schedule: '0 3 * * *'."),
+    _value("--timezone", "ZONE", "That of --at or --cron, if not this machine's: Europe/Prague."),
     _value("--name", "TEXT", "The job's name."),
     _value("--desc", "TEXT", "A longer description."),
     flag("--detach", "Return at once, and bring the results later."),

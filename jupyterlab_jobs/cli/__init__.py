@@ -8,7 +8,7 @@ import click
 
 from jupyterlab_jobs._version import __version__
 from jupyterlab_jobs.capture.options import Verbs, usage_message
-from jupyterlab_jobs.cli import backends, build, listing, running, service
+from jupyterlab_jobs.cli import backends, build, listing, running, service, upkeep
 from jupyterlab_jobs.model.errors import ConflictError, InputError, JobsError, NotFoundError
 
 
@@ -25,6 +25,7 @@ for command in (
     *running.COMMANDS,
     *listing.COMMANDS,
     *backends.COMMANDS,
+    *upkeep.COMMANDS,
     build.build,
     service.service,
 ):

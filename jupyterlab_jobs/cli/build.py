@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from jupyterlab_jobs.capture.options import BUILD_OPTIONS, Options
+from jupyterlab_jobs.cli.submitting import submit
 from jupyterlab_jobs.cli.terminal import print_output, say
 from jupyterlab_jobs.client import ServiceClient
-from jupyterlab_jobs.client.progress import store_with_progress
 from jupyterlab_jobs.model.job import Status
 
 
@@ -26,18 +27,7 @@ def build(file: Path | None, **given: Any) -> None:
     from jupyterlab_jobs.capture.prebuild import capture_build
 
     options, client = Options(**given), ServiceClient()
-    grant = client.grant(options.placement, options.timeout)
-    with store_with_progress(
-        client.home.blobs, "Sending", quiet=False, dry=options.dry_run
-    ) as store:
-        draft = capture_build(file, options, grant, store)
-    say(*grant.notices, *draft.files.notices)
-    if options.dry_run:
-        click.echo(draft.preview())
-        return
-    job = client.submit(draft.spec, draft.environment.private)
-    if options.detach:
-        click.echo(job.id)
+    if not (job := submit(client, options, partial(capture_build, file, options))):
         return
     say(f"Job {job.id} submitted. It goes on if you interrupt this.")
     job = client.follow(job.id, print_output, rich=False, system=True)

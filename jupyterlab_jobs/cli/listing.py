@@ -56,11 +56,16 @@ def get(job: str, as_json: bool) -> None:
 @click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
 @click.option("--tail", type=click.IntRange(min=0), metavar="N", help="Start at the last N lines.")
 @click.option("--verbose", "-v", is_flag=True, help="Add the runner's own lines.")
-def logs(job: str, follow: bool, tail: int | None, verbose: bool) -> None:
+@click.option("--attempt", metavar="N|all", help="Which attempt's. By default, the latest.")
+def logs(job: str, follow: bool, tail: int | None, verbose: bool, attempt: str | None) -> None:
     """Print a job's output."""
     client = ServiceClient()
+    found = client.get(job)
+    if found.attempts and not attempt:
+        say(f"This is attempt {found.attempt}. --attempt shows the others.")
+    chosen = attempt or "last"
     for item in client.output(
-        client.get(job).id, follow=follow, tail_lines=tail, system=verbose, rich=False
+        found.id, follow=follow, tail_lines=tail, system=verbose, rich=False, attempt=chosen
     ):
         print_output(item)
 

@@ -1,13 +1,15 @@
-"""The verbs that start, follow, stop and remove jobs."""
+"""The verbs that start, follow and stop jobs."""
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from jupyterlab_jobs.capture.options import JOB_OPTIONS, RESTART_OPTIONS, Options
+from jupyterlab_jobs.cli.submitting import submit
 from jupyterlab_jobs.cli.terminal import print_output, say
 from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.client.progress import store_with_progress
@@ -32,22 +34,10 @@ def run(command: tuple[str, ...], **given: Any) -> None:
     if not command:
         raise InputError("Give a command after --, as in: jupyter jobs run -- python train.py")
     options, client = Options(**given), ServiceClient()
-    grant = client.grant(options.placement, options.timeout)
-    with store_with_progress(
-        client.home.blobs, "Sending", quiet=options.quiet, dry=options.dry_run
-    ) as store:
-        draft = capture_command(list(command), options, grant, store)
-    say(*grant.notices, *draft.files.notices)
-    if options.dry_run:
-        click.echo(draft.preview())
-        return
-    job = client.submit(draft.spec, draft.environment.private)
-    if options.detach:
-        click.echo(job.id)
-        return
-    if not options.quiet:
-        say(f"Job {job.id} submitted.")
-    _attach(client, job, quiet=options.quiet)
+    if job := submit(client, options, partial(capture_command, list(command), options)):
+        if not options.quiet:
+            say(f"Job {job.id} submitted.")
+        _attach(client, job, quiet=options.quiet)
 
 
 @click.command()
@@ -93,17 +83,6 @@ def restart(job: str, **given: Any) -> None:
     child = ServiceClient().restart(job, Options(**given).restart)
     say(*child.notices)
     click.echo(child.id)
-
-
-@click.command()
-@_jobs_argument
-@click.option("--force", is_flag=True, help="Forget a live job whose backend does not answer.")
-def delete(jobs: tuple[str, ...], force: bool) -> None:
-    """Delete jobs that have ended, with their logs, results and checkpoints."""
-    client = ServiceClient()
-    for job_id in dict.fromkeys([client.get(job).id for job in jobs]):
-        client.delete(job_id, force=force)
-        say(f"Job {job_id} deleted.")
 
 
 @click.command("download-files")
@@ -181,6 +160,8 @@ def _bring_files(client: ServiceClient, job: Job, *, into: Path | None, quiet: b
             f"They are still stored: try `jupyter jobs download-files {job.id} --output-dir DIR`."
         )
         raise StorageError("\n".join((*returned.errors, retry)))
+    if not (results.cell and results.cell.state):
+        client.mark_pulled(job)
     return bool(returned.written)
 
 
@@ -188,4 +169,4 @@ def _exit_as(job: Job) -> None:
     raise click.exceptions.Exit(0 if job.status is Status.COMPLETED else job.exit_code or 1)
 
 
-COMMANDS = (run, attach, wait, kill, restart, delete, download_files)
+COMMANDS = (run, attach, wait, kill, restart, download_files)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import os
 import socket
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,10 +15,11 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.client.connection import Connection
 from jupyterlab_jobs.model.backends import BackendState, Check, SignIn
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Grant, Instance, Job, new_id
+from jupyterlab_jobs.model.job import Grant, Instance, Job, Reason, new_id
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.records import from_json, to_json
 from jupyterlab_jobs.model.results import Results
+from jupyterlab_jobs.model.schedule import Schedule, ScheduleRequest
 from jupyterlab_jobs.model.spec import (
     JobSpec,
     Kill,
@@ -27,8 +29,10 @@ from jupyterlab_jobs.model.spec import (
     Restart,
     Submission,
 )
+from jupyterlab_jobs.model.upkeep import Cleaned, Cleaning, Total
 
 _PAGE = 1000
+_SEEING_OFF_SECONDS = 10
 
 
 class ServiceClient:
@@ -68,10 +72,64 @@ class ServiceClient:
         return from_json(Grant, self._call("POST", "placement", query))
 
     def submit(self, spec: JobSpec, private: Private, job_id: str | None = None) -> Job:
-        if not self._connection.endpoint().is_ours:
-            self._upload(spec.refs)
+        self._upload(spec.refs)
         submission = Submission(job_id or new_id(), spec, self._for_service(private))
         return from_json(Job, self._call("POST", "jobs", submission))
+
+    def see_off(self, job: Job) -> list[str]:
+        """Wait a moment for a detached job to reach its machine. Returns a notice if it has not."""
+        deadline = time.monotonic() + _SEEING_OFF_SECONDS
+        while job.is_on_its_way and job.reason is not Reason.SCHEDULED and not job.is_out_of_sight:
+            if time.monotonic() > deadline:
+                advice = "Keep this machine awake until the job has the backend's ID."
+                return [f"Job {job.id} has not reached {job.backend} yet. {advice}"]
+            time.sleep(0.05)
+            job = self.get(job.id)
+        return []
+
+    def schedule(
+        self,
+        spec: JobSpec,
+        private: Private,
+        cron: str,
+        timezone: str,
+        is_same: Callable[[JobSpec], bool] | None = None,
+    ) -> Schedule:
+        """Replaces the one from the same notebook or folder that has the same work or name."""
+        place = (spec.notebook or spec.folder, "cell" if spec.cell else "command")
+        neighbours = [s for s in self.schedules() if (s.notebook or s.folder, s.kind) == place]
+        twins = (
+            other.id
+            for other in neighbours
+            if (is_same(self._schedule_spec(other.id)) if is_same else other.name == spec.name)
+        )
+        self._upload(spec.refs)
+        request = ScheduleRequest(cron, timezone, spec, self._for_service(private))
+        return from_json(Schedule, self._call("PUT", f"schedules/{next(twins, new_id())}", request))
+
+    def schedules(self) -> list[Schedule]:
+        return [from_json(Schedule, item) for item in self._call("GET", "schedules")["schedules"]]
+
+    def pause_schedule(self, name: str, *, paused: bool) -> Schedule:
+        route = f"schedules/{_segment(name)}/{'pause' if paused else 'resume'}"
+        return from_json(Schedule, self._call("POST", route))
+
+    def delete_schedule(self, name: str) -> Schedule:
+        schedule = from_json(Schedule, self._call("GET", f"schedules/{_segment(name)}"))
+        self._connection.request("DELETE", f"schedules/{schedule.id}")
+        return schedule
+
+    def usage(self, by: list[str], since: int | None, until: int | None) -> list[Total]:
+        reply = self._call("GET", "usage", by=",".join(by), since=since, until=until)
+        return [from_json(Total, item) for item in reply["totals"]]
+
+    def clean(self, request: Cleaning) -> Cleaned:
+        return from_json(Cleaned, self._call("POST", "gc", request))
+
+    def mark_pulled(self, job: Job) -> None:
+        """Its results are with the user now, so a retention may delete it."""
+        if not job.pulled:
+            self._call("POST", f"{_route(job.id)}/pulled")
 
     def jobs(
         self,
@@ -104,6 +162,7 @@ class ServiceClient:
     def restart(self, job: str, changes: Restart) -> Job:
         # By id, since after the first try a name means the child.
         route = f"{_route(self.get(job).id)}/restart"
+        self._upload(changes.spec.refs if changes.spec else [])
         return from_json(
             Job, self._call("POST", route, replace(changes, id=changes.id or new_id()))
         )
@@ -151,6 +210,9 @@ class ServiceClient:
             self._download([job.results, *self.spec(job.id).refs])
         return from_json(Results, self.blobs.read_document(job.results))
 
+    def _schedule_spec(self, schedule_id: str) -> JobSpec:
+        return from_json(JobSpec, self._call("GET", f"schedules/{schedule_id}/spec"))
+
     def _download(self, refs: Iterable[str]) -> None:
         for ref in self.blobs.closure(refs):
             if not self.blobs.has(ref):
@@ -159,6 +221,8 @@ class ServiceClient:
                 )
 
     def _upload(self, refs: Iterable[str]) -> None:
+        if self._connection.endpoint().is_ours:
+            return
         needed = list(self.blobs.closure(refs))
         for start in range(0, len(needed), _PAGE):
             page = {"refs": needed[start : start + _PAGE]}

@@ -16,9 +16,11 @@ from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.job import Instance, Resources
 from jupyterlab_jobs.model.settings import BackendSettings, Count, Size, whole_number
 from jupyterlab_jobs.model.spec import Placement
-from jupyterlab_jobs.model.units import parse_duration
+from jupyterlab_jobs.model.units import parse_duration, parse_price
 
 LOCAL = "local"
+_SCALARS = ("default-backend", "idle-exit", "retention", "webhook")
+_MAPPINGS = ("backends", "instances", "data")
 
 SettingsClass = Callable[[str], type[BackendSettings]]  # by a backend's type
 
@@ -31,6 +33,7 @@ class Choice:
     instance: str | None
     resources: Resources
     options: dict[str, str]
+    price_per_hour: float | None
 
 
 @dataclass
@@ -38,6 +41,9 @@ class Settings:
     backends: dict[str, BackendSettings]
     default_backend: str = LOCAL
     idle_exit: float = 600
+    retention: float | None = None
+    webhook: str | None = field(default=None, repr=False)
+    data: dict[str, str] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
     instances: dict[str, Instance] = field(default_factory=dict)
 
@@ -60,8 +66,8 @@ class Settings:
 
     def _choice(self, placement: Placement, instance: Instance) -> Choice:
         backend = self.backend(placement.backend or instance.backend)
-        if backend.name != instance.backend:  # Another site has other words for these.
-            instance = replace(instance, gpu_type=None, options={})
+        if backend.name != instance.backend:  # Another site has other words and prices.
+            instance = replace(instance, gpu_type=None, options={}, price_per_hour=None)
         gpu_type = placement.gpu_type or instance.gpu_type
         gpus = placement.gpus
         if gpus is None:
@@ -73,9 +79,8 @@ class Settings:
             gpu_type if gpus else None,
             placement.disk or instance.disk,
         )
-        return Choice(
-            backend, instance.name or None, resources, instance.options | placement.options
-        )
+        options = instance.options | placement.options
+        return Choice(backend, instance.name or None, resources, options, instance.price_per_hour)
 
 
 def load_settings(settings_class: SettingsClass) -> Settings:
@@ -90,6 +95,11 @@ def load_settings(settings_class: SettingsClass) -> Settings:
         settings.default_backend = chosen.parsed(settings.backend).name
     if idle := sections.scalars.get("idle-exit"):
         settings.idle_exit = idle.parsed(parse_duration)
+    if retention := sections.scalars.get("retention"):
+        settings.retention = retention.parsed(parse_duration)
+    if webhook := sections.scalars.get("webhook"):
+        settings.webhook = webhook.parsed(_web_address)
+    settings.data = {name: value.text() for name, value in sections.data.items()}
     for name, size in BUILT_IN.items():
         settings.instances[name] = Instance(name, settings.default_backend, **vars(size))
     for name, value in sections.instances.items():
@@ -103,6 +113,7 @@ class _Sections:
     scalars: dict[str, Value] = field(default_factory=dict)
     backends: dict[str, Value] = field(default_factory=dict)
     instances: dict[str, Value] = field(default_factory=dict)
+    data: dict[str, Value] = field(default_factory=dict)
 
 
 def _read_sections() -> _Sections:
@@ -114,13 +125,17 @@ def _read_sections() -> _Sections:
         paths = [path for path in candidates if path.exists()]
     sections = _Sections(list(map(str, paths)))
     for document in filter(None, map(read_yaml, reversed(paths))):
-        keys = document.mapping(("default-backend", "idle-exit", "backends", "instances"))
-        if "backends" in keys:
-            sections.backends |= keys.pop("backends").mapping()
-        if "instances" in keys:
-            sections.instances |= keys.pop("instances").mapping()
+        keys = document.mapping((*_SCALARS, *_MAPPINGS))
+        for name in keys.keys() & _MAPPINGS:
+            getattr(sections, name).update(keys.pop(name).mapping())
         sections.scalars |= keys
     return sections
+
+
+def _web_address(text: str) -> str:
+    if not text.startswith(("http://", "https://")):
+        raise InputError("The webhook must start with http:// or https://.")
+    return text
 
 
 def _backend(name: str, value: Value, settings_class: SettingsClass) -> BackendSettings:
@@ -128,11 +143,11 @@ def _backend(name: str, value: Value, settings_class: SettingsClass) -> BackendS
     if not declared and name != LOCAL:
         raise value.error(f"The backend {name!r} needs a `type`: host, slurm, pbs or ray.")
     kind = declared.text() if declared else LOCAL
+    schema = declared.parsed(settings_class) if declared else settings_class(kind)
     if (kind == LOCAL) != (name == LOCAL):  # Two queues would hand out the same GPU.
         raise value.error(
             f"The name {LOCAL!r} is that of this machine's one backend, and no other."
         )
-    schema = declared.parsed(settings_class) if declared else settings_class(kind)
     return value.record(schema, name=name, defaults={"type": kind})
 
 
@@ -145,6 +160,7 @@ class _InstanceKeys:
     gpu_type: str | None = None
     disk: Size | None = None
     options: dict[str, str] = field(default_factory=dict)
+    price_per_hour: Annotated[float, parse_price] | None = None
 
 
 def _instance(name: str, value: Value, settings: Settings) -> Instance:

@@ -26,7 +26,7 @@ def uv_blob(store: BlobStore, platform: str) -> str:
     release = version("uv")
     note = store.root.parent / "tools" / f"uv-{release}-{platform.replace('/', '')}.ref"
     with suppress(OSError, StorageError):
-        if all(map(store.has, store.closure([ref := note.read_text()]))):
+        if all(map(store.claim, store.closure([ref := note.read_text()]))):
             return ref
     if not (own := _installed()):
         raise JobsError("uv is missing here. Install it: pip install uv")

@@ -40,6 +40,7 @@ JOB = Verbs(
             flag("--follow", "Go on until the job ends."),
             _count("--tail", "Start at the last N lines."),
             flag("--verbose", "Add the runner's own lines."),
+            click.Option(["--attempt"], metavar="N|all", help="By default, the latest."),
         ),
         _verb(
             "attach",

@@ -26,12 +26,20 @@ def status(session: Session, job: str | None) -> None:
     print(job_details(session.find(job)))
 
 
-def logs(session: Session, job: str | None, follow: bool, tail: int | None, verbose: bool) -> None:
+def logs(
+    session: Session,
+    job: str | None,
+    follow: bool,
+    tail: int | None,
+    verbose: bool,
+    attempt: str | None,
+) -> None:
     found = session.find(job)
+    chosen = attempt or "last"
     output = CellOutput(session, found.id, None)
     try:
         for item in session.client.output(
-            found.id, follow=follow, tail_lines=tail, system=verbose, rich=False
+            found.id, follow=follow, tail_lines=tail, system=verbose, rich=False, attempt=chosen
         ):
             output.show(item)
     except KeyboardInterrupt:

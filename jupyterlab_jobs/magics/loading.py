@@ -72,6 +72,8 @@ def load_results(session: Session, job: Job, spec: JobSpec, results: Results, pu
             errors += applied.errors
     if errors:
         raise StateError("\n".join((f"Not all results of job {job.id} came back.", *errors)))
+    if pull.names is None and not loaded.skipped:
+        session.client.mark_pulled(job)
     return loaded
 
 

@@ -6,6 +6,7 @@ import traceback
 from contextlib import suppress
 from dataclasses import replace
 from difflib import SequenceMatcher
+from functools import partial
 
 from jupyterlab_jobs.capture.cell import CellInNotebook, capture_cell, notebook_path
 from jupyterlab_jobs.capture.names import read_cell
@@ -20,6 +21,7 @@ from jupyterlab_jobs.model.errors import InputError, JobsError
 from jupyterlab_jobs.model.job import Job, Status, new_id
 from jupyterlab_jobs.model.results import CellError
 from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.model.tables import schedule_summary
 
 
 def run_remote_cell(session: Session, source: str, options: Options) -> None:
@@ -35,6 +37,14 @@ def run_remote_cell(session: Session, source: str, options: Options) -> None:
         print(draft.preview())
         return
     _name_variables_left_behind(session, draft.environment.left_behind)
+    if options.cron:
+        private, is_same = draft.environment.private, partial(_is_same_cell, draft.spec)
+        print(
+            schedule_summary(
+                client.schedule(draft.spec, private, options.cron, options.zone, is_same)
+            )
+        )
+        return
     job = None if options.new else _live_twin(session, draft.spec)
     job_id = job.id if job else new_id()
     try:
@@ -43,13 +53,16 @@ def run_remote_cell(session: Session, source: str, options: Options) -> None:
         with suppress(JobsError):  # If the job got through, the user must hear of it.
             raise detached(client.get(job_id)) from None
         raise
+    warn(*(notice for notice in job.notices if notice not in grant.notices))
     session.sent[job.lineage] = captured.sent
     session.unpulled.add(job, [] if options.no_return else options.returns or cell.names.writes)
     try:
-        if not options.detach:
+        if not options.detaches:
             wait_in_cell(session, job, Pull(waited=True, quiet=options.quiet))
-        elif not options.quiet:
+            return
+        if not options.quiet:
             Card(session, job, detached=True).show()
+        warn(*client.see_off(job))
     finally:
         # Out of the session until it is watched, so that a second interrupt spoils nothing.
         if sent := session.sent.pop(job.lineage, None):

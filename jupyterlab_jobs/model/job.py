@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass, field
+import time
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from enum import Enum
 
@@ -28,6 +29,8 @@ class Status(str, Enum):
 class Reason(str, Enum):
     RESOURCES = "resources"
     PARENT = "parent"
+    SCHEDULED = "scheduled"
+    DEPENDENCY = "dependency"
     TRANSFER = "transfer"
     BUILDING = "building"
     UNREACHABLE = "unreachable"
@@ -35,6 +38,7 @@ class Reason(str, Enum):
     ERROR = "error"
     TIMEOUT = "timeout"
     OUT_OF_MEMORY = "out_of_memory"
+    STALLED = "stalled"
     PREEMPTED = "preempted"
     LOST = "lost"
     SETUP_FAILED = "setup_failed"
@@ -67,6 +71,7 @@ class Instance:
     gpu_type: str | None = None
     disk: int | None = None
     options: dict[str, str] = field(default_factory=dict)
+    price_per_hour: float | None = None
 
 
 @dataclass(frozen=True)
@@ -80,12 +85,33 @@ class Grant:
     shared_paths: list[str] = field(default_factory=list)
     options: dict[str, str] = field(default_factory=dict)
     is_remote: bool = False  # it sees none of this machine's files, packages or variables
+    price_per_hour: float | None = None
 
 
 @dataclass(frozen=True)
 class Change:
     status: Status
     at: str
+
+
+@dataclass(frozen=True)
+class Usage:
+    seconds: float = 0  # for which it held its resources
+    cpu_seconds: float = 0
+    peak_memory: int = 0
+    gpu_percent: float | None = None  # the mean
+    peak_gpu_memory: int | None = None
+
+    def plus(self, other: Usage) -> Usage:
+        both = [usage for usage in (self, other) if usage.gpu_percent is not None]
+        busy = sum((usage.gpu_percent or 0) * usage.seconds for usage in both)
+        return Usage(
+            self.seconds + other.seconds,
+            self.cpu_seconds + other.cpu_seconds,
+            max(self.peak_memory, other.peak_memory),
+            busy / (sum(usage.seconds for usage in both) or 1) if both else None,
+            max((usage.peak_gpu_memory or 0 for usage in both), default=None),
+        )
 
 
 @dataclass(frozen=True)
@@ -99,6 +125,18 @@ class Outcome:
     exit_code: int | None = None
     results: str | None = None
     results_held: bool = False  # they are still on the far side, and the message says why
+    usage: Usage = Usage()
+
+    @property
+    def is_by_signal(self) -> bool:
+        """A runner sees no more. Only an engine knows if it was a limit or preemption."""
+        was_signalled = (self.exit_code or 0) > 128 or (self.message or "").startswith("JobStopped")
+        return self.reason is Reason.LOST or (self.reason is Reason.ERROR and was_signalled)
+
+    def because(self, reason: Reason | None, message: str | None) -> Outcome:
+        """With a better cause, if there is one."""
+        status = Status.STOPPED if reason is Reason.KILLED else Status.FAILED
+        return replace(self, status=status, reason=reason, message=message) if reason else self
 
     @classmethod
     def failed(cls, reason: Reason, message: str, exit_code: int | None = None) -> Outcome:
@@ -107,6 +145,23 @@ class Outcome:
     @classmethod
     def killed(cls, exit_code: int | None = None) -> Outcome:
         return cls(Status.STOPPED, now(), Reason.KILLED, "It was killed on request.", exit_code)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One that failed, and was followed by another. Its log ends where the next one's begins."""
+
+    number: int
+    ended_at: str
+    reason: Reason | None
+    message: str | None
+    exit_code: int | None
+    log_end: int
+
+    @classmethod
+    def of(cls, number: int, outcome: Outcome, log_end: int) -> Attempt:
+        facts = (outcome.finished_at, outcome.reason, outcome.message, outcome.exit_code)
+        return cls(number, *facts, log_end)
 
 
 @dataclass(frozen=True)
@@ -131,7 +186,18 @@ class Job:
     gpu_ids: list[str] = field(default_factory=list)
     gpu_model: str | None = None
     notices: list[str] = field(default_factory=list)
+    is_remote: bool = False
+    price_per_hour: float | None = None
+    usage: Usage = Usage()  # of the attempts that have been counted: all, once it has ended
     attempt: int = 1
+    max_attempts: int = 1
+    attempts: list[Attempt] = field(default_factory=list)  # the earlier ones
+    start_at: str | None = None
+    after: list[str] = field(default_factory=list)
+    depends_on: list[str] = field(
+        default_factory=list
+    )  # engine ids, if the engine does the waiting
+    schedule: str | None = None
     parent: str | None = None
     lineage: str = ""  # the first job in a chain of restarts, which share a checkpoint folder
     started_at: str | None = None
@@ -139,6 +205,7 @@ class Job:
     history: list[Change] = field(default_factory=list)
     results: str | None = None
     results_held: bool = False
+    pulled: bool = False
     # Derived when the job is served, so what a stored record says of them is never used.
     queue_position: int | None = None
     children: list[str] = field(default_factory=list)
@@ -159,6 +226,12 @@ class Job:
         return self.reason is not None and not self.status.ended
 
     @property
+    def is_on_its_way(self) -> bool:
+        """To another machine, which it does not reach unless the service goes on."""
+        has_arrived = self.engine_id or self.reason is Reason.BUILDING or self.status.ended
+        return self.is_remote and not has_arrived
+
+    @property
     def is_out_of_sight(self) -> bool:
         """Its backend does not answer, so its status is the last that was seen."""
         return self.reason in (Reason.UNREACHABLE, Reason.NEEDS_SIGN_IN)
@@ -176,15 +249,19 @@ class Job:
         return f"{start}: {self.message}" if self.message else f"{start}."
 
 
-def new_id() -> str:
+def new_id(seed: bytes = b"") -> str:
     """Starts with a letter, so that no tool reads it as a number. No look-alike characters."""
     letters = "abcdefghjkmnpqrstuvwxyz"
-    first, *rest = os.urandom(10)
+    first, *rest = seed[:10] or os.urandom(10)
     return letters[first % 23] + "".join((letters + "23456789")[byte % 31] for byte in rest)
 
 
 def now() -> str:
-    return datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    return stamp(time.time())
+
+
+def stamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
 def timestamp(text: str) -> float:

@@ -7,6 +7,7 @@ import signal
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from jupyterlab_jobs.model.job import Attempt
 from jupyterlab_jobs.model.software import Site
 
 
@@ -19,6 +20,8 @@ class Home:
         self.blobs = root / "blobs"
         self.checkpoints = root / "checkpoints"
         self.drafts = root / "drafts"  # job folders on their way in or out
+        self.schedules = root / "schedules"
+        self.ledger = root / "usage.jsonl"  # of jobs that were deleted
         self.key = root / "key"  # for digests of secrets
         self.service = root / "service"
         self.address = self.service / "address.json"
@@ -59,6 +62,7 @@ class JobFolder:
         self.accepted = root / "accepted"  # another machine has the job
         # The runner writes these.
         self.building = root / "building"
+        self.stalled = root / "stalled"
         self.claim = root / "claim"
         self.started = root / "started.json"
         self.output = root / "output.log"
@@ -84,6 +88,8 @@ class Launch:
     site: Site = field(default_factory=Site)
     is_remote: bool = False
     scratch_variable: str | None = None  # names a folder on the node in which to work
+    earlier: list[Attempt] = field(default_factory=list)
+    seconds_used: float = 0  # of the time limit, by those
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,7 @@ class Started:
     node: str = ""
     gpu_ids: list[str] = field(default_factory=list)
     gpu_model: str | None = None
+    attempts: list[Attempt] = field(default_factory=list)  # all before the one under way
 
 
 HEARTBEAT_SECONDS = 20

@@ -6,8 +6,13 @@ import math
 import re
 from dataclasses import dataclass, field
 
-from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.errors import InputError, unknown
+from jupyterlab_jobs.model.job import timestamp
 from jupyterlab_jobs.model.software import Software
+
+STALL_ACTIONS = ("notify", "kill", "restart")
+STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_RESTARTS_ON_STALL = 3
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,20 @@ class Transfer:
 
 
 @dataclass(frozen=True)
+class Stall:
+    """What to do with a job that has printed nothing for so long."""
+
+    seconds: float
+    action: str = "notify"
+
+    def __post_init__(self) -> None:
+        if self.action not in STALL_ACTIONS:
+            raise InputError(unknown("action on a stall", self.action, STALL_ACTIONS))
+        if not 0 < self.seconds < math.inf:
+            raise InputError("The time after which a job has stalled must be above zero.")
+
+
+@dataclass(frozen=True)
 class JobSpec:
     """Paths are absolute, on the machine that submitted. The job's folder mirrors them."""
 
@@ -79,6 +98,11 @@ class JobSpec:
     software: Software = field(default_factory=Software)
     timeout: float | None = None
     grace: float = 10.0
+    stop_signal: str = "SIGTERM"  # what a command gets at the start of the grace period
+    retries: int | None = None
+    stall: Stall | None = None
+    start_at: str | None = None
+    after: list[str] = field(default_factory=list)  # jobs, as they were named
 
     def __post_init__(self) -> None:
         if (self.cell is None) == (not self.command):
@@ -89,6 +113,19 @@ class JobSpec:
             raise InputError("The time limit must be above zero. For no limit, leave it out.")
         if not 0 <= self.grace < math.inf:
             raise InputError("The grace period cannot be negative.")
+        if self.stop_signal not in STOP_SIGNALS[: 1 if self.cell else None]:
+            raise InputError(unknown("signal", self.stop_signal, STOP_SIGNALS))
+        if (self.retries or 0) < 0:
+            raise InputError("The number of retries cannot be negative.")
+        try:
+            timestamp(self.start_at or "2000-01-01")
+        except ValueError:
+            raise InputError(f"start_at must be in RFC 3339, not {self.start_at!r}.") from None
+
+    @property
+    def max_attempts(self) -> int:
+        restarts_on_stall = self.stall and self.stall.action == "restart" and self.retries is None
+        return 1 + (_RESTARTS_ON_STALL if restarts_on_stall else self.retries or 0)
 
     @property
     def refs(self) -> list[str]:
@@ -126,6 +163,7 @@ class Restart:
     id: str | None = None
     placement: Placement = field(default_factory=Placement)
     timeout: float | None = None
+    spec: JobSpec | None = None  # in place of the job's own. Its secrets keep their values
 
 
 @dataclass(frozen=True)

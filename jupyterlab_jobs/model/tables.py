@@ -6,8 +6,10 @@ import re
 import time
 import unicodedata
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 from jupyterlab_jobs.model.job import Job, timestamp
+from jupyterlab_jobs.model.schedule import Schedule
 from jupyterlab_jobs.model.units import format_duration, format_size
 
 JOB_COLUMNS = ("ID", "Name", "Status", "Instance", "Duration", "Created")
@@ -73,12 +75,47 @@ def job_details(job: Job) -> str:
         "Started": job.started_at and local_time(job.started_at),
         "Finished": job.finished_at and local_time(job.finished_at),
         "Duration": job_row(job)[4],
+        "Attempt": f"{job.attempt} of {job.max_attempts}" if job.max_attempts > 1 else None,
+        **{f"Attempt {earlier.number}": earlier.message for earlier in job.attempts},
+        "Starts at": job.start_at and local_time(job.start_at),
+        "After": ", ".join(job.after),
+        "Schedule": job.schedule,
+        **_consumption(job),
         "Restart of": job.parent,
         "Restarted as": ", ".join(job.children),
     }
     return format_table(
         [key, str(value)] for key, value in facts.items() if value not in (None, "")
     )
+
+
+def schedule_summary(schedule: Schedule) -> str:
+    if schedule.paused:
+        return f"Schedule {schedule.label} is paused."
+    runs = ", ".join(zoned_time(run, schedule.timezone) for run in schedule.next_runs)
+    return (
+        f"Schedule {schedule.label} runs next at {runs} ({schedule.timezone}). "
+        "The service starts each run, so it must be running then."
+    )
+
+
+def zoned_time(text: str, zone: str) -> str:
+    from zoneinfo import ZoneInfo
+
+    return datetime.fromtimestamp(timestamp(text), ZoneInfo(zone)).strftime("%a %Y-%m-%d %H:%M")
+
+
+def _consumption(job: Job) -> dict[str, str | None]:
+    used, price = job.usage, job.price_per_hour
+    if not (used.seconds and job.status.ended):
+        return {}
+    gpu_memory = format_size(used.peak_gpu_memory or 0)
+    return {
+        "CPU time": format_duration(used.cpu_seconds),
+        "Peak memory": format_size(used.peak_memory),
+        "GPU use": None if used.gpu_percent is None else f"{used.gpu_percent:.0f}%, {gpu_memory}",
+        "Cost": None if price is None else f"{price * used.seconds / 3600:,.2f}",
+    }
 
 
 def local_time(text: str) -> str:

@@ -39,6 +39,12 @@ def parse_duration(text: str) -> float:
     raise InputError(f"{text!r} is not a duration. Write it like 45s, 20m, 1h30m or 1:30:00.")
 
 
+def parse_price(text: str) -> float:
+    if not re.fullmatch(_NUMBER, text):
+        raise InputError(f"{text!r} is not a price. Write a number, such as 2.40.")
+    return float(text)
+
+
 def format_size(size: float) -> str:
     if size < 1024:
         return f"{size:.0f} B"

@@ -11,9 +11,8 @@ from jupyterlab_jobs.runner.run import Run
 
 def main(verb: str, folder: str, doorbell: str | None = None) -> None:
     run = Run(JobFolder(Path(folder).absolute()), int(doorbell) if doorbell else None)
-    if verb == "build":
-        sys.exit(0 if run.build() else 1)
-    {"run": run.execute, "recover": run.recover}[verb]()
+    # A scheduler starts the jobs that depend on this one only after exit code 0.
+    sys.exit(0 if {"run": run.execute, "build": run.build, "recover": run.recover}[verb]() else 1)
 
 
 if __name__ == "__main__":

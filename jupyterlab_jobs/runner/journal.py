@@ -31,6 +31,10 @@ class Journal:
         self._is_synced = True
         self.failure: OSError | None = None
 
+    @property
+    def size(self) -> int:
+        return self._offset
+
     def program_output(self, stream: str, data: bytes) -> None:
         self._text(stream, self._masker.stream(stream, data))
 

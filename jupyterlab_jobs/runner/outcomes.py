@@ -40,6 +40,12 @@ def judge(
     return Outcome.failed(Reason.ERROR, f"The command exited with code {returncode}.", exit_code)
 
 
+def is_worth_retrying(spec: JobSpec, outcome: Outcome) -> bool:
+    if outcome.reason is Reason.STALLED:
+        return bool(spec.stall and spec.stall.action == "restart")
+    return bool(spec.retries) and outcome.reason in (Reason.ERROR, Reason.OUT_OF_MEMORY)
+
+
 def stopped(spec: JobSpec, reason: Reason, exit_code: int | None = None) -> Outcome:
     if reason is Reason.KILLED:
         return Outcome.killed(exit_code)
@@ -48,6 +54,9 @@ def stopped(spec: JobSpec, reason: Reason, exit_code: int | None = None) -> Outc
         return Outcome.failed(
             reason, f"It reached its time limit of {limit} (--timeout).", exit_code
         )
+    if reason is Reason.STALLED and spec.stall:
+        silence = format_duration(spec.stall.seconds)
+        return Outcome.failed(reason, f"It printed nothing for {silence} (--stall).", exit_code)
     return Outcome.failed(
         reason, "Its runner was told to end from outside, as at a shutdown.", exit_code
     )

@@ -22,7 +22,9 @@ from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.runner.cell import pipes
 from jupyterlab_jobs.runner.contact import Contact, Stop
 from jupyterlab_jobs.runner.journal import Journal
+from jupyterlab_jobs.runner.meter import Meter
 from jupyterlab_jobs.runner.processes import ProcessTree
+from jupyterlab_jobs.runner.silence import Silence
 
 _READ_SIZE = 1 << 20
 # A stopped cell may need far longer than the grace period to save its variables.
@@ -35,8 +37,18 @@ class Program:
     """After `run`, the attributes say how it ended, and no process of the job is left."""
 
     def __init__(
-        self, spec: JobSpec, journal: Journal, tree: ProcessTree, contact: Contact
+        self,
+        spec: JobSpec,
+        journal: Journal,
+        tree: ProcessTree,
+        contact: Contact,
+        meter: Meter,
+        silence: Silence,
     ) -> None:
+        """The spec's time limit is what is left of the job's."""
+        self._meter = meter
+        self._silence = silence
+        self._channel: list[int] = []
         self._spec = spec
         self._journal = journal
         self._tree = tree
@@ -49,12 +61,13 @@ class Program:
         self._process: subprocess.Popen[bytes]
         self.returncode: int | None = None
         self.stopped_for: Reason | None = None
+        self.was_told_to_stop: Reason | None = None  # even if it had ended or was stopping by then
         self.report: dict[str, Any] | None = None  # a cell's last message
 
     def open_channel(self, scratch: Path, brief: dict[str, Any]) -> None:
         """For a cell's process, which finds it in `scratch`."""
         (scratch / pipes.BRIEF).write_text(json.dumps(brief))
-        ends = []
+        ends = self._channel
         for name in (pipes.MESSAGES, pipes.ANSWERS):
             os.mkfifo(scratch / name, 0o600)
             ends.append(os.open(scratch / name, os.O_RDWR))  # so that no side waits for the other
@@ -75,10 +88,10 @@ class Program:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            preexec_fn=before,  # noqa: PLW1509 - the runner has no threads
-            start_new_session=True,  # so that its `kill 0` does not reach us
+            preexec_fn=partial(_set_apart, before),  # noqa: PLW1509 - the runner has no threads
         )
         self._times_out_at = time.monotonic() + (self._spec.timeout or math.inf)
+        self._silence.restart()
         self._watch(self._contact.signals, self._on_signals)
         streams = {events.STDOUT: self._process.stdout, events.STDERR: self._process.stderr}
         for stream, pipe in streams.items():
@@ -91,6 +104,7 @@ class Program:
     def run(self) -> None:
         while self.returncode is None:
             self._step(math.inf)
+        self._silence.end()
         if self.report and self.returncode == -signal.SIGKILL and not self.stopped_for:
             self._journal.warn(
                 "Threads that the cell left running were ended with the job. Join them in the cell."
@@ -108,6 +122,11 @@ class Program:
         while self._drain():
             pass
         self._journal.end_program_output()
+        self._reap()
+        self._silence.end()
+        self._selector.close()
+        for descriptor in self._channel:
+            os.close(descriptor)
 
     def _wait_for_the_rest(self, deadline: float) -> bool:
         while self._tree.members():
@@ -121,6 +140,7 @@ class Program:
 
     def _step(self, at_most: float) -> None:
         due = min(self._times_out_at, self._kills_at, self._contact.due_at)
+        due = min(due, self._meter.due_at, self._silence.due_at)
         for key, _ in self._selector.select(max(0, min(at_most, due - time.monotonic()))):
             if key.fd in self._selector.get_map():
                 key.data()
@@ -134,6 +154,9 @@ class Program:
             self._tree.send(signal.SIGKILL, everything=is_overdue)
             self._kills_at = moment + 0.1
         self._heed(self._contact.keep())
+        self._meter.sample()
+        if self._silence.calls_for_a_stop() and not self._cell_is_over:
+            self._stop(Reason.STALLED)
 
     def _stop(self, reason: Reason) -> None:
         if self.stopped_for or self.returncode is not None:
@@ -144,13 +167,15 @@ class Program:
             return
         self.stopped_for = reason
         self._kills_at = time.monotonic() + self._spec.grace
-        if not self._tree.send(signal.SIGTERM) and self._tree.has_engine:
-            os.kill(self._process.pid, signal.SIGTERM)  # which passes it on
+        number = signal.Signals[self._spec.stop_signal]
+        if not self._tree.send(number) and self._tree.has_engine:
+            os.kill(self._process.pid, number)  # which passes it on
         self._tree.send(signal.SIGCONT)  # A suspended process would never see it.
 
     def _heed(self, stop: Stop | None) -> None:
         if not stop:
             return
+        self.was_told_to_stop = stop.reason
         if stop.force and not self.report:
             self._cell_is_over = False
         self._stop(stop.reason)
@@ -159,12 +184,16 @@ class Program:
 
     def _on_signals(self) -> None:
         stop = self._contact.read_signals()
+        self._reap()
+        self._heed(stop)
+
+    def _reap(self) -> None:
         with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            while (ended := os.wait4(-1, os.WNOHANG))[0]:
+                self._meter.count(ended[2])
                 if ended[0] == self._process.pid:
                     self.returncode = os.waitstatus_to_exitcode(ended[1])
                     self._process.returncode = self.returncode
-        self._heed(stop)
 
     def _on_output(self, descriptor: int) -> bool:
         try:
@@ -172,6 +201,7 @@ class Program:
         except BlockingIOError:
             return False
         if data:
+            self._silence.restart()
             self._journal.program_output(self._pipes[descriptor], data)
         else:
             self._selector.unregister(descriptor)
@@ -195,6 +225,7 @@ class Program:
         if message["type"] == "saving":
             self._cell_is_over = True
             self._times_out_at = math.inf
+            self._silence.end()
             if self.stopped_for:
                 self._kills_at = time.monotonic() + _SAVING_SECONDS
         elif message["type"] == "done":
@@ -202,7 +233,15 @@ class Program:
             # A thread that the cell left running would keep the process for ever.
             self._kills_at = time.monotonic() + self._spec.grace
         else:
+            self._silence.restart()
             self._journal.rich(message)
+
+
+def _set_apart(then: Callable[[], None] | None) -> None:
+    """Its `kill 0` must not reach us. It stays in our session, by which PBS knows a job."""
+    os.setpgid(0, 0)
+    if then:
+        then()
 
 
 def _widen(pipe: int) -> None:

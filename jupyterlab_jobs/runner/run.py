@@ -6,28 +6,33 @@ import os
 import shutil
 import socket
 import subprocess
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import put_tree
 from jupyterlab_jobs.model.errors import JobsError
-from jupyterlab_jobs.model.job import Outcome, Reason, Status, now
+from jupyterlab_jobs.model.job import Attempt, Outcome, Reason, Status, Usage, now, timestamp
 from jupyterlab_jobs.model.layout import RING_STATUS, Home, JobFolder, Launch, Started
 from jupyterlab_jobs.model.records import from_json, read_record, to_json, write_record
 from jupyterlab_jobs.model.results import CellResults, Results
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.runner import gpus, outcomes
+from jupyterlab_jobs.runner.claiming import claim, claim_after_requeue
 from jupyterlab_jobs.runner.contact import Contact
 from jupyterlab_jobs.runner.errands import JobErrands, StoppedError
 from jupyterlab_jobs.runner.journal import Journal
 from jupyterlab_jobs.runner.masking import Masker
+from jupyterlab_jobs.runner.meter import Meter
 from jupyterlab_jobs.runner.processes import ProcessTree, out_of_memory_kills
 from jupyterlab_jobs.runner.program import Program
+from jupyterlab_jobs.runner.silence import Silence
 from jupyterlab_jobs.runner.surroundings import Surroundings
 from jupyterlab_jobs.runner.vouching import vouch_for
 from jupyterlab_jobs.runner.workspace import Workspace
@@ -35,40 +40,48 @@ from jupyterlab_jobs.runner.workspace import Workspace
 if TYPE_CHECKING:
     from jupyterlab_jobs.runner.transfers import Transfers
 
-_RESERVE_BYTES = 1 << 15
+_LONGEST_PAUSE = 30
+_LEAST_SECONDS = 0.001
 
 
 class Run:
+    """`execute`, `build` and `recover` each say whether all went well."""
+
     def __init__(self, folder: JobFolder, doorbell: int | None) -> None:
         self._folder = folder
         self._launch = read_record(Launch, folder.launch)
         self._spec = read_record(JobSpec, folder.spec)
-        private = read_record(Private, folder.private)
-        self._masker = Masker(private.secrets.values())
+        self._private = read_record(Private, folder.private)
+        self._masker = Masker(self._private.secrets.values())
         self._journal = Journal(folder, self._masker, doorbell)
         self._contact = Contact(folder, self._journal, by_files=self._launch.is_remote)
         self._errands = JobErrands(folder, self._journal, self._contact)
-        self._surroundings = Surroundings(folder, self._launch, self._spec, private, self._errands)
-        self._transfers: Transfers | None = None
         self._store = BlobStore(Home(Path(self._launch.home)).blobs)
-        self._workspace = Workspace(self._work_root(), self._spec, self._store, folder.scratch)
-        self._node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         self._tree = ProcessTree(self._launch.job_id)
-        self._cell: CellResults | None = None
+        node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        self._started = Started(os.getpid(), now(), node, attempts=self._launch.earlier)
+        self._used = Usage()
+        self._was_told_to_stop: Reason | None = None
+        self._begin_attempt()
 
-    def execute(self) -> None:
-        try:
-            # The claim makes a second launch harmless. Its bytes keep room for the exit record.
-            with self._folder.claim.open("xb") as claim:
-                claim.write(os.urandom(_RESERVE_BYTES))
-        except FileExistsError:
-            return
-        gpu_ids = self._launch.gpu_ids or (gpus.visible() if self._launch.gpus else [])
-        started = Started(os.getpid(), now(), self._node, gpu_ids, gpus.model(gpu_ids))
-        write_record(self._folder.started, started, sync=self._launch.is_remote)
-        self._journal.ring(RING_STATUS)
+    def execute(self) -> bool:
+        if not claim(self._folder.claim):
+            if not (last := claim_after_requeue(self._folder, self._spec.max_attempts)):
+                return False
+            self._started = replace(self._started, attempts=last[0].attempts)
+            self._used = last[1].usage
+            self._next_attempt(last[1])
+            self._folder.outcome.unlink(missing_ok=True)
+        ids = self._launch.gpu_ids or (gpus.visible() if self._launch.gpus else [])
+        self._started = replace(self._started, gpu_ids=ids, gpu_model=gpus.model(ids))
+        self._announce()
         self._tree.adopt_orphans()
-        self._finish(lambda: self._set_up(self._prepare, self._lay_out) or self._run_program())
+        seconds_before = self._used.seconds
+        outcome = self._guarded(self._run_attempts)
+        assert outcome
+        held = seconds_before + time.time() - timestamp(self._started.at)
+        final = self._finish(replace(outcome, usage=replace(self._used, seconds=held)))
+        return final.status is Status.COMPLETED
 
     def build(self) -> bool:
         """Prepare the job's software ahead of its run. If that fails, the job has ended."""
@@ -76,14 +89,14 @@ class Run:
             return not self._folder.outcome.exists()
         self._errands.is_rehearsal = True
         if failure := self._guarded(lambda: self._set_up(self._prepare)):
-            self._finish(lambda: failure)
+            self._finish(failure)
         self._journal.sync()
         return not failure
 
-    def recover(self) -> None:
+    def recover(self) -> bool:
         """Tidy up after a runner that died: end its processes and keep the files they wrote."""
         if self._folder.outcome.exists():
-            return
+            return True
         self._tree.kill()
         message = (
             "Its runner vanished: it was killed from outside (SIGKILL), or the machine restarted."
@@ -91,7 +104,61 @@ class Run:
         lost = (
             Outcome.killed() if self._folder.stop.exists() else Outcome.failed(Reason.LOST, message)
         )
-        self._finish(lambda: lost)
+        with suppress(JobsError, OSError):
+            began = timestamp(read_record(Started, self._folder.started).at)
+            lost = replace(lost, usage=Usage(max(0, self._folder.started.stat().st_mtime - began)))
+        self._finish(lost)
+        return True
+
+    def _begin_attempt(self) -> None:
+        folder, launch = self._folder, replace(self._launch, attempt=self._attempt)
+        self._surroundings = Surroundings(folder, launch, self._spec, self._private, self._errands)
+        self._workspace = Workspace(self._work_root(), self._spec, self._store, folder.scratch)
+        self._transfers: Transfers | None = None
+        self._cell: CellResults | None = None
+
+    @property
+    def _attempt(self) -> int:
+        return len(self._started.attempts) + 1
+
+    @property
+    def _time_left(self) -> float | None:
+        used = self._launch.seconds_used + self._used.seconds
+        return self._spec.timeout and max(self._spec.timeout - used, _LEAST_SECONDS)
+
+    def _announce(self) -> None:
+        write_record(self._folder.started, self._started, sync=self._launch.is_remote)
+        self._journal.ring(RING_STATUS)
+
+    def _run_attempts(self) -> Outcome:
+        while True:
+            if self._attempt > 1:
+                self._journal.warn(f"Attempt {self._attempt} of {self._spec.max_attempts}.")
+            outcome = self._set_up(self._prepare, self._lay_out) or self._run_program()
+            is_last = self._attempt >= self._spec.max_attempts or self._was_told_to_stop
+            if is_last or not outcomes.is_worth_retrying(self._spec, outcome):
+                return outcome
+            self._errands.needs_force = False
+            pause = min(_LONGEST_PAUSE, 2 ** (self._attempt - 2))
+            if stopped := self._set_up(partial(self._errands.pause, pause)):
+                return stopped
+            self._next_attempt(outcome)
+            self._announce()
+
+    def _next_attempt(self, failed: Outcome) -> None:
+        """It starts from the same inputs. Only the checkpoint folder is as the last left it."""
+        failed = replace(failed, message=self._masker.json(failed.message))
+        self._journal.warn(f"Attempt {self._attempt} failed. {failed.message}")
+        earlier = [*self._started.attempts, Attempt.of(self._attempt, failed, self._journal.size)]
+        self._started = replace(self._started, attempts=earlier)
+        self._remove_container()
+        shutil.rmtree(self._folder.scratch, ignore_errors=True)
+        self._workspace.remove()
+        self._begin_attempt()
+
+    def _remove_container(self) -> None:
+        with suppress(JobsError, OSError, subprocess.SubprocessError):
+            self._surroundings.remove_container()
 
     def _work_root(self) -> Path:
         if scratch := os.environ.get(self._launch.scratch_variable or ""):
@@ -130,9 +197,12 @@ class Run:
             self._transfers.download(self._workspace)
 
     def _run_program(self) -> Outcome:
-        program = Program(self._spec, self._journal, self._tree, self._contact)
+        meter = Meter(self._tree, self._started.gpu_ids)
+        silence = Silence(self._spec.stall, self._folder, self._journal)
+        spec = replace(self._spec, timeout=self._time_left)
+        program = Program(spec, self._journal, self._tree, self._contact, meter, silence)
         kills_before = out_of_memory_kills()
-        self._journal.system(f"Job {self._launch.job_id} started on {self._node}.")
+        self._journal.system(f"Job {self._launch.job_id} started on {self._started.node}.")
         for name in self._workspace.changed_in_place():
             self._journal.warn(
                 f"{name} has changed since the job was submitted, and the job reads it as it is "
@@ -144,6 +214,8 @@ class Run:
             code = 127 if isinstance(error, FileNotFoundError) else 126
             return Outcome.failed(Reason.SETUP_FAILED, f"It could not be started: {error}", code)
         program.run()
+        self._used = self._used.plus(meter.usage())
+        self._was_told_to_stop = program.was_told_to_stop
         self._errands.needs_force = True
         if self._transfers:
             self._transfers.upload(self._workspace)
@@ -186,12 +258,10 @@ class Run:
             self._tree.kill()
             return Outcome.failed(Reason.LOST, f"Its runner failed: {error!r}")
 
-    def _finish(self, work: Callable[[], Outcome]) -> None:
+    def _finish(self, outcome: Outcome) -> Outcome:
         """Whatever happens, leave an exit record, once all that it speaks of is on disk."""
-        outcome = self._guarded(work)
-        assert outcome
-        with suppress(JobsError, OSError, subprocess.SubprocessError):
-            self._surroundings.remove_container()
+        self._remove_container()
+        self._folder.stalled.unlink(missing_ok=True)
         self._folder.building.unlink(missing_ok=True)
         outcome = self._with_results(outcome)
         outcome = replace(outcome, message=self._masker.json(outcome.message), finished_at=now())
@@ -203,6 +273,7 @@ class Run:
         shutil.rmtree(self._folder.scratch, ignore_errors=True)
         if self._workspace.saved_whole:
             self._workspace.remove()
+        return outcome
 
     def _with_results(self, outcome: Outcome) -> Outcome:
         if not self._workspace.has_begun:

@@ -18,7 +18,10 @@ from jupyterlab_jobs.model.address import Address
 from jupyterlab_jobs.model.errors import InputError, JobsError, NotFoundError, UnauthorizedError
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.records import from_json, to_json
+from jupyterlab_jobs.model.spec import JobSpec, Private
+from jupyterlab_jobs.service.cleaning import Cleaner
 from jupyterlab_jobs.service.records import JobRecords
+from jupyterlab_jobs.service.schedules import Schedules
 from jupyterlab_jobs.service.supervisor import Supervisor
 from jupyterlab_jobs.service.updates import Updates
 
@@ -33,6 +36,8 @@ class Context:
     records: JobRecords
     supervisor: Supervisor
     updates: Updates
+    schedules: Schedules
+    cleaner: Cleaner
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
     open_requests: set[object] = field(default_factory=set)
     last_busy: float = field(default_factory=time.monotonic)
@@ -72,6 +77,12 @@ class BaseHandler(web.RequestHandler):
         except (ValueError, RecursionError) as error:
             raise InputError(f"The request's body is not JSON: {error}") from None
         return from_json(kind, data, strict=True)
+
+    def check_complete(self, spec: JobSpec, private: Private) -> None:
+        if missing := [ref for ref in spec.refs if not self.context.blobs.has(ref)]:
+            raise InputError(f"The job's inputs must be stored first: {', '.join(missing)}.")
+        if unset := set(spec.secrets) - private.secrets.keys():
+            raise InputError(f"No value was given for the secret {min(unset)}.")
 
     def text_argument(self, name: str) -> str | None:
         return self.get_query_argument(name, None, strip=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from typing import Any, BinaryIO
 
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.layout import JobFolder
 
 _PIECE = 1 << 18
@@ -46,11 +48,28 @@ class OutputReader:
     def __init__(self, folder: JobFolder, streams: Collection[str]) -> None:
         self._folder = folder
         self._streams = streams
+        self._start, self._end = 0, sys.maxsize
         self.cursor = Cursor()
+
+    def keep_to(self, job: Job, attempt: str) -> None:
+        """An attempt's number, `last` (and whatever follows it) or `all`."""
+        number = int(attempt) if attempt.isdecimal() else job.attempt if attempt == "last" else 0
+        if attempt == "all":
+            return
+        if not 1 <= number <= job.attempt:
+            choices = f"from 1 to {job.attempt}" if job.attempt > 1 else "1"
+            raise InputError(f"Job {job.id} has no attempt {attempt!r}. Give {choices}, or all.")
+        bounds = [0, *(earlier.log_end for earlier in job.attempts), sys.maxsize]
+        self._start, self._end = bounds[number - 1 : number + 1]
+        self.seek(0)
+
+    @property
+    def is_past_its_attempt(self) -> bool:
+        return self.cursor.offset >= self._end
 
     def size(self) -> int:
         try:
-            return self._folder.output.stat().st_size
+            return min(self._folder.output.stat().st_size, self._end)
         except FileNotFoundError:
             return 0
 
@@ -65,7 +84,7 @@ class OutputReader:
             except FileNotFoundError:
                 return
             lines.seek(self.cursor.event_at)
-            while event := _next_event(lines):
+            while (event := _next_event(lines)) and event["offset"] < self._end:
                 yield from self._text(log, event["offset"])
                 stream = event["stream"] if event["type"] == "text" else self.cursor.stream
                 self.cursor = Cursor(lines.tell(), self.cursor.offset, stream)
@@ -76,7 +95,7 @@ class OutputReader:
     def seek(self, offset: int) -> None:
         """Bisects the events, whose offsets only grow, for the last one at or before `offset`."""
         self.cursor = Cursor()
-        if offset <= 0:
+        if (offset := max(offset, self._start)) <= 0:
             return
         with self._folder.events.open("rb") as lines:
             low, high = 0, lines.seek(0, 2)
@@ -112,7 +131,7 @@ class OutputReader:
             if len(starts) > count:  # The first may be only the end of a line.
                 self.seek(starts[1] if count else size)
                 return
-            if window >= size:
+            if window >= size - self._start:
                 self.seek(0)
                 return
             window *= 8

@@ -45,6 +45,7 @@ async def _grant(choice: Choice, query: PlacementQuery, backends: Backends) -> G
         settings.shared_paths,
         choice.options,
         backend.is_remote,
+        choice.price_per_hour,
     )
 
 

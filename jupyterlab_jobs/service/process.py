@@ -24,8 +24,10 @@ from jupyterlab_jobs.model.errors import JobsError, ServiceError, StorageError
 from jupyterlab_jobs.model.layout import HEARTBEAT_SECONDS, Home
 from jupyterlab_jobs.model.records import find_record, write_record
 from jupyterlab_jobs.service.base_handler import Context
+from jupyterlab_jobs.service.cleaning import Cleaner
 from jupyterlab_jobs.service.records import JobRecords
 from jupyterlab_jobs.service.routes import create_application
+from jupyterlab_jobs.service.schedules import Schedules
 from jupyterlab_jobs.service.supervisor import Supervisor
 from jupyterlab_jobs.service.updates import Updates
 
@@ -61,7 +63,9 @@ async def _serve(home: Home, daemon: bool, port: int) -> None:
     )
     records, updates = JobRecords(home), Updates()
     supervisor = Supervisor(home, records, updates)
-    context = Context(home, address, BlobStore(home.blobs), records, supervisor, updates)
+    schedules, cleaner = Schedules(home, supervisor, updates), Cleaner(home, records, supervisor)
+    parts = (records, supervisor, updates, schedules, cleaner)
+    context = Context(home, address, BlobStore(home.blobs), *parts)
     server = HTTPServer(create_application(context), max_body_size=_MAX_REQUEST_BYTES)
     server.add_sockets(sockets)
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -71,7 +75,8 @@ async def _serve(home: Home, daemon: bool, port: int) -> None:
     if daemon:  # The client that started us waits for this pipe to close.
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
-    tasks = [asyncio.create_task(work) for work in (supervisor.run(), _keep_house(context, daemon))]
+    loops = (supervisor.run(), supervisor.webhook.run(), schedules.run(), cleaner.run())
+    tasks = [asyncio.create_task(work) for work in (*loops, _keep_house(context, daemon))]
     await context.stopping.wait()
     server.stop()
     for task in tasks:
@@ -112,7 +117,7 @@ async def _keep_house(context: Context, leaves_when_idle: bool) -> None:
         await asyncio.sleep(
             min(HEARTBEAT_SECONDS, max(0.1, supervisor.backends.settings.idle_exit / 4))
         )
-        if context.open_requests or supervisor.active_count:
+        if context.open_requests or supervisor.active_count or context.schedules.active_count:
             context.last_busy = time.monotonic()
         is_idle = (
             leaves_when_idle

@@ -16,6 +16,7 @@ from jupyterlab_jobs.model.records import find_record, read_record, write_folder
 from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.service.index import Filter, Index
+from jupyterlab_jobs.service.usage import keep_in_ledger
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +85,7 @@ class JobRecords:
         return self.index.find(Filter(lineage=job.lineage), limit=2) == [job.id]
 
     async def delete(self, job: Job) -> None:
+        keep_in_ledger(self._home, job)
         doomed = [self._home.job(job.id).root.rename(self._draft())]
         if job.lineage and self.is_last_of_lineage(job):
             doomed.append(self._home.checkpoints / job.lineage)

@@ -15,6 +15,7 @@ from jupyterlab_jobs.service.base_handler import BaseHandler, Context, UnknownRo
 from jupyterlab_jobs.service.index import Filter, position_of
 from jupyterlab_jobs.service.placement import place
 from jupyterlab_jobs.service.streams import LogHandler, OutputHandler, UpdatesHandler
+from jupyterlab_jobs.service.upkeep_routes import UPKEEP_ROUTES
 
 _PAGE, _LARGEST_PAGE = 100, 1000
 
@@ -50,7 +51,12 @@ class ConfigurationHandler(BaseHandler):
         settings = self.context.supervisor.backends.reload()
         types = {name: backend.type for name, backend in settings.backends.items()}
         self.reply(
-            {"files": settings.files, "backends": types, "default": settings.default_backend}
+            {
+                "files": settings.files,
+                "backends": types,
+                "default": settings.default_backend,
+                "data": settings.data,
+            }
         )
 
 
@@ -98,10 +104,7 @@ class JobsHandler(_JobRoute):
 
     async def post(self) -> None:
         submission = self.body(Submission)
-        if missing := [ref for ref in submission.spec.refs if not self.context.blobs.has(ref)]:
-            raise InputError(f"The job's inputs must be stored first: {', '.join(missing)}.")
-        if unset := set(submission.spec.secrets) - submission.private.secrets.keys():
-            raise InputError(f"No value was given for the secret {min(unset)}.")
+        self.check_complete(submission.spec, submission.private)
         self.reply_with(await self.context.supervisor.submit(submission))
 
 
@@ -129,7 +132,15 @@ class KillHandler(_JobRoute):
 class RestartHandler(_JobRoute):
     async def post(self, name: str) -> None:
         job = self.context.records.resolve(name)
-        self.reply_with(await self.context.supervisor.restart(job, self.body(Restart)))
+        changes = self.body(Restart)
+        if changes.spec:
+            self.check_complete(changes.spec, self.context.records.private(job.id))
+        self.reply_with(await self.context.supervisor.restart(job, changes))
+
+
+class PulledHandler(_JobRoute):
+    def post(self, name: str) -> None:
+        self.reply_with(self.context.supervisor.mark_pulled(self.context.records.resolve(name)))
 
 
 class FetchHandler(_JobRoute):
@@ -146,7 +157,7 @@ class Refs:
 class MissingBlobsHandler(BaseHandler):
     def post(self) -> None:
         self.reply(
-            {"missing": [ref for ref in self.body(Refs).refs if not self.context.blobs.has(ref)]}
+            {"missing": [ref for ref in self.body(Refs).refs if not self.context.blobs.claim(ref)]}
         )
 
 
@@ -180,10 +191,12 @@ ROUTES: dict[str, type[BaseHandler]] = {
     "jobs/([^/]+)/kill": KillHandler,
     "jobs/([^/]+)/restart": RestartHandler,
     "jobs/([^/]+)/fetch": FetchHandler,
+    "jobs/([^/]+)/pulled": PulledHandler,
     "jobs/([^/]+)/output": OutputHandler,
     "jobs/([^/]+)/log": LogHandler,
     "blobs/missing": MissingBlobsHandler,
     "blobs/([^/]+)": BlobHandler,
+    **UPKEEP_ROUTES,
 }
 
 

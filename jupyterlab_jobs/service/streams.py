@@ -54,11 +54,12 @@ class _Stream(BaseHandler):
 
 class OutputHandler(_Stream):
     async def get(self, name: str) -> None:
-        job_id = self.context.records.resolve(name).id
+        job_id = (found := self.context.records.resolve(name)).id
         self._with_events = self.flag("rich", default=True)
         self._reader = reader = OutputReader(
             self.context.home.job(job_id), self.streams(rich=not self._with_events, system=True)
         )
+        reader.keep_to(found, self.text_argument("attempt") or "all")
         self._seek()
         follow, limit = self.flag("follow"), self.number_argument("limit")
         self._stop_at = None if limit is None else reader.cursor.offset + limit
@@ -73,7 +74,7 @@ class OutputHandler(_Stream):
                 if follow and caught_up and job and job != last_job:
                     await self._send("job", job=to_json(job))
                     last_job = job
-                ended = job is None or job.status.ended
+                ended = job is None or job.status.ended or reader.is_past_its_attempt
                 if ended or not follow or not caught_up or self.closed:
                     break
                 await self.push()
@@ -117,6 +118,7 @@ class LogHandler(_Stream):
     async def get(self, name: str) -> None:
         job = self.context.records.resolve(name)
         reader = OutputReader(self.context.home.job(job.id), self.streams(rich=True, system=False))
+        reader.keep_to(job, self.text_argument("attempt") or "all")
         pieces = (item.data for item in reader.read() if isinstance(item, Text))
         plain = self.flag("plain")
         words = re.sub(r"[\W_]+", "-", job.name).strip("-")[:60]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -15,7 +17,6 @@ from jupyterlab_jobs.model.errors import ConflictError, InputError, JobsError, S
 from jupyterlab_jobs.model.job import (
     ID_PATTERN,
     Change,
-    Grant,
     Job,
     Outcome,
     Reason,
@@ -24,12 +25,16 @@ from jupyterlab_jobs.model.job import (
     now,
 )
 from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.spec import JobSpec, PlacementQuery, Private, Restart, Submission
+from jupyterlab_jobs.model.spec import PlacementQuery, Private, Restart, Submission
+from jupyterlab_jobs.service import attempts
+from jupyterlab_jobs.service.admission import first_record
 from jupyterlab_jobs.service.backends import Backends
 from jupyterlab_jobs.service.index import Filter
 from jupyterlab_jobs.service.placement import changed_placement, place
 from jupyterlab_jobs.service.records import JobRecords
 from jupyterlab_jobs.service.updates import Subscription, Updates
+from jupyterlab_jobs.service.waiting import Hold, hold_for
+from jupyterlab_jobs.service.webhook import Webhook
 
 # Backends announce changes. This is only for what they cannot hear, and for trying again.
 _RECHECK_SECONDS = 5
@@ -43,6 +48,7 @@ class Supervisor:
         self._records = records
         self._updates = updates
         self.backends = Backends(home, self)
+        self.webhook = Webhook(home, lambda: self.backends.settings.webhook)
         oldest_first = reversed(records.index.find(Filter(active=True)))
         self._live = {job.id: job for job in records.read_all(oldest_first)}
         self._launched: dict[str, Backend[Any]] = {}
@@ -50,6 +56,8 @@ class Supervisor:
             job.id: False for job in self._live.values() if job.status is Status.STOPPING
         }
         self._positions: dict[str, int | None] = {}
+        self._bounced: set[str] = set()
+        self._due_at = math.inf
         self._wake = asyncio.Event()
         self._creating = asyncio.Lock()
 
@@ -66,7 +74,13 @@ class Supervisor:
         job = self._live.get(job_id) or self._records.read(job_id)
         return self.view(job) if job else None
 
-    async def submit(self, submission: Submission, parent: Job | None = None) -> Job:
+    def is_awaited(self, job_id: str) -> bool:
+        waiting = (job for job in self._live.values() if job.after and not job.started_at)
+        return any(job_id in (*job.after, *(a.id for a in self._awaited(job))) for job in waiting)
+
+    async def submit(
+        self, submission: Submission, parent: Job | None = None, *, schedule: str | None = None
+    ) -> Job:
         """Repeating an id returns the job that has it, so a client may always try again."""
         if not ID_PATTERN.fullmatch(submission.id):
             raise InputError("A job's id is 10 lower-case letters and digits.")
@@ -82,7 +96,10 @@ class Supervisor:
         async with self._creating:
             if existing := self._records.read(submission.id):
                 return existing
-            job = _new_job(submission.id, spec, grant, parent)
+            after = list(map(self._records.resolve, spec.after))
+            backend = self.backends.named(grant.backend)
+            job = first_record(submission.id, spec, grant, backend, parent=parent, after=after)
+            job = replace(job, schedule=schedule)
             await self._records.create(job, spec, private, remote)
         self._live[job.id] = job
         self._updates.publish("job", job.id)
@@ -102,9 +119,11 @@ class Supervisor:
 
     async def restart(self, parent: Job, changes: Restart) -> Job:
         """The child is stored first, so a bad request or a crash never costs the running job."""
-        spec = self._records.spec(parent.id)
+        spec = changes.spec or self._records.spec(parent.id)
         spec = replace(
             spec,
+            start_at=None,
+            after=[],
             placement=changed_placement(spec.placement, changes.placement),
             timeout=spec.timeout if changes.timeout is None else changes.timeout,
         )
@@ -134,7 +153,14 @@ class Supervisor:
         self._updates.publish("job", job.id)
         return job
 
+    def mark_pulled(self, job: Job) -> Job:
+        if job.status.ended and not job.pulled:
+            self._records.save(job := replace(job, pulled=True))
+        return job
+
     async def delete(self, job: Job, *, force: bool = False) -> None:
+        if self.is_awaited(job.id):
+            raise ConflictError(f"Another job is to run after {job.id}. Kill that one first.")
         if job.id in self._live and not job.is_out_of_sight:
             raise ConflictError(f"Job {job.id} is {job.status.value}. Kill it before deleting it.")
         if job.id in self._live and not force:
@@ -168,9 +194,11 @@ class Supervisor:
             except Exception:
                 log.exception("Could not bring the jobs up to date; trying again")
             with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), _RECHECK_SECONDS if self._live else None)
+                pause = min(_RECHECK_SECONDS, self._due_at - time.time())
+                await asyncio.wait_for(self._wake.wait(), pause if self._live else None)
 
     async def _reconcile(self) -> None:
+        self._due_at = math.inf
         for job_id in [job_id for job_id in self._live if job_id not in self._launched]:
             with _sparing_the_others(job_id):
                 await self._hand_over(self._live[job_id])
@@ -193,45 +221,94 @@ class Supervisor:
             job for job in self._live.values() if job.lineage == lineage and job.created_at < before
         ]
 
-    async def _hand_over(self, job: Job) -> None:
+    def _awaited(self, job: Job) -> list[Job]:
+        """The jobs of its --after, or the restarts that took their place."""
+        found = []
+        for job_id in job.after:
+            other = self.current(job_id)
+            while other and other.restarted_as:
+                other = self.current(other.restarted_as)
+            found += [other] if other else []
+        return found
+
+    def _hold(self, job: Job, backend: Backend[Any]) -> Hold | Outcome | None:
         if job.parent and (earlier := self._earlier_runs(job.lineage, job.created_at)):
             if (parent := self._live.get(job.parent)) and parent.status is not Status.STOPPING:
                 self.kill(parent)  # The last service died between storing the child and this.
-            if job.id in self._to_cancel:
-                self._end(job.id, Outcome.killed())
-            else:
-                message = f"It waits for {earlier[-1].id}, an earlier run of the same job, to end."
-                self._update(job.id, job.status, reason=Reason.PARENT, message=message)
-            return
+            message = f"It waits for {earlier[-1].id}, an earlier run of the same job, to end."
+            return Hold(Reason.PARENT, message)
+        if self._home.job(job.id).launch.exists():
+            return None
+        defers, awaited = backend.defers and job.id not in self._bounced, self._awaited(job)
+        if hold := hold_for(job, awaited, time.time(), defers=defers):
+            return hold
+        depends_on = [other.engine_id for other in awaited if not other.status.ended]
+        self._update(job.id, job.status, depends_on=depends_on)
+        return None
+
+    async def _hand_over(self, job: Job) -> None:
         try:
             backend = self.backends.of(job)
-            await backend.launch(job)
+            if not (hold := self._hold(job, backend)):
+                await backend.launch(self._live[job.id])
+                self._launched[job.id] = backend
+            elif job.id in self._to_cancel:
+                self._end(job.id, Outcome.killed())
+            elif isinstance(hold, Outcome):
+                self._end(job.id, hold)
+            else:
+                self._due_at = min(self._due_at, hold.until)
+                self._update(job.id, job.status, reason=hold.reason, message=hold.message)
         except (InputError, StorageError, FileNotFoundError) as error:
             self._end(job.id, Outcome.failed(Reason.SETUP_FAILED, str(error)))
-        else:
-            self._launched[job.id] = backend
 
     def _record(self, job_id: str, seen: Observation) -> None:
+        job = self._live[job_id]
         facts: dict[str, Any] = {"engine_id": seen.engine_id} if seen.engine_id else {}
         if started := seen.started:
             facts |= {"started_at": started.at, "node": started.node}
             facts |= {"gpu_ids": started.gpu_ids, "gpu_model": started.gpu_model}
+            facts |= {"attempts": started.attempts, "attempt": len(started.attempts) + 1}
         if seen.outcome:
-            self._end(job_id, seen.outcome, **facts)
+            self._conclude(replace(job, **facts), seen.outcome, facts)
             return
         if self._positions.get(job_id) != seen.queue_position:
             self._positions[job_id] = seen.queue_position
             self._updates.publish("job", job_id)
-        status = Status.STOPPING if self._live[job_id].status is Status.STOPPING else seen.status
+        status = Status.STOPPING if job.status is Status.STOPPING else seen.status
+        if seen.engine_id and not job.engine_id:
+            self._wake.set()  # A job that comes after it may now go to the engine too.
         self._update(job_id, status, reason=seen.reason, message=seen.message, **facts)
 
+    def _conclude(self, job: Job, outcome: Outcome, facts: dict[str, Any]) -> None:
+        folder = self._home.job(job.id)
+        if attempts.is_retried(job, outcome):
+            attempts.reopen(folder)
+            self._queue_again(attempts.next_attempt(job, outcome, folder))
+        elif outcome.reason is Reason.DEPENDENCY and job.status is not Status.STOPPING:
+            # The engine gave up on the awaited job, but we may yet retry or restart that.
+            attempts.reopen(folder)
+            self._bounced.add(job.id)
+            self._queue_again(job)
+        else:
+            self._end(job.id, outcome, **facts)
+
+    def _queue_again(self, job: Job) -> None:
+        fresh = dict.fromkeys(("engine_id", "started_at", "reason", "message"))
+        self._update(job.id, **{**vars(job), **fresh, "status": Status.QUEUED})
+        del self._launched[job.id]
+        self._wake.set()
+
     def _end(self, job_id: str, outcome: Outcome, **facts: Any) -> None:
-        self._update(job_id, **vars(outcome), **facts)
+        job = self._live[job_id]
+        totals = {"usage": job.usage.plus(outcome.usage), "results": outcome.results or job.results}
+        self._update(job_id, **{**vars(outcome), **totals}, **facts)
         self._forget(job_id)
 
     def _forget(self, job_id: str) -> None:
         for table in (self._live, self._positions, self._to_cancel, self._launched):
             table.pop(job_id, None)
+        self._bounced.discard(job_id)
         self._wake.set()  # A child may have waited for this.
 
     def _update(self, job_id: str, status: Status, **changes: Any) -> Job:
@@ -243,6 +320,7 @@ class Supervisor:
         self._records.save(job)
         self._live[job_id] = job
         self._updates.publish("job", job_id)
+        self.webhook.note(old, job)
         return job
 
 
@@ -254,34 +332,11 @@ def _sparing_the_others(job_id: str) -> Iterator[None]:
         log.exception("Could not bring job %s up to date; trying again", job_id)
 
 
-def _new_job(job_id: str, spec: JobSpec, grant: Grant, parent: Job | None) -> Job:
-    created, notices = now(), list(grant.notices)
-    if parent and parent.started_at and parent.backend != grant.backend:
-        notices.append(f"Any checkpoints stay on {parent.backend}, so it starts without them.")
-    return Job(
-        id=job_id,
-        name=spec.name,
-        desc=spec.desc,
-        kind="cell" if spec.cell else "command",
-        folder=spec.folder,
-        notebook=spec.notebook,
-        backend=grant.backend,
-        instance=grant.instance,
-        resources=grant.resources,
-        options=grant.options,
-        notices=notices,
-        parent=parent.id if parent else None,
-        lineage=parent.lineage if parent else job_id,
-        created_at=created,
-        history=[Change(Status.QUEUED, created)],
-    )
-
-
 def _history(job: Job) -> list[Change]:
     """With the runner's own times, which hold even if the service was away when they passed."""
     history = list(job.history)
-    if job.started_at and all(change.status is not Status.RUNNING for change in history):
-        history.append(Change(Status.RUNNING, job.started_at))
-    if all(change.status is not job.status for change in history):
+    if job.started_at and (began := Change(Status.RUNNING, job.started_at)) not in history:
+        history.append(began)
+    if job.status not in (Status.RUNNING, history[-1].status):
         history.append(Change(job.status, job.finished_at or now()))
     return sorted(history, key=lambda change: change.at)

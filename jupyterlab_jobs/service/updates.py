@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal
 
-Topic = Literal["job", "output", "deleted"]
+Topic = Literal["job", "output", "deleted", "schedule"]
 
 
 class Subscription:

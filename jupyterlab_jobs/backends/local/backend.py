@@ -119,6 +119,8 @@ class LocalBackend(Backend[MachineSettings]):
             limits(job.resources, gpu_ids),
             gpu_ids,
             job.resources.gpus,
+            earlier=job.attempts,
+            seconds_used=job.usage.seconds,
         )
         try:
             write_record(charge.folder.launch, launch, sync=True)

@@ -38,6 +38,7 @@ class RunnerProcess:
         self._doorbell: int | None = None
         self._child: subprocess.Popen[bytes] | None = None
         self._started: Started | None = None
+        self._has_news = False
 
     def spawn(self, verb: str) -> None:
         self._folder.doorbell.unlink(missing_ok=True)
@@ -84,7 +85,9 @@ class RunnerProcess:
 
     def started(self) -> Started | None:
         with suppress(StorageError):  # not yet on disk when the power failed
-            self._started = self._started or find_record(Started, self._folder.started)
+            if self._has_news or not self._started or self._doorbell is None:
+                self._has_news = False
+                self._started = find_record(Started, self._folder.started)
         return self._started
 
     def stop(self, *, force: bool) -> None:
@@ -105,6 +108,7 @@ class RunnerProcess:
         if RING_OUTPUT in rings:
             self._listener.output_grew(self.launch.job_id)
         if RING_STATUS in rings or not rings:
+            self._has_news = True
             self._listener.status_changed()
         if not rings:
             loop = asyncio.get_running_loop()

@@ -1,0 +1,46 @@
+"""What every verb that submits does with its options."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import click
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.cli.terminal import say
+from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.client.progress import store_with_progress
+from jupyterlab_jobs.model.job import Grant, Job
+from jupyterlab_jobs.model.tables import schedule_summary
+
+if TYPE_CHECKING:
+    from jupyterlab_jobs.capture.draft import Draft
+
+
+def submit(
+    client: ServiceClient, options: Options, capture: Callable[[Grant, BlobStore], Draft]
+) -> Job | None:
+    """Returns the job if it is to be waited for."""
+    grant = client.grant(options.placement, options.timeout)
+    with store_with_progress(
+        client.home.blobs, "Sending", quiet=options.quiet, dry=options.dry_run
+    ) as store:
+        draft = capture(grant, store)
+    say(*grant.notices, *draft.files.notices)
+    spec, private = draft.spec, draft.environment.private
+    if options.dry_run:
+        click.echo(draft.preview())
+    elif options.cron:
+        schedule = client.schedule(spec, private, options.cron, options.zone)
+        say(schedule_summary(schedule))
+        click.echo(schedule.id)
+    else:
+        job = client.submit(spec, private)
+        say(*(notice for notice in job.notices if notice not in grant.notices))
+        if not options.detaches:
+            return job
+        click.echo(job.id)
+        say(*client.see_off(job))
+    return None

@@ -1,0 +1,57 @@
+"""A submission's first record, with all that its user should know from the start."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jupyterlab_jobs.backends import Backend
+from jupyterlab_jobs.model.job import Change, Grant, Job, Status, now
+from jupyterlab_jobs.model.spec import JobSpec
+
+_KEEP_IT_RUNNING = (
+    "The service starts this job, so this machine must be on and awake at that time. "
+    "If the service is stopped, `jupyter jobs service start` brings it back."
+)
+
+
+def first_record(
+    job_id: str,
+    spec: JobSpec,
+    grant: Grant,
+    backend: Backend[Any],
+    *,
+    parent: Job | None,
+    after: list[Job],
+) -> Job:
+    created, notices = now(), list(grant.notices)
+    if parent and parent.started_at and parent.backend != grant.backend:
+        notices.append(f"Any checkpoints stay on {parent.backend}, so it starts without them.")
+    awaited = {job.backend for job in after if not job.status.ended}
+    if (spec.start_at or awaited) and not (backend.defers and awaited <= {grant.backend}):
+        notices.append(_KEEP_IT_RUNNING)
+    if spec.stall and spec.stall.action == "notify" and grant.is_remote:
+        notices.append("A stall is noted in the log. To hear of it, the service must be running.")
+    if spec.max_attempts > 1 and grant.is_remote and not backend.requeues:
+        notices.append("Errors are retried on the node. A lost job is retried by the service.")
+    return Job(
+        id=job_id,
+        name=spec.name,
+        desc=spec.desc,
+        kind="cell" if spec.cell else "command",
+        folder=spec.folder,
+        notebook=spec.notebook,
+        backend=grant.backend,
+        is_remote=grant.is_remote,
+        instance=grant.instance,
+        price_per_hour=grant.price_per_hour,
+        resources=grant.resources,
+        options=grant.options,
+        notices=notices,
+        max_attempts=spec.max_attempts,
+        start_at=spec.start_at,
+        after=[job.id for job in after],
+        parent=parent.id if parent else None,
+        lineage=parent.lineage if parent else job_id,
+        created_at=created,
+        history=[Change(Status.QUEUED, created)],
+    )

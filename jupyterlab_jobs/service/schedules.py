@@ -1,0 +1,175 @@
+"""Keeps the schedules, and submits each one's job when it is due."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice, takewhile
+
+from jupyterlab_jobs.model.errors import InputError, JobsError, NotFoundError, StorageError
+from jupyterlab_jobs.model.job import ID_PATTERN, new_id, stamp, timestamp
+from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.records import read_record, write_record
+from jupyterlab_jobs.model.schedule import Schedule, ScheduleRequest
+from jupyterlab_jobs.model.spec import JobSpec, Private, Submission
+from jupyterlab_jobs.model.times import cron_times, zone_named
+from jupyterlab_jobs.service.supervisor import Supervisor
+from jupyterlab_jobs.service.updates import Updates
+
+_PREVIEWED = 3
+_MOST_COUNTED = 10_000
+_LOOK_SECONDS = 30  # A timer stands still while a laptop sleeps, so the clock is read this often.
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Stored:
+    schedule: Schedule
+    spec: JobSpec
+    private: Private
+
+
+class Schedules:
+    def __init__(
+        self,
+        home: Home,
+        supervisor: Supervisor,
+        updates: Updates,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._folder = home.schedules
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        self._supervisor = supervisor
+        self._updates = updates
+        self._clock = clock
+        self._wake = asyncio.Event()
+        self._stored: dict[str, Stored] = {}
+        for path in self._folder.glob("*.json"):
+            try:
+                self._stored[path.stem] = read_record(Stored, path)
+            except (StorageError, OSError) as error:
+                log.warning("Passing over a schedule: %s", error)
+
+    @property
+    def active_count(self) -> int:
+        return sum(not stored.schedule.paused for stored in self._stored.values())
+
+    def all(self) -> list[Schedule]:
+        found = (self._view(stored.schedule) for stored in self._stored.values())
+        return sorted(found, key=lambda schedule: schedule.created_at)
+
+    def resolve(self, text: str) -> Schedule:
+        """By its id, the start of that, or its name."""
+        found = [s for s in self.all() if s.id.startswith(text) or s.name == text]
+        if found[1:]:
+            raise InputError(f"Several schedules match {text!r}: {', '.join(s.id for s in found)}.")
+        if not found:
+            raise NotFoundError(f"No schedule is {text!r}. `jupyter jobs schedules` shows them.")
+        return found[0]
+
+    def spec(self, schedule_id: str) -> JobSpec:
+        return self._stored[schedule_id].spec
+
+    def put(self, schedule_id: str, request: ScheduleRequest) -> Schedule:
+        """An update keeps the schedule's past, and whether it is paused."""
+        if not ID_PATTERN.fullmatch(schedule_id):
+            raise InputError("A schedule's id is 10 lower-case letters and digits.")
+        spec, now = request.spec, stamp(self._clock())
+        if spec.start_at or spec.after:
+            raise InputError("--cron says when a job starts, so --at and --after cannot.")
+        zone = zone_named(request.timezone)
+        if next(cron_times(request.cron, zone, self._clock()), None) is None:
+            raise InputError(f"{request.cron!r} would never be due.")
+        facts = (spec.name, "cell" if spec.cell else "command", spec.folder, spec.notebook)
+        schedule = Schedule(schedule_id, *facts, request.cron, zone.key, now, now)
+        if old := self._stored.get(schedule_id):
+            kept = ("created_at", "paused", "last_job", "skipped", "missed")
+            schedule = replace(schedule, **{key: getattr(old.schedule, key) for key in kept})
+        return self._save(Stored(schedule, spec, request.private))
+
+    def pause(self, schedule_id: str, *, paused: bool) -> Schedule:
+        """What falls due during a pause is not made up."""
+        stored = self._stored[schedule_id]
+        if stored.schedule.paused == paused:
+            return self._view(stored.schedule)
+        schedule = replace(stored.schedule, paused=paused, settled_until=stamp(self._clock()))
+        return self._save(replace(stored, schedule=schedule))
+
+    def delete(self, schedule_id: str) -> None:
+        (self._folder / f"{schedule_id}.json").unlink(missing_ok=True)
+        del self._stored[schedule_id]
+        self._updates.publish("schedule", schedule_id)
+
+    async def run(self) -> None:
+        while True:
+            self._wake.clear()
+            await self.start_those_due()
+            runs = (timestamp(run) for schedule in self.all() for run in schedule.next_runs[:1])
+            pause = min(_LOOK_SECONDS, min(runs, default=math.inf) - self._clock())
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(
+                    self._wake.wait(), max(pause, 0.05) if self._stored else None
+                )
+
+    async def start_those_due(self) -> None:
+        for schedule_id in list(self._stored):
+            try:
+                await self._start_if_due(schedule_id)
+            except Exception:
+                log.exception("Could not run the schedule %s; trying again", schedule_id)
+                await asyncio.sleep(1)
+
+    async def _start_if_due(self, schedule_id: str) -> None:
+        if not (stored := self._stored.get(schedule_id)) or stored.schedule.paused:
+            return
+        schedule, now = stored.schedule, self._clock()
+        due = list(takewhile(now.__ge__, islice(_runs(schedule), _MOST_COUNTED)))
+        if not due:
+            return
+        schedule = replace(
+            schedule, settled_until=stamp(now), missed=schedule.missed + len(due) - 1
+        )
+        last = self._supervisor.current(schedule.last_job) if schedule.last_job else None
+        if last and not last.status.ended:
+            message = f"A run was skipped, since job {last.id} was still {last.status.value}."
+            schedule = replace(schedule, skipped=schedule.skipped + 1, message=message)
+        else:
+            # The same id after a crash, so that one time is never run twice.
+            job_id = new_id(hashlib.sha256(f"{schedule_id} {due[0]}".encode()).digest())
+            try:
+                submission = Submission(job_id, stored.spec, stored.private)
+                await self._supervisor.submit(submission, schedule=schedule_id)
+                schedule = replace(schedule, last_job=job_id, message=None)
+            except JobsError as error:
+                schedule = replace(schedule, message=f"A run could not be submitted. {error}")
+                self._supervisor.webhook.schedule_failed(schedule)
+        if self._stored.get(schedule_id) is stored:
+            self._save(replace(stored, schedule=schedule))
+        elif edited := self._stored.get(schedule_id):
+            self._save(
+                replace(edited, schedule=replace(edited.schedule, last_job=schedule.last_job))
+            )
+
+    def _save(self, stored: Stored) -> Schedule:
+        schedule = stored.schedule
+        write_record(self._folder / f"{schedule.id}.json", stored, sync=True)
+        self._stored[schedule.id] = stored
+        self._updates.publish("schedule", schedule.id)
+        self._wake.set()
+        return self._view(schedule)
+
+    def _view(self, schedule: Schedule) -> Schedule:
+        runs = () if schedule.paused else islice(_runs(schedule), _PREVIEWED)
+        return replace(schedule, next_runs=list(map(stamp, runs)))
+
+
+def _runs(schedule: Schedule) -> Iterator[float]:
+    zone = zone_named(schedule.timezone)
+    return cron_times(schedule.cron, zone, timestamp(schedule.settled_until))
