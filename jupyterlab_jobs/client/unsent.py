@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 
+from jupyterlab_jobs import environments
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Kind, read_tree
 from jupyterlab_jobs.model.job import Job, timestamp
@@ -24,9 +25,15 @@ _MOST_MATCHES = 10_000
 
 
 def missing_file_hints(store: BlobStore, spec: JobSpec, complaint: str) -> list[str]:
-    """For the paths in a failed job's last words."""
+    """For the paths and the modules in a failed job's last words."""
     if not _NOT_THERE.search(complaint):
         return []
+    return _file_hints(store, spec, complaint) or environments.missing_package_hints(
+        spec, complaint
+    )
+
+
+def _file_hints(store: BlobStore, spec: JobSpec, complaint: str) -> list[str]:
     words = [
         "".join(groups).rpartition(f"/work{spec.folder}/")[2]
         for groups in _WORD.findall(complaint[-10_000:])

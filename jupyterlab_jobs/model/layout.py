@@ -90,6 +90,7 @@ class Launch:
     scratch_variable: str | None = None  # names a folder on the node in which to work
     earlier: list[Attempt] = field(default_factory=list)
     seconds_used: float = 0  # of the time limit, by those
+    log_sizes: list[int] = field(default_factory=lambda: [0, 0])  # their events' and their output's
 
 
 @dataclass(frozen=True)

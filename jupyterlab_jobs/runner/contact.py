@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import signal
+import threading
 import time
 from contextlib import suppress
 from typing import NamedTuple
@@ -57,8 +58,7 @@ class Contact:
             return None
         if moment >= self._beats_at:
             self._beats_at = moment + HEARTBEAT_SECONDS
-            with suppress(OSError):
-                os.utime(self._folder.started)
+            self._beat()
         if moment >= self._looks_at:
             self._journal.sync()  # A network file system shows others only what was flushed.
             self._looks_at = time.monotonic() + STOP_CHECK_SECONDS
@@ -66,6 +66,20 @@ class Contact:
             if exists_now(self._folder.stop) and (request := find_record(Kill, self._folder.stop)):
                 return Stop(Reason.KILLED, request.force)
         return None
+
+    def beat_from_now_on(self) -> None:
+        """For the last step, which may be long. Until then a thread would make forking unsafe."""
+
+        def beat() -> None:
+            while True:
+                time.sleep(HEARTBEAT_SECONDS)
+                self._beat()
+
+        threading.Thread(target=beat, daemon=True).start()
+
+    def _beat(self) -> None:
+        with suppress(OSError):
+            os.utime(self._folder.started)
 
     def read_signals(self) -> Stop | None:
         numbers = set(os.read(self.signals, 4096))

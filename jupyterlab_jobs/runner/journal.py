@@ -17,12 +17,19 @@ _MARK_SECONDS = 1.0
 
 
 class Journal:
-    def __init__(self, folder: JobFolder, masker: Masker, doorbell: int | None) -> None:
+    def __init__(
+        self, folder: JobFolder, masker: Masker, doorbell: int | None, least_sizes: list[int]
+    ) -> None:
+        """With `least_sizes` it goes on from a log that is elsewhere, after a hole that long."""
         self._masker = masker
         self._doorbell = doorbell
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         self._output = os.open(folder.output, flags, 0o600)
         self._events = os.open(folder.events, flags, 0o600)
+        for descriptor, size in zip((self._events, self._output), least_sizes, strict=True):
+            if os.fstat(descriptor).st_size < size:
+                os.ftruncate(descriptor, size - 1)
+                os.write(descriptor, b"\n")
         self._offset = os.fstat(self._output).st_size
         self._stream: str | None = None
         self._marked_at = 0.0
@@ -30,12 +37,17 @@ class Journal:
         self._mid_line, self._mid_event = map(_ends_mid_line, (folder.output, folder.events))
         self._is_synced = True
         self.failure: OSError | None = None
+        self.mirror_root = (
+            ""  # taken off the paths that a cell prints, which are then the notebook's
+        )
 
     @property
     def size(self) -> int:
         return self._offset
 
     def program_output(self, stream: str, data: bytes) -> None:
+        if self.mirror_root:
+            data = data.replace(os.fsencode(f"{self.mirror_root}/"), b"/")
         self._text(stream, self._masker.stream(stream, data))
 
     def system(self, message: str) -> None:
@@ -47,6 +59,8 @@ class Journal:
 
     def rich(self, event: dict[str, Any]) -> None:
         event = self._masker.json(event)
+        if self.mirror_root and isinstance(text := event.get("data", {}).get("text/plain"), str):
+            event["data"]["text/plain"] = text.replace(f"{self.mirror_root}/", "/")
         self._event(event)
         if event["type"] == "error":
             self._line(events.RICH, "\n".join(event["traceback"]))

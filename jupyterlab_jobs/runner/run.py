@@ -53,7 +53,7 @@ class Run:
         self._spec = read_record(JobSpec, folder.spec)
         self._private = read_record(Private, folder.private)
         self._masker = Masker(self._private.secrets.values())
-        self._journal = Journal(folder, self._masker, doorbell)
+        self._journal = Journal(folder, self._masker, doorbell, self._launch.log_sizes)
         self._contact = Contact(folder, self._journal, by_files=self._launch.is_remote)
         self._errands = JobErrands(folder, self._journal, self._contact)
         self._store = BlobStore(Home(Path(self._launch.home)).blobs)
@@ -238,6 +238,7 @@ class Run:
         command, cwd, env = self._surroundings.command(self._workspace)
         if brief := self._surroundings.brief(self._workspace):
             program.open_channel(self._folder.scratch, brief)
+            self._journal.mirror_root = str(self._workspace.root)
         self._tree.has_engine = bool(self._surroundings.runtime.container)
         self._workspace.begin()
         if self._tree.has_engine or not self._spec.software.no_internet:
@@ -263,6 +264,7 @@ class Run:
         self._remove_container()
         self._folder.stalled.unlink(missing_ok=True)
         self._folder.building.unlink(missing_ok=True)
+        self._contact.beat_from_now_on()
         outcome = self._with_results(outcome)
         outcome = replace(outcome, message=self._masker.json(outcome.message), finished_at=now())
         self._folder.claim.write_bytes(b"")

@@ -169,7 +169,8 @@ class Supervisor:
                 "To forget it without stopping it, add --force."
             )
         if job.id in self._live:
-            await self._launched[job.id].release(job.id)
+            if backend := self._launched.get(job.id):
+                await backend.release(job.id)
             self._forget(job.id)
         else:
             with suppress(JobsError):  # A cluster that is gone must not keep its jobs listed.
@@ -209,11 +210,15 @@ class Supervisor:
                 if self._to_cancel[job_id] == force:
                     del self._to_cancel[job_id]
         for backend in self.backends.all_open():
-            for job_id, seen in (await backend.poll()).items():
-                with _sparing_the_others(job_id):
-                    self._record(job_id, seen)
-                    if seen.outcome:
-                        await backend.release(job_id)
+            with _sparing_the_others(backend.settings.name):
+                await self._follow(backend)
+
+    async def _follow(self, backend: Backend[Any]) -> None:
+        for job_id, seen in (await backend.poll()).items():
+            with _sparing_the_others(job_id):
+                self._record(job_id, seen)
+                if seen.outcome:
+                    await backend.release(job_id)
 
     def _earlier_runs(self, lineage: str, before: str) -> list[Job]:
         """They share a checkpoint folder, so only one runs at a time."""
@@ -325,11 +330,11 @@ class Supervisor:
 
 
 @contextmanager
-def _sparing_the_others(job_id: str) -> Iterator[None]:
+def _sparing_the_others(name: str) -> Iterator[None]:
     try:
         yield
     except Exception:
-        log.exception("Could not bring job %s up to date; trying again", job_id)
+        log.exception("Could not bring %s up to date; trying again", name)
 
 
 def _history(job: Job) -> list[Change]:

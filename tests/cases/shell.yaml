@@ -112,3 +112,9 @@
         pool = ThreadPoolExecutor(1)
         pool.submit(display, "from a thread").result()
         "x" * 3_000_000
+- name: printed paths are the notebook's
+  cells:
+    - import os
+    - remote: |
+        !pwd
+        os.path.abspath("made.txt")

@@ -11,8 +11,8 @@ from packaging.utils import canonicalize_name
 from .programs import PYTHON_NAME, MissingProgram, made_once
 
 PACKAGES = [
-    "blake3", "cloudpickle", "ipykernel", "ipython", "matplotlib-inline", "numpy", "openpyxl",
-    "pandas", "s3fs", "tqdm",
+    "blake3", "cloudpickle", "ipykernel", "ipython", "matplotlib", "matplotlib-inline", "numpy",
+    "openpyxl", "pandas", "s3fs", "scikit-learn", "tqdm",
 ]  # fmt: skip
 
 

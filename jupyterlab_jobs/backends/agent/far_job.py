@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from jupyterlab_jobs import environments
@@ -19,7 +20,7 @@ from jupyterlab_jobs.backends.remote.script import our_command
 from jupyterlab_jobs.backends.schedulers.base import EngineState, Phase, Scheduler
 from jupyterlab_jobs.model.disk import exists_now
 from jupyterlab_jobs.model.errors import StorageError, UnreachableError
-from jupyterlab_jobs.model.job import Outcome, Reason, Status
+from jupyterlab_jobs.model.job import Job, Outcome, Reason, Status
 from jupyterlab_jobs.model.layout import STALE_SECONDS, JobFolder, Launch, Started
 from jupyterlab_jobs.model.records import find_record, read_record, write_record
 from jupyterlab_jobs.model.spec import JobSpec, Kill
@@ -45,6 +46,15 @@ class FarJob:
         write_record(self.folder.stop, request, sync=True)
         self._next_try = -math.inf
 
+    def forget(self) -> None:
+        awaited = self._job.depends_on if "_job" in vars(self) else []
+        for engine_id in filter(None, (self.engine_id, *awaited)):
+            self._statuses.forget(engine_id)
+
+    @cached_property
+    def _job(self) -> Job:
+        return read_record(Job, self.folder.record)
+
     def look(self) -> Observation:
         """Also takes whatever step is due: handing in, cancelling, saving what a dead job left."""
         with self._turn:
@@ -68,10 +78,10 @@ class FarJob:
             self.engine_id = handing_in.engine_id(self.folder)
         recorded = find_record(Outcome, self.folder.outcome)
         state = None
-        if recorded and not (self.engine_id and endings.may_be_engines_doing(recorded)):
+        if recorded and not (self.engine_id and recorded.is_by_signal):
             self._outcome = recorded
         elif self.engine_id and not self._outcome:
-            state = self._engine_state(self.engine_id)
+            state = self._engine_state(self.engine_id, started)
             self._cancel_if_due(self.engine_id, state, started)
             self._outcome = self._ending(state, recorded)
         if self._outcome:
@@ -79,12 +89,17 @@ class FarJob:
         return self._waiting(state, started)
 
     def _waiting(self, state: EngineState | None, started: Started | None) -> Observation:
+        if started and state and state.phase is Phase.WAITING:
+            return Observation(
+                Status.QUEUED, Reason.PREEMPTED, "It lost its node, and waits again."
+            )
         if started or self.folder.building.exists() or (state and state.phase is Phase.RUNNING):
             return Observation.under_way(self.folder, started)
         if trouble := self._trouble or self._statuses.trouble:
             return Observation(Status.QUEUED, Reason.UNREACHABLE, trouble)
         if state and state.phase is Phase.WAITING and state.message:
-            return Observation(Status.QUEUED, Reason.RESOURCES, state.message, state.position)
+            reason = state.reason or Reason.RESOURCES
+            return Observation(Status.QUEUED, reason, state.message, state.position)
         return Observation(Status.QUEUED)
 
     def _prepare(self) -> None:
@@ -119,9 +134,17 @@ class FarJob:
             )
         threading.Thread(target=builder.wait, daemon=True).start()
 
-    def _engine_state(self, engine_id: str) -> EngineState | None:
-        if not (answer := self._statuses.of(engine_id)):
+    def _engine_state(self, engine_id: str, started: Started | None) -> EngineState | None:
+        answer = self._statuses.of(engine_id)
+        # An answer from before the start would make a running job look requeued.
+        seen_at = time.monotonic() - self._since(started.at) if started else -math.inf
+        if not answer or answer.asked_at < seen_at:
             return None
+        is_requeued = answer.state and answer.state.phase is Phase.WAITING
+        if started and is_requeued and len(started.attempts) + 1 >= self._job.max_attempts:
+            return EngineState(
+                Phase.NEVER, "It lost its node, with no attempt left.", Reason.PREEMPTED
+            )
         if answer.state:
             return answer.state
         # The engine has forgotten it. A runner that still beats is alive all the same.
@@ -137,7 +160,8 @@ class FarJob:
     ) -> None:
         """A runner that has started stops by itself, and saves what it has."""
         stop = find_record(Kill, self.folder.stop)
-        is_overdue = stop and (not started or (stop.force and self._since(stop) > _FORCE_SECONDS))
+        is_queued = not started or (state and state.phase is Phase.WAITING)
+        is_overdue = stop and (is_queued or (stop.force and self._since(stop) > _FORCE_SECONDS))
         is_due = is_overdue or (state and state.phase is Phase.NEVER)
         if is_due and not self._is_cancelled and time.monotonic() >= self._next_try:
             self._scheduler.cancel(engine_id)
@@ -145,21 +169,37 @@ class FarJob:
             self._statuses.hurry()
 
     def _ending(self, state: EngineState | None, recorded: Outcome | None) -> Outcome | None:
-        if state and state.phase is Phase.NEVER and self._is_cancelled:
-            refusal = Outcome.failed(Reason.SETUP_FAILED, state.message or "")
-            write_record(self.folder.outcome, refusal, sync=True)
-            return refusal
-        if not (state and state.phase is Phase.ENDED):
-            if recorded and "recorded" not in self._first_seen:
-                self._statuses.hurry()
-            return recorded if recorded and self._since("recorded") > _VERDICT_SECONDS else None
+        is_given_up = state and state.phase is Phase.NEVER and self._is_cancelled
+        if not (state and (state.phase is Phase.ENDED or is_given_up)):
+            return self._without_verdict(state, recorded)
         exists_now(self.folder.outcome)  # The runner may have written it since we looked.
+        if is_given_up and not self.folder.claim.exists():
+            outcome = handing_in.refusal(self._job, state.message or "")
+            write_record(self.folder.outcome, outcome, sync=True)
+            return outcome
         outcome = find_record(Outcome, self.folder.outcome) or endings.without_record(self.folder)
-        if outcome.results and not endings.may_be_engines_doing(outcome):
+        if outcome.results and not outcome.is_by_signal:
             return outcome
         if self.folder.stop.exists():
-            return replace(Outcome.killed(outcome.exit_code), results=outcome.results)
-        return endings.with_verdict(outcome, state.reason, state.message)
+            return outcome.because(Reason.KILLED, Outcome.killed().message)
+        if not self.folder.claim.exists() and self._job.depends_on:
+            # PBS deletes a job whose dependency has failed, just as a user would.
+            answers = list(map(self._statuses.of, self._job.depends_on))
+            if not all(answers):
+                return None
+            if any(a and (not a.state or a.state.phase is Phase.ENDED) for a in answers):
+                return handing_in.refusal(self._job, "")
+        return outcome.because(state.reason, state.message)
+
+    def _without_verdict(
+        self, state: EngineState | None, recorded: Outcome | None
+    ) -> Outcome | None:
+        if not recorded or (state and state.phase is Phase.WAITING):
+            self._first_seen.pop("recorded", None)
+            return None
+        if "recorded" not in self._first_seen:
+            self._statuses.hurry()
+        return recorded if self._since("recorded") > _VERDICT_SECONDS else None
 
     def _since(self, what: object) -> float:
         """How long ago we first saw something."""

@@ -46,6 +46,11 @@ def engine_id(folder: JobFolder) -> str | None:
         return None
 
 
+def refusal(job: Job, message: str) -> Outcome:
+    """If the dependency was not the cause, the service learns that when it tries without."""
+    return Outcome.failed(Reason.DEPENDENCY if job.depends_on else Reason.SETUP_FAILED, message)
+
+
 def hand_in(scheduler: Scheduler[Any], folder: JobFolder) -> None:
     """Ends with the engine's id or an exit record, or else raises `UnreachableError`."""
     with (folder.root / "handing-in").open("w") as turn:
@@ -86,10 +91,13 @@ def _hand_in(scheduler: Scheduler[Any], folder: JobFolder, job: Job) -> None:
             return
         if not found:
             _write_script(script, scheduler.settings.setup, folder)
-            request = Request(job.resources, job.options, spec.timeout)
+            waits = (job.start_at, job.depends_on)
+            request = Request(
+                job.resources, job.options, spec.timeout, *waits, job.max_attempts > 1
+            )
             found = scheduler.submit(folder, script, request)
     except InputError as error:
-        write_record(folder.outcome, Outcome.failed(Reason.SETUP_FAILED, str(error)), sync=True)
+        write_record(folder.outcome, refusal(job, str(error)), sync=True)
         return
     with replacing(folder.accepted, sync=True) as file:
         file.write(found.encode())

@@ -75,7 +75,9 @@ class Operations:
 
     def submit(self, order: dict[str, Any]) -> None:
         """The first look at the job hands it in."""
-        far_home.create_job(self._home, from_json(Order, order), self._scheduler.settings)
+        given = from_json(Order, order)
+        self._drop(given.job.id)
+        far_home.create_job(self._home, given, self._scheduler.settings)
 
     def stop(self, job_id: str, force: bool) -> None:
         self._job(job_id).stop(Kill(force))
@@ -94,12 +96,15 @@ class Operations:
             await asyncio.sleep(min(longest, _SHORTEST_PAUSE + (time.monotonic() - began) / 20))
 
     def remove(self, job_id: str, lineage: str) -> None:
-        if (job := self._jobs.pop(job_id, None)) and job.engine_id:
-            self._statuses.forget(job.engine_id)
+        self._drop(job_id)
         far_home.remove_job(self._home, job_id, lineage)
 
     def discard(self, job_id: str, lineage: str | None) -> None:
         far_home.discard_job(self._home, job_id, lineage)
+
+    def _drop(self, job_id: str) -> None:
+        if job := self._jobs.pop(job_id, None):
+            job.forget()
 
     def _job(self, job_id: str) -> FarJob:
         folder = self._home.job(job_id)

@@ -15,6 +15,7 @@ class Answer(NamedTuple):
     """`state` is None for a job that the engine does not know."""
 
     state: EngineState | None
+    asked_at: float
 
 
 class Statuses:
@@ -46,13 +47,13 @@ class Statuses:
 
     def _ask(self) -> None:
         try:
-            ids = list(self._answers)
+            ids, asked_at = list(self._answers), time.monotonic()
             states = self._scheduler.states(ids)
             # A job is given up for being unknown, so one empty answer is not enough.
             unknown = set(ids) - states.keys()
             doubted, self._unknown = unknown - self._unknown, unknown
             for engine_id in filter(self._answers.__contains__, set(ids) - doubted):
-                self._answers[engine_id] = Answer(states.get(engine_id))
+                self._answers[engine_id] = Answer(states.get(engine_id), asked_at)
             self.trouble = None
         except (JobsError, OSError) as error:
             self.trouble = str(error)

@@ -18,7 +18,6 @@ from jupyterlab_jobs.backends.ray.sending import Sender, demands, new_submission
 from jupyterlab_jobs.backends.ray.settings import RaySettings
 from jupyterlab_jobs.backends.ray.store import using_store
 from jupyterlab_jobs.backends.ray.verdicts import gave_up_waiting, judged
-from jupyterlab_jobs.backends.remote import endings
 from jupyterlab_jobs.backends.remote.base import Charge, RemoteBackend
 from jupyterlab_jobs.backends.remote.wire import Order
 from jupyterlab_jobs.model.backends import Check, Node
@@ -179,7 +178,7 @@ class RayBackend(RemoteBackend[RaySettings]):
         )
         if end and end.is_in_store:
             end = await self._from_store(charge.job, receiver)
-        if end and not (end.left_on_node or endings.may_be_engines_doing(end.outcome)):
+        if end and not (end.left_on_node or end.outcome.is_by_signal):
             return self._ended(charge, end.outcome, end)
         status = await self._follower.when_ended(submission_id)
         if gave_up_waiting(status) and not (end or charge.stop):
@@ -193,10 +192,10 @@ class RayBackend(RemoteBackend[RaySettings]):
 
     def _ended(self, charge: Charge, outcome: Outcome, end: End | None) -> Outcome:
         charge.folder.runner_log.write_text(end.last_words if end else "", errors="replace")
-        is_cut_short = not outcome.results or endings.may_be_engines_doing(outcome)
+        is_cut_short = not outcome.results or outcome.is_by_signal
         if charge.stop and (is_cut_short or outcome.reason is Reason.KILLED):
             message = outcome.message if outcome.results_held else Outcome.killed().message
-            return endings.with_verdict(outcome, Reason.KILLED, message)
+            return outcome.because(Reason.KILLED, message)
         return outcome
 
     async def _stop(self, charge: Charge, submission_id: str) -> None:

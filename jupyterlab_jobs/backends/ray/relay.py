@@ -25,7 +25,7 @@ from jupyterlab_jobs.backends.remote.wire import frame
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.job import Outcome, Reason
-from jupyterlab_jobs.model.layout import Started
+from jupyterlab_jobs.model.layout import Launch, Started
 from jupyterlab_jobs.model.records import find_record, read_record, write_record
 from jupyterlab_jobs.model.spec import Kill
 from jupyterlab_jobs.model.units import format_size
@@ -41,7 +41,8 @@ class Relay:
         self._home = far_home.open_home(brief.dir)
         self._folder = self._home.job(brief.job_id)
         self._store = BlobStore(self._home.blobs)
-        self._at = journal.Sizes()
+        launch = brief.order.launch if brief.order else find_record(Launch, self._folder.launch)
+        self._first = self._at = journal.Sizes(*launch.log_sizes) if launch else journal.Sizes()
 
     def run(self) -> None:
         brief, folder = self._brief, self._folder
@@ -161,7 +162,7 @@ class Relay:
         """All that the log has, and the results. Returns what went wrong, if anything did."""
 
         def whole() -> Iterator[bytes]:
-            self._at = journal.Sizes()
+            self._at = self._first
             yield frame({"seen": self._observe()})
             yield from self._journal()
             yield from self._chunks(refs)

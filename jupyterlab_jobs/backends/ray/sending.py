@@ -8,6 +8,7 @@ import os
 import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from jupyterlab_jobs.backends.protocol import Request
@@ -98,7 +99,7 @@ class Sender:
         }
 
     def _portable(self, refs: list[str]) -> dict[str, str]:
-        return {ref: digest_of(self._blobs.read_chunk(ref), like=PORTABLE) for ref in refs}
+        return {ref: _portable_digest(self._blobs, ref) for ref in refs}
 
     async def _into_store(
         self, location: str, sizes: dict[str, int], count: Callable[[int], None]
@@ -124,6 +125,11 @@ class Sender:
 
 def new_submission_id(job_id: str, purpose: str = "run") -> str:
     return f"jobs-{job_id}-{purpose}-{os.urandom(3).hex()}"
+
+
+@lru_cache(maxsize=1 << 14)
+def _portable_digest(blobs: BlobStore, ref: str) -> str:
+    return digest_of(blobs.read_chunk(ref), like=PORTABLE)
 
 
 def demands(request: Request) -> dict[str, float]:

@@ -6,7 +6,6 @@ import re
 
 from jupyterlab_jobs.backends.ray.api import RayJob
 from jupyterlab_jobs.backends.ray.frames import End, without_frames
-from jupyterlab_jobs.backends.remote import endings
 from jupyterlab_jobs.model.job import Outcome, Reason
 
 _VERDICTS = {
@@ -32,9 +31,9 @@ def judged(status: RayJob, end: End | None, *, has_started: bool) -> Outcome:
         if end
         else Outcome.failed(Reason.SETUP_FAILED if never_ran else Reason.LOST, said)
     )
-    if (end and not endings.may_be_engines_doing(outcome)) or outcome.results_held:
+    if (end and not outcome.is_by_signal) or outcome.results_held:
         return outcome
     if status.status == "STOPPED":
-        return endings.with_verdict(outcome, Reason.KILLED, "It was stopped in Ray.")
+        return outcome.because(Reason.KILLED, "It was stopped in Ray.")
     reason = next((reason for reason, words in _VERDICTS.items() if re.search(words, said)), None)
-    return endings.with_verdict(outcome, reason, said)
+    return outcome.because(reason, said)

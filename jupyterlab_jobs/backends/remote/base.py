@@ -170,6 +170,9 @@ class RemoteBackend(Backend[S]):
             gpus=job.resources.gpus,
             site=site,
             is_remote=True,
+            earlier=job.attempts,
+            seconds_used=job.usage.seconds,
+            log_sizes=list(journal.sizes(charge.folder)),
         )
         private = Private(None, read_record(Private, charge.folder.private).secrets)
         roots = [*charge.spec.refs, *filter(None, [site.uv])]

@@ -1,29 +1,15 @@
-"""How a job ended, when the engine had a part in it or the runner left no record."""
+"""How a job ended, when its runner left no record."""
 
 from __future__ import annotations
 
 import subprocess
-from dataclasses import replace
 
 from jupyterlab_jobs.backends.remote.script import our_command
-from jupyterlab_jobs.model.job import Outcome, Reason, Status
+from jupyterlab_jobs.model.job import Outcome, Reason
 from jupyterlab_jobs.model.layout import JobFolder
 from jupyterlab_jobs.model.records import find_record
 
 _LAST_WORDS = 2000
-
-
-def may_be_engines_doing(outcome: Outcome) -> bool:
-    """A runner sees only a signal. Only the engine knows if it was a limit or preemption."""
-    by_signal = (outcome.exit_code or 0) > 128 or (outcome.message or "").startswith("JobStopped")
-    return outcome.reason is Reason.LOST or (outcome.reason is Reason.ERROR and by_signal)
-
-
-def with_verdict(outcome: Outcome, reason: Reason | None, message: str | None) -> Outcome:
-    if not reason:
-        return outcome
-    status = Status.STOPPED if reason is Reason.KILLED else Status.FAILED
-    return replace(outcome, status=status, reason=reason, message=message)
 
 
 def without_record(folder: JobFolder) -> Outcome:

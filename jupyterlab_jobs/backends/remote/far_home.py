@@ -11,8 +11,9 @@ from pathlib import Path
 
 from jupyterlab_jobs.backends.remote.wire import Order
 from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.environments.shelf import remove_unused
 from jupyterlab_jobs.model.errors import InputError, JobsError
-from jupyterlab_jobs.model.job import Outcome
+from jupyterlab_jobs.model.job import Job, Outcome
 from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
 from jupyterlab_jobs.model.records import find_record, write_folder
 from jupyterlab_jobs.model.settings import BackendSettings
@@ -40,8 +41,11 @@ def open_home(folder: str) -> Home:
 
 
 def create_job(home: Home, order: Order, settings: BackendSettings | None = None) -> None:
+    """Once for each time that the service queues the job."""
     folder = home.job(order.job.id)
-    if not folder.launch.exists():
+    there = find_record(Job, folder.record) if folder.launch.exists() else None
+    if not there or (there.attempt, there.depends_on) != (order.job.attempt, order.job.depends_on):
+        shutil.rmtree(folder.root, ignore_errors=True)
         records = {folder.record: order.job, folder.spec: order.spec, folder.private: order.private}
         more = {folder.backend: settings, folder.launch: order.launch}
         write_folder(folder.root, {**records, **more}, home.drafts)
@@ -68,15 +72,17 @@ def remove_job(home: Home, job_id: str, lineage: str) -> None:
 
 
 def sweep(home: Home, keep: float) -> None:
-    """Once a day, remove the blobs that no job holds and none has used for `keep` seconds."""
+    """Once a day, remove what no job holds and none has used for `keep` seconds."""
     stamp, now = home.service / "swept", time.time()
     if stamp.exists() and now - stamp.stat().st_mtime < _SWEEP_SECONDS:
         return
     stamp.touch()
     store = BlobStore(home.blobs)
     with suppress(JobsError, OSError):  # With any doubt about what is held, nothing goes.
+        if not any(home.jobs.iterdir()):  # A job that is queued or running may need any of them.
+            remove_unused(home.root, now - keep)
         roots = [ref for path in home.jobs.iterdir() for ref in _held_by(JobFolder(path))]
-        held = {store.path(ref).name for ref in store.closure(roots)}
+        held = store.names_needed_by(roots)
         for path in home.blobs.glob("*/*"):
             chunk = path.with_suffix("")  # A voucher goes with its chunk.
             used = (chunk if chunk.exists() else path).stat().st_mtime

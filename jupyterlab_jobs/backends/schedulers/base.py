@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from contextlib import suppress
@@ -23,7 +25,7 @@ from jupyterlab_jobs.backends.remote.script import after_setup
 from jupyterlab_jobs.backends.remote.settings import RemoteSettings
 from jupyterlab_jobs.model.backends import Node
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
-from jupyterlab_jobs.model.job import Reason
+from jupyterlab_jobs.model.job import Reason, timestamp
 from jupyterlab_jobs.model.layout import Home, JobFolder
 from jupyterlab_jobs.model.settings import AbsolutePath, Seconds, one_of
 from jupyterlab_jobs.model.units import format_duration
@@ -86,7 +88,7 @@ class Phase(Enum):
 class EngineState:
     phase: Phase
     message: str | None = None
-    reason: Reason | None = None  # if it was the engine that ended the job
+    reason: Reason | None = None  # why it waits, or why the engine ended it
     position: int | None = None
 
 
@@ -193,6 +195,10 @@ def run_after_setup(setup: list[str], command: list[str]) -> tuple[bool, str]:
 
 def engine_name(job_id: str) -> str:
     return f"jobs-{job_id}"
+
+
+def seconds_until(start_at: str | None) -> int:
+    return max(0, math.ceil(timestamp(start_at) - time.time())) if start_at else 0
 
 
 def complaint(done: subprocess.CompletedProcess[str]) -> str:

@@ -1,6 +1,7 @@
 """One machine with no scheduler: a queue of files, which goes on while the service is away.
 
 A job is a file `ID.waiting`, then `ID.running`, which its processes keep locked and then remove.
+If it went well it leaves `ID.completed`, for the jobs that are to come after it.
 """
 
 from __future__ import annotations
@@ -26,10 +27,16 @@ from jupyterlab_jobs.backends.local.machine import (
 from jupyterlab_jobs.backends.local.queue import Need
 from jupyterlab_jobs.backends.protocol import Request
 from jupyterlab_jobs.backends.remote.script import our_command
-from jupyterlab_jobs.backends.schedulers.base import EngineState, Phase, Scheduler, ShellSettings
+from jupyterlab_jobs.backends.schedulers.base import (
+    EngineState,
+    Phase,
+    Scheduler,
+    ShellSettings,
+    seconds_until,
+)
 from jupyterlab_jobs.model.backends import Node
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Resources, now
+from jupyterlab_jobs.model.job import Reason, Resources, now
 from jupyterlab_jobs.model.layout import Home, JobFolder
 from jupyterlab_jobs.model.records import read_record, write_record
 from jupyterlab_jobs.model.units import describe_resources
@@ -37,7 +44,10 @@ from jupyterlab_jobs.model.units import describe_resources
 _DISPATCH_SECONDS = 0.25
 # The entry goes only when what a dead runner left is gone too, and its GPU is free. The lock alone
 # would not do: a daemon that a profile or a setup line has started inherits it.
-_RUN_THEN_TIDY = 'own=$1; sh "$0"; [ -e "$2" ] || [ ! -e "$3" ] || { shift 3; "$@"; }; rm "$own"'
+_RUN_THEN_TIDY = """own=$1; sh "$0" && : >"${own%.*}.completed"
+[ -e "$2" ] || [ ! -e "$3" ] || { shift 3; "$@"; }; rm "$own"
+"""
+_REMEMBERED_SECONDS = 7 * 86400
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +64,8 @@ class _Entry:
     resources: Resources
     need: Need
     queued_at: str
+    start_at: str | None = None
+    depends_on: list[str] = field(default_factory=list)
     gpu_ids: list[str] = field(default_factory=list)
 
 
@@ -86,7 +98,12 @@ class Host(Scheduler[HostSettings]):
     def submit(self, folder: JobFolder, script: Path, request: Request) -> str:
         self.vet(request)
         need = self._machine.need(request.resources, {})
-        entry = _Entry(str(script), request.resources, need, now())
+        waits = (request.start_at, request.depends_on)
+        entry = _Entry(str(script), request.resources, need, now(), *waits)
+        for path in self._queue.glob("*.completed"):
+            with suppress(FileNotFoundError):
+                if time.time() - path.stat().st_mtime > _REMEMBERED_SECONDS:
+                    path.unlink()
         write_record(self._queue / f"{folder.root.name}.waiting", entry)
         self.states([])
         return folder.root.name
@@ -154,6 +171,9 @@ class Host(Scheduler[HostSettings]):
         states, position = dict.fromkeys(running, EngineState(Phase.RUNNING)), 0
         waiting = {path: read_record(_Entry, path) for path in self._queue.glob("*.waiting")}
         for path, entry in sorted(waiting.items(), key=lambda item: item[1].queued_at):
+            if held := self._held(entry, {*running, *(other.stem for other in waiting)}):
+                states[path.stem] = held
+                continue
             need = entry.need
             if need.gpus and not room.lacks(need):
                 need = replace(need, usable_gpus=least_used_first(need.usable_gpus))
@@ -164,6 +184,16 @@ class Host(Scheduler[HostSettings]):
                 self._start(path, replace(entry, gpu_ids=verdict.gpu_ids))
                 states[path.stem] = EngineState(Phase.RUNNING)
         return states
+
+    def _held(self, entry: _Entry, live: set[str]) -> EngineState | None:
+        ended = (self._queue / f"{i}.completed" for i in entry.depends_on if i not in live)
+        if not all(map(Path.exists, ended)):
+            return EngineState(Phase.NEVER, "The job before it did not complete.")
+        if not live.isdisjoint(entry.depends_on):
+            return EngineState(Phase.WAITING, "It waits for the job before it.", Reason.DEPENDENCY)
+        if seconds_until(entry.start_at):
+            return EngineState(Phase.WAITING, "It waits for its start time.", Reason.SCHEDULED)
+        return None
 
     def _start(self, path: Path, entry: _Entry) -> None:
         folder, running = self.home.job(path.stem), path.with_suffix(".running")

@@ -6,6 +6,7 @@ import getpass
 import json
 import math
 import re
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from jupyterlab_jobs.backends.schedulers.base import (
     complaint,
     engine_limit,
     engine_name,
+    seconds_until,
 )
 from jupyterlab_jobs.model.backends import Node
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
@@ -85,6 +87,10 @@ class Pbs(Scheduler[PbsSettings]):
 
     def submit(self, folder: JobFolder, script: Path, request: Request) -> str:
         ours = ["-N", engine_name(folder.root.name), "-r", "n", "-j", "oe", "-o", "/dev/null"]
+        if delay := seconds_until(request.start_at):
+            ours += ["-a", time.strftime("%Y%m%d%H%M.%S", time.localtime(time.time() + delay + 1))]
+        if request.depends_on:
+            ours += ["-W", f"depend=afterok:{':'.join(request.depends_on)}"]
         done = self.call("qsub", *self._arguments(request), *ours, str(script))
         if done.returncode and _PASSING.search(done.stderr):
             raise UnreachableError(f"PBS does not take the job now: {complaint(done)}.")
@@ -200,6 +206,12 @@ def _state(job: dict[str, Any]) -> EngineState:
         return EngineState(Phase.RUNNING)
     if comment.startswith("Can Never Run") or "too many failed attempts" in comment:
         return EngineState(Phase.NEVER, f"PBS could never start it. {comment}")
+    if letter == "W":
+        return EngineState(Phase.WAITING, "It waits in PBS for its start time.", Reason.SCHEDULED)
+    if letter == "H" and "afterok" in str(job.get("depend")):
+        return EngineState(
+            Phase.WAITING, "It waits in PBS for the job before it.", Reason.DEPENDENCY
+        )
     if letter == "H":
         return EngineState(Phase.WAITING, "It is held in PBS's queue.")
     why = comment.removeprefix("Not Running: ").strip()

@@ -19,6 +19,7 @@ from jupyterlab_jobs.backends.schedulers.base import (
     complaint,
     engine_limit,
     engine_name,
+    seconds_until,
 )
 from jupyterlab_jobs.model.backends import Node
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
@@ -42,7 +43,10 @@ _WAITS: dict[str, str | None] = {
     "None": None,  # It has not been considered yet.
     "Resources": "It waits for free resources.",
     "Priority": "It waits behind jobs of higher priority.",
+    "BeginTime": "It waits in Slurm for its start time.",
+    "Dependency": "It waits in Slurm for the job before it.",
 }
+_WAIT_REASONS = {"BeginTime": Reason.SCHEDULED, "Dependency": Reason.DEPENDENCY}
 _VERDICTS = {
     "TIMEOUT": (Reason.TIMEOUT, "It reached Slurm's time limit. Ask for more with --timeout."),
     "DEADLINE": (Reason.TIMEOUT, "It reached its deadline in Slurm."),
@@ -85,7 +89,13 @@ class Slurm(Scheduler[SlurmSettings]):
         # Slurm reads % and \ in this path as patterns. The script reopens the log in any case.
         log = "/dev/null" if {"%", "\\"} & set(str(folder.root)) else folder.runner_log
         name = engine_name(folder.root.name)
-        ours = [f"--job-name={name}", f"--output={log}", "--open-mode=append", "--no-requeue"]
+        ours = [f"--job-name={name}", f"--output={log}", "--open-mode=append"]
+        ours.append("--requeue" if request.requeue else "--no-requeue")
+        if delay := seconds_until(request.start_at):
+            ours.append(f"--begin=now+{delay}")
+        if request.depends_on:
+            numbers = (engine_id.partition(";")[0] for engine_id in request.depends_on)
+            ours.append(f"--dependency=afterok:{':'.join(numbers)}")
         said = self._sbatch(request, *ours, "--parsable", str(script))
         # A site's wrapper may print more, and some options make sbatch print nothing.
         found = _ID.findall(said)
@@ -213,7 +223,8 @@ def _state(state: str, why: str, partitions: str = "") -> EngineState:
     # Of several partitions, the reason speaks only of the last that was tried.
     if _NEVER.fullmatch(why) and "," not in partitions:
         return EngineState(Phase.NEVER, f"Slurm could never start it: {why}.")
-    return EngineState(Phase.WAITING, _WAITS.get(why, f"It waits in Slurm's queue: {why}."))
+    message = _WAITS.get(why, f"It waits in Slurm's queue: {why}.")
+    return EngineState(Phase.WAITING, message, _WAIT_REASONS.get(why))
 
 
 def _seconds(limit: str) -> float:

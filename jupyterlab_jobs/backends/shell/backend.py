@@ -30,6 +30,8 @@ _BREATH_SECONDS = 0.01
 
 
 class ShellBackend(RemoteBackend[ShellSettings]):
+    defers = True
+
     def __init__(self, settings: ShellSettings, home: Home, listener: Listener) -> None:
         super().__init__(settings, home, listener)
         self._vetted: dict[str, float] = {}
@@ -162,6 +164,7 @@ class HostBackend(ShellBackend):
 
 class SlurmBackend(ShellBackend):
     settings_class = SlurmSettings
+    requeues = True
 
 
 class PbsBackend(ShellBackend):

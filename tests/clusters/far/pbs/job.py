@@ -12,7 +12,8 @@ KILL_DELAY, STAGE_OUT_TIME = 10, 0.3
 _EXIT_STATUS_OVER = {"mem": -27, "walltime": -29}
 _ORDER = [
     "Job_Name", "Job_Owner", "resources_used", "job_state", "queue", "server", "Account_Name",
-    "Checkpoint", "ctime", "Error_Path", "exec_host", "exec_vnode", "Hold_Types", "Join_Path",
+    "Checkpoint", "ctime", "depend", "Error_Path", "Execution_Time",
+    "exec_host", "exec_vnode", "Hold_Types", "Join_Path",
     "Keep_Files", "Mail_Points", "Mail_Users", "mtime", "Output_Path", "Priority", "qtime",
     "Rerunable", "Resource_List", "stime", "obittime", "session_id", "Shell_Path_List", "jobdir",
     "substate", "Variable_List", "comment", "etime", "run_count", "Stageout_status", "Exit_status",
@@ -37,10 +38,20 @@ class Job:
         attributes.update(
             queue=QUEUE, server=HOST, Checkpoint="u", ctime=now, qtime=now, Submit_Host=HOST
         )
-        if attributes["Hold_Types"] == "n":
-            self._enter("Q", 10, etime=now)
+        self.awaited = (attributes.get("depend") or "").split(":")[1:]
+        if self.awaited:
+            self._enter("H", 22, Hold_Types="s")
+        elif attributes["Hold_Types"] == "n":
+            self.release()
         else:
             self._enter("H", 20)
+
+    def release(self):
+        self.awaited, due = [], self.attributes.get("Execution_Time")
+        if due and time.mktime(time.strptime(due)) > time.time():
+            self._enter("W", 30, Hold_Types="n")
+        else:
+            self._enter("Q", 10, etime=time.ctime(), Hold_Types="n")
 
     @property
     def state(self):
@@ -88,7 +99,7 @@ class Job:
             self._enforce_limits()
 
     def delete(self, by, force):
-        if self.state in "QH":
+        if self.state in "QHW":
             self._finish(91, "terminated")
         elif self.state == "R":
             if not self._deleted:

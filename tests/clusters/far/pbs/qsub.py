@@ -19,9 +19,10 @@ usage: qsub [-a date_time] [-A account_string] [-c interval]
 \t[-R o|e|oe] [-S path] [-u user_list] [-W otherattributes=value...]
 \t[-v variable_list] [-V ] [-z] [script | -- command [arg1 ...]]
        qsub --version"""
-_FLAGS = "A:e:fhj:k:l:m:M:N:o:p:P:q:r:S:v:VW:z"
+_FLAGS = "a:A:e:fhj:k:l:m:M:N:o:p:P:q:r:S:v:VW:z"
 _LEGAL = {
     "-N": r"[A-Za-z0-9_+.-]{1,236}",
+    "-a": r"\d{12}\.\d\d",
     "-e": r"[ -~]+",
     "-j": r"oe|eo|n",
     "-k": r"[oed]+|n",
@@ -30,7 +31,7 @@ _LEGAL = {
     "-o": r"[ -~]+",
     "-p": r"-?\d+",
     "-r": r"y|n",
-    "-W": r"((block=\w+|group_list=[\w.-]+|umask=[0-7]+)(,|$))+",
+    "-W": r"((depend=afterok(:[\w.]+)+|block=\w+|group_list=[\w.-]+|umask=[0-7]+)(,|$))+",
 }
 _NO_ENVIRONMENT = Refusal(1, "cannot send environment with the job")
 
@@ -51,6 +52,7 @@ def main(arguments):
         umask=int(attributes.get("umask", "22"), 8),
         attributes=_attributes(options, name)
         | {"Resource_List": resource_list(_merged(pairs, "-l"))}
+        | {"depend": attributes.get("depend")}
         | {"Submit_arguments": " ".join(arguments) or None},
     )
     if "-z" not in options:
@@ -101,6 +103,10 @@ def _attributes(options, default_name):
         "Job_Owner": whoami(),
         "Account_Name": options.get("-A"),
         "Error_Path": _output_path(options.get("-e", "./")),
+        "Execution_Time": (
+            "-a" in options and time.asctime(time.strptime(options["-a"], "%Y%m%d%H%M.%S"))
+        )
+        or None,
         "Hold_Types": "u" if "-h" in options else "n",
         "Join_Path": options.get("-j", "n"),
         "Keep_Files": options.get("-k", "n"),

@@ -62,6 +62,12 @@ class Server(socketserver.UnixStreamServer):
         for job in self._in_state("RE"):
             job.advance()
             self._last_used = int(time.time())
+        for job in self._in_state("HW"):
+            before = [self._jobs[job_id] for job_id in job.awaited]
+            if any(b.state == "F" and b.attributes.get("Exit_status") != 0 for b in before):
+                job.delete("Server", force=False)
+            elif job.state == "W" or (before and all(b.state == "F" for b in before)):
+                job.release()
         for job in self._in_state("Q"):
             if reason := self._obstacle(job):
                 job.attributes["comment"] = reason
