@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
@@ -22,17 +22,37 @@ from jupyterlab_jobs.capture.software import (
     own_import_folders,
     with_uses,
 )
-from jupyterlab_jobs.capture.sources import read_code, shell_imports, shell_words
+from jupyterlab_jobs.capture.sources import Source, read_code, shell_imports, shell_words
 from jupyterlab_jobs.capture.urls import s3_variables
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant
 
 
-def capture_command(command: list[str], options: Options, grant: Grant, store: BlobStore) -> Draft:
+@dataclass(frozen=True)
+class Beyond:
+    """What a job file or a notebook says of a job, and its command does not show."""
+
+    why: str = ""
+    code: Source = field(default_factory=Source)
+    words: set[str] = field(default_factory=set)  # of its shell commands
+    folders: list[Path] = field(default_factory=list)  # where it imports from, or runs
+    results: list[str] = field(default_factory=list)  # not sent, unless they are asked for
+
+
+def capture_command(
+    command: list[str],
+    options: Options,
+    grant: Grant,
+    store: BlobStore,
+    beyond: Beyond | None = None,
+) -> Draft:
     _check_program(command[0])
+    beyond = beyond or Beyond()
     software = asked_for(options, grant, store)
     environment = capture_environment(options, at_start=os.environ, texts=command)
     files = Files(Path.cwd(), options, grant, store.root.parent)
+    results = {files.absolute(path) for path in beyond.results}
+    files.withheld = results - {files.folder, *files.folder.parents}
     # An argument may itself be a script, as after `sh -c` or `python -c`.
     strings, imports = {*command, *environment.values.values()}, set()
     for previous, argument in zip(["", *command], command, strict=False):
@@ -41,13 +61,15 @@ def capture_command(command: list[str], options: Options, grant: Grant, store: B
         imports |= {argument} if previous == "-m" else code.imports if code else set()
     words = {word for argument in command for word in (argument, *shell_words(argument))}
     imports.update(*map(shell_imports, command))
+    words |= beyond.words
     python = interpreter_for(command, words)
     python_path = {**os.environ, **environment.values}.get("PYTHONPATH", "").split(os.pathsep)
     search = [files.absolute(entry) for entry in ("", *python_path) if not entry.startswith("/")]
     # Another Python will not find these by itself, so they travel too.
     more = own_import_folders(python, words, imports) if must_pin(software, grant) else []
-    modules = Modules(files, [*search, *more])
+    modules = Modules(files, [*beyond.folders, *search, *more])
     modules.follow(imports, strings, "by the command")
+    modules.follow(beyond.code.imports, beyond.code.strings, beyond.why, beyond.folders)
     software, notices = with_uses(software, python, modules, words, grant, store, cell=False)
     in_use = {place.parent for places in modules.own.values() for place in places}
     folders = [str(folder) for folder in dict.fromkeys(more) if folder in in_use]
@@ -71,7 +93,7 @@ def _check_program(program: str) -> None:
         return
     quoted = shlex.quote(program)
     if os.path.isfile(program):  # noqa: PTH113 - Path.is_file raises for a name that is too long
-        runners = {".py": "python", ".ipynb": "jupyter execute --inplace", ".sh": "sh"}
+        runners = {".py": "python", ".ipynb": "jupyter jobs run", ".sh": "sh"}
         runner = runners.get(Path(program).suffix)
         remedy = (
             f"Run it as: {runner} {quoted}"

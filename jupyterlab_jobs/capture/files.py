@@ -52,6 +52,8 @@ class Files:
         self.in_place: set[Path] = set()
         self.left_out: set[Path] = set()
         self.notices: list[str] = []
+        # Results of an earlier run. If they were sent, they could pass for this one's.
+        self.withheld: set[Path] = set()
         self._shared = [Path(path).resolve() for path in grant.shared_paths]
         self._ignored = Ignored(home)
         self._files: set[Path] = set()
@@ -82,7 +84,7 @@ class Files:
     def add(
         self, path: Path, why: str, *, is_module: bool = False, asked_for: bool = False
     ) -> None:
-        if self._is_mounted(path):
+        if self._is_mounted(path) or (self._is_withheld(path) and not (asked_for or is_module)):
             return
         is_folder = path.is_dir()
         is_listed = self._ignored.is_listed(path, is_folder=is_folder)
@@ -135,6 +137,7 @@ class Files:
             if (str(path) in code or not (path == self.folder or self._is_relocated(path)))
             and not any(map(path.resolve().is_relative_to, self._shared))
             and not self._is_mounted(path)
+            and not any(map(path.is_relative_to, self.mounts.values()))
             and not path.is_relative_to(sys.prefix)
             and not _ON_EVERY_MACHINE.fullmatch(str(path))
         )
@@ -168,6 +171,8 @@ class Files:
     ) -> Iterator[tuple[Path, int]]:
         """`named` is the path as the user would write it, and `real` is where its links lead."""
         if self._has(real) or self._is_mounted(real):
+            return
+        if named in self.withheld and not (item.asked_for or item.is_module):
             return
         if not item.is_module and self._mounts_if_shared(real):
             return
@@ -215,6 +220,9 @@ class Files:
         return bool(self.mounts or self._fetched) and any(
             place in self.mounts or place in self._fetched for place in (path, *path.parents)
         )
+
+    def _is_withheld(self, path: Path) -> bool:
+        return not self.withheld.isdisjoint((path, *path.parents))
 
     def _mounts_if_shared(self, real: Path) -> bool:
         is_shared = any(map(real.is_relative_to, self._shared)) and not self.folder.is_relative_to(

@@ -71,10 +71,19 @@ class Modules:
         self._importable_here: dict[str, list[Path]] = {}
         importlib.invalidate_caches()
 
-    def follow(self, imports: Iterable[str], strings: Collection[str], why: str) -> None:
-        """Choose what some code imports and names, and so on through the code that this brings."""
+    def follow(
+        self,
+        imports: Iterable[str],
+        strings: Collection[str],
+        why: str,
+        bases: Collection[Path] = (),
+    ) -> None:
+        """Choose what some code imports and names, and so on through the code that this brings.
+
+        Its strings may be relative to `bases`, as well as to the job's folder.
+        """
         pending: list[tuple[Source, str, Collection[Path], Path | None]]
-        pending = [(Source(set(imports), set(strings)), why, (), None)]
+        pending = [(Source(set(imports), set(strings)), why, bases, None)]
         while pending:
             source, why, bases, main = pending.pop()
             self.strings |= source.strings

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from jupyterlab_jobs.capture.draft import Draft, build_spec
 from jupyterlab_jobs.capture.environment import capture_environment
 from jupyterlab_jobs.capture.files import Files
 from jupyterlab_jobs.capture.modules import Modules
+from jupyterlab_jobs.capture.notebook_code import read_notebook, uses_of
 from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.capture.software import (
     asked_for,
@@ -19,7 +19,6 @@ from jupyterlab_jobs.capture.software import (
     own_import_folders,
     with_uses,
 )
-from jupyterlab_jobs.capture.sources import read_code, shell_imports
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant
 
@@ -36,7 +35,7 @@ def capture_build(file: Path | None, options: Options, grant: Grant, store: Blob
     environment = capture_environment(options, at_start=os.environ, texts=[])
     folder, home = Path.cwd(), store.root.parent
     is_notebook = bool(file and file.suffix == ".ipynb")
-    imports = _notebook_imports(file) if file and is_notebook else set()
+    imports = uses_of(read_notebook(file))[0].imports if file and is_notebook else set()
     words = ["python"] if file else []
     python = interpreter_for(["python"], words)
     search = [file.parent.absolute()] if file else []
@@ -51,19 +50,3 @@ def capture_build(file: Path | None, options: Options, grant: Grant, store: Blob
     nothing = ["/bin/sh", "-c", ":"]
     spec = build_spec(options, name, files, environment, store, command=nothing, software=software)
     return Draft(spec, grant, files, environment)
-
-
-def _notebook_imports(file: Path) -> set[str]:
-    from IPython.core.inputtransformer2 import TransformerManager
-
-    try:
-        cells = json.loads(file.read_bytes())["cells"]
-        sources = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
-    except (ValueError, LookupError, TypeError):
-        raise InputError(f"{file} is not a notebook that Jupyter could open.") from None
-    imports: set[str] = set()
-    for source in sources:
-        body = source.partition("\n")[2] if source.startswith("%%") else source
-        imports |= read_code(TransformerManager().transform_cell(body)).imports
-        imports |= shell_imports(source)
-    return imports

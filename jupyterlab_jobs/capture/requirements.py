@@ -7,37 +7,72 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.software import Index
+from jupyterlab_jobs.model.text import read_text
 from jupyterlab_jobs.model.variables import looks_secret
 
 _LIST = re.compile(r"(?:-r|--requirement)[\s=]*(.+)|([^:]+\.(?:txt|in))")
 _URL = re.compile(r"(\w+\+)?(https?|ssh)://\S+")
+_INDEX_OPTION = re.compile(r"(-i|--index-url|--extra-index-url|--trusted-host)[\s=]+(\S+)")
 
 
-def read_requirements(
-    given: list[str], folder: Path, within: tuple[Path, ...] = ()
-) -> Iterator[str | Path]:
+def read_requirements(given: list[str], folder: Path) -> Iterator[str | Path | Index]:
     """A path is a wheel on this machine."""
-    where = f"{within[-1]} has" if within else "--pip got"
-    for text in map(str.strip, given):
-        if listing := _LIST.fullmatch(text):
-            file = (folder / Path(listing[1] or listing[2]).expanduser()).resolve()
-            if file not in within:
-                yield from read_requirements(_lines(file), file.parent, (*within, file))
-        elif text.endswith(".whl") and "://" not in text:
-            if not (wheel := folder / Path(text).expanduser()).is_file():
-                raise InputError(f"{where} {text}, and there is no such file.")
-            yield wheel
-        else:
-            yield _requirement(text, where)
+    for text in given:
+        yield from _read(text.strip(), folder, "--pip got", ())
 
 
-def _lines(file: Path) -> list[str]:
-    try:
-        text = file.read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise InputError(f"--pip: {file} cannot be read: {error.strerror}.") from None
-    lines = (re.sub(r"(^|\s)#.*", "", line) for line in text.replace("\\\n", " ").splitlines())
-    return [line for line in lines if line.strip()]
+def index_address(text: str) -> str:
+    if looks_secret("", text):
+        raise InputError(
+            "The index's URL holds a password, which the job's record would show. Put the URL in "
+            "the variable UV_INDEX instead, and add --secret UV_INDEX."
+        )
+    if not re.fullmatch(r"(https?|file)://\S+", text):
+        raise InputError(f"{text!r} is not the URL of an index. It starts with https://.")
+    return text
+
+
+def _read(
+    text: str, folder: Path, where: str, within: tuple[Path, ...]
+) -> Iterator[str | Path | Index]:
+    if listing := _LIST.fullmatch(text):
+        file = (folder / Path(listing[1] or listing[2]).expanduser()).resolve()
+        if not file.is_file():
+            raise InputError(f"{where} {text!r}, which cannot be read: there is no such file.")
+        for number, line in _lines(file) if file not in within else ():
+            yield from _read(line, file.parent, f"{file}, line {number} has", (*within, file))
+    elif text.endswith(".whl") and "://" not in text:
+        if not (wheel := folder / Path(text).expanduser()).is_file():
+            raise InputError(f"{where} {text}, and there is no such file.")
+        yield wheel
+    elif within and text == "--no-deps":
+        yield Index(no_deps=True)
+    elif within and (option := _INDEX_OPTION.fullmatch(text)):
+        try:
+            yield _index(*option.groups())
+        except InputError as error:
+            raise InputError(f"{where} {option[1]}. {error}") from None
+    else:
+        yield _requirement(text, where)
+
+
+def _index(option: str, value: str) -> Index:
+    if option == "--trusted-host":
+        return Index(trusted_hosts=[value])
+    url = index_address(value)
+    return Index(extra_urls=[url]) if option == "--extra-index-url" else Index(url)
+
+
+def _lines(file: Path) -> Iterator[tuple[int, str]]:
+    begun = ""
+    for number, line in enumerate([*read_text(file).splitlines(), ""], 1):
+        begun += re.sub(r"(^|\s)#.*", "", line).rstrip()
+        if begun.endswith("\\"):
+            begun = f"{begun[:-1]} "
+        elif begun:
+            yield number, " ".join(begun.split())
+            begun = ""
 
 
 def _requirement(text: str, where: str) -> str:
@@ -55,8 +90,8 @@ def _requirement(text: str, where: str) -> str:
         )
     if text.startswith("-") or " --" in text:
         raise InputError(
-            f"{where} {text!r}, and options of pip do not apply. Give requirements alone. "
-            "The index is the backend's `index-url:`, or --env UV_INDEX=URL."
+            f"{where} {text!r}, and options of pip do not apply, but for --index-url, "
+            "--extra-index-url, --trusted-host and --no-deps on a line of a requirements file."
         )
     try:
         if "\n" not in text:
@@ -64,6 +99,5 @@ def _requirement(text: str, where: str) -> str:
     except InvalidRequirement:
         pass
     raise InputError(
-        f"{where} {text!r}, which is no requirement. Write one such as 'numpy>=2', and give "
-        "--pip for each."
+        f"{where} {text!r}, which is no requirement. Write them one by one, as in 'numpy>=2'."
     )

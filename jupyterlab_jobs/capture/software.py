@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,7 @@ from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.capture.requirements import read_requirements
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant
-from jupyterlab_jobs.model.software import PYTHON_PROGRAM, Package, Role, Software, Wheel
+from jupyterlab_jobs.model.software import PYTHON_PROGRAM, Index, Package, Role, Software, Wheel
 
 if TYPE_CHECKING:
     from jupyterlab_jobs.environments.interpreter import Interpreter
@@ -35,7 +35,8 @@ def asked_for(options: Options, grant: Grant, store: BlobStore) -> Software:
     for name in ("python", "conda_env", "image"):
         if (value := getattr(options, name)) is not None and re.match(r"\s*$|-", value):
             raise InputError(f"--{name.replace('_', '-')} takes a name, not {value!r}.")
-    wanted = list(dict.fromkeys(read_requirements(options.pip, Path.cwd())))
+    lines = list(read_requirements(options.pip, Path.cwd()))
+    wanted = list(dict.fromkeys(line for line in lines if not isinstance(line, Index)))
     image = options.image
     if image and (image.startswith(".") or image.endswith(".sif")) and ":" not in image:
         image = _anchored("--image", f"./{image}" if "/" not in image else image, grant)
@@ -46,6 +47,7 @@ def asked_for(options: Options, grant: Grant, store: BlobStore) -> Software:
         conda_env=options.conda_env and _anchored("--conda-env", options.conda_env, grant),
         image=image,
         no_internet=options.no_internet,
+        index=reduce(Index.plus, (line for line in lines if isinstance(line, Index)), Index()),
     )
 
 
@@ -123,6 +125,7 @@ def software_rows(software: Software) -> list[list[str]]:
         "Image": software.image,
         "Conda environment": software.conda_env,
         "Python": software.python or software.python_version,
+        "Indexes": ", ".join(filter(None, (software.index.url, *software.index.extra_urls))),
         "Network": software.no_internet and "none",
     }
     return [[name, value] for name, value in rows.items() if value]

@@ -8,14 +8,14 @@ import click
 
 from jupyterlab_jobs._version import __version__
 from jupyterlab_jobs.capture.options import Verbs, usage_message
-from jupyterlab_jobs.cli import backends, build, listing, running, service, upkeep
+from jupyterlab_jobs.cli import backends, build, job_files, listing, running, service, upkeep
 from jupyterlab_jobs.model.errors import ConflictError, InputError, JobsError, NotFoundError
 
 
 @click.group(cls=Verbs, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="%(version)s")
 def cli() -> None:
-    """Run commands as durable jobs, and watch and steer all jobs.
+    """Run commands, notebooks and job files as durable jobs, and watch and steer all jobs.
 
     JOB is an id, the start of one, or a name.
     """
@@ -23,6 +23,7 @@ def cli() -> None:
 
 for command in (
     *running.COMMANDS,
+    *job_files.COMMANDS,
     *listing.COMMANDS,
     *backends.COMMANDS,
     *upkeep.COMMANDS,

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import click
 
-from jupyterlab_jobs.cli.terminal import json_option, print_json, print_output, say
+from jupyterlab_jobs.cli.spellings import job_argument, printing, project_option
+from jupyterlab_jobs.cli.terminal import print_json, print_output, say
 from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.model.tables import JOB_COLUMNS, format_table, job_details, job_row
 
@@ -19,7 +20,8 @@ _TABLE_ROWS = 50
     metavar="N",
     help=f"At most N jobs. A table shows {_TABLE_ROWS} unless told, and JSON all.",
 )
-@json_option
+@project_option
+@printing
 def list_jobs(active: bool, limit: int | None, as_json: bool) -> None:
     """List jobs, newest first."""
     if as_json:
@@ -40,8 +42,8 @@ def list_jobs(active: bool, limit: int | None, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("job")
-@json_option
+@job_argument
+@printing
 def get(job: str, as_json: bool) -> None:
     """Show one job."""
     found = ServiceClient().get(job)
@@ -52,7 +54,7 @@ def get(job: str, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("job")
+@job_argument
 @click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
 @click.option("--tail", type=click.IntRange(min=0), metavar="N", help="Start at the last N lines.")
 @click.option("--verbose", "-v", is_flag=True, help="Add the runner's own lines.")

@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from jupyterlab_jobs.capture.options import JOB_OPTIONS, RESTART_OPTIONS, Options
+from jupyterlab_jobs.capture.options import JOB_OPTIONS, Options, pairs
+from jupyterlab_jobs.cli.spellings import alias, job_argument
 from jupyterlab_jobs.cli.submitting import submit
 from jupyterlab_jobs.cli.terminal import print_output, say
 from jupyterlab_jobs.client import ServiceClient
@@ -19,29 +20,61 @@ from jupyterlab_jobs.model.errors import ConflictError, InputError, StorageError
 from jupyterlab_jobs.model.job import Job, Status
 from jupyterlab_jobs.model.units import counted
 
-_jobs_argument = click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
+
+class _Run(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """What follows a program is the program's. What follows a notebook is ours."""
+        command = self.make_parser(ctx).parse_args(list(args))[0].get("command")
+        ctx.allow_interspersed_args = isinstance(command, tuple) and _is_notebook(command)
+        return super().parse_args(ctx, args)
 
 
-@click.command(params=list(JOB_OPTIONS), context_settings={"allow_interspersed_args": False})
+def _is_notebook(command: tuple[str, ...]) -> bool:
+    return bool(command) and command[0].endswith(".ipynb")
+
+
+@click.command(
+    cls=_Run, params=list(JOB_OPTIONS), context_settings={"allow_interspersed_args": False}
+)
+@click.option("--param", metavar="K=V", multiple=True, help="Set a parameter of the notebook.")
 @click.argument("command", nargs=-1)
-def run(command: tuple[str, ...], **given: Any) -> None:
-    """Run a command as a job, and bring back the files that it writes.
+def run(command: tuple[str, ...], param: tuple[str, ...], **given: Any) -> None:
+    """Run a command or a notebook as a job, and bring back the files that it writes.
 
-    It runs in a folder of its own, with the files it names: jupyter jobs run -- python train.py
+    \b
+    It runs in a folder of its own, with the files that it names:
+      jupyter jobs run -- python train.py
+      jupyter jobs run train.ipynb --param lr=0.01
     """
-    from jupyterlab_jobs.capture.command import capture_command
-
     if not command:
         raise InputError("Give a command after --, as in: jupyter jobs run -- python train.py")
     options, client = Options(**given), ServiceClient()
-    if job := submit(client, options, partial(capture_command, list(command), options)):
-        if not options.quiet:
-            say(f"Job {job.id} submitted.")
-        _attach(client, job, quiet=options.quiet)
+    if _is_notebook(command):
+        from jupyterlab_jobs.capture.notebook import capture_notebook
+        from jupyterlab_jobs.capture.parameters import Untyped
+
+        parameters = {k: Untyped(v) for k, v in pairs("--param", list(param)).items()}
+        if command[1:]:
+            raise InputError(f"A notebook takes no {command[1]!r}. Write --param NAME=VALUE.")
+        capture = partial(capture_notebook, Path(command[0]), parameters, options)
+    elif param:
+        raise InputError("--param is for notebooks. Give a command its arguments after its name.")
+    else:
+        from jupyterlab_jobs.capture.command import capture_command
+
+        capture = partial(capture_command, list(command), options)
+    if job := submit(client, options, capture):
+        follow_new(client, job, quiet=options.quiet)
+
+
+def follow_new(client: ServiceClient, job: Job, *, quiet: bool) -> None:
+    if not quiet:
+        say(f"Job {job.id} submitted.")
+    _attach(client, job, quiet=quiet)
 
 
 @click.command()
-@click.argument("job")
+@job_argument
 def attach(job: str) -> None:
     """Show a job's output from the start to its end, and bring back its files."""
     client = ServiceClient()
@@ -49,7 +82,7 @@ def attach(job: str) -> None:
 
 
 @click.command()
-@click.argument("job")
+@job_argument
 def wait(job: str) -> None:
     """Wait for a job to end, and exit as it did."""
     client = ServiceClient()
@@ -61,12 +94,18 @@ def wait(job: str) -> None:
 
 
 @click.command()
-@_jobs_argument
+@click.argument("jobs", metavar="JOB...", nargs=-1)
+@click.option("--id", "ids", metavar="JOB", multiple=True, help="Another way to give a job.")
 @click.option("--force", is_flag=True, help="Skip the grace period.")
-def kill(jobs: tuple[str, ...], force: bool) -> None:
+@click.option("--graceful", "-g", is_flag=True, help="Keep the grace period, as is the default.")
+def kill(jobs: tuple[str, ...], ids: tuple[str, ...], force: bool, graceful: bool) -> None:
     """Stop jobs, and wait until all their processes are gone."""
+    if not (jobs or ids):
+        raise InputError("Give a JOB: an id, the start of one, or a name.")
+    if force and graceful:
+        raise InputError("--force and --graceful contradict each other. Give one of them.")
     client = ServiceClient()
-    found = [client.get(job) for job in jobs]
+    found = [client.get(job) for job in (*jobs, *ids)]
     for job in found:
         client.kill(job.id, force=force)
     for job in found:
@@ -76,17 +115,8 @@ def kill(jobs: tuple[str, ...], force: bool) -> None:
         )
 
 
-@click.command(params=list(RESTART_OPTIONS))
-@click.argument("job")
-def restart(job: str, **given: Any) -> None:
-    """Run a job again from the same inputs, stopping it first. Prints the new id."""
-    child = ServiceClient().restart(job, Options(**given).restart)
-    say(*child.notices)
-    click.echo(child.id)
-
-
 @click.command("download-files")
-@click.argument("job")
+@job_argument
 @click.option(
     "--output-dir",
     type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
@@ -169,4 +199,4 @@ def _exit_as(job: Job) -> None:
     raise click.exceptions.Exit(0 if job.status is Status.COMPLETED else job.exit_code or 1)
 
 
-COMMANDS = (run, attach, wait, kill, restart, download_files)
+COMMANDS = (run, attach, wait, kill, alias(kill, "cancel"), download_files)

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 
 def submit(
-    client: ServiceClient, options: Options, capture: Callable[[Grant, BlobStore], Draft]
+    client: ServiceClient,
+    options: Options,
+    capture: Callable[[Grant, BlobStore], Draft],
+    submitted: Callable[[Job], None] = lambda _: None,
 ) -> Job | None:
     """Returns the job if it is to be waited for."""
     grant = client.grant(options.placement, options.timeout)
@@ -37,10 +40,15 @@ def submit(
         say(schedule_summary(schedule))
         click.echo(schedule.id)
     else:
-        job = client.submit(spec, private)
+        submitted(job := client.submit(spec, private))
         say(*(notice for notice in job.notices if notice not in grant.notices))
         if not options.detaches:
             return job
-        click.echo(job.id)
-        say(*client.see_off(job))
+        announce(client, job)
     return None
+
+
+def announce(client: ServiceClient, job: Job) -> None:
+    """For a job that is not waited for."""
+    click.echo(job.id)
+    say(*client.see_off(job))

@@ -15,6 +15,12 @@ from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.text import read_text
 
 T = TypeVar("T")
+_REMEDIES = {
+    r"'\t'": " Indent with spaces, not tabs.",
+    "mapping values": " Check the indentation, and put a value that holds `: ` in quotes.",
+    "block end": " Check the indentation, and that quotes enclose a whole value.",
+    "undefined alias": " Put a value that starts with * in quotes.",
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,16 @@ class Value:
     @property
     def is_list(self) -> bool:
         return isinstance(self.node, yaml.SequenceNode)
+
+    @property
+    def is_mapping(self) -> bool:
+        return isinstance(self.node, yaml.MappingNode)
+
+    def verbatim(self) -> str:
+        """For a value that may be empty, or whose quotes keep spaces around it."""
+        if not isinstance(self.node, yaml.ScalarNode):
+            raise self.error("Expected a single value here. If it is text, put it in quotes.")
+        return str(self.node.value)
 
     def text(self) -> str:
         if not isinstance(self.node, yaml.ScalarNode) or not self.node.value.strip():
@@ -65,7 +81,7 @@ class Value:
             return [item.typed(arguments[0]) for item in self.items()]
         if origin is dict:
             items = self.mapping().items()
-            return {key: "" if item._is_blank else item.typed(arguments[1]) for key, item in items}
+            return {key: "" if item.is_blank else item.typed(arguments[1]) for key, item in items}
         return self.parsed(arguments[1]) if origin is Annotated else self.text()
 
     def items(self) -> list[Value]:
@@ -96,7 +112,7 @@ class Value:
         return merged | found
 
     @property
-    def _is_blank(self) -> bool:
+    def is_blank(self) -> bool:
         return bool(self.node.value == "")
 
     @property
@@ -114,7 +130,7 @@ def read_yaml(path: Path) -> Value | None:
         node = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        remedy = " Indent with spaces, not tabs." if r"'\t'" in str(error.problem) else ""
+        remedy = next((text for sign, text in _REMEDIES.items() if sign in str(error.problem)), "")
         raise InputError(
             f"{path}{line}: This is not valid YAML: {error.problem}.{remedy}"
         ) from None

@@ -63,6 +63,8 @@ class _Build:
         self._folder = folder
         self._has_gpu = gpu
         self._runtime = Runtime(hidden=MISLEADING)
+        # With no dependencies to follow, uv would never reach the indirect ones.
+        self._required_roles = [Role.USED, Role.SHELL, *[Role.INDIRECT] * software.index.no_deps]
         named = names_asked_for(software)
         self._packages = [package for package in software.packages if package.name not in named]
         self._asked = installer.asked_for(software, folder)
@@ -70,7 +72,7 @@ class _Build:
 
     def make(self, version: str) -> None:
         self._create(version)
-        required = [*self._asked, *self._with_role(Role.USED, Role.SHELL).values()]
+        required = [*self._asked, *self._with_role(*self._required_roles).values()]
         optional, left_out = self._with_role(Role.OPTIONAL), []
         if self._install([*required, *optional.values()], exact=True).code:
             say = self._installer.errands.say

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -14,7 +15,8 @@ from jupyterlab_jobs.environments.runtime import Runtime
 from jupyterlab_jobs.environments.shelf import Shelf
 from jupyterlab_jobs.environments.uv_program import find_uv
 from jupyterlab_jobs.model.errors import JobsError
-from jupyterlab_jobs.model.software import Site, Software, Wheel, canonical
+from jupyterlab_jobs.model.records import to_json
+from jupyterlab_jobs.model.software import Index, Site, Software, Wheel, canonical
 
 # These say where packages come from, so an environment built under others is another one.
 _SOURCES = re.compile(r"UV_(.*INDEX(_URL)?|FIND_LINKS|TORCH_BACKEND|EXCLUDE_NEWER|CONSTRAINT)")
@@ -35,6 +37,13 @@ class Installer:
         self.inherited, self.own = inherited, own
         self._store = store
         self._site = site
+        self._index = Index()
+
+    def using(self, index: Index) -> Installer:
+        """For the job's own packages. Our tools come from the backend's index, whatever it says."""
+        other = copy.copy(self)
+        other._index = index
+        return other
 
     @cached_property
     def uv(self) -> str:
@@ -50,15 +59,16 @@ class Installer:
                 "Correct `wheels:` in the configuration."
             ) from None
         variables = {**self.inherited, **self.own}.items()
-        return [self._site.index_url, names, {k: v for k, v in variables if _SOURCES.fullmatch(k)}]
+        chosen = {k: v for k, v in variables if _SOURCES.fullmatch(k)}
+        return [self._site.index_url, names, chosen, to_json(self._index)]
 
     def run(self, runtime: Runtime, command: list[str], *, logged: bool = False) -> Done:
         return self.errands.run(*runtime.wrap(command, self.inherited, self.own), logged=logged)
 
     def run_uv(self, runtime: Runtime, *arguments: str, logged: bool = True) -> Done:
         own = dict(self.own)
-        if self._site.index_url:  # It may hold a password, so it is not an argument.
-            own["UV_DEFAULT_INDEX"] = self._site.index_url
+        if url := self._index.url or self._site.index_url:
+            own["UV_DEFAULT_INDEX"] = url  # It may hold a password, so it is not an argument.
         offline = ["--offline"] if self._is_offline else []
         command = [self.uv, "--color=never", "--no-progress", *offline, *arguments]
         return self.errands.run(*runtime.wrap(command, self.inherited, own), logged=logged)
@@ -73,7 +83,12 @@ class Installer:
         **lists: Iterable[str],
     ) -> Done:
         """`lists` are the lines for --requirements and its like, which are kept in `folder`."""
-        arguments = [*options, *["--no-index"] * self._is_offline]
+        index = self._index
+        arguments = [*options, *["--no-index"] * self._is_offline, *["--no-deps"] * index.no_deps]
+        arguments += [f"--allow-insecure-host={host}" for host in index.trusted_hosts]
+        if index.extra_urls:  # These are pip's words, and pip takes the best version from any.
+            arguments += [f"--extra-index-url={url}" for url in index.extra_urls]
+            arguments.append("--index-strategy=unsafe-best-match")
         if self.wheels:
             arguments.append(f"--find-links={self.wheels.absolute().as_uri()}")
         for option, lines in lists.items():
@@ -98,7 +113,8 @@ class Installer:
 
     @property
     def _is_offline(self) -> bool:
-        return bool(self.wheels and not self._site.index_url)
+        has_index = self._site.index_url or self._index.url or self._index.extra_urls
+        return bool(self.wheels and not has_index)
 
 
 def versions_in(site: Path) -> dict[str, str]:

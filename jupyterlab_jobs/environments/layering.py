@@ -17,6 +17,7 @@ from jupyterlab_jobs.model.software import Software
 
 # The first major version of each that can run a cell.
 _SHELL = {"ipython": 8, "matplotlib-inline": 0, "cloudpickle": 3}
+_NOTEBOOK = {"nbclient": 0, "ipykernel": 6}
 # Beside our package, where it was sent to another machine.
 VENDOR = Path(__file__).resolve().parents[2] / "vendor"
 
@@ -25,7 +26,8 @@ def layer(
     installer: Installer, software: Software, runtime: Runtime, base: Interpreter
 ) -> Path | None:
     """A folder with just what the base lacks, or has in a version that will not do."""
-    shell = _shell_requirements(base) if software.has_shell else []
+    ours = _SHELL if software.has_shell else _NOTEBOOK if software.runs_notebook else {}
+    shell = _lacking(base, ours)
     if not (shell or software.adds_packages):
         return None
     asked = to_json([shell, software.pip, software.pip_wheels])
@@ -33,7 +35,8 @@ def layer(
     recipe = [platform.machine(), image, base.executable, base.version, base.packages, asked]
 
     def make(folder: Path) -> None:
-        needs = f" A cell needs {', '.join(shell)} there." if shell else ""
+        work = "notebook" if software.runs_notebook else "cell"
+        needs = f" A {work} needs {', '.join(shell)} there." if shell else ""
         try:
             uv = installer.uv
         except JobsError as error:
@@ -60,12 +63,12 @@ def layer(
     return installer.shelf.get("the added packages", recipe, make, having("packages")) / "packages"
 
 
-def _shell_requirements(base: Interpreter) -> list[str]:
+def _lacking(base: Interpreter, needed: dict[str, int]) -> list[str]:
     versions = dict(base.packages)
     if (VENDOR / "cloudpickle").is_dir():
         versions.setdefault("cloudpickle", "3")
     return [
         f"{name}>={least}" if least else name
-        for name, least in _SHELL.items()
+        for name, least in needed.items()
         if name not in versions or int(versions[name].partition(".")[0]) < least
     ]

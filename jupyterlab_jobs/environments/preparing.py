@@ -28,6 +28,7 @@ def prepare(
     *,
     has_gpu: bool,
 ) -> Runtime:
+    installer = installer.using(software.index)
     if choice.version:
         return _built(installer, software, choice.version, has_gpu)
     runtime = Runtime(container=container)
@@ -88,7 +89,7 @@ def _use_existing(
     try:
         base = _describe(installer, runtime, python, where)
     except JobsError:
-        if python or software.has_shell or software.adds_packages:
+        if python or software.has_shell or software.runs_notebook or software.adds_packages:
             raise
         return  # A command that only seemed to use Python may run in an image without one.
     _check_version(software, base.version, where)

@@ -42,6 +42,24 @@ class Package:
 
 
 @dataclass(frozen=True)
+class Index:
+    """Where a job says that its packages come from, in pip's terms."""
+
+    url: str | None = None
+    extra_urls: list[str] = field(default_factory=list)
+    trusted_hosts: list[str] = field(default_factory=list)
+    no_deps: bool = False
+
+    def plus(self, other: Index) -> Index:
+        return Index(
+            other.url or self.url,
+            [*self.extra_urls, *other.extra_urls],
+            [*self.trusted_hosts, *other.trusted_hosts],
+            self.no_deps or other.no_deps,
+        )
+
+
+@dataclass(frozen=True)
 class Software:
     """What a job asks for, and what was pinned for it."""
 
@@ -51,6 +69,8 @@ class Software:
     conda_env: str | None = None
     image: str | None = None
     no_internet: bool = False
+    index: Index = field(default_factory=Index)
+    runs_notebook: bool = False
     # Cheap to note, and enough to pin from later.
     interpreter: str | None = None
     imports: list[str] = field(default_factory=list)

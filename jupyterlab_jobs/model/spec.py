@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.job import timestamp
@@ -32,6 +32,15 @@ class Placement:
         for name, least in (("cpus", 1), ("memory", 1), ("gpus", 0), ("disk", 1)):
             if (amount := getattr(self, name)) is not None and amount < least:
                 raise InputError(f"{name} must be at least {least}, not {amount}.")
+
+    def changed(self, changes: Placement) -> Placement:
+        """A new instance brings its own size and backend, so it drops what overrode the old's."""
+        if changes.instances:
+            return changes
+        given = {key: value for key, value in vars(changes).items() if value not in (None, [])}
+        # Options are the words of one backend.
+        kept = {} if changes.backend not in (None, self.backend) else self.options
+        return replace(replace(self, **given), options=kept | changes.options)
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,18 @@ class Stall:
 
 
 @dataclass(frozen=True)
+class Template:
+    """A job file's `cmd` before its variables are filled in, so that a restart can change them."""
+
+    cmd: str
+    args: dict[str, str] = field(default_factory=dict)
+    inputs: dict[str, str] = field(default_factory=dict)  # paths from the job's folder, by variable
+    outputs: dict[str, str] = field(default_factory=dict)  # likewise
+    data: dict[str, str] = field(default_factory=dict)  # likewise, of datasets and their like
+    import_folders: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class JobSpec:
     """Paths are absolute, on the machine that submitted. The job's folder mirrors them."""
 
@@ -84,6 +105,7 @@ class JobSpec:
     folder: str
     cell: Cell | None = None
     command: list[str] | None = None
+    template: Template | None = None  # what the command was made from
     desc: str = ""
     notebook: str | None = None
     placement: Placement = field(default_factory=Placement)

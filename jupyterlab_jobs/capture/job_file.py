@@ -1,0 +1,205 @@
+"""A job file, in DataSphere's format with our options as further keys, to a job."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.capture import job_file_keys as keys
+from jupyterlab_jobs.capture.command import Beyond, capture_command
+from jupyterlab_jobs.capture.draft import Draft
+from jupyterlab_jobs.capture.job_file_env import Python, read_env
+from jupyterlab_jobs.capture.job_file_options import Gathered, existing, from_here, section
+from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.capture.sources import Source
+from jupyterlab_jobs.capture.template import PROJECT_HOME, command_of, script_of
+from jupyterlab_jobs.config.yaml_file import Value, read_yaml
+from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.job import Grant
+from jupyterlab_jobs.model.settings import one_of
+from jupyterlab_jobs.model.software import Index
+from jupyterlab_jobs.model.spec import STOP_SIGNALS, Template
+from jupyterlab_jobs.model.units import parse_duration
+
+_DATA_FOLDER = "job-data"
+_REFUSED = {
+    "output-datasets": "Only DataSphere can make datasets. List a folder with the same variable "
+    "under `outputs`, or upload it with `output: PATH/=s3://BUCKET/KEY`.",
+    "spark": "Only DataSphere has Spark connectors. Start Spark's client from `cmd` instead.",
+}
+
+
+@dataclass(frozen=True)
+class JobFile:
+    options: Options
+    template: Template
+    python: Python
+    stopping: dict[str, Any]  # fields of the spec
+    results: list[str]
+    gathered: Gathered
+
+
+def read_job_file(
+    path: Path, data: Mapping[str, str], overrides: Mapping[str, Any] | None = None
+) -> JobFile:
+    """`data` is the configuration's. `overrides` are fields of `Options`, which win."""
+    if not (document := read_yaml(path)):
+        raise InputError(f"{path} is empty. A job file needs at least `cmd: COMMAND`.")
+    top = section(document, {"properties": [*keys.JOB_FILE["properties"], *_REFUSED]})
+    for key, remedy in _REFUSED.items():
+        if key in top and top[key].items():
+            raise top[key].error(f"`{key}` cannot be honoured. {remedy}")
+    if "cmd" not in top:
+        raise document.error("The key `cmd` is required: the command to run.")
+    gathered = Gathered(overrides or {})
+    _read_options(top, gathered)
+    python = read_env(top["env"], gathered) if "env" in top else Python()
+    variables = _Variables(top, gathered, data)
+    folders = dict.fromkeys(str(Path(each).parent) for each in python.local_paths)
+    template = replace(variables.template, import_folders=list(folders))
+    top["cmd"].parsed(lambda _: script_of(template))
+    stopping = _stopping(top["graceful-shutdown"]) if "graceful-shutdown" in top else {}
+    options = gathered.options()
+    options = replace(options, name=options.name or path.stem)
+    return JobFile(options, template, python, stopping, variables.results, gathered)
+
+
+def capture_job_file(file: JobFile, grant: Grant, store: BlobStore) -> Draft:
+    python, template = file.python, file.template
+    code = Source(strings={*python.root_paths, *python.local_paths})
+    code.imports = {Path(path).name.removesuffix(".py") for path in python.local_paths}
+    folders = [Path(folder).resolve() for folder in template.import_folders]
+    beyond = Beyond("by `env.python`", code, folders=folders, results=file.results)
+    with file.gathered.placing_errors():
+        draft = capture_command(
+            ["sh", "-c", script_of(template)], file.options, grant, store, beyond
+        )
+    software = draft.spec.software
+    software = replace(software, index=software.index.plus(python.index))
+    if python.lists_packages:
+        software = replace(software, packages=[])
+    draft.files.notices[:0] = file.gathered.notices
+    if python.index != Index() and not software.is_pinned:
+        draft.files.notices.append("`env.python.pip` has no effect here: nothing is installed.")
+    draft.spec = replace(
+        draft.spec,
+        command=command_of(template),
+        template=template,
+        software=software,
+        **file.stopping,
+    )
+    return draft
+
+
+def _read_options(top: dict[str, Value], gathered: Gathered) -> None:
+    for key, place in top.items():
+        if key in keys.OPTION_KEYS:
+            gathered.read(key, place)
+    older, newer = top.get("cloud-instance-type"), top.get("cloud-instance-types")
+    if older and newer:
+        gathered.notice(older, "`cloud-instance-type` is not used: `cloud-instance-types` wins.")
+    if instances := newer or older:
+        gathered.read("instance", instances)
+    if whole := top.get("working-storage"):  # Once it was a list of its keys.
+        storage = {k: v for item in whole.items() for k, v in section(item, keys.STORAGE).items()}
+        if "type" in storage:
+            storage["type"].parsed(lambda text: one_of("SSD")(text.upper()))
+        if not (size := storage.get("size")):
+            raise whole.error("`working-storage` needs a `size`, such as 100GB.")
+        gathered.read("disk", size, size.text() + "B" * size.text().isdecimal())
+
+
+def _stopping(place: Value) -> dict[str, Any]:
+    def signal_named(text: str) -> str:
+        by_number = {str(signal.Signals[name].value): name for name in STOP_SIGNALS}
+        return one_of(*STOP_SIGNALS)(by_number.get(text, f"SIG{text.upper().removeprefix('SIG')}"))
+
+    given = section(place, keys.SHUTDOWN)
+    fields = {"signal": ("stop_signal", signal_named), "timeout": ("grace", parse_duration)}
+    return {fields[key][0]: value.parsed(fields[key][1]) for key, value in given.items()}
+
+
+class _Variables:
+    """The keys that give values to `cmd`, and the files and data that those stand for."""
+
+    def __init__(self, top: dict[str, Value], gathered: Gathered, data: Mapping[str, str]) -> None:
+        self._top, self._gathered, self._data = top, gathered, data
+        self._taken: set[str] = set()
+        self.template = template = Template(top["cmd"].text())
+        self.results: list[str] = []
+        for name, value in top["args"].mapping().items() if "args" in top else ():
+            self._bind(template.args, name, value.verbatim(), value)
+        for text, variable, place in self._entries("inputs"):
+            gathered.read("input", place, path := _at(place, text, must_exist=True))
+            self._bind(template.inputs, variable, path, place)
+        for text, variable, place in self._entries("outputs"):
+            gathered.read("output", place, path := _at(place, text, must_exist=False))
+            self._bind(template.outputs, variable, path, place)
+            self.results.append(path)
+        for key in ("datasets", "s3-mounts"):
+            for name, variable, place in self._entries(key):
+                path = self._attach(key, name, place)
+                for each in {name, variable}:
+                    self._bind(template.data, each, path, place)
+        for place in top["flags"].items() if "flags" in top else ():
+            place.parsed(one_of("attach-project-disk"))
+            template.data[PROJECT_HOME] = path = self._attach("flags", "project-disk", place)
+            gathered.set_variable(PROJECT_HOME, path)
+
+    def _entries(self, key: str) -> Iterator[tuple[str, str | None, Value]]:
+        for item in self._top[key].items() if key in self._top else ():
+            if not item.is_mapping:
+                yield item.text(), None, item
+                continue
+            for text, value in item.mapping().items():
+                if text == "var":
+                    raise value.error("Indent `var` under its path, or write `PATH: VAR`.")
+                variable = section(value, keys.VARIABLE).get("var") if value.is_mapping else value
+                yield text, variable.text() if variable and not variable.is_blank else None, value
+
+    def _bind(self, values: dict[str, str], name: str | None, value: str, place: Value) -> None:
+        if name is None:
+            return
+        if not re.fullmatch(r"[\w.-]+", name) or name == PROJECT_HOME:
+            raise place.error(
+                f"{name!r} cannot name a variable. Use letters, digits, - and _, as in DATA."
+            )
+        if name in self._taken:
+            raise place.error(f"The variable {name} is given twice. Rename one.")
+        self._taken.add(name)
+        values[name] = value
+
+    def _attach(self, key: str, name: str, place: Value) -> str:
+        """Returns the path at which the job finds it."""
+        if not (there := self._data.get(name)):
+            known = f" It has: {', '.join(self._data)}." if self._data else ""
+            raise place.error(
+                f"`{key}` needs {name!r}. Say where that is in jupyter_jobs.yaml, as "
+                f"`data: {{{name}: PATH or s3://URL}}`.{known}"
+            )
+        link = f"{_DATA_FOLDER}/{name}"
+        if "://" not in there:
+            self._gathered.read("mount", place, f"{link}={there}")
+            return there if there.startswith("/") else link
+        self._gathered.read("input", place, f"{link}/={there}")
+        if key != "datasets":
+            self._gathered.notice(
+                place,
+                f"`{key}`: {there} is copied to {link}, not mounted. What the job writes there "
+                "comes back here, and does not go to the bucket.",
+            )
+        return link
+
+
+def _at(place: Value, path: str, *, must_exist: bool) -> str:
+    if "://" in path:
+        raise place.error(f"{path} is no path. For S3, use the key `input` or `output`.")
+    try:
+        return existing(path) if must_exist else from_here(path, Path.cwd())
+    except InputError as error:
+        raise place.error(f"The input {error}") from None

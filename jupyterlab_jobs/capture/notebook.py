@@ -1,0 +1,99 @@
+"""A whole notebook to a job."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib.resources import files
+from pathlib import Path
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.capture.command import Beyond, capture_command
+from jupyterlab_jobs.capture.draft import Draft
+from jupyterlab_jobs.capture.environment import capture_environment
+from jupyterlab_jobs.capture.job_file_options import existing, from_here
+from jupyterlab_jobs.capture.notebook_code import Notebook, read_notebook, uses_of
+from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.capture.parameters import inject
+from jupyterlab_jobs.capture.sources import read_code
+from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.job import Grant
+
+_REMOTE_JOB = r"\A\s*%%remote_job\b(.*)"
+# The notebook is a job already, so its own use of jobs falls away.
+_REWRITES = {
+    _REMOTE_JOB: "",
+    r"(?m)^([ \t]*)%((re)?load_ext[ \t]+jupyterlab_jobs|jobs?)([ \t].*)?$": r"\1pass",
+}
+# The driver travels as text, since the job's Python may lack this package. No file in the job's
+# folder may shadow what it imports.
+_START = "import sys; sys.path[:] = filter(None, sys.path); exec(sys.argv.pop(1))"
+
+
+def capture_notebook(
+    path: Path, parameters: Mapping[str, object], options: Options, grant: Grant, store: BlobStore
+) -> Draft:
+    """`parameters` are Python's values, or `Untyped` text."""
+    notebook = read_notebook(path := Path(existing(str(path))))
+    notices = _notices(notebook, options)
+    injection = inject(notebook, parameters)
+    capture_environment(options, at_start=os.environ, texts=[injection.source])  # shows no secret
+    executed, outputs = _outputs(path, options.output)
+    code, words = uses_of(notebook)
+    code.imports |= {"nbclient", "ipykernel"}
+    code.strings |= read_code(injection.source).strings
+    name = " ".join([path.name, *(f"{key}={value}" for key, value in parameters.items())])
+    options = replace(
+        options, name=options.name or name, input=[str(path), *options.input], output=outputs
+    )
+    beyond = Beyond("by the notebook", code, words, [path.absolute().parent], [executed])
+    draft = capture_command([sys.executable], options, grant, store, beyond)
+    plan = {
+        "notebook": str(path),
+        "executed": executed,
+        "parameters": injection.source,
+        "after": injection.after,
+        "rewrites": _REWRITES,
+    }
+    driver = files("jupyterlab_jobs").joinpath("runner/notebook.py").read_text(encoding="utf-8")
+    draft.spec = replace(
+        draft.spec,
+        command=[sys.executable, "-c", _START, driver, json.dumps(plan)],
+        software=replace(draft.spec.software, runs_notebook=True),
+    )
+    draft.files.notices += [*notices, *injection.notices]
+    return draft
+
+
+def _outputs(path: Path, given: list[str]) -> tuple[str, list[str]]:
+    """The executed notebook, and all outputs with it."""
+    named = [each for each in given if each.endswith(".ipynb") and not re.search(r"://|\*", each)]
+    executed = from_here(named[0], Path.cwd()) if named else str(path.with_suffix(".out.ipynb"))
+    if Path(executed).resolve() == path.resolve():
+        raise InputError(f"--output {named[0]} would overwrite the notebook. Give another name.")
+    return executed, [executed, *(each for each in given if each not in named[:1])]
+
+
+def _notices(notebook: Notebook, options: Options) -> list[str]:
+    if (notebook.language or "python").lower() != "python":
+        raise InputError(
+            f"{notebook.path} is in {notebook.language}, and only Python notebooks run so. "
+            f"Where its kernel is installed, run: -- jupyter execute --inplace {notebook.path}"
+        )
+    notices = []
+    is_chosen = options.python or options.conda_env or options.image
+    if notebook.kernel not in (None, "python", "python3") and not is_chosen:
+        notices.append(
+            f"{notebook.path} names the kernel {notebook.kernel}, but runs with the packages of "
+            f"{sys.prefix}. For others, give --python PATH or --conda-env NAME."
+        )
+    return notices + [
+        f"Cell {cell.index + 1} runs within this job, so its `{magic[1].strip()}` does not apply. "
+        "Give what it needs to the whole job."
+        for cell in notebook.cells
+        if (magic := re.match(_REMOTE_JOB, cell.source)) and magic[1].strip()
+    ]

@@ -1,0 +1,139 @@
+"""The verbs for job files, and those that run an earlier job with other values."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from jupyterlab_jobs.capture.options import JOB_OPTIONS, RESTART_OPTIONS, Options, pairs
+from jupyterlab_jobs.cli.running import follow_new
+from jupyterlab_jobs.cli.spellings import file_option, job_argument, project_option, respelt
+from jupyterlab_jobs.cli.submitting import announce, submit
+from jupyterlab_jobs.cli.terminal import print_json, say
+from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.client.progress import store_with_progress
+from jupyterlab_jobs.model.job import Job
+
+if TYPE_CHECKING:
+    from jupyterlab_jobs.model.spec import JobSpec
+
+_id_file_option = file_option('Write {"job_id": ID} to this file.')
+
+
+def _job_options(*names: str) -> list[click.Option]:
+    return [option for option in JOB_OPTIONS if option.name in names]
+
+
+_CHANGES = [
+    *RESTART_OPTIONS,
+    *_job_options("name", "desc", "env"),
+    click.Option(["--arg"], metavar="K=V", multiple=True, help="Change one of a job file's args."),
+    click.Option(
+        ["--var"], metavar="K=PATH", multiple=True, help="Change a job file's input or output."
+    ),
+]
+
+
+@click.command(params=respelt(JOB_OPTIONS))
+@click.option(
+    "-c",
+    "--config",
+    "path",
+    required=True,
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The job file.",
+)
+@project_option
+@_id_file_option
+def execute(path: Path, to_file: Path | None, **given: Any) -> None:
+    """Run a job file, and bring back the files that it writes.
+
+    Options win over the file's keys. Its paths start at the current folder.
+    """
+    from jupyterlab_jobs.capture.job_file import capture_job_file, read_job_file
+
+    client = ServiceClient()
+    file = read_job_file(path, client.configuration()["data"], given)
+    with file.gathered.placing_errors():
+        job = submit(client, file.options, partial(capture_job_file, file), partial(_note, to_file))
+    if job:
+        follow_new(client, job, quiet=file.options.quiet)
+
+
+@click.command()
+def schema() -> None:
+    """Print the JSON Schema of job files, for an editor."""
+    from jupyterlab_jobs.capture import job_file_keys
+
+    print_json(job_file_keys.schema())
+
+
+@click.command(params=respelt(_CHANGES))
+@job_argument
+def restart(job: str, arg: tuple[str, ...], var: tuple[str, ...], **given: Any) -> None:
+    """Run a job again from the same inputs, stopping it first. Prints the new id."""
+    client, options = ServiceClient(), Options(**given)
+    changes, found = options.restart, client.get(job)
+    if arg or var or options.env or options.name or options.desc:
+        changes = replace(changes, spec=_changed(client, found, options, arg, var))
+    child = client.restart(found.id, changes)
+    say(*child.notices)
+    if arg or var or options.env:
+        say(f"It has any checkpoints of {found.id}, made with other values. `fork` starts afresh.")
+    click.echo(child.id)
+
+
+@click.command(params=respelt([*_CHANGES, *_job_options("detach", "quiet")]))
+@_id_file_option
+@job_argument
+def fork(
+    job: str, arg: tuple[str, ...], var: tuple[str, ...], to_file: Path | None, **given: Any
+) -> None:
+    """Run a copy of a job with other values, and wait for it. The job itself is left alone."""
+    from jupyterlab_jobs.capture.environment import capture_environment
+
+    client, options = ServiceClient(), Options(**given)
+    spec = _changed(client, client.get(job), options, arg, var)
+    environment = capture_environment(
+        Options(secret=spec.secrets), at_start=os.environ, texts=[*arg, *options.env]
+    )
+    digest = environment.private_digest(client.home)
+    spec = replace(spec, start_at=None, after=[], private_digest=digest)
+    copy = client.submit(spec, environment.private)
+    _note(to_file, copy)
+    say(*copy.notices)
+    if options.detach:
+        announce(client, copy)
+    else:
+        follow_new(client, copy, quiet=options.quiet)
+
+
+def _changed(
+    client: ServiceClient, job: Job, options: Options, arg: tuple[str, ...], var: tuple[str, ...]
+) -> JobSpec:
+    from jupyterlab_jobs.capture.overriding import Overrides, overridden
+
+    values = (pairs("--arg", list(arg)), pairs("--var", list(var)), pairs("--env", options.env))
+    spec = client.spec(job.id)
+    placement, timeout = spec.placement.changed(options.placement), options.timeout or spec.timeout
+    grant = client.grant(placement, timeout)
+    with store_with_progress(client.home.blobs, "Sending", quiet=options.quiet) as store:
+        changes = Overrides(*values, options.name, options.desc)
+        spec, notices = overridden(spec, changes, grant, store)
+    say(*notices)
+    return replace(spec, placement=placement, timeout=timeout)
+
+
+def _note(file: Path | None, job: Job) -> None:
+    if file:
+        file.write_text(f"{json.dumps({'job_id': job.id})}\n")
+
+
+COMMANDS = (execute, schema, restart, fork)

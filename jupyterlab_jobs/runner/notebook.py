@@ -1,0 +1,197 @@
+"""Runs a whole notebook in a kernel of this Python, and keeps the executed copy on disk.
+
+Its text is a job's command, so it imports nothing of ours.
+"""
+
+# mypy: allow-untyped-calls
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import re
+import signal
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+import nbformat
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError, DeadKernelError
+
+_INJECTED = "injected-parameters"
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+_SAVE_SECONDS = 1.0
+_REDRAW_SECONDS = 5.0
+_LAST_WORDS = 2000
+
+
+def say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def prepared(plan: dict[str, Any]) -> Any:
+    """With the parameters, and without outputs that could pass for this run's."""
+    text = Path(plan["notebook"]).read_bytes()
+    notebook = nbformat.v4.to_notebook(json.loads(text))
+    if plan["parameters"]:
+        injected = nbformat.v4.new_code_cell(plan["parameters"], metadata={"tags": [_INJECTED]})
+        if notebook.get("nbformat_minor", 0) < 5:
+            del injected["id"]
+        notebook.cells.insert(plan["after"] + 1, injected)
+        notebook.cells = [c for c in notebook.cells if c is injected or _INJECTED not in _tags(c)]
+    notebook.metadata.pop("widgets", None)
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.update(outputs=[], execution_count=None)
+            cell.metadata.pop("execution", None)
+    return notebook
+
+
+def _tags(cell: Any) -> list[str]:
+    return list(cell.setdefault("metadata", nbformat.NotebookNode()).get("tags", []))
+
+
+class Driver(NotebookClient):
+    def __init__(self, plan: dict[str, Any], sockets: str) -> None:
+        # With no kernels to choose from, the manager starts one of this very Python.
+        manager = AsyncKernelManager(
+            kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),
+            transport="ipc",
+            ip=f"{sockets}/kernel",
+            connection_file=f"{sockets}/kernel.json",
+        )
+        super().__init__(prepared(plan), manager, startup_timeout=600, iopub_timeout=60)
+        self._plan = plan
+        self._is_saved = False
+        self._redrawn_at = 0.0
+        self._stopped_by = 0
+        self.on_cell_execute = self._before_sending
+        self.on_cell_complete = self._after_sending
+
+    async def run(self, log: IO[bytes]) -> int:
+        """Returns the exit code."""
+        saving = asyncio.create_task(self._keep_saving())
+        self._save()
+        # The kernel sends on what its children print, so its own streams would only repeat it.
+        start = {"cwd": str(Path(self._plan["notebook"]).parent), "stdout": log, "stderr": log}
+        # Under pytest, it would not.
+        env = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+        try:
+            async with self.async_setup_kernel(cleanup_kc=True, env=env, **start):
+                for number in (signal.SIGTERM, signal.SIGINT):
+                    asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
+                code = await self._run_cells(log)
+                self._save()
+                return code
+        finally:
+            saving.cancel()
+
+    async def _run_cells(self, log: IO[bytes]) -> int:
+        for index, cell in enumerate(self.nb.cells):
+            if self._stopped_by:
+                return 128 + self._stopped_by
+            try:
+                await self.async_execute_cell(cell, index, self.code_cells_executed + 1)
+            except CellExecutionError as error:
+                if error.ename == "SystemExit" and error.evalue in ("", "0", "None"):
+                    say(f"Cell {index + 1} ended the notebook with sys.exit.")
+                    return 0
+                say(f"Cell {index + 1} failed: {error.ename}: {error.evalue}")
+                return 1
+            except DeadKernelError:
+                return self._report_death(cell, index, log)
+        return 0
+
+    def _report_death(self, cell: Any, index: int, log: IO[bytes]) -> int:
+        process = getattr(self.km and self.km.provisioner, "process", None)
+        code = int(getattr(process, "returncode", None) or 1)
+        how = f"of signal {-code}" if code < 0 else f"with code {code}"
+        name, what = ("Stopped", "the job was stopped") if self._stopped_by else ("KernelDied", "")
+        what = what or f"the kernel died {how}"
+        cell.outputs.append(
+            nbformat.v4.new_output("error", ename=name, evalue=what, traceback=[f"{name}: {what}"])
+        )
+        if not self._stopped_by:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - _LAST_WORDS))
+            sys.stderr.write(log.read().decode(errors="replace"))
+        say(f"Cell {index + 1} did not finish: {what}.")
+        return 128 - code if code < 0 else code
+
+    def _stop(self, number: int) -> None:
+        """The kernel got the signal too, and may be using its grace period."""
+        self._stopped_by = number
+        self._save()
+
+    def _before_sending(self, cell: Any, cell_index: int) -> None:
+        title = next(line for line in cell.source.splitlines() if line.strip())
+        say(f"Cell {cell_index + 1}/{len(self.nb.cells)}: {title[:70]}")
+        self._source = cell.source
+        for pattern, replacement in self._plan["rewrites"].items():
+            cell.source = re.sub(pattern, replacement, cell.source)
+
+    def _after_sending(self, cell: Any, **_: Any) -> None:
+        cell.source = self._source
+
+    def process_message(self, msg: dict[str, Any], cell: Any, cell_index: int) -> Any:
+        self._is_saved = False
+        self._show(msg["msg_type"], msg["content"])
+        output = super().process_message(msg, cell, cell_index)
+        # A progress bar would otherwise leave an output for each step.
+        last = cell.outputs[-2:]
+        is_stream = output and output.output_type == "stream"
+        if is_stream and len(last) == 2 and last[0].get("name") == last[1].name:
+            last[0].text += cell.outputs.pop().text
+        return output
+
+    def _show(self, kind: str, content: dict[str, Any]) -> None:
+        if kind == "stream":
+            stream = sys.stderr if content["name"] == "stderr" else sys.stdout
+            print(content["text"], end="", file=stream, flush=True)
+        elif kind in ("display_data", "execute_result"):
+            print(content["data"].get("text/plain", f"<{', '.join(content['data'])}>"), flush=True)
+        elif kind == "error":
+            say(_COLOURS.sub("", "\n".join(content["traceback"])))
+        elif kind in ("update_display_data", "comm_msg") and time.monotonic() > self._redrawn_at:
+            # A progress bar that is a widget is a sign of life too.
+            data = content["data"]
+            text = str(data.get("text/plain") or data.get("state", {}).get("value", ""))
+            self._redrawn_at = time.monotonic() + _REDRAW_SECONDS
+            say(f"A display was updated. {text[:200]}".strip())
+
+    async def _keep_saving(self) -> None:
+        """So that little is lost even to SIGKILL. A large notebook is saved less often."""
+        pause = _SAVE_SECONDS
+        while True:
+            await asyncio.sleep(pause)
+            if not self._is_saved:
+                began = time.monotonic()
+                with suppress(OSError):  # A disk that is full for a while must not end the work.
+                    self._save()
+                pause = max(_SAVE_SECONDS, 20 * (time.monotonic() - began))
+
+    def _save(self) -> None:
+        self.set_widgets_metadata()
+        path = Path(self._plan["executed"])
+        draft = path.with_name(f".{path.name}.part")
+        draft.write_text(f"{nbformat.v4.writes(self.nb)}\n", encoding="utf-8", errors="replace")
+        draft.replace(path)
+        self._is_saved = True
+
+
+def main() -> int:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+    short = "/tmp" if os.access("/tmp", os.W_OK) else None  # as a socket's path must be
+    with tempfile.TemporaryDirectory(dir=short) as sockets, tempfile.TemporaryFile() as log:
+        return asyncio.run(Driver(json.loads(sys.argv[1]), sockets).run(log))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
