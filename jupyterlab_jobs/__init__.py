@@ -13,18 +13,73 @@ from jupyterlab_jobs._version import __version__
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from jupyterlab_jobs.model.errors import JobsError
+    from jupyterlab_jobs import client_lib
+    from jupyterlab_jobs.api.client import Client
+    from jupyterlab_jobs.api.job import Job
+    from jupyterlab_jobs.api.keywords import JobOptions
+    from jupyterlab_jobs.api.notices import JobsWarning
+    from jupyterlab_jobs.api.schedule import Schedule
+    from jupyterlab_jobs.api.work import JobFile, Notebook
+    from jupyterlab_jobs.model.errors import (
+        ConflictError,
+        InputError,
+        JobFailedError,
+        JobsError,
+        NotFoundError,
+        ServiceError,
+    )
     from jupyterlab_jobs.state import Adapter, register_adapter
 
-__all__ = ["Adapter", "JobsError", "__version__", "register_adapter"]
+__all__ = [
+    "Adapter",
+    "Client",
+    "ConflictError",
+    "InputError",
+    "Job",
+    "JobFailedError",
+    "JobFile",
+    "JobOptions",
+    "JobsError",
+    "JobsWarning",
+    "NotFoundError",
+    "Notebook",
+    "Schedule",
+    "ServiceError",
+    "__version__",
+    "client_lib",
+    "register_adapter",
+]
 
-_DEFINED_IN = {"Adapter": "state", "JobsError": "model.errors", "register_adapter": "state"}
+_EXPORTS = {
+    "api.client": ("Client",),
+    "api.job": ("Job",),
+    "api.keywords": ("JobOptions",),
+    "api.notices": ("JobsWarning",),
+    "api.schedule": ("Schedule",),
+    "api.work": ("JobFile", "Notebook"),
+    "model.errors": (
+        "ConflictError",
+        "InputError",
+        "JobFailedError",
+        "JobsError",
+        "NotFoundError",
+        "ServiceError",
+    ),
+    "state": ("Adapter", "register_adapter"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _DEFINED_IN:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_DEFINED_IN[name]}"), name)
+    if name == "client_lib":
+        return import_module(f"{__name__}.{name}")
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:

@@ -12,6 +12,13 @@ def test_every_public_name_exists():
     assert all(getattr(jupyterlab_jobs, name) for name in jupyterlab_jobs.__all__)
 
 
+def test_importing_the_package_loads_nothing_else():
+    script = "import sys, jupyterlab_jobs; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    ours = {name for name in loaded if name.startswith("jupyterlab_jobs.")}
+    assert ours == {"jupyterlab_jobs._version"}
+
+
 def test_loading_the_extension_imports_nothing_heavy():
     script = """
 import sys

@@ -1,0 +1,1 @@
+"""Jobs from Python. Its public names are exported by the package itself."""

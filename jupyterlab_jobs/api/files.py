@@ -1,0 +1,31 @@
+"""Brings an ended job's files home, and says what became of them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from jupyterlab_jobs.api.notices import Tell
+from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.client.progress import store_with_progress
+from jupyterlab_jobs.client.returning import return_files
+from jupyterlab_jobs.model.errors import StorageError
+from jupyterlab_jobs.model.job import Job
+
+
+def bring_files(
+    service: ServiceClient, job: Job, tell: Tell, *, into: Path | None, quiet: bool
+) -> list[Path]:
+    results = service.results(job)
+    with store_with_progress(service.home.blobs, "Receiving", quiet=quiet) as store:
+        returned = return_files(store, job, service.spec(job.id), results, into=into)
+    for notice in returned.notices:
+        tell(notice)
+    if returned.errors:
+        elsewhere = f"`jupyter jobs download-files {job.id} --output-dir DIR`"
+        raise StorageError(
+            "\n".join((*returned.errors, f"They are still stored: try {elsewhere}."))
+        )
+    # A cell's variables are still to be pulled.
+    if not (results.cell and results.cell.state):
+        service.mark_pulled(job)
+    return returned.written

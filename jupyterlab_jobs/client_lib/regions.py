@@ -1,0 +1,127 @@
+"""Regions and instance types as backends and instances."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jupyterlab_jobs.api.client import Client
+from jupyterlab_jobs.api.notices import warn
+from jupyterlab_jobs.client_lib.names import ClusterType, member
+from jupyterlab_jobs.model.backends import READY, Node
+from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.job import Instance, Resources
+from jupyterlab_jobs.model.spec import Placement
+from jupyterlab_jobs.model.tables import format_table
+from jupyterlab_jobs.model.units import describe_resources, format_size
+
+_OUT_OF_USE = re.compile("down|drain|drng|fail|maint|offline|unknown", re.IGNORECASE)
+
+
+@dataclass(frozen=True, repr=False)
+class Table:
+    columns: list[str]
+    rows: list[list[str]]
+
+    def __repr__(self) -> str:
+        return format_table([self.columns, *self.rows])
+
+
+def placement(client: Client, region: str | None, instance_type: str) -> Placement:
+    """An instance named REGION/TYPE comes first, so that a region can lead to any backend."""
+    names = {instance.name for instance in client._service.instances()}
+    if region and f"{region}/{instance_type}" in names:
+        return Placement([f"{region}/{instance_type}"])
+    if instance_type not in names or (region and region not in _backends(client)):
+        name = f"{region}/{instance_type}" if region else instance_type
+        lacking = f"region {str(region)!r}" if instance_type in names else repr(instance_type)
+        raise InputError(
+            f"The configuration has no {lacking}. Say where it runs in jupyter_jobs.yaml, as in:\n"
+            f"  instances:\n    {name}: {{backend: local, cpus: 4, memory: 16GB, gpus: 1}}\n"
+            "`jupyter jobs instances` lists the instances and backends that there are."
+        )
+    return Placement([instance_type], str(region) if region else None)
+
+
+def backend_of(client: Client, region: str) -> str:
+    if region in _backends(client):
+        return str(region)
+    for instance in client._service.instances():
+        if instance.name.startswith(f"{region}/"):
+            return instance.backend
+    raise InputError(
+        f"The configuration has no region {str(region)!r}. In jupyter_jobs.yaml, give a backend "
+        f"that name, or add an instance named {region}/TYPE."
+    )
+
+
+def get_instance_types(
+    cluster_type: str = ClusterType.MT, regions: str | Sequence[str] | None = None
+) -> Table:
+    """The values that `instance_type` takes, in these regions or in all."""
+    member(ClusterType, "cluster type", cluster_type)
+    asked = [regions] if isinstance(regions, str) else regions
+    with Client() as client:
+        found = [each for region in asked or [""] for each in _instances(client, region)]
+    rows = [
+        [
+            region,
+            key,
+            format_size(each.memory) if each.memory else "",
+            str(each.cpus or ""),
+            str(each.gpus or 0),
+        ]
+        for region, key, each in found
+    ]
+    return Table(["region", "instance_type", "memory", "cpu", "gpu"], rows)
+
+
+def get_available_resources_count(
+    region: str | None = None, allocation_name: str | None = None
+) -> Table:
+    """How many jobs of each instance type would fit on the nodes now. `?` if that is not known."""
+    if allocation_name:
+        warn("allocation_name has no effect here, so all of the backend's nodes are counted.")
+    with Client() as client:
+        found = _instances(client, region)
+        states = {state.name: state for state in client._service.backends()}
+    for name in dict.fromkeys(each.backend for _, _, each in found):
+        if states[name].state != READY:
+            warn(states[name].message or f"{name} does not answer.")
+    rows = []
+    for _, key, each in found:
+        needs = Resources(each.cpus, each.memory, each.gpus, each.gpu_type)
+        counts = [_room_on(node, needs) for node in states[each.backend].nodes]
+        count = sum(filter(None, counts)) if counts and None not in counts else "?"
+        words = ", ".join(describe_resources(needs).values())
+        rows.append([key if region else each.name, words, str(count)])
+    return Table(["instance type", "name", "workers count"], rows)
+
+
+def _backends(client: Client) -> list[str]:
+    return list(client._service.configuration()["backends"])
+
+
+def _instances(client: Client, region: str | None) -> list[tuple[str, str, Instance]]:
+    """Each with the region and the type by which a job asks for it."""
+    if region:
+        backend_of(client, region)
+    found = []
+    for instance in client._service.instances():
+        prefix, _, key = instance.name.rpartition("/")
+        if not region or region == (prefix or instance.backend):
+            found.append((prefix or instance.backend, key, instance))
+    return found
+
+
+def _room_on(node: Node, needs: Resources) -> int | None:
+    if _OUT_OF_USE.search(node.state):
+        return 0
+    fits = []
+    for name in ("cpus", "memory", "gpus"):
+        if need := getattr(needs, name):
+            if (free := getattr(node.free, name)) is None and getattr(node.total, name):
+                return None
+            fits.append((free or 0) // need)
+    return min(fits, default=None)
