@@ -21,6 +21,11 @@ when_changed() {
   fi
 }
 
+install_tools() {
+  python -m pip install --quiet "pip>=25.1"
+  python -m pip install --quiet --group dev
+}
+
 install_package() {
   echo "Installing into .venv and building the JupyterLab extension. This takes a few minutes."
   python -m pip install --quiet --editable ".[demo]"

@@ -81,3 +81,18 @@ test('the panel says that it is loading until the list arrives', async ({
   answer();
   await expect(panel.node).toContainText('No jobs yet');
 });
+
+test('a job whose backend wants a sign-in says so, and can be killed', async ({
+  panel,
+  server
+}) => {
+  server.configure(
+    'backends: {lab: {type: ray, address: "http://127.0.0.1:1", token-file: /no/token}}'
+  );
+  await server.submit('patient', 'true', '--backend', 'lab');
+  await panel.open();
+  await expect(panel.row('patient')).toContainText('Needs sign-in');
+  await expect(panel.summary).toContainText('/no/token');
+  await panel.confirm('Kill');
+  await expect(panel.row('patient')).toContainText('Stopped');
+});
