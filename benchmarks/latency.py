@@ -25,6 +25,7 @@ from jupyter_client.manager import KernelManager
 from jupyterlab_jobs.client.discovery import stop_service
 from jupyterlab_jobs.model.layout import Home
 
+SETTLE_SECONDS = 0.5  # so that neither side pays for what the other does after its job
 TRIVIAL = "%%remote_job\nprint('hello')\nresult = a + 1"
 STAMPS = """%%remote_job --quiet
 import random, time
@@ -61,6 +62,7 @@ def execute(kernel: BlockingKernelClient, source: str, on_text: Callable[[str], 
 
 
 def time_ours(kernel: BlockingKernelClient) -> tuple[float, float]:
+    time.sleep(SETTLE_SECONDS)
     start, seen = time.perf_counter(), []
     execute(kernel, TRIVIAL, lambda _: seen.append(time.perf_counter()))
     return seen[0] - start, time.perf_counter() - start
@@ -71,6 +73,7 @@ def time_submitit(executor: Any) -> tuple[float, float]:
         print("hello", flush=True)
         return a + 1
 
+    time.sleep(SETTLE_SECONDS)
     start = time.perf_counter()
     job = executor.submit(trivial, 1)
     while "hello" not in (job.stdout() or ""):

@@ -1,7 +1,13 @@
-"""`python -m jupyterlab_jobs.runner run|build|recover FOLDER [DOORBELL]`, as backends call it."""
+"""`python -m jupyterlab_jobs.runner run|build|recover FOLDER`, as backends call it.
+
+With no arguments it waits for them on stdin, a socket, together with its doorbell and its log.
+"""
 
 from __future__ import annotations
 
+import json
+import os
+import socket
 import sys
 from pathlib import Path
 
@@ -9,11 +15,24 @@ from jupyterlab_jobs.model.layout import JobFolder
 from jupyterlab_jobs.runner.run import Run
 
 
-def main(verb: str, folder: str, doorbell: str | None = None) -> None:
-    run = Run(JobFolder(Path(folder).absolute()), int(doorbell) if doorbell else None)
+def main(verb: str, folder: str, doorbell: int | None = None) -> None:
+    run = Run(JobFolder(Path(folder).absolute()), doorbell)
     # A scheduler starts the jobs that depend on this one only after exit code 0.
     sys.exit(0 if {"run": run.execute, "build": run.build, "recover": run.recover}[verb]() else 1)
 
 
+def wait_for_a_job() -> None:
+    with socket.socket(fileno=os.dup(0)) as line:
+        message, descriptors, _, _ = socket.recv_fds(line, 1 << 16, 2)
+    if message:
+        (verb, folder), (doorbell, log) = json.loads(message), descriptors
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log, stream.fileno())
+        main(verb, folder, doorbell)
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if sys.argv[1:]:
+        main(sys.argv[1], sys.argv[2])
+    else:
+        wait_for_a_job()

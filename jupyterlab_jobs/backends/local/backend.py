@@ -13,6 +13,7 @@ from jupyterlab_jobs.backends.checks import folder_check
 from jupyterlab_jobs.backends.local.machine import Machine, MachineSettings, limits
 from jupyterlab_jobs.backends.local.queue import Need
 from jupyterlab_jobs.backends.local.runner_process import RunnerProcess
+from jupyterlab_jobs.backends.local.starter import Starter
 from jupyterlab_jobs.backends.protocol import Backend, Listener, Observation, Request
 from jupyterlab_jobs.model.backends import Check, Node
 from jupyterlab_jobs.model.errors import StorageError
@@ -43,6 +44,7 @@ class LocalBackend(Backend[MachineSettings]):
     def __init__(self, settings: MachineSettings, home: Home, listener: Listener) -> None:
         super().__init__(settings, home, listener)
         self._charges: dict[str, _Charge] = {}
+        self._starter = Starter(home.root)
 
     async def offer(self, request: Request, private: Private) -> Resources:
         """A request for more than the machine has gets what there is."""
@@ -94,6 +96,7 @@ class LocalBackend(Backend[MachineSettings]):
 
     async def release(self, job_id: str) -> None:
         self._charges.pop(job_id).folder.doorbell.unlink(missing_ok=True)
+        self._starter.prepare()
 
     async def nodes(self) -> list[Node]:
         running = [charge.need for charge in self._charges.values() if charge.runner]
@@ -125,7 +128,7 @@ class LocalBackend(Backend[MachineSettings]):
         try:
             write_record(charge.folder.launch, launch, sync=True)
             charge.runner = RunnerProcess(charge.folder, launch, self.listener)
-            charge.runner.spawn("run")
+            charge.runner.spawn(self._starter, "run")
         except OSError as error:
             charge.fail(Reason.SETUP_FAILED, f"Its runner could not be started: {error}")
 
@@ -139,7 +142,7 @@ class LocalBackend(Backend[MachineSettings]):
         if not charge.recovering:
             charge.recovering = True
             with suppress(OSError):
-                runner.spawn("recover")
+                runner.spawn(self._starter, "recover")
                 return
         charge.fail(Reason.LOST, f"Its runner left no record. See {charge.folder.runner_log}.")
 

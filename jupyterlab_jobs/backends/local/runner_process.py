@@ -10,10 +10,10 @@ import asyncio
 import os
 import socket
 import subprocess
-import sys
 import time
 from contextlib import suppress
 
+from jupyterlab_jobs.backends.local.starter import Starter
 from jupyterlab_jobs.backends.protocol import Listener
 from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.layout import (
@@ -40,28 +40,13 @@ class RunnerProcess:
         self._started: Started | None = None
         self._has_news = False
 
-    def spawn(self, verb: str) -> None:
+    def spawn(self, starter: Starter, verb: str) -> None:
         self._folder.doorbell.unlink(missing_ok=True)
         os.mkfifo(self._folder.doorbell, 0o600)
         held = os.open(self._folder.doorbell, os.O_RDWR | os.O_NONBLOCK)
         try:
             with self._folder.runner_log.open("ab") as log:
-                self._child = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-m",
-                        "jupyterlab_jobs.runner",
-                        verb,
-                        str(self._folder.root),
-                        str(held),
-                    ],
-                    cwd=self._folder.root,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    pass_fds=[held],
-                    start_new_session=True,
-                )
+                self._child = starter.start(verb, self._folder.root, held, log.fileno())
             self.listen()
         finally:
             os.close(held)
