@@ -14,7 +14,7 @@ from jupyterlab_jobs.capture.template import command_of
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Status
 from jupyterlab_jobs.model.software import Index
-from jupyterlab_jobs.model.spec import Stall, Template
+from jupyterlab_jobs.model.spec import Placement, Stall, Template
 
 pytestmark = pytest.mark.usefixtures("home")
 
@@ -66,7 +66,9 @@ def test_every_key_is_read_as_typed_from_any_editors_file(encoding, write, clien
     for name, text in (("job.yaml", EVERYTHING), ("requirements.txt", listing)):
         Path(name).write_text(text, encoding, newline="\r\n")
     file = read_job_file(Path("job.yaml"), {"bt1aaaaaaaaaaaaaaaaa": str(tmp_path / "project")})
-    spec = capture_job_file(file, client.grant(read("cmd: a").options.placement), client.blobs).spec
+    draft = capture_job_file(file, client.grant(Placement()), client.blobs)
+    assert draft.files.notices == ["The code uses pyyaml, which `requirements-file` does not name."]
+    spec = draft.spec
     assert (spec.name, spec.desc, spec.env) == ("007", "no", {"EMPTY": "", "VERSION": "3.10"})
     assert spec.template.args == {"RATE": "7e-5"}
     assert (spec.template.inputs, spec.outputs) == ({"DATA": "данные 1.txt"}, ["out/a.txt"])
@@ -163,6 +165,7 @@ def test_what_only_the_service_can_check_gets_its_line_too(client, write):
     write({"needs.txt": "# a\nnumpy=1"})
     for text, said in (
         ("cloud-instance-type: g1.9", "job.yaml, line 2: Unknown instance 'g1.9'"),
+        ("timeout: 0", "job.yaml, line 2: The time limit must be above zero"),
         ("mount: [absent]", "job.yaml, line 2: --mount absent"),
         ("pip: needs.txt", "needs.txt, line 2 has 'numpy=1'"),
     ):

@@ -39,15 +39,16 @@ def test_a_notebook_runs_in_its_folder_with_its_parameters_modules_and_files(wri
         "%load_ext jupyterlab_jobs\nimport lib, os\nos.system('echo child');",
         "%%remote_job --instance g1.1\nprint(n * lib.k, open(file).read())\nn",
         "#skip-execution\n1/0",
+        "unclosed = open('log.txt', 'w')\nunclosed.write('whole');",
         path="a b/nb.ipynb",
         kernelspec={"name": "gone", "display_name": "Gone", "language": "python"},
     )
     before = path.read_bytes()
     done = cli("run", "--param", "n=7", path, "--param", "file=two.txt", "--input", "asyncio.py")
     assert sorted(done.stdout.splitlines()) == ["21 y", "7", "child"]
-    for said in ("Cell 4/5: %%remote_job", "`--instance g1.1` does not apply", "kernel gone"):
+    for said in ("Cell 4/6: %%remote_job", "`--instance g1.1` does not apply", "kernel gone"):
         assert said in done.stderr
-    assert path.read_bytes() == before
+    assert (path.read_bytes(), Path("a b/log.txt").read_text()) == (before, "whole")
     cells = nbformat.read("a b/nb.out.ipynb", as_version=4).cells
     assert cells[1].source == "# Parameters\nn = 7\nfile = 'two.txt'"
     assert cells[3].source.startswith("%%remote_job")

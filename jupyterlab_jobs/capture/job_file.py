@@ -19,12 +19,13 @@ from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.capture.sources import Source
 from jupyterlab_jobs.capture.template import PROJECT_HOME, command_of, script_of
 from jupyterlab_jobs.config.yaml_file import Value, read_yaml
+from jupyterlab_jobs.environments.installer import names_asked_for
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant
 from jupyterlab_jobs.model.settings import one_of
-from jupyterlab_jobs.model.software import Index
+from jupyterlab_jobs.model.software import Index, Role, Software
 from jupyterlab_jobs.model.spec import STOP_SIGNALS, Template
-from jupyterlab_jobs.model.units import parse_duration
+from jupyterlab_jobs.model.units import listed, parse_duration
 
 _DATA_FOLDER = "job-data"
 _REFUSED = {
@@ -82,6 +83,8 @@ def capture_job_file(file: JobFile, grant: Grant, store: BlobStore) -> Draft:
     software = draft.spec.software
     software = replace(software, index=software.index.plus(python.index))
     if python.lists_packages:
+        if grant.is_remote or software.names_a_base:
+            draft.files.notices += _unlisted(software)
         software = replace(software, packages=[])
     draft.files.notices[:0] = file.gathered.notices
     if python.index != Index() and not software.is_pinned:
@@ -94,6 +97,13 @@ def capture_job_file(file: JobFile, grant: Grant, store: BlobStore) -> Draft:
         **file.stopping,
     )
     return draft
+
+
+def _unlisted(software: Software) -> list[str]:
+    used = {package.name for package in software.packages if package.role is Role.USED}
+    if not (names := sorted(used - names_asked_for(software))):
+        return []
+    return [f"The code uses {listed(names, 5)}, which `requirements-file` does not name."]
 
 
 def _read_options(top: dict[str, Value], gathered: Gathered) -> None:

@@ -26,6 +26,7 @@ _DISPLACES = {
     "python": ("conda_env",),
     "conda_env": ("python", "image"),
 }
+_IN_WORDS = {"timeout": "time limit"}  # as errors call them
 
 
 class Gathered:
@@ -60,6 +61,7 @@ class Gathered:
             ]
         for text, item in given:
             self._origins += [(repr(text), item), (f"--{key} {text}", item), (f"--{key}", item)]
+            self._origins += [(_IN_WORDS[key], item)] if key in _IN_WORDS else []
             context = click.Context(click.Command(key))
             try:
                 value = option.process_value(context, (text,) if option.multiple else text)

@@ -18,6 +18,7 @@ from jupyterlab_jobs.cli.submitting import announce, submit
 from jupyterlab_jobs.cli.terminal import print_json, say
 from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.client.progress import store_with_progress
+from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Job
 
 if TYPE_CHECKING:
@@ -61,6 +62,8 @@ def execute(path: Path, to_file: Path | None, **given: Any) -> None:
 
     client = ServiceClient()
     file = read_job_file(path, client.configuration()["data"], given)
+    if to_file and file.options.cron:
+        raise InputError("-o is for a job's id, and a schedule makes no job yet. Leave it out.")
     with file.gathered.placing_errors():
         job = submit(client, file.options, partial(capture_job_file, file), partial(_note, to_file))
     if job:

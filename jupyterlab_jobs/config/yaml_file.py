@@ -44,13 +44,15 @@ class Value:
     def verbatim(self) -> str:
         """For a value that may be empty, or whose quotes keep spaces around it."""
         if not isinstance(self.node, yaml.ScalarNode):
-            raise self.error("Expected a single value here. If it is text, put it in quotes.")
+            raise self.error(
+                "Expected a single value here, not a list or keys. Text may need quotes."
+            )
         return str(self.node.value)
 
     def text(self) -> str:
-        if not isinstance(self.node, yaml.ScalarNode) or not self.node.value.strip():
-            raise self.error("Expected a single value here.")
-        return str(self.node.value).strip()
+        if not (text := self.verbatim().strip()):
+            raise self.error("Expected a single value here. Give one, or remove the key.")
+        return text
 
     def parsed(self, parse: Callable[[str], T]) -> T:
         text = self.text()

@@ -29,6 +29,7 @@ _INJECTED = "injected-parameters"
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _SAVE_SECONDS = 1.0
 _REDRAW_SECONDS = 5.0
+_EXIT_SECONDS = 120  # for the kernel's threads and exit handlers, which may still be writing
 _LAST_WORDS = 2000
 
 
@@ -66,6 +67,7 @@ class Driver(NotebookClient):
             transport="ipc",
             ip=f"{sockets}/kernel",
             connection_file=f"{sockets}/kernel.json",
+            shutdown_wait_time=2 * _EXIT_SECONDS,  # It sends SIGTERM at half time.
         )
         super().__init__(prepared(plan), manager, startup_timeout=600, iopub_timeout=60)
         self._plan = plan
@@ -89,9 +91,12 @@ class Driver(NotebookClient):
                     asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
                 code = await self._run_cells(log)
                 self._save()
-                return code
+                ended = time.monotonic()
         finally:
             saving.cancel()
+        if time.monotonic() - ended >= _EXIT_SECONDS:
+            say("Threads that the notebook left running were ended with the job. Join them in it.")
+        return code
 
     async def _run_cells(self, log: IO[bytes]) -> int:
         for index, cell in enumerate(self.nb.cells):
