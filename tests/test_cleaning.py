@@ -1,3 +1,4 @@
+import asyncio
 import os
 import time
 from dataclasses import replace
@@ -5,8 +6,15 @@ from pathlib import Path
 
 from support import cli, cli_json, detach, until, until_logged
 
-from jupyterlab_jobs.model.job import stamp
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.job import Job, stamp
 from jupyterlab_jobs.model.records import write_record
+from jupyterlab_jobs.model.spec import JobSpec, Private
+from jupyterlab_jobs.model.upkeep import Cleaning
+from jupyterlab_jobs.service.cleaning import Cleaner
+from jupyterlab_jobs.service.records import JobRecords
+from jupyterlab_jobs.service.supervisor import Supervisor
+from jupyterlab_jobs.service.updates import Updates
 
 
 def age(client, days):
@@ -52,6 +60,34 @@ def test_data_that_a_submission_has_just_stored_stays(client):
     ref = client.blobs.put(b"about to be submitted")
     assert cli_json("gc")["recent"] == 21
     assert client.blobs.has(ref)
+
+
+def test_what_a_running_job_has_stored_stays_however_long_it_takes(home):
+    home.create()
+    began = time.time() - 3 * 3600
+    running = Job("a" * 10, "", "cell", "local", "/", stamp(began), started_at=stamp(began))
+    records, store = JobRecords(home), BlobStore(home.blobs)
+    before, since = store.put(b"before"), store.put(b"since")
+    for ref, moment in ((before, began - 60), (since, began + 60)):
+        os.utime(store.path(ref), (moment, moment))
+
+    async def clean():
+        await records.create(running, JobSpec("", "/", command=["true"]), Private(), None)
+        await Cleaner(home, records, Supervisor(home, records, Updates())).clean(Cleaning())
+
+    asyncio.run(clean())
+    assert (store.has(before), store.has(since)) == (False, True)
+
+
+def test_a_job_with_unstored_files_is_spared_and_one_is_deleted_with_no_ledger(client):
+    job = client.wait(detach("false"))
+    work = client.home.job(job.id).work
+    until(lambda: not work.exists())
+    work.mkdir()
+    assert client.clean(Cleaning(older_than=0)).spared == [job.id]
+    client.home.ledger.mkdir()  # It cannot be written, as on a full disk.
+    client.delete(job.id)
+    assert client.jobs() == []
 
 
 def test_a_retention_applies_by_itself_and_a_pulled_cell_counts(kernel, client, configure):

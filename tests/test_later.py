@@ -10,10 +10,10 @@ from zoneinfo import ZoneInfo
 import pytest
 from support import cli, cli_json, detach, log_of, until, until_logged
 
-from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.errors import ConflictError, InputError
 from jupyterlab_jobs.model.job import Job, Reason, Status, stamp, timestamp
 from jupyterlab_jobs.model.schedule import ScheduleRequest
-from jupyterlab_jobs.model.spec import JobSpec, Placement
+from jupyterlab_jobs.model.spec import JobSpec, Placement, Private, Restart
 from jupyterlab_jobs.model.times import cron_times, parse_moment
 from jupyterlab_jobs.service.index import Filter
 from jupyterlab_jobs.service.records import JobRecords
@@ -40,6 +40,7 @@ def shown(seconds):
         ("3:00", "03-28 03:00 CEST"),
         ("Tomorrow 13:30", "03-28 13:30 CEST"),
         ("2027-04-01 03:00", "04-01 03:00 CEST"),
+        ("2027-04-01 3:00", "04-01 03:00 CEST"),
         ("2027-04-01T03:00Z", "04-01 05:00 CEST"),
         ("+1h30m", "03-27 13:30 CET"),
         ("in 2 days", "03-29 13:00 CEST"),
@@ -72,6 +73,7 @@ def test_the_service_waits_only_for_what_the_engine_cannot():
     assert hold_for(job, [], 100, defers=False) is None
     assert hold_for(job, [first], 0, defers=True).reason is Reason.DEPENDENCY
     assert hold_for(job, [replace(first, engine_id="7")], 0, defers=True) is None
+    assert hold_for(replace(job, after=[first.id]), [], 100, defers=False).status is Status.FAILED
     elsewhere = replace(first, engine_id="7", backend="box")
     assert hold_for(job, [elsewhere], 0, defers=True).reason is Reason.DEPENDENCY
 
@@ -90,10 +92,15 @@ def test_a_job_starts_at_its_time_through_a_restart_of_the_service(client):
 def test_a_job_comes_after_another_or_after_its_restart(client, gate):
     first = detach(f"echo up; {gate.sh}", "--name", "first")
     until_logged(client, first, "up")
-    second = cli("run", "--after", "first", "--", "true").stdout.strip()
+    submitted = cli("run", "--after", "first", "--", "true")
+    assert f"without the results of {first}" in submitted.stderr
+    second = submitted.stdout.strip()
     until(lambda: client.get(second).reason is Reason.DEPENDENCY)
-    again = cli("restart", first).stdout.strip()
-    assert "Kill that one first" in cli("delete", first, code=2).stderr
+    between = client.restart(first, Restart())
+    again = client.restart(between.id, Restart()).id
+    for link in (first, between.id):
+        with pytest.raises(ConflictError, match="Kill that one first"):
+            client.delete(link)
     gate.open()
     assert client.wait(second).started_at > client.get(again).finished_at
     never = client.wait(cli("run", "--after", detach("false"), "--", "echo", "ran").stdout.strip())
@@ -133,21 +140,22 @@ def test_schedules_skip_overlaps_make_up_once_and_survive(home, gate, folder):
         assert (await jobs_at("2027-01-02 03:00"))[0] == 1
         (home.schedules / f"{made.id}.json").write_bytes(before_the_run)  # as after a crash
         assert (await jobs_at("2027-01-02 03:01"))[0] == 1
+        await supervisor.restart(supervisor.live_jobs()[0], Restart())
         count, schedules = await jobs_at("2027-01-03 03:00")
-        assert (count, schedules.all()[0].skipped) == (1, 1)
+        assert (count, schedules.all()[0].skipped) == (2, 1)
         gate.open()
         await all_ended()
         count, schedules = await jobs_at("2027-01-07 09:00")
-        assert (count, schedules.all()[0].missed) == (2, 3)
+        assert (count, schedules.all()[0].missed) == (3, 3)
         await all_ended()
         schedules.pause(made.id, paused=True)
         count, schedules = await jobs_at("2027-01-09 09:00")
         schedules.pause(made.id, paused=False)
         count, schedules = await jobs_at("2027-01-09 09:01")
-        assert count == 2
+        assert count == 3
         schedules.put(made.id, replace(request, spec=replace(spec, placement=Placement(["gone"]))))
         count, schedules = await jobs_at("2027-01-10 03:00")
-        assert count == 2
+        assert count == 3
         assert "Unknown instance 'gone'" in schedules.all()[0].message
         running.cancel()
 
@@ -171,13 +179,21 @@ def test_a_schedule_keeps_the_service_up_and_runs_again_after_its_restart(client
     assert cli_json("schedules") == []
 
 
+def test_long_commands_that_differ_at_their_end_have_a_schedule_each(client, folder):
+    for region in ("eu", "us", "eu"):
+        spec = JobSpec("report --a-long-li…", str(folder), command=["report", region])
+        client.schedule(spec, Private(), "0 0 1 1 *", "UTC")
+    assert len(client.schedules()) == 2
+
+
 def test_running_a_cron_cell_again_updates_its_schedule(kernel, client):
     kernel.run("rate = 1")
     cell = "\nresult = rate * 2\nprint('the nightly report')"
     assert "runs next at" in kernel.run(f"%%remote_job --cron '0 3 * * *'{cell}").stdout
-    kernel.run(f"%%remote_job --cron @hourly{cell}\nprint(rate)")
+    assert "This updates" in kernel.run(f"%%remote_job --cron @hourly{cell}\nprint(rate)").stderr
+    kernel.run(f"%%remote_job --cron @weekly --name other{cell}")
     kernel.run("%%remote_job --cron @daily\nsomething = 'else'")
-    assert [schedule.cron for schedule in client.schedules()] == ["@hourly", "@daily"]
+    assert [schedule.cron for schedule in client.schedules()] == ["@hourly", "@weekly", "@daily"]
     for line, said in [
         ("--cron '61 * * * *'", "bad minute"),
         ("--cron @daily --timezone Europe/Prag", "Did you mean 'Europe/Prague'"),

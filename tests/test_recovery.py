@@ -1,7 +1,9 @@
 """Retries, stalls, the webhook and what a job consumes."""
 
+import asyncio
 import json
 import os
+import signal
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -10,7 +12,14 @@ from pathlib import Path
 import pytest
 from support import cli, cli_json, detach, kill_process, log_of, until, until_logged
 
-from jupyterlab_jobs.model.job import Reason, Status
+from jupyterlab_jobs.backends.schedulers.host import HostSettings
+from jupyterlab_jobs.backends.shell import connector
+from jupyterlab_jobs.model.errors import UnreachableError
+from jupyterlab_jobs.model.job import Reason, Status, new_id
+from jupyterlab_jobs.model.spec import JobSpec, Submission
+from jupyterlab_jobs.service.records import JobRecords
+from jupyterlab_jobs.service.supervisor import Supervisor
+from jupyterlab_jobs.service.updates import Updates
 
 COUNTING = 'echo x >>"$JUPYTERLAB_JOBS_CHECKPOINTS/n"; n=$JUPYTERLAB_JOBS_ATTEMPT; echo try $n; '
 
@@ -85,6 +94,56 @@ def test_a_lost_job_is_retried_by_the_next_service(client):
     ended = client.wait(job_id)
     assert (ended.status, ended.attempt, ended.attempts[0].reason) == ("completed", 2, Reason.LOST)
     assert cli("logs", job_id).stdout == "try 2\n"
+
+
+def test_a_job_that_a_shutdown_ends_before_its_runner_is_retried(client):
+    script = f"{COUNTING} [ $n = 2 ] || {{ echo $PPID $$ up; exec sleep 600; }}"
+    job_id = detach(script, "--retries", 1)
+    runner, program = map(int, until_logged(client, job_id, "up").split()[-3:-1])
+    os.kill(runner, signal.SIGSTOP)
+    os.kill(program, signal.SIGTERM)
+    until(lambda: Path(f"/proc/{program}/stat").read_text().split()[2] == "Z")
+    os.kill(runner, signal.SIGTERM)
+    os.kill(runner, signal.SIGCONT)
+    ended = client.wait(job_id)
+    assert (ended.status, [a.reason for a in ended.attempts]) == ("completed", [Reason.LOST])
+
+
+def test_a_forced_kill_stays_forced_for_the_next_service(home, folder):
+    async def story():
+        first = Supervisor(home, JobRecords(home), Updates())
+        job = await first.submit(Submission(new_id(), JobSpec("x", str(folder), command=["true"])))
+        first.kill(job, force=True)
+        second = Supervisor(home, JobRecords(home), Updates())
+        second.kill(job)
+        assert second._to_cancel == {job.id: True}
+
+    home.create()
+    asyncio.run(story())
+
+
+@pytest.mark.parametrize(("has_master", "second"), [(0, "needs_sign_in"), (1, "unreachable")])
+def test_a_silent_second_factor_is_not_tried_for_ever(
+    home, tmp_path, monkeypatch, has_master, second
+):
+    stand_in = tmp_path / "ssh"
+    stand_in.write_text(
+        f'#!/bin/sh\ncase "$*" in *"-O check"*) touch "$0.asked"; exit {1 - has_master};; esac\n'
+        'until rm "$0.asked" 2>/dev/null; do sleep 0.02; done; sleep 0.3\n'
+        "echo Connection to box port 22 timed out >&2; exit 255"
+    )
+    stand_in.chmod(0o755)
+    monkeypatch.setattr(connector, "_SIGN_IN_SECONDS", 0)
+    settings = HostSettings(name="box", type="host", ssh="box.invalid")
+
+    async def failures():
+        connecting = connector.Connector(settings, home, tmp_path / "refused", lambda: None)
+        for code in ("unreachable", second):
+            with pytest.raises(UnreachableError) as raised:
+                await connecting.connect({"PATH": f"{tmp_path}:{os.defpath}"}, now=True)
+            assert raised.value.code == code
+
+    asyncio.run(failures())
 
 
 def test_a_stall_is_reported_while_it_lasts(client, gate, heard, tmp_path, home):

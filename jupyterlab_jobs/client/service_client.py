@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -93,19 +94,17 @@ class ServiceClient:
         private: Private,
         cron: str,
         timezone: str,
-        is_same: Callable[[JobSpec], bool] | None = None,
+        likeness: Callable[[JobSpec], float] | None = None,
     ) -> Schedule:
-        """Replaces the one from the same notebook or folder that has the same work or name."""
+        """Replaces the most alike from the same notebook or folder. A likeness of 0 is none."""
         place = (spec.notebook or spec.folder, "cell" if spec.cell else "command")
         neighbours = [s for s in self.schedules() if (s.notebook or s.folder, s.kind) == place]
-        twins = (
-            other.id
-            for other in neighbours
-            if (is_same(self._schedule_spec(other.id)) if is_same else other.name == spec.name)
-        )
+        rate = likeness or partial(_is_same_command, spec)
+        rated = {other.id: rate(self._schedule_spec(other.id)) for other in neighbours}
+        twin = max(filter(rated.get, rated), key=rated.__getitem__, default=new_id())
         self._upload(spec.refs)
         request = ScheduleRequest(cron, timezone, spec, self._for_service(private))
-        return from_json(Schedule, self._call("PUT", f"schedules/{next(twins, new_id())}", request))
+        return from_json(Schedule, self._call("PUT", f"schedules/{twin}", request))
 
     def schedules(self) -> list[Schedule]:
         return [from_json(Schedule, item) for item in self._call("GET", "schedules")["schedules"]]
@@ -241,6 +240,12 @@ class ServiceClient:
 
     def _call(self, method: str, route: str, body: Any = None, **params: Any) -> Any:
         return self._connection.request(method, route, to_json(body), **params).json()
+
+
+def _is_same_command(spec: JobSpec, other: JobSpec) -> bool:
+    """A default name that was cut short says nothing of the arguments at its end."""
+    is_cut = spec.name.endswith("…")
+    return spec.name == other.name and (not is_cut or spec.command == other.command)
 
 
 def _route(job: str) -> str:

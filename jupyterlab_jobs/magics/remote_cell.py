@@ -9,6 +9,7 @@ from difflib import SequenceMatcher
 from functools import partial
 
 from jupyterlab_jobs.capture.cell import CellInNotebook, capture_cell, notebook_path
+from jupyterlab_jobs.capture.draft import Draft
 from jupyterlab_jobs.capture.names import read_cell
 from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.client.progress import store_with_progress
@@ -20,8 +21,10 @@ from jupyterlab_jobs.magics.waiting import detached, wait_in_cell
 from jupyterlab_jobs.model.errors import InputError, JobsError
 from jupyterlab_jobs.model.job import Job, Status, new_id
 from jupyterlab_jobs.model.results import CellError
-from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.model.spec import Cell, JobSpec
 from jupyterlab_jobs.model.tables import schedule_summary
+
+_ALIKE = 0.5
 
 
 def run_remote_cell(session: Session, source: str, options: Options) -> None:
@@ -38,12 +41,7 @@ def run_remote_cell(session: Session, source: str, options: Options) -> None:
         return
     _name_variables_left_behind(session, draft.environment.left_behind)
     if options.cron:
-        private, is_same = draft.environment.private, partial(_is_same_cell, draft.spec)
-        print(
-            schedule_summary(
-                client.schedule(draft.spec, private, options.cron, options.zone, is_same)
-            )
-        )
+        _schedule(session, draft, options, options.cron)
         return
     job = None if options.new else _live_twin(session, draft.spec)
     job_id = job.id if job else new_id()
@@ -68,6 +66,32 @@ def run_remote_cell(session: Session, source: str, options: Options) -> None:
         if sent := session.sent.pop(job.lineage, None):
             sent.watch()
             session.sent[job.lineage] = sent
+
+
+def _schedule(session: Session, draft: Draft, options: Options, cron: str) -> None:
+    spec, private = draft.spec, draft.environment.private
+    likeness = partial(_likeness_to_scheduled, spec, is_named=bool(options.name))
+    schedule = session.client.schedule(spec, private, cron, options.zone, likeness)
+    if schedule.settled_until != schedule.created_at:
+        warn(f"This updates schedule {schedule.id}. A cell with another --name gets its own.")
+    print(schedule_summary(schedule))
+
+
+def _likeness_to_scheduled(spec: JobSpec, other: JobSpec, *, is_named: bool) -> float:
+    """Stricter than `_is_same_cell`, since what it takes for the same is replaced."""
+    assert spec.cell
+    assert other.cell
+    has_ids = spec.cell.cell_id and other.cell.cell_id
+    if has_ids and spec.cell.cell_id == other.cell.cell_id:
+        return 2
+    if spec.name != other.name:
+        return 0
+    if is_named:
+        return 1
+    likeness = _likeness(spec.cell, other.cell)
+    if has_ids:  # An old notebook's cells get new ids each time that it is opened.
+        return likeness == 1 and spec.env == other.env
+    return likeness if likeness >= _ALIKE else 0
 
 
 def _read(session: Session, source: str) -> CellInNotebook:
@@ -129,5 +153,8 @@ def _is_same_cell(spec: JobSpec, other: JobSpec) -> bool:
     if spec.cell.cell_id and other.cell.cell_id:
         return spec.cell.cell_id == other.cell.cell_id or spec.cell.source == other.cell.source
     # Not every front end says which cell it runs.
-    likeness = SequenceMatcher(None, spec.cell.source.split(), other.cell.source.split()).ratio()
-    return spec.name == other.name or likeness >= 0.5
+    return spec.name == other.name or _likeness(spec.cell, other.cell) >= _ALIKE
+
+
+def _likeness(cell: Cell, other: Cell) -> float:
+    return SequenceMatcher(None, cell.source.split(), other.source.split()).ratio()

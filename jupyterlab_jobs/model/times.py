@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from datetime import datetime, time, timedelta
+from datetime import date, datetime, time, timedelta
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.units import parse_duration
 
-_CLOCK = re.compile(r"(?:(today|tomorrow)\s+)?(\d\d?:\d\d(?::\d\d)?)")
+_CLOCK = re.compile(r"(?:(today|tomorrow|\d{4}-\d\d-\d\d)\s+)?(\d\d?:\d\d(?::\d\d)?)")
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
@@ -70,6 +70,7 @@ def _on_the_clock(words: str, now: datetime) -> datetime | None:
     if not (match := _CLOCK.fullmatch(words)):
         return None
     clock = time.fromisoformat(match[2] if match[2][2] == ":" else f"0{match[2]}")
-    moment = datetime.combine(now.date(), clock, now.tzinfo)
+    day = date.fromisoformat(match[1]) if match[1] and match[1][0].isdigit() else now.date()
+    moment = datetime.combine(day, clock, now.tzinfo)
     is_tomorrow = match[1] == "tomorrow" or (not match[1] and moment <= now)
     return moment + timedelta(days=is_tomorrow)

@@ -135,6 +135,9 @@ class Run:
             if self._attempt > 1:
                 self._journal.warn(f"Attempt {self._attempt} of {self._spec.max_attempts}.")
             outcome = self._set_up(self._prepare, self._lay_out) or self._run_program()
+            if self._was_told_to_stop is Reason.LOST and outcome.is_by_signal:
+                # A shutdown signals every process, and the job's may be the first to end.
+                return outcomes.stopped(self._spec, Reason.LOST, outcome.exit_code)
             is_last = self._attempt >= self._spec.max_attempts or self._was_told_to_stop
             if is_last or not outcomes.is_worth_retrying(self._spec, outcome):
                 return outcome

@@ -29,6 +29,11 @@ def first_record(
     awaited = {job.backend for job in after if not job.status.ended}
     if (spec.start_at or awaited) and not (backend.defers and awaited <= {grant.backend}):
         notices.append(_KEEP_IT_RUNNING)
+    if unseen := [job.id for job in after if not job.pulled]:
+        notices.append(
+            f"It gets its files and variables as they are now, without the results of {unseen[0]}. "
+            "To pass data on, use --mount or s3:// in both jobs."
+        )
     if spec.stall and spec.stall.action == "notify" and grant.is_remote:
         notices.append("A stall is noted in the log. To hear of it, the service must be running.")
     if spec.max_attempts > 1 and grant.is_remote and not backend.requeues:

@@ -27,11 +27,11 @@ def next_attempt(job: Job, outcome: Outcome, folder: JobFolder) -> Job:
 
 
 def reopen(folder: JobFolder) -> None:
-    """In an order in which a crash leaves a job that is lost once more, or is queued."""
-    for path in (folder.outcome, folder.started, folder.claim, folder.accepted, folder.launch):
-        path.unlink(missing_ok=True)
+    """In an order in which a crash leaves a job that is lost once more, or queued and clean."""
     for path in (folder.work, folder.scratch):
         shutil.rmtree(path, ignore_errors=True)
+    for path in (folder.outcome, folder.started, folder.claim, folder.accepted, folder.launch):
+        path.unlink(missing_ok=True)
     for path in (folder.events, folder.output):
         if path.exists() and path.stat().st_size:
             with path.open("r+b") as file:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import ConflictError, StorageError
-from jupyterlab_jobs.model.job import Job, Outcome, timestamp
+from jupyterlab_jobs.model.job import Job, Outcome, Status, timestamp
 from jupyterlab_jobs.model.layout import Home, JobFolder
 from jupyterlab_jobs.model.records import find_record, from_json, read_record
 from jupyterlab_jobs.model.results import Results
@@ -24,8 +24,7 @@ from jupyterlab_jobs.service.schedules import Stored
 from jupyterlab_jobs.service.supervisor import Supervisor
 
 _DAY = 86400
-# A client stores a job's data before it submits the job, and a runner before it names its results.
-_RECENT_SECONDS = 3600
+_RECENT_SECONDS = 3600  # A client stores a job's data before it submits the job.
 _ENVIRONMENT_SECONDS = 30 * _DAY
 
 log = logging.getLogger(__name__)
@@ -66,14 +65,16 @@ class Cleaner:
             age = retention if request.older_than is None else request.older_than
             ids = self._records.index.find(Filter(active=False)) if age is not None else []
             doomed, spared = await asyncio.to_thread(self._choose, ids, age or 0, request)
-            doomed = [job for job in doomed if not self._supervisor.is_awaited(job.id)]
+            awaited = self._supervisor.awaited_ids()
+            doomed = [job for job in doomed if job.id not in awaited]
             occupied = await asyncio.to_thread(self._occupied)
             freed = await asyncio.to_thread(_size, *(self._home.job(job.id).root for job in doomed))
             for job in [] if request.dry_run else doomed:
                 with suppress(ConflictError, FileNotFoundError):  # It is awaited or gone by now.
                     await self._supervisor.delete(job)
             gone = {job.id for job in doomed} if request.dry_run else set()
-            unneeded, recent = await asyncio.to_thread(self._sweep, gone, request.dry_run)
+            since = self._recent_since()
+            unneeded, recent = await asyncio.to_thread(self._sweep, gone, since, request.dry_run)
             if not (request.dry_run or self._supervisor.active_count):
                 freed += await asyncio.to_thread(self._remove_environments)
             return Cleaned([job.id for job in doomed], spared, freed + unneeded, recent, occupied)
@@ -89,6 +90,8 @@ class Cleaner:
         return [job for job in old if job.id not in spared], sorted(spared)
 
     def _is_unpulled(self, job: Job) -> bool:
+        if job.status is not Status.COMPLETED and self._home.job(job.id).work.exists():
+            return True  # Its runner could not store these files, so they are the only copy.
         if job.pulled or not job.results:
             return False
         try:
@@ -98,9 +101,15 @@ class Cleaner:
         except StorageError:
             return True
 
-    def _sweep(self, gone: set[str], dry_run: bool) -> tuple[int, int]:
+    def _recent_since(self) -> float:
+        """A runner here may store its results for hours before its exit record names them."""
+        here = (job for job in self._supervisor.live_jobs() if not job.is_remote)
+        starts = [timestamp(job.started_at) for job in here if job.started_at]
+        return min([self._clock() - _RECENT_SECONDS, *starts])
+
+    def _sweep(self, gone: set[str], since: float, dry_run: bool) -> tuple[int, int]:
         """The bytes that were freed, and those that were kept only for being recent."""
-        began, freed, recent = self._clock(), 0, 0
+        freed = recent = 0
         try:
             held = self._store.names_needed_by(self._roots(gone))
         except StorageError as error:  # With any doubt about what is in use, nothing goes.
@@ -111,7 +120,7 @@ class Cleaner:
                 if path.name in held:
                     continue
                 status = path.stat()
-                if began - status.st_mtime < _RECENT_SECONDS:
+                if status.st_mtime >= since:
                     recent += status.st_size
                 elif dry_run or _remove_unless_touched(path, status):
                     freed += status.st_size

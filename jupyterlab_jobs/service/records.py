@@ -7,6 +7,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from jupyterlab_jobs.model.errors import InputError, NotFoundError, StorageError
@@ -14,7 +15,7 @@ from jupyterlab_jobs.model.job import ID_PATTERN, Job
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.records import find_record, read_record, write_folder, write_record
 from jupyterlab_jobs.model.settings import BackendSettings
-from jupyterlab_jobs.model.spec import JobSpec, Private
+from jupyterlab_jobs.model.spec import JobSpec, Kill, Private
 from jupyterlab_jobs.service.index import Filter, Index
 from jupyterlab_jobs.service.usage import keep_in_ledger
 
@@ -66,6 +67,15 @@ class JobRecords:
     def private(self, job_id: str) -> Private:
         return read_record(Private, self._home.job(job_id).private)
 
+    def mark_forced(self, job_id: str) -> None:
+        write_record(self._home.job(job_id).stop, Kill(force=True), sync=True)
+
+    def is_forced(self, job_id: str) -> bool:
+        """Whether any kill so far was a forced one, which no later request may soften."""
+        with suppress(StorageError, OSError):
+            return read_record(Kill, self._home.job(job_id).stop).force
+        return False
+
     def resolve(self, text: str) -> Job:
         """The job with this id, else the newest of this name, else the only id with this prefix."""
         if job := self.read(text):
@@ -85,13 +95,15 @@ class JobRecords:
         return self.index.find(Filter(lineage=job.lineage), limit=2) == [job.id]
 
     async def delete(self, job: Job) -> None:
-        keep_in_ledger(self._home, job)
+        is_counted = keep_in_ledger(self._home, job)
         doomed = [self._home.job(job.id).root.rename(self._draft())]
         if job.lineage and self.is_last_of_lineage(job):
             doomed.append(self._home.checkpoints / job.lineage)
         self.index.remove([job.id])
         for folder in doomed:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+        if not is_counted:  # A full disk has room now.
+            keep_in_ledger(self._home, job)
 
     def _draft(self) -> Path:
         return self._home.drafts / os.urandom(8).hex()

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
-from jupyterlab_jobs.model.errors import InputError, JobsError, NotFoundError, StorageError
+from jupyterlab_jobs.model.errors import InputError, JobsError, NotFoundError
 from jupyterlab_jobs.model.job import ID_PATTERN, new_id, stamp, timestamp
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.records import read_record, write_record
@@ -53,8 +53,10 @@ class Schedules:
         self._stored: dict[str, Stored] = {}
         for path in self._folder.glob("*.json"):
             try:
-                self._stored[path.stem] = read_record(Stored, path)
-            except (StorageError, OSError) as error:
+                stored = read_record(Stored, path)
+                self._view(stored.schedule)  # A zone that is unknown now must not stop the others.
+                self._stored[path.stem] = stored
+            except (JobsError, OSError) as error:
                 log.warning("Passing over a schedule: %s", error)
 
     @property
@@ -66,8 +68,9 @@ class Schedules:
         return sorted(found, key=lambda schedule: schedule.created_at)
 
     def resolve(self, text: str) -> Schedule:
-        """By its id, the start of that, or its name."""
-        found = [s for s in self.all() if s.id.startswith(text) or s.name == text]
+        """By its id or its name, or else by the start of its id."""
+        found = [s for s in self.all() if text in (s.id, s.name)]
+        found = found or [s for s in self.all() if s.id.startswith(text)]
         if found[1:]:
             raise InputError(f"Several schedules match {text!r}: {', '.join(s.id for s in found)}.")
         if not found:
@@ -136,8 +139,9 @@ class Schedules:
         schedule = replace(
             schedule, settled_until=stamp(now), missed=schedule.missed + len(due) - 1
         )
-        last = self._supervisor.current(schedule.last_job) if schedule.last_job else None
-        if last and not last.status.ended:
+        # By lineage, since a restart of the last run is that run still.
+        live = (job for job in self._supervisor.live_jobs() if job.lineage == schedule.last_job)
+        if last := next(live, None):
             message = f"A run was skipped, since job {last.id} was still {last.status.value}."
             schedule = replace(schedule, skipped=schedule.skipped + 1, message=message)
         else:

@@ -14,26 +14,18 @@ from typing import Any
 from jupyterlab_jobs.backends import Backend, Observation
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import ConflictError, InputError, JobsError, StorageError
-from jupyterlab_jobs.model.job import (
-    ID_PATTERN,
-    Change,
-    Job,
-    Outcome,
-    Reason,
-    Status,
-    new_id,
-    now,
-)
+from jupyterlab_jobs.model.job import ID_PATTERN, Job, Outcome, Reason, Status, new_id
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.spec import PlacementQuery, Private, Restart, Submission
 from jupyterlab_jobs.service import attempts
 from jupyterlab_jobs.service.admission import first_record
 from jupyterlab_jobs.service.backends import Backends
+from jupyterlab_jobs.service.history import history_of
 from jupyterlab_jobs.service.index import Filter
 from jupyterlab_jobs.service.placement import changed_placement, place
 from jupyterlab_jobs.service.records import JobRecords
 from jupyterlab_jobs.service.updates import Subscription, Updates
-from jupyterlab_jobs.service.waiting import Hold, hold_for
+from jupyterlab_jobs.service.waiting import Hold, hold_for, successions
 from jupyterlab_jobs.service.webhook import Webhook
 
 # Backends announce changes. This is only for what they cannot hear, and for trying again.
@@ -53,7 +45,9 @@ class Supervisor:
         self._live = {job.id: job for job in records.read_all(oldest_first)}
         self._launched: dict[str, Backend[Any]] = {}
         self._to_cancel = {
-            job.id: False for job in self._live.values() if job.status is Status.STOPPING
+            job.id: records.is_forced(job.id)
+            for job in self._live.values()
+            if job.status is Status.STOPPING
         }
         self._positions: dict[str, int | None] = {}
         self._bounced: set[str] = set()
@@ -74,9 +68,13 @@ class Supervisor:
         job = self._live.get(job_id) or self._records.read(job_id)
         return self.view(job) if job else None
 
-    def is_awaited(self, job_id: str) -> bool:
-        waiting = (job for job in self._live.values() if job.after and not job.started_at)
-        return any(job_id in (*job.after, *(a.id for a in self._awaited(job))) for job in waiting)
+    def live_jobs(self) -> list[Job]:
+        return list(self._live.values())
+
+    def awaited_ids(self) -> set[str]:
+        """The jobs whose records say whether a waiting job may start."""
+        named = {other for job in self._live.values() if not job.started_at for other in job.after}
+        return {job.id for chain in successions(named, self.current) for job in chain}
 
     async def submit(
         self, submission: Submission, parent: Job | None = None, *, schedule: str | None = None
@@ -110,11 +108,15 @@ class Supervisor:
         """Killing a job that has ended does nothing, since its end may race with the request."""
         if job.id not in self._live:
             return job
-        self._to_cancel[job.id] = force or self._to_cancel.get(job.id, False)
+        self._to_cancel[job.id] = (
+            force or self._to_cancel.get(job.id) or self._records.is_forced(job.id)
+        )
         self._wake.set()
         with suppress(OSError):  # A job that has filled the disk must still be stopped.
             why = {} if job.is_out_of_sight else {"reason": None, "message": None}
             self._update(job.id, Status.STOPPING, **why)
+            if force:
+                self._records.mark_forced(job.id)
         return self._live[job.id]
 
     async def restart(self, parent: Job, changes: Restart) -> Job:
@@ -143,13 +145,8 @@ class Supervisor:
             return job
         self.backends.reload()
         await self.backends.of(job).fetch_held(job, private)
-        self._records.save(
-            job := replace(
-                job,
-                results_held=False,
-                message=None if job.status is Status.COMPLETED else job.message,
-            )
-        )
+        message = None if job.status is Status.COMPLETED else job.message
+        self._records.save(job := replace(job, results_held=False, message=message))
         self._updates.publish("job", job.id)
         return job
 
@@ -159,7 +156,7 @@ class Supervisor:
         return job
 
     async def delete(self, job: Job, *, force: bool = False) -> None:
-        if self.is_awaited(job.id):
+        if job.id in self.awaited_ids():
             raise ConflictError(f"Another job is to run after {job.id}. Kill that one first.")
         if job.id in self._live and not job.is_out_of_sight:
             raise ConflictError(f"Job {job.id} is {job.status.value}. Kill it before deleting it.")
@@ -226,16 +223,6 @@ class Supervisor:
             job for job in self._live.values() if job.lineage == lineage and job.created_at < before
         ]
 
-    def _awaited(self, job: Job) -> list[Job]:
-        """The jobs of its --after, or the restarts that took their place."""
-        found = []
-        for job_id in job.after:
-            other = self.current(job_id)
-            while other and other.restarted_as:
-                other = self.current(other.restarted_as)
-            found += [other] if other else []
-        return found
-
     def _hold(self, job: Job, backend: Backend[Any]) -> Hold | Outcome | None:
         if job.parent and (earlier := self._earlier_runs(job.lineage, job.created_at)):
             if (parent := self._live.get(job.parent)) and parent.status is not Status.STOPPING:
@@ -244,7 +231,8 @@ class Supervisor:
             return Hold(Reason.PARENT, message)
         if self._home.job(job.id).launch.exists():
             return None
-        defers, awaited = backend.defers and job.id not in self._bounced, self._awaited(job)
+        defers = backend.defers and job.id not in self._bounced
+        awaited = [chain[-1] for chain in successions(job.after, self.current)]
         if hold := hold_for(job, awaited, time.time(), defers=defers):
             return hold
         depends_on = [other.engine_id for other in awaited if not other.status.ended]
@@ -321,7 +309,7 @@ class Supervisor:
         if status is old.status and all(getattr(old, key) == new for key, new in changes.items()):
             return old
         job = replace(old, status=status, **changes)
-        job = replace(job, history=_history(job))
+        job = replace(job, history=history_of(job))
         self._records.save(job)
         self._live[job_id] = job
         self._updates.publish("job", job_id)
@@ -335,13 +323,3 @@ def _sparing_the_others(name: str) -> Iterator[None]:
         yield
     except Exception:
         log.exception("Could not bring %s up to date; trying again", name)
-
-
-def _history(job: Job) -> list[Change]:
-    """With the runner's own times, which hold even if the service was away when they passed."""
-    history = list(job.history)
-    if job.started_at and (began := Change(Status.RUNNING, job.started_at)) not in history:
-        history.append(began)
-    if job.status not in (Status.RUNNING, history[-1].status):
-        history.append(Change(job.status, job.finished_at or now()))
-    return sorted(history, key=lambda change: change.at)

@@ -30,10 +30,15 @@ class _Line:
     price_per_hour: float | None
 
 
-def keep_in_ledger(home: Home, job: Job) -> None:
-    if (line := _line(job)).seconds:
-        with home.ledger.open("a") as ledger:
-            ledger.write(f"\n{json.dumps(to_json(line))}")
+def keep_in_ledger(home: Home, job: Job) -> bool:
+    """False if it could not be written, which must not keep a job from being deleted."""
+    try:
+        if (line := _line(job)).seconds:
+            with home.ledger.open("a") as ledger:
+                ledger.write(f"\n{json.dumps(to_json(line))}")
+    except OSError:
+        return False
+    return True
 
 
 def totals(

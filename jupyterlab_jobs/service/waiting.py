@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Status, timestamp
@@ -19,10 +20,21 @@ class Hold:
     until: float = math.inf
 
 
+def successions(ids: Iterable[str], find: Callable[[str], Job | None]) -> Iterator[list[Job]]:
+    """Each job that still exists, followed by the restarts that took its place."""
+    for job in filter(None, map(find, ids)):
+        chain = [job]
+        while (child := chain[-1].restarted_as) and (restart := find(child)):
+            chain.append(restart)
+        yield chain
+
+
 def hold_for(job: Job, awaited: list[Job], now: float, *, defers: bool) -> Hold | Outcome | None:
     """`awaited` are the jobs of --after as they are now. An outcome ends the job unstarted."""
     if job.attempts and now < (until := timestamp(job.attempts[-1].ended_at) + _BETWEEN_ATTEMPTS):
         return Hold(Reason.RESOURCES, f"Attempt {job.attempt} is about to be queued.", until)
+    if len(awaited) < len(job.after) and not job.attempts:
+        return Outcome.failed(Reason.DEPENDENCY, "It was to run after a job that is deleted.")
     for other in awaited:
         if other.status.ended and other.status is not Status.COMPLETED:
             message = f"It was to run after {other.label}, which did not complete."

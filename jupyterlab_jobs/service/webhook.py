@@ -51,9 +51,12 @@ class Webhook:
         while True:
             self._wake.clear()
             waiting = sorted(self._outbox.glob("*.json"))
-            while waiting and await self._deliver(waiting[0]):
-                waiting.pop(0).unlink()
-                pause = 1
+            try:
+                while waiting and await self._deliver(waiting[0]):
+                    waiting.pop(0).unlink()
+                    pause = 1
+            except Exception as error:  # Its message may hold the URL, which is a secret.
+                log.warning("The webhook was not reached (%s); trying again", type(error).__name__)
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._wake.wait(), pause if waiting else None)
             pause = min(pause * 2, _LONGEST_PAUSE)
@@ -70,19 +73,15 @@ class Webhook:
         self._wake.set()
 
     async def _deliver(self, path: Path) -> bool:
-        """Whether the matter is closed. The URL is a secret, so no log line has it."""
+        """Whether the matter is closed."""
         import httpx
 
         body, age = path.read_bytes(), time.time() - path.stat().st_mtime  # noqa: ASYNC240
         if not (url := self._url()) or age > _STALE_SECONDS:
             return True
-        try:
-            async with httpx.AsyncClient(timeout=20) as http:
-                headers = {"Content-Type": "application/json"}
-                status = (await http.post(url, content=body, headers=headers)).status_code
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            log.warning("The webhook was not reached (%s); trying again", type(error).__name__)
-            return False
+        async with httpx.AsyncClient(timeout=20) as http:
+            headers = {"Content-Type": "application/json"}
+            status = (await http.post(url, content=body, headers=headers)).status_code
         if status >= 300:
             log.warning("The webhook answered %s", status)
         return status < 500 and status != 429

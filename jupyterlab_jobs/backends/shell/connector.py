@@ -15,7 +15,7 @@ from jupyterlab_jobs.backends.remote.wire import Hello
 from jupyterlab_jobs.backends.schedulers.base import ShellSettings
 from jupyterlab_jobs.backends.shell import bootstrap
 from jupyterlab_jobs.backends.shell.link import Link
-from jupyterlab_jobs.backends.shell.ssh import Ssh, quiet_environment, was_refused
+from jupyterlab_jobs.backends.shell.ssh import Ssh, never_connected, quiet_environment, was_refused
 from jupyterlab_jobs.model.errors import SignInError, UnreachableError
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.records import from_json
@@ -26,6 +26,9 @@ _OF_A_LOGIN = re.compile(
     r"|PBS_(CONF\w*|DEFAULT|SERVER|EXEC)|(?i:(https?|no)_proxy)"
 )
 _LONGEST_PAUSE = 60
+# Past ssh's limit for connecting, and short of its limit for an answer.
+_SIGN_IN_SECONDS = 30
+_UNANSWERED_TRIES = 2  # One may be a network that dropped at that moment.
 
 
 class Connected(NamedTuple):
@@ -45,6 +48,7 @@ class Connector:
         self._attempt: asyncio.Task[Connected] | None = None
         self._failed_at = self._pause = 0.0
         self._useless_master: bytes | None = None
+        self._unanswered = 0
 
     async def connect(self, environment: Mapping[str, str], *, now: bool) -> Connected:
         """All callers share one attempt. After a failure, only `now` cuts the pause short."""
@@ -99,10 +103,14 @@ class Connector:
             master = await _master(self.ssh, environment)
             if master in (None, self._useless_master):
                 raise SignInError(self._refusal.read_text())
+        stuck = asyncio.create_task(_is_stuck_at_sign_in(self.ssh, environment))
         try:
             link = await Link.open(name, self.ssh.shell(), environment, script)
         except UnreachableError as error:
-            if not was_refused(str(error)):
+            # A push or a key's touch is waited for in silence, and each try would ask anew.
+            was_waiting = stuck.done() and stuck.result() and not never_connected(str(error))
+            self._unanswered = self._unanswered + 1 if was_waiting else 0
+            if not was_refused(str(error)) and self._unanswered < _UNANSWERED_TRIES:
                 raise
             # When a shared connection has no session to spare, ssh signs in by itself.
             self._useless_master = master
@@ -111,6 +119,9 @@ class Connector:
             with suppress(OSError):
                 self._refusal.write_text(message)
             raise SignInError(message) from None
+        finally:
+            stuck.cancel()
+        self._unanswered = 0
         self.forget_refusal()
         return link
 
@@ -118,6 +129,12 @@ class Connector:
 def _close(attempt: asyncio.Task[Connected]) -> None:
     if not (attempt.cancelled() or attempt.exception()):
         attempt.result().link.close()
+
+
+async def _is_stuck_at_sign_in(ssh: Ssh, environment: Mapping[str, str]) -> bool:
+    """ssh shares its connection once it has signed in, so a slow profile is told apart."""
+    await asyncio.sleep(_SIGN_IN_SECONDS)
+    return await _master(ssh, environment) is None
 
 
 async def _master(ssh: Ssh, environment: Mapping[str, str]) -> bytes | None:

@@ -18,6 +18,7 @@ _REFUSED = re.compile(
     r"|Authentication failed|password has expired|Password change required"
     r"|account has expired"
 )
+_UNCONNECTED = re.compile(r"connect to host|banner exchange|resolve hostname|kex_exchange_ident")
 _DEFAULTS = """
 Host *
   ControlPath {sockets}-%C
@@ -69,6 +70,10 @@ class Ssh:
 
 def was_refused(complaint: str) -> bool:
     return bool(_REFUSED.search(complaint))
+
+
+def never_connected(complaint: str) -> bool:
+    return bool(_UNCONNECTED.search(complaint))
 
 
 def quiet_environment(environment: Mapping[str, str]) -> dict[str, str]:
