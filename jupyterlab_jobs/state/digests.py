@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jupyterlab_jobs.blobs import digest_of
 from jupyterlab_jobs.state.kinds.context import READER, Context, Reduced
 from jupyterlab_jobs.state.kinds.dispatch import reduce_fully, reduce_specially
+from jupyterlab_jobs.state.kinds.frames import is_sealed
 from jupyterlab_jobs.state.memory import Segment, extent_of
 from jupyterlab_jobs.state.table import SCALARS
 from jupyterlab_jobs.state.writer import fixtures
@@ -64,6 +65,7 @@ class Digester(Context):
         attributes = attributes_of(obj)
         # What __getstate__ leaves out and __setstate__ derives, such as an index, counts too.
         derives = not parts[5] and type(getattr(type(obj), "__setstate__", None)) is FunctionType
+        derives = derives and not is_sealed(parts)  # Reading a column fills a cache in pandas 2.
         hidden = [v for v in attributes.values() if derives and not self._is_evident(v)]
         state = digests[1] + b"".join(map(self.value, hidden))
         return Shape(digests[0], state, tuple(attributes), tuple(pickler.children))

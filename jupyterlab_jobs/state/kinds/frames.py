@@ -30,6 +30,10 @@ def reduce_sealed(value: Any, context: Context) -> Reduced:
     return _unseal, (pickle.PickleBuffer(file.getbuffer()), buffers, pickler.outside, added)
 
 
+def is_sealed(reduced: Reduced) -> bool:
+    return reduced[0] is _unseal
+
+
 def _unseal(data: Any, buffers: list[Any], outside: list[Any], added: dict[str, Any]) -> Any:
     token = _OUTSIDE.set(outside)
     try:
