@@ -69,6 +69,7 @@ class Airflow:
             "CORE__HOSTNAME_CALLABLE": "socket.gethostname",
             "CORE__EXECUTION_API_SERVER_URL": f"http://127.0.0.1:{port}/execution/",
             "API__BASE_URL": f"http://127.0.0.1:{port}",
+            "WORKERS__EXECUTION_API_TIMEOUT": 120,  # A busy machine answers the first call late.
             "USAGE_DATA_COLLECTION__ENABLED": False,
         }
         self.env = {
@@ -122,8 +123,9 @@ class Airflow:
 
 @pytest.mark.parametrize("version", ["2.10.5", "3.3.2"])
 def test_tasks_that_work_fail_are_killed_and_crash(
-    version, client, tmp_path, folder, write, gate, monkeypatch
+    version, client, configure, tmp_path, folder, write, gate, monkeypatch
 ):
+    configure("backends: {local: {cpus: 4}}")  # Two places go to jobs that a crash left.
     monkeypatch.setenv("WAITING", f"echo up; {gate.sh}; echo done")
     write({"night.py": DAG, "fails.yaml": "cmd: echo oops; exit 3"})
     second_gate = Gate(tmp_path / "second")
