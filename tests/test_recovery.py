@@ -63,7 +63,8 @@ def test_a_retry_has_fresh_inputs_the_checkpoints_and_a_log_of_its_own(client, w
 
 def test_retries_run_out_and_share_one_time_limit(client):
     assert cli("run", "--retries", 1, "--", "sh", "-c", "echo a; exit 7", code=7).stdout == "a\na\n"
-    cli("run", "--retries", 9, "--timeout", "1s", "--", "sh", "-c", "sleep 0.7; false", code=143)
+    script = "sleep $JUPYTERLAB_JOBS_ATTEMPT; false"
+    cli("run", "--retries", 9, "--timeout", "2.5s", "--", "sh", "-c", script, code=143)
     assert (client.jobs()[0].reason, client.jobs()[0].attempt) == (Reason.TIMEOUT, 2)
 
 

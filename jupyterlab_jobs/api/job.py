@@ -8,11 +8,11 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from jupyterlab_jobs.api.files import bring_files
 from jupyterlab_jobs.api.keywords import Duration, Location, RestartOptions, read_options
 from jupyterlab_jobs.api.output import text_of
 from jupyterlab_jobs.capture.options import RESTART_OPTIONS
-from jupyterlab_jobs.client.unsent import missing_file_hints
+from jupyterlab_jobs.client.bringing import bring_files
+from jupyterlab_jobs.client.unsent import failure_hints
 from jupyterlab_jobs.model.errors import ConflictError, InputError, JobFailedError
 from jupyterlab_jobs.model.job import Job as Record
 from jupyterlab_jobs.model.job import Status, timestamp
@@ -209,7 +209,7 @@ class Job:
         if record.status is not Status.FAILED:
             return record.summary
         end = self.logs(tail=_LINES_IN_AN_ERROR).rstrip()
-        hints = missing_file_hints(service.blobs, service.spec(self.id), end)
+        hints = failure_hints(service.blobs, service.spec(self.id), end)
         return "\n".join((record.summary, *([f"Its output ends:\n{end}"] if end else []), *hints))
 
 

@@ -66,7 +66,11 @@ def read_job_file(
     top["cmd"].parsed(lambda _: script_of(template))
     stopping = _stopping(top["graceful-shutdown"]) if "graceful-shutdown" in top else {}
     options = gathered.options()
-    options = replace(options, name=options.name or path.stem)
+    # With its folder, since a schedule is known by its name.
+    inner = path.with_suffix("")
+    options = replace(
+        options, name=options.name or (inner.name if path.is_absolute() else str(inner))
+    )
     return JobFile(options, template, python, stopping, variables.results, gathered)
 
 

@@ -13,10 +13,9 @@ from jupyterlab_jobs.cli.spellings import alias, job_argument
 from jupyterlab_jobs.cli.submitting import submit
 from jupyterlab_jobs.cli.terminal import print_output, say
 from jupyterlab_jobs.client import ServiceClient
-from jupyterlab_jobs.client.progress import store_with_progress
-from jupyterlab_jobs.client.returning import return_files
-from jupyterlab_jobs.client.unsent import missing_file_hints
-from jupyterlab_jobs.model.errors import ConflictError, InputError, StorageError
+from jupyterlab_jobs.client.bringing import bring_files
+from jupyterlab_jobs.client.unsent import failure_hints
+from jupyterlab_jobs.model.errors import ConflictError, InputError
 from jupyterlab_jobs.model.job import Job, Status
 from jupyterlab_jobs.model.units import counted
 
@@ -174,25 +173,15 @@ def _attach(client: ServiceClient, job: Job, *, quiet: bool) -> None:
     if job.status is not Status.COMPLETED or not quiet:
         say(job.summary)
     if job.status is Status.FAILED:
-        say(*missing_file_hints(client.blobs, client.spec(job.id), client.last_lines(job.id, 20)))
+        say(*failure_hints(client.blobs, client.spec(job.id), client.last_lines(job.id, 20)))
     _exit_as(job)
 
 
 def _bring_files(client: ServiceClient, job: Job, *, into: Path | None, quiet: bool) -> bool:
-    results, spec = client.results(job), client.spec(job.id)
-    with store_with_progress(client.home.blobs, "Receiving", quiet=quiet) as store:
-        returned = return_files(store, job, spec, results, into=into)
-    say(*returned.notices)
-    if returned.written and not quiet:
-        say(f"Brought back {counted(len(returned.written), 'file')} to {into or job.folder}.")
-    if returned.errors:
-        retry = (
-            f"They are still stored: try `jupyter jobs download-files {job.id} --output-dir DIR`."
-        )
-        raise StorageError("\n".join((*returned.errors, retry)))
-    if not (results.cell and results.cell.state):
-        client.mark_pulled(job)
-    return bool(returned.written)
+    written = bring_files(client, job, say, into=into, quiet=quiet)
+    if written and not quiet:
+        say(f"Brought back {counted(len(written), 'file')} to {into or job.folder}.")
+    return bool(written)
 
 
 def _exit_as(job: Job) -> None:

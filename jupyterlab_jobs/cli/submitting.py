@@ -37,7 +37,7 @@ def submit(
         click.echo(draft.preview())
     elif options.cron:
         schedule = client.schedule(spec, private, options.cron, options.zone)
-        say(schedule_summary(schedule))
+        say(*schedule.update_notices, schedule_summary(schedule))
         click.echo(schedule.id)
     else:
         submitted(job := client.submit(spec, private))

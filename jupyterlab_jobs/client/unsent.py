@@ -24,7 +24,7 @@ _WORD = re.compile(r"""'([^'\n]+)'|"([^"\n]+)"|([^\s'":,]+)""")
 _MOST_MATCHES = 10_000
 
 
-def missing_file_hints(store: BlobStore, spec: JobSpec, complaint: str) -> list[str]:
+def failure_hints(store: BlobStore, spec: JobSpec, complaint: str) -> list[str]:
     """For the paths and the modules in a failed job's last words."""
     if not _NOT_THERE.search(complaint):
         return []

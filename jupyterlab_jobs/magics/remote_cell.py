@@ -72,8 +72,7 @@ def _schedule(session: Session, draft: Draft, options: Options, cron: str) -> No
     spec, private = draft.spec, draft.environment.private
     likeness = partial(_likeness_to_scheduled, spec, is_named=bool(options.name))
     schedule = session.client.schedule(spec, private, cron, options.zone, likeness)
-    if schedule.settled_until != schedule.created_at:
-        warn(f"This updates schedule {schedule.id}. A cell with another --name gets its own.")
+    warn(*schedule.update_notices)
     print(schedule_summary(schedule))
 
 

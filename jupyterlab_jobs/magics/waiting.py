@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jupyterlab_jobs.client.unsent import missing_file_hints
+from jupyterlab_jobs.client.unsent import failure_hints
 from jupyterlab_jobs.magics.card import Card
 from jupyterlab_jobs.magics.cell_output import CellOutput
 from jupyterlab_jobs.magics.errors import as_raised, interrupted
@@ -64,4 +64,4 @@ def _hints(session: Session, spec: JobSpec, error: CellError) -> list[str]:
     name = error.missing_name
     if name and name in session.shell.user_ns:
         return [f"The notebook has {name!r}, but it did not travel. To send it, add --send {name}."]
-    return missing_file_hints(session.client.blobs, spec, f"{error.ename}: {error.evalue}")
+    return failure_hints(session.client.blobs, spec, f"{error.ename}: {error.evalue}")

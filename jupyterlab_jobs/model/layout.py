@@ -46,7 +46,7 @@ class Home:
 
 
 class JobFolder:
-    """Each file has one writer."""
+    """Each file has one writer at a time."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -57,7 +57,7 @@ class JobFolder:
         self.backend = root / "backend.json"  # its settings, which the configuration may lose
         # The backend writes these.
         self.launch = root / "launch.json"
-        self.stop = root / "stop.json"
+        self.stop = root / "stop.json"  # the service too, so that a forced kill stays one
         self.doorbell = root / "doorbell"
         self.accepted = root / "accepted"  # another machine has the job
         # The runner writes these.

@@ -34,5 +34,12 @@ class Schedule:
     next_runs: list[str] = field(default_factory=list)  # derived when it is served
 
     @property
+    def update_notices(self) -> list[str]:
+        """For the reply to a request that made it, or took the place of an earlier form."""
+        if self.settled_until == self.created_at:
+            return []
+        return [f"This updates schedule {self.id}. With another --name it would get its own."]
+
+    @property
     def label(self) -> str:
         return f"{self.id} ({self.name})"

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from jupyterlab_jobs.backends import Request
 from jupyterlab_jobs.config.settings import Choice
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
 from jupyterlab_jobs.model.job import Grant, Resources
-from jupyterlab_jobs.model.spec import Placement, PlacementQuery
+from jupyterlab_jobs.model.spec import PlacementQuery
 from jupyterlab_jobs.model.units import describe_resources
 from jupyterlab_jobs.service.backends import Backends
 
@@ -47,16 +45,6 @@ async def _grant(choice: Choice, query: PlacementQuery, backends: Backends) -> G
         backend.is_remote,
         choice.price_per_hour,
     )
-
-
-def changed_placement(old: Placement, changes: Placement) -> Placement:
-    """A new instance brings its own size and backend, so it drops what overrode the old one's."""
-    if changes.instances:
-        return changes
-    given = {key: value for key, value in vars(changes).items() if value not in (None, [])}
-    # Options are the words of one backend.
-    kept = {} if changes.backend not in (None, old.backend) else old.options
-    return replace(replace(old, **given), options=kept | changes.options)
 
 
 def _shortfall(choice: Choice, given: Resources) -> str:

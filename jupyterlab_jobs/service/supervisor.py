@@ -22,7 +22,7 @@ from jupyterlab_jobs.service.admission import first_record
 from jupyterlab_jobs.service.backends import Backends
 from jupyterlab_jobs.service.history import history_of
 from jupyterlab_jobs.service.index import Filter
-from jupyterlab_jobs.service.placement import changed_placement, place
+from jupyterlab_jobs.service.placement import place
 from jupyterlab_jobs.service.records import JobRecords
 from jupyterlab_jobs.service.updates import Subscription, Updates
 from jupyterlab_jobs.service.waiting import Hold, hold_for, successions
@@ -126,7 +126,7 @@ class Supervisor:
             spec,
             start_at=None,
             after=[],
-            placement=changed_placement(spec.placement, changes.placement),
+            placement=spec.placement.changed(changes.placement),
             timeout=spec.timeout if changes.timeout is None else changes.timeout,
         )
         submission = Submission(changes.id or new_id(), spec, self._records.private(parent.id))

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 
-from jupyterlab_jobs.api.notices import Tell
-from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.client.progress import store_with_progress
 from jupyterlab_jobs.client.returning import return_files
+from jupyterlab_jobs.client.service_client import ServiceClient
 from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.job import Job
 
 
 def bring_files(
-    service: ServiceClient, job: Job, tell: Tell, *, into: Path | None, quiet: bool
+    service: ServiceClient, job: Job, tell: Callable[[str], None], *, into: Path | None, quiet: bool
 ) -> list[Path]:
     results = service.results(job)
     with store_with_progress(service.home.blobs, "Receiving", quiet=quiet) as store:
