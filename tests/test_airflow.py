@@ -170,7 +170,8 @@ def test_tasks_that_work_fail_are_killed_and_crash(
         assert log_of(client, survivor.id) == "up\ndone\n"
 
         write({"edited.sh": "true"})
-        airflow.run("tasks", "clear", "night", "--task-regex=crashes|left|edited", "--yes")
+        for task in ("left", "edited", "crashes"):  # Airflow 3 takes the regex for plain text.
+            airflow.run("tasks", "clear", "night", f"--task-regex={task}", "--yes")
         until(lambda: "now followed" in airflow.log("left", 2), 120)
         second_gate.open()
         until(lambda: states() == ends | {"left": "success", "edited": "success"}, 120)
