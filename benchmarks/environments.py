@@ -9,29 +9,21 @@ the test clusters do.
 from __future__ import annotations
 
 import argparse
-import importlib
-import json
 import os
 import platform
 import re
 import statistics
 import subprocess
-import sys
-import tempfile
 import time
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import httpx
-
-from jupyterlab_jobs.client.discovery import stop_service
-from jupyterlab_jobs.model.layout import Home
+from on_ray import CLI, ray_cluster, time_bare
 
 PINS = [f"{name}=={version(name)}" for name in ("numpy", "pandas")]
 # Spelled so that nothing is pinned beyond PINS, which is all that Ray is asked for.
 CODE = "print(__import__('pan' + 'das').__version__)"
-CLI = [sys.executable, "-c", "from jupyterlab_jobs.cli import main; main()"]
 
 
 def time_ours(*options: str, code: str = CODE) -> tuple[float, float]:
@@ -47,14 +39,7 @@ def time_ours(*options: str, code: str = CODE) -> tuple[float, float]:
 
 
 def time_ray(api: httpx.Client, runtime_env: dict[str, Any], code: str = CODE) -> float:
-    start = time.perf_counter()
-    request = {"entrypoint": f'python -c "{code}"', "runtime_env": runtime_env}
-    job = api.post("/api/jobs/", json=request).raise_for_status().json()["submission_id"]
-    while (state := api.get(f"/api/jobs/{job}").json())["status"] in ("PENDING", "RUNNING"):
-        time.sleep(0.05)
-    if state["status"] != "SUCCEEDED":
-        raise RuntimeError(state["message"])
-    return time.perf_counter() - start
+    return time_bare(api, f'python -c "{code}"', runtime_env=runtime_env)
 
 
 def one_round(cluster: Any, api: httpx.Client, number: int) -> dict[str, float]:
@@ -78,26 +63,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-    clusters = importlib.import_module("clusters")
-    os.environ.pop("JUPYTERLAB_JOBS_URL", None)
-    with tempfile.TemporaryDirectory() as scratch, clusters.start("ray") as cluster:
-        os.chdir(scratch)
-        backend = cluster.backend | {"wheels": cluster.wheels}
-        config = Path(scratch, "jupyter_jobs.yaml")
-        config.write_text(json.dumps({"default-backend": "ray", "backends": {"ray": backend}}))
-        os.environ.update(
-            JUPYTERLAB_JOBS_HOME=f"{scratch}/home", JUPYTERLAB_JOBS_CONFIG=str(config)
-        )
-        headers = {"Authorization": f"Bearer {Path(backend['token-file']).read_text()}"}
-        try:
-            with httpx.Client(base_url=backend["address"], headers=headers, timeout=60) as api:
-                # These start the service, bring uv over, and wake Ray's workers.
-                time_ours(code="pass")
-                time_ray(api, {}, code="pass")
-                timed = [one_round(cluster, api, number) for number in range(rounds)]
-        finally:
-            stop_service(Home.default())
+    with ray_cluster("wheels") as (cluster, api):
+        # These start the service, bring uv over, and wake Ray's workers.
+        time_ours(code="pass")
+        time_ray(api, {}, code="pass")
+        timed = [one_round(cluster, api, number) for number in range(rounds)]
 
     print(f"Python {platform.python_version()}, {os.cpu_count()} CPUs, medians of {rounds} rounds")
     median = {name: statistics.median(each[name] for each in timed) for name in timed[0]}
