@@ -26,7 +26,7 @@ SETTINGS = {
         "SR006/cpu.1C": {"backend": "local", "cpus": 1, "memory": "2GB"},
         "SR006/a100.2gpu": {"backend": "local", "cpus": 1, "gpus": 2},
     },
-    "data": {"registry.example.org/base/*": "none"},
+    "images": {"registry.example.org/base/*": "none"},
 }
 REPORT = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"
 
@@ -211,7 +211,7 @@ open(out, "w").write(open(data).read() + added.VERSION + open("/etc/os-release")
     write({"src/train.py": train, "src/helper.py": "", "in.txt": "x", "needs.txt": str(wheel)})
     with or_skip(request, clusters.start("host", containers=True)) as host:
         settings = json.loads(configuration(host, wheels=host.wheels))
-        more = {"instances": {"cpu.1C": {"cpus": 1}}, "data": {IMAGE: str(host.image)}}
+        more = {"instances": {"cpu.1C": {"cpus": 1}}, "images": {IMAGE: str(host.image)}}
         configure(json.dumps(settings | more))
         build = client_lib.ImageBuildJob(IMAGE, "needs.txt", region="far")
         run(capsys, build)

@@ -27,7 +27,7 @@ _STATUSES = {
     "stopped": "Stopped",
 }
 _FOR_NO_ENGINE = (
-    " To run without the image, map its name to `none` under `data:` in jupyter_jobs.yaml."
+    " To run without the image, map its name to `none` under `images:` in jupyter_jobs.yaml."
 )
 
 

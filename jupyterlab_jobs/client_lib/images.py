@@ -54,7 +54,7 @@ class Image:
 
     def _base(self, client: Client, conda_env: str | None) -> BuildOptions:
         """Another image, or none, takes its place only if the configuration says so."""
-        names: dict[str, str] = client._service.configuration()["data"]
+        names: dict[str, str] = client._service.configuration()["images"]
         fitting = (to for pattern, to in names.items() if fnmatchcase(self.base, pattern))
         image = names.get(self.base) or next(fitting, self.base)
         if image == NO_IMAGE:

@@ -20,7 +20,7 @@ from jupyterlab_jobs.model.units import parse_duration, parse_price
 
 LOCAL = "local"
 _SCALARS = ("default-backend", "idle-exit", "retention", "webhook")
-_MAPPINGS = ("backends", "instances", "data")
+_MAPPINGS = ("backends", "instances", "data", "images")
 
 SettingsClass = Callable[[str], type[BackendSettings]]  # by a backend's type
 
@@ -44,6 +44,7 @@ class Settings:
     retention: float | None = None
     webhook: str | None = field(default=None, repr=False)
     data: dict[str, str] = field(default_factory=dict)
+    images: dict[str, str] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
     instances: dict[str, Instance] = field(default_factory=dict)
 
@@ -100,6 +101,7 @@ def load_settings(settings_class: SettingsClass) -> Settings:
     if webhook := sections.scalars.get("webhook"):
         settings.webhook = webhook.parsed(_web_address)
     settings.data = {name: value.text() for name, value in sections.data.items()}
+    settings.images = {name: value.text() for name, value in sections.images.items()}
     for name, size in BUILT_IN.items():
         settings.instances[name] = Instance(name, settings.default_backend, **vars(size))
     for name, value in sections.instances.items():
@@ -114,6 +116,7 @@ class _Sections:
     backends: dict[str, Value] = field(default_factory=dict)
     instances: dict[str, Value] = field(default_factory=dict)
     data: dict[str, Value] = field(default_factory=dict)
+    images: dict[str, Value] = field(default_factory=dict)
 
 
 def _read_sections() -> _Sections:

@@ -56,6 +56,7 @@ class ConfigurationHandler(BaseHandler):
                 "backends": types,
                 "default": settings.default_backend,
                 "data": settings.data,
+                "images": settings.images,
             }
         )
 

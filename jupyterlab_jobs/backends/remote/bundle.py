@@ -11,7 +11,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-_STAYS_HERE = {"capture", "cli", "client", "config", "labextension", "magics", "server", "service"}
+_STAYS_HERE = {
+    "api",
+    "capture",
+    "cli",
+    "client",
+    "client_lib",
+    "config",
+    "labextension",
+    "magics",
+    "server",
+    "service",
+}
 _VENDORED = ("cloudpickle", "packaging")
 # Started as `python FOLDER MODULE ARGUMENTS...`. What is installed there wins over what we bring.
 _MAIN = b"""import os, runpy, sys
