@@ -171,7 +171,8 @@ def test_type_parameters(notebook):
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="Annotations are lazy from Python 3.14.")
 def test_lazy_annotations(notebook):
     notebook.run(
-        "import dataclasses\n@dataclasses.dataclass\nclass A:\n    b: Later\ndef f(x: Later): pass"
+        "import abc, dataclasses\n@dataclasses.dataclass\nclass A(abc.ABC):\n    b: Later\n"
+        "def f(x: Later): pass"
     )
     job = notebook.remote("Later = int\nA(1), A.__annotations__, f.__annotations__")
     assert job.value == "(A(b=1), {'b': <class 'int'>}, {'x': <class 'int'>})"

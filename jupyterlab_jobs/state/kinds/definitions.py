@@ -7,12 +7,14 @@ import builtins
 import contextlib
 import enum
 import functools
+import gc
 import sys
 import types
 import typing
 from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
+from weakref import WeakValueDictionary
 
 from jupyterlab_jobs.state.hints import facts_about
 from jupyterlab_jobs.state.kinds.context import READER, Call, Context, Reduced
@@ -39,6 +41,7 @@ _FUNCTION_FIELDS = [
 # Python makes these for each class, or keeps caches in them.
 _MADE_WITH_CLASS = {"__dict__", "__weakref__", "__slots__", "_abc_impl", "__slotnames__"}
 _NEEDED_BY_METACLASS = ("__module__", "__slots__", "__orig_bases__")
+_CLASS_BY_DICTIONARY: WeakValueDictionary[int, type] = WeakValueDictionary()
 
 
 def lookup(module: str, qualname: str) -> Any:
@@ -82,7 +85,28 @@ def reduce_cell(cell: types.CellType, context: Context) -> Reduced:
         contents = [cell.cell_contents]
     except ValueError:
         contents = []
+    # Lazy annotations and type parameters hold their class's very dictionary.
+    if contents and type(contents[0]) is dict and (owner := _class_with(contents[0])):
+        contents = [Call(_dictionary_of, owner)]
     return _make_cell, (), contents, None, None, _fill_cell
+
+
+def _dictionary_of(cls: type) -> Any:
+    return gc.get_referents(type.__getattribute__(cls, "__dict__"))[0]
+
+
+def _class_with(dictionary: dict[Any, Any]) -> type | None:
+    if "__module__" not in dictionary or "__doc__" not in dictionary:
+        return None
+    if id(dictionary) not in _CLASS_BY_DICTIONARY:
+        pending: list[type] = [object]
+        while pending:
+            cls: type = pending.pop()
+            _CLASS_BY_DICTIONARY[id(_dictionary_of(cls))] = cls
+            # Each class once, under the base that it extends.
+            subclasses: list[type] = type.__subclasses__(cls)
+            pending += (subclass for subclass in subclasses if subclass.__base__ is cls)
+    return _CLASS_BY_DICTIONARY.get(id(dictionary))
 
 
 def _make_cell() -> types.CellType:

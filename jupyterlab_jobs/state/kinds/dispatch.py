@@ -5,6 +5,7 @@ from __future__ import annotations
 import copyreg
 import enum
 import functools
+import itertools
 import logging
 import pathlib
 import re
@@ -56,6 +57,7 @@ _REDUCERS: list[tuple[Any, Reducer]] = [
     (property, standard.reduce_property),
     (memoryview, standard.reduce_memoryview),
     ((*_VIEWS, types.MappingProxyType), standard.reduce_dict_view),
+    (itertools.count, standard.reduce_count),
     (re.Match, standard.reduce_match),
     ("numpy:ndarray", arrays.reduce_array),
     ("torch:Tensor", tensors.reduce_tensor),

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import copyreg
 import functools
 import io
+import itertools
 import logging
 import os
 import sys
@@ -222,3 +224,13 @@ def _count_unshared() -> int:
 
 _UNSHARED = _count_unshared()
 FILE_TYPES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+
+
+def reduce_count(counter: Any, context: Context) -> Reduced | None:
+    """Python 3.14 no longer pickles one, but it still shows where it stands."""
+    if type(counter) is not itertools.count:
+        return None
+    try:
+        return itertools.count, ast.literal_eval(f"{repr(counter)[len('count') : -1]},)")
+    except ValueError:  # It counts in something other than plain numbers.
+        return None
