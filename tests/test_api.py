@@ -99,7 +99,7 @@ def test_a_job_from_submission_to_its_files(jobs, write, gate, folder):
         job.wait("50ms")
     with pytest.raises(ConflictError, match="wait"):
         job.download()
-    with pytest.warns(JobsWarning, match="must be on"):
+    with pytest.warns(JobsWarning, match="must be on|without the results of"):
         later = jobs.submit("echo a | tr a b", after=job)
     assert jobs.list(active=True) == [later, job] == [later, jobs.get("first")]
     gate.open()

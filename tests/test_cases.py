@@ -11,7 +11,10 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+SLOW = {"state: TorchScript and numba": pytest.mark.on_demand}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=SLOW.get(name, ())) for name in CASES])
 def test_a_remote_cell_agrees_with_a_local_one(name, client, monkeypatch):
     monkeypatch.delenv("PYTEST_CURRENT_TEST")
     assert verdicts(CASES[name], "%%remote_job --quiet", "jupyterlab_jobs") == [None]

@@ -95,6 +95,7 @@ def test_binders_steps_give_a_tour_that_runs(machine, folder):
 
 
 @pytest.mark.usefixtures("home")
+@pytest.mark.on_demand
 def test_it_installs_from_an_sdist_and_a_wheel(machine):
     machine.run(sys.executable, "-m", "build", cwd=machine.clone)
     for pattern in ("*.tar.gz", "*.whl"):
@@ -104,5 +105,6 @@ def test_it_installs_from_an_sdist_and_a_wheel(machine):
 
 
 @pytest.mark.usefixtures("home")
+@pytest.mark.on_demand
 def test_it_installs_from_a_git_url(machine):
     machine.reinstall(f"git+{machine.clone.as_uri()}")

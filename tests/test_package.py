@@ -39,9 +39,13 @@ def test_both_halves_have_one_version():
     assert json.loads((ROOT / "package.json").read_text())["version"] == jupyterlab_jobs.__version__
 
 
+def _prose(page):
+    return re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text())
+
+
 def test_links_in_the_manual_lead_somewhere():
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", _prose(page)):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             if anchor:

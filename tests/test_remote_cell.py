@@ -279,3 +279,8 @@ def test_a_slip_in_return_loses_nothing(kernel):
 def test_a_process_left_running_is_ended_with_a_warning(kernel):
     cell = "%%remote_job --no-return\nimport subprocess\nsubprocess.Popen(['sleep', '600']);"
     assert "left running" in kernel.run(cell).stderr
+
+
+def test_logs_can_be_followed_to_the_end(kernel):
+    kernel.run("%%remote_job --detach\nprint('a')\nprint('b')")
+    assert kernel.run("%job logs --follow").stdout == "a\nb\n"

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.records import from_json
 
 
 def text_of(items: Iterable[dict[str, Any]], seen: Callable[[Job], None]) -> Iterator[str]:
@@ -19,7 +18,7 @@ def text_of(items: Iterable[dict[str, Any]], seen: Callable[[Job], None]) -> Ite
     )
     for item in items:
         if item["type"] == "job":
-            seen(from_json(Job, item["job"]))
+            seen(item["job"])
         elif item["type"] == "text" and (
             text := decoders[item["stream"]].decode(base64.b64decode(item["data"]))
         ):

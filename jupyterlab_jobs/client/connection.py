@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
-import random
+import sys
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextvars import ContextVar
@@ -14,11 +14,10 @@ from jupyterlab_jobs.client.discovery import Endpoint, ensure_service
 from jupyterlab_jobs.model.errors import ServiceError, error_from_code
 from jupyterlab_jobs.model.layout import Home
 
-# httpx imports rich if it is there, which draws a number from the stream that the user seeded.
-_random_state = random.getstate()
-import httpx  # noqa: E402
-
-random.setstate(_random_state)
+# httpx's own command line imports rich, which is slow, and draws from the user's `random`.
+if "httpx" not in sys.modules:
+    sys.modules["httpx._main"] = None  # type: ignore[assignment]
+import httpx
 
 T = TypeVar("T")
 

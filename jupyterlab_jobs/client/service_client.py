@@ -173,6 +173,8 @@ class ServiceClient:
         """The lines of the output route. None is lost or repeated if the service restarts."""
         for item in self._connection.lines(f"{_route(job_id)}/output", lambda: params):
             params["cursor"] = item["cursor"]
+            if item["type"] == "job":
+                item["job"] = from_json(Job, item["job"])
             yield item
 
     def follow(self, job_id: str, show: Callable[[dict[str, Any]], None], **params: Any) -> Job:
@@ -180,7 +182,7 @@ class ServiceClient:
         last = None
         for item in self.output(job_id, follow=True, **params):
             if item["type"] == "job":
-                last = item["job"] = from_json(Job, item["job"])
+                last = item["job"]
             show(item)
         return last if last and last.status.ended else self.get(job_id)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,11 @@ _MARK_SECONDS = 1.0
 
 class Journal:
     def __init__(
-        self, folder: JobFolder, masker: Masker, doorbell: int | None, least_sizes: list[int]
+        self,
+        folder: JobFolder,
+        masker: Masker,
+        doorbell: int | None,
+        least_sizes: Sequence[int] = (0, 0),
     ) -> None:
         """With `least_sizes` it goes on from a log that is elsewhere, after a hole that long."""
         self._masker = masker

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, cli, log_of, until, until_logged
+from support import CLI, ROOT, cli, log_of, until, until_logged
 
 from jupyterlab_jobs.model.job import Reason, Status
 
@@ -26,7 +26,7 @@ def test_setup_lines_and_variables_apply_and_a_failing_line_is_named(site, clien
     assert client.jobs()[0].reason is Reason.SETUP_FAILED
 
 
-@pytest.mark.on(*ALL)
+@pytest.mark.on("slurm", "ray")  # test_environments.py has the same on a host
 def test_a_pandas_cell_reads_a_workbook_on_an_account_with_no_packages(site, kernel, client):
     site.configure(python=None, wheels=str(site.cluster.wheels))
     kernel.run("import pandas as pd\npd.DataFrame({'a': [1, 2]}).to_excel('t.xlsx', index=False)")
@@ -57,13 +57,15 @@ def test_only_what_the_far_side_lacks_is_sent(site):
 def test_a_transfer_goes_on_after_the_link_drops(site, client):
     site.run("true")
     Path("big.bin").write_bytes(os.urandom(160 << 20))
-    job_id = site.detach("tr a b <big.bin >other.bin")
+    command = [*CLI, "run", "--quiet", "--", "sh", "-c", "tr a b <big.bin >other.bin"]
+    waiting = subprocess.Popen(command)
+    job_id = until(lambda: client.jobs(active=True))[0].id
     for verb in ("Sending", "Receiving"):
         until(lambda verb=verb: (client.get(job_id).message or "").startswith(verb))
         site.cluster.cut_link()
         until(lambda: client.get(job_id).reason is Reason.UNREACHABLE)
         site.cluster.restore_link()
-    cli("attach", job_id)
+    assert waiting.wait() == 0
     assert Path("other.bin").read_bytes() == Path("big.bin").read_bytes().replace(b"a", b"b")
 
 
