@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         NotFoundError,
         ServiceError,
     )
+    from jupyterlab_jobs.reporting import report
     from jupyterlab_jobs.state import Adapter, register_adapter
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "__version__",
     "client_lib",
     "register_adapter",
+    "report",
 ]
 
 _EXPORTS = {
@@ -65,6 +67,7 @@ _EXPORTS = {
         "NotFoundError",
         "ServiceError",
     ),
+    "reporting": ("report",),
     "state": ("Adapter", "register_adapter"),
 }
 

@@ -4,11 +4,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import httpx
 import pytest
 from support import Gate, Kernel
 
 from jupyterlab_jobs.client import ServiceClient
-from jupyterlab_jobs.client.discovery import stop_service
+from jupyterlab_jobs.client.discovery import ensure_service, stop_service
 from jupyterlab_jobs.model.layout import Home
 
 
@@ -55,6 +56,15 @@ def client(home):
     client = ServiceClient(home)
     yield client
     client.close()
+
+
+@pytest.fixture
+def api(home):
+    """The service's routes, as a browser gets them."""
+    service = ensure_service(home)
+    url = f"{service.url}/api/v1/"
+    with httpx.Client(base_url=url, headers=service.headers, trust_env=False, timeout=60) as http:
+        yield http
 
 
 @pytest.fixture

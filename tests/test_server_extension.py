@@ -2,13 +2,12 @@
 
 import asyncio
 import json
-import os
 import subprocess
 import sys
 
 import httpx
 import pytest
-from support import detach, kill_process, until, until_logged
+from support import cli, detach, kill_process, until, until_logged
 from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.websocket import websocket_connect
 
@@ -32,9 +31,8 @@ c.IdentityProvider.token = "letmein"
 class Server:
     def __init__(self, scratch):
         (scratch / "config.py").write_text(CONFIG)
-        env = {**os.environ, "JUPYTER_RUNTIME_DIR": str(scratch / "runtime")}
         command = [sys.executable, "-m", "jupyter_server", "--config", scratch / "config.py"]
-        self.process = subprocess.Popen(command, env=env)
+        self.process = subprocess.Popen(command)
         info = scratch / "runtime" / f"jpserver-{self.process.pid}.json"
         until(lambda: info.exists() and info.read_text().endswith("}"))
         self.url = json.loads(info.read_text())["url"]
@@ -60,11 +58,18 @@ class Server:
 
 
 @pytest.fixture
-def server(home, tmp_path):
-    server = Server(tmp_path)
-    yield server
-    server.process.terminate()
-    server.process.wait()
+def start_server(home, tmp_path, monkeypatch):
+    monkeypatch.setenv("JUPYTER_RUNTIME_DIR", str(tmp_path / "runtime"))
+    started = []
+    yield lambda: started.append(Server(tmp_path)) or started[-1]
+    for server in started:
+        server.process.terminate()
+        server.process.wait()
+
+
+@pytest.fixture
+def server(start_server):
+    return start_server()
 
 
 def test_every_route_checks_who_asks_and_what_they_may_do(server):
@@ -131,3 +136,57 @@ def test_a_stream_that_breaks_does_not_look_complete(server, client, gate):
         with pytest.raises(httpx.TransportError):
             reply.read()
     assert server.http.get(f"jobs/{job_id}", headers=TOKEN).status_code == 200
+
+
+def test_the_command_line_links_to_a_page_while_a_server_runs(server, client):
+    job_id = client.wait(detach("true")).id
+    link = f"{server.url}jupyterlab-jobs/jobs/{job_id}"
+    assert link in cli("get", job_id).stdout
+    assert f"Its page: {link[:-10]}" in cli("run", "--", "true").stderr
+    assert "/login?next=" in server.http.get(link).headers["Location"]
+    assert server.http.get(link, headers=TOKEN).headers["Location"] == f"/user/a.b/lab?job={job_id}"
+    kill_process(server.process.pid)
+    server.process.wait()
+    assert "Page" not in cli("get", job_id).stdout
+
+
+def test_files_are_run_and_saved_only_within_reach_and_with_leave(server, client, write, folder):
+    script = "import sys; open('out.txt', 'w').write(repr(sys.argv[1:]))"
+    write({"a b/-it's.py": script, "a b/click.py": "1 / 0", "../secret.sh": "", "saved/x": ""})
+
+    def post(route, deny="", **body):
+        url = f"{server.url}jupyterlab-jobs/workspace/{route}"
+        return server.http.post(url, json=body, headers={**TOKEN, "Deny": deny})
+
+    run = {"path": "a b/-it's.py", "arguments": "--n '1 2' $(x)", "kernel": "python3"}
+    job = client.wait(post("run", **run, timeout="1h").json()["id"])
+    assert (job.status, job.detached, client.spec(job.id).timeout) == ("completed", True, 3600)
+    assert post("save", job=job.id, folder="saved", path="out.txt").json()["written"] == ["out.txt"]
+    assert (folder / "saved/out.txt").read_text() == "['--n', '1 2', '$(x)']"
+
+    assert "not a duration" in post("run", **run, timeout="soon").json()["message"]
+    assert post("run", path="../secret.sh").status_code == 404
+    assert post("save", job=job.id, folder="..").status_code == 404
+    for deny in ("execute:jupyterlab-jobs", "read:contents"):
+        assert post("run", deny, **run).status_code == 403
+    for deny in ("execute:jupyterlab-jobs", "write:contents"):
+        assert post("save", deny, job=job.id, folder="saved").status_code == 403
+    assert len(client.jobs()) == 1
+
+
+def test_a_local_job_counts_as_activity_and_watching_does_not(start_server, client, gate):
+    job_id = detach(gate.sh)
+    detach("true", "--at", "+2h")
+    server = start_server()
+
+    def last_activity():
+        return server.http.get(f"{server.url}api/status", headers=TOKEN).json()["last_activity"]
+
+    started = server.http.get(f"{server.url}api/status", headers=TOKEN).json()["started"]
+    busy = until(lambda: last_activity() != started and last_activity())
+    gate.open()
+    client.wait(job_id)
+    assert client.status()["jobs_here"] == 0
+    server.first_updates(1, TOKEN)
+    assert server.http.get(f"jobs/{job_id}/log", headers=TOKEN).is_success
+    assert last_activity() == busy

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
 from datetime import datetime, timezone
@@ -103,6 +104,16 @@ class Job:
     @property
     def attempt(self) -> int:
         return self._record.attempt
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The latest value of each that it has reported. One that was not finite is NaN."""
+        return {k: math.nan if v is None else v for k, v in self._record.metrics.items()}
+
+    @property
+    def progress(self) -> float | None:
+        """From 0 to 1, if it has reported any."""
+        return self._record.progress
 
     @property
     def created_at(self) -> datetime:

@@ -111,6 +111,8 @@ def capture_cell(
         state_fingerprint=sent.fingerprint,
         import_paths=modules.import_paths(),
         returns=[] if options.no_return else options.returns or None,
+        send=options.send,
+        skip=options.skip,
         execution_count=cell.execution_count,
         cell_id=cell.cell_id,
     )

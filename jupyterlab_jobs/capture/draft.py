@@ -98,6 +98,7 @@ def build_spec(
     return JobSpec(
         name=options.name or short_name,
         desc=options.desc or "",
+        detached=options.detaches,
         folder=str(files.folder),
         placement=options.placement,
         timeout=options.timeout,
@@ -106,7 +107,9 @@ def build_spec(
         start_at=options.start_at,
         after=options.after,
         files=files.freeze(store),
+        inputs=options.input,
         outputs=files.outputs,
+        mounts=options.mount,
         downloads=files.downloads,
         uploads=files.uploads,
         in_place=files.versions_in_place(),

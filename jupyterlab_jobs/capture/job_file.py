@@ -61,8 +61,9 @@ def read_job_file(
     _read_options(top, gathered)
     python = read_env(top["env"], gathered) if "env" in top else Python()
     variables = _Variables(top, gathered, data)
-    folders = dict.fromkeys(str(Path(each).parent) for each in python.local_paths)
-    template = replace(variables.template, import_folders=list(folders))
+    template = replace(
+        variables.template, local_paths=python.local_paths, root_paths=python.root_paths
+    )
     top["cmd"].parsed(lambda _: script_of(template))
     stopping = _stopping(top["graceful-shutdown"]) if "graceful-shutdown" in top else {}
     options = gathered.options()

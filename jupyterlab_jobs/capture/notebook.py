@@ -18,7 +18,7 @@ from jupyterlab_jobs.capture.environment import capture_environment
 from jupyterlab_jobs.capture.job_file_options import existing, from_here
 from jupyterlab_jobs.capture.notebook_code import Notebook, read_notebook, uses_of
 from jupyterlab_jobs.capture.options import Options
-from jupyterlab_jobs.capture.parameters import inject
+from jupyterlab_jobs.capture.parameters import as_argument, inject
 from jupyterlab_jobs.capture.sources import read_code
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant
@@ -63,6 +63,10 @@ def capture_notebook(
     draft.spec = replace(
         draft.spec,
         command=[sys.executable, "-c", _START, driver, json.dumps(plan)],
+        notebook_arguments=[
+            str(path),
+            *(f"--param={k}={as_argument(v)}" for k, v in parameters.items()),
+        ],
         software=replace(draft.spec.software, runs_notebook=True),
     )
     draft.files.notices += [*notices, *injection.notices]

@@ -56,6 +56,10 @@ def overridden(
         template=new,
         command=command_of(new),
         files=put_tree(store, read_tree(store, files.freeze(store)) | kept),
+        inputs=[
+            *(path for path in spec.inputs if path not in old.inputs.values()),
+            *new.inputs.values(),
+        ],
         outputs=[moved.get(path, path) for path in spec.outputs],
     )
     return spec, files.notices

@@ -49,6 +49,11 @@ def inject(notebook: Notebook, parameters: Mapping[str, object]) -> Injection:
     return Injection("\n".join(lines), tagged, notices)
 
 
+def as_argument(value: object) -> str:
+    """What `--param` would take for it."""
+    return value if isinstance(value, str) else repr(value)
+
+
 def _refusal(notebook: Notebook, name: str, trees: dict[int, ast.Module], known: set[str]) -> str:
     anywhere = {each for tree in trees.values() for each in _names(tree, ast.Store)}
     if name not in anywhere:

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Mapping
 
 from jupyterlab_jobs.model.errors import InputError, unknown
+from jupyterlab_jobs.model.readings import DATASPHERE_PROGRESS_FILE
 from jupyterlab_jobs.model.spec import Template
 
 PROJECT_HOME = "DS_PROJECT_HOME"
@@ -17,7 +18,7 @@ _SHELLS_OWN = re.compile(r"[#!]?(\w+)[:%#/=?+^,\[].*", re.DOTALL)
 _REREAD = re.compile(r"<<(?!<)|`|\$'|\beval\s|\b(ba|da|k|z)?sh(\s+-\S+)*\s+-\w*c\s")
 # People write `source` and `&>`, which a plain sh would misread.
 _SHELL = (
-    'export JOB_PROGRESS_FILENAME="$PWD/job_progress.jsonl"; '
+    f'export JOB_PROGRESS_FILENAME="$PWD/{DATASPHERE_PROGRESS_FILE}"; '
     'command -v bash >/dev/null && exec bash --norc -c "$0"; exec sh -c "$0"'
 )
 

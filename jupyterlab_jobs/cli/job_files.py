@@ -14,7 +14,7 @@ import click
 from jupyterlab_jobs.capture.options import JOB_OPTIONS, RESTART_OPTIONS, Options, pairs
 from jupyterlab_jobs.cli.running import follow_new
 from jupyterlab_jobs.cli.spellings import file_option, job_argument, project_option, respelt
-from jupyterlab_jobs.cli.submitting import announce, submit
+from jupyterlab_jobs.cli.submitting import announce, say_page, submit
 from jupyterlab_jobs.cli.terminal import print_json, say
 from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.client.progress import store_with_progress
@@ -91,6 +91,7 @@ def restart(job: str, arg: tuple[str, ...], var: tuple[str, ...], **given: Any) 
     if arg or var or options.env:
         say(f"It has any checkpoints of {found.id}, made with other values. `fork` starts afresh.")
     click.echo(child.id)
+    say_page(client, child)
 
 
 @click.command(params=respelt([*_CHANGES, *_job_options("detach", "quiet")]))
@@ -108,12 +109,12 @@ def fork(
         Options(secret=spec.secrets), at_start=os.environ, texts=[*arg, *options.env]
     )
     digest = environment.private_digest(client.home)
-    spec = replace(spec, start_at=None, after=[], private_digest=digest)
+    spec = replace(spec, start_at=None, after=[], private_digest=digest, detached=options.detach)
     copy = client.submit(spec, environment.private)
     _note(to_file, copy)
     say(*copy.notices)
     if options.detach:
-        announce(client, copy)
+        announce(client, copy, quiet=options.quiet)
     else:
         follow_new(client, copy, quiet=options.quiet)
 

@@ -7,6 +7,7 @@ import click
 from jupyterlab_jobs.cli.spellings import job_argument, printing, project_option
 from jupyterlab_jobs.cli.terminal import print_json, print_output, say
 from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.client.pages import page_url
 from jupyterlab_jobs.model.tables import JOB_COLUMNS, format_table, job_details, job_row
 
 _TABLE_ROWS = 50
@@ -46,11 +47,12 @@ def list_jobs(active: bool, limit: int | None, as_json: bool) -> None:
 @printing
 def get(job: str, as_json: bool) -> None:
     """Show one job."""
-    found = ServiceClient().get(job)
+    client = ServiceClient()
+    found = client.get(job)
     if as_json:
         print_json(found)
     else:
-        click.echo(job_details(found))
+        click.echo(job_details(found, page_url(client.home, found.id)))
 
 
 @click.command()

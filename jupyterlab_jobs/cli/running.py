@@ -10,7 +10,7 @@ import click
 
 from jupyterlab_jobs.capture.options import JOB_OPTIONS, Options, pairs
 from jupyterlab_jobs.cli.spellings import alias, job_argument
-from jupyterlab_jobs.cli.submitting import submit
+from jupyterlab_jobs.cli.submitting import say_page, submit
 from jupyterlab_jobs.cli.terminal import print_output, say
 from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.client.bringing import bring_files
@@ -69,6 +69,7 @@ def run(command: tuple[str, ...], param: tuple[str, ...], **given: Any) -> None:
 def follow_new(client: ServiceClient, job: Job, *, quiet: bool) -> None:
     if not quiet:
         say(f"Job {job.id} submitted.")
+        say_page(client, job)
     _attach(client, job, quiet=quiet)
 
 

@@ -11,6 +11,7 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.cli.terminal import say
 from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.client.pages import page_url
 from jupyterlab_jobs.client.progress import store_with_progress
 from jupyterlab_jobs.model.job import Grant, Job
 from jupyterlab_jobs.model.tables import schedule_summary
@@ -44,11 +45,18 @@ def submit(
         say(*(notice for notice in job.notices if notice not in grant.notices))
         if not options.detaches:
             return job
-        announce(client, job)
+        announce(client, job, quiet=options.quiet)
     return None
 
 
-def announce(client: ServiceClient, job: Job) -> None:
+def say_page(client: ServiceClient, job: Job) -> None:
+    if url := page_url(client.home, job.id):
+        say(f"Its page: {url}")
+
+
+def announce(client: ServiceClient, job: Job, *, quiet: bool) -> None:
     """For a job that is not waited for."""
     click.echo(job.id)
+    if not quiet:
+        say_page(client, job)
     say(*client.see_off(job))

@@ -13,11 +13,18 @@ from jupyterlab_jobs.model.job import Job
 
 
 def bring_files(
-    service: ServiceClient, job: Job, tell: Callable[[str], None], *, into: Path | None, quiet: bool
+    service: ServiceClient,
+    job: Job,
+    tell: Callable[[str], None],
+    *,
+    into: Path | None,
+    quiet: bool,
+    only: str | None = None,
 ) -> list[Path]:
+    """`only` names one file, from the job's folder."""
     results = service.results(job)
     with store_with_progress(service.home.blobs, "Receiving", quiet=quiet) as store:
-        returned = return_files(store, job, service.spec(job.id), results, into=into)
+        returned = return_files(store, job, service.spec(job.id), results, into=into, only=only)
     for notice in returned.notices:
         tell(notice)
     if returned.errors:
@@ -26,6 +33,6 @@ def bring_files(
             "\n".join((*returned.errors, f"They are still stored: try {elsewhere}."))
         )
     # A cell's variables are still to be pulled.
-    if not (results.cell and results.cell.state):
+    if only is None and not (results.cell and results.cell.state):
         service.mark_pulled(job)
     return returned.written

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind, read_tree, write_file
-from jupyterlab_jobs.model.errors import StorageError
+from jupyterlab_jobs.model.errors import NotFoundError, StorageError
 from jupyterlab_jobs.model.job import Job, timestamp
 from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.spec import JobSpec
@@ -36,10 +36,15 @@ def return_files(
     *,
     into: Path | None = None,
     force: bool = False,
+    only: str | None = None,
 ) -> Returned:
     """Into the places that they have in the job's folder, or `into` another folder."""
     landing = _Landing(store, job, spec, into, force)
     changes = read_tree(store, results.files)
+    if only is not None:
+        if (wanted := os.path.normpath(Path(spec.folder, only))) not in changes:
+            raise NotFoundError(f"Job {job.id} wrote no file {only!r}.")
+        changes = {wanted: changes[wanted]}
     deleted = [name for name, entry in changes.items() if entry.kind is Kind.DELETED]
     # Files go before their folders, and both before what may take their place.
     for name in (

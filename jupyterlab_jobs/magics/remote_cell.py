@@ -143,7 +143,8 @@ def _live_twin(session: Session, spec: JobSpec) -> Job | None:
 
 def _essence(spec: JobSpec) -> JobSpec:
     assert spec.cell
-    return replace(spec, cell=replace(spec.cell, state="", execution_count=0, cell_id=None))
+    cell = replace(spec.cell, state="", send=[], skip=[], execution_count=0, cell_id=None)
+    return replace(spec, cell=cell, detached=False, inputs=[], mounts=[])
 
 
 def _is_same_cell(spec: JobSpec, other: JobSpec) -> bool:

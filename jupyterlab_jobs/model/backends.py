@@ -25,6 +25,7 @@ class BackendState:
     state: str  # ready, unreachable or needs_sign_in
     message: str | None = None
     nodes: list[Node] = field(default_factory=list)
+    has_sign_in: bool = False
 
 
 @dataclass(frozen=True)

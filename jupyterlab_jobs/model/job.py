@@ -126,6 +126,8 @@ class Outcome:
     results: str | None = None
     results_held: bool = False  # they are still on the far side, and the message says why
     usage: Usage = Usage()
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    progress: float | None = None
 
     @property
     def is_by_signal(self) -> bool:
@@ -174,6 +176,7 @@ class Job:
     created_at: str
     desc: str = ""
     notebook: str | None = None
+    detached: bool = False  # whoever started it did not stay to wait
     status: Status = Status.QUEUED
     reason: Reason | None = None
     message: str | None = None
@@ -189,6 +192,8 @@ class Job:
     is_remote: bool = False
     price_per_hour: float | None = None
     usage: Usage = Usage()  # of the attempts that have been counted: all, once it has ended
+    metrics: dict[str, float | None] = field(default_factory=dict)  # the latest; None is not finite
+    progress: float | None = None
     attempt: int = 1
     max_attempts: int = 1
     attempts: list[Attempt] = field(default_factory=list)  # the earlier ones
@@ -230,6 +235,13 @@ class Job:
         """To another machine, which it does not reach unless the service goes on."""
         has_arrived = self.engine_id or self.reason is Reason.BUILDING or self.status.ended
         return self.is_remote and not has_arrived
+
+    @property
+    def needs_this_machine(self) -> bool:
+        """Now, and not only at a later time."""
+        is_later = self.reason in (Reason.SCHEDULED, Reason.DEPENDENCY) or self.is_out_of_sight
+        is_moving = self.is_on_its_way or self.reason is Reason.TRANSFER
+        return (is_moving or not self.is_remote) and not (is_later or self.status.ended)
 
     @property
     def is_out_of_sight(self) -> bool:

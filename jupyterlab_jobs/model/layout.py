@@ -71,6 +71,8 @@ class JobFolder:
         self.runner_log = root / "runner.log"
         self.work = root / "work"
         self.scratch = root / "scratch"
+        # The job itself writes this.
+        self.metrics = self.scratch / "metrics.jsonl"
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    type: str
+    size: int
+    why: str
+
+    @classmethod
+    def listed_in(cls, state: dict[str, Any]) -> list[Variable]:
+        """From the document of what was sent or returned. Nothing is unpickled."""
+        return [cls(*fields) for fields in state["variables"]]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.job import timestamp
@@ -59,6 +60,8 @@ class Cell:
     state_fingerprint: str
     import_paths: list[ImportPath] = field(default_factory=list)
     returns: list[str] | None = None  # None: every variable that changed
+    send: list[str] = field(default_factory=list)  # as they were given
+    skip: list[str] = field(default_factory=list)  # likewise
     execution_count: int = 1
     cell_id: str | None = None
 
@@ -94,7 +97,12 @@ class Template:
     inputs: dict[str, str] = field(default_factory=dict)  # paths from the job's folder, by variable
     outputs: dict[str, str] = field(default_factory=dict)  # likewise
     data: dict[str, str] = field(default_factory=dict)  # likewise, of datasets and their like
-    import_folders: list[str] = field(default_factory=list)
+    local_paths: list[str] = field(default_factory=list)
+    root_paths: list[str] = field(default_factory=list)
+
+    @property
+    def import_folders(self) -> list[str]:
+        return list(dict.fromkeys(str(PurePath(each).parent) for each in self.local_paths))
 
 
 @dataclass(frozen=True)
@@ -106,11 +114,15 @@ class JobSpec:
     cell: Cell | None = None
     command: list[str] | None = None
     template: Template | None = None  # what the command was made from
+    notebook_arguments: list[str] = field(default_factory=list)  # likewise, as `run` takes them
     desc: str = ""
+    detached: bool = False
     notebook: str | None = None
     placement: Placement = field(default_factory=Placement)
     files: str | None = None  # a reference to a tree
-    outputs: list[str] = field(default_factory=list)  # patterns, as they were given
+    inputs: list[str] = field(default_factory=list)  # patterns, as they were given
+    outputs: list[str] = field(default_factory=list)  # likewise
+    mounts: list[str] = field(default_factory=list)  # likewise
     downloads: list[Transfer] = field(default_factory=list)
     uploads: list[Transfer] = field(default_factory=list)
     in_place: dict[str, int] = field(default_factory=dict)  # files not frozen, with their times

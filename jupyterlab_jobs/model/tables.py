@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
-from jupyterlab_jobs.model.job import Job, timestamp
+from jupyterlab_jobs.model.job import Job, Status, timestamp
 from jupyterlab_jobs.model.schedule import Schedule
 from jupyterlab_jobs.model.units import format_duration, format_size
 
@@ -38,6 +38,8 @@ def job_row(job: Job) -> list[str]:
         status += f" (#{job.queue_position})"
     elif job.reason and (job.status.ended or job.is_out_of_sight):
         status += f" ({job.reason.value})"
+    elif job.progress is not None and job.status is Status.RUNNING:
+        status += f" ({job.progress:.0%})"
     duration = "" if job.duration is None else format_duration(job.duration)
     return [
         job.id,
@@ -49,7 +51,7 @@ def job_row(job: Job) -> list[str]:
     ]
 
 
-def job_details(job: Job) -> str:
+def job_details(job: Job, page: str | None = None) -> str:
     resources = job.resources
     facts = {
         "ID": job.id,
@@ -57,6 +59,8 @@ def job_details(job: Job) -> str:
         "Description": job.desc,
         "Status": job_row(job)[2],
         "Cause": job.message,
+        "Progress": None if job.progress is None else f"{job.progress:.0%}",
+        "Metrics": ", ".join(f"{name} {_number(value)}" for name, value in job.metrics.items()),
         "Exit code": job.exit_code,
         "Backend": job.backend,
         "Backend's ID": job.engine_id,
@@ -83,6 +87,7 @@ def job_details(job: Job) -> str:
         **_consumption(job),
         "Restart of": job.parent,
         "Restarted as": ", ".join(job.children),
+        "Page": page,
     }
     return format_table(
         [key, str(value)] for key, value in facts.items() if value not in (None, "")
@@ -103,6 +108,10 @@ def zoned_time(text: str, zone: str) -> str:
     from zoneinfo import ZoneInfo
 
     return datetime.fromtimestamp(timestamp(text), ZoneInfo(zone)).strftime("%a %Y-%m-%d %H:%M")
+
+
+def _number(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:g}"
 
 
 def _consumption(job: Job) -> dict[str, str | None]:

@@ -15,6 +15,7 @@ from jupyterlab_jobs.model.layout import RING_OUTPUT, JobFolder
 from jupyterlab_jobs.runner.masking import Masker
 
 _MARK_SECONDS = 1.0
+_LAST_WORDS = 4096
 
 
 class Journal:
@@ -42,6 +43,7 @@ class Journal:
         self._mid_line, self._mid_event = map(_ends_mid_line, (folder.output, folder.events))
         self._is_synced = True
         self.failure: OSError | None = None
+        self.last_words = b""  # the end of the program's stderr
         self.mirror_root = (
             ""  # taken off the paths that a cell prints, which are then the notebook's
         )
@@ -53,7 +55,9 @@ class Journal:
     def program_output(self, stream: str, data: bytes) -> None:
         if self.mirror_root:
             data = data.replace(os.fsencode(f"{self.mirror_root}/"), b"/")
-        self._text(stream, self._masker.stream(stream, data))
+        self._text(stream, data := self._masker.stream(stream, data))
+        if stream == events.STDERR:
+            self.last_words = (self.last_words + data[-_LAST_WORDS:])[-_LAST_WORDS:]
 
     def system(self, message: str) -> None:
         self._line(events.SYSTEM, f"[jobs] {self._masker.json(message)}")
@@ -71,6 +75,13 @@ class Journal:
             self._line(events.RICH, "\n".join(event["traceback"]))
         elif event["type"] in ("display", "result") and (text := event["data"].get("text/plain")):
             self._line(events.RICH, str(text))
+        self.ring(RING_OUTPUT)
+
+    def masked(self, text: str) -> str:
+        return str(self._masker.json(text))
+
+    def reading(self, kind: str, **keys: Any) -> None:
+        self._event({"type": kind, **keys})
         self.ring(RING_OUTPUT)
 
     def end_program_output(self) -> None:

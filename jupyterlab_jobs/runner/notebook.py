@@ -37,6 +37,11 @@ def say(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
+def report_progress(share: float) -> None:
+    with suppress(KeyError, OSError), Path(os.environ["JUPYTERLAB_JOBS_METRICS"]).open("a") as file:
+        file.write(json.dumps({"progress": share}) + "\n")
+
+
 def prepared(plan: dict[str, Any]) -> Any:
     """With the parameters, and without outputs that could pass for this run's."""
     text = Path(plan["notebook"]).read_bytes()
@@ -104,6 +109,7 @@ class Driver(NotebookClient):
                 return 128 + self._stopped_by
             try:
                 await self.async_execute_cell(cell, index, self.code_cells_executed + 1)
+                report_progress((index + 1) / len(self.nb.cells))
             except CellExecutionError as error:
                 if error.ename == "SystemExit" and error.evalue in ("", "0", "None"):
                     say(f"Cell {index + 1} ended the notebook with sys.exit.")

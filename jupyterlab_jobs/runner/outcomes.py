@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import re
 import signal
 
 from jupyterlab_jobs.model.job import Outcome, Reason, Status, now
 from jupyterlab_jobs.model.results import CellResults
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.model.units import format_duration
+
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+# As Python, R, Julia, a shell and our runner of notebooks put it.
+_CAUSE = re.compile(
+    r"(?m)^(?:[\w.]*(?:Error|Exception|ERROR)\b.*|.*not found"
+    r"|Cell \d+ (?:failed|did not finish): .*)$"
+)
 
 
 def judge(
@@ -17,7 +25,9 @@ def judge(
     cell: CellResults | None,
     *,
     memory_ran_out: bool,
+    last_words: str,
 ) -> Outcome:
+    """`last_words` is the end of its stderr."""
     exit_code = returncode if returncode >= 0 else 128 - returncode
     if stopped_for:
         return stopped(spec, stopped_for, 128 + signal.SIGTERM if cell else exit_code)
@@ -37,7 +47,10 @@ def judge(
     if spec.cell:
         message = f"Its process exited with code {returncode} before the cell had finished."
         return Outcome.failed(Reason.ERROR, message, exit_code or 1)
-    return Outcome.failed(Reason.ERROR, f"The command exited with code {returncode}.", exit_code)
+    message = f"The command exited with code {returncode}."
+    if causes := _CAUSE.findall("\n".join(_COLOURS.sub("", last_words).splitlines()[-5:])):
+        message = f"{message[:-1]}: {_first_line(causes[-1])}"
+    return Outcome.failed(Reason.ERROR, message, exit_code)
 
 
 def is_worth_retrying(spec: JobSpec, outcome: Outcome) -> bool:

@@ -24,6 +24,7 @@ from jupyterlab_jobs.runner.contact import Contact, Stop
 from jupyterlab_jobs.runner.journal import Journal
 from jupyterlab_jobs.runner.meter import Meter
 from jupyterlab_jobs.runner.processes import ProcessTree
+from jupyterlab_jobs.runner.reports import Reports
 from jupyterlab_jobs.runner.silence import Silence
 
 _READ_SIZE = 1 << 20
@@ -43,10 +44,12 @@ class Program:
         tree: ProcessTree,
         contact: Contact,
         meter: Meter,
+        reports: Reports,
         silence: Silence,
     ) -> None:
         """The spec's time limit is what is left of the job's."""
         self._meter = meter
+        self._reports = reports
         self._silence = silence
         self._channel: list[int] = []
         self._spec = spec
@@ -122,6 +125,7 @@ class Program:
         while self._drain():
             pass
         self._journal.end_program_output()
+        self._reports.take_the_rest()
         self._reap()
         self._silence.end()
         self._selector.close()
@@ -140,7 +144,7 @@ class Program:
 
     def _step(self, at_most: float) -> None:
         due = min(self._times_out_at, self._kills_at, self._contact.due_at)
-        due = min(due, self._meter.due_at, self._silence.due_at)
+        due = min(due, self._meter.due_at, self._reports.due_at, self._silence.due_at)
         for key, _ in self._selector.select(max(0, min(at_most, due - time.monotonic()))):
             if key.fd in self._selector.get_map():
                 key.data()
@@ -155,6 +159,8 @@ class Program:
             self._kills_at = moment + 0.1
         self._heed(self._contact.keep())
         self._meter.sample()
+        if self._reports.take() and not self._cell_is_over:
+            self._silence.restart()
         if self._silence.calls_for_a_stop() and not self._cell_is_over:
             self._stop(Reason.STALLED)
 

@@ -20,6 +20,7 @@ from jupyterlab_jobs.blobs.trees import put_tree
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.job import Attempt, Outcome, Reason, Status, Usage, now, timestamp
 from jupyterlab_jobs.model.layout import RING_STATUS, Home, JobFolder, Launch, Started
+from jupyterlab_jobs.model.readings import DATASPHERE_PROGRESS_FILE, Latest
 from jupyterlab_jobs.model.records import from_json, read_record, to_json, write_record
 from jupyterlab_jobs.model.results import CellResults, Results
 from jupyterlab_jobs.model.spec import JobSpec, Private
@@ -32,6 +33,7 @@ from jupyterlab_jobs.runner.masking import Masker
 from jupyterlab_jobs.runner.meter import Meter
 from jupyterlab_jobs.runner.processes import ProcessTree, out_of_memory_kills
 from jupyterlab_jobs.runner.program import Program
+from jupyterlab_jobs.runner.reports import Reports
 from jupyterlab_jobs.runner.silence import Silence
 from jupyterlab_jobs.runner.surroundings import Surroundings
 from jupyterlab_jobs.runner.vouching import vouch_for
@@ -80,6 +82,7 @@ class Run:
         outcome = self._guarded(self._run_attempts)
         assert outcome
         held = seconds_before + time.time() - timestamp(self._started.at)
+        outcome = replace(outcome, **vars(self._latest))
         final = self._finish(replace(outcome, usage=replace(self._used, seconds=held)))
         return final.status is Status.COMPLETED
 
@@ -116,6 +119,7 @@ class Run:
         self._workspace = Workspace(self._work_root(), self._spec, self._store, folder.scratch)
         self._transfers: Transfers | None = None
         self._cell: CellResults | None = None
+        self._latest = Latest()
 
     @property
     def _attempt(self) -> int:
@@ -200,11 +204,16 @@ class Run:
             self._transfers.download(self._workspace)
 
     def _run_program(self) -> Outcome:
-        meter = Meter(self._tree, self._started.gpu_ids)
+        meter = Meter(self._tree, self._started.gpu_ids, self._journal, self._attempt)
+        their_file = (
+            self._workspace.folder / DATASPHERE_PROGRESS_FILE if self._spec.template else None
+        )
+        reports = Reports(self._journal, self._attempt, self._folder.metrics, their_file)
+        self._latest = reports.latest
         silence = Silence(self._spec.stall, self._folder, self._journal)
         spec = replace(self._spec, timeout=self._time_left)
-        program = Program(spec, self._journal, self._tree, self._contact, meter, silence)
-        kills_before = out_of_memory_kills()
+        program = Program(spec, self._journal, self._tree, self._contact, meter, reports, silence)
+        kills_before, self._journal.last_words = out_of_memory_kills(), b""
         self._journal.system(f"Job {self._launch.job_id} started on {self._started.node}.")
         for name in self._workspace.changed_in_place():
             self._journal.warn(
@@ -235,6 +244,7 @@ class Run:
             program.stopped_for,
             self._cell,
             memory_ran_out=out_of_memory_kills() > kills_before,
+            last_words=self._journal.last_words.decode(errors="replace"),
         )
 
     def _start(self, program: Program) -> None:

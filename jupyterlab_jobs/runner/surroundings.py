@@ -16,6 +16,7 @@ from jupyterlab_jobs.environments.caches import moved_caches
 from jupyterlab_jobs.environments.choice import choose
 from jupyterlab_jobs.environments.runtime import Runtime
 from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
+from jupyterlab_jobs.model.readings import METRICS_VARIABLE
 from jupyterlab_jobs.model.records import to_json
 from jupyterlab_jobs.model.software import PYTHON_PROGRAM
 from jupyterlab_jobs.model.spec import JobSpec, Private
@@ -61,6 +62,7 @@ class Surroundings:
             JOB_ID: launch.job_id,
             "JUPYTERLAB_JOBS_ATTEMPT": str(launch.attempt),
             "JUPYTERLAB_JOBS_CHECKPOINTS": str(self._checkpoints),
+            METRICS_VARIABLE: str(folder.metrics),
         }
         self.runtime = Runtime()
 
@@ -96,6 +98,8 @@ class Surroundings:
         if runtime.python:
             folders = map(workspace.inside, self._spec.software.import_folders)
             runtime.put_first("PYTHONPATH", *map(str, folders))
+        if runtime.python and not cell:
+            runtime.put_first("PYTHONPATH", self._fallback())
         if runtime.container:
             runtime.container.no_internet = self._spec.software.no_internet
             ours = (self._home.blobs, self._checkpoints, _PACKAGE, _PACKAGE.with_name("vendor"))
@@ -146,6 +150,14 @@ class Surroundings:
         for name in ("python", "python3"):
             (folder / name).write_text(f'#!/bin/sh\nexec {shlex.quote(python)} "$@"\n')
             (folder / name).chmod(0o700)
+        return str(folder)
+
+    def _fallback(self) -> str:
+        """A folder from which any Python can import this package."""
+        folder = self._scratch / "lib"
+        (folder / "runner").mkdir(parents=True)
+        (folder / "runner" / _PACKAGE.name).symlink_to(_PACKAGE)
+        (folder / f"{_PACKAGE.name}.py").write_bytes((_PACKAGE / "runner/fallback.py").read_bytes())
         return str(folder)
 
     def _translated(self, command: list[str]) -> list[str]:

@@ -6,7 +6,7 @@ import asyncio
 import json
 from contextlib import suppress
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
 
 from jupyter_core.utils import ensure_async
 from jupyter_server.auth.decorator import authorized, ws_authenticated
@@ -16,16 +16,17 @@ from tornado import web
 from tornado.iostream import StreamClosedError
 from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
+from jupyterlab_jobs.client.pages import announce_server
 from jupyterlab_jobs.model.errors import JobsError
-from jupyterlab_jobs.server.upstream import API_PATH, Upstream
+from jupyterlab_jobs.server.upstream import API_PATH, RESOURCE, Upstream
 
-_RESOURCE = "jupyterlab-jobs"
+_WAIT_SECONDS = 2
 _JUPYTER_ARGUMENTS = ("token", "_xsrf")
-_PASSED_HEADERS = ("Content-Type", "Content-Disposition", "Cache-Control")
+_PASSED_HEADERS = ("Content-Type", "Content-Disposition", "Content-Length", "Cache-Control")
 
 
 class ProxyHandler(APIHandler):
-    auth_resource = _RESOURCE
+    auth_resource = RESOURCE
 
     def initialize(self, upstream: Upstream) -> None:
         self._upstream = upstream
@@ -94,13 +95,16 @@ class UpdatesSocket(WebSocketMixin, WebSocketHandler, JupyterHandler):
 
     @ws_authenticated
     async def get(self, *args: Any, **kwargs: Any) -> None:
-        allowed = self.authorizer.is_authorized(self, self.current_user, "read", _RESOURCE)
+        allowed = self.authorizer.is_authorized(self, self.current_user, "read", RESOURCE)
         if not await ensure_async(allowed):
             raise web.HTTPError(403)
         await super().get(*args, **kwargs)
 
     def open(self, *args: str, **kwargs: str) -> None:
         super().open(*args, **kwargs)
+        # Behind a proxy or a tunnel, only the browser knows the server's address.
+        if (origin := urlsplit(self.request.headers.get("Origin", ""))).netloc == self.request.host:
+            announce_server(f"{origin.scheme}://{origin.netloc}{self.base_url}")
         self._relay = asyncio.create_task(self._copy())
 
     def on_message(self, message: str | bytes) -> None:
@@ -112,6 +116,10 @@ class UpdatesSocket(WebSocketMixin, WebSocketHandler, JupyterHandler):
 
     async def _copy(self) -> None:
         with suppress(JobsError, WebSocketClosedError):
+            # So that a page on which nobody has asked for jobs starts no service.
+            while self.get_query_argument("wait", "") and not await self._upstream.is_running():
+                await self.write_message({"type": "ping"})
+                await asyncio.sleep(_WAIT_SECONDS)
             async with self._upstream.open("GET", "updates") as response:
                 if response.is_success:
                     async for line in response.aiter_lines():

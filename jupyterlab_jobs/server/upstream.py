@@ -9,11 +9,12 @@ from functools import cached_property
 
 import httpx
 
-from jupyterlab_jobs.client.discovery import ensure_service
+from jupyterlab_jobs.client.discovery import ensure_service, running_service
 from jupyterlab_jobs.model.errors import ServiceError
 from jupyterlab_jobs.model.layout import Home
 
 API_PATH = "jupyterlab-jobs/api/v1/"
+RESOURCE = "jupyterlab-jobs"  # as Jupyter's authorizer knows us
 
 
 class Upstream:
@@ -24,6 +25,9 @@ class Upstream:
         return httpx.AsyncClient(
             trust_env=False, limits=limits, timeout=httpx.Timeout(None, connect=10)
         )
+
+    async def is_running(self) -> bool:
+        return await asyncio.to_thread(running_service, Home.default()) is not None
 
     @asynccontextmanager
     async def open(

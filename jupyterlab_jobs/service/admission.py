@@ -45,6 +45,7 @@ def first_record(
         kind="cell" if spec.cell else "command",
         folder=spec.folder,
         notebook=spec.notebook,
+        detached=spec.detached or parent is not None,
         backend=grant.backend,
         is_remote=grant.is_remote,
         instance=grant.instance,

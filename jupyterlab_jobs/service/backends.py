@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from jupyterlab_jobs.backends import Backend, Listener, backend_class, settings_class
@@ -51,12 +52,14 @@ class Backends:
 
     async def state(self, name: str) -> BackendState:
         backend = self.named(name)
-        kind = backend.settings.type
+        state = BackendState(name, backend.settings.type, READY)
+        with suppress(JobsError):
+            state = replace(state, has_sign_in=bool(backend.sign_in()))
         try:
-            return BackendState(name, kind, READY, nodes=await backend.nodes())
+            return replace(state, nodes=await backend.nodes())
         except JobsError as error:
             code = error.code if isinstance(error, UnreachableError) else UnreachableError.code
-            return BackendState(name, kind, code, str(error))
+            return replace(state, state=code, message=str(error))
 
     async def check(self, name: str, private: Private) -> list[Check]:
         steps = []

@@ -19,6 +19,7 @@ from jupyterlab_jobs.model.errors import InputError, JobsError, NotFoundError, U
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.records import from_json, to_json
 from jupyterlab_jobs.model.spec import JobSpec, Private
+from jupyterlab_jobs.model.units import parse_duration
 from jupyterlab_jobs.service.cleaning import Cleaner
 from jupyterlab_jobs.service.records import JobRecords
 from jupyterlab_jobs.service.schedules import Schedules
@@ -44,6 +45,8 @@ class Context:
 
 
 class BaseHandler(web.RequestHandler):
+    keeps_the_service_up = True
+
     @property
     def context(self) -> Context:
         context: Context = self.settings["context"]
@@ -64,7 +67,8 @@ class BaseHandler(web.RequestHandler):
                 "The service wants its token, as `Authorization: Bearer TOKEN`. "
                 "For a service named by JUPYTERLAB_JOBS_URL, set JUPYTERLAB_JOBS_TOKEN."
             )
-        self.context.open_requests.add(self)
+        if self.keeps_the_service_up:
+            self.context.open_requests.add(self)
 
     def on_finish(self) -> None:
         if self in self.context.open_requests:
@@ -76,6 +80,8 @@ class BaseHandler(web.RequestHandler):
             data = json.loads(self.request.body or b"{}")
         except (ValueError, RecursionError) as error:
             raise InputError(f"The request's body is not JSON: {error}") from None
+        if isinstance(data, dict) and isinstance(data.get("timeout"), str):
+            data["timeout"] = parse_duration(data["timeout"])  # as a user typed it in a form
         return from_json(kind, data, strict=True)
 
     def check_complete(self, spec: JobSpec, private: Private) -> None:

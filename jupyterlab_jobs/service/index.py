@@ -10,11 +10,14 @@ from pathlib import Path
 
 from jupyterlab_jobs.model.job import Job
 
-_VERSION = 1
+_VERSION = 2
+_BYTES_COLUMNS = ("name", "notebook", "folder")
+_MOST_WORDS = 100
 _SCHEMA = f"""
     CREATE TABLE jobs (
         id TEXT PRIMARY KEY, position TEXT, active INTEGER,
-        name BLOB, notebook BLOB, folder BLOB, parent TEXT, lineage TEXT
+        name BLOB, notebook BLOB, folder BLOB, parent TEXT, lineage TEXT,
+        status TEXT, backend TEXT, words BLOB
     );
     CREATE INDEX by_position ON jobs (position);
     CREATE INDEX by_active ON jobs (active, position);
@@ -35,6 +38,9 @@ class Filter:
     folder: str | None = None
     parent: str | None = None
     lineage: str | None = None
+    status: str | None = None
+    backend: str | None = None
+    search: str | None = None  # words that must all occur, in any case
 
 
 def position_of(job: Job) -> str:
@@ -59,12 +65,12 @@ class Index:
             (
                 *(job.id, position_of(job), not job.status.ended),
                 *map(_as_bytes, (job.name, job.notebook, job.folder)),
-                *(job.parent, job.lineage),
+                *(job.parent, job.lineage, job.status.value, job.backend, _as_bytes(_words(job))),
             )
             for job in jobs
         )
         with self._db:
-            self._db.executemany("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            self._db.executemany("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
 
     def remove(self, ids: Iterable[str]) -> None:
         with self._db:
@@ -72,17 +78,18 @@ class Index:
 
     def find(self, wanted: Filter, *, before: str | None = None, limit: int = -1) -> list[str]:
         """Ids, newest first."""
-        tests = {
-            f"{column} = ?": _as_bytes(value) if column in ("name", "notebook", "folder") else value
+        tests = [
+            (f"{column} = ?", _as_bytes(value) if column in _BYTES_COLUMNS else value)
             for column, value in vars(wanted).items()
-            if value is not None
-        }
+            if value is not None and column != "search"
+        ]
+        words = (wanted.search or "").lower().split()[:_MOST_WORDS]
+        tests += [("instr(words, ?)", _as_bytes(word)) for word in words]
         if before:
-            tests["position < ?"] = before
-        query = (
-            f"SELECT id FROM jobs WHERE {' AND '.join(tests) or 1} ORDER BY position DESC LIMIT ?"
-        )
-        return [row[0] for row in self._db.execute(query, (*tests.values(), limit))]
+            tests.append(("position < ?", before))
+        where = " AND ".join(test for test, _ in tests) or "1"
+        query = f"SELECT id FROM jobs WHERE {where} ORDER BY position DESC LIMIT ?"
+        return [row[0] for row in self._db.execute(query, (*(value for _, value in tests), limit))]
 
     def starting_with(self, prefix: str, limit: int) -> list[str]:
         query = "SELECT id FROM jobs WHERE id >= ? AND id < ? LIMIT ?"
@@ -92,6 +99,11 @@ class Index:
         # The lease admits one writer, so the locks that misbehave on NFS are not needed.
         self._db = sqlite3.connect(f"{path.as_uri()}?nolock=1", uri=True)
         self._db.executescript("PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF")
+
+
+def _words(job: Job) -> str:
+    notebook = (job.notebook or "").rpartition("/")[2]
+    return " ".join((job.id, job.name, job.desc, job.instance or "", job.backend, notebook)).lower()
 
 
 def _as_bytes(text: str | None) -> bytes | None:

@@ -7,7 +7,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -15,8 +15,6 @@ from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.layout import JobFolder
-
-_PIECE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,7 @@ class Text:
     stream: str
     offset: int
     data: bytes
+    time: float | None  # to a second. None after a cursor, until the next is known
 
 
 class OutputReader:
@@ -48,7 +47,9 @@ class OutputReader:
     def __init__(self, folder: JobFolder, streams: Collection[str]) -> None:
         self._folder = folder
         self._streams = streams
-        self._start, self._end = 0, sys.maxsize
+        self.start, self._end = 0, sys.maxsize
+        self._time: float | None = None
+        self.most_at_once = 1 << 18
         self.cursor = Cursor()
 
     def keep_to(self, job: Job, attempt: str) -> None:
@@ -60,8 +61,11 @@ class OutputReader:
             choices = f"from 1 to {job.attempt}" if job.attempt > 1 else "1"
             raise InputError(f"Job {job.id} has no attempt {attempt!r}. Give {choices}, or all.")
         bounds = [0, *(earlier.log_end for earlier in job.attempts), sys.maxsize]
-        self._start, self._end = bounds[number - 1 : number + 1]
+        self.start, self._end = bounds[number - 1 : number + 1]
         self.seek(0)
+
+    def end_at(self, offset: int) -> None:
+        self._end = max(self.start, min(self._end, offset))
 
     @property
     def is_past_its_attempt(self) -> bool:
@@ -88,14 +92,22 @@ class OutputReader:
                 yield from self._text(log, event["offset"])
                 stream = event["stream"] if event["type"] == "text" else self.cursor.stream
                 self.cursor = Cursor(lines.tell(), self.cursor.offset, stream)
+                self._time = event.get("time")
                 if event["type"] != "text":
                     yield event
             yield from self._text(log, size)
 
+    def event_at(self, place: int) -> dict[str, Any] | None:
+        with suppress(FileNotFoundError), self._folder.events.open("rb") as lines:
+            lines.seek(max(0, place - 1))
+            if not place or lines.read(1) == b"\n":
+                return _next_event(lines)
+        return None
+
     def seek(self, offset: int) -> None:
         """Bisects the events, whose offsets only grow, for the last one at or before `offset`."""
         self.cursor = Cursor()
-        if (offset := max(offset, self._start)) <= 0:
+        if (offset := max(offset, self.start)) <= 0:
             return
         with self._folder.events.open("rb") as lines:
             low, high = 0, lines.seek(0, 2)
@@ -108,12 +120,13 @@ class OutputReader:
                 if event and event["offset"] <= offset:
                     low = lines.tell()
                     self.cursor = Cursor(low, offset, event.get("stream", events.SYSTEM))
+                    self._time = event.get("time")
                 else:
                     high = middle
 
-    def seek_last_lines(self, count: int) -> None:
+    def seek_last_lines(self, count: int, most_bytes: int = sys.maxsize) -> None:
         """Counts only lines of the streams that are shown, in a window that grows until it does."""
-        size, window = self.size(), 1 << 16
+        size, window = self.size(), min(1 << 16, most_bytes)
         while True:
             self.seek(size - window)
             starts: deque[int] = deque(maxlen=count + 1)
@@ -131,10 +144,10 @@ class OutputReader:
             if len(starts) > count:  # The first may be only the end of a line.
                 self.seek(starts[1] if count else size)
                 return
-            if window >= size - self._start:
-                self.seek(0)
+            if window >= min(size - self.start, most_bytes):
+                self.seek(size - window)
                 return
-            window *= 8
+            window = min(8 * window, most_bytes)
 
     def _text(self, log: BinaryIO, end: int) -> Iterator[Text]:
         while (start := self.cursor).offset < end:
@@ -142,10 +155,10 @@ class OutputReader:
                 self.cursor = Cursor(start.event_at, end, start.stream)
                 return
             log.seek(start.offset)
-            if not (data := log.read(min(_PIECE, end - start.offset))):
+            if not (data := log.read(min(self.most_at_once, end - start.offset))):
                 return  # The machine went down before these bytes reached the disk.
             self.cursor = Cursor(start.event_at, start.offset + len(data), start.stream)
-            yield Text(start.stream, start.offset, data)
+            yield Text(start.stream, start.offset, data, self._time)
 
 
 def _next_event(lines: BinaryIO) -> dict[str, Any] | None:

@@ -16,18 +16,18 @@ def plain_text(pieces: Iterable[bytes]) -> Iterator[bytes]:
     unfinished = ""
     for piece in pieces:
         lines, newline, unfinished = (unfinished + decoder.decode(piece)).rpartition("\n")
-        yield _clean(lines + newline).encode()
+        yield without_controls(lines + newline).encode()
         if len(unfinished) > _LONGEST_LINE:
             # A bar that redraws all night never ends its line. Keep its last two states.
             last = unfinished.rfind("\r", 0, max(0, unfinished.rfind("\r")))
             if last > 0:
                 unfinished = unfinished[last:]
             else:
-                yield _clean(unfinished).encode()
+                yield without_controls(unfinished).encode()
                 unfinished = ""
-    yield _clean(unfinished + decoder.decode(b"", final=True)).encode()
+    yield without_controls(unfinished + decoder.decode(b"", final=True)).encode()
 
 
-def _clean(text: str) -> str:
-    text = _ESCAPE.sub("", text)
+def without_controls(text: str) -> str:
+    text = _ESCAPE.sub("", text) if "\x1b" in text else text
     return _REDRAWN.sub("", text) if "\r" in text else text

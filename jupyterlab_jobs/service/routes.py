@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from tornado import web
 
 from jupyterlab_jobs.blobs import digest_of
-from jupyterlab_jobs.model.errors import InputError, NotFoundError
-from jupyterlab_jobs.model.job import Job
+from jupyterlab_jobs.model.errors import InputError, NotFoundError, unknown
+from jupyterlab_jobs.model.job import Job, Status
 from jupyterlab_jobs.model.spec import Kill, PlacementQuery, Private, Restart, Submission
 from jupyterlab_jobs.service.base_handler import BaseHandler, Context, UnknownRoute
 from jupyterlab_jobs.service.index import Filter, position_of
+from jupyterlab_jobs.service.page_routes import PAGE_ROUTES
 from jupyterlab_jobs.service.placement import place
 from jupyterlab_jobs.service.streams import LogHandler, OutputHandler, UpdatesHandler
 from jupyterlab_jobs.service.upkeep_routes import UPKEEP_ROUTES
@@ -21,11 +22,14 @@ _PAGE, _LARGEST_PAGE = 100, 1000
 
 
 class StatusHandler(BaseHandler):
+    keeps_the_service_up = False
+
     def get(self) -> None:
         address = self.context.address
         shown = {key: getattr(address, key) for key in ("version", "pid", "url", "host")}
-        active = self.context.supervisor.active_count
-        self.reply({**shown, "home": str(self.context.home.root), "active_jobs": active})
+        live = self.context.supervisor.live_jobs()
+        counts = {"active_jobs": len(live), "jobs_here": sum(j.needs_this_machine for j in live)}
+        self.reply({**shown, "home": str(self.context.home.root), **counts})
 
 
 class ShutdownHandler(BaseHandler):
@@ -89,7 +93,13 @@ class _JobRoute(BaseHandler):
 
 class JobsHandler(_JobRoute):
     def get(self) -> None:
+        statuses = [each.value for each in Status]
+        if (status := self.text_argument("status")) and status not in statuses:
+            raise InputError(unknown("status", status, statuses))
         wanted = Filter(
+            status=status,
+            backend=self.text_argument("backend"),
+            search=self.text_argument("search"),
             active=self.flag("active") or None,
             notebook=self.text_argument("notebook"),
             folder=self.text_argument("folder"),
@@ -197,6 +207,7 @@ ROUTES: dict[str, type[BaseHandler]] = {
     "jobs/([^/]+)/log": LogHandler,
     "blobs/missing": MissingBlobsHandler,
     "blobs/([^/]+)": BlobHandler,
+    **PAGE_ROUTES,
     **UPKEEP_ROUTES,
 }
 

@@ -6,10 +6,12 @@ import asyncio
 import base64
 import json
 import re
+import sys
 from typing import Any
 from urllib.parse import quote
 
 from jupyterlab_jobs.model import events
+from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.records import to_json
 from jupyterlab_jobs.service.base_handler import BaseHandler
 from jupyterlab_jobs.service.output import Cursor, OutputReader, Text
@@ -22,7 +24,7 @@ _FLUSH_BYTES = 1 << 18
 _UPDATE_SECONDS = 0.02
 
 
-class _Stream(BaseHandler):
+class Stream(BaseHandler):
     def initialize(self) -> None:
         self.changes = Subscription()
         self.closed = False
@@ -47,12 +49,28 @@ class _Stream(BaseHandler):
     async def send_line(self, kind: str, **keys: Any) -> None:
         await self.send(json.dumps({"type": kind, **keys}).encode() + b"\n")
 
+    def offer_download(self, job: Job, extension: str, content_type: str) -> None:
+        words = re.sub(r"[\W_]+", "-", job.name).strip("-")[:60]
+        self.offer_file(f"{words or 'job'}-{job.id}.{extension}", content_type)
+
+    def offer_file(self, name: str, content_type: str) -> None:
+        plain, whole = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII), quote(name, errors="replace")
+        self.set_header("Content-Type", content_type)
+        self.set_header(
+            "Content-Disposition", f"attachment; filename={plain}; filename*=UTF-8''{whole}"
+        )
+
+    def log_exception(self, *exc_info: Any) -> None:
+        super().log_exception(*exc_info)
+        if self._headers_written:  # A clean end would pass half a download off as the whole.
+            self.request.connection.close()  # type: ignore[union-attr]
+
     def streams(self, *, rich: bool, system: bool) -> set[str]:
         shown = {events.RICH: rich, events.SYSTEM: self.flag("system", default=system)}
         return {stream for stream in events.STREAMS if shown.get(stream, True)}
 
 
-class OutputHandler(_Stream):
+class OutputHandler(Stream):
     async def get(self, name: str) -> None:
         job_id = (found := self.context.records.resolve(name)).id
         self._with_events = self.flag("rich", default=True)
@@ -60,8 +78,12 @@ class OutputHandler(_Stream):
             self.context.home.job(job_id), self.streams(rich=not self._with_events, system=True)
         )
         reader.keep_to(found, self.text_argument("attempt") or "all")
+        if (end := self.number_argument("end")) is not None:
+            reader.end_at(end)
         self._seek()
+        skipped = reader.cursor.offset - reader.start
         follow, limit = self.flag("follow"), self.number_argument("limit")
+        reader.most_at_once = min(reader.most_at_once, limit or sys.maxsize)
         self._stop_at = None if limit is None else reader.cursor.offset + limit
         self.set_header("Content-Type", "application/x-ndjson")
         last_job = None
@@ -82,26 +104,29 @@ class OutputHandler(_Stream):
                 changes = await self.changes.next(_LULL_SECONDS if changes else _PING_SECONDS)
                 if not changes:
                     await self._send("ping")
-                elif any(topic != "output" for topic, _ in changes):
+                elif any(topic in ("job", "deleted") for topic, _ in changes):
                     job = self.context.supervisor.current(job_id)
         size = reader.size()
         behind = max(0, size - reader.cursor.offset)
-        await self._send("end", size=size, behind=behind, finished=ended and caught_up)
+        await self._send(
+            "end", size=size, skipped=skipped, behind=behind, finished=ended and caught_up
+        )
 
     def _seek(self) -> None:
+        size = self.number_argument("tail_bytes")
         if cursor := self.text_argument("cursor"):
             self._reader.cursor = Cursor.parse(cursor)
         elif (lines := self.number_argument("tail_lines")) is not None:
-            self._reader.seek_last_lines(lines)
-        elif (size := self.number_argument("tail_bytes")) is not None:
+            self._reader.seek_last_lines(lines, sys.maxsize if size is None else size)
+        elif size is not None:
             self._reader.seek(self._reader.size() - size)
 
     async def _send_output(self) -> bool:
         for item in self._reader.read():
             if isinstance(item, Text):
                 data = base64.b64encode(item.data).decode()
-                await self._send("text", stream=item.stream, offset=item.offset, data=data)
-            elif self._with_events:
+                await self._send("text", **{**vars(item), "data": data})
+            elif self._with_events and item["type"] not in events.READINGS:
                 await self._send(item.pop("type"), **item)
             if (
                 self._stop_at is not None
@@ -114,26 +139,19 @@ class OutputHandler(_Stream):
         await self.send_line(kind, **keys, cursor=str(self._reader.cursor))
 
 
-class LogHandler(_Stream):
+class LogHandler(Stream):
     async def get(self, name: str) -> None:
         job = self.context.records.resolve(name)
         reader = OutputReader(self.context.home.job(job.id), self.streams(rich=True, system=False))
         reader.keep_to(job, self.text_argument("attempt") or "all")
         pieces = (item.data for item in reader.read() if isinstance(item, Text))
         plain = self.flag("plain")
-        words = re.sub(r"[\W_]+", "-", job.name).strip("-")[:60]
-        extension = "txt" if plain else "log"
-        file_name = quote(f"{words or 'job'}-{job.id}.{extension}")
-        self.set_header("Content-Type", "text/plain; charset=utf-8")
-        self.set_header(
-            "Content-Disposition",
-            f"attachment; filename={job.id}.{extension}; filename*=UTF-8''{file_name}",
-        )
+        self.offer_download(job, "txt" if plain else "log", "text/plain; charset=utf-8")
         for piece in plain_text(pieces) if plain else pieces:
             await self.send(piece)
 
 
-class UpdatesHandler(_Stream):
+class UpdatesHandler(Stream):
     async def get(self) -> None:
         self.set_header("Content-Type", "application/x-ndjson")
         with self.context.updates.subscribe(self.changes):

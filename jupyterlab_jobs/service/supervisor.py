@@ -20,6 +20,7 @@ from jupyterlab_jobs.model.spec import PlacementQuery, Private, Restart, Submiss
 from jupyterlab_jobs.service import attempts
 from jupyterlab_jobs.service.admission import first_record
 from jupyterlab_jobs.service.backends import Backends
+from jupyterlab_jobs.service.digests import Digests
 from jupyterlab_jobs.service.history import history_of
 from jupyterlab_jobs.service.index import Filter
 from jupyterlab_jobs.service.placement import place
@@ -40,6 +41,7 @@ class Supervisor:
         self._records = records
         self._updates = updates
         self.backends = Backends(home, self)
+        self.digests = Digests(home, updates)
         self.webhook = Webhook(home, lambda: self.backends.settings.webhook)
         oldest_first = reversed(records.index.find(Filter(active=True)))
         self._live = {job.id: job for job in records.read_all(oldest_first)}
@@ -62,7 +64,7 @@ class Supervisor:
     def view(self, job: Job) -> Job:
         children = self._records.index.find(Filter(parent=job.id))[::-1]
         position = self._positions.get(job.id) if job.status is Status.QUEUED else None
-        return replace(job, queue_position=position, children=children)
+        return replace(self.digests.with_latest(job), queue_position=position, children=children)
 
     def current(self, job_id: str) -> Job | None:
         job = self._live.get(job_id) or self._records.read(job_id)
@@ -97,7 +99,7 @@ class Supervisor:
             after = list(map(self._records.resolve, spec.after))
             backend = self.backends.named(grant.backend)
             job = first_record(submission.id, spec, grant, backend, parent=parent, after=after)
-            job = replace(job, schedule=schedule)
+            job = replace(job, schedule=schedule, detached=job.detached or bool(schedule))
             await self._records.create(job, spec, private, remote)
         self._live[job.id] = job
         self._updates.publish("job", job.id)
@@ -153,6 +155,7 @@ class Supervisor:
     def mark_pulled(self, job: Job) -> Job:
         if job.status.ended and not job.pulled:
             self._records.save(job := replace(job, pulled=True))
+            self._updates.publish("job", job.id)
         return job
 
     async def delete(self, job: Job, *, force: bool = False) -> None:
@@ -182,7 +185,8 @@ class Supervisor:
         self._wake.set()
 
     def output_grew(self, job_id: str) -> None:
-        self._updates.publish("output", job_id)
+        if job_id in self._live:
+            self.digests.grew(job_id)
 
     async def run(self) -> None:
         while True:
@@ -293,7 +297,9 @@ class Supervisor:
         self._wake.set()
 
     def _end(self, job_id: str, outcome: Outcome, **facts: Any) -> None:
-        job = self._live[job_id]
+        job = self.digests.with_latest(self._live[job_id])
+        if not outcome.metrics and outcome.progress is None:  # Its runner may not have lived.
+            outcome = replace(outcome, metrics=job.metrics, progress=job.progress)
         totals = {"usage": job.usage.plus(outcome.usage), "results": outcome.results or job.results}
         self._update(job_id, **{**vars(outcome), **totals}, **facts)
         self._forget(job_id)
@@ -302,6 +308,7 @@ class Supervisor:
         for table in (self._live, self._positions, self._to_cancel, self._launched):
             table.pop(job_id, None)
         self._bounced.discard(job_id)
+        self.digests.forget(job_id)
         self._wake.set()  # A child may have waited for this.
 
     def _update(self, job_id: str, status: Status, **changes: Any) -> Job:

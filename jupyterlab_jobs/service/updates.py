@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal
 
-Topic = Literal["job", "output", "deleted", "schedule"]
+Topic = Literal["job", "output", "displays", "readings", "deleted", "schedule"]
 
 
 class Subscription:

@@ -11,6 +11,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.results import Variable
 from jupyterlab_jobs.state import history
 from jupyterlab_jobs.state.baseline import Baseline
 from jupyterlab_jobs.state.diagnosis import diagnose
@@ -22,7 +23,6 @@ from jupyterlab_jobs.state.process.adapters import REGISTERED, Adapter
 from jupyterlab_jobs.state.process.imports import submodules_named
 from jupyterlab_jobs.state.process.own_modules import Attribute, Place
 from jupyterlab_jobs.state.process.settings import Settings, write_adapters
-from jupyterlab_jobs.state.reports import Variable
 from jupyterlab_jobs.state.results import Change, Result
 from jupyterlab_jobs.state.variables import (
     VariableWriter,

@@ -18,14 +18,6 @@ class Mentions:
 
 
 @dataclass(frozen=True)
-class Variable:
-    name: str
-    type: str
-    size: int
-    why: str
-
-
-@dataclass(frozen=True)
 class Problem:
     """A variable that was left out. It is `certain` that a cell which reads it would fail."""
 

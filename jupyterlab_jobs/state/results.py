@@ -6,10 +6,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.results import Variable
 from jupyterlab_jobs.state.parcel import Piece
 from jupyterlab_jobs.state.process.own_modules import Attribute
 from jupyterlab_jobs.state.process.settings import Group
-from jupyterlab_jobs.state.reports import Variable
 
 
 @dataclass
@@ -57,4 +57,4 @@ class Result:
 
 def changed_names(ref: str, store: BlobStore) -> list[Variable]:
     """What a result binds, deletes or changes. Nothing is unpickled."""
-    return [Variable(*fields) for fields in store.read_document(ref)["variables"]]
+    return Variable.listed_in(store.read_document(ref))

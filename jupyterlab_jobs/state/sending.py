@@ -9,12 +9,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.results import Variable
 from jupyterlab_jobs.state import history
 from jupyterlab_jobs.state.inputs import Background, Input, write_needed
 from jupyterlab_jobs.state.process.adapters import REGISTERED
 from jupyterlab_jobs.state.process.imports import extended_packages
 from jupyterlab_jobs.state.process.settings import Settings, write_adapters
-from jupyterlab_jobs.state.reports import Mentions, Problem, Variable
+from jupyterlab_jobs.state.reports import Mentions, Problem
 from jupyterlab_jobs.state.table import Table, collector_paused
 from jupyterlab_jobs.state.tracking import Tracker
 from jupyterlab_jobs.state.variables import VariableWriter, definitions_first, is_output
@@ -83,10 +84,12 @@ def send(
     contents.certain, contents.guessed = sorted(certain), sorted(variables.guessed)
     contents.outputs = [name for name in variables.units if is_output(name, shell)]
     unneeded = variables.guessed | (set(writes) - certain)
+    listing = list(map(variables.listing, variables.units))
+    background = _background(shell, writer, reads)
     return Sent(
-        ref=writer.packer.close((contents, _background(shell, writer, reads))),
+        ref=writer.packer.close((contents, background), variables=list(map(astuple, listing))),
         fingerprint=writer.fingerprint(astuple(contents)),
-        variables=list(map(variables.listing, variables.units)),
+        variables=listing,
         problems=[
             replace(problem, certain=name in certain)
             for name, problem in variables.problems.items()

@@ -11,10 +11,11 @@ from fnmatch import fnmatchcase
 from itertools import filterfalse
 from typing import Any
 
+from jupyterlab_jobs.model.results import Variable
 from jupyterlab_jobs.state.diagnosis import diagnose
 from jupyterlab_jobs.state.hints import WORD, Hints, facts_about
 from jupyterlab_jobs.state.kinds.definitions import is_importable
-from jupyterlab_jobs.state.reports import Problem, Variable
+from jupyterlab_jobs.state.reports import Problem
 from jupyterlab_jobs.state.table import SCALARS
 from jupyterlab_jobs.state.writer import Draft, Findings, Writer
 

@@ -1,0 +1,16 @@
+"""Copied to a command's PYTHONPATH as `jupyterlab_jobs.py`, so that its Python has `report`.
+
+It gives way to an installed package, which is whole. The runner's own copy lies beside it.
+"""
+
+import os
+import sys
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
+
+_here = os.path.dirname(__file__)  # noqa: PTH120
+_spec = PathFinder.find_spec(__name__, [*(p for p in sys.path if p != _here), f"{_here}/runner"])
+assert _spec
+assert _spec.loader
+sys.modules[__name__] = _module = module_from_spec(_spec)
+_spec.loader.exec_module(_module)
