@@ -30,4 +30,4 @@ install_package() {
   echo "Installing into .venv and building the JupyterLab extension. This takes a few minutes."
   python -m pip install --quiet --editable ".[demo]"
 }
-FRONT_END="package.json package-lock.json src style"
+FRONT_END="package.json package-lock.json schema src style"

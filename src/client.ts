@@ -2,41 +2,56 @@ import { URLExt } from '@jupyterlab/coreutils';
 import { ServerConnection } from '@jupyterlab/services';
 
 import type {
+  IDisplay,
   IJob,
-  IJobsClient,
+  IJobParts,
+  IJobsFilter,
   IJobsPage,
-  IJobsQuery,
+  IListings,
   ILogChunk,
   ILogPage,
-  LogQuery,
-  LogStream
-} from './tokens';
+  ILogSource,
+  IMatches,
+  IRestart,
+  IRunRequest,
+  LogQuery
+} from './api';
 
-const API_PATH = 'jupyterlab-jobs/api/v1';
+const ROOT = 'jupyterlab-jobs';
+const API = 'api/v1';
 
-type Query = Record<string, string | number | undefined>;
+type Query = Record<string, string | number | boolean | undefined>;
 
 type OutputLine =
-  | { type: 'text'; stream: LogStream; offset: number; data: string }
-  | { type: 'end'; cursor: string; behind: number };
+  | ({ type: 'text'; data: string } & Omit<ILogChunk, 'bytes'>)
+  | ({ type: 'end' } & Omit<ILogPage, 'chunks'>);
 
-export class JobsClient implements IJobsClient {
+/** The job service's HTTP API, and the Jupyter server's own routes for jobs. */
+export class JobsClient {
   constructor(private readonly _settings: ServerConnection.ISettings) {}
 
+  /** Rejects with the reason if the service cannot be reached. */
   async check(): Promise<void> {
-    await this._request('status');
+    await this._request(`${API}/status`);
   }
 
-  async list({ active, cursor, limit }: IJobsQuery): Promise<IJobsPage> {
-    const query = { active: active ? 1 : undefined, cursor, limit };
-    const response = await this._request('jobs', query);
-    return (await response.json()) as IJobsPage;
+  list(
+    filter: IJobsFilter,
+    limit: number,
+    cursor: string | null
+  ): Promise<IJobsPage> {
+    const query = { ...filter, limit, cursor: cursor ?? undefined };
+    return this._get(`${API}/jobs`, query);
   }
 
+  listing<Name extends keyof IListings>(name: Name): Promise<IListings[Name]> {
+    return this._get(`${API}/${name}`);
+  }
+
+  /** Resolves to null if there is no such job. */
   async get(id: string): Promise<IJob | null> {
     try {
-      const response = await this._request(jobRoute(id));
-      const job = (await response.json()) as IJob;
+      const job = await this._get<IJob>(jobRoute(id));
       // The route also answers to a name that looks like an id.
       return job.id === id ? job : null;
     } catch (error) {
@@ -47,34 +62,72 @@ export class JobsClient implements IJobsClient {
     }
   }
 
-  async kill(id: string, force: boolean): Promise<void> {
-    await this._post(`${jobRoute(id)}/kill`, { force });
+  part<Part extends keyof IJobParts>(
+    id: string,
+    part: Part
+  ): Promise<IJobParts[Part]> {
+    return this._get(`${jobRoute(id)}/${part}`);
   }
 
-  async restart(id: string): Promise<void> {
-    await this._post(`${jobRoute(id)}/restart`, {});
+  display(id: string, place: number): Promise<IDisplay> {
+    return this._get(`${jobRoute(id)}/displays/${place}`);
+  }
+
+  kill(id: string, force: boolean): Promise<IJob> {
+    return this._post(`${jobRoute(id)}/kill`, { force });
+  }
+
+  restart(id: string, changes: IRestart): Promise<IJob> {
+    return this._post(`${jobRoute(id)}/restart`, changes);
+  }
+
+  fetchResults(id: string): Promise<IJob> {
+    return this._post(`${jobRoute(id)}/fetch`, {});
   }
 
   async remove(id: string): Promise<void> {
     await this._request(jobRoute(id), {}, { method: 'DELETE' });
   }
 
-  async readLog(id: string, query: LogQuery): Promise<ILogPage> {
+  async pauseSchedule(id: string, paused: boolean): Promise<void> {
+    await this._post(`${scheduleRoute(id)}/${paused ? 'pause' : 'resume'}`, {});
+  }
+
+  async removeSchedule(id: string): Promise<void> {
+    await this._request(scheduleRoute(id), {}, { method: 'DELETE' });
+  }
+
+  /** The id is that of the job or the schedule; a dry run has none. */
+  runFile(
+    request: IRunRequest
+  ): Promise<{ id: string | null; notices: string[] }> {
+    return this._post('workspace/run', request);
+  }
+
+  /** Write a job's files, or one of them, to a folder of the file browser. */
+  saveFiles(
+    job: string,
+    folder: string,
+    path?: string
+  ): Promise<{ written: string[]; notices: string[] }> {
+    return this._post('workspace/save', { job, folder, path });
+  }
+
+  async readLog(
+    { id, ...part }: ILogSource,
+    query: LogQuery
+  ): Promise<ILogPage> {
     const route = `${jobRoute(id)}/output`;
-    const response = await this._request(route, { ...query, rich: 0 });
+    const response = await this._request(route, { ...part, ...query, rich: 0 });
     const chunks: ILogChunk[] = [];
     for (const json of (await response.text()).split('\n').filter(Boolean)) {
       const line = JSON.parse(json) as OutputLine;
       switch (line.type) {
         case 'text':
-          chunks.push({
-            stream: line.stream,
-            offset: line.offset,
-            bytes: decodeBase64(line.data)
-          });
+          chunks.push({ ...line, bytes: decodeBase64(line.data) });
           break;
         case 'end':
-          return { chunks, cursor: line.cursor, behind: line.behind };
+          return { ...line, chunks };
       }
     }
     throw new ServerConnection.NetworkError(
@@ -82,16 +135,31 @@ export class JobsClient implements IJobsClient {
     );
   }
 
-  logUrl(id: string, plain: boolean): string {
-    return buildUrl(this._settings.baseUrl, `${jobRoute(id)}/log`, {
-      plain: plain ? 1 : undefined,
-      system: 1,
+  searchLog(
+    { id, ...part }: ILogSource,
+    text: string,
+    signal: AbortSignal
+  ): Promise<IMatches> {
+    return this._get(`${jobRoute(id)}/search`, { ...part, text }, { signal });
+  }
+
+  /** An address from which a link can download. */
+  downloadUrl(id: string, part: 'log' | 'files' | 'metrics', query: Query) {
+    return buildUrl(this._settings.baseUrl, `${jobRoute(id)}/${part}`, {
+      ...query,
       ...this._credentials()
     });
   }
 
-  openUpdates(): WebSocket {
-    const url = buildUrl(this._settings.wsUrl, 'updates', this._credentials());
+  pageUrl(id: string): string {
+    const url = buildUrl(this._settings.baseUrl, `jobs/${id}`, {});
+    return new URL(url, location.href).href;
+  }
+
+  /** With `wait`, it stays silent until somebody else starts the service. */
+  openUpdates(wait: boolean): WebSocket {
+    const query = { wait: wait || undefined, ...this._credentials() };
+    const url = buildUrl(this._settings.wsUrl, `${API}/updates`, query);
     return new this._settings.WebSocket(url);
   }
 
@@ -105,9 +173,12 @@ export class JobsClient implements IJobsClient {
     };
   }
 
-  private _post(route: string, body: object): Promise<Response> {
-    const init = { method: 'POST', body: JSON.stringify(body) };
-    return this._request(route, {}, init);
+  private async _get<T>(route: string, query?: Query, init?: RequestInit) {
+    return (await (await this._request(route, query, init)).json()) as T;
+  }
+
+  private _post<T>(route: string, body: object): Promise<T> {
+    return this._get(route, {}, { method: 'POST', body: JSON.stringify(body) });
   }
 
   private async _request(
@@ -137,7 +208,11 @@ export function messageOf(error: unknown): string {
 }
 
 function jobRoute(id: string): string {
-  return `jobs/${encodeURIComponent(id)}`;
+  return `${API}/jobs/${encodeURIComponent(id)}`;
+}
+
+function scheduleRoute(id: string): string {
+  return `${API}/schedules/${encodeURIComponent(id)}`;
 }
 
 function buildUrl(base: string, route: string, query: Query): string {
@@ -147,7 +222,7 @@ function buildUrl(base: string, route: string, query: Query): string {
       search.set(key, String(value));
     }
   }
-  const url = URLExt.join(base, API_PATH, route);
+  const url = URLExt.join(base, ROOT, route);
   return [url, search.toString()].filter(Boolean).join('?');
 }
 

@@ -1,19 +1,11 @@
 import type { TranslationBundle } from '@jupyterlab/translation';
 
-import type { IJob, JobStatus } from './tokens';
+import type { IJob, IResources, JobStatus } from './api';
 
-export function formatStatus(job: IJob, trans: TranslationBundle): string {
-  if (job.queue_position !== null) {
-    return trans.__('Queued #%1', job.queue_position);
-  }
-  // The status is then only the last that was seen.
-  if (job.reason === 'needs_sign_in') {
-    return trans.__('Needs sign-in');
-  }
-  if (job.reason === 'unreachable') {
-    return trans.__('Unreachable');
-  }
-  const labels: Record<JobStatus, string> = {
+export function statusLabels(
+  trans: TranslationBundle
+): Record<JobStatus, string> {
+  return {
     queued: trans.__('Queued'),
     starting: trans.__('Starting'),
     running: trans.__('Running'),
@@ -22,7 +14,29 @@ export function formatStatus(job: IJob, trans: TranslationBundle): string {
     failed: trans.__('Failed'),
     stopped: trans.__('Stopped')
   };
-  return labels[job.status];
+}
+
+/** The status, or the reason where that says more. */
+export function formatStatus(job: IJob, trans: TranslationBundle): string {
+  if (job.queue_position !== null) {
+    return trans.__('Queued #%1', job.queue_position);
+  }
+  const reasons: Record<string, string | undefined> = {
+    // With these two, the status is only the last that was seen.
+    needs_sign_in: trans.__('Needs sign-in'),
+    unreachable: trans.__('Unreachable'),
+    scheduled: trans.__('Scheduled'),
+    stalled: job.status === 'running' ? trans.__('Stalled') : undefined
+  };
+  const label = reasons[job.reason ?? ''] ?? statusLabels(trans)[job.status];
+  return job.status === 'running' && job.progress !== null
+    ? `${label} ${formatPercent(job.progress)}`
+    : label;
+}
+
+/** Rounded down, so that only finished work reads 100%. */
+export function formatPercent(share: number): string {
+  return `${Math.floor(share * 100 + 1e-9)}%`;
 }
 
 /** The two largest units, such as "3m 07s". */
@@ -43,4 +57,43 @@ export function formatDuration(ms: number, trans: TranslationBundle): string {
     return trans.__('%1m %2s', minutes, pad(seconds % 60));
   }
   return trans.__('%1s', seconds);
+}
+
+export function formatSize(bytes: number): string {
+  const units = ['B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB'];
+  const power = Math.min(5, Math.floor(Math.log2(Math.max(1, bytes)) / 10));
+  const amount = bytes / 1024 ** power;
+  const digits = { maximumFractionDigits: amount < 100 ? 1 : 0 };
+  return `${amount.toLocaleString(undefined, digits)} ${units[power] ?? ''}`;
+}
+
+export function formatNumber(value: number): string {
+  const size = Math.abs(value);
+  if (size !== 0 && (size < 1e-4 || size >= 1e9)) {
+    return Number(value.toPrecision(4)).toExponential();
+  }
+  const digits = Math.max(4, Math.ceil(Math.log10(size + 1)));
+  return value.toLocaleString(undefined, { maximumSignificantDigits: digits });
+}
+
+export function formatMoment(text: string, seconds = false): string {
+  return new Date(text).toLocaleString(undefined, {
+    dateStyle: 'medium',
+    timeStyle: seconds ? 'medium' : 'short'
+  });
+}
+
+/** Such as "8 CPUs, 48 GiB, 1 GPU". Empty if nothing was asked for. */
+export function formatResources(
+  { cpus, memory, gpus, gpu_type }: IResources,
+  trans: TranslationBundle
+): string {
+  const model = gpu_type ? ` (${gpu_type})` : '';
+  return [
+    cpus && trans._n('%1 CPU', '%1 CPUs', cpus),
+    memory && formatSize(memory),
+    gpus && trans._n('%1 GPU', '%1 GPUs', gpus) + model
+  ]
+    .filter(Boolean)
+    .join(', ');
 }

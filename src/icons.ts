@@ -1,6 +1,6 @@
 import { LabIcon } from '@jupyterlab/ui-components';
 
-import type { JobStatus } from './tokens';
+import type { JobStatus } from './api';
 
 function strokedIcon(name: string, shapes: string): LabIcon {
   return new LabIcon({
@@ -27,6 +27,11 @@ const busyIcon = strokedIcon(
   'busy',
   '<circle cx="12" cy="12" r="9" opacity=".3"/><path d="M12 3a9 9 0 0 1 9 9"/>' +
     '<circle cx="12" cy="12" r="3" fill="currentColor"/>'
+);
+
+export const troubleIcon = strokedIcon(
+  'trouble',
+  '<path d="M12 3.5 2.5 20h19zM12 10v4m0 3v.01"/>'
 );
 
 /** Shapes differ as well as colours, for those who cannot tell colours apart. */

@@ -1,4 +1,4 @@
-import type { IJob } from './tokens';
+import type { IJob, IJobsFilter } from './api';
 
 export function isJobId(value: unknown): value is string {
   return typeof value === 'string' && /^[a-z0-9]{10}$/.test(value);
@@ -8,15 +8,43 @@ export function isLive(job: IJob): boolean {
   return !['completed', 'failed', 'stopped'].includes(job.status);
 }
 
-export function newestFirst(a: IJob, b: IJob): number {
-  return Date.parse(b.created_at) - Date.parse(a.created_at);
+export function hasResults(job: IJob): boolean {
+  return !isLive(job) && job.results !== null;
 }
 
-/** Started jobs, then the queue in its order, then ended jobs. */
-export function listOrder(a: IJob, b: IJob): number {
+export function newestFirst(a: IJob, b: IJob): number {
   return (
-    Number(isLive(b)) - Number(isLive(a)) ||
-    (a.queue_position ?? 0) - (b.queue_position ?? 0) ||
-    newestFirst(a, b)
+    Number(a.created_at < b.created_at) - Number(a.created_at > b.created_at)
+  );
+}
+
+/** Started jobs, then the queue in its order, other waiting jobs, ended jobs. */
+export function listOrder(a: IJob, b: IJob): number {
+  return rank(a) - rank(b) || newestFirst(a, b);
+}
+
+function rank(job: IJob): number {
+  const last = Number.MAX_SAFE_INTEGER;
+  if (job.status === 'queued') {
+    return job.queue_position ?? last - 1;
+  }
+  return isLive(job) ? 0 : last;
+}
+
+/** As the service decides it, for a job that changes after it has answered. */
+export function matches(job: IJob, filter: IJobsFilter): boolean {
+  const { active, status, backend, notebook, search } = filter;
+  const words = search?.toLowerCase().split(/\s+/) ?? [];
+  const text = () =>
+    [job.id, job.name, job.desc, job.instance, job.backend]
+      .concat(job.notebook?.split('/').at(-1) ?? '')
+      .join(' ')
+      .toLowerCase();
+  return (
+    (!active || isLive(job)) &&
+    (!status || job.status === status) &&
+    (!backend || job.backend === backend) &&
+    (!notebook || job.notebook === notebook) &&
+    words.every(word => text().includes(word))
   );
 }

@@ -1,55 +1,61 @@
 import { type ISignal, Signal } from '@lumino/signaling';
 
-import { listOrder } from './job';
-import type {
-  ConnectionStatus,
-  IJob,
-  IJobsClient,
-  IJobsModel,
-  IJobsPage,
-  Update
-} from './tokens';
+import type { IJob, INews, Update } from './api';
+import type { JobsClient } from './client';
+import { isLive } from './job';
+import type { ConnectionStatus, IJobChange, IJobsModel } from './tokens';
 import { UpdateSocket } from './updates';
 
-const PAGE_SIZE = 50;
-const MAX_PAGE_SIZE = 1000;
+const PAGE_SIZE = 1000;
+
+/** When a long queue moves up, its many updates are drawn together. */
+const GATHER_MS = 25;
 
 export class JobsModel implements IJobsModel {
-  constructor(readonly client: IJobsClient) {
-    this._socket = new UpdateSocket(client, {
+  constructor(readonly client: JobsClient) {
+    this._socket = new UpdateSocket(() => client.openUpdates(!this._isWanted), {
       onUpdate: (update, isCurrent) => this._onUpdate(update, isCurrent),
       onLost: () => void this._onLost()
     });
+    this._socket.open();
   }
 
   get connectionStatus(): ConnectionStatus {
     return this._connectionStatus;
   }
 
+  get epoch(): number {
+    return this._epoch;
+  }
+
   get problem(): unknown {
     return this._problem;
   }
 
-  get jobs(): readonly IJob[] {
-    this._sorted ??= [...this._listed]
-      .flatMap(id => this._known.get(id) ?? [])
-      .sort(listOrder);
-    return this._sorted;
-  }
-
-  get hasOlder(): boolean {
-    return this._olderCursor !== null;
+  get live(): readonly IJob[] {
+    this._live ??= [...this._known.values()].flatMap(job =>
+      job && isLive(job) ? job : []
+    );
+    return this._live;
   }
 
   get changed(): ISignal<this, void> {
     return this._changed;
   }
 
-  get outputGrew(): ISignal<this, string> {
-    return this._outputGrew;
+  get jobChanged(): ISignal<this, IJobChange> {
+    return this._jobChanged;
+  }
+
+  get news(): ISignal<this, INews> {
+    return this._news;
   }
 
   connect(): void {
+    if (!this._isWanted && this._connectionStatus !== 'connected') {
+      this._socket.close();
+    }
+    this._isWanted = true;
     this._socket.open();
   }
 
@@ -57,22 +63,15 @@ export class JobsModel implements IJobsModel {
     return this._known.get(id);
   }
 
-  async lookUp(id: string): Promise<void> {
-    this._learn(id, await this.client.get(id));
-    this._emitChanged();
+  async lookUp(id: string): Promise<IJob | null> {
+    if (!this._known.has(id)) {
+      this._learn(id, await this.client.get(id));
+    }
+    return this._known.get(id) ?? null;
   }
 
-  async loadOlder(): Promise<void> {
-    const cursor = this._olderCursor;
-    if (cursor === null) {
-      return;
-    }
-    const page = await this.client.list({ cursor, limit: PAGE_SIZE });
-    if (cursor === this._olderCursor) {
-      this._wanted += PAGE_SIZE;
-      this._olderCursor = page.next;
-      this._addToList(page.jobs);
-    }
+  learn(jobs: readonly IJob[]): void {
+    jobs.forEach(job => this._learn(job.id, job));
   }
 
   private async _onUpdate(
@@ -84,55 +83,50 @@ export class JobsModel implements IJobsModel {
         await this._reload(isCurrent);
         break;
       case 'job':
-        this._known.set(update.job.id, update.job);
-        this._addToList([update.job]);
+        this._update(update.job, this._known.get(update.job.id));
         break;
       case 'deleted':
         this._known.set(update.id, null);
-        this._listed.delete(update.id);
         this._emitChanged();
         break;
-      case 'output':
-        this._outputGrew.emit(update.id);
+      case 'ping':
         break;
+      default:
+        this._news.emit(update);
     }
   }
 
   /** Start afresh, since anything may have changed while disconnected. */
   private async _reload(isCurrent: () => boolean): Promise<void> {
-    const [live, recent] = await Promise.all([
-      this._fetch(Infinity, true),
-      this._fetch(this._wanted, false)
-    ]);
-    if (!isCurrent()) {
-      return;
-    }
-    this._known.clear();
-    this._listed.clear();
-    this._olderCursor = recent.next;
-    this._connectionStatus = 'connected';
-    this._problem = null;
-    this._addToList([...live.jobs, ...recent.jobs]);
-  }
-
-  private async _fetch(count: number, active: boolean): Promise<IJobsPage> {
     const jobs: IJob[] = [];
     let next: string | null = null;
     do {
-      const page: IJobsPage = await this.client.list({
-        active,
-        cursor: next ?? undefined,
-        limit: Math.min(count - jobs.length, MAX_PAGE_SIZE)
-      });
+      const page = await this.client.list({ active: true }, PAGE_SIZE, next);
       jobs.push(...page.jobs);
       next = page.next;
-    } while (next !== null && jobs.length < count);
-    return { jobs, next };
+    } while (next !== null);
+    const stillLive = new Set(jobs.map(job => job.id));
+    for (const { id } of this.live.filter(job => !stillLive.has(job.id))) {
+      jobs.push(...[(await this.client.get(id)) ?? []].flat());
+    }
+    if (!isCurrent()) {
+      return;
+    }
+    const before = this._known;
+    this._known = new Map();
+    this._connectionStatus = 'connected';
+    this._epoch += 1;
+    this._problem = null;
+    jobs.forEach(job => this._update(job, before.get(job.id)));
+    this._emitChanged();
   }
 
   private async _onLost(): Promise<void> {
-    this._connectionStatus = 'disconnected';
+    this._connectionStatus = this._isWanted ? 'disconnected' : 'connecting';
     this._emitChanged();
+    if (!this._isWanted) {
+      return;
+    }
     // A browser never says why a socket failed, but a plain request does.
     const problem = await this.client.check().then(
       () => null,
@@ -144,34 +138,37 @@ export class JobsModel implements IJobsModel {
     }
   }
 
-  private _addToList(jobs: readonly IJob[]): void {
-    for (const job of jobs) {
-      this._learn(job.id, job);
-      this._listed.add(job.id);
-    }
+  private _update(job: IJob, before: IJob | null | undefined): void {
+    this._known.set(job.id, job);
     this._emitChanged();
+    this._jobChanged.emit({ job, before: before ?? undefined });
   }
 
   /** A response may be older than an update, so it never replaces one. */
   private _learn(id: string, job: IJob | null): void {
     if (!this._known.has(id)) {
       this._known.set(id, job);
+      this._emitChanged();
     }
   }
 
   private _emitChanged(): void {
-    this._sorted = null;
-    this._changed.emit();
+    this._live = null;
+    this._timer ||= window.setTimeout(() => {
+      this._timer = 0;
+      this._changed.emit();
+    }, GATHER_MS);
   }
 
   private readonly _changed = new Signal<this, void>(this);
-  private readonly _known = new Map<string, IJob | null>();
-  private readonly _listed = new Set<string>();
-  private readonly _outputGrew = new Signal<this, string>(this);
+  private readonly _jobChanged = new Signal<this, IJobChange>(this);
+  private readonly _news = new Signal<this, INews>(this);
   private readonly _socket: UpdateSocket;
   private _connectionStatus: ConnectionStatus = 'connecting';
-  private _olderCursor: string | null = null;
+  private _epoch = 0;
+  private _isWanted = false;
+  private _known = new Map<string, IJob | null>();
+  private _live: IJob[] | null = null;
   private _problem: unknown = null;
-  private _sorted: IJob[] | null = null;
-  private _wanted = PAGE_SIZE;
+  private _timer = 0;
 }

@@ -1,129 +1,82 @@
 import { Token } from '@lumino/coreutils';
 import type { ISignal } from '@lumino/signaling';
 
+import type { IJob, INews } from './api';
+import type { JobsClient } from './client';
+
 /** The jobs of this server's user, kept up to date. */
 export const IJobsModel = new Token<IJobsModel>(
   'jupyterlab-jobs:IJobsModel',
-  'The live list of jobs, and a client of the job service.'
+  'The live jobs, and a client of the job service.'
 );
 
-/** Every command takes the job's `id` as an argument. */
+/**
+ * A command that acts on a job takes its `id`. Without one it acts on the job
+ * whose page or row the user was last in.
+ */
 export namespace CommandIDs {
-  export const remove = 'jobs:delete';
+  export const chooseAttempt = 'jobs:choose-attempt';
+  export const copyLaunch = 'jobs:copy-launch-parameters';
+  export const copyLink = 'jobs:copy-link';
+  export const deleteSchedule = 'jobs:delete-schedule';
+  export const downloadFiles = 'jobs:download-files';
+  export const downloadJobFile = 'jobs:download-job-file';
   export const downloadLog = 'jobs:download-log';
+  export const downloadMetrics = 'jobs:download-metrics';
+  export const fetchResults = 'jobs:fetch-results';
+  export const goToCell = 'jobs:go-to-cell';
   export const kill = 'jobs:kill';
-  export const openLog = 'jobs:open-log';
+  export const loadResults = 'jobs:load-results';
+  export const open = 'jobs:open';
+  export const pauseSchedule = 'jobs:pause-schedule';
+  export const refreshInstances = 'jobs:refresh-instances';
+  export const remove = 'jobs:delete';
   export const restart = 'jobs:restart';
+  export const runCell = 'jobs:run-cell';
+  export const runFile = 'jobs:run-file';
+  export const saveFiles = 'jobs:save-files';
+  export const search = 'jobs:search';
+  export const searchLog = 'jobs:search-log';
   export const showPanel = 'jobs:show-panel';
-}
-
-export type JobStatus =
-  | 'queued'
-  | 'starting'
-  | 'running'
-  | 'stopping'
-  | 'completed'
-  | 'failed'
-  | 'stopped';
-
-/** The keys of a job that the front end reads; see docs/http-api.md. */
-export interface IJob {
-  readonly id: string;
-  readonly name: string;
-  readonly desc: string | null;
-  readonly status: JobStatus;
-  readonly reason: string | null;
-  readonly message: string | null;
-  readonly queue_position: number | null;
-  readonly instance: string | null;
-  readonly backend: string;
-  readonly notices: readonly string[];
-  readonly parent: string | null;
-  readonly children: readonly string[];
-  readonly created_at: string;
-  readonly started_at: string | null;
-  readonly finished_at: string | null;
-  readonly results: unknown;
-}
-
-export interface IJobsPage {
-  readonly jobs: readonly IJob[];
-  readonly next: string | null;
-}
-
-export interface IJobsQuery {
-  readonly active?: boolean;
-  readonly cursor?: string;
-  readonly limit: number;
-}
-
-export type LogStream = 'stdout' | 'stderr' | 'rich' | 'system';
-
-/** A run of bytes, which may end inside a character or an escape sequence. */
-export interface ILogChunk {
-  readonly stream: LogStream;
-  readonly offset: number;
-  readonly bytes: Uint8Array;
-}
-
-export interface ILogPage {
-  readonly chunks: readonly ILogChunk[];
-  /** Resumes just after this page. */
-  readonly cursor: string;
-  /** How many bytes of the log follow this page. */
-  readonly behind: number;
-}
-
-export type LogQuery = ({ cursor: string } | { tail_bytes: number }) & {
-  limit: number;
-};
-
-export type Update =
-  | { type: 'hello' }
-  | { type: 'job'; job: IJob }
-  | { type: 'deleted'; id: string }
-  | { type: 'output'; id: string }
-  | { type: 'ping' };
-
-/** The job service's HTTP API, as the Jupyter server passes it through. */
-export interface IJobsClient {
-  /** Rejects with the reason if the service cannot be reached. */
-  check(): Promise<void>;
-  list(query: IJobsQuery): Promise<IJobsPage>;
-  /** Resolves to null if there is no such job. */
-  get(id: string): Promise<IJob | null>;
-  kill(id: string, force: boolean): Promise<void>;
-  restart(id: string): Promise<void>;
-  remove(id: string): Promise<void>;
-  readLog(id: string, query: LogQuery): Promise<ILogPage>;
-  /** An address that a link can download the whole log from. */
-  logUrl(id: string, plain: boolean): string;
-  openUpdates(): WebSocket;
+  export const signIn = 'jobs:sign-in';
+  export const toggleFollow = 'jobs:toggle-follow';
+  export const toggleSystemLines = 'jobs:toggle-system-lines';
+  export const toggleThisNotebook = 'jobs:toggle-this-notebook';
+  export const toggleTimestamps = 'jobs:toggle-timestamps';
+  export const toggleWrap = 'jobs:toggle-wrap';
 }
 
 export type ConnectionStatus = 'connecting' | 'connected' | 'disconnected';
 
+export interface IJobChange {
+  readonly job: IJob;
+  /** Undefined if the job was not known. */
+  readonly before: IJob | undefined;
+}
+
 export interface IJobsModel {
-  readonly client: IJobsClient;
+  readonly client: JobsClient;
   readonly connectionStatus: ConnectionStatus;
+  /** Counts the connections. Anything may have changed between two of them. */
+  readonly epoch: number;
   /** The error that explains a lost connection, or null. */
   readonly problem: unknown;
-  /** The jobs listed so far: started ones, the queue, then ended ones. */
-  readonly jobs: readonly IJob[];
-  readonly hasOlder: boolean;
-  /** Emitted when a job, the list or the connection's status has changed. */
+  /** Every job that has not ended. */
+  readonly live: readonly IJob[];
+  /** Emitted soon after any of the above, or any known job, has changed. */
   readonly changed: ISignal<IJobsModel, void>;
-  /** Emitted with the id of a job whose log has grown. */
-  readonly outputGrew: ISignal<IJobsModel, string>;
+  readonly jobChanged: ISignal<IJobsModel, IJobChange>;
+  readonly news: ISignal<IJobsModel, INews>;
 
   /**
-   * Connect now, unless connected. Nothing is asked of the server until then,
-   * so a user who runs no jobs starts no service.
+   * Connect now, starting the service if need be. Until then the model only
+   * waits for one, so a user who runs no jobs starts no service.
    */
   connect(): void;
   /** The job; null if there is none; undefined if it needs a `lookUp`. */
   get(id: string): IJob | null | undefined;
-  /** Ask the server about a job, which the list may not reach back to. */
-  lookUp(id: string): Promise<void>;
-  loadOlder(): Promise<void>;
+  /** Ask the server about a job, unless it is known. */
+  lookUp(id: string): Promise<IJob | null>;
+  /** Take in jobs that were fetched in this epoch. */
+  learn(jobs: readonly IJob[]): void;
 }

@@ -1,4 +1,4 @@
-import type { IJobsClient, Update } from './tokens';
+import type { Update } from './api';
 
 const FIRST_RETRY_MS = 250;
 const LAST_RETRY_MS = 15_000;
@@ -9,7 +9,7 @@ const SILENCE_MS = 45_000;
 /** The one socket that carries all updates. It reopens itself when lost. */
 export class UpdateSocket {
   constructor(
-    private readonly _client: IJobsClient,
+    private readonly _create: () => WebSocket,
     private readonly _listener: UpdateSocket.IListener
   ) {}
 
@@ -18,7 +18,7 @@ export class UpdateSocket {
     if (this._socket) {
       return;
     }
-    const socket = (this._socket = this._client.openUpdates());
+    const socket = (this._socket = this._create());
     socket.onmessage = (event: MessageEvent<string>) => {
       this._setTimer(() => this.drop(), SILENCE_MS);
       const update = JSON.parse(event.data) as Update;
@@ -29,14 +29,20 @@ export class UpdateSocket {
     this._setTimer(() => this.drop(), SILENCE_MS);
   }
 
+  close(): void {
+    if (this._socket) {
+      this._socket.onmessage = this._socket.onclose = null;
+      this._socket.close();
+      this._socket = null;
+    }
+  }
+
   /** Give up on the socket, and open another after a pause. */
   drop(): void {
     if (!this._socket) {
       return;
     }
-    this._socket.onmessage = this._socket.onclose = null;
-    this._socket.close();
-    this._socket = null;
+    this.close();
     this._setTimer(() => this.open(), this._retryMs);
     this._retryMs = Math.min(2 * this._retryMs, LAST_RETRY_MS);
     this._listener.onLost();

@@ -1,3 +1,6 @@
+import './controls.css';
 import './job.css';
+import './log.css';
 import './panel.css';
+import './page.css';
 import './card.css';

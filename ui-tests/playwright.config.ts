@@ -2,6 +2,8 @@ import { defineConfig } from '@playwright/test';
 import { existsSync } from 'node:fs';
 import path from 'node:path';
 
+const PATIENCE_MS = Number(process.env.PATIENCE_MS ?? 30_000);
+
 function findChromium(): string {
   const folders = (process.env.PATH ?? '').split(path.delimiter);
   const found = ['chromium', 'chromium-browser', 'google-chrome']
@@ -17,13 +19,13 @@ export default defineConfig({
   workers: 1,
   reporter: 'list',
   timeout: 180_000,
-  expect: { timeout: 30_000 },
+  expect: { timeout: PATIENCE_MS },
   projects: [
     { name: 'tests', testDir: 'tests' },
     { name: 'screenshots', testMatch: 'screenshots.ts' }
   ],
   use: {
-    actionTimeout: 30_000,
+    actionTimeout: PATIENCE_MS,
     screenshot: 'only-on-failure',
     viewport: { width: 1280, height: 900 },
     launchOptions: {

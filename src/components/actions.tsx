@@ -1,90 +1,204 @@
 import {
-  CommandToolbarButtonComponent,
   downloadIcon,
-  MenuSvg,
-  ToolbarButtonComponent
+  ellipsesIcon,
+  LabIcon,
+  MenuSvg
 } from '@jupyterlab/ui-components';
 import type { CommandRegistry } from '@lumino/commands';
+import type { ReadonlyJSONObject } from '@lumino/coreutils';
 import type { Menu } from '@lumino/widgets';
 import React from 'react';
 
-import { isLive } from '../job';
-import { CommandIDs, type IJob } from '../tokens';
+import type { IJob } from '../api';
+import { hasResults, isLive } from '../job';
+import { CommandIDs } from '../tokens';
 import { useJobsContext, useModel } from './context';
 
-const DOWNLOAD_ITEMS: Menu.IItemOptions[] = [
-  { command: CommandIDs.downloadLog, args: { plain: true } },
-  { command: CommandIDs.downloadLog, args: { plain: false } }
-];
+type Args = ReadonlyJSONObject;
+type Items = readonly Menu.IItemOptions[];
 
-const ALL_ITEMS: Menu.IItemOptions[] = [
-  { command: CommandIDs.openLog },
-  ...DOWNLOAD_ITEMS,
-  { type: 'separator' },
-  { command: CommandIDs.restart },
+const SEPARATOR = { type: 'separator' } as const;
+
+/** With its own attempts, a job offers the one in view and all of them. */
+export function logDownloads(attempt?: number): Items {
+  const forms = (args: Args) =>
+    [true, false].map(plain => ({
+      command: CommandIDs.downloadLog,
+      args: { ...args, plain }
+    }));
+  return [...(attempt ? [...forms({ attempt }), SEPARATOR] : []), ...forms({})];
+}
+
+export const BULK_ITEMS: Items = [
   { command: CommandIDs.kill },
   { command: CommandIDs.remove }
 ];
 
-/** Open a menu of actions on a job: all of them, unless told which. */
-export function openJobMenu(
+export const JOB_ITEMS: Items = [
+  { command: CommandIDs.open },
+  { command: CommandIDs.goToCell },
+  { command: CommandIDs.copyLink },
+  SEPARATOR,
+  { command: CommandIDs.loadResults },
+  { command: CommandIDs.saveFiles },
+  { command: CommandIDs.downloadFiles },
+  ...logDownloads(),
+  SEPARATOR,
+  { command: CommandIDs.restart },
+  ...BULK_ITEMS
+];
+
+export function openMenu(
   commands: CommandRegistry,
-  id: string,
-  at: { x: number; y: number },
-  items = ALL_ITEMS
+  items: Items,
+  args: Args,
+  at: { x: number; y: number }
 ): void {
   const menu = new MenuSvg({ commands });
   for (const item of items) {
-    menu.addItem({ ...item, args: { ...item.args, id } });
+    if (!item.command || commands.hasCommand(item.command)) {
+      menu.addItem({ ...item, args: { ...item.args, ...args } });
+    }
   }
+  // Or the keyboard would be left nowhere.
+  const opener = document.activeElement;
+  menu.aboutToClose.connect(() => {
+    if (opener instanceof HTMLElement) {
+      opener.focus({ preventScroll: true });
+    }
+    setTimeout(() => menu.dispose());
+  });
   menu.open(at.x, at.y);
 }
 
-/** The buttons that act on a job, then one for `viewCommand` if it is given. */
-export function JobActions(props: {
-  job: IJob;
-  viewCommand?: string;
-}): React.JSX.Element {
-  const { commands, trans } = useJobsContext();
-  const { job, viewCommand } = props;
-  const args = { id: job.id };
-  const canDownload = useModel(() =>
-    commands.isEnabled(CommandIDs.downloadLog, args)
+/** A native button, since those of a toolbar take no focus outside one. */
+export function ActionButton({
+  icon,
+  label,
+  hidesLabel,
+  ...rest
+}: {
+  icon?: LabIcon | null;
+  label: string;
+  hidesLabel?: boolean;
+} & React.ButtonHTMLAttributes<HTMLButtonElement>): React.JSX.Element {
+  return (
+    <button
+      type="button"
+      className="jp-Jobs-button"
+      aria-label={label}
+      title={label}
+      {...rest}
+    >
+      {icon && <icon.react tag="span" aria-hidden="true" />}
+      {!hidesLabel && <span className="jp-Jobs-buttonLabel">{label}</span>}
+    </button>
   );
-  const button = (command: string) => (
-    <CommandToolbarButtonComponent
-      commands={commands}
-      id={command}
-      args={args}
+}
+
+/** Nothing, if the command is missing or hidden. */
+export function CommandButton(props: {
+  command: string;
+  args?: Args;
+  /** In place of the command's label, for a button that shows only an icon. */
+  name?: string;
+  label?: string;
+}): React.JSX.Element | null {
+  const { commands } = useJobsContext();
+  const { command, args = {}, name } = props;
+  const [, redraw] = React.useReducer((count: number) => count + 1, 0);
+  React.useEffect(() => {
+    const onChange = (_: unknown, { id }: { id: string | undefined }) => {
+      if (id === command) {
+        redraw();
+      }
+    };
+    commands.commandChanged.connect(onChange);
+    return () => void commands.commandChanged.disconnect(onChange);
+  }, [command, commands]);
+  if (!commands.isVisible(command, args)) {
+    return null;
+  }
+  const label = name ?? props.label ?? commands.label(command, args);
+  const icon = commands.icon(command, args);
+  return (
+    <ActionButton
+      icon={icon instanceof LabIcon ? icon : null}
+      label={label}
+      hidesLabel={name !== undefined}
+      title={name ?? (commands.caption(command, args) || label)}
+      disabled={!commands.isEnabled(command, args)}
+      aria-pressed={
+        commands.isToggleable(command, args)
+          ? commands.isToggled(command, args)
+          : undefined
+      }
+      onClick={() => void commands.execute(command, args)}
     />
   );
-  const downloadAnchor = React.useRef<HTMLSpanElement>(null);
-  const chooseDownload = () => {
-    const box = downloadAnchor.current?.getBoundingClientRect();
-    if (box) {
-      const at = { x: box.left, y: box.bottom };
-      openJobMenu(commands, job.id, at, DOWNLOAD_ITEMS);
-    }
-  };
+}
+
+export function MenuButton(props: {
+  icon: LabIcon;
+  label: string;
+  hidesLabel?: boolean;
+  items: Items;
+  id: string;
+}): React.JSX.Element {
+  const { commands } = useJobsContext();
+  const { items, id, ...looks } = props;
+  const isConnected = useModel(m => m.connectionStatus === 'connected');
+  return (
+    <ActionButton
+      {...looks}
+      aria-haspopup="menu"
+      disabled={!isConnected}
+      onClick={({ currentTarget }) => {
+        const { left, bottom } = currentTarget.getBoundingClientRect();
+        openMenu(commands, items, { id }, { x: left, y: bottom });
+      }}
+    />
+  );
+}
+
+/** The buttons that act on a job, in a card, in the panel or on its page. */
+export function JobActions(props: {
+  job: IJob;
+  place: 'card' | 'panel' | 'page';
+}): React.JSX.Element {
+  const { trans } = useJobsContext();
+  const { job, place } = props;
+  const { id } = job;
+  const button = (command: string) => (
+    <CommandButton command={command} args={{ id }} />
+  );
+  const isPage = place === 'page';
   return (
     <div
       className="jp-Jobs-actions"
       role="group"
       aria-label={trans.__('Actions on %1', job.name)}
     >
+      {isPage && hasResults(job) && button(CommandIDs.loadResults)}
+      {isPage && button(CommandIDs.goToCell)}
       {button(CommandIDs.restart)}
       {button(isLive(job) ? CommandIDs.kill : CommandIDs.remove)}
-      <span ref={downloadAnchor}>
-        <ToolbarButtonComponent
+      {place === 'panel' && (
+        <MenuButton
           icon={downloadIcon}
           label={trans.__('Download')}
-          tooltip={trans.__('Download the log')}
-          enabled={canDownload}
-          aria-haspopup="menu"
-          onClick={chooseDownload}
+          items={logDownloads()}
+          id={id}
         />
-      </span>
-      {viewCommand && commands.hasCommand(viewCommand) && button(viewCommand)}
+      )}
+      {!isPage && button(CommandIDs.open)}
+      <MenuButton
+        icon={ellipsesIcon}
+        label={trans.__('More actions')}
+        hidesLabel
+        items={JOB_ITEMS.slice(isPage ? 1 : 0)}
+        id={id}
+      />
     </div>
   );
 }

@@ -1,22 +1,21 @@
-import type { TranslationBundle } from '@jupyterlab/translation';
 import { ReactWidget } from '@jupyterlab/ui-components';
-import type { CommandRegistry } from '@lumino/commands';
+import type { ISignal } from '@lumino/signaling';
 import React from 'react';
 
-import type { IJob, IJobsModel } from '../tokens';
-
-/** What every widget and component needs. */
-export interface IJobsContext {
-  readonly commands: CommandRegistry;
-  readonly model: IJobsModel;
-  readonly trans: TranslationBundle;
-}
+import type { IJob } from '../api';
+import type { IJobsContext } from '../context';
+import type { SettingValues } from '../settings';
+import type { IJobsModel } from '../tokens';
 
 const JobsContext = React.createContext<IJobsContext | null>(null);
+const Visibility = React.createContext(true);
 
 /** A widget whose components can use the hooks below. */
 export class JobsWidget extends ReactWidget {
-  constructor(private readonly _context: IJobsContext) {
+  constructor(
+    protected readonly context: IJobsContext,
+    private _content: React.ReactNode = null
+  ) {
     super();
   }
 
@@ -25,15 +24,23 @@ export class JobsWidget extends ReactWidget {
     this.update();
   }
 
+  protected override onAfterShow(): void {
+    this.update();
+  }
+
+  protected override onAfterHide(): void {
+    this.update();
+  }
+
   protected render(): React.JSX.Element {
     return (
-      <JobsContext.Provider value={this._context}>
-        {this._content}
+      <JobsContext.Provider value={this.context}>
+        <Visibility.Provider value={this.isVisible}>
+          {this._content}
+        </Visibility.Provider>
       </JobsContext.Provider>
     );
   }
-
-  private _content: React.ReactNode = null;
 }
 
 export function useJobsContext(): IJobsContext {
@@ -44,17 +51,30 @@ export function useJobsContext(): IJobsContext {
   return context;
 }
 
-/** A value of the model; the component renders again when it changes. */
-export function useModel<T>(select: (model: IJobsModel) => T): T {
-  const { model } = useJobsContext();
+export function useIsVisible(): boolean {
+  return React.useContext(Visibility);
+}
+
+/** The component renders again when the signal finds the value changed. */
+export function useSignal<T>(signal: ISignal<unknown, void>, get: () => T): T {
   const subscribe = React.useCallback(
     (onChange: () => void) => {
-      model.changed.connect(onChange);
-      return () => void model.changed.disconnect(onChange);
+      signal.connect(onChange);
+      return () => void signal.disconnect(onChange);
     },
-    [model]
+    [signal]
   );
-  return React.useSyncExternalStore(subscribe, () => select(model));
+  return React.useSyncExternalStore(subscribe, get);
+}
+
+export function useModel<T>(select: (model: IJobsModel) => T): T {
+  const { model } = useJobsContext();
+  return useSignal(model.changed, () => select(model));
+}
+
+export function useSettings(): Readonly<SettingValues> {
+  const { settings } = useJobsContext();
+  return useSignal(settings.changed, () => settings.values);
 }
 
 /** The live job; null if there is none; undefined until that is known. */
@@ -62,12 +82,16 @@ export function useJob(id: string): IJob | null | undefined {
   const { model } = useJobsContext();
   const job = useModel(() => model.get(id));
   const status = useModel(() => model.connectionStatus);
+  const [last, setLast] = React.useState(job);
+  if (job !== undefined && job !== last) {
+    setLast(job);
+  }
+  React.useEffect(() => model.connect(), [model]);
   React.useEffect(() => {
-    if (status === 'connecting') {
-      model.connect();
-    } else if (status === 'connected' && job === undefined) {
+    if (status === 'connected' && job === undefined) {
       model.lookUp(id).catch(console.warn);
     }
   }, [id, job, model, status]);
-  return job;
+  // A new connection forgets ended jobs, which is no reason for a view to blink.
+  return job === undefined && last?.id === id ? last : job;
 }

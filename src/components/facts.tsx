@@ -1,20 +1,33 @@
+import type { TranslationBundle } from '@jupyterlab/translation';
 import React from 'react';
 
-import { formatDuration, formatStatus } from '../format';
-import { statusIcons } from '../icons';
-import type { IJob } from '../tokens';
+import type { IJob } from '../api';
+import { formatDuration, formatMoment, formatStatus } from '../format';
+import { statusIcons, troubleIcon } from '../icons';
+import { isLive } from '../job';
+import { CommandIDs } from '../tokens';
+import { CommandButton } from './actions';
 import { useJobsContext } from './context';
 
 interface IJobProps {
   job: IJob;
 }
 
+const TROUBLES = ['needs_sign_in', 'stalled', 'unreachable'];
+
+function lookOf(job: IJob): string {
+  return isLive(job) && TROUBLES.includes(job.reason ?? '')
+    ? 'trouble'
+    : job.status;
+}
+
 /** A job's icon, name, status, instance and duration. CSS lays them out. */
 export function JobFacts({ job }: IJobProps): React.JSX.Element {
   const { trans } = useJobsContext();
-  const icon = statusIcons[job.status];
+  const look = lookOf(job);
+  const icon = look === 'trouble' ? troubleIcon : statusIcons[job.status];
   return (
-    <div className="jp-Jobs-facts" data-status={job.status}>
+    <div className="jp-Jobs-facts" data-status={look}>
       <span className="jp-Jobs-icon" aria-hidden="true">
         <icon.react tag={null} />
       </span>
@@ -32,10 +45,18 @@ export function JobFacts({ job }: IJobProps): React.JSX.Element {
   );
 }
 
+/** Only for the eye, since the status says the same. */
+export function JobProgress({ job }: IJobProps): React.JSX.Element | null {
+  return job.progress !== null && isLive(job) ? (
+    <div className="jp-Jobs-progress" aria-hidden="true">
+      <div style={{ width: `${job.progress * 100}%` }} />
+    </div>
+  ) : null;
+}
+
 function Duration(props: { start: string; end: string | null }) {
   const { trans } = useJobsContext();
   const [now, setNow] = React.useState(Date.now);
-  const start = new Date(props.start);
   React.useEffect(() => {
     if (props.end === null) {
       const timer = setInterval(() => setNow(Date.now()), 1000);
@@ -46,18 +67,37 @@ function Duration(props: { start: string; end: string | null }) {
   return (
     <span
       className="jp-Jobs-duration"
-      title={trans.__('Started %1', start.toLocaleString())}
+      title={trans.__('Started %1', formatMoment(props.start))}
     >
-      {formatDuration(end - start.getTime(), trans)}
+      {formatDuration(end - Date.parse(props.start), trans)}
     </span>
   );
 }
 
-/** Why the job waits or has ended. */
+/** Why the job waits or has ended, and what can be done about it. */
 export function JobMessage({ job }: IJobProps): React.JSX.Element | null {
-  return job.message ? (
-    <p className="jp-Jobs-message" data-status={job.status}>
-      {job.message}
+  const { trans } = useJobsContext();
+  if (!job.message) {
+    return null;
+  }
+  return (
+    <p className="jp-Jobs-message" data-status={lookOf(job)}>
+      {job.message} {job.status === 'failed' && remedy(job.reason, trans)}
+      {job.reason === 'needs_sign_in' && (
+        <CommandButton
+          command={CommandIDs.signIn}
+          args={{ backend: job.backend }}
+        />
+      )}
     </p>
-  ) : null;
+  );
+}
+
+function remedy(reason: string | null, trans: TranslationBundle): string {
+  const remedies: Record<string, string | undefined> = {
+    out_of_memory: trans.__('Restart offers a larger instance.'),
+    preempted: trans.__('Restart queues it again, with its checkpoints.'),
+    timeout: trans.__('Restart offers a longer time limit.')
+  };
+  return remedies[reason ?? ''] ?? '';
 }

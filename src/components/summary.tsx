@@ -1,37 +1,43 @@
 import React from 'react';
 
+import type { IJob } from '../api';
+import { CommandIDs } from '../tokens';
 import { JobActions } from './actions';
-import { useJob, useJobsContext } from './context';
+import { useJobsContext } from './context';
 import { JobFacts, JobMessage } from './facts';
 import { JobLink, Sentence } from './text';
 
-/** All about a job but its log. */
-export function JobSummary(props: {
+/** Stands in for a job that is not known yet, or is gone. */
+export function NoJob(props: {
   id: string;
-  /** Shows a related job. */
-  linkCommand: string;
-  viewCommand?: string;
+  job: null | undefined;
 }): React.JSX.Element {
   const { trans } = useJobsContext();
-  const { id, linkCommand, viewCommand } = props;
-  const job = useJob(id);
-  if (!job) {
-    return (
-      <p className="jp-Jobs-placeholder">
-        {job === null
-          ? trans.__('Job %1 has been deleted.', id)
-          : trans.__('Loading…')}
-      </p>
-    );
-  }
   return (
-    <>
+    <p className="jp-Jobs-placeholder">
+      {props.job === null
+        ? trans.__('Job %1 was deleted, or ran on another machine.', props.id)
+        : trans.__('Loading…')}
+    </p>
+  );
+}
+
+/** What stands above a job's log. */
+export function JobSummary(props: {
+  job: IJob;
+  place: 'panel' | 'page';
+}): React.JSX.Element {
+  const { trans } = useJobsContext();
+  const { job, place } = props;
+  const command = place === 'page' ? CommandIDs.open : CommandIDs.showPanel;
+  return (
+    <div className="jp-Jobs-summary">
       <div className="jp-Jobs-heading">
         <JobFacts job={job} />
         <code className="jp-Jobs-id" title={trans.__('Job ID')}>
           {job.id}
         </code>
-        <JobActions job={job} viewCommand={viewCommand} />
+        <JobActions job={job} place={place} />
       </div>
       <div className="jp-Jobs-remarks">
         {job.desc && <p>{job.desc}</p>}
@@ -42,22 +48,27 @@ export function JobSummary(props: {
           </p>
         ))}
         <div className="jp-Jobs-lineage">
+          {job.attempt > 1 && (
+            <span>
+              {trans.__('Attempt %1 of %2', job.attempt, job.max_attempts)}
+            </span>
+          )}
           {job.parent && (
             <span>
               <Sentence text={link => trans.__('Restart of %1', link)}>
-                <JobLink id={job.parent} command={linkCommand} />
+                <JobLink id={job.parent} command={command} />
               </Sentence>
             </span>
           )}
           {job.children.map(child => (
             <span key={child}>
               <Sentence text={link => trans.__('Restarted as %1', link)}>
-                <JobLink id={child} command={linkCommand} />
+                <JobLink id={child} command={command} />
               </Sentence>
             </span>
           ))}
         </div>
       </div>
-    </>
+    </div>
   );
 }

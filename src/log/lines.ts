@@ -12,14 +12,25 @@ interface ISpan {
   text: string;
 }
 
-interface ILine {
+export interface ILine {
   spans: ISpan[];
-  /** Of the line as `render` writes it, styles included. */
+  /** Of its text and its styles. */
   length: number;
+  /** Where it begins in the log, and when it was last written to. */
+  offset: number | null;
+  time: number | null;
+}
+
+function emptyLine(): ILine {
+  return { spans: [], length: 0, offset: null, time: null };
+}
+
+export function textOf(line: ILine): string {
+  return line.spans.map(span => span.text).join('');
 }
 
 /**
- * The last lines of a log, and a cursor that moves by whole lines.
+ * Some lines of a log, and a cursor that moves by whole lines.
  *
  * A terminal moves its cursor by rows, so a progress bar that wraps in a
  * narrow panel would leave a trail. Here wrapping does not exist yet.
@@ -30,13 +41,39 @@ export class LogLines {
     return this._start;
   }
 
-  /** The number after that of the last line. */
-  get end(): number {
-    return this._start + this._lines.length;
-  }
-
   get isEmpty(): boolean {
     return this._lines.every(line => line.length === 0);
+  }
+
+  at(number: number): ILine | undefined {
+    return this._lines[number - this._start];
+  }
+
+  /** Without a last line that has not begun. */
+  from(number: number): ILine[] {
+    const lines = this._lines.slice(number - this._start);
+    return lines.at(-1)?.offset === null ? lines.slice(0, -1) : lines;
+  }
+
+  /** The number of the line that holds an offset, or else of the nearest. */
+  numberAt(offset: number): number {
+    const next = this._lines.findIndex(
+      line => (line.offset ?? Infinity) >= offset
+    );
+    const index = next < 0 ? this._lines.length : next;
+    const isExact = this._lines[index]?.offset === offset;
+    return this._start + Math.max(0, isExact ? index : index - 1);
+  }
+
+  holds(offset: number): boolean {
+    return (
+      (this._lines[0]?.offset ?? Infinity) <= offset && offset <= this._offset
+    );
+  }
+
+  /** Say where in the log the next text is, and when it was written. */
+  stamp(offset: number, time: number | null): void {
+    [this._offset, this._time] = [offset, time];
   }
 
   write(text: string, style: string): void {
@@ -52,10 +89,13 @@ export class LogLines {
   }
 
   lineFeed(): void {
+    if (this._lines[this._row]?.offset === null) {
+      this._append('', '');
+    }
     this._row += 1;
     this._beginLine();
     if (this._row === this._lines.length) {
-      this._lines.push({ spans: [], length: 0 });
+      this._lines.push(emptyLine());
     }
   }
 
@@ -121,13 +161,14 @@ export class LogLines {
     this._lines.length = this._row + 1;
   }
 
-  /** Forget the oldest lines, down to the limits. */
-  trim(): void {
+  /** Forget the oldest lines, down to the limits, but none from `keptFrom` on. */
+  trim(keptFrom: number): void {
     let characters = this._lines.reduce((sum, line) => sum + line.length, 0);
     let count = 0;
     for (const line of this._lines) {
       const linesLeft = this._lines.length - count;
-      if (linesLeft <= MAX_LINES && characters <= MAX_CHARACTERS) {
+      const fits = linesLeft <= MAX_LINES && characters <= MAX_CHARACTERS;
+      if (fits || this._start + count >= keptFrom) {
         break;
       }
       characters -= line.length;
@@ -145,14 +186,6 @@ export class LogLines {
     return first;
   }
 
-  /** The lines from number `from` on, for a terminal. */
-  render(from: number): string {
-    return this._lines
-      .slice(from - this._start)
-      .map(line => line.spans.map(span => span.style + span.text).join(''))
-      .join('\x1b[0m\r\n');
-  }
-
   private _beginLine(): void {
     this._atLineStart = true;
     this._hasReturned = this._isRedrawn = false;
@@ -168,20 +201,24 @@ export class LogLines {
       line.length += style.length;
     }
     line.length += text.length;
+    line.offset ??= this._offset;
+    line.time = this._time;
     this._atLineStart = false;
   }
 
   /** The cursor's line, noted as changed. */
   private _edit(): ILine {
     this._firstChange = Math.min(this._firstChange, this._start + this._row);
-    return (this._lines[this._row] ??= { spans: [], length: 0 });
+    return (this._lines[this._row] ??= emptyLine());
   }
 
-  private readonly _lines: ILine[] = [{ spans: [], length: 0 }];
+  private readonly _lines: ILine[] = [emptyLine()];
   private _atLineStart = true;
   private _firstChange = 0;
   private _hasReturned = false;
   private _isRedrawn = false;
+  private _offset = 0;
   private _row = 0;
   private _start = 0;
+  private _time: number | null = null;
 }

@@ -41,7 +41,7 @@ export class StreamParser {
     for (const match of input.slice(0, cut).matchAll(TOKEN)) {
       const { text, parameters, command } = match.groups ?? {};
       if (text) {
-        this._lines.write(text, this._style.sequence);
+        this._lines.write(text, this._style.css);
       } else if (command) {
         this._onSequence(command, parameters ?? '');
       } else {

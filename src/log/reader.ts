@@ -1,60 +1,54 @@
-import type { TranslationBundle } from '@jupyterlab/translation';
-
-import type { IJobsClient, ILogChunk, LogStream } from '../tokens';
+import type { ILogChunk, ILogPage, ILogSource, LogStream } from '../api';
+import type { JobsClient } from '../client';
 import { LogLines } from './lines';
 import { StreamParser } from './parser';
 
-const TAIL_BYTES = 128 * 1024;
-const PAGE_BYTES = 256 * 1024;
+const OPENING = { tail_lines: 1000, tail_bytes: 256 * 1024 };
+const SYSTEM_STYLE = 'color:var(--jp-content-font-color2);font-style:italic';
+const LINE_FEED = 0x0a;
 
-/** Reading more than this would only push it through the lines held. */
-const MAX_BEHIND_BYTES = 4 * PAGE_BYTES;
-
-const PLAIN = '0';
-const GREY = '0;90';
-const MARK_STYLE = '\x1b[0;3;90m';
-
-/** Reads one job's log into lines, from its tail on, a page at a time. */
+/** A window on a log, which opens anywhere and moves forwards. */
 export class LogReader {
   readonly lines = new LogLines();
 
-  constructor(
-    readonly jobId: string,
-    private readonly _client: IJobsClient,
-    private readonly _trans: TranslationBundle
-  ) {}
-
-  /** Whether the log had more after the last page read. */
-  get isBehind(): boolean {
-    return this._behind > 0;
+  /** With the lines before an offset, or before the end of the log. */
+  static async open(
+    client: JobsClient,
+    source: ILogSource,
+    end?: number
+  ): Promise<LogReader> {
+    const page = await client.readLog(source, { ...OPENING, end });
+    const reader = new LogReader(client, source, page.skipped > 0);
+    reader._add(page);
+    return reader;
   }
 
-  /** Whether the lines lack some of what came before their end. */
-  get isPartial(): boolean {
+  private constructor(
+    private readonly _client: JobsClient,
+    private readonly _source: ILogSource,
+    private readonly _hasSkipped: boolean
+  ) {}
+
+  /** How many bytes of the log followed the last page that was read. */
+  behind = 0;
+
+  get hasEarlier(): boolean {
     return this._hasSkipped || this.lines.start > 0;
   }
 
   /** A failure changes nothing, so a retry loses and repeats no line. */
-  async readPage(): Promise<void> {
-    const from =
-      this._cursor === null || this._behind > MAX_BEHIND_BYTES
-        ? { tail_bytes: TAIL_BYTES }
-        : { cursor: this._cursor };
-    const query = { ...from, limit: PAGE_BYTES };
-    const page = await this._client.readLog(this.jobId, query);
-    page.chunks.forEach(chunk => this._add(chunk));
-    this.lines.trim();
-    this._cursor = page.cursor;
-    this._behind = page.behind;
+  async readOn(limit: number): Promise<void> {
+    const query = { cursor: this._cursor, limit };
+    this._add(await this._client.readLog(this._source, query));
   }
 
-  private _add({ stream, offset, bytes }: ILogChunk): void {
-    let start = 0;
-    if (offset > this._offset) {
-      // After a jump the first line is a fragment, perhaps of an escape sequence.
-      start = bytes.findIndex(byte => byte === 0x0a || byte === 0x0d) + 1;
-      this._markGap(offset + start - this._offset);
-    }
+  private _add(page: ILogPage): void {
+    page.chunks.forEach(chunk => this._addChunk(chunk));
+    this._cursor = page.cursor;
+    this.behind = page.behind;
+  }
+
+  private _addChunk({ stream, offset, time, bytes }: ILogChunk): void {
     if (stream !== this._lastStream) {
       if (stream === 'system' || stream === 'rich') {
         // Keeps the bar that shows how far a failed or killed job had come.
@@ -63,30 +57,24 @@ export class LogReader {
         this.lines.handOver();
       }
     }
+    this._lastStream = stream;
+    this._time = time ?? this._time;
     let parser = this._parsers.get(stream);
     if (!parser) {
-      parser = new StreamParser(this.lines, stream === 'system' ? GREY : PLAIN);
+      const style = stream === 'system' ? SYSTEM_STYLE : '';
+      parser = new StreamParser(this.lines, style);
       this._parsers.set(stream, parser);
     }
-    parser.feed(bytes.subarray(start));
-    this._lastStream = stream;
-    this._offset = offset + bytes.length;
-  }
-
-  private _markGap(bytes: number): void {
-    const kilobytes = Math.ceil(bytes / 1000).toLocaleString();
-    const mark = this._trans.__('··· %1 kB skipped ···', kilobytes);
-    this.lines.freshLine();
-    this.lines.write(mark, MARK_STYLE);
-    this.lines.lineFeed();
-    this._parsers.clear();
-    this._hasSkipped = true;
+    for (let at = 0; at < bytes.length;) {
+      const end = bytes.indexOf(LINE_FEED, at) + 1 || bytes.length;
+      this.lines.stamp(offset + at, this._time);
+      parser.feed(bytes.subarray(at, end));
+      at = end;
+    }
   }
 
   private readonly _parsers = new Map<LogStream, StreamParser>();
-  private _behind = 0;
-  private _cursor: string | null = null;
-  private _hasSkipped = false;
+  private _cursor = '';
   private _lastStream: LogStream | null = null;
-  private _offset = 0;
+  private _time: number | null = null;
 }

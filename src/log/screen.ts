@@ -1,164 +1,154 @@
-import { FitAddon } from '@xterm/addon-fit';
-import { type ITheme, Terminal } from '@xterm/xterm';
-import '@xterm/xterm/css/xterm.css';
+import { type ILine, type LogLines, textOf } from './lines';
 
-import type { LogLines } from './lines';
+/** A place in the log, and how far below the screen's top it is to be. */
+export interface IAnchor {
+  readonly offset: number;
+  readonly top: number;
+}
 
-const SCROLLBACK_ROWS = 15_000;
-const RESET_STYLE = '\x1b[0m';
-const HIDE_CURSOR = '\x1b[?25l';
-const ERASE_ALL = '\x1b[H\x1b[2J\x1b[3J';
-
-/** The colours of ANSI text in a notebook's outputs. */
-const PALETTE: ITheme = {
-  black: '#3e424d',
-  red: '#e75c58',
-  green: '#00a250',
-  yellow: '#ddb62b',
-  blue: '#208ffb',
-  magenta: '#d160c4',
-  cyan: '#60c6c8',
-  white: '#c5c1b4',
-  brightBlack: '#757575',
-  brightRed: '#b22b31',
-  brightGreen: '#007427',
-  brightYellow: '#b27d12',
-  brightBlue: '#0065ca',
-  brightMagenta: '#a03196',
-  brightCyan: '#258f8f',
-  brightWhite: '#a1a6b2'
-};
-
-/** Draws a log's lines with xterm.js. This module is loaded on first use. */
+/** Draws a log's lines as text nodes, and only those that have changed. */
 export class LogScreen {
-  constructor(
-    private readonly _host: HTMLElement,
-    label: string
-  ) {
-    const terminal = this._terminal;
-    terminal.loadAddon(this._fitAddon);
-    terminal.attachCustomKeyEventHandler(event => {
-      this._onKey(event);
-      // The rest, Tab and copying among them, stay with the browser.
-      return false;
-    });
-    terminal.open(_host);
-    // xterm.js may measure the font anew after a fit, and tells nobody.
-    terminal.onRender(() => {
-      if (_host.clientHeight > 0) {
-        this._resize();
+  constructor(readonly node: HTMLElement) {
+    this._body.className = 'jp-Jobs-logLines';
+    node.append(this._body);
+  }
+
+  /** The height of what lies above the view and below it, in screens. */
+  get margins(): { above: number; below: number } {
+    const { clientHeight, scrollHeight, scrollTop } = this.node;
+    const below = scrollHeight - scrollTop - clientHeight;
+    return { above: scrollTop / clientHeight, below: below / clientHeight };
+  }
+
+  /** The first line in view, and its number. */
+  get anchor(): (IAnchor & { number: number }) | null {
+    const rows = this._rows;
+    const { scrollTop } = this.node;
+    let [low, high] = [0, rows.length - 1];
+    while (low < high) {
+      const middle = (low + high + 1) >> 1;
+      if ((rows[middle]?.offsetTop ?? 0) <= scrollTop) {
+        low = middle;
+      } else {
+        high = middle - 1;
       }
-    });
-    terminal.write(HIDE_CURSOR);
-    terminal.textarea?.setAttribute('aria-label', label);
-    this.fit();
+    }
+    const number = this._start + low;
+    const offset = this._lines?.at(number)?.offset ?? null;
+    const top = (rows[low]?.offsetTop ?? 0) - scrollTop;
+    return offset === null ? null : { offset, top, number };
   }
 
-  dispose(): void {
-    this._terminal.dispose();
-  }
-
-  /** Take the font, the colours and the size from the host. */
-  fit(): void {
-    const style = getComputedStyle(this._host);
-    this._terminal.options = {
-      fontFamily: style.fontFamily,
-      fontSize: parseFloat(style.fontSize),
-      theme: {
-        ...PALETTE,
-        background: style.backgroundColor,
-        foreground: style.color,
-        selectionBackground: '#208ffb55'
-      }
-    };
-    this._resize();
-  }
-
-  /** Resolves once the screen shows the lines. */
-  paint(lines: LogLines): Promise<void> {
-    // Each painting starts from where the last one left the cursor.
-    this._painting = this._painting.then(() =>
-      this._paint(this._lines ?? lines)
+  paint(lines: LogLines, query: string): void {
+    let from = Math.max(lines.takeFirstChange(), lines.start);
+    if (lines !== this._lines || query !== this._query) {
+      [this._lines, this._query, from] = [lines, query, lines.start];
+    }
+    from = Math.min(
+      from,
+      Math.max(lines.start, this._start + this._rows.length)
     );
-    if (lines !== this._lines) {
-      this._lines = lines;
-      this._paintedEnd = 0;
-      this._terminal.clearSelection();
-      this._terminal.scrollToBottom();
+    const stale = this._rows.splice(Math.max(0, from - this._start));
+    stale.push(...this._rows.splice(0, lines.start - this._start));
+    if (from === lines.start) {
+      this._rows.length = 0;
+      this._body.replaceChildren();
+    } else {
+      stale.forEach(row => row.remove());
     }
-    return this._painting;
+    this._start = lines.start;
+    const fresh = document.createDocumentFragment();
+    for (const line of lines.from(from)) {
+      this._rows.push(fresh.appendChild(draw(line, query)));
+    }
+    this._body.append(fresh);
   }
 
-  private _resize(): void {
-    const { cols } = this._terminal;
-    this._fitAddon.fit();
-    // xterm.js does not wrap the cursor's line anew, but cuts it.
-    if (this._terminal.cols !== cols && this._lines) {
-      this._paintedEnd = 0;
-      void this.paint(this._lines);
-    }
+  scrollTo({ offset, top }: IAnchor): void {
+    const row = this._rowAt(offset);
+    this.node.scrollTop = row ? row.offsetTop - top : 0;
   }
 
-  private async _paint(lines: LogLines): Promise<void> {
-    const terminal = this._terminal;
-    const { baseY, viewportY } = terminal.buffer.active;
-    const from = Math.min(lines.takeFirstChange(), this._paintedEnd - 1);
-    const row = from < lines.start ? null : this._screenRowOf(from);
-    const data =
-      row === null
-        ? ERASE_ALL + lines.render(lines.start)
-        : `\x1b[${row + 1}H\x1b[J${lines.render(from)}`;
-    this._paintedEnd = lines.end;
-    await new Promise<void>(done => terminal.write(data + RESET_STYLE, done));
-    if (row === null) {
-      terminal.scrollToLine(viewportY < baseY ? viewportY : SCROLLBACK_ROWS);
-    }
+  scrollToEnd(): void {
+    this.node.scrollTop = this.node.scrollHeight;
   }
 
-  /** Where a painted line starts, or null if the cursor cannot get there. */
-  private _screenRowOf(line: number): number | null {
-    const buffer = this._terminal.buffer.active;
-    let current = this._paintedEnd;
-    for (let row = buffer.cursorY; row >= 0; row--) {
-      if (!buffer.getLine(buffer.baseY + row)?.isWrapped) {
-        current -= 1;
-        if (current === line) {
-          return row;
-        }
-      }
+  /** Single out the line of a match, or none. */
+  point(offset: number | undefined): Element | null {
+    this._body
+      .querySelector('.jp-mod-current')
+      ?.classList.remove('jp-mod-current');
+    let row: Element | null = offset === undefined ? null : this._rowAt(offset);
+    // One line of the log may be several here, if two streams wrote to it.
+    for (let more = 3; row && more > 0 && !row.querySelector('mark'); more--) {
+      row = row.nextElementSibling;
     }
-    return null;
+    row?.classList.add('jp-mod-current');
+    return row?.querySelector('mark') ?? null;
   }
 
-  private _onKey(event: KeyboardEvent): void {
-    const terminal = this._terminal;
-    const actions: Record<string, () => void> =
-      event.ctrlKey || event.metaKey
-        ? { a: () => terminal.selectAll() }
-        : {
-            ArrowUp: () => terminal.scrollLines(-1),
-            ArrowDown: () => terminal.scrollLines(1),
-            PageUp: () => terminal.scrollPages(-1),
-            PageDown: () => terminal.scrollPages(1),
-            Home: () => terminal.scrollToTop(),
-            End: () => terminal.scrollToBottom()
-          };
-    const action = actions[event.key];
-    if (action && event.type === 'keydown') {
-      event.preventDefault();
-      action();
-    }
+  selectAll(): void {
+    window.getSelection()?.selectAllChildren(this._body);
   }
 
-  private readonly _fitAddon = new FitAddon();
-  private readonly _terminal = new Terminal({
-    disableStdin: true,
-    lineHeight: 1.15,
-    minimumContrastRatio: 4.5,
-    screenReaderMode: true,
-    scrollback: SCROLLBACK_ROWS
-  });
+  private _rowAt(offset: number): HTMLElement | null {
+    const number = this._lines?.numberAt(offset) ?? 0;
+    return this._rows[number - this._start] ?? null;
+  }
+
+  private readonly _body = document.createElement('div');
+  private readonly _rows: HTMLElement[] = [];
   private _lines: LogLines | null = null;
-  private _paintedEnd = 0;
-  private _painting = Promise.resolve();
+  private _query = '';
+  private _start = 0;
+}
+
+function draw(line: ILine, query: string): HTMLElement {
+  const row = document.createElement('div');
+  if (line.time !== null) {
+    row.dataset.time = formatTime(line.time);
+  }
+  const edges = query ? matchEdges(textOf(line), query) : [];
+  let [at, next] = [0, 0];
+  for (const { style, text } of line.spans) {
+    const holder = style
+      ? row.appendChild(document.createElement('span'))
+      : row;
+    if (style) {
+      holder.style.cssText = style;
+    }
+    for (const start = at; at < start + text.length;) {
+      while ((edges[next] ?? Infinity) <= at) {
+        next += 1;
+      }
+      const end = Math.min(edges[next] ?? Infinity, start + text.length);
+      const piece =
+        next % 2 ? holder.appendChild(document.createElement('mark')) : holder;
+      piece.append(text.slice(at - start, end - start));
+      at = end;
+    }
+  }
+  if (at === 0) {
+    row.append(document.createElement('br'));
+  }
+  return row;
+}
+
+/** Where each match starts and ends, in turn. */
+function matchEdges(text: string, query: string): number[] {
+  const pattern = new RegExp(query.replace(/[^\w\s]/gu, asEscape), 'giu');
+  return [...text.matchAll(pattern)].flatMap(match => [
+    match.index,
+    match.index + match[0].length
+  ]);
+}
+
+function asEscape(character: string): string {
+  return `\\u{${(character.codePointAt(0) ?? 0).toString(16)}}`;
+}
+
+function formatTime(seconds: number): string {
+  const date = new Date(seconds * 1000);
+  const local = new Date(date.getTime() - date.getTimezoneOffset() * 60_000);
+  return local.toISOString().slice(5, 19).replace('T', ' ');
 }

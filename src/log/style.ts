@@ -1,59 +1,95 @@
-/** For each SGR code that turns an attribute on, the code that turns it off. */
-const ATTRIBUTE_ENDS = new Map([
-  [1, 22],
-  [2, 22],
-  [3, 23],
-  [4, 24],
-  [7, 27],
-  [9, 29]
-]);
+const ATTRIBUTES: Record<number, [end: number, css: string] | undefined> = {
+  1: [22, 'font-weight:bold'],
+  2: [22, 'color:var(--jp-content-font-color2)'],
+  3: [23, 'font-style:italic'],
+  4: [24, 'text-decoration:underline'],
+  7: [27, 'background:var(--jp-layout-color2)'],
+  9: [29, 'text-decoration:line-through']
+};
 
 const FOREGROUND_END = 39;
 const BACKGROUND_END = 49;
 
-/** Room for the longest colour, `38:2::255:255:255`. */
-const MAX_PARAMETER_LENGTH = 20;
+/** Black, white and the greys are the theme's own, since it may be either. */
+const NAMED = [
+  null,
+  '#e75c58',
+  '#00a250',
+  '#ddb62b',
+  '#208ffb',
+  '#d160c4',
+  '#60c6c8',
+  null
+];
 
 /** The colours and attributes that a stream's SGR sequences have set so far. */
 export class TextStyle {
-  /** @param _base - SGR parameters that hold where the stream sets none. */
-  constructor(private readonly _base: string) {}
-
-  /** One sequence that sets the whole style, whatever came before it. */
-  get sequence(): string {
-    return `\x1b[${[this._base, ...this._active.values()].join(';')}m`;
+  /** @param _base - CSS that holds where the stream sets none. */
+  constructor(private readonly _base: string) {
+    this.css = _base;
   }
+
+  /** Nothing of the log's own reaches it but numbers. */
+  css: string;
 
   apply(parameters: string): void {
     const queue = parameters.split(';');
     for (let next = queue.shift(); next !== undefined; next = queue.shift()) {
-      const code = parseInt(next, 10) || 0;
-      const parts = [next];
-      if (['38', '48', '58'].includes(next)) {
+      const [code = 0, ...rest] = next.split(':').map(Number);
+      if ([38, 48, 58].includes(code) && rest.length === 0) {
         // An index into the palette follows, or red, green and blue.
-        parts.push(...queue.splice(0, queue[0] === '5' ? 2 : 4));
+        rest.push(...queue.splice(0, queue[0] === '5' ? 2 : 4).map(Number));
       }
-      const end = endOf(code);
+      const effect = ATTRIBUTES[code] ?? colourOf(code, rest);
       if (code === 0) {
         this._active.clear();
-      } else if (end === undefined) {
-        this._active.delete(code);
+      } else if (effect) {
+        this._active.set(...effect);
       } else {
-        this._active.set(end, parts.join(';').slice(0, MAX_PARAMETER_LENGTH));
+        this._active.delete(code);
       }
     }
+    this.css = [this._base, ...this._active.values()].filter(Boolean).join(';');
   }
 
-  /** Parameters in force, by the code that ends each. */
+  /** What is in force, by the code that ends each. */
   private readonly _active = new Map<number, string>();
 }
 
-function endOf(code: number): number | undefined {
-  if ((code >= 30 && code <= 38) || (code >= 90 && code <= 97)) {
-    return FOREGROUND_END;
+function colourOf(code: number, rest: number[]): [number, string] | undefined {
+  const digit = code % 10;
+  const isText = [30, 90].includes(code - digit);
+  if (digit === 9 || !(isText || [40, 100].includes(code - digit))) {
+    return undefined;
   }
-  if ((code >= 40 && code <= 48) || (code >= 100 && code <= 107)) {
-    return BACKGROUND_END;
+  const [mode, index = 0] = rest;
+  const colour =
+    digit < 8
+      ? NAMED[digit]
+      : mode === 5
+        ? fromPalette(index)
+        : rgb(rest.slice(-3));
+  if (!isText) {
+    const tint = `color-mix(in srgb,${colour ?? 'gray'} 25%,transparent)`;
+    return [BACKGROUND_END, `background:${tint}`];
   }
-  return ATTRIBUTE_ENDS.get(code);
+  // The hue is kept, and the lightness brought to where the theme can show it.
+  const readable = `oklch(from ${colour ?? ''} var(--jp-jobs-ansi-lightness) c h)`;
+  const muted = code === 90 ? 'color:var(--jp-content-font-color2)' : '';
+  return [FOREGROUND_END, colour ? `color:${colour};color:${readable}` : muted];
+}
+
+function fromPalette(index: number): string | null | undefined {
+  if (index < 16) {
+    return NAMED[index % 8];
+  }
+  if (index >= 232) {
+    return rgb(Array<number>(3).fill(8 + 10 * (index - 232)));
+  }
+  const levels = [36, 6, 1].map(size => Math.floor((index - 16) / size) % 6);
+  return rgb(levels.map(level => level && 55 + 40 * level));
+}
+
+function rgb(levels: number[]): string {
+  return `rgb(${levels.map(level => Math.min(255, level || 0)).join(',')})`;
 }

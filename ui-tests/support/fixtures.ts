@@ -1,8 +1,9 @@
 /* eslint-disable no-empty-pattern -- Playwright demands one of every fixture */
 import { expect, test as galataTest } from '@jupyterlab/galata';
 
+import { type IHost, withHost } from './host';
 import { Notebook } from './notebook';
-import { JobsPanel } from './panel';
+import { Dialog, JobPage, JobsPanel } from './panel';
 import { Server } from './server';
 
 export { expect };
@@ -10,6 +11,9 @@ export { expect };
 /** Each test gets its own server, and a page that is signed in to it. */
 export const test = galataTest.extend<{
   server: Server;
+  dialog: Dialog;
+  host: IHost;
+  jobPage: JobPage;
   panel: JobsPanel;
   notebook: Notebook;
 }>({
@@ -39,6 +43,9 @@ export const test = galataTest.extend<{
       await page.evaluate(() => window.jupyterapp.restored);
       await page.locator('#jupyterlab-splash').waitFor({ state: 'detached' });
     }),
+  host: ({}, use) => withHost(use),
+  dialog: ({ page }, use) => use(new Dialog(page)),
+  jobPage: ({ page }, use) => use(new JobPage(page)),
   panel: ({ page }, use) => use(new JobsPanel(page)),
   notebook: ({ page, server }, use) => use(new Notebook(page, server)),
 

@@ -1,9 +1,10 @@
 import { expect, type IJupyterLabPageFixture } from '@jupyterlab/galata';
 import type { Locator } from '@playwright/test';
-import fs from 'node:fs';
-import path from 'node:path';
 
+import { execute } from './panel';
 import type { Server } from './server';
+
+type Cells = (string | { source: string; outputs: object[] })[];
 
 export class Notebook {
   constructor(
@@ -11,11 +12,14 @@ export class Notebook {
     private readonly _server: Server
   ) {}
 
-  /** Write a notebook, which nobody has signed, and open it. */
-  async open(
-    name: string,
-    cells: (string | { source: string; outputs: object[] })[]
-  ): Promise<void> {
+  async open(name: string, cells: Cells): Promise<void> {
+    this.write(name, cells);
+    await execute(this._page, 'docmanager:open', { path: name });
+    await this._waitUntilIdle();
+  }
+
+  /** Write a notebook, which nobody has signed. */
+  write(name: string, cells: Cells): void {
     const notebook = {
       nbformat: 4,
       nbformat_minor: 5,
@@ -28,12 +32,7 @@ export class Notebook {
         ...(typeof cell === 'string' ? { source: cell, outputs: [] } : cell)
       }))
     };
-    const file = path.join(this._server.root, name);
-    fs.writeFileSync(file, JSON.stringify(notebook));
-    await this._page.evaluate(async path => {
-      await window.jupyterapp.commands.execute('docmanager:open', { path });
-    }, name);
-    await this._waitUntilIdle();
+    this._server.write(name, JSON.stringify(notebook));
   }
 
   /** Run a cell to its end. */
@@ -47,7 +46,7 @@ export class Notebook {
   }
 
   async waitFor(index: number): Promise<void> {
-    const prompt = this._cell(index).locator('.jp-InputPrompt');
+    const prompt = this.cell(index).locator('.jp-InputPrompt');
     await expect(prompt).toHaveText(/\d/, { timeout: 60_000 });
   }
 
@@ -58,14 +57,18 @@ export class Notebook {
   }
 
   output(index: number): Locator {
-    return this._cell(index).locator('.jp-Cell-outputArea');
+    return this.cell(index).locator('.jp-Cell-outputArea');
   }
 
   card(index: number): Locator {
     return this.output(index).locator('.jp-Jobs-card');
   }
 
-  private _cell(index: number): Locator {
+  editor(index: number): Locator {
+    return this.cell(index).locator('.cm-content');
+  }
+
+  cell(index: number): Locator {
     return this._page.locator(`.jp-Cell[data-windowed-list-index="${index}"]`);
   }
 

@@ -1,11 +1,27 @@
-import type { IJupyterLabPageFixture } from '@jupyterlab/galata';
-import type { Locator } from '@playwright/test';
+import type { Locator, Page } from '@playwright/test';
 import { text } from 'node:stream/consumers';
+
+/** The dialog that is open. */
+export class Dialog {
+  readonly node: Locator;
+
+  constructor(page: Page) {
+    this.node = page.locator('.jp-Dialog');
+  }
+
+  field(label: string): Locator {
+    return this.node.getByLabel(new RegExp(`^${label}`));
+  }
+
+  async press(name: string): Promise<void> {
+    await this.node.getByRole('button', { name, exact: true }).click();
+  }
+}
 
 /** A job's buttons and log, wherever they are shown. */
 export class JobView {
   constructor(
-    protected readonly page: IJupyterLabPageFixture,
+    protected readonly page: Page,
     readonly node: Locator
   ) {}
 
@@ -14,15 +30,17 @@ export class JobView {
   }
 
   get log(): Locator {
-    return this.node.locator('.xterm-rows');
+    return this.node.getByRole('log');
   }
 
-  /** The log's rows on the screen, but for empty ones and the runner's grey ones. */
+  /** The lines that the log holds, but for empty ones and the runner's own. */
   async logRows(): Promise<string[]> {
-    const rows = await this.log
-      .locator('> div:not(:has(.xterm-fg-8))')
-      .allTextContents();
-    return rows.map(row => row.replace(/\s/g, ' ').trimEnd()).filter(Boolean);
+    const rows = await this.log.locator('> div > div').allTextContents();
+    return rows.filter(row => row && !row.startsWith('[jobs]'));
+  }
+
+  line(text: string): Locator {
+    return this.log.getByText(text, { exact: true });
   }
 
   button(name: string): Locator {
@@ -32,41 +50,89 @@ export class JobView {
   /** Press a button, and the one of the same name in the dialog that follows. */
   async confirm(name: string): Promise<void> {
     await this.button(name).click();
-    await this.page.locator('.jp-Dialog').getByRole('button', { name }).click();
+    await new Dialog(this.page).press(name.replace('…', ''));
   }
 
-  async download(form: 'Plain' | 'Raw'): Promise<string> {
+  async choose(button: string, item: string): Promise<void> {
+    await this.button(button).click();
+    await this.page.getByRole('menuitem', { name: item, exact: true }).click();
+  }
+
+  /** The text that a button downloads, or an item of its menu. */
+  async download(button: string, item?: string): Promise<string> {
     const started = this.page.waitForEvent('download');
-    await this.button('Download').click();
-    await this.page.getByRole('menuitem', { name: form }).click();
+    await (item ? this.choose(button, item) : this.button(button).click());
     return text(await (await started).createReadStream());
+  }
+
+  downloadLog(form: 'Plain' | 'Raw'): Promise<string> {
+    return this.download('Download', `Download ${form} Log`);
+  }
+}
+
+/** The job's page that is in front. */
+export class JobPage extends JobView {
+  constructor(page: Page) {
+    super(page, page.locator('.jp-Jobs-page:visible'));
+  }
+
+  get body(): Locator {
+    return this.node.getByRole('tabpanel');
+  }
+
+  async open(id: string, tab?: string): Promise<void> {
+    await execute(this.page, 'jobs:open', { id, tab });
+  }
+
+  async show(name: string): Promise<void> {
+    await this.node.getByRole('tab', { name }).click();
   }
 }
 
 export class JobsPanel extends JobView {
-  constructor(page: IJupyterLabPageFixture) {
+  constructor(page: Page) {
     super(page, page.locator('#jp-Jobs-panel'));
   }
 
   get rows(): Locator {
-    return this.node.getByRole('option');
+    return this.node.getByRole('listbox').getByRole('option');
   }
 
-  get selectedRow(): Locator {
-    return this.node.getByRole('option', { selected: true });
+  get selectedRows(): Locator {
+    return this.rows.and(this.node.locator('[aria-selected=true]'));
   }
 
-  /** The job that is open in the main area. */
-  get tab(): JobView {
-    const node = this.page.locator('.jp-MainAreaWidget > .jp-Jobs-details');
-    return new JobView(this.page, node);
-  }
-
-  async open(): Promise<void> {
-    await this.page.sidebar.openTab('jp-Jobs-panel');
+  async open(section = 'jobs'): Promise<void> {
+    await execute(this.page, 'jobs:show-panel', { section });
   }
 
   row(name: string): Locator {
     return this.rows.filter({ hasText: name });
   }
+
+  entry(name: string): Locator {
+    return this.node.getByRole('listitem').filter({ hasText: name });
+  }
+}
+
+export async function execute(
+  page: Page,
+  command: string,
+  args: Record<string, string | undefined> = {}
+): Promise<void> {
+  await page.evaluate(
+    async ([command, args]) => {
+      await window.jupyterapp.commands.execute(command, args);
+    },
+    [command, args] as const
+  );
+}
+
+/** Run a command as a user does who leaves the mouse alone. */
+export async function fromPalette(page: Page, label: string): Promise<void> {
+  await page.keyboard.press('ControlOrMeta+Shift+C');
+  const palette = page.locator('#modal-command-palette');
+  await palette.locator('input').fill(label);
+  await palette.locator('.lm-mod-active', { hasText: label }).waitFor();
+  await page.keyboard.press('Enter');
 }

@@ -8,8 +8,8 @@ import os from 'node:os';
 import path from 'node:path';
 import { promisify } from 'node:util';
 
+import type { IJob } from '../../src/api';
 import { isLive } from '../../src/job';
-import type { IJob } from '../../src/tokens';
 
 /** As on a JupyterHub, so that a request that forgets it fails. */
 const BASE_PATH = '/user/ada';
@@ -55,14 +55,24 @@ export class Server {
     fs.writeFileSync(this._path('config/jupyter_jobs.yaml'), yaml);
   }
 
-  async start(): Promise<void> {
+  write(name: string, text: string): void {
+    const file = path.join(this.root, name);
+    fs.mkdirSync(path.dirname(file), { recursive: true });
+    fs.writeFileSync(file, text);
+  }
+
+  read(name: string): string {
+    return fs.readFileSync(path.join(this.root, name), 'utf8');
+  }
+
+  async start(application = 'lab'): Promise<void> {
     const log = fs.openSync(this._logFile, 'a');
     const options = [
       `--config=${path.join(__dirname, 'jupyter_server_config.py')}`,
       `--port=${this._port}`,
       `--ServerApp.base_url=${BASE_PATH}`
     ];
-    this._jupyter = spawn('jupyter', ['lab', ...options], {
+    this._jupyter = spawn('jupyter', [application, ...options], {
       ...this._processOptions,
       stdio: ['ignore', log, log]
     });
@@ -96,6 +106,19 @@ export class Server {
 
   async jobs(): Promise<IJob[]> {
     return JSON.parse(await this.cli('list', '--json')) as IJob[];
+  }
+
+  async post(route: string): Promise<IJob> {
+    const response = await fetch(
+      `${this.url}/jupyterlab-jobs/api/v1/${route}`,
+      {
+        method: 'POST',
+        body: '{}',
+        headers: { Authorization: `token ${this.token}` }
+      }
+    );
+    expect(response.ok).toBe(true);
+    return (await response.json()) as IJob;
   }
 
   /** Start a shell script as a job, and return its id. */

@@ -15,8 +15,8 @@ function savedCard(data: unknown) {
 
 test('a card is live after a reload, and works while the kernel is busy', async ({
   notebook,
+  jobPage,
   page,
-  panel,
   server
 }) => {
   await notebook.open('card.ipynb', [
@@ -34,24 +34,13 @@ test('a card is live after a reload, and works while the kernel is busy', async 
   const duration = card.node.locator('.jp-Jobs-duration');
   await expect(duration).not.toHaveText(await duration.innerText());
 
-  await card.button('Show Log').click();
-  await expect(panel.log).toContainText('waiting');
+  await card.button('Open Page').click();
+  await expect(jobPage.log).toContainText('waiting');
+  await page.activity.activateTab('card.ipynb');
   await card.confirm('Kill');
   await expect(card.node).toContainText('Stopped');
   await card.confirm('Delete');
   await expect(card.node).toContainText('was deleted');
-});
-
-test('the card of a detached job says how to get its results', async ({
-  notebook
-}) => {
-  await notebook.open('detached.ipynb', [
-    '%load_ext jupyterlab_jobs',
-    '%%remote_job --detach\nanswer = 42'
-  ]);
-  await notebook.run(0);
-  await notebook.run(1);
-  await expect(notebook.card(1)).toContainText(/Completed.*%job pull \w{10}/s);
 });
 
 test('cards in an untrusted notebook show only what the server confirms', async ({

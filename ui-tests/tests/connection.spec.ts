@@ -1,21 +1,21 @@
 import { expect, test } from '../support/fixtures';
 
-test('the panel asks nothing until opened, then shows how to start', async ({
+test('the panel starts no service until opened, then shows how to start', async ({
   page,
   panel,
   server
 }) => {
-  const requests = () =>
-    page.evaluate(() =>
-      performance
-        .getEntriesByType('resource')
-        .filter(({ name }) => name.includes('/jupyterlab-jobs/api/'))
-        .map(({ name }) => name)
-    );
-  expect(await requests()).toEqual([]);
-  await panel.open();
+  let answer = () => {};
+  const answered = new Promise<void>(resolve => (answer = resolve));
+  await page.route(/jupyterlab-jobs\/api\/v1\/jobs\?/, async route => {
+    await answered;
+    await route.continue();
+  });
+  await expect(server.cli('service', 'status')).rejects.toThrow();
+  await page.sidebar.openTab('jp-Jobs-panel');
+  await expect(panel.node).toContainText('Loading jobs…');
+  answer();
   await expect(panel.node).toContainText(/No jobs yet.*%%remote_job/);
-  expect(await requests()).not.toEqual([]);
 
   await server.submit('first', 'echo hello');
   await expect(panel.rows).toHaveText([/first.*Completed/]);
@@ -66,33 +66,28 @@ test('no line is lost or repeated when the service or the server dies', async ({
   await expect(panel.rows).toHaveText([/Completed/]);
 });
 
-test('the panel says that it is loading until the list arrives', async ({
+test('an idle panel and page make no requests', async ({
+  jobPage,
   page,
-  panel
-}) => {
-  let answer = () => {};
-  const answered = new Promise<void>(resolve => (answer = resolve));
-  await page.route(/jupyterlab-jobs\/api\/v1\/jobs\?/, async route => {
-    await answered;
-    await route.continue();
-  });
-  await panel.open();
-  await expect(panel.node).toContainText('Loading jobs…');
-  answer();
-  await expect(panel.node).toContainText('No jobs yet');
-});
-
-test('a job whose backend wants a sign-in says so, and can be killed', async ({
   panel,
   server
 }) => {
-  server.configure(
-    'backends: {lab: {type: ray, address: "http://127.0.0.1:1", token-file: /no/token}}'
+  const id = await server.submit('done', 'echo printed');
+  await server.cli('wait', id);
+  await page.clock.install();
+  await page.reload();
+  await panel.open('schedules');
+  await jobPage.open(id);
+  await expect(panel.node).toContainText(/printed.*No schedules/s);
+  await expect(jobPage.log).toContainText('printed');
+
+  const requests: string[] = [];
+  page.on('request', request => requests.push(request.url()));
+  // Short of the silence after which a socket counts as dead.
+  await page.clock.runFor(25_000);
+  await jobPage.show('Results');
+  await expect(jobPage.body).toContainText('no variables and no files');
+  expect(requests.filter(url => url.includes('/jupyterlab-jobs/api/'))).toEqual(
+    [expect.stringContaining('/results')]
   );
-  await server.submit('patient', 'true', '--backend', 'lab');
-  await panel.open();
-  await expect(panel.row('patient')).toContainText('Needs sign-in');
-  await expect(panel.summary).toContainText('/no/token');
-  await panel.confirm('Kill');
-  await expect(panel.row('patient')).toContainText('Stopped');
 });

@@ -1,39 +1,7 @@
 import { expect, test } from '../support/fixtures';
+import { fromPalette } from '../support/panel';
 
-test('HTML stays text, and colours follow the theme', async ({
-  page,
-  panel,
-  server
-}) => {
-  const html = '<img src=x><b>bold</b>';
-  await server.submit(
-    html,
-    String.raw`printf '${html}\n\033[31mred\033[0m\nbad \377 byte\n'`
-  );
-  await panel.open();
-  await expect(panel.row(html)).toContainText('Completed');
-  await expect.poll(() => panel.logRows()).toEqual([html, 'red', 'bad � byte']);
-  await panel.button('Open Log in a Tab').click();
-  await expect(page.getByRole('tab', { name: html })).toBeVisible();
-  await expect(panel.tab.log).toContainText(html);
-  await expect(page.locator('#main').locator('img[src=x], b')).toHaveCount(0);
-
-  // The exact shade is adjusted for contrast.
-  const colour = await panel.log
-    .getByText('red')
-    .evaluate(node => getComputedStyle(node).color);
-  const [red = 0, ...others] = Array.from(colour.matchAll(/\d+/g), Number);
-  expect(red).toBeGreaterThan(2 * Math.max(...others));
-  expect(await panel.download('Raw')).toContain('\x1b[31mred');
-  expect(await panel.download('Plain')).toContain('\nred\n');
-
-  const viewport = panel.node.locator('.xterm-viewport');
-  await expect(viewport).toHaveCSS('background-color', 'rgb(255, 255, 255)');
-  await page.theme.setDarkTheme();
-  await expect(viewport).toHaveCSS('background-color', 'rgb(17, 17, 17)');
-});
-
-test('progress bars wider than the panel redraw in place', async ({
+test('colours suit the theme, and bars wider than the panel redraw in place', async ({
   page,
   panel,
   server
@@ -42,68 +10,139 @@ test('progress bars wider than the panel redraw in place', async ({
   const bar = '#'.repeat(70);
   const draw = (percent: number) =>
     String.raw`printf '\router:${percent}%%${bar}\n\rinner:${percent}%%${bar}\033[A'`;
-  const screenAt = (percent: number) =>
-    `startouter:${percent}%${bar}inner:${percent}%${bar}`;
-  const screen = async () => (await panel.logRows()).join('');
-  const script = ['echo start', draw(5), gate.shell, draw(50), draw(100)];
+  const linesAt = (percent: number) => [
+    'red',
+    'bad � byte',
+    `outer:${percent}%${bar}`,
+    `inner:${percent}%${bar}`
+  ];
+  const start = String.raw`printf '\033[31mred\033[0m\nbad \377 byte\n'`;
+  const script = [start, draw(5), gate.shell, draw(50), draw(100)];
   await server.submit('bars', script.join('; '));
   await panel.open();
-  await expect.poll(screen).toBe(screenAt(5));
+  await expect.poll(() => panel.logRows()).toEqual(linesAt(5));
   gate.open();
-  await expect.poll(screen).toBe(screenAt(100));
+  await expect.poll(() => panel.logRows()).toEqual(linesAt(100));
+  expect(await panel.downloadLog('Raw')).toContain('\x1b[31mred');
+  expect(await panel.downloadLog('Plain')).toContain('\nred\n');
 
-  await page.sidebar.setWidth(700);
-  await expect.poll(() => panel.logRows()).toHaveLength(3);
-  expect(await screen()).toBe(screenAt(100));
+  await expect(panel.line('red')).toHaveCSS('color', /^oklch\(0\.5 /);
+  await page.theme.setDarkTheme();
+  await expect(panel.line('red')).toHaveCSS('color', /^oklch\(0\.72 /);
 });
 
-test('a flood is skipped with a mark, and scrolling back holds still', async ({
+test('a flood is followed, searched and scrolled, and only a part is held', async ({
+  jobPage,
   page,
-  panel,
   server
 }) => {
-  const flood = server.gate('flood');
-  const more = server.gate('more');
-  const script = [
-    'echo before',
-    flood.shell,
-    `seq -f 'line %070.0f' 300000`,
-    'echo after',
-    more.shell,
-    'echo the end'
-  ];
+  const [flood, more] = [server.gate('flood'), server.gate('more')];
+  const script = ['echo before', flood.shell, `seq -f 'line %070.0f' 300000`];
+  script.push('echo after', more.shell, 'echo the end');
   const id = await server.submit('flood', script.join('; '));
-  await panel.open();
-  await expect(panel.log).toContainText('before');
-  await panel.button('Open Log in a Tab').click();
-  await expect(panel.tab.log).toContainText('before');
+  const numbered = (number: number) =>
+    jobPage.line(`line ${String(number).padStart(70, '0')}`);
+  const expectNoGaps = async () => {
+    const rows = (await jobPage.logRows()).filter(r => r.startsWith('line'));
+    const numbers = rows.map(row => Number(row.slice(5)));
+    expect(numbers.length).toBeLessThanOrEqual(5000);
+    expect(numbers).toEqual(numbers.map((_, at) => Number(numbers[0]) + at));
+  };
+  await jobPage.open(id);
+  await expect(jobPage.log).toContainText('before');
   let bytesRead = 0;
   page.on('requestfinished', async request => {
     if (request.url().includes(`${id}/output`)) {
       bytesRead += (await request.sizes()).responseBodySize;
     }
   });
-
-  // The tab follows the flood as it comes; the hidden panel has to catch up.
-  await page.sidebar.close();
   flood.open();
-  await expect(panel.tab.log).toContainText(/300000\s*after/);
-  await panel.open();
-  await expect(panel.log).toContainText(/after/);
-  await expect(panel.node).toContainText('This is the end of the log.');
+  await expect(jobPage.line('after')).toBeInViewport();
   expect(bytesRead).toBeLessThan(300_000 * 76);
+  await expectNoGaps();
 
-  await panel.log.click({ force: true });
+  await page.keyboard.press('ControlOrMeta+f');
+  await expect(jobPage.node.getByRole('searchbox')).toBeFocused();
+  await page.keyboard.type('015000');
+  await expect(jobPage.node.getByRole('search')).toContainText('11 of 11');
+  await expect(numbered(150009)).toBeInViewport();
+  await page.keyboard.press('Shift+Enter');
+  await expect(numbered(15000)).toBeInViewport();
+  await expect(jobPage.log.locator('.jp-mod-current mark')).toHaveText(
+    '015000'
+  );
+  await expect(jobPage.button('Follow')).toHaveAttribute(
+    'aria-pressed',
+    'false'
+  );
+
+  // Scrolling leads past what was fetched at first, either way.
+  await jobPage.log.hover();
+  for (const [pixels, number] of [
+    [-6000, 13000],
+    [6000, 16500]
+  ] as const) {
+    await expect(async () => {
+      await page.mouse.wheel(0, pixels);
+      await expect(numbered(number)).toBeAttached({ timeout: 200 });
+    }).toPass({ intervals: [0] });
+    await expectNoGaps();
+  }
+
+  await jobPage.log.focus();
   await page.keyboard.press('Home');
+  await expect(jobPage.line('before')).toBeInViewport();
   more.open();
-  await expect(panel.tab.log).toContainText('the end');
-  await expect(panel.log).not.toContainText('the end');
-  await page.keyboard.press('End');
-  await expect(panel.log).toContainText('the end');
+  await expect(jobPage.summary).toContainText('Completed');
+  await expect(jobPage.line('before')).toBeInViewport();
+  await jobPage.button('Go to End').click();
+  await expect(jobPage.line('the end')).toBeInViewport();
+});
 
-  await page.reload();
-  await expect(panel.log).toContainText('the end');
-  await panel.log.click({ force: true });
-  await page.keyboard.press('Home');
-  await expect(panel.log).toContainText(/kB skipped/);
+test('attempts, timestamps, system lines and wrapping are chosen and kept', async ({
+  jobPage,
+  page,
+  server
+}) => {
+  const script =
+    'echo try $JUPYTERLAB_JOBS_ATTEMPT; [ $JUPYTERLAB_JOBS_ATTEMPT = 2 ]';
+  const id = await server.submit('twice', script, '--retries', '1');
+  await jobPage.open(id);
+  await expect(jobPage.summary).toContainText(/Completed.*Attempt 2 of 2/);
+  await expect.poll(() => jobPage.logRows()).toEqual(['try 1', 'try 2']);
+  await jobPage.node.getByRole('combobox').selectOption('Attempt 1');
+  await expect.poll(() => jobPage.logRows()).toEqual(['try 1']);
+
+  await expect(jobPage.log).toContainText('[jobs]');
+  await jobPage.button('System Lines').click();
+  await expect(jobPage.log).toHaveText('try 1');
+  expect(
+    await jobPage.download('Download', 'Download Plain Log of Attempt 1')
+  ).toBe('try 1\n');
+  expect(await jobPage.downloadLog('Raw')).toBe('try 1\ntry 2\n');
+
+  const time = () =>
+    jobPage
+      .line('try 1')
+      .evaluate(row => getComputedStyle(row, '::before').content);
+  expect(await time()).toBe('none');
+  await fromPalette(page, 'Show Timestamps in Job Logs');
+  await expect.poll(time).toMatch(/\d\d-\d\d \d\d:\d\d:\d\d/);
+  await jobPage.button('Wrap').click();
+  await expect(jobPage.line('try 1')).toHaveCSS('white-space', 'pre');
+
+  await jobPage.show('Timeline');
+  await expect(jobPage.body).toContainText(
+    /Attempt 1 failed.*code 1.*Completed/
+  );
+
+  await fromPalette(page, 'Settings Editor');
+  await page
+    .locator('.jp-PluginList-entry[data-id="jupyterlab-jobs:core"]')
+    .click();
+  const editor = page.locator('.jp-SettingsPanel');
+  await expect(editor.getByLabel('Show timestamps')).toBeChecked();
+  await editor.getByLabel('Show system lines').check();
+  await jobPage.open(id, 'log');
+  await expect(jobPage.log).toContainText('[jobs]');
 });

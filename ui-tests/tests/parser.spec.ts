@@ -1,21 +1,20 @@
 import { expect, test } from '@playwright/test';
-import { stripVTControlCharacters } from 'node:util';
 
-import { LogLines } from '../../src/log/lines';
+import { type ILine, LogLines, textOf } from '../../src/log/lines';
 import { StreamParser } from '../../src/log/parser';
 
-/** What goes to the terminal, which must not depend on how bytes arrive. */
-function render(log: string): string {
+/** What is drawn, which must not depend on how bytes arrive. */
+function render(log: string): ILine[] {
   const bytes = new TextEncoder().encode(log);
-  const [whole = '', byByte] = [bytes.length, 1].map(size => {
+  const [whole = [], byByte] = [bytes.length, 1].map(size => {
     const lines = new LogLines();
-    const parser = new StreamParser(lines, '0');
+    const parser = new StreamParser(lines, '');
     for (let at = 0; at < bytes.length; at += size) {
       parser.feed(bytes.subarray(at, at + size));
     }
-    return lines.render(0);
+    return lines.from(0);
   });
-  expect(byByte).toBe(whole);
+  expect(byByte).toEqual(whole);
   return whole;
 }
 
@@ -36,27 +35,33 @@ const CASES: [name: string, log: string, lines: string[]][] = [
 
 for (const [name, log, lines] of CASES) {
   test(`the log's lines survive ${name}`, () => {
-    const plain = render(log).replaceAll('\x1b[0m', '');
-    expect(plain.split('\r\n')).toEqual(lines);
+    expect(render(log).map(textOf)).toEqual(lines);
   });
 }
 
 test('a colour lasts across lines and redrawing until it is ended', () => {
-  expect(render('\x1b[1;38;5;28ma\nb\rc\x1b[39md\x1b[me')).toBe(
-    '\x1b[0;1;38;5;28ma\x1b[0m\r\n\x1b[0;1;38;5;28mc\x1b[0;1md\x1b[0me'
-  );
+  const lines = render('\x1b[1;38;5;28ma\nb\rc\x1b[39md\x1b[me');
+  const green = expect.stringContaining('bold;color:rgb(0,135,0)');
+  expect(lines.map(line => line.spans)).toEqual([
+    [{ text: 'a', style: green }],
+    [
+      { text: 'c', style: green },
+      { text: 'd', style: 'font-weight:bold' },
+      { text: 'e', style: '' }
+    ]
+  ]);
 });
 
 test('the lines held are bounded, however they are broken', () => {
   for (const piece of ['short\n', 'no line end ', '\x1b[31ma\x1b[32mb']) {
     const lines = new LogLines();
     const log = `${piece.repeat(400_000)}last`;
-    new StreamParser(lines, '0').feed(new TextEncoder().encode(log));
-    lines.trim();
-    const held = lines.render(lines.start);
+    new StreamParser(lines, '').feed(new TextEncoder().encode(log));
+    lines.trim(Infinity);
+    const held = lines.from(lines.start).map(textOf).join('');
     expect(lines.start).toBeGreaterThan(0);
     expect(held.length).toBeLessThan(2_100_000);
-    expect(stripVTControlCharacters(held).endsWith('last')).toBe(true);
+    expect(held.endsWith('last')).toBe(true);
   }
 });
 
@@ -70,8 +75,8 @@ test('a print and a progress bar spare each other, in any order', () => {
     const lines = new LogLines();
     for (const turn of turns) {
       lines.handOver();
-      new StreamParser(lines, '0').feed(new TextEncoder().encode(turn));
+      new StreamParser(lines, '').feed(new TextEncoder().encode(turn));
     }
-    expect(stripVTControlCharacters(lines.render(0))).toBe('text\r\n20%');
+    expect(lines.from(0).map(textOf)).toEqual(['text', '20%']);
   }
 });

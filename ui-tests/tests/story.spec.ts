@@ -70,13 +70,15 @@ answer = 6 * 7`,
   halfway.open();
   await expect(panel.log).toContainText('second half');
   await expect(panel.rows).toHaveText([/Running/]);
-  expect(await panel.download('Plain')).toContain('first half\nsecond half\n');
+  expect(await panel.downloadLog('Plain')).toContain(
+    'first half\nsecond half\n'
+  );
 
   await panel.confirm('Kill');
   await expect(panel.rows).toHaveText([/Stopped/]);
   await expect(notebook.card(1)).toContainText('Stopped');
 
-  await panel.button('Restart').click();
+  await panel.confirm('Restart…');
   await expect(panel.rows).toHaveText([/Running/, /Stopped/]);
   await expect(panel.summary).toContainText('Restart of');
   const [child] = await server.jobs();

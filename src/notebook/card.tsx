@@ -1,12 +1,12 @@
 import React from 'react';
 
 import { formatStatus } from '../format';
-import { isLive } from '../job';
+import { hasResults, isLive } from '../job';
 import { CommandIDs } from '../tokens';
-import { JobActions } from './actions';
-import { useJob, useJobsContext, useModel } from './context';
-import { JobFacts, JobMessage } from './facts';
-import { JobLink, Sentence } from './text';
+import { CommandButton, JobActions } from '../components/actions';
+import { useJob, useJobsContext, useModel } from '../components/context';
+import { JobFacts, JobMessage, JobProgress } from '../components/facts';
+import { JobLink, Sentence } from '../components/text';
 
 /** The live card in a cell's output. */
 export function JobCard(props: {
@@ -35,7 +35,7 @@ export function JobCard(props: {
     );
   }
   const child = job.children.at(-1);
-  const canPull = isDetached && !isLive(job) && Boolean(job.results);
+  const canPull = isDetached && hasResults(job);
   return (
     <div
       className="jp-Jobs-card"
@@ -44,8 +44,9 @@ export function JobCard(props: {
     >
       <div className="jp-Jobs-heading">
         <JobFacts job={job} />
-        <JobActions job={job} viewCommand={CommandIDs.showPanel} />
+        <JobActions job={job} place="card" />
       </div>
+      <JobProgress job={job} />
       <div className="jp-Jobs-remarks">
         {isLost && <p className="jp-Jobs-notice">{lostNote}</p>}
         <JobMessage job={job} />
@@ -77,7 +78,7 @@ function Restarted({ id }: { id: string }): React.JSX.Element | null {
       <Sentence text={link => trans.__('Restarted as %1 (%2).', link, status)}>
         <JobLink id={id} command={CommandIDs.showPanel} />
       </Sentence>{' '}
-      {(isLive(job) || Boolean(job.results)) && <PullHint id={id} />}
+      {(isLive(job) || hasResults(job)) && <PullHint id={id} />}
     </p>
   );
 }
@@ -85,8 +86,11 @@ function Restarted({ id }: { id: string }): React.JSX.Element | null {
 function PullHint({ id }: { id: string }) {
   const { trans } = useJobsContext();
   return (
-    <Sentence text={code => trans.__('%1 loads its results.', code)}>
-      <code>%job pull {id}</code>
-    </Sentence>
+    <>
+      <Sentence text={code => trans.__('%1 loads its results.', code)}>
+        <code>%job pull {id}</code>
+      </Sentence>
+      <CommandButton command={CommandIDs.loadResults} args={{ id }} />
+    </>
   );
 }

@@ -1,19 +1,14 @@
 import type { IRenderMime } from '@jupyterlab/rendermime';
 import React from 'react';
 
-import { JobCard } from '../components/card';
-import { type IJobsContext, JobsWidget } from '../components/context';
+import { JobCard } from './card';
+import { JobsWidget } from '../components/context';
 import { isJobId } from '../job';
 
 export const JOB_MIME_TYPE = 'application/vnd.jupyterlab-jobs.job+json';
 
 /** Renders `{id, name, detached}`, which anyone may have put in a notebook. */
 export class RenderedJob extends JobsWidget implements IRenderMime.IRenderer {
-  constructor(context: IJobsContext) {
-    super(context);
-    this._invalidNote = context.trans.__('This output names no valid job.');
-  }
-
   renderModel({ data }: IRenderMime.IMimeModel): Promise<void> {
     const saved = Object(data[JOB_MIME_TYPE]) as Record<string, unknown>;
     const { id, name, detached } = saved;
@@ -25,11 +20,11 @@ export class RenderedJob extends JobsWidget implements IRenderMime.IRenderer {
           isDetached={detached === true}
         />
       ) : (
-        <div className="jp-Jobs-card jp-mod-unknown">{this._invalidNote}</div>
+        <div className="jp-Jobs-card jp-mod-unknown">
+          {this.context.trans.__('This output names no valid job.')}
+        </div>
       )
     );
     return Promise.resolve();
   }
-
-  private readonly _invalidNote: string;
 }

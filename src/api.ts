@@ -1,0 +1,255 @@
+/** What the front end reads of the service's replies; see docs/http-api.md. */
+
+export type JobStatus =
+  | 'queued'
+  | 'starting'
+  | 'running'
+  | 'stopping'
+  | 'completed'
+  | 'failed'
+  | 'stopped';
+
+export interface IResources {
+  readonly cpus: number | null;
+  readonly memory: number | null;
+  readonly gpus: number | null;
+  readonly gpu_type: string | null;
+}
+
+export interface IJob {
+  readonly id: string;
+  readonly name: string;
+  readonly desc: string;
+  readonly kind: 'cell' | 'command';
+  readonly status: JobStatus;
+  readonly reason: string | null;
+  readonly message: string | null;
+  readonly exit_code: number | null;
+  readonly queue_position: number | null;
+  readonly progress: number | null;
+  readonly detached: boolean;
+  readonly instance: string | null;
+  readonly backend: string;
+  readonly resources: IResources;
+  readonly engine_id: string | null;
+  readonly node: string | null;
+  readonly gpu_model: string | null;
+  readonly notices: readonly string[];
+  readonly attempt: number;
+  readonly max_attempts: number;
+  readonly attempts: readonly {
+    readonly number: number;
+    readonly ended_at: string;
+    readonly message: string | null;
+  }[];
+  readonly parent: string | null;
+  readonly children: readonly string[];
+  readonly after: readonly string[];
+  readonly notebook: string | null;
+  readonly folder: string;
+  readonly created_at: string;
+  readonly started_at: string | null;
+  readonly finished_at: string | null;
+  readonly history: readonly { status: JobStatus; at: string }[];
+  readonly results: string | null;
+  readonly results_held: boolean;
+  readonly pulled: boolean;
+}
+
+export interface IJobsPage {
+  readonly jobs: readonly IJob[];
+  readonly next: string | null;
+}
+
+export interface IJobsFilter {
+  readonly active?: boolean;
+  readonly status?: JobStatus;
+  readonly backend?: string;
+  readonly notebook?: string;
+  readonly search?: string;
+}
+
+export interface ISpec {
+  readonly cell: { source: string; cell_id: string | null } | null;
+  readonly timeout: number | null;
+  readonly env: Readonly<Record<string, string>>;
+  readonly secrets: readonly string[];
+  readonly software: {
+    readonly is_pinned: boolean;
+    readonly interpreter: string | null;
+    readonly python: string | null;
+    readonly python_version: string | null;
+    readonly conda_env: string | null;
+    readonly image: string | null;
+    readonly no_internet: boolean;
+    readonly pip: readonly string[];
+    readonly packages: readonly {
+      name: string;
+      version: string;
+      why: string;
+    }[];
+  };
+}
+
+export interface ILaunch {
+  readonly source: string;
+  /** The magic's line or the command line. A job file has neither. */
+  readonly line: string | null;
+  readonly job_file: string;
+}
+
+export interface IFile {
+  readonly path: string;
+  readonly kind: 'file' | 'link' | 'mount' | 'deleted';
+  readonly size: number;
+  readonly to: string;
+}
+
+/** What went into a job, or came out of it. */
+export interface IContents {
+  readonly variables: readonly {
+    name: string;
+    type: string;
+    size: number;
+    why: string;
+  }[];
+  readonly files: readonly IFile[];
+  readonly file_count: number;
+  readonly file_size: number;
+  readonly notices?: readonly string[];
+}
+
+export interface IChart {
+  readonly name: string;
+  readonly axis: 'time' | 'step' | 'count';
+  readonly lines: readonly {
+    attempt: number;
+    x: number[];
+    /** Null where a value was not finite. */
+    y: (number | null)[];
+  }[];
+}
+
+export interface IDisplay {
+  readonly data?: Record<string, unknown>;
+  readonly metadata?: Record<string, unknown>;
+  readonly traceback?: readonly string[];
+}
+
+/** What each `GET jobs/ID/PART` gives. */
+export interface IJobParts {
+  spec: ISpec;
+  launch: ILaunch;
+  inputs: IContents;
+  results: IContents;
+  charts: { usage: readonly IChart[]; metrics: readonly IChart[] };
+  displays: { displays: readonly number[]; dropped: number };
+}
+
+export interface IInstance extends IResources {
+  readonly name: string;
+  readonly backend: string;
+  readonly price_per_hour: number | null;
+}
+
+export interface INode {
+  readonly name: string;
+  readonly state: string;
+  readonly total: IResources;
+  readonly free: IResources;
+}
+
+export interface IBackend {
+  readonly name: string;
+  readonly type: string;
+  readonly state: 'ready' | 'unreachable' | 'needs_sign_in';
+  readonly message: string | null;
+  readonly has_sign_in: boolean;
+  readonly nodes: readonly INode[];
+}
+
+export interface ISchedule {
+  readonly id: string;
+  readonly name: string;
+  readonly cron: string;
+  readonly timezone: string;
+  readonly paused: boolean;
+  readonly next_runs: readonly string[];
+  readonly last_job: string | null;
+  readonly message: string | null;
+}
+
+/** What each `GET NAME` gives. */
+export interface IListings {
+  backends: { backends: readonly IBackend[] };
+  configuration: { backends: Readonly<Record<string, string>> };
+  instances: { instances: readonly IInstance[] };
+  schedules: { schedules: readonly ISchedule[] };
+}
+
+export type LogStream = 'stdout' | 'stderr' | 'rich' | 'system';
+
+/** Which part of which job's log. */
+export interface ILogSource {
+  readonly id: string;
+  readonly attempt: number | 'all';
+  readonly system: boolean;
+}
+
+/** A run of bytes, which may end inside a character or an escape sequence. */
+export interface ILogChunk {
+  readonly stream: LogStream;
+  readonly offset: number;
+  /** In Unix seconds; null if it is that of the chunk before. */
+  readonly time: number | null;
+  readonly bytes: Uint8Array;
+}
+
+export interface ILogPage {
+  readonly chunks: readonly ILogChunk[];
+  /** Resumes just after this page. */
+  readonly cursor: string;
+  /** How many bytes of the log come before this page, and after it. */
+  readonly skipped: number;
+  readonly behind: number;
+}
+
+export type LogQuery =
+  | { cursor: string; limit: number }
+  | { tail_lines: number; tail_bytes: number; end?: number };
+
+export interface IMatches {
+  /** The offsets of the lines that match. */
+  readonly lines: readonly number[];
+  /** Whether earlier ones were left out. */
+  readonly more: boolean;
+}
+
+export interface IRestart {
+  readonly placement?: { instances: string[] };
+  readonly timeout?: string;
+}
+
+export interface IRunRequest {
+  readonly path: string;
+  readonly arguments: string;
+  readonly kernel?: string;
+  readonly instance?: string;
+  readonly timeout?: string;
+  readonly at?: string;
+  readonly cron?: string;
+  readonly timezone: string;
+}
+
+/** That something has changed, which whoever shows it has to fetch. */
+export interface INews {
+  readonly type: 'output' | 'displays' | 'readings' | 'schedule';
+  readonly id: string;
+}
+
+export type Update =
+  | { type: 'hello' }
+  | { type: 'job'; job: IJob }
+  | { type: 'deleted'; id: string }
+  | { type: 'ping' }
+  | INews;

@@ -1,0 +1,192 @@
+import { deleteIcon, refreshIcon, stopIcon } from '@jupyterlab/ui-components';
+import React from 'react';
+
+import type { IJob } from '../api';
+import { messageOf } from '../client';
+import { InstanceField, showForm, TimeLimitField } from '../components/form';
+import type { IJobsContext } from '../context';
+import { formatDuration } from '../format';
+import { hasResults, isLive } from '../job';
+import { CommandIDs } from '../tokens';
+import {
+  addJobCommand,
+  addJobsCommand,
+  type Args,
+  confirm,
+  jobsOf,
+  labelled
+} from './registering';
+
+/** Add the commands that restart, kill and delete jobs. */
+export function addSteeringCommands(context: IJobsContext): void {
+  addRestart(context);
+  addKill(context);
+  addDelete(context);
+}
+
+function addRestart(context: IJobsContext): void {
+  const { commands, model, trans } = context;
+  // Stopping takes a while, and a second click would make a second child.
+  const restarting = new Set<string>();
+
+  addJobCommand(context, CommandIDs.restart, {
+    label: labelled(trans.__('Restart…'), trans.__('Restart Job…')),
+    caption: trans.__('Run this job again with the same inputs'),
+    icon: refreshIcon,
+    failure: trans.__('Could not restart the job'),
+    applies: job => !restarting.has(job.id),
+    run: async job => {
+      restarting.add(job.id);
+      try {
+        await askAndRestart(job);
+      } finally {
+        restarting.delete(job.id);
+        commands.notifyCommandChanged(CommandIDs.restart);
+      }
+    }
+  });
+
+  async function askAndRestart(job: IJob): Promise<void> {
+    const [{ instances }, spec] = await Promise.all([
+      model.client.listing('instances'),
+      model.client.part(job.id, 'spec')
+    ]);
+    const asBefore = (what: string) => trans.__('As before (%1)', what);
+    const limit = spec.timeout && formatDuration(spec.timeout * 1000, trans);
+    await showForm(context, {
+      title: trans.__('Restart the job?'),
+      verb: trans.__('Restart'),
+      isDestructive: isLive(job),
+      initial: { instance: '', timeout: '' },
+      fields: (values, change) => (
+        <>
+          <p>
+            {isLive(job)
+              ? trans.__(
+                  '“%1” has not ended. It will be stopped, then run again from the start.',
+                  job.name
+                )
+              : trans.__('“%1” will run again with the same inputs.', job.name)}
+          </p>
+          <InstanceField
+            instances={instances}
+            unnamed={asBefore(job.instance ?? job.backend)}
+            value={values.instance}
+            onChange={instance => change({ instance })}
+          />
+          <TimeLimitField
+            placeholder={asBefore(limit || trans.__('none given'))}
+            value={values.timeout}
+            onChange={timeout => change({ timeout })}
+          />
+        </>
+      ),
+      submit: async ({ instance, timeout }) => {
+        commands.notifyCommandChanged(CommandIDs.restart);
+        await model.client.restart(job.id, {
+          placement: instance ? { instances: [instance] } : undefined,
+          timeout: timeout.trim() || undefined
+        });
+      }
+    });
+  }
+}
+
+function addKill(context: IJobsContext): void {
+  const { model, trans } = context;
+  const isStopping = (jobs: IJob[]) =>
+    jobs.length > 0 && jobs.every(job => job.status === 'stopping');
+  const forces = (args: Args) =>
+    isStopping(jobsOf(context, args).filter(isLive));
+
+  addJobsCommand(context, CommandIDs.kill, {
+    label: args =>
+      forces(args)
+        ? labelled(trans.__('Force Kill'), trans.__('Force Kill Job'))(args)
+        : labelled(trans.__('Kill'), trans.__('Kill Job'))(args),
+    caption: args =>
+      forces(args)
+        ? trans.__('End without waiting')
+        : trans.__('Stop, and keep the log'),
+    icon: stopIcon,
+    failure: trans.__('Could not kill the job'),
+    args: { ids: ['array', trans.__('The ids of several jobs')] },
+    applies: isLive,
+    run: async jobs => {
+      const force = isStopping(jobs);
+      const question = {
+        title: trans._n('Kill the job?', 'Kill %1 jobs?', jobs.length),
+        body: force
+          ? trans.__(
+              '%1 will end at once, with no time to clean up.',
+              names(context, jobs)
+            )
+          : trans.__(
+              '%1 will be stopped. Logs are kept.',
+              names(context, jobs)
+            ),
+        verb: force ? trans.__('Force Kill') : trans.__('Kill')
+      };
+      if (await confirm(question)) {
+        await each(jobs, ({ id }) => model.client.kill(id, force));
+      }
+    }
+  });
+}
+
+function addDelete(context: IJobsContext): void {
+  const { model, trans } = context;
+  addJobsCommand(context, CommandIDs.remove, {
+    label: labelled(trans.__('Delete'), trans.__('Delete Job')),
+    caption: trans.__('Delete, with the log and the results'),
+    icon: deleteIcon,
+    failure: trans.__('Could not delete the job'),
+    args: { ids: ['array', trans.__('The ids of several jobs')] },
+    applies: job => !isLive(job),
+    run: async jobs => {
+      const unseen = jobs.filter(job => hasResults(job) && !job.pulled).length;
+      const body = [
+        trans.__(
+          '%1 will be deleted for good, with logs and results.',
+          names(context, jobs)
+        ),
+        unseen > 0 &&
+          trans._n(
+            'The results of %1 job were never brought back.',
+            'The results of %1 jobs were never brought back.',
+            unseen
+          )
+      ];
+      const question = {
+        title: trans._n('Delete the job?', 'Delete %1 jobs?', jobs.length),
+        body: body.filter(Boolean).join(' '),
+        verb: trans.__('Delete')
+      };
+      if (await confirm(question)) {
+        await each(jobs, ({ id }) => model.client.remove(id));
+      }
+    }
+  });
+}
+
+function names({ trans }: IJobsContext, jobs: IJob[]): string {
+  const named = jobs.slice(0, 3).map(job => trans.__('“%1”', job.name));
+  const others = jobs.length - named.length;
+  return others > 0
+    ? trans.__('%1 and %2 more', named.join(', '), others)
+    : named.join(', ');
+}
+
+/** One failure does not spare the rest. From the end, so no queued job starts. */
+async function each(
+  jobs: IJob[],
+  act: (job: IJob) => Promise<unknown>
+): Promise<void> {
+  const failures = new Set<string>();
+  for (const job of [...jobs].reverse()) {
+    await act(job).catch((error: unknown) => failures.add(messageOf(error)));
+  }
+  if (failures.size > 0) {
+    throw new Error([...failures].slice(0, 5).join(' '));
+  }
+}

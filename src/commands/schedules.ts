@@ -1,0 +1,69 @@
+import { InputDialog } from '@jupyterlab/apputils';
+import { deleteIcon, pauseIcon, runIcon } from '@jupyterlab/ui-components';
+
+import type { ISchedule } from '../api';
+import type { IJobsContext } from '../context';
+import { CommandIDs } from '../tokens';
+import { addCommand, type Args, confirm } from './registering';
+
+export function addScheduleCommands(context: IJobsContext): void {
+  const { model, trans } = context;
+  const schedule: [string, string] = [
+    'string',
+    trans.__('The id of the schedule; without it, the user is asked')
+  ];
+
+  const choose = async (
+    args: Args,
+    title: string,
+    applies: (each: ISchedule) => boolean
+  ) => {
+    const { schedules } = await model.client.listing('schedules');
+    if (args.schedule) {
+      return schedules.find(({ id }) => id === args.schedule);
+    }
+    const choices = schedules.filter(applies);
+    const items = choices.map(({ id, name }) => `${name} (${id})`);
+    if (items.length === 0) {
+      throw new Error(trans.__('There is no such schedule.'));
+    }
+    const { value } = await InputDialog.getItem({ title, items });
+    return choices[items.indexOf(value ?? '')];
+  };
+
+  const pauseLabel = ({ resume }: Args) =>
+    resume ? trans.__('Resume Schedule') : trans.__('Pause Schedule');
+  addCommand(context, CommandIDs.pauseSchedule, {
+    label: pauseLabel,
+    icon: ({ resume }) => (resume ? runIcon : pauseIcon),
+    failure: trans.__('Could not change the schedule'),
+    args: { schedule, resume: ['boolean', trans.__('Undo a pause')] },
+    run: async args => {
+      const pauses = !args.resume;
+      const applies = ({ paused }: ISchedule) => paused !== pauses;
+      const chosen = await choose(args, pauseLabel(args), applies);
+      return chosen && model.client.pauseSchedule(chosen.id, pauses);
+    }
+  });
+
+  addCommand(context, CommandIDs.deleteSchedule, {
+    label: trans.__('Delete Schedule'),
+    icon: deleteIcon,
+    failure: trans.__('Could not delete the schedule'),
+    args: { schedule },
+    run: async args => {
+      const chosen = await choose(args, trans.__('Delete Schedule'), Boolean);
+      const question = chosen && {
+        title: trans.__('Delete the schedule?'),
+        body: trans.__(
+          '“%1” will not run again. Its jobs are kept.',
+          chosen.name
+        ),
+        verb: trans.__('Delete')
+      };
+      if (question && (await confirm(question))) {
+        await model.client.removeSchedule(chosen.id);
+      }
+    }
+  });
+}

@@ -1,0 +1,118 @@
+import { Clipboard, Notification } from '@jupyterlab/apputils';
+import { copyIcon, downloadIcon, linkIcon } from '@jupyterlab/ui-components';
+
+import type { IJob } from '../api';
+import type { IJobsContext } from '../context';
+import { hasResults } from '../job';
+import { CommandIDs } from '../tokens';
+import { addJobCommand, type Args, labelled } from './registering';
+
+/** Add the commands that download or copy something of a job. */
+export function addTakingCommands(context: IJobsContext): void {
+  const { model, trans } = context;
+  const { client } = model;
+
+  const logLabel = ({ plain, attempt }: Args) => {
+    if (typeof attempt === 'number') {
+      return plain
+        ? trans.__('Download Plain Log of Attempt %1', attempt)
+        : trans.__('Download Raw Log of Attempt %1', attempt);
+    }
+    return plain
+      ? trans.__('Download Plain Log')
+      : trans.__('Download Raw Log');
+  };
+  addJobCommand(context, CommandIDs.downloadLog, {
+    label: logLabel,
+    icon: downloadIcon,
+    args: {
+      plain: ['boolean', trans.__('Leave out colours and redrawn lines')],
+      attempt: ['number', trans.__('One attempt, in place of all')]
+    },
+    run: ({ id }, { plain, attempt }) =>
+      download(
+        client.downloadUrl(id, 'log', {
+          plain: plain === true,
+          system: context.settings.values.systemLines,
+          attempt: typeof attempt === 'number' ? attempt : undefined
+        })
+      )
+  });
+
+  addJobCommand(context, CommandIDs.downloadFiles, {
+    label: trans.__('Download Result Files'),
+    caption: trans.__('Download the files that the job wrote, as an archive'),
+    icon: downloadIcon,
+    failure: trans.__('Could not download the files'),
+    args: { path: ['string', trans.__('One file, in place of all')] },
+    applies: job => hasResults(job) && !job.results_held,
+    run: async ({ id }, { path }) => {
+      if ((await client.part(id, 'results')).file_count === 0) {
+        throw new Error(trans.__('This job wrote no files.'));
+      }
+      const query = typeof path === 'string' ? { path } : {};
+      download(client.downloadUrl(id, 'files', query));
+    }
+  });
+
+  addJobCommand(context, CommandIDs.fetchResults, {
+    label: trans.__('Fetch Held Results'),
+    caption: trans.__('Bring home results that are still on the node'),
+    icon: downloadIcon,
+    failure: trans.__('Could not fetch the results'),
+    applies: job => job.results_held,
+    run: ({ id }) => client.fetchResults(id)
+  });
+
+  addJobCommand(context, CommandIDs.downloadMetrics, {
+    label: trans.__('Download Metrics'),
+    caption: trans.__('Download every report, as JSON lines'),
+    icon: downloadIcon,
+    run: ({ id }) => download(client.downloadUrl(id, 'metrics', {}))
+  });
+
+  addJobCommand(context, CommandIDs.downloadJobFile, {
+    label: trans.__('Download Job File'),
+    caption: trans.__('Download the launch parameters as a job file'),
+    icon: downloadIcon,
+    failure: trans.__('Could not download the job file'),
+    run: async ({ id }) => {
+      const { job_file } = await client.part(id, 'launch');
+      const text = encodeURIComponent(job_file);
+      download(`data:application/yaml;charset=utf-8,${text}`, `job-${id}.yaml`);
+    }
+  });
+
+  const copy = (text: string) => {
+    Clipboard.copyToSystem(text);
+    Notification.success(trans.__('Copied.'), { autoClose: 1500 });
+  };
+  const asRun = async (job: IJob, { form }: Args) => {
+    const { line, source, job_file } = await client.part(job.id, 'launch');
+    if (form === 'file' || line === null) {
+      return job_file;
+    }
+    return job.kind === 'cell' ? `${line}\n${source}` : line;
+  };
+  addJobCommand(context, CommandIDs.copyLaunch, {
+    label: trans.__('Copy Launch Parameters'),
+    icon: copyIcon,
+    failure: trans.__('Could not copy the launch parameters'),
+    args: { form: ['string', trans.__('"file" for the job file')] },
+    run: async (job, args) => copy(await asRun(job, args))
+  });
+
+  addJobCommand(context, CommandIDs.copyLink, {
+    label: labelled(trans.__('Copy Link'), trans.__('Copy Link to Job')),
+    icon: linkIcon,
+    run: ({ id }) => copy(client.pageUrl(id))
+  });
+}
+
+/** The browser streams a link to disk, however large the file. */
+function download(url: string, name = ''): void {
+  const link = document.createElement('a');
+  link.href = url;
+  link.download = name;
+  link.click();
+}

@@ -1,0 +1,70 @@
+import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
+import { ICommandPalette } from '@jupyterlab/apputils';
+import { ISettingRegistry } from '@jupyterlab/settingregistry';
+import { ITranslator, nullTranslator } from '@jupyterlab/translation';
+
+import { JobsClient } from './client';
+import { addSteeringCommands } from './commands/jobs';
+import { addToPalette } from './commands/registering';
+import { addScheduleCommands } from './commands/schedules';
+import { addSignInCommand } from './commands/signin';
+import { addTakingCommands } from './commands/taking';
+import { IJobsContext } from './context';
+import { JobsModel } from './model';
+import { Settings } from './settings';
+import { CommandIDs, IJobsModel } from './tokens';
+
+export const modelPlugin: JupyterFrontEndPlugin<IJobsModel> = {
+  id: 'jupyterlab-jobs:model',
+  description: 'Provides the live jobs.',
+  autoStart: true,
+  provides: IJobsModel,
+  activate: app =>
+    new JobsModel(new JobsClient(app.serviceManager.serverSettings))
+};
+
+export const corePlugin: JupyterFrontEndPlugin<IJobsContext> = {
+  id: 'jupyterlab-jobs:core',
+  description: 'Provides the settings, and the commands that need no widget.',
+  autoStart: true,
+  provides: IJobsContext,
+  requires: [IJobsModel],
+  optional: [ITranslator, ISettingRegistry, ICommandPalette],
+  activate: (
+    app,
+    model: IJobsModel,
+    translator: ITranslator | null,
+    registry: ISettingRegistry | null,
+    palette: ICommandPalette | null
+  ) => {
+    const context: IJobsContext = {
+      commands: app.commands,
+      model,
+      settings: new Settings(registry?.load(corePlugin.id)),
+      trans: (translator ?? nullTranslator).load('jupyterlab_jobs'),
+      currentIds: () => []
+    };
+    addSteeringCommands(context);
+    addTakingCommands(context);
+    addScheduleCommands(context);
+    addSignInCommand(context, app.serviceManager.terminals);
+    addToPalette(context, palette, [
+      CommandIDs.restart,
+      CommandIDs.kill,
+      CommandIDs.remove,
+      CommandIDs.copyLaunch,
+      CommandIDs.copyLink,
+      CommandIDs.downloadFiles,
+      CommandIDs.downloadJobFile,
+      CommandIDs.downloadLog,
+      { command: CommandIDs.downloadLog, args: { plain: true } },
+      CommandIDs.downloadMetrics,
+      CommandIDs.fetchResults,
+      CommandIDs.pauseSchedule,
+      { command: CommandIDs.pauseSchedule, args: { resume: true } },
+      CommandIDs.deleteSchedule,
+      CommandIDs.signIn
+    ]);
+    return context;
+  }
+};

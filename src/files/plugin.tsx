@@ -1,0 +1,241 @@
+import type {
+  JupyterFrontEnd,
+  JupyterFrontEndPlugin
+} from '@jupyterlab/application';
+import {
+  Dialog,
+  ICommandPalette,
+  Notification,
+  showDialog
+} from '@jupyterlab/apputils';
+import { PathExt } from '@jupyterlab/coreutils';
+import { IDocumentManager } from '@jupyterlab/docmanager';
+import { FileDialog, IDefaultFileBrowser } from '@jupyterlab/filebrowser';
+import { ITranslator } from '@jupyterlab/translation';
+import { saveIcon } from '@jupyterlab/ui-components';
+import React from 'react';
+
+import {
+  addCommand,
+  addJobCommand,
+  addToPalette,
+  type Args
+} from '../commands/registering';
+import { showForm } from '../components/form';
+import { IJobsContext } from '../context';
+import { jobsIcon } from '../icons';
+import { hasResults } from '../job';
+import { browserPath } from '../paths';
+import { CommandIDs } from '../tokens';
+import { type FileKind, type IRunValues, RunFields } from './form';
+
+const KINDS: Record<string, FileKind | undefined> = {
+  '.ipynb': 'notebook',
+  '.jl': 'script',
+  '.py': 'script',
+  '.r': 'script',
+  '.sh': 'script',
+  '.yaml': 'job file',
+  '.yml': 'job file'
+};
+
+export const filesPlugin: JupyterFrontEndPlugin<void> = {
+  id: 'jupyterlab-jobs:files',
+  description:
+    "Runs a file as a job, and saves a job's files to the file browser.",
+  autoStart: true,
+  requires: [IJobsContext, IDocumentManager],
+  optional: [IDefaultFileBrowser, ITranslator, ICommandPalette],
+  activate: (
+    app,
+    context: IJobsContext,
+    documents: IDocumentManager,
+    browser: IDefaultFileBrowser | null,
+    translator: ITranslator | null,
+    palette: ICommandPalette | null
+  ) => {
+    addRunFile(app, context, documents, browser);
+    addSaveFiles(context, documents, browser, translator ?? undefined);
+    addToPalette(context, palette, [CommandIDs.runFile, CommandIDs.saveFiles]);
+  }
+};
+
+function addRunFile(
+  app: JupyterFrontEnd,
+  context: IJobsContext,
+  documents: IDocumentManager,
+  browser: IDefaultFileBrowser | null
+): void {
+  const { commands, model, trans } = context;
+  const kindOf = (path = '') => KINDS[PathExt.extname(path).toLowerCase()];
+  const pathOf = ({ path, isPalette }: Args) => {
+    const [selected, another] = browser?.selectedItems() ?? [];
+    const widget = app.shell.currentWidget;
+    const open =
+      isPalette && widget
+        ? documents.contextForWidget(widget)?.path
+        : undefined;
+    const single =
+      another || selected?.type === 'directory' ? undefined : selected?.path;
+    return [path, open, single].find(
+      (each): each is string => typeof each === 'string' && !!kindOf(each)
+    );
+  };
+
+  addCommand(context, CommandIDs.runFile, {
+    label: args => {
+      const path = pathOf(args);
+      if (!args.isPalette) {
+        return trans.__('Run as Job…');
+      }
+      return path
+        ? trans.__('Run %1 as Job…', PathExt.basename(path))
+        : trans.__('Run File as Job…');
+    },
+    icon: jobsIcon,
+    failure: trans.__('Could not run the file as a job'),
+    args: { path: ['string', trans.__('A script, a notebook or a job file')] },
+    isEnabled: args => pathOf(args) !== undefined,
+    isVisible: args => Boolean(args.isPalette) || pathOf(args) !== undefined,
+    run: async args => {
+      const path = pathOf(args);
+      const kind = kindOf(path);
+      if (!path || !kind) {
+        return;
+      }
+      const { instances } = await model.client.listing('instances');
+      const { kernels, usual } = await pythonKernels(app, path);
+      const open = documents.findWidget(path, null)?.context;
+      await showForm<IRunValues>(context, {
+        title: trans.__('Run %1 as a job', PathExt.basename(path)),
+        verb: open?.model.dirty ? trans.__('Save and Run') : trans.__('Run'),
+        initial: {
+          arguments: '',
+          kernel: usual,
+          instance: '',
+          timeout: '',
+          when: 'now',
+          at: '',
+          cron: '0 3 * * *'
+        },
+        fields: (values, change) => (
+          <RunFields {...{ kind, instances, kernels, values, change }} />
+        ),
+        busy: trans.__('Submitting %1…', PathExt.basename(path)),
+        submit: async ({ when, at, cron, ...values }) => {
+          if (open?.model.dirty) {
+            await open.save();
+          }
+          const { id, notices } = await model.client.runFile({
+            path,
+            arguments: values.arguments,
+            kernel: values.kernel || undefined,
+            instance: values.instance || undefined,
+            timeout: values.timeout.trim() || undefined,
+            at: when === 'at' ? at.replace('T', ' ') : undefined,
+            cron: when === 'cron' ? cron : undefined,
+            timezone: Intl.DateTimeFormat().resolvedOptions().timeZone
+          });
+          const job = id === null ? null : await model.lookUp(id);
+          // A job's own notices stand above its log.
+          const others = notices.filter(
+            notice => !job?.notices.includes(notice)
+          );
+          if (job) {
+            await commands.execute(CommandIDs.open, { id });
+          } else if (id !== null) {
+            await commands.execute(CommandIDs.showPanel, {
+              section: 'schedules'
+            });
+          }
+          await showNotices(
+            trans.__('About %1', PathExt.basename(path)),
+            others
+          );
+        }
+      });
+    }
+  });
+}
+
+/** With the one that a notebook names, or else the default. */
+async function pythonKernels(
+  { serviceManager }: JupyterFrontEnd,
+  path: string
+) {
+  await serviceManager.kernelspecs.ready;
+  const { specs } = serviceManager.kernelspecs;
+  const kernels = Object.values(specs?.kernelspecs ?? {}).flatMap(spec =>
+    spec && /(^|\/)python[\d.]*$/.test(spec.argv[0] ?? '')
+      ? [[spec.name, spec.display_name] as const]
+      : []
+  );
+  let named: unknown;
+  if (path.endsWith('.ipynb') && kernels.length > 1) {
+    const file = await serviceManager.contents.get(path);
+    named = (file.content as { metadata?: { kernelspec?: { name?: string } } })
+      .metadata?.kernelspec?.name;
+  }
+  const names = kernels.map(([name]) => name);
+  const usual = [named, specs?.default]
+    .map(each => names.find(name => name === each))
+    .find(Boolean);
+  return { kernels, usual: usual ?? names[0] ?? '' };
+}
+
+function addSaveFiles(
+  context: IJobsContext,
+  documents: IDocumentManager,
+  browser: IDefaultFileBrowser | null,
+  translator: ITranslator | undefined
+): void {
+  const { model, trans } = context;
+  addJobCommand(context, CommandIDs.saveFiles, {
+    label: trans.__('Save Result Files…'),
+    caption: trans.__('Save the files that the job wrote to the file browser'),
+    icon: saveIcon,
+    failure: trans.__('Could not save the files'),
+    args: { path: ['string', trans.__('One file, in place of all')] },
+    applies: hasResults,
+    run: async (job, { path }) => {
+      const { value } = await FileDialog.getExistingDirectory({
+        manager: documents,
+        title: trans.__('Save to which folder?'),
+        defaultPath: browserPath(job.folder) ?? browser?.model.path,
+        translator
+      });
+      const folder = value?.[0]?.path;
+      if (folder === undefined) {
+        return;
+      }
+      const one = typeof path === 'string' ? path : undefined;
+      const { written, notices } = await model.client.saveFiles(
+        job.id,
+        folder,
+        one
+      );
+      await browser?.model.refresh();
+      const outcome =
+        written.length > 0
+          ? trans._n(
+              'Saved %1 file in %2.',
+              'Saved %1 files in %2.',
+              written.length,
+              `/${folder}`
+            )
+          : trans.__('There was nothing new to save in %1.', `/${folder}`);
+      Notification.success(outcome, { autoClose: 5000 });
+      await showNotices(trans.__('About the saved files'), notices);
+    }
+  });
+}
+
+/** A notification would cut them short. */
+async function showNotices(title: string, notices: string[]): Promise<void> {
+  if (notices.length > 0) {
+    const body = (
+      <div className="jp-Jobs-form jp-Jobs-lines">{notices.join('\n')}</div>
+    );
+    await showDialog({ title, body, buttons: [Dialog.okButton()] });
+  }
+}

@@ -1,0 +1,49 @@
+import { quote, split, unquote } from '../words';
+
+const MAGIC = '%%remote_job';
+
+/** IPython passes over blank lines before a cell's magic. */
+const LINE = /^(\s*)%%remote_job(?=\s|$)(.*)(\n|$)/;
+
+/** Where the magic's line starts and ends, if the source has one. */
+export function magicRange(
+  source: string
+): { from: number; to: number } | null {
+  const [, before, options] = LINE.exec(source) ?? [];
+  return before === undefined || options === undefined
+    ? null
+    : {
+        from: before.length,
+        to: before.length + MAGIC.length + options.length
+      };
+}
+
+export function codeOf(source: string): string {
+  return source.replace(LINE, '');
+}
+
+/** The value of `--instance`, and all other words as they are written. */
+function read(source: string): { instance: string; others: string[] } {
+  const words = split(LINE.exec(source)?.[2] ?? '');
+  const [instances, others] = [[] as string[], [] as string[]];
+  for (let word = words.shift(); word !== undefined; word = words.shift()) {
+    if (word === '--instance') {
+      instances.push(unquote(words.shift() ?? ''));
+    } else if (word.startsWith('--instance=')) {
+      instances.push(unquote(word.slice(word.indexOf('=') + 1)));
+    } else {
+      others.push(word);
+    }
+  }
+  return { instance: instances.join(), others };
+}
+
+export function instanceOf(source: string): string {
+  return read(source).instance;
+}
+
+/** The magic's line for this instance, or for none, with its other options. */
+export function lineWith(source: string, instance: string): string {
+  const chosen = instance ? ['--instance', quote(instance)] : [];
+  return [MAGIC, ...chosen, ...read(source).others].join(' ');
+}

@@ -1,0 +1,143 @@
+import type { JupyterFrontEnd } from '@jupyterlab/application';
+import type { Cell } from '@jupyterlab/cells';
+import {
+  type INotebookTracker,
+  NotebookActions,
+  NotebookPanel
+} from '@jupyterlab/notebook';
+import { codeIcon, variableIcon } from '@jupyterlab/ui-components';
+
+import type { IJob } from '../api';
+import { addJobCommand, labelled } from '../commands/registering';
+import type { IJobsContext } from '../context';
+import { hasResults } from '../job';
+import { browserPath } from '../paths';
+import { CommandIDs } from '../tokens';
+import { codeOf, magicRange } from './magic';
+
+/** Add the commands that lead from a job back to its notebook. */
+export function addReturnCommands(
+  app: JupyterFrontEnd,
+  context: IJobsContext,
+  notebooks: INotebookTracker
+): void {
+  const { commands, model, trans } = context;
+
+  /** If its notebook is gone, an open one that has the cell is it, renamed. */
+  const findCell = async (job: IJob) => {
+    const { cell } = await model.client.part(job.id, 'spec');
+    const path = browserPath(job.notebook);
+    const cellIn = (panel: NotebookPanel) => {
+      const cells = panel.content.widgets;
+      const hasCode = ({ model: { sharedModel } }: Cell) =>
+        magicRange(sharedModel.source) &&
+        codeOf(sharedModel.source).trim() === cell?.source.trim();
+      return (
+        cells.find(each => each.model.id === cell?.cell_id) ??
+        cells.find(hasCode)
+      );
+    };
+    const exists =
+      path !== null &&
+      (await app.serviceManager.contents.get(path, { content: false }).then(
+        () => true,
+        () => false
+      ));
+    const open = notebooks.find(each =>
+      exists ? each.context.localPath === path : !!cellIn(each)
+    );
+    if (!open && !exists) {
+      throw new Error(
+        trans.__(
+          'Its notebook, %1, is not in the file browser. In any notebook, “%2” loads its results.',
+          job.notebook ?? job.folder,
+          `%job pull ${job.id}`
+        )
+      );
+    }
+    const panel: unknown =
+      open ??
+      (await commands.execute('docmanager:open', {
+        path,
+        factory: 'Notebook'
+      }));
+    // Jupyter Notebook opens it in another tab of the browser, out of our reach.
+    if (!(panel instanceof NotebookPanel) || panel.isDisposed) {
+      return null;
+    }
+    app.shell.activateById(panel.id);
+    await panel.context.ready;
+    return { panel, cell: cellIn(panel) };
+  };
+  const isCell = ({ id }: { id?: unknown }) =>
+    typeof id !== 'string' || model.get(id)?.kind === 'cell';
+
+  addJobCommand(context, CommandIDs.goToCell, {
+    label: labelled(trans.__('Go to Cell'), trans.__('Go to Cell of Job')),
+    icon: codeIcon,
+    failure: trans.__('Could not go to the cell'),
+    isVisible: isCell,
+    applies: job => job.kind === 'cell',
+    run: async job => {
+      const found = await findCell(job);
+      if (found && !found.cell) {
+        throw new Error(
+          trans.__(
+            'The notebook no longer has it. Its source is on the job’s page, under Setup.'
+          )
+        );
+      }
+      if (found?.cell) {
+        await reveal(found.panel, found.cell);
+      }
+    }
+  });
+
+  addJobCommand(context, CommandIDs.loadResults, {
+    label: labelled(trans.__('Load Results'), trans.__('Load Results of Job')),
+    caption: trans.__('Bring its variables and files into its notebook'),
+    icon: variableIcon,
+    failure: trans.__('Could not load the results'),
+    isVisible: isCell,
+    applies: job => job.kind === 'cell' && hasResults(job),
+    run: async job => {
+      const found = await findCell(job);
+      if (!found) {
+        throw new Error(
+          trans.__(
+            'Its notebook opens in another tab. Load the results from there.'
+          )
+        );
+      }
+      const { panel, cell } = found;
+      const source = `%job pull ${job.id}`;
+      const cells = () => panel.content.widgets;
+      const puller = () =>
+        cells().find(each => each.model.sharedModel.source === source);
+      if (!puller()) {
+        const index = cell ? cells().indexOf(cell) + 1 : cells().length;
+        panel.model?.sharedModel.insertCell(index, {
+          cell_type: 'code',
+          source,
+          metadata: { trusted: true }
+        });
+      }
+      const target = puller();
+      if (target) {
+        await reveal(panel, target);
+        await panel.sessionContext.ready;
+        void NotebookActions.runCells(
+          panel.content,
+          [target],
+          panel.sessionContext
+        );
+      }
+    }
+  });
+}
+
+async function reveal({ content }: NotebookPanel, cell: Cell): Promise<void> {
+  content.deselectAll();
+  content.activeCellIndex = content.widgets.indexOf(cell);
+  await content.scrollToCell(cell, 'smart');
+}

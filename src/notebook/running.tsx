@@ -1,0 +1,95 @@
+import { isCodeCellModel } from '@jupyterlab/cells';
+import { type INotebookTracker, NotebookActions } from '@jupyterlab/notebook';
+import React from 'react';
+
+import { addCommand } from '../commands/registering';
+import { InstanceField, showForm } from '../components/form';
+import type { IJobsContext } from '../context';
+import { jobsIcon } from '../icons';
+import { CommandIDs } from '../tokens';
+import { loadExtension } from './kernel';
+import { codeOf, instanceOf, lineWith, magicRange } from './magic';
+
+export function addRunCellCommand(
+  context: IJobsContext,
+  notebooks: INotebookTracker
+): void {
+  const { model, trans } = context;
+  const isPythonCell = () => {
+    const cell = notebooks.activeCell?.model;
+    return (
+      !!cell && isCodeCellModel(cell) && /python|plain/.test(cell.mimeType)
+    );
+  };
+  let lastInstance = '';
+
+  addCommand(context, CommandIDs.runCell, {
+    label: ({ toolbar }) => (toolbar ? '' : trans.__('Run Cell as Job…')),
+    caption: trans.__('Run this cell as a job'),
+    icon: jobsIcon,
+    failure: trans.__('Could not run the cell as a job'),
+    isEnabled: isPythonCell,
+    isVisible: ({ isPalette }) => Boolean(isPalette) || isPythonCell(),
+    run: async () => {
+      const [panel, cell] = [notebooks.currentWidget, notebooks.activeCell];
+      if (!panel || !cell) {
+        return;
+      }
+      const text = cell.model.sharedModel;
+      if (!codeOf(text.source).trim()) {
+        throw new Error(
+          trans.__('The cell is empty. Write the code to run in it first.')
+        );
+      }
+      const { instances } = await model.client.listing('instances');
+      await showForm(context, {
+        title: trans.__('Run the cell as a job'),
+        verb: trans.__('Run'),
+        initial: {
+          instance: magicRange(text.source)
+            ? instanceOf(text.source)
+            : lastInstance
+        },
+        fields: ({ instance }, change) => (
+          <>
+            <InstanceField
+              instances={instances}
+              unnamed={trans.__('Default')}
+              value={instance}
+              onChange={chosen => change({ instance: chosen })}
+            />
+            <pre className="jp-Jobs-code">
+              {lineWith(text.source, instance)}
+            </pre>
+          </>
+        ),
+        submit: async ({ instance }) => {
+          lastInstance = instance;
+          const [range, line] = [
+            magicRange(text.source),
+            lineWith(text.source, instance)
+          ];
+          // A busy kernel would answer too late. It loads it when the cell runs.
+          const isIdle =
+            panel.sessionContext.session?.kernel?.status === 'idle';
+          if (isIdle) {
+            await loadExtension(panel, trans);
+          }
+          text.updateSource(
+            range?.from ?? 0,
+            range?.to ?? 0,
+            range ? line : `${line}\n`
+          );
+          void NotebookActions.runCells(
+            panel.content,
+            [cell],
+            panel.sessionContext
+          );
+        }
+      });
+    }
+  });
+  notebooks.activeCellChanged.connect(() =>
+    context.commands.notifyCommandChanged(CommandIDs.runCell)
+  );
+}

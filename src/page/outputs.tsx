@@ -1,0 +1,132 @@
+import type { IRenderMimeRegistry } from '@jupyterlab/rendermime';
+import type { ReadonlyPartialJSONObject } from '@lumino/coreutils';
+import { Widget } from '@lumino/widgets';
+import React from 'react';
+
+import type { IDisplay, IJob } from '../api';
+import { ActionButton } from '../components/actions';
+import { useJobsContext } from '../components/context';
+import { Loaded, useFetched, useJobPart } from '../components/fetching';
+import { isLive } from '../job';
+
+const AT_ONCE = 20;
+
+/** Plots, tables and tracebacks, as the job's cell would hold them now. */
+export function OutputsTab(props: {
+  job: IJob;
+  rendermime: IRenderMimeRegistry;
+}): React.JSX.Element {
+  const { trans } = useJobsContext();
+  const { job, rendermime } = props;
+  const [count, setCount] = React.useState(AT_ONCE);
+  const fetched = useJobPart(job.id, 'displays', {
+    type: 'displays',
+    version: job.status
+  });
+  const none = isLive(job)
+    ? trans.__('No plots, tables or other rich outputs yet.')
+    : trans.__('This job showed no plots, tables or other rich outputs.');
+  return (
+    <Loaded from={fetched}>
+      {({ displays, dropped }) => (
+        <>
+          {displays.length === 0 && (
+            <p className="jp-Jobs-placeholder">{none}</p>
+          )}
+          {displays.length > count ? (
+            <ActionButton
+              label={trans.__(
+                'Show earlier outputs (%1)',
+                displays.length - count
+              )}
+              onClick={() => setCount(count + AT_ONCE)}
+            />
+          ) : (
+            dropped > 0 && (
+              <p className="jp-Jobs-placeholder">
+                {trans._n(
+                  '%1 earlier output is not shown here.',
+                  '%1 earlier outputs are not shown here.',
+                  dropped
+                )}
+              </p>
+            )
+          )}
+          {/* By position, so that one which is redrawn stays until its successor is here. */}
+          {[...displays.entries()].slice(-count).map(([index, place]) => (
+            <Output
+              key={dropped + index}
+              id={job.id}
+              place={place}
+              rendermime={rendermime}
+            />
+          ))}
+        </>
+      )}
+    </Loaded>
+  );
+}
+
+function Output(props: {
+  id: string;
+  place: number;
+  rendermime: IRenderMimeRegistry;
+}) {
+  const { model, trans } = useJobsContext();
+  const { id, place, rendermime } = props;
+  const load = React.useCallback(
+    () => model.client.display(id, place),
+    [id, model, place]
+  );
+  const { value, error } = useFetched(load);
+  const host = React.useRef<HTMLDivElement>(null);
+  const data = React.useMemo(() => value && bundleOf(value), [value]);
+  // A job's code is not the page's to trust, so only the safe renderers are used.
+  const mimeType = data && rendermime.preferredMimeType(data, 'ensure');
+
+  React.useEffect(() => {
+    if (!data || !mimeType || !host.current?.isConnected) {
+      return;
+    }
+    const renderer = rendermime.createRenderer(mimeType);
+    const metadata = value?.metadata as ReadonlyPartialJSONObject | undefined;
+    Widget.attach(renderer, host.current);
+    renderer
+      .renderModel(rendermime.createModel({ data, metadata, trusted: false }))
+      .then(() => {
+        for (const image of renderer.node.querySelectorAll('img:not([alt])')) {
+          const text = data['text/plain'];
+          image.setAttribute('alt', typeof text === 'string' ? text : '');
+        }
+      }, console.warn);
+    return () => {
+      // React may have taken the host away already, and Lumino insists on it.
+      renderer.clearFlag(Widget.Flag.IsAttached);
+      renderer.node.remove();
+      renderer.dispose();
+    };
+  }, [data, mimeType, rendermime, value]);
+
+  const unsafe = data && !mimeType && Object.keys(data).join(', ');
+  return (
+    <div className="jp-Jobs-output">
+      <div ref={host} />
+      {error}
+      {unsafe && (
+        <p className="jp-Jobs-notice">
+          {trans.__(
+            'This output (%1) can show only in a trusted notebook.',
+            unsafe
+          )}
+        </p>
+      )}
+    </div>
+  );
+}
+
+function bundleOf({ data, traceback }: IDisplay): ReadonlyPartialJSONObject {
+  if (traceback) {
+    return { 'application/vnd.jupyter.stderr': traceback.join('\n') };
+  }
+  return (data ?? {}) as ReadonlyPartialJSONObject;
+}

@@ -1,0 +1,211 @@
+import type { IEditorLanguageRegistry } from '@jupyterlab/codemirror';
+import type { IRenderMimeRegistry } from '@jupyterlab/rendermime';
+import type { TranslationBundle } from '@jupyterlab/translation';
+import type { Message } from '@lumino/messaging';
+import { Signal } from '@lumino/signaling';
+import React from 'react';
+
+import type { IJob, ILogSource } from '../api';
+import { ConnectionAlert } from '../components/connection';
+import { JobsWidget, useJob, useJobsContext } from '../components/context';
+import { JobProgress } from '../components/facts';
+import { JobSummary, NoJob } from '../components/summary';
+import type { IJobsContext } from '../context';
+import { jobsIcon } from '../icons';
+import { LogViewer } from '../log/viewer';
+import { ChartsTab } from './charts';
+import { LogTab } from './log';
+import { OutputsTab } from './outputs';
+import { ResultsTab } from './results';
+import { SetupTab } from './setup';
+import { TimelineTab } from './timeline';
+
+export const TABS = [
+  'log',
+  'outputs',
+  'charts',
+  'results',
+  'setup',
+  'timeline'
+] as const;
+export type Tab = (typeof TABS)[number];
+
+export function tabLabels(trans: TranslationBundle): Record<Tab, string> {
+  return {
+    log: trans.__('Log'),
+    outputs: trans.__('Outputs'),
+    charts: trans.__('Charts'),
+    results: trans.__('Results'),
+    setup: trans.__('Setup'),
+    timeline: trans.__('Timeline')
+  };
+}
+
+export interface IRenderers {
+  readonly rendermime: IRenderMimeRegistry;
+  readonly languages: IEditorLanguageRegistry | null;
+}
+
+interface IPageState {
+  readonly tab: Tab;
+  readonly attempt: ILogSource['attempt'];
+}
+
+/** All about one job, in the main area. */
+export class JobPage extends JobsWidget {
+  readonly stateChanged = new Signal<this, void>(this);
+  readonly viewer: LogViewer;
+  state: IPageState = { tab: 'log', attempt: 'all' };
+
+  constructor(
+    context: IJobsContext,
+    readonly renderers: IRenderers,
+    readonly jobId: string
+  ) {
+    super(context);
+    this.id = `jp-Jobs-page-${jobId}`;
+    this.addClass('jp-Jobs-page');
+    this.node.tabIndex = -1;
+    this.node.addEventListener('focusin', () => {
+      context.currentIds = () => (this.isDisposed ? [] : [jobId]);
+    });
+    this.title.icon = jobsIcon;
+    this.title.closable = true;
+    this.title.caption = context.trans.__('Job %1', jobId);
+    this.viewer = new LogViewer(context.model);
+    context.model.changed.connect(this._updateLabel, this);
+    this._updateLabel();
+    this.setState({});
+  }
+
+  setState(changes: Partial<IPageState>): void {
+    this.state = { ...this.state, ...changes };
+    this.setContent(<Page page={this} state={this.state} />);
+    this.stateChanged.emit();
+  }
+
+  override dispose(): void {
+    this.viewer.dispose();
+    super.dispose();
+  }
+
+  protected override onActivateRequest(): void {
+    if (!this.node.contains(document.activeElement)) {
+      this.node.focus();
+    }
+  }
+
+  protected override onCloseRequest(message: Message): void {
+    super.onCloseRequest(message);
+    this.dispose();
+  }
+
+  private _updateLabel(): void {
+    const name = this.context.model.get(this.jobId)?.name;
+    this.title.label = name ?? (this.title.label || this.jobId);
+  }
+}
+
+function Page({ page, state }: { page: JobPage; state: IPageState }) {
+  const job = useJob(page.jobId);
+  const panel = (tab: Tab) => ({
+    id: `${page.id}-${tab}`,
+    role: 'tabpanel',
+    'aria-labelledby': `${page.id}-${tab}-tab`
+  });
+  return (
+    <>
+      <ConnectionAlert />
+      {job ? (
+        <>
+          <JobSummary job={job} place="page" />
+          <JobProgress job={job} />
+          <Tabs page={page} current={state.tab} />
+          {/* The log stays, with its place and its search. */}
+          <div
+            {...panel('log')}
+            className="jp-Jobs-logTab"
+            hidden={state.tab !== 'log'}
+          >
+            <LogTab
+              job={job}
+              viewer={page.viewer}
+              attempt={state.attempt}
+              onAttempt={attempt => page.setState({ attempt })}
+            />
+          </div>
+          {state.tab !== 'log' && (
+            <div
+              {...panel(state.tab)}
+              key={state.tab}
+              className="jp-Jobs-tabBody"
+              tabIndex={0}
+            >
+              {contentOf(state.tab, job, page.renderers)}
+            </div>
+          )}
+        </>
+      ) : (
+        <NoJob id={page.jobId} job={job} />
+      )}
+    </>
+  );
+}
+
+function contentOf(tab: Exclude<Tab, 'log'>, job: IJob, renderers: IRenderers) {
+  switch (tab) {
+    case 'outputs':
+      return <OutputsTab job={job} rendermime={renderers.rendermime} />;
+    case 'charts':
+      return <ChartsTab job={job} />;
+    case 'results':
+      return <ResultsTab job={job} />;
+    case 'setup':
+      return <SetupTab job={job} languages={renderers.languages} />;
+    case 'timeline':
+      return <TimelineTab job={job} />;
+  }
+}
+
+function Tabs({ page, current }: { page: JobPage; current: Tab }) {
+  const { trans } = useJobsContext();
+  const labels = tabLabels(trans);
+  const onKeyDown = (event: React.KeyboardEvent) => {
+    const at = TABS.indexOf(current);
+    const moves: Record<string, number | undefined> = {
+      ArrowLeft: at - 1,
+      ArrowRight: (at + 1) % TABS.length,
+      Home: 0,
+      End: -1
+    };
+    const target = moves[event.key];
+    const tab = target === undefined ? undefined : TABS.at(target);
+    if (tab) {
+      event.preventDefault();
+      page.setState({ tab });
+      document.getElementById(`${page.id}-${tab}-tab`)?.focus();
+    }
+  };
+  return (
+    <div
+      className="jp-Jobs-tabs"
+      role="tablist"
+      aria-label={trans.__('Parts of the job')}
+      onKeyDown={onKeyDown}
+    >
+      {TABS.map(tab => (
+        <button
+          key={tab}
+          id={`${page.id}-${tab}-tab`}
+          role="tab"
+          aria-selected={tab === current}
+          aria-controls={tab === current ? `${page.id}-${tab}` : undefined}
+          tabIndex={tab === current ? 0 : -1}
+          onClick={() => page.setState({ tab })}
+        >
+          {labels[tab]}
+        </button>
+      ))}
+    </div>
+  );
+}

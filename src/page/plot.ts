@@ -1,0 +1,133 @@
+import UPlot from 'uplot';
+import 'uplot/dist/uPlot.min.css';
+
+import type { IChart } from '../api';
+
+const HEIGHT = 170;
+const COLOURS = ['#2196f3', '#f57c00', '#43a047', '#ab47bc', '#00acc1'];
+
+/** uPlot has this enum only as a type. */
+const LOGARITHMIC: object = { distr: 3 };
+
+export interface IPlotOptions {
+  readonly axis: IChart['axis'];
+  readonly axisLabel: string;
+  readonly lineLabels: readonly string[];
+  readonly format: (value: number) => string;
+  readonly isLogarithmic: boolean;
+  /** A use of resources is read against zero, and against at least this much. */
+  readonly leastTop?: number;
+}
+
+/** A line chart in the theme's colours. This module is loaded on first use. */
+export class Plot {
+  constructor(
+    host: HTMLElement,
+    private readonly _options: IPlotOptions
+  ) {
+    const { axis, format, isLogarithmic, leastTop } = _options;
+    const themed = (name: string) => () =>
+      getComputedStyle(host).getPropertyValue(name);
+    const lines = { stroke: themed('--jp-border-color2'), width: 1 };
+    const looks = {
+      stroke: themed('--jp-ui-font-color2'),
+      font: `11px ${themed('--jp-ui-font-family')()}`,
+      grid: lines,
+      ticks: { ...lines, size: 4 }
+    };
+    const range: UPlot.Scale.Range | undefined =
+      leastTop === undefined
+        ? undefined
+        : (_, __, max) => [0, Math.max(leastTop, 1.1 * max)];
+    const shown = (value: number | null) =>
+      value === null ? '' : format(value);
+    this._plot = new UPlot(
+      {
+        width: host.clientWidth,
+        height: HEIGHT,
+        padding: [8, 16, 0, 0],
+        cursor: { y: false },
+        scales: {
+          x: { time: axis === 'time' },
+          y: { ...(isLogarithmic && LOGARITHMIC), ...(range && { range }) }
+        },
+        axes: [
+          {
+            ...looks,
+            size: 24,
+            space: 80,
+            ...(axis === 'time' && {
+              values: (_, times) => times.map(formatClock)
+            })
+          },
+          { ...looks, size: 62, values: (_, values) => values.map(shown) }
+        ],
+        series: [
+          {
+            label: _options.axisLabel,
+            ...(axis === 'time' && {
+              value: (_, time: number | null) =>
+                time === null ? '' : formatClock(time)
+            })
+          },
+          ..._options.lineLabels.map((label, index) => ({
+            label,
+            stroke: COLOURS[index % COLOURS.length],
+            width: 1.5,
+            points: { size: 4 },
+            value: (_: UPlot, value: number | null) => shown(value)
+          }))
+        ]
+      },
+      [[], ..._options.lineLabels.map(() => [])],
+      host
+    );
+    this._resizes = new ResizeObserver(() => {
+      if (host.clientWidth > 0) {
+        this._plot.setSize({ width: host.clientWidth, height: HEIGHT });
+      }
+    });
+    this._resizes.observe(host);
+    // A theme sets its name there once its colours are in force.
+    this._themes.observe(document.body, {
+      attributeFilter: ['data-jp-theme-name']
+    });
+  }
+
+  dispose(): void {
+    this._resizes.disconnect();
+    this._themes.disconnect();
+    this._plot.destroy();
+  }
+
+  show(lines: IChart['lines']): void {
+    const fits = (y: number | null) =>
+      !this._options.isLogarithmic || (y ?? 0) > 0;
+    const tables = lines.map(({ x, y }): UPlot.AlignedData => [
+      x,
+      y.map(value => (fits(value) ? value : null))
+    ]);
+    const [steps] = this._plot.data;
+    const { min = null, max = null } = this._plot.scales.x ?? {};
+    const isZoomed =
+      min !== null &&
+      max !== null &&
+      (min > (steps[0] ?? min) || max < (steps[steps.length - 1] ?? max));
+    this._plot.setData(UPlot.join(tables), !isZoomed);
+    if (isZoomed) {
+      this._plot.setScale('x', { min, max });
+    }
+  }
+
+  private readonly _plot: UPlot;
+  private readonly _resizes: ResizeObserver;
+  private readonly _themes = new MutationObserver(() =>
+    this._plot.redraw(false, true)
+  );
+}
+
+function formatClock(seconds: number): string {
+  return new Date(seconds * 1000).toLocaleTimeString(undefined, {
+    hour12: false
+  });
+}

@@ -1,0 +1,209 @@
+import {
+  ILabShell,
+  ILayoutRestorer,
+  type JupyterFrontEnd,
+  type JupyterFrontEndPlugin
+} from '@jupyterlab/application';
+import {
+  ICommandPalette,
+  InputDialog,
+  WidgetTracker
+} from '@jupyterlab/apputils';
+import { IEditorLanguageRegistry } from '@jupyterlab/codemirror';
+import { IRenderMimeRegistry } from '@jupyterlab/rendermime';
+import { launchIcon } from '@jupyterlab/ui-components';
+
+import {
+  addCommand,
+  addJobCommand,
+  addToPalette,
+  type Args,
+  idsOf,
+  labelled
+} from '../commands/registering';
+import { focusWhenDrawn } from '../components/focus';
+import { IJobsContext } from '../context';
+import { isJobId } from '../job';
+import { CommandIDs } from '../tokens';
+import { attemptLabel, attemptsOf } from './log';
+import { JobPage, tabLabels, TABS } from './page';
+
+export const pagePlugin: JupyterFrontEndPlugin<void> = {
+  id: 'jupyterlab-jobs:page',
+  description: "Opens a job's page in the main area.",
+  autoStart: true,
+  requires: [IJobsContext, IRenderMimeRegistry],
+  optional: [
+    IEditorLanguageRegistry,
+    ILabShell,
+    ILayoutRestorer,
+    ICommandPalette
+  ],
+  activate: (
+    app,
+    context: IJobsContext,
+    rendermime: IRenderMimeRegistry,
+    languages: IEditorLanguageRegistry | null,
+    labShell: ILabShell | null,
+    restorer: ILayoutRestorer | null,
+    palette: ICommandPalette | null
+  ) => {
+    const { commands, trans } = context;
+    const pages = new WidgetTracker<JobPage>({ namespace: 'jupyterlab-jobs' });
+    const tabOf = (args: Args) => TABS.find(tab => tab === args.tab);
+
+    const open = async (id: string): Promise<JobPage> => {
+      let page = pages.find(({ jobId }) => jobId === id);
+      if (!page) {
+        page = new JobPage(context, { rendermime, languages }, id);
+        page.stateChanged.connect(changed => void pages.save(changed));
+        page.viewer.changed.connect(() =>
+          commands.notifyCommandChanged(CommandIDs.toggleFollow)
+        );
+        // The main area of Jupyter Notebook holds one widget, which is its document.
+        app.shell.add(page, labShell ? 'main' : 'down', { type: 'Job' });
+        await pages.add(page);
+      }
+      app.shell.activateById(page.id);
+      return page;
+    };
+
+    addCommand(context, CommandIDs.open, {
+      label: args => {
+        const tab = tabOf(args);
+        return tab
+          ? trans.__('Open Job Page: %1', tabLabels(trans)[tab])
+          : labelled(trans.__('Open Page'), trans.__('Open Job Page'))(args);
+      },
+      caption: trans.__("Open the job's log, charts and results"),
+      icon: launchIcon,
+      args: {
+        id: ['string', trans.__('The id of the job')],
+        tab: ['string', TABS.join(', ')]
+      },
+      isEnabled: args => idsOf(context, args).length === 1,
+      run: async args => {
+        for (const id of idsOf(context, args).slice(0, 1)) {
+          const page = await open(id);
+          page.setState({ tab: tabOf(args) ?? page.state.tab });
+        }
+      }
+    });
+    void restorer?.restore(pages, {
+      command: CommandIDs.open,
+      args: ({ jobId, state }) => ({ id: jobId, tab: state.tab }),
+      name: ({ jobId }) => jobId
+    });
+    addLogCommands(context, pages, open);
+    followLink(app, open);
+
+    addToPalette(context, palette, [
+      ...TABS.map(tab => ({ command: CommandIDs.open, args: { tab } })),
+      CommandIDs.chooseAttempt,
+      CommandIDs.searchLog,
+      CommandIDs.toggleFollow,
+      CommandIDs.toggleSystemLines,
+      CommandIDs.toggleTimestamps,
+      CommandIDs.toggleWrap
+    ]);
+  }
+};
+
+function addLogCommands(
+  context: IJobsContext,
+  pages: WidgetTracker<JobPage>,
+  open: (id: string) => Promise<JobPage>
+): void {
+  const { commands, settings, trans } = context;
+  const openLog = async (id: string) => {
+    const page = await open(id);
+    page.setState({ tab: 'log' });
+    return page;
+  };
+
+  const toggles = [
+    [
+      CommandIDs.toggleTimestamps,
+      'timestamps',
+      trans.__('Timestamps'),
+      trans.__('Show Timestamps in Job Logs')
+    ],
+    [
+      CommandIDs.toggleSystemLines,
+      'systemLines',
+      trans.__('System Lines'),
+      trans.__('Show System Lines in Job Logs')
+    ],
+    [
+      CommandIDs.toggleWrap,
+      'wrap',
+      trans.__('Wrap'),
+      trans.__('Wrap Lines in Job Logs')
+    ]
+  ] as const;
+  for (const [command, key, short, long] of toggles) {
+    addCommand(context, command, {
+      label: labelled(short, long),
+      caption: long,
+      isToggled: () => settings.values[key],
+      run: () => settings.toggle(key)
+    });
+    settings.changed.connect(() => commands.notifyCommandChanged(command));
+  }
+
+  const follows = (args: Args) => {
+    const [id] = idsOf(context, args);
+    return (
+      pages.find(({ jobId }) => jobId === id)?.viewer.state.follows ?? false
+    );
+  };
+  addJobCommand(context, CommandIDs.toggleFollow, {
+    label: labelled(trans.__('Follow'), trans.__('Follow Job Log')),
+    caption: trans.__('Stay at the end of the log'),
+    isToggled: follows,
+    run: async ({ id }) => {
+      const wanted = !follows({ id });
+      (await openLog(id)).viewer.follow(wanted);
+    }
+  });
+
+  addJobCommand(context, CommandIDs.searchLog, {
+    label: trans.__('Search Job Log'),
+    run: async ({ id }) => {
+      await focusWhenDrawn(await openLog(id), '.jp-Jobs-logSearch input');
+    }
+  });
+
+  addJobCommand(context, CommandIDs.chooseAttempt, {
+    label: trans.__('Choose Attempt of Job Log…'),
+    applies: job => job.attempt > 1,
+    run: async job => {
+      const attempts = attemptsOf(job);
+      const items = attempts.map(each => attemptLabel(each, trans));
+      const { value } = await InputDialog.getItem({
+        title: trans.__('Attempt'),
+        items
+      });
+      const attempt = attempts[items.indexOf(value ?? '')];
+      if (attempt) {
+        (await openLog(job.id)).setState({ attempt });
+      }
+    }
+  });
+}
+
+/** The server's link to a job leads here with `?job=ID`. */
+function followLink(
+  app: JupyterFrontEnd,
+  open: (id: string) => Promise<unknown>
+): void {
+  const id = new URLSearchParams(location.search).get('job');
+  if (isJobId(id)) {
+    void app.restored.then(() => {
+      const url = new URL(location.href);
+      url.searchParams.delete('job');
+      history.replaceState(history.state, '', url);
+      return open(id);
+    });
+  }
+}

@@ -1,0 +1,100 @@
+import React from 'react';
+
+import type { IContents, IJob } from '../api';
+import { CommandButton } from '../components/actions';
+import { useJobsContext } from '../components/context';
+import { Loaded, useJobPart } from '../components/fetching';
+import { isLive } from '../job';
+import { CommandIDs } from '../tokens';
+import { FileTable, VariableTable } from './tables';
+
+export function ResultsTab({ job }: { job: IJob }): React.JSX.Element {
+  const { trans } = useJobsContext();
+  if (isLive(job)) {
+    return (
+      <p className="jp-Jobs-placeholder">
+        {trans.__('Its results show here when it has ended.')}
+      </p>
+    );
+  }
+  if (job.results_held) {
+    return (
+      <p className="jp-Jobs-placeholder">
+        {trans.__('Its results are still on its node.')}{' '}
+        <CommandButton
+          command={CommandIDs.fetchResults}
+          args={{ id: job.id }}
+        />
+      </p>
+    );
+  }
+  return <StoredResults id={job.id} />;
+}
+
+function StoredResults({ id }: { id: string }) {
+  const fetched = useJobPart(id, 'results');
+  return (
+    <Loaded from={fetched}>
+      {contents => <Results id={id} contents={contents} />}
+    </Loaded>
+  );
+}
+
+function Results({ id, contents }: { id: string; contents: IContents }) {
+  const { trans } = useJobsContext();
+  const { variables, files, notices } = contents;
+  return (
+    <>
+      {notices?.map(notice => (
+        <p key={notice} className="jp-Jobs-notice">
+          {notice}
+        </p>
+      ))}
+      {variables.length + files.length === 0 && (
+        <p className="jp-Jobs-placeholder">
+          {trans.__('This job left no variables and no files.')}
+        </p>
+      )}
+      {variables.length > 0 && (
+        <section>
+          <h2>{trans.__('Variables')}</h2>
+          <VariableTable contents={contents} />
+        </section>
+      )}
+      {files.length > 0 && (
+        <section>
+          <header>
+            <h2>{trans.__('Files')}</h2>
+            <CommandButton
+              command={CommandIDs.saveFiles}
+              args={{ id }}
+              label={trans.__('Save All…')}
+            />
+            <CommandButton
+              command={CommandIDs.downloadFiles}
+              args={{ id }}
+              label={trans.__('Download All')}
+            />
+          </header>
+          <FileTable
+            contents={contents}
+            actions={({ path }) => (
+              <>
+                <CommandButton
+                  command={CommandIDs.saveFiles}
+                  args={{ id, path }}
+                  name={trans.__('Save %1 to the file browser', path)}
+                />
+                <CommandButton
+                  command={CommandIDs.downloadFiles}
+                  args={{ id, path }}
+                  name={trans.__('Download %1', path)}
+                />
+              </>
+            )}
+          />
+        </section>
+      )}
+    </>
+  );
+}

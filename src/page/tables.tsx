@@ -1,0 +1,126 @@
+import React from 'react';
+
+import type { IContents, IFile } from '../api';
+import { useJobsContext } from '../components/context';
+import { formatSize } from '../format';
+
+export function Table(props: {
+  label: string;
+  /** A column's title, and the class of its cells. */
+  columns: readonly (readonly [
+    title: string,
+    kind?: 'code' | 'number' | 'buttons'
+  ])[];
+  rows: readonly (readonly React.ReactNode[])[];
+}): React.JSX.Element {
+  const { columns } = props;
+  return (
+    <table className="jp-Jobs-table" aria-label={props.label}>
+      <thead>
+        <tr>
+          {columns.map(([title, kind]) => (
+            <th key={title} scope="col" data-kind={kind}>
+              {title}
+            </th>
+          ))}
+        </tr>
+      </thead>
+      <tbody>
+        {props.rows.map((cells, row) => (
+          <tr key={row}>
+            {columns.map(([title, kind], column) => (
+              <td key={title} data-kind={kind}>
+                {cells[column]}
+              </td>
+            ))}
+          </tr>
+        ))}
+      </tbody>
+    </table>
+  );
+}
+
+/** Names with their values. Those without one are left out. */
+export function Facts(props: {
+  facts: readonly (readonly [string, React.ReactNode])[];
+}): React.JSX.Element {
+  return (
+    <dl className="jp-Jobs-definitions">
+      {props.facts
+        .filter(([, value]) => value || value === 0)
+        .map(([name, value]) => (
+          <React.Fragment key={name}>
+            <dt>{name}</dt>
+            <dd>{value}</dd>
+          </React.Fragment>
+        ))}
+    </dl>
+  );
+}
+
+export function VariableTable({
+  contents
+}: {
+  contents: IContents;
+}): React.JSX.Element {
+  const { trans } = useJobsContext();
+  return (
+    <Table
+      label={trans.__('Variables')}
+      columns={[
+        [trans.__('Variable'), 'code'],
+        [trans.__('Type'), 'code'],
+        [trans.__('Size'), 'number'],
+        [trans.__('Note')]
+      ]}
+      rows={contents.variables.map(({ name, type, size, why }) => [
+        name,
+        type,
+        formatSize(size),
+        why
+      ])}
+    />
+  );
+}
+
+export function FileTable(props: {
+  contents: IContents;
+  actions?: (file: IFile) => React.ReactNode;
+}): React.JSX.Element {
+  const { trans } = useJobsContext();
+  const { files, file_count, file_size } = props.contents;
+  const note = (file: IFile) =>
+    ({
+      file: props.actions?.(file),
+      deleted: trans.__('deleted'),
+      link: trans.__('a link to %1', file.to),
+      mount: trans.__('linked to %1, not copied', file.to)
+    })[file.kind];
+  return (
+    <>
+      <Table
+        label={trans.__('Files')}
+        columns={[
+          [trans.__('File'), 'code'],
+          [trans.__('Size'), 'number'],
+          props.actions ? [trans.__('Actions'), 'buttons'] : [trans.__('Note')]
+        ]}
+        rows={files.map(file => [
+          file.path,
+          file.kind === 'file' && formatSize(file.size),
+          note(file)
+        ])}
+      />
+      {file_count > files.length && (
+        <p className="jp-Jobs-muted">
+          {trans.__(
+            'These are the first %1 of %2 files, which take %3.',
+            files.length.toLocaleString(),
+            file_count.toLocaleString(),
+            formatSize(file_size)
+          )}
+        </p>
+      )}
+    </>
+  );
+}

@@ -1,0 +1,129 @@
+import { Signal } from '@lumino/signaling';
+
+import type { IJob, IJobsFilter } from '../api';
+import { messageOf } from '../client';
+import { listOrder, matches } from '../job';
+import type { IJobsModel } from '../tokens';
+
+const FIRST_PAGE = 50;
+const LATER_PAGES = 250;
+
+/** The jobs that pass a filter: all live ones, and the others as far as paged. */
+export class JobListing {
+  readonly changed = new Signal<this, void>(this);
+
+  constructor(private readonly _model: IJobsModel) {
+    _model.changed.connect(() => this._onModelChanged());
+    _model.jobChanged.connect((_, { job }) => this._ids.add(job.id));
+  }
+
+  /** Of every job that was listed, since the configuration may have lost one. */
+  readonly backends = new Set<string>();
+  filter: IJobsFilter = {};
+  jobs: readonly IJob[] = [];
+  error: string | null = null;
+  /** Until the first page has come, an empty list means nothing. */
+  isLoaded = false;
+
+  get hasMore(): boolean {
+    return this._cursor !== null;
+  }
+
+  get isFiltered(): boolean {
+    return Object.values(this.filter).some(Boolean);
+  }
+
+  /** Nothing is fetched before this. */
+  start(): void {
+    this._isStarted = true;
+    this._model.connect();
+    this._onModelChanged();
+  }
+
+  setFilter(changes: IJobsFilter): void {
+    this.filter = { ...this.filter, ...changes };
+    this.isLoaded = false;
+    this._update();
+    void this._load(null, FIRST_PAGE);
+  }
+
+  clearFilter(): void {
+    this.filter = {};
+    this.setFilter({});
+  }
+
+  async loadMore(): Promise<void> {
+    if (this._cursor !== null && !this._request) {
+      await this._load(this._cursor, LATER_PAGES);
+    }
+  }
+
+  private _onModelChanged(): void {
+    const { connectionStatus, epoch } = this._model;
+    if (
+      this._isStarted &&
+      connectionStatus === 'connected' &&
+      epoch !== this._epoch
+    ) {
+      this._epoch = epoch;
+      void this._load(null, Math.max(FIRST_PAGE, this.jobs.length));
+    } else if (!this._isRenewing) {
+      this._update();
+    }
+  }
+
+  private async _load(cursor: string | null, limit: number): Promise<void> {
+    const request = (this._request = {});
+    this._isRenewing = cursor === null;
+    const page = await this._model.client
+      .list(this.filter, limit, cursor)
+      .catch(messageOf);
+    if (request !== this._request) {
+      return;
+    }
+    [this._request, this._isRenewing] = [null, false];
+    this.error = typeof page === 'string' ? page : null;
+    if (typeof page !== 'string' && this._epoch === this._model.epoch) {
+      this._model.learn(page.jobs);
+      if (cursor === null) {
+        this._forgetOlderThan(
+          page.next === null ? '' : page.jobs.at(-1)?.created_at
+        );
+      }
+      for (const job of page.jobs) {
+        this._ids.add(job.id);
+        this.backends.add(job.backend);
+      }
+      [this._cursor, this.isLoaded] = [page.next, true];
+    }
+    this._update();
+  }
+
+  /** Those that another filter had paged to would leave gaps in this one's list. */
+  private _forgetOlderThan(moment = ''): void {
+    for (const id of this._ids) {
+      if ((this._model.get(id)?.created_at ?? '') < moment) {
+        this._ids.delete(id);
+      }
+    }
+  }
+
+  private _update(): void {
+    const model = this._model;
+    if (this._isStarted) {
+      model.live.forEach(job => this._ids.add(job.id));
+      this.jobs = [...this._ids]
+        .flatMap(id => model.get(id) ?? [])
+        .filter(job => matches(job, this.filter))
+        .sort(listOrder);
+      this.changed.emit();
+    }
+  }
+
+  private readonly _ids = new Set<string>();
+  private _cursor: string | null = null;
+  private _epoch = 0;
+  private _isRenewing = false;
+  private _isStarted = false;
+  private _request: object | null = null;
+}

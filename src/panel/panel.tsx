@@ -1,0 +1,115 @@
+import type { ITranslator } from '@jupyterlab/translation';
+import {
+  CommandToolbarButton,
+  PanelWithToolbar,
+  SidePanel
+} from '@jupyterlab/ui-components';
+import type { Message } from '@lumino/messaging';
+import { AccordionPanel, type Widget } from '@lumino/widgets';
+import React from 'react';
+
+import { JobsWidget } from '../components/context';
+import { focusWhenDrawn } from '../components/focus';
+import type { IJobsContext } from '../context';
+import { jobsIcon } from '../icons';
+import { LogViewer } from '../log/viewer';
+import { CommandIDs } from '../tokens';
+import { Selected } from './details';
+import { Instances } from './instances';
+import { JobList } from './list';
+import { JobListing } from './listing';
+import { Schedules } from './schedules';
+import { JobSelection } from './selection';
+
+export type Section = 'jobs' | 'details' | 'schedules' | 'instances';
+
+/** The list of jobs, the selected one, the schedules and the instances. */
+export class JobsPanel extends SidePanel {
+  readonly listing: JobListing;
+  readonly selection: JobSelection;
+
+  constructor(context: IJobsContext, translator: ITranslator) {
+    super({ translator });
+    const { commands, model, trans } = context;
+    this.id = 'jp-Jobs-panel';
+    this.title.icon = jobsIcon;
+    this.title.caption = trans.__('Jobs');
+    this.content.node.setAttribute('aria-label', trans.__('Jobs panel'));
+
+    const listing = (this.listing = new JobListing(model));
+    const selection = (this.selection = new JobSelection(model, listing));
+    const takeCommands = () => (context.currentIds = () => selection.ids);
+    this.node.addEventListener('focusin', takeCommands);
+    takeCommands();
+
+    const section = (
+      name: Section,
+      label: string,
+      content: React.ReactNode
+    ) => {
+      const body = new JobsWidget(context, content);
+      body.addClass('jp-Jobs-section');
+      body.addClass(`jp-mod-${name}`);
+      body.title.label = label;
+      return body;
+    };
+    this._instances = section('instances', '', <Instances version={0} />);
+    const instances = new PanelWithToolbar();
+    instances.title.label = trans.__('Instances');
+    instances.addWidget(this._instances);
+    instances.toolbar.addItem(
+      'refresh',
+      new CommandToolbarButton({
+        commands,
+        id: CommandIDs.refreshInstances,
+        label: '',
+        args: { toolbar: true }
+      })
+    );
+    this._sections = {
+      jobs: section(
+        'jobs',
+        trans.__('Jobs'),
+        <JobList listing={listing} selection={selection} />
+      ),
+      details: section(
+        'details',
+        trans.__('Details and Log'),
+        <Selected selection={selection} viewer={new LogViewer(model)} />
+      ),
+      schedules: section('schedules', trans.__('Schedules'), <Schedules />),
+      instances
+    };
+    Object.values(this._sections).forEach(widget => this.addWidget(widget));
+    this._accordion?.setRelativeSizes([4, 4, 2, 2]);
+    // Closed, they ask nothing of a cluster.
+    this._accordion?.collapse(2);
+    this._accordion?.collapse(3);
+  }
+
+  expand(section: Section): void {
+    this._accordion?.expand(this.widgets.indexOf(this._sections[section]));
+  }
+
+  refreshInstances(): void {
+    this._refreshes += 1;
+    this._instances.setContent(<Instances version={this._refreshes} />);
+  }
+
+  protected override onAfterShow(message: Message): void {
+    super.onAfterShow(message);
+    this.listing.start();
+  }
+
+  protected override onActivateRequest(): void {
+    void focusWhenDrawn(this, '[role="listbox"]', { unlessTaken: true });
+  }
+
+  private get _accordion(): AccordionPanel | null {
+    return this.content instanceof AccordionPanel ? this.content : null;
+  }
+
+  private readonly _instances: JobsWidget;
+  private readonly _sections: Record<Section, Widget>;
+  private _refreshes = 0;
+}

@@ -1,0 +1,31 @@
+import { test } from '@playwright/test';
+import { spawn } from 'node:child_process';
+import { once } from 'node:events';
+import path from 'node:path';
+
+export interface IHost {
+  /** Its entry for the configuration. */
+  readonly backend: object;
+  readonly password: string;
+}
+
+/** Lend the test clusters' SSH host, or skip the test if it cannot start. */
+export async function withHost(use: (host: IHost) => Promise<void>): Promise<void> {
+  const keeper = spawn('python', [path.join(__dirname, 'ssh_host.py')], {
+    env: { ...process.env, PYTHONPATH: path.join(__dirname, '../../tests') },
+    stdio: ['pipe', 'pipe', 'inherit']
+  });
+  const ended = once(keeper, 'exit');
+  try {
+    const [line] = (await once(keeper.stdout, 'data')) as [Buffer];
+    const host = JSON.parse(String(line)) as IHost | { missing: string };
+    if ('missing' in host) {
+      test.skip(!process.env.NO_SKIPS, host.missing);
+      throw new Error(host.missing);
+    }
+    await use(host);
+  } finally {
+    keeper.stdin.end();
+    await ended;
+  }
+}

@@ -1,0 +1,111 @@
+import { expect, test } from '../support/fixtures';
+import { fromPalette, JobView } from '../support/panel';
+
+test("the cell's toolbar writes the magic line, which the colours survive", async ({
+  dialog,
+  notebook,
+  page
+}) => {
+  await notebook.open('plain.ipynb', [
+    'import math',
+    'if True:\n    root = math.sqrt(16)',
+    'root',
+    `%%remote_job --desc it\\'s --input (data/*\nif True:\n    pass`
+  ]);
+  await notebook.run(0);
+  await notebook.editor(1).click();
+  await notebook
+    .cell(1)
+    .getByRole('button', { name: 'Run this cell as a job' })
+    .click();
+  await dialog.field('Instance').selectOption('c1.4');
+  await dialog.press('Run');
+  await expect(notebook.editor(1)).toContainText(
+    '%%remote_job --instance c1.4if'
+  );
+  await notebook.waitFor(1);
+  await expect(notebook.card(1)).toContainText(/Completed.*c1\.4/);
+  await notebook.run(2);
+  await expect(notebook.output(2)).toContainText('4.0');
+
+  await notebook.editor(1).click();
+  await fromPalette(page, 'Run Cell as Job');
+  await expect(dialog.field('Instance')).toHaveValue('c1.4');
+  await dialog.field('Instance').selectOption('Default');
+  await dialog.press('Run');
+  await expect(notebook.editor(1)).toContainText('%%remote_jobif');
+  await expect(notebook.card(1)).toContainText(/Completed.*local/);
+
+  const colourOf = (cell: number, word: string) =>
+    notebook
+      .editor(cell)
+      .getByText(word, { exact: true })
+      .evaluate(node => getComputedStyle(node).color);
+  const keyword = await colourOf(0, 'import');
+  expect(await colourOf(3, 'if')).toBe(keyword);
+  expect(await colourOf(3, 'pass')).toBe(keyword);
+});
+
+test('a detached job is counted, announced, and leads back to its cell', async ({
+  jobPage,
+  notebook,
+  page,
+  server
+}) => {
+  const gate = server.gate('end');
+  await notebook.open('night.ipynb', [
+    '1',
+    `%%remote_job --detach --name night --stall 1s\n${gate.python}\nanswer = 42`,
+    "print('it is', answer)"
+  ]);
+  await notebook.run(1);
+  const count = page.getByRole('button', { name: 'Jobs: 1 running' });
+  await expect(count).toBeVisible();
+  const toast = (text: string) =>
+    new JobView(page, page.locator('.Toastify__toast', { hasText: text }));
+  await toast('“night” has stalled').button('Open Page').click();
+  await expect(jobPage.summary).toContainText('Stalled');
+
+  await page.activity.activateTab('night.ipynb');
+  await page.notebook.selectCells(0);
+  await page.notebook.save();
+  await page.activity.closePanel('night.ipynb');
+  await jobPage.button('Go to Cell').click();
+  await expect(notebook.cell(1)).toHaveClass(/jp-mod-active/);
+
+  await notebook.restartKernel();
+  gate.open();
+  await toast('“night” completed').button('Load Results').click();
+  await expect(count).toBeHidden();
+  await expect(notebook.card(1)).toContainText(/Completed.*%job pull \w{10}/s);
+  await expect(notebook.editor(2)).toContainText('%job pull');
+  await notebook.waitFor(2);
+  await notebook.run(3);
+  await expect(notebook.output(3)).toContainText('it is 42');
+});
+
+test('Jupyter Notebook has the panel, the page and the card', async ({
+  jobPage,
+  notebook,
+  page,
+  panel,
+  server
+}) => {
+  await page.goto('about:blank');
+  await server.stop();
+  await server.start('notebook');
+  notebook.write('seven.ipynb', ["%%remote_job --name seven\nprint('in', 7)"]);
+  await page.goto(`${server.url}/notebooks/seven.ipynb?token=${server.token}`, {
+    waitUntil: 'load'
+  });
+  await expect(page.locator('.jp-NotebookKernelStatus-fade')).toBeAttached();
+  await notebook.editor(0).click();
+  await page.keyboard.press('ControlOrMeta+Enter');
+  await expect(notebook.card(0)).toContainText('Completed');
+
+  await fromPalette(page, 'Show Jobs');
+  await expect(panel.log).toContainText('in 7');
+  expect(await panel.downloadLog('Plain')).toContain('in 7');
+  await panel.button('Open Page').click();
+  await expect(jobPage.line('in 7')).toBeInViewport();
+});
