@@ -71,32 +71,38 @@ export const notificationsPlugin: JupyterFrontEndPlugin<void> = {
   autoStart: true,
   requires: [IJobsContext],
   activate: (_, context: IJobsContext) => {
-    const { model, settings, trans } = context;
     const ended: IJob[] = [];
-    model.jobChanged.connect((_, change) => {
-      const { job, before } = change;
-      if (
-        isStalled(job) &&
-        !isStalled(before) &&
-        settings.values.notifyStalled
-      ) {
-        const message = trans.__(
-          '“%1” has stalled: it has fallen silent.',
-          shortName(job)
-        );
-        Notification.warning(message, {
-          autoClose: false,
-          actions: actionsOn(context, job)
-        });
-      } else if (isNoteworthyEnd(context, change) && ended.push(job) === 1) {
+    context.model.jobChanged.connect((_, change) => {
+      if (isNoteworthyEnd(context, change) && ended.push(change.job) === 1) {
         setTimeout(() => tellOfEnds(context, ended.splice(0)), GATHER_MS);
       }
     });
+    warnOfStalls(context);
   }
 };
 
-function isStalled(job: IJob | undefined): boolean {
-  return job?.status === 'running' && job.reason === 'stalled';
+/** A warning stays for as long as it is true. */
+function warnOfStalls(context: IJobsContext): void {
+  const { model, settings, trans } = context;
+  const warnings = new Map<string, string>();
+  model.jobChanged.connect((_, { job }) => {
+    const isStalled = job.status === 'running' && job.reason === 'stalled';
+    const warning = warnings.get(job.id);
+    if (warning && !isStalled) {
+      Notification.dismiss(warning);
+      warnings.delete(job.id);
+    } else if (!warning && isStalled && settings.values.notifyStalled) {
+      const message = trans.__(
+        '“%1” has stalled: it prints and reports nothing.',
+        shortName(job)
+      );
+      const options = {
+        autoClose: false as const,
+        actions: actionsOn(context, job)
+      };
+      warnings.set(job.id, Notification.warning(message, options));
+    }
+  });
 }
 
 function millisecondsOf(

@@ -18,7 +18,7 @@ function findChromium(): string {
 export default defineConfig({
   workers: 1,
   reporter: 'list',
-  timeout: 180_000,
+  timeout: 6 * PATIENCE_MS,
   expect: { timeout: PATIENCE_MS },
   projects: [
     { name: 'tests', testDir: 'tests' },

@@ -1,16 +1,16 @@
 import path from 'node:path';
 
 import { expect, test } from './support/fixtures';
+import { execute } from './support/panel';
 
 const IMAGES = path.join(__dirname, '..', 'docs', 'images');
 
-const SETUP = `%load_ext jupyterlab_jobs
-import matplotlib.pyplot as plt
+const SETUP = `import matplotlib.pyplot as plt
 from sklearn.datasets import load_digits
 from sklearn.neural_network import MLPClassifier
 X, y = load_digits(return_X_y=True)`;
 
-const TRAIN = `%%remote_job --instance c1.2 --name train-digits
+const TRAIN = `%%remote_job --instance c1.1 --name train-digits
 model = MLPClassifier(hidden_layer_sizes=256, random_state=0)
 for epoch in range(1, 61):
     model.partial_fit(X, y, classes=range(10))
@@ -19,49 +19,83 @@ for epoch in range(1, 61):
 plt.figure(figsize=(6, 1.8))
 plt.semilogy(model.loss_curve_);`;
 
-const SEARCH = String.raw`
+const WIDER = String.raw`
 import time
 from sklearn.datasets import load_digits
-from sklearn.model_selection import cross_val_score
-from sklearn.svm import SVC
+from sklearn.neural_network import MLPClassifier
 from tqdm import tqdm
+from jupyterlab_jobs import report
 
 X, y = load_digits(return_X_y=True)
-for C in tqdm([2 ** (step / 4 - 4) for step in range(40)], ncols=46):
-    score = cross_val_score(SVC(C=C), X, y).mean()
-    colour = 32 if score > 0.96 else 33
-    tqdm.write(f"C={C:<6.2f} accuracy \033[{colour}m{score:.4f}\033[0m")
-    time.sleep(0.5)
+model = MLPClassifier(512, learning_rate_init=5e-5, random_state=0)
+for epoch in tqdm(range(1, 101), ncols=46):
+    model.partial_fit(X[:1200], y[:1200], classes=range(10))
+    score = model.score(X[1200:], y[1200:])
+    report(loss=model.loss_, accuracy=score, step=epoch, progress=epoch / 100)
+    colour = 32 if score > 0.88 else 33
+    tqdm.write(f"epoch {epoch}  accuracy \033[{colour}m{score:.4f}\033[0m")
+    time.sleep(0.4)
 `;
 
 test.use({ viewport: { width: 1200, height: 800 } });
 
-test('the pictures in the docs', async ({ notebook, page, panel, server }) => {
-  // A size that any machine can grant, so that no notice describes this one.
-  server.configure('instances: {c1.2: {backend: local, cpus: 2}}');
+test('the pictures in the docs', async ({
+  dialog,
+  jobPage,
+  notebook,
+  page,
+  panel,
+  server
+}) => {
+  const shoot = async (name: string) => {
+    await page.mouse.move(0, 0);
+    await page.screenshot({ path: path.join(IMAGES, `${name}.png`) });
+  };
+  const shootBoth = async (name: string) => {
+    await shoot(`${name}-light`);
+    await page.theme.setDarkTheme();
+    await shoot(`${name}-dark`);
+    await page.theme.setLightTheme();
+  };
+  // Sizes that any machine can grant, so that no notice describes this one.
+  server.configure(`
+backends: {local: {cpus: 2}}
+instances: {c1.1: {backend: local, cpus: 1}, c1.2: {backend: local, cpus: 2}}`);
+  server.write('train.py', WIDER);
+  await page.addStyleTag({ content: '.Toastify { display: none }' });
   await server.submit('fetch-data', 'sleep 2');
   await server.submit('export-onnx', 'exit 1');
   await notebook.open('digits.ipynb', [SETUP, TRAIN, 'model.score(X, y)']);
   await panel.open();
-  await page.sidebar.setWidth(370);
+  await page.sidebar.setWidth(340);
   for (const cell of [0, 1, 2]) {
     await notebook.run(cell);
   }
-  await server.cli(
-    'run',
-    '--detach',
-    '--name',
-    'search-svm',
+  const run = ['run', '--detach', '--instance', 'c1.2', '--name'];
+  const id = await server.cli(
+    ...run,
+    'train-wider',
     '--',
     'python',
-    '-c',
-    SEARCH
+    'train.py'
   );
-  await expect(panel.log).toContainText('C=4.00', { timeout: 90_000 });
+  await server.cli(...run, 'evaluate', '--', 'true');
+  await panel.row('train-wider').click();
+  await expect(panel.log).toContainText('epoch 35', { timeout: 90_000 });
   await notebook.output(2).scrollIntoViewIfNeeded();
-  await page.mouse.move(0, 0);
+  await shootBoth('panel');
 
-  await page.screenshot({ path: path.join(IMAGES, 'panel-light.png') });
-  await page.theme.setDarkTheme();
-  await page.screenshot({ path: path.join(IMAGES, 'panel-dark.png') });
+  await jobPage.open(id, 'charts');
+  await expect(jobPage.body.locator('canvas')).toHaveCount(4);
+  await shootBoth('page');
+
+  const asking = execute(page, 'jobs:run-file', { path: 'train.py' });
+  await dialog.field('Instance').selectOption('g1.1');
+  await dialog.field('Time limit').fill('8h');
+  await dialog.field('Start').selectOption('On a schedule');
+  await dialog.node
+    .locator('.jp-Dialog-content')
+    .screenshot({ path: path.join(IMAGES, 'run-as-job.png') });
+  await dialog.press('Cancel');
+  await asking;
 });

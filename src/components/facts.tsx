@@ -8,6 +8,7 @@ import { isLive } from '../job';
 import { CommandIDs } from '../tokens';
 import { CommandButton } from './actions';
 import { useJobsContext } from './context';
+import { Prose } from './text';
 
 interface IJobProps {
   job: IJob;
@@ -82,7 +83,8 @@ export function JobMessage({ job }: IJobProps): React.JSX.Element | null {
   }
   return (
     <p className="jp-Jobs-message" data-status={lookOf(job)}>
-      {job.message} {job.status === 'failed' && remedy(job.reason, trans)}
+      <Prose text={job.message} />{' '}
+      {job.status === 'failed' && remedy(job.reason, trans)}
       {job.reason === 'needs_sign_in' && (
         <CommandButton
           command={CommandIDs.signIn}

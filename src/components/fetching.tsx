@@ -1,3 +1,4 @@
+import { ServerConnection } from '@jupyterlab/services';
 import React from 'react';
 
 import type { IJobParts, IListings, INews } from '../api';
@@ -35,9 +36,13 @@ export function useFetched<T>(
         Object.assign(state, { isStale: false, isBusy: true });
         const result = await load().then(
           value => ({ value }),
-          (error: unknown) => ({ error: messageOf(error) })
+          (error: unknown) =>
+            // A lost connection has its own message.
+            error instanceof ServerConnection.NetworkError
+              ? null
+              : { error: messageOf(error) }
         );
-        setFetched(old => (state.isOver ? old : result));
+        setFetched(old => (state.isOver ? old : (result ?? old)));
         state.isBusy = false;
       }
     };

@@ -65,7 +65,7 @@ function Form<T>(props: {
   return (
     <div ref={node} className="jp-Jobs-form">
       {props.error && (
-        <p className="jp-Jobs-alert jp-mod-error" role="alert">
+        <p className="jp-Jobs-alert jp-mod-refused" role="alert">
           {props.error}
         </p>
       )}

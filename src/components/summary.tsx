@@ -5,7 +5,7 @@ import { CommandIDs } from '../tokens';
 import { JobActions } from './actions';
 import { useJobsContext } from './context';
 import { JobFacts, JobMessage } from './facts';
-import { JobLink, Sentence } from './text';
+import { JobLink, Notice, Sentence } from './text';
 
 /** Stands in for a job that is not known yet, or is gone. */
 export function NoJob(props: {
@@ -42,11 +42,11 @@ export function JobSummary(props: {
       <div className="jp-Jobs-remarks">
         {job.desc && <p>{job.desc}</p>}
         <JobMessage job={job} />
-        {job.notices.map(notice => (
-          <p key={notice} className="jp-Jobs-notice">
-            {notice}
-          </p>
-        ))}
+        {job.notices
+          .filter(notice => !job.message || !notice.includes(job.message))
+          .map(notice => (
+            <Notice key={notice} text={notice} />
+          ))}
         <div className="jp-Jobs-lineage">
           {job.attempt > 1 && (
             <span>

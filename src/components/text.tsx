@@ -35,3 +35,25 @@ export function JobLink(props: {
     </button>
   );
 }
+
+/** A message of the service's, which puts what to type between backticks. */
+export function Prose({ text }: { text: string }): React.JSX.Element {
+  const parts = text.split(/`([^`\n]+)`/);
+  return (
+    <>
+      {parts.map((part, at) => (at % 2 ? <code key={at}>{part}</code> : part))}
+    </>
+  );
+}
+
+export function Notice({
+  text
+}: {
+  text: string | null;
+}): React.JSX.Element | null {
+  return text ? (
+    <p className="jp-Jobs-notice">
+      <Prose text={text} />
+    </p>
+  ) : null;
+}

@@ -81,7 +81,7 @@ export function RunFields(props: {
       </Field>
       {values.when === 'at' && (
         <Field label={trans.__('Time')}>
-          <input type="datetime-local" required {...bound('at')} />
+          <input type="datetime-local" {...bound('at')} />
         </Field>
       )}
       {values.when === 'cron' && (
@@ -91,7 +91,7 @@ export function RunFields(props: {
             'Minute, hour, day, month and weekday: “0 3 * * *” is every night at 3:00.'
           )}
         >
-          <input type="text" required {...bound('cron')} />
+          <input type="text" {...bound('cron')} />
         </Field>
       )}
     </>

@@ -123,6 +123,9 @@ function addRunFile(
         ),
         busy: trans.__('Submitting %1…', PathExt.basename(path)),
         submit: async ({ when, at, cron, ...values }) => {
+          if ((when === 'at' && !at) || (when === 'cron' && !cron.trim())) {
+            throw new Error(trans.__('Say when it is to start.'));
+          }
           if (open?.model.dirty) {
             await open.save();
           }
@@ -148,7 +151,7 @@ function addRunFile(
               section: 'schedules'
             });
           }
-          await showNotices(
+          void showNotices(
             trans.__('About %1', PathExt.basename(path)),
             others
           );

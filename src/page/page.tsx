@@ -3,6 +3,7 @@ import type { IRenderMimeRegistry } from '@jupyterlab/rendermime';
 import type { TranslationBundle } from '@jupyterlab/translation';
 import type { Message } from '@lumino/messaging';
 import { Signal } from '@lumino/signaling';
+import { TabPanel } from '@lumino/widgets';
 import React from 'react';
 
 import type { IJob, ILogSource } from '../api';
@@ -90,6 +91,11 @@ export class JobPage extends JobsWidget {
   }
 
   protected override onActivateRequest(): void {
+    // Jupyter Notebook activates a widget without bringing its tab to the front.
+    const tabs = this.parent?.parent;
+    if (tabs instanceof TabPanel) {
+      tabs.currentWidget = this;
+    }
     if (!this.node.contains(document.activeElement)) {
       this.node.focus();
     }

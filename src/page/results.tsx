@@ -4,6 +4,7 @@ import type { IContents, IJob } from '../api';
 import { CommandButton } from '../components/actions';
 import { useJobsContext } from '../components/context';
 import { Loaded, useJobPart } from '../components/fetching';
+import { Notice } from '../components/text';
 import { isLive } from '../job';
 import { CommandIDs } from '../tokens';
 import { FileTable, VariableTable } from './tables';
@@ -46,9 +47,7 @@ function Results({ id, contents }: { id: string; contents: IContents }) {
   return (
     <>
       {notices?.map(notice => (
-        <p key={notice} className="jp-Jobs-notice">
-          {notice}
-        </p>
+        <Notice key={notice} text={notice} />
       ))}
       {variables.length + files.length === 0 && (
         <p className="jp-Jobs-placeholder">

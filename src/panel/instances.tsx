@@ -5,9 +5,9 @@ import type { IBackend, IInstance, INode } from '../api';
 import { CommandButton } from '../components/actions';
 import { useJobsContext } from '../components/context';
 import { Loaded, useListing } from '../components/fetching';
+import { Notice } from '../components/text';
 import { formatResources, formatSize } from '../format';
-import type { IJobChange } from '../tokens';
-import { CommandIDs } from '../tokens';
+import { CommandIDs, type IJobChange } from '../tokens';
 
 /** A cluster is asked at most this often on account of jobs that start and end. */
 const LEAST_PAUSE_MS = 10_000;
@@ -88,7 +88,7 @@ function Backend(props: {
           {states[state]}
         </span>
       </div>
-      {backend.message && <p className="jp-Jobs-notice">{backend.message}</p>}
+      <Notice text={backend.message} />
       {state === 'needs_sign_in' && backend.has_sign_in && (
         <CommandButton command={CommandIDs.signIn} args={{ backend: name }} />
       )}

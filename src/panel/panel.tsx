@@ -81,7 +81,7 @@ export class JobsPanel extends SidePanel {
       instances
     };
     Object.values(this._sections).forEach(widget => this.addWidget(widget));
-    this._accordion?.setRelativeSizes([4, 4, 2, 2]);
+    this._accordion?.expansionToggled.connect(() => this._shareHeight());
     // Closed, they ask nothing of a cluster.
     this._accordion?.collapse(2);
     this._accordion?.collapse(3);
@@ -98,11 +98,22 @@ export class JobsPanel extends SidePanel {
 
   protected override onAfterShow(message: Message): void {
     super.onAfterShow(message);
+    if (!this._wasShown) {
+      this._wasShown = true;
+      this._shareHeight();
+    }
     this.listing.start();
   }
 
   protected override onActivateRequest(): void {
     void focusWhenDrawn(this, '[role="listbox"]', { unlessTaken: true });
+  }
+
+  /** Lumino would give a section the height that it last had, which may be none. */
+  private _shareHeight(): void {
+    this._accordion?.setRelativeSizes(
+      this.widgets.map(({ isHidden }) => (isHidden ? 0 : 1))
+    );
   }
 
   private get _accordion(): AccordionPanel | null {
@@ -112,4 +123,5 @@ export class JobsPanel extends SidePanel {
   private readonly _instances: JobsWidget;
   private readonly _sections: Record<Section, Widget>;
   private _refreshes = 0;
+  private _wasShown = false;
 }

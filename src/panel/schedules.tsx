@@ -4,7 +4,7 @@ import type { ISchedule } from '../api';
 import { CommandButton } from '../components/actions';
 import { useJobsContext } from '../components/context';
 import { Loaded, useListing } from '../components/fetching';
-import { JobLink, Sentence } from '../components/text';
+import { JobLink, Notice, Sentence } from '../components/text';
 import { formatMoment } from '../format';
 import { CommandIDs } from '../tokens';
 
@@ -70,7 +70,7 @@ function Entry({ schedule }: { schedule: ISchedule }) {
           </Sentence>
         </p>
       )}
-      {message && <p className="jp-Jobs-notice">{message}</p>}
+      <Notice text={message} />
     </li>
   );
 }

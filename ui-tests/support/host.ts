@@ -10,7 +10,9 @@ export interface IHost {
 }
 
 /** Lend the test clusters' SSH host, or skip the test if it cannot start. */
-export async function withHost(use: (host: IHost) => Promise<void>): Promise<void> {
+export async function withHost(
+  use: (host: IHost) => Promise<void>
+): Promise<void> {
   const keeper = spawn('python', [path.join(__dirname, 'ssh_host.py')], {
     env: { ...process.env, PYTHONPATH: path.join(__dirname, '../../tests') },
     stdio: ['pipe', 'pipe', 'inherit']

@@ -5,7 +5,6 @@ from pathlib import Path
 from jupyterlab import galata
 
 c = get_config()  # noqa: F821
-c.JupyterNotebookApp.expose_app_in_browser = True
 c.LabApp.check_for_updates_class = "jupyterlab.NeverCheckForUpdate"
 c.LabApp.expose_app_in_browser = True
 c.LabApp.extension_manager = "readonly"

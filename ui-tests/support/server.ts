@@ -65,14 +65,14 @@ export class Server {
     return fs.readFileSync(path.join(this.root, name), 'utf8');
   }
 
-  async start(application = 'lab'): Promise<void> {
+  async start(): Promise<void> {
     const log = fs.openSync(this._logFile, 'a');
     const options = [
       `--config=${path.join(__dirname, 'jupyter_server_config.py')}`,
       `--port=${this._port}`,
       `--ServerApp.base_url=${BASE_PATH}`
     ];
-    this._jupyter = spawn('jupyter', [application, ...options], {
+    this._jupyter = spawn('jupyter', ['lab', ...options], {
       ...this._processOptions,
       stdio: ['ignore', log, log]
     });
@@ -85,8 +85,12 @@ export class Server {
 
   /** Stop the Jupyter server and its kernels. Jobs and the service go on. */
   async stop(): Promise<void> {
-    if (this._jupyter?.kill()) {
-      await once(this._jupyter, 'exit');
+    const jupyter = this._jupyter;
+    if (jupyter?.kill()) {
+      // A request that comes during its shutdown can leave it hanging.
+      const timer = setTimeout(() => jupyter.kill('SIGKILL'), 15_000);
+      await once(jupyter, 'exit');
+      clearTimeout(timer);
     }
   }
 

@@ -75,14 +75,15 @@ test('an idle panel and page make no requests', async ({
   const id = await server.submit('done', 'echo printed');
   await server.cli('wait', id);
   await page.clock.install();
+  const requests: string[] = [];
+  page.on('request', request => requests.push(request.url()));
   await page.reload();
   await panel.open('schedules');
   await jobPage.open(id);
   await expect(panel.node).toContainText(/printed.*No schedules/s);
   await expect(jobPage.log).toContainText('printed');
 
-  const requests: string[] = [];
-  page.on('request', request => requests.push(request.url()));
+  requests.length = 0;
   // Short of the silence after which a socket counts as dead.
   await page.clock.runFor(25_000);
   await jobPage.show('Results');

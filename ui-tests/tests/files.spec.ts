@@ -54,6 +54,8 @@ test('a script, a notebook and a job file run now, later and on a schedule', asy
   await dialog.field('Start').selectOption('On a schedule');
   await dialog.field('Schedule').fill('30 4 1 1 *');
   await dialog.press('Run');
+  await expect(dialog.node).toContainText('runs next at');
+  await dialog.press('Ok');
   const schedule = panel.entry('from-file');
   await expect(schedule).toContainText(/Next run Jan 1, \d+, 4:30/);
   await panel.button('Pause from-file').click();

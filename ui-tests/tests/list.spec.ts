@@ -87,7 +87,9 @@ test('jobs are searched and filtered, and several are killed and deleted', async
   panel,
   server
 }) => {
-  server.configure('backends: {other: {type: local}}');
+  server.configure(
+    'backends: {other: {type: ray, address: "http://127.0.0.1:1", token-file: /no/token}}'
+  );
   const never = server.gate('never').shell;
   await server.submit('alpha', never, '--backend', 'local');
   await server.submit('beta', never, '--backend', 'other');

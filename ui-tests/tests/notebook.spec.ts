@@ -1,5 +1,11 @@
 import { expect, test } from '../support/fixtures';
-import { fromPalette, JobView } from '../support/panel';
+import {
+  execute,
+  fromPalette,
+  JobPage,
+  JobsPanel,
+  JobView
+} from '../support/panel';
 
 test("the cell's toolbar writes the magic line, which the colours survive", async ({
   dialog,
@@ -69,7 +75,8 @@ test('a detached job is counted, announced, and leads back to its cell', async (
   await page.activity.activateTab('night.ipynb');
   await page.notebook.selectCells(0);
   await page.notebook.save();
-  await page.activity.closePanel('night.ipynb');
+  await execute(page, 'application:close');
+  await expect(notebook.cell(1)).toHaveCount(0);
   await jobPage.button('Go to Cell').click();
   await expect(notebook.cell(1)).toHaveClass(/jp-mod-active/);
 
@@ -85,27 +92,25 @@ test('a detached job is counted, announced, and leads back to its cell', async (
 });
 
 test('Jupyter Notebook has the panel, the page and the card', async ({
-  jobPage,
+  context,
   notebook,
-  page,
-  panel,
   server
 }) => {
-  await page.goto('about:blank');
-  await server.stop();
-  await server.start('notebook');
   notebook.write('seven.ipynb', ["%%remote_job --name seven\nprint('in', 7)"]);
-  await page.goto(`${server.url}/notebooks/seven.ipynb?token=${server.token}`, {
-    waitUntil: 'load'
-  });
-  await expect(page.locator('.jp-NotebookKernelStatus-fade')).toBeAttached();
-  await notebook.editor(0).click();
+  // Galata's own page works only in JupyterLab.
+  const page = await context.newPage();
+  await page.goto(`${server.url}/notebooks/seven.ipynb`);
+  await expect(
+    page.locator('.jp-Notebook-ExecutionIndicator[data-status=idle]')
+  ).toBeAttached();
+  await page.locator('.cm-content').click();
   await page.keyboard.press('ControlOrMeta+Enter');
-  await expect(notebook.card(0)).toContainText('Completed');
+  await expect(page.locator('.jp-Jobs-card')).toContainText('Completed');
 
+  const panel = new JobsPanel(page);
   await fromPalette(page, 'Show Jobs');
   await expect(panel.log).toContainText('in 7');
   expect(await panel.downloadLog('Plain')).toContain('in 7');
   await panel.button('Open Page').click();
-  await expect(jobPage.line('in 7')).toBeInViewport();
+  await expect(new JobPage(page).line('in 7')).toBeInViewport();
 });
