@@ -4,7 +4,13 @@ import { defineConfig, globalIgnores } from 'eslint/config';
 import typescript from 'typescript-eslint';
 
 export default defineConfig(
-  globalIgnores(['*', '!src', '!ui-tests', 'ui-tests/test-results']),
+  globalIgnores([
+    '*',
+    '!benchmarks',
+    '!src',
+    '!ui-tests',
+    'ui-tests/test-results'
+  ]),
   {
     files: ['**/*.{ts,tsx}'],
     extends: [js.configs.recommended, typescript.configs.strictTypeChecked],

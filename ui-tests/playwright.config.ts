@@ -22,6 +22,7 @@ export default defineConfig({
   expect: { timeout: PATIENCE_MS },
   projects: [
     { name: 'tests', testDir: 'tests' },
+    { name: 'benchmark', testDir: '../benchmarks', testMatch: 'panel.ts' },
     { name: 'screenshots', testMatch: 'screenshots.ts' }
   ],
   use: {

@@ -50,6 +50,14 @@ export class Server {
     return this._path('root');
   }
 
+  get home(): string {
+    return this._path('jobs');
+  }
+
+  get pid(): number | undefined {
+    return this._jupyter?.pid;
+  }
+
   /** Write the job service's configuration, before it first starts. */
   configure(yaml: string): void {
     fs.writeFileSync(this._path('config/jupyter_jobs.yaml'), yaml);
@@ -163,7 +171,7 @@ export class Server {
       JUPYTER_CONFIG_DIR: this._path('config'),
       JUPYTER_DATA_DIR: this._path('data'),
       JUPYTER_TOKEN: this.token,
-      JUPYTERLAB_JOBS_HOME: this._path('jobs')
+      JUPYTERLAB_JOBS_HOME: this.home
     };
     return { cwd: this.root, env };
   }
