@@ -241,6 +241,12 @@ export interface IRunRequest {
   readonly timezone: string;
 }
 
+export interface ISubmitted {
+  /** That of the job or the schedule; a dry run has none. */
+  readonly id: string | null;
+  readonly notices: string[];
+}
+
 /** That something has changed, which whoever shows it has to fetch. */
 export interface INews {
   readonly type: 'output' | 'displays' | 'readings' | 'schedule';

@@ -14,6 +14,7 @@ import type {
   IMatches,
   IRestart,
   IRunRequest,
+  ISubmitted,
   LogQuery
 } from './api';
 
@@ -97,10 +98,7 @@ export class JobsClient {
     await this._request(scheduleRoute(id), {}, { method: 'DELETE' });
   }
 
-  /** The id is that of the job or the schedule; a dry run has none. */
-  runFile(
-    request: IRunRequest
-  ): Promise<{ id: string | null; notices: string[] }> {
+  runFile(request: IRunRequest): Promise<ISubmitted> {
     return this._post('workspace/run', request);
   }
 

@@ -154,3 +154,11 @@ def test_a_failed_command_names_its_error(client):
     ):
         job = client.wait(cli("run", "--detach", "--", *command).stdout.strip())
         assert job.message == f"The command exited with {cause}"
+
+
+def test_a_copied_magic_line_runs_none_of_its_text(kernel, api, client):
+    first = kernel.run("""%%remote_job\nf"$HOME{1 + 1}" + '$In' + 'it\\'s'""").job_id
+    launch = api.get(f"jobs/{first}/launch").json()
+    again = kernel.run(f"{launch['line']}\n{launch['source']}").job_id
+    assert "{1 + 1}" in client.get(first).name
+    assert client.get(again).name == client.get(first).name

@@ -101,7 +101,7 @@ class RunHandler(_WorkspaceHandler):
         process = await asyncio.create_subprocess_exec(
             # A notebook runs in the Python that captures it. A script only names its own.
             *(python if file.suffix == ".ipynb" else sys.executable, "-c", _START),
-            *_cli_arguments(request, file),
+            *_cli_arguments(request, file, Path(python).name),
             cwd=file.parent,
             env={**os.environ, "PATH": path},
             stdin=asyncio.subprocess.DEVNULL,
@@ -121,16 +121,18 @@ class RunHandler(_WorkspaceHandler):
         if not kernel:
             return sys.executable
         try:
-            program = (await ensure_async(self.kernel_spec_manager.get_kernel_spec(kernel))).argv[0]
+            argv = (await ensure_async(self.kernel_spec_manager.get_kernel_spec(kernel))).argv
         except NoSuchKernel:
             raise InputError(f"There is no kernel {kernel!r}. Choose another.") from None
-        if not PYTHON_PROGRAM.fullmatch(Path(program).name):
-            raise InputError(f"The kernel {kernel} is started by {program}, which is not a Python.")
+        program, module = argv[0], argv[argv.index("-m") + 1] if "-m" in argv[:-1] else ""
+        # A wrapper, such as nb_conda_kernels', would start another Python than its own.
+        if not PYTHON_PROGRAM.fullmatch(Path(program).name) or not module.startswith("ipykernel"):
+            raise InputError(f"The kernel {kernel} is not a Python with ipykernel. Choose another.")
         # Jupyter too takes a bare `python` for its own.
         return str(shutil.which(program) or program) if "/" in program else sys.executable
 
 
-def _cli_arguments(request: RunRequest, file: Path) -> list[str]:
+def _cli_arguments(request: RunRequest, file: Path, python: str) -> list[str]:
     given = {key: getattr(request, key) for key in ("instance", "timeout", "at", "cron")}
     given["timezone"] = request.timezone if request.at or request.cron else None
     options = ["--detach", "--quiet", *(f"--{k}={v}" for k, v in given.items() if v is not None)]
@@ -145,7 +147,7 @@ def _cli_arguments(request: RunRequest, file: Path) -> list[str]:
         return ["execute", *options, f"--config={name}"]
     if suffix == ".ipynb":
         return ["run", *options, *(f"--param={word}" for word in words), name]
-    if not (program := {".py": "python", **_INTERPRETERS}.get(suffix)):
+    if not (program := {".py": python, **_INTERPRETERS}.get(suffix)):
         raise InputError(f"{file.name} is no script, notebook or job file.")
     return ["run", *options, "--", program, name, *words]
 

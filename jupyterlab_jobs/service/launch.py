@@ -20,7 +20,7 @@ def launch_parameters(spec: JobSpec) -> dict[str, str | None]:
     line: str | None = None
     if spec.cell:
         source = spec.cell.source
-        line = f"%%remote_job {shlex.join([*flags, *_cell_flags(spec)])}"
+        line = f"%%remote_job {_unexpanded(shlex.join([*flags, *_cell_flags(spec)]))}"
     elif spec.notebook_arguments:
         source = shlex.join(spec.notebook_arguments)
         line = f"jupyter jobs run {source} {shlex.join(flags)}"
@@ -30,6 +30,11 @@ def launch_parameters(spec: JobSpec) -> dict[str, str | None]:
         source = shlex.join(spec.command or [])
         line = f"jupyter jobs run {shlex.join(flags)} -- {source}"
     return {"source": source, "line": line, "job_file": _job_file(spec, options, source)}
+
+
+def _unexpanded(quoted: str) -> str:
+    """IPython evaluates `{code}` and `$name` in a magic's line, whatever the quotes."""
+    return quoted.replace("{", "{{").replace("}", "}}").replace("$", "$''")
 
 
 def _options(spec: JobSpec) -> _Options:

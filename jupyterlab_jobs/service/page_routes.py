@@ -68,8 +68,7 @@ class FilesHandler(Stream):
             pieces = blobs.pieces(files[path].ref)
         else:
             raise NotFoundError(f"Job {job.id} wrote no file {path!r}.")
-        while (piece := await asyncio.to_thread(next, pieces, None)) is not None:
-            await self.send(piece)
+        await self.send_all(pieces)
 
 
 class ChartsHandler(BaseHandler):
@@ -82,11 +81,7 @@ class MetricsHandler(Stream):
     async def get(self, name: str) -> None:
         job = self.context.records.resolve(name)
         self.offer_download(job, "jsonl", "application/x-ndjson")
-        for event in OutputReader(self.context.home.job(job.id), ()).read():
-            if isinstance(event, dict) and event["type"] == events.REPORTS:
-                when = {"attempt": event["attempt"], "time": event["time"]}
-                lines = (json.dumps({**when, "report": each}) + "\n" for each in event["reports"])
-                await self.send("".join(lines).encode())
+        await self.send_all(_reports(OutputReader(self.context.home.job(job.id), ())))
 
 
 class DisplaysHandler(BaseHandler):
@@ -118,6 +113,14 @@ class SearchHandler(Stream):
                 break
             found += offsets
         self.reply({"lines": found[:_MOST_MATCHES][::-1], "more": len(found) > _MOST_MATCHES})
+
+
+def _reports(reader: OutputReader) -> Iterator[bytes]:
+    for event in reader.read():
+        if isinstance(event, dict) and event["type"] == events.REPORTS:
+            when = {"attempt": event["attempt"], "time": event["time"]}
+            lines = (json.dumps({**when, "report": each}) + "\n" for each in event["reports"])
+            yield "".join(lines).encode()
 
 
 def _results(job: Job, blobs: BlobStore) -> Results:

@@ -7,6 +7,7 @@ import base64
 import json
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
@@ -39,6 +40,11 @@ class Stream(BaseHandler):
         self._unflushed += len(data)
         if self._unflushed >= _FLUSH_BYTES:
             await self.push()
+
+    async def send_all(self, pieces: Iterator[bytes]) -> None:
+        """They are made in a thread, so that a slow one holds up no other request."""
+        while (piece := await asyncio.to_thread(next, pieces, None)) is not None:
+            await self.send(piece)
 
     async def push(self) -> None:
         """Waits for a slow reader, and lets other requests run past a fast one."""

@@ -46,6 +46,18 @@ export function addCommand(
   });
 }
 
+/** Add a command that is of no use without the service. */
+export function addServiceCommand(
+  context: IJobsContext,
+  id: string,
+  options: Options & { run: (args: Args) => unknown }
+): void {
+  const { commands, model } = context;
+  const isEnabled = () => model.connectionStatus !== 'disconnected';
+  addCommand(context, id, { isEnabled, ...options });
+  model.changed.connect(() => commands.notifyCommandChanged(id));
+}
+
 export function addToPalette(
   { commands, trans }: IJobsContext,
   palette: ICommandPalette | null,
@@ -82,10 +94,10 @@ export function addJobsCommand(
     run: (jobs: [IJob, ...IJob[]], args: Args) => unknown;
   }
 ): void {
-  const { commands, model, trans } = context;
+  const { model, trans } = context;
   const chosen = (args: Args) =>
     jobsOf(context, args).filter(job => options.applies(job, args));
-  addCommand(context, id, {
+  addServiceCommand(context, id, {
     ...options,
     args: { id: ['string', trans.__('The id of the job')], ...options.args },
     isEnabled: args =>
@@ -96,7 +108,6 @@ export function addJobsCommand(
       return first && options.run([first, ...others], args);
     }
   });
-  model.changed.connect(() => commands.notifyCommandChanged(id));
 }
 
 /** Add a command that acts on one job, and never on one of several. */

@@ -4,7 +4,7 @@ import { deleteIcon, pauseIcon, runIcon } from '@jupyterlab/ui-components';
 import type { ISchedule } from '../api';
 import type { IJobsContext } from '../context';
 import { CommandIDs } from '../tokens';
-import { addCommand, type Args, confirm } from './registering';
+import { addServiceCommand, type Args, confirm } from './registering';
 
 export function addScheduleCommands(context: IJobsContext): void {
   const { model, trans } = context;
@@ -33,7 +33,7 @@ export function addScheduleCommands(context: IJobsContext): void {
 
   const pauseLabel = ({ resume }: Args) =>
     resume ? trans.__('Resume Schedule') : trans.__('Pause Schedule');
-  addCommand(context, CommandIDs.pauseSchedule, {
+  addServiceCommand(context, CommandIDs.pauseSchedule, {
     label: pauseLabel,
     icon: ({ resume }) => (resume ? runIcon : pauseIcon),
     failure: trans.__('Could not change the schedule'),
@@ -46,7 +46,7 @@ export function addScheduleCommands(context: IJobsContext): void {
     }
   });
 
-  addCommand(context, CommandIDs.deleteSchedule, {
+  addServiceCommand(context, CommandIDs.deleteSchedule, {
     label: trans.__('Delete Schedule'),
     icon: deleteIcon,
     failure: trans.__('Could not delete the schedule'),

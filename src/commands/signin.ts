@@ -6,7 +6,7 @@ import { terminalIcon } from '@jupyterlab/ui-components';
 import type { IJobsContext } from '../context';
 import { CommandIDs } from '../tokens';
 import { quote } from '../words';
-import { addCommand } from './registering';
+import { addServiceCommand } from './registering';
 
 const OPEN_TERMINAL = 'terminal:open';
 
@@ -31,7 +31,7 @@ export function addSignInCommand(
     return named?.name ?? (await InputDialog.getItem({ title, items })).value;
   };
 
-  addCommand(context, CommandIDs.signIn, {
+  addServiceCommand(context, CommandIDs.signIn, {
     label: ({ backend }) =>
       backend ? trans.__('Sign In') : trans.__('Sign In to Backend…'),
     caption: trans.__('Open a terminal for the password or the second factor'),

@@ -15,6 +15,7 @@ import { ITranslator } from '@jupyterlab/translation';
 import { saveIcon } from '@jupyterlab/ui-components';
 import React from 'react';
 
+import type { ISubmitted } from '../api';
 import {
   addCommand,
   addJobCommand,
@@ -66,7 +67,7 @@ function addRunFile(
   documents: IDocumentManager,
   browser: IDefaultFileBrowser | null
 ): void {
-  const { commands, model, trans } = context;
+  const { model, trans } = context;
   const kindOf = (path = '') => KINDS[PathExt.extname(path).toLowerCase()];
   const pathOf = ({ path, isPalette }: Args) => {
     const [selected, another] = browser?.selectedItems() ?? [];
@@ -129,7 +130,7 @@ function addRunFile(
           if (open?.model.dirty) {
             await open.save();
           }
-          const { id, notices } = await model.client.runFile({
+          const submitted = await model.client.runFile({
             path,
             arguments: values.arguments,
             kernel: values.kernel || undefined,
@@ -139,26 +140,28 @@ function addRunFile(
             cron: when === 'cron' ? cron : undefined,
             timezone: Intl.DateTimeFormat().resolvedOptions().timeZone
           });
-          const job = id === null ? null : await model.lookUp(id);
-          // A job's own notices stand above its log.
-          const others = notices.filter(
-            notice => !job?.notices.includes(notice)
-          );
-          if (job) {
-            await commands.execute(CommandIDs.open, { id });
-          } else if (id !== null) {
-            await commands.execute(CommandIDs.showPanel, {
-              section: 'schedules'
-            });
-          }
-          void showNotices(
-            trans.__('About %1', PathExt.basename(path)),
-            others
-          );
+          // Whatever fails from here on must not offer to submit it again.
+          showSubmitted(context, path, submitted).catch(console.warn);
         }
       });
     }
   });
+}
+
+async function showSubmitted(
+  { commands, model, trans }: IJobsContext,
+  path: string,
+  { id, notices }: ISubmitted
+): Promise<void> {
+  const job = id === null ? null : await model.lookUp(id);
+  if (job) {
+    await commands.execute(CommandIDs.open, { id });
+  } else if (id !== null) {
+    await commands.execute(CommandIDs.showPanel, { section: 'schedules' });
+  }
+  // A job's own notices stand above its log.
+  const others = notices.filter(notice => !job?.notices.includes(notice));
+  await showNotices(trans.__('About %1', PathExt.basename(path)), others);
 }
 
 /** With the one that a notebook names, or else the default. */
@@ -169,7 +172,9 @@ async function pythonKernels(
   await serviceManager.kernelspecs.ready;
   const { specs } = serviceManager.kernelspecs;
   const kernels = Object.values(specs?.kernelspecs ?? {}).flatMap(spec =>
-    spec && /(^|\/)python[\d.]*$/.test(spec.argv[0] ?? '')
+    spec &&
+    /(^|\/)python[\d.]*$/.test(spec.argv[0] ?? '') &&
+    spec.argv[spec.argv.indexOf('-m') + 1]?.startsWith('ipykernel')
       ? [[spec.name, spec.display_name] as const]
       : []
   );

@@ -3,7 +3,8 @@ import type { JobsClient } from '../client';
 import { LogLines } from './lines';
 import { StreamParser } from './parser';
 
-const OPENING = { tail_lines: 1000, tail_bytes: 256 * 1024 };
+const OPENING_LINES = 1000;
+const OPENING_BYTES = 256 * 1024;
 const SYSTEM_STYLE = 'color:var(--jp-content-font-color2);font-style:italic';
 const LINE_FEED = 0x0a;
 
@@ -11,14 +12,22 @@ const LINE_FEED = 0x0a;
 export class LogReader {
   readonly lines = new LogLines();
 
-  /** With the lines before an offset, or before the end of the log. */
+  /**
+   * With the lines before an offset, or before the end of the log. `reach` is
+   * how many times the usual amount to read, since redrawn bars leave few lines.
+   */
   static async open(
     client: JobsClient,
     source: ILogSource,
-    end?: number
+    end: number | undefined,
+    reach: number
   ): Promise<LogReader> {
-    const page = await client.readLog(source, { ...OPENING, end });
-    const reader = new LogReader(client, source, page.skipped > 0);
+    const page = await client.readLog(source, {
+      tail_lines: reach * OPENING_LINES,
+      tail_bytes: reach * OPENING_BYTES,
+      end
+    });
+    const reader = new LogReader(client, source, page.skipped > 0, reach);
     reader._add(page);
     return reader;
   }
@@ -26,7 +35,8 @@ export class LogReader {
   private constructor(
     private readonly _client: JobsClient,
     private readonly _source: ILogSource,
-    private readonly _hasSkipped: boolean
+    private readonly _hasSkipped: boolean,
+    readonly reach: number
   ) {}
 
   /** How many bytes of the log followed the last page that was read. */

@@ -20,6 +20,15 @@ export class LogScreen {
     return { above: scrollTop / clientHeight, below: below / clientHeight };
   }
 
+  get hasSelection(): boolean {
+    const selection = window.getSelection();
+    return (
+      !!selection &&
+      !selection.isCollapsed &&
+      this.node.contains(selection.anchorNode)
+    );
+  }
+
   /** The first line in view, and its number. */
   get anchor(): (IAnchor & { number: number }) | null {
     const rows = this._rows;

@@ -24,7 +24,7 @@ export function LogView(props: {
   const { viewer, job, attempt, isNarrow } = props;
   const { id, status } = job;
   const { systemLines: system, timestamps, wrap } = useSettings();
-  const { follows, isEmpty, error } = useSignal(
+  const { follows, isCut, isEmpty, error } = useSignal(
     viewer.changed,
     () => viewer.state
   );
@@ -75,6 +75,12 @@ export function LogView(props: {
           ? isEmpty && emptyNote
           : trans.__('Could not read the log: %1', error)}
       </div>
+      {isCut && (
+        <ActionButton
+          label={trans.__('Show Earlier Lines')}
+          onClick={() => viewer.showEarlier()}
+        />
+      )}
       <div className="jp-Jobs-logHost" ref={host} />
       {!follows && (
         <ActionButton

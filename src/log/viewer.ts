@@ -11,6 +11,7 @@ import { type IAnchor, LogScreen } from './screen';
 const MIN_PAUSE_MS = 50;
 const FOLLOWING_BYTES = 128 * 1024;
 const SCROLLING_BYTES = 16 * 1024;
+const MOST_REACH = 64;
 
 /** The next lines are fetched when fewer screens of them than this are left. */
 const NEAR = 2;
@@ -18,6 +19,8 @@ const NEAR = 2;
 export interface ILogState {
   readonly follows: boolean;
   readonly isEmpty: boolean | null;
+  /** There are earlier lines, and no room to scroll up to them. */
+  readonly isCut: boolean;
   readonly error: string | null;
 }
 
@@ -33,7 +36,12 @@ export class LogViewer {
     this._resizes.observe(this.node);
   }
 
-  state: ILogState = { follows: true, isEmpty: null, error: null };
+  state: ILogState = {
+    follows: true,
+    isEmpty: null,
+    isCut: false,
+    error: null
+  };
 
   dispose(): void {
     this._resizes.disconnect();
@@ -49,7 +57,7 @@ export class LogViewer {
       this._openAt(this._anchor);
     } else {
       this._screen.paint(new LogLines(), '');
-      this._set({ follows: true, isEmpty: null });
+      this._set({ follows: true, isEmpty: null, isCut: false });
       this._openAt(null);
     }
   }
@@ -69,6 +77,11 @@ export class LogViewer {
     void this._work();
   }
 
+  showEarlier(): void {
+    this._wantsEarlier = true;
+    this.follow(false);
+  }
+
   /** Mark a text wherever it shows, and go to the match in the line at `offset`. */
   find(query: string, offset?: number): void {
     const isNew = offset !== this._match || query !== this._query;
@@ -78,6 +91,7 @@ export class LogViewer {
       return;
     }
     this._set({ follows: false });
+    this._wantsEarlier = false;
     const anchor = { offset, top: this.node.clientHeight / 2 };
     if (this._reader?.lines.holds(offset)) {
       this._draw(anchor);
@@ -141,37 +155,50 @@ export class LogViewer {
       return () => this._open(source, follows ? null : this._goal);
     }
     const { above, below } = this._screen.margins;
-    const first = reader.lines.at(reader.lines.start)?.offset ?? null;
-    // Opening at the same line again would bring nothing new.
-    const canGoBack =
-      reader.hasEarlier && this._anchor?.offset !== this._goal?.offset;
-    if (!follows && above < NEAR && first !== null && canGoBack) {
-      return () => this._open(source, this._anchor);
+    // Opening anew would end a selection.
+    if (above < NEAR && reader.hasEarlier && !this._screen.hasSelection) {
+      const [anchor, goal] = [this._anchor, this._goal];
+      if (this._wantsEarlier && !follows) {
+        return () => this._open(source, anchor);
+      }
+      if (reader.reach < MOST_REACH) {
+        const later =
+          goal && goal.offset > (anchor?.offset ?? 0) ? goal : anchor;
+        return () =>
+          this._open(source, follows ? null : later, 4 * reader.reach);
+      }
     }
     const isStale = this._rings > this._ringsAnswered || reader.behind > 0;
     if (isStale && (follows || below < NEAR)) {
       return async () => {
-        await reader.readOn(follows ? FOLLOWING_BYTES : SCROLLING_BYTES);
+        await reader.readOn(
+          follows ? FOLLOWING_BYTES : reader.reach * SCROLLING_BYTES
+        );
         this._draw();
       };
     }
     return null;
   }
 
-  private async _open(source: ILogSource, goal: IAnchor | null): Promise<void> {
+  private async _open(
+    source: ILogSource,
+    goal: IAnchor | null,
+    reach = 1
+  ): Promise<void> {
     const turn = this._turn;
     const reader = await LogReader.open(
       this._model.client,
       source,
-      goal?.offset
+      goal?.offset,
+      reach
     );
     if (goal) {
-      await reader.readOn(SCROLLING_BYTES);
+      await reader.readOn(reach * SCROLLING_BYTES);
     }
     if (turn === this._turn) {
       // The user may have scrolled on meanwhile.
       const now = this._reader && this._anchor;
-      [this._reader, this._goal] = [reader, goal];
+      [this._reader, this._goal, this._wantsEarlier] = [reader, goal, false];
       this._draw(now && reader.lines.holds(now.offset) ? now : goal);
     }
   }
@@ -196,7 +223,12 @@ export class LogViewer {
       mark?.scrollIntoView({ block: 'nearest', inline: 'nearest' });
     }
     this._noteScroll();
-    this._set({ isEmpty: lines.isEmpty && !this._reader?.hasEarlier });
+    const { hasEarlier = false, reach = 1 } = this._reader ?? {};
+    this._set({
+      isEmpty: lines.isEmpty && !hasEarlier,
+      isCut:
+        hasEarlier && reach === MOST_REACH && this._screen.margins.above === 0
+    });
   }
 
   private _noteScroll(): void {
@@ -210,6 +242,7 @@ export class LogViewer {
       return;
     }
     this._noteScroll();
+    this._wantsEarlier = moved < 0;
     const isAtEnd = this._screen.margins.below * this.node.clientHeight < 4;
     if (moved < 0 && !isAtEnd) {
       this._set({ follows: false });
@@ -257,4 +290,6 @@ export class LogViewer {
   private _source: ILogSource | null = null;
   /** Grows when whatever is being fetched is no longer wanted. */
   private _turn = 0;
+  /** The user has moved up since the reader was opened. */
+  private _wantsEarlier = false;
 }

@@ -5,18 +5,27 @@ import {
 } from '@jupyterlab/notebook';
 import type { TranslationBundle } from '@jupyterlab/translation';
 
+import { absolutePath } from '../paths';
 import { magicRange } from './magic';
 
 /** Unlike `%load_ext`, it says nothing if the extension is loaded already. */
 const LOAD =
   "get_ipython().extension_manager.load_extension('jupyterlab_jobs')";
 
+/** A kernel is told its notebook's path when it starts, and not of a new name. */
+function renaming({ context }: NotebookPanel): string {
+  const path = absolutePath(context.localPath);
+  return path.startsWith('/')
+    ? `__import__('os').environ['JPY_SESSION_NAME'] = ${JSON.stringify(path)}`
+    : '';
+}
+
 export async function loadExtension(
   panel: NotebookPanel,
   trans: TranslationBundle
 ): Promise<void> {
   const request = {
-    code: LOAD,
+    code: `${LOAD}\n${renaming(panel)}`,
     silent: true,
     store_history: false,
     stop_on_error: false

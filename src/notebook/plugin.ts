@@ -44,7 +44,7 @@ export const notebookPlugin: JupyterFrontEndPlugin<void> = {
     notebooks: INotebookTracker,
     palette: ICommandPalette | null
   ) => {
-    addRunCellCommand(context, notebooks);
+    addRunCellCommand(app.shell, context, notebooks);
     addReturnCommands(app, context, notebooks);
     loadOnDemand(notebooks, context.trans);
     addToPalette(context, palette, [

@@ -8,7 +8,7 @@ import {
 import { codeIcon, variableIcon } from '@jupyterlab/ui-components';
 
 import type { IJob } from '../api';
-import { addJobCommand, labelled } from '../commands/registering';
+import { addJobCommand, confirm, labelled } from '../commands/registering';
 import type { IJobsContext } from '../context';
 import { hasResults } from '../job';
 import { browserPath } from '../paths';
@@ -23,7 +23,7 @@ export function addReturnCommands(
 ): void {
   const { commands, model, trans } = context;
 
-  /** If its notebook is gone, an open one that has the cell is it, renamed. */
+  /** The notebook may have been renamed, and another given its name. */
   const findCell = async (job: IJob) => {
     const { cell } = await model.client.part(job.id, 'spec');
     const path = browserPath(job.notebook);
@@ -43,9 +43,14 @@ export function addReturnCommands(
         () => true,
         () => false
       ));
-    const open = notebooks.find(each =>
-      exists ? each.context.localPath === path : !!cellIn(each)
-    );
+    const named = notebooks.find(each => each.context.localPath === path);
+    const hasIt = ({ content }: NotebookPanel) =>
+      content.widgets.some(each => each.model.id === cell?.cell_id);
+    const open =
+      named && cellIn(named)
+        ? named
+        : (notebooks.find(each => (exists ? hasIt(each) : !!cellIn(each))) ??
+          named);
     if (!open && !exists) {
       throw new Error(
         trans.__(
@@ -115,6 +120,18 @@ export function addReturnCommands(
       const puller = () =>
         cells().find(each => each.model.sharedModel.source === source);
       if (!puller()) {
+        const question = {
+          title: trans.__('Load the results here?'),
+          body: trans.__(
+            '%1 does not have the cell of “%2”.',
+            panel.title.label,
+            job.name
+          ),
+          verb: trans.__('Load')
+        };
+        if (!cell && !(await confirm(question))) {
+          return;
+        }
         const index = cell ? cells().indexOf(cell) + 1 : cells().length;
         panel.model?.sharedModel.insertCell(index, {
           cell_type: 'code',

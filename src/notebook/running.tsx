@@ -1,3 +1,4 @@
+import type { JupyterFrontEnd } from '@jupyterlab/application';
 import { isCodeCellModel } from '@jupyterlab/cells';
 import { type INotebookTracker, NotebookActions } from '@jupyterlab/notebook';
 import React from 'react';
@@ -11,6 +12,7 @@ import { loadExtension } from './kernel';
 import { codeOf, instanceOf, lineWith, magicRange } from './magic';
 
 export function addRunCellCommand(
+  shell: JupyterFrontEnd.IShell,
   context: IJobsContext,
   notebooks: INotebookTracker
 ): void {
@@ -18,7 +20,10 @@ export function addRunCellCommand(
   const isPythonCell = () => {
     const cell = notebooks.activeCell?.model;
     return (
-      !!cell && isCodeCellModel(cell) && /python|plain/.test(cell.mimeType)
+      shell.currentWidget === notebooks.currentWidget &&
+      !!cell &&
+      isCodeCellModel(cell) &&
+      /python|plain/.test(cell.mimeType)
     );
   };
   let lastInstance = '';
@@ -89,7 +94,8 @@ export function addRunCellCommand(
       });
     }
   });
-  notebooks.activeCellChanged.connect(() =>
-    context.commands.notifyCommandChanged(CommandIDs.runCell)
-  );
+  const notify = () =>
+    context.commands.notifyCommandChanged(CommandIDs.runCell);
+  notebooks.activeCellChanged.connect(notify);
+  shell.currentChanged?.connect(notify);
 }

@@ -64,20 +64,30 @@ class Site:
         return self.sh(f"cut -d' ' -f3 /proc/{int(pid)}/stat").strip() not in ("", "Z")
 
 
+def _enter(stack, starting, config):
+    try:
+        return stack.enter_context(starting)
+    except clusters.MissingProgram as error:
+        give_up = pytest.fail if config.getoption("--no-skips") else pytest.skip
+        return give_up(str(error))
+
+
+@pytest.fixture
+def s3(pytestconfig):
+    """For one test only, since SeaweedFS keeps a core busy while it idles."""
+    with ExitStack() as stack:
+        yield _enter(stack, clusters.start_s3(), pytestconfig)
+
+
 @pytest.fixture(scope="session")
 def started(pytestconfig):
-    """Starts each cluster or server once for the worker."""
+    """Starts each cluster once for the worker."""
     with ExitStack() as stack:
         running = {}
 
         def start(name):
             if name not in running:
-                try:
-                    starting = clusters.start_s3() if name == "s3" else clusters.start(name)
-                    running[name] = stack.enter_context(starting)
-                except clusters.MissingProgram as error:
-                    give_up = pytest.fail if pytestconfig.getoption("--no-skips") else pytest.skip
-                    give_up(str(error))
+                running[name] = _enter(stack, clusters.start(name), pytestconfig)
             return running[name]
 
         yield start

@@ -100,6 +100,23 @@ test('a flood is followed, searched and scrolled, and only a part is held', asyn
   await expect(jobPage.line('the end')).toBeInViewport();
 });
 
+test('a log that is mostly redrawn bars still fills the screen, and is searched', async ({
+  jobPage,
+  server
+}) => {
+  const script = String.raw`
+for epoch in range(200):
+    print(("\r" + "#" * 99) * 300, f"\repoch {epoch}.", sep="")`;
+  const id = await server.cli('run', '--detach', '--', 'python', '-c', script);
+  await server.cli('wait', id);
+  await jobPage.open(id);
+  await expect(jobPage.line('epoch 175.')).toBeInViewport();
+  await jobPage.node.getByRole('searchbox').fill('epoch 20.');
+  await expect(jobPage.line('epoch 30.')).toBeInViewport();
+  await expect(jobPage.line('epoch 10.')).toBeInViewport();
+  await expect(jobPage.log.locator('mark')).toBeInViewport();
+});
+
 test('attempts, timestamps, system lines and wrapping are chosen and kept', async ({
   jobPage,
   page,

@@ -59,11 +59,21 @@ test('a detached job is counted, announced, and leads back to its cell', async (
   server
 }) => {
   const gate = server.gate('end');
-  await notebook.open('night.ipynb', [
+  await notebook.open('Untitled.ipynb', [
     '1',
     `%%remote_job --detach --name night --stall 1s\n${gate.python}\nanswer = 42`,
     "print('it is', answer)"
   ]);
+  await page.evaluate(() =>
+    window.jupyterapp.commands
+      .execute('docmanager:open', { path: 'Untitled.ipynb' })
+      .then(widget =>
+        (
+          widget as { context: { rename(name: string): Promise<void> } }
+        ).context.rename('night.ipynb')
+      )
+  );
+  notebook.write('Untitled.ipynb', ['another = 1']);
   await notebook.run(1);
   const count = page.getByRole('button', { name: 'Jobs: 1 running' });
   await expect(count).toBeVisible();
