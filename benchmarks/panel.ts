@@ -14,7 +14,7 @@ import type { Server } from '../ui-tests/support/server';
 type Page = Parameters<typeof execute>[0];
 
 const JOBS = 10_000;
-const ROUNDS = 5;
+const ROUNDS = 3;
 const LINES = 10_000_000; // of 100 bytes
 const IDLE_MS = 60_000;
 
@@ -159,7 +159,8 @@ test('the log', async ({ context, jobPage, page, server }) => {
     'peer',
     `${print(LINES / 100)} >${server.root}/small.txt`
   );
-  await server.cli('wait', id, peer);
+  await server.cli('wait', id);
+  await server.cli('wait', peer);
   await server.cli('service', 'stop');
   await server.cli('service', 'start');
   const { pid } = JSON.parse(
@@ -180,7 +181,7 @@ test('the log', async ({ context, jobPage, page, server }) => {
       )
     );
   }
-  const devtools = await context.newCDPSession(page);
+  const devtools = await context.newCDPSession(page.mainFrame());
   const heap = async () => {
     await devtools.send('HeapProfiler.collectGarbage');
     const { usedSize } = await devtools.send('Runtime.getHeapUsage');

@@ -23,7 +23,7 @@ when_changed() {
 
 install_tools() {
   python -m pip install --quiet "pip>=25.1"
-  python -m pip install --quiet --group dev
+  python -m pip install --quiet --no-compile --group dev
 }
 
 install_package() {

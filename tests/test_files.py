@@ -332,3 +332,10 @@ db = sqlite3.connect("a.db"); db.executescript("insert into t values (2)")
 print(db.execute("select * from t").fetchall()); db.close()""")
     assert (shown.stdout, "is open here" in shown.stderr) == ("[(1,), (2,)]\n", True)
     assert kernel.value("held.execute('select * from t').fetchall()") == "[(1,)]"
+
+
+def test_a_search_for_packages_misses_no_files(kernel, write):
+    write({"lib/unused.py": ""})
+    kernel.run("import os, sys; sys.path.append(os.path.abspath('l' + 'ib'))")
+    cell = "%%remote_job\nimport importlib.metadata\ncount = len(importlib.metadata.entry_points())"
+    assert "not sent" not in kernel.run(cell).stderr

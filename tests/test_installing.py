@@ -29,6 +29,7 @@ class Machine:
 
     def run(self, *command, cwd=None):
         env = {**os.environ, "PATH": f"{self.venv}/bin:{self.scratch}/bin", "PYTHONPATH": ""}
+        env["PIP_COMPILE"] = "0"  # Most of what is installed is never imported.
         done = subprocess.run(
             command, cwd=cwd, env=env, capture_output=True, text=True, check=False
         )

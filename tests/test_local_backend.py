@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 
+import psutil
 import pytest
 from support import Gate, cli, detach, is_running, kill_process, log_of, until, until_logged
 
@@ -12,6 +13,7 @@ from jupyterlab_jobs.backends.local.queue import Need, Room
 from jupyterlab_jobs.model.job import Reason
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.runner.outcomes import judge
+from jupyterlab_jobs.runner.processes import ProcessTree
 
 pytestmark = pytest.mark.usefixtures("home")
 
@@ -153,8 +155,21 @@ def test_an_outside_sigkill_is_named(client):
 
 def test_a_sigkill_while_memory_ran_out_is_told_apart():
     spec = JobSpec("test", "/", command=["true"])
-    assert judge(spec, -9, None, None, memory_ran_out=True).reason is Reason.OUT_OF_MEMORY
-    assert judge(spec, 1, None, None, memory_ran_out=True).reason is Reason.ERROR
+    for code, reason in ((-9, Reason.OUT_OF_MEMORY), (1, Reason.ERROR)):
+        assert judge(spec, code, None, None, memory_ran_out=True, last_words="").reason is reason
+
+
+def test_a_shell_is_signalled_before_the_command_that_it_waits_for(client):
+    job_id = detach("for n in $(seq 30); do (sleep 600; echo went on) & done; echo up; wait")
+    until_logged(client, job_id, "up")
+    tree = ProcessTree(job_id)
+    tree.has_engine = True  # Only what carries the job's id is a member.
+    until(lambda: len(tree.members()) > 60)
+    order = tree.members()
+    for place, pid in enumerate(order):
+        assert psutil.Process(pid).ppid() not in order[place:]
+    cli("kill", job_id)
+    assert "went on" not in log_of(client, job_id)
 
 
 def test_a_killed_runner_leaves_no_process_and_keeps_the_files(client, home, folder):

@@ -51,7 +51,9 @@ def atoms(items):
 @given(writes)
 def test_reading_resumes_from_every_cursor(steps):
     expected = atoms(
-        {} if kind == "clear" else Text(kind, 0, data) for kind, data in steps if kind != "system"
+        {} if kind == "clear" else Text(kind, 0, data, None)
+        for kind, data in steps
+        if kind != "system"
     )
     with tempfile.TemporaryDirectory() as scratch:
         folder, cursor, items = written(scratch, steps), str(Cursor()), []

@@ -16,7 +16,7 @@ function findChromium(): string {
 }
 
 export default defineConfig({
-  workers: 1,
+  workers: 2,
   reporter: 'list',
   timeout: 6 * PATIENCE_MS,
   expect: { timeout: PATIENCE_MS },

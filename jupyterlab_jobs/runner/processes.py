@@ -42,18 +42,21 @@ class ProcessTree:
         if sys.platform == "linux":
             self._adopts = ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
 
-    def members(self, *, everything: bool = False) -> set[int]:
+    def members(self, *, everything: bool = False) -> list[int]:
+        """Parents first: a shell that saw its child die would go on to its next command."""
         children: dict[int, list[int]] = defaultdict(list)
+        parents: dict[int, int] = {}
         pending = [os.getpid()] if everything or not self.has_engine else []
         for process in self._from_proc() if sys.platform == "linux" else self._from_ps():
             children[process.parent].append(process.pid)
+            parents[process.pid] = process.parent
             if process.marked:
                 pending.append(process.pid)
         found: set[int] = set()
         while pending:
             found.add(pid := pending.pop())
             pending += children.pop(pid, [])
-        return found - {os.getpid()}
+        return sorted(found - {os.getpid()}, key=lambda pid: _depth(pid, parents))
 
     def send(self, number: signal.Signals, *, everything: bool = False) -> bool:
         """Signal every member. False if there was none that we may signal."""
@@ -99,6 +102,14 @@ class ProcessTree:
         for pid, parent, state, *words in map(bytes.split, lines):
             if int(pid) != listing.pid and not state.startswith(b"Z"):
                 yield _Process(int(pid), int(parent), self._mark in words)
+
+
+def _depth(pid: int, parents: dict[int, int]) -> int:
+    line = set()  # An id may be reused during the listing, which can make a ring.
+    while pid in parents and pid not in line:
+        line.add(pid)
+        pid = parents[pid]
+    return len(line)
 
 
 def out_of_memory_kills() -> int:

@@ -124,6 +124,7 @@ function Chart({ chart, title, format, leastTop }: IChartProps) {
         lineLabels,
         format,
         isLogarithmic,
+        isSize: format === formatSize,
         leastTop
       };
       const fresh = host.current && new Plot(host.current, options);
@@ -155,7 +156,9 @@ function Chart({ chart, title, format, leastTop }: IChartProps) {
         <strong title={trans.__('The latest value')}>
           {shown(values.at(-1) ?? null)}
         </strong>
-        <span className="jp-Jobs-muted">{range}</span>
+        <span className="jp-Jobs-muted" title={range}>
+          {range}
+        </span>
         {leastTop === undefined && (
           <ActionButton
             label={trans.__('Log scale')}

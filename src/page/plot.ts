@@ -5,6 +5,7 @@ import type { IChart } from '../api';
 
 const HEIGHT = 170;
 const COLOURS = ['#2196f3', '#f57c00', '#43a047', '#ab47bc', '#00acc1'];
+const POWERS_OF_TWO = Array.from({ length: 50 }, (_, power) => 2 ** power);
 
 /** uPlot has this enum only as a type. */
 const LOGARITHMIC: object = { distr: 3 };
@@ -15,6 +16,7 @@ export interface IPlotOptions {
   readonly lineLabels: readonly string[];
   readonly format: (value: number) => string;
   readonly isLogarithmic: boolean;
+  readonly isSize: boolean;
   /** A use of resources is read against zero, and against at least this much. */
   readonly leastTop?: number;
 }
@@ -55,12 +57,17 @@ export class Plot {
           {
             ...looks,
             size: 24,
-            space: 80,
+            space: axis === 'time' ? 80 : 50,
             ...(axis === 'time' && {
               values: (_, times) => times.map(formatClock)
             })
           },
-          { ...looks, size: 62, values: (_, values) => values.map(shown) }
+          {
+            ...looks,
+            ...(_options.isSize && { incrs: POWERS_OF_TWO }),
+            size: 62,
+            values: (_, values) => values.map(shown)
+          }
         ],
         series: [
           {

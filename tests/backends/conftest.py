@@ -79,23 +79,43 @@ def s3(pytestconfig):
         yield _enter(stack, clusters.start_s3(), pytestconfig)
 
 
-@pytest.fixture(scope="session")
-def started(pytestconfig):
-    """Starts each cluster once for the worker."""
-    with ExitStack() as stack:
-        running = {}
+class _Running:
+    """A worker's cluster, for as long as its tests are of that kind. An idle Ray is not cheap."""
 
-        def start(name):
-            if name not in running:
-                running[name] = _enter(stack, clusters.start(name), pytestconfig)
-            return running[name]
+    def __init__(self):
+        self.stack, self.kind, self.cluster = ExitStack(), None, None
 
-        yield start
+    def of(self, kind, config):
+        if kind != self.kind:
+            self.close()
+            self.cluster, self.kind = _enter(self.stack, clusters.start(kind), config), kind
+        return self.cluster
+
+    def close(self):
+        self.kind = None
+        self.stack.close()
+
+
+_running = _Running()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(nextitem):
+    try:
+        return (yield)
+    finally:
+        if not (
+            nextitem
+            and nextitem.get_closest_marker("xdist_group")
+            and "site" in nextitem.fixturenames
+        ):
+            _running.close()
 
 
 @pytest.fixture
-def site(kind, started, home, configure, tmp_path):
-    site = Site(kind, None if kind == "local" else started(kind), configure, tmp_path)
+def site(kind, home, configure, tmp_path, pytestconfig):
+    cluster = None if kind == "local" else _running.of(kind, pytestconfig)
+    site = Site(kind, cluster, configure, tmp_path)
     yield site
     if site.cluster:
         site.cluster.restore_link()

@@ -9,7 +9,6 @@ import path from 'node:path';
 import { promisify } from 'node:util';
 
 import type { IJob } from '../../src/api';
-import { isLive } from '../../src/job';
 
 /** As on a JupyterHub, so that a request that forgets it fails. */
 const BASE_PATH = '/user/ada';
@@ -104,7 +103,7 @@ export class Server {
 
   async dispose(): Promise<void> {
     await this.stop();
-    for (const job of (await this.jobs()).filter(isLive)) {
+    for (const job of await this.jobs('--active')) {
       await this.cli('kill', '--force', job.id);
     }
     await this.cli('service', 'stop');
@@ -116,8 +115,8 @@ export class Server {
     return stdout.trim();
   }
 
-  async jobs(): Promise<IJob[]> {
-    return JSON.parse(await this.cli('list', '--json')) as IJob[];
+  async jobs(...options: string[]): Promise<IJob[]> {
+    return JSON.parse(await this.cli('list', '--json', ...options)) as IJob[];
   }
 
   async post(route: string): Promise<IJob> {

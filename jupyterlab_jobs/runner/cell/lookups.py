@@ -52,7 +52,8 @@ class Lookups:
         literal = glob.escape(submitted)
         if event == "open":
             is_missed = not arguments[2] & (os.O_TRUNC | os.O_EXCL) and not os.path.lexists(path)
-            pattern = literal if is_missed else None
+            # Whoever looks for packages tries each import path as an archive.
+            pattern = literal if is_missed and path not in sys.path else None
         elif not self._called_by_user():
             return
         elif event == "glob.glob":
