@@ -1,6 +1,7 @@
 import itertools
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -102,6 +103,11 @@ def write(folder):
             (folder / name).write_text(text)
 
     return write_files
+
+
+def pytest_configure():
+    # A shell starts a background command with SIGINT ignored, and children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

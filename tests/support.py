@@ -64,6 +64,15 @@ def until_logged(client, job_id, text):
     return log_of(client, job_id)
 
 
+class Running(subprocess.Popen):
+    """Killed if the test fails, which would otherwise wait for it for ever."""
+
+    def __exit__(self, kind, *details):
+        if kind:
+            self.kill()
+        super().__exit__(kind, *details)
+
+
 class Gate:
     """Holds a job until the test opens it."""
 

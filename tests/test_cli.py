@@ -6,7 +6,7 @@ import sys
 from datetime import datetime
 
 import pytest
-from support import CLI, cli, cli_json, detach, until_logged
+from support import CLI, Running, cli, cli_json, detach, until_logged
 
 pytestmark = pytest.mark.usefixtures("home")
 
@@ -83,9 +83,7 @@ def test_an_interrupt_detaches_and_attach_replays(client, gate):
         "-c",
         f"echo one; {gate.sh}; echo two; echo x > made; exit 4",
     ]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as run:
+    with Running(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
         assert run.stdout.readline() == "one\n"
         run.send_signal(signal.SIGINT)
         said = run.communicate()[1]
@@ -151,7 +149,7 @@ def test_service_verbs():
 
 def test_run_follows_its_job_through_a_restart(client, gate, folder):
     command = [*CLI, "run", "--", "sh", "-c", f"echo up; {gate.sh}; touch made"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
+    with Running(command, stdout=subprocess.PIPE, text=True) as run:
         assert run.stdout.readline() == "up\n"
         cli("restart", client.jobs()[0].id)
         gate.open()

@@ -12,7 +12,7 @@ from pathlib import Path
 import clusters
 import psutil
 import pytest
-from support import ROOT, is_running, until
+from support import ROOT, Running, is_running, until
 
 TRANSCRIPTS = json.loads((ROOT / "tests/clusters/pbs-transcripts.json").read_text())
 
@@ -89,7 +89,7 @@ def test_the_key_alone_does_not_pass_the_second_factor(host):
 def test_cutting_the_link_ends_connections_and_spares_jobs(host):
     script = "setsid sleep 600 >/dev/null 2>&1 </dev/null & echo $!; cat"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(ssh_command(host, script), **pipes) as connection:
+    with Running(ssh_command(host, script), **pipes) as connection:
         job = int(connection.stdout.readline())
         host.cut_link()
         assert connection.wait() == 255
@@ -102,7 +102,7 @@ def test_cutting_the_link_ends_connections_and_spares_jobs(host):
 def test_nothing_outlives_a_killed_caller():
     code = "import clusters\nwith clusters.start('host') as c: print(c.shared.parent); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-uc", code], cwd=ROOT / "tests", **pipes) as caller:
+    with Running([sys.executable, "-uc", code], cwd=ROOT / "tests", **pipes) as caller:
         folder = Path(caller.stdout.readline().decode().strip())
         started = psutil.Process(caller.pid).children(recursive=True)
         assert folder.is_dir()

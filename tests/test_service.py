@@ -12,6 +12,7 @@ import httpx
 import pytest
 from support import (
     CLI,
+    Running,
     cli,
     cli_json,
     detach,
@@ -49,7 +50,7 @@ def test_ten_clients_at_once_start_one_service(home):
 
 def test_a_follower_loses_no_line_when_the_service_is_killed(client, gate):
     script = f"i=0; until [ -e {gate.path} ]; do i=$((i+1)); echo $i; done; echo end $i"
-    with subprocess.Popen([*CLI, "run", "--", "sh", "-c", script], stdout=subprocess.PIPE) as run:
+    with Running([*CLI, "run", "--", "sh", "-c", script], stdout=subprocess.PIPE) as run:
         lines = []
         for _ in range(3):
             lines += [run.stdout.readline() for _ in range(20000)]
