@@ -51,7 +51,9 @@ export function loadOnDemand(
   NotebookActions.executionScheduled.connect((_, { notebook, cell }) => {
     const { source } = cell.model.sharedModel;
     const panel = notebooks.find(({ content }) => content === notebook);
-    if (panel && (magicRange(source) || /^%jobs?(\s|$)/m.test(source))) {
+    const needsIt = magicRange(source) ?? /^%jobs?(\s|$)/m.test(source);
+    // IPython would answer the cell's own line with “already loaded”.
+    if (panel && needsIt && !/^%load_ext\s+jupyterlab_jobs/m.test(source)) {
       // A failure shows in the cell, as a magic that is not found.
       loadExtension(panel, trans).catch(console.warn);
     }

@@ -95,11 +95,11 @@ answer = 6 * 7`,
 
 test('the %jobs table follows a job', async ({ notebook, server }) => {
   const gate = server.gate('table');
-  await notebook.open('table.ipynb', [LOAD, '%jobs']);
+  await notebook.open('table.ipynb', [`${LOAD}\n%jobs`]);
   await server.submit('tabled', gate.shell);
   await notebook.run(0);
-  await notebook.run(1);
-  const widget = notebook.output(1).locator('.jupyter-widgets').first();
+  await expect(notebook.output(0)).not.toContainText('already loaded');
+  const widget = notebook.output(0).locator('.jupyter-widgets').first();
   const row = widget.getByRole('row').filter({ hasText: 'tabled' });
   await expect(row).toContainText(/running/i);
   gate.open();
