@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     )
     from jupyterlab_jobs.reporting import report
     from jupyterlab_jobs.state import Adapter, register_adapter
+    from jupyterlab_jobs.trials import Trial, Trials
 
 __all__ = [
     "Adapter",
@@ -46,6 +47,8 @@ __all__ = [
     "Notebook",
     "Schedule",
     "ServiceError",
+    "Trial",
+    "Trials",
     "__version__",
     "client_lib",
     "register_adapter",
@@ -67,6 +70,7 @@ _EXPORTS = {
         "NotFoundError",
         "ServiceError",
     ),
+    "trials": ("Trial", "Trials"),
     "reporting": ("report",),
     "state": ("Adapter", "register_adapter"),
 }

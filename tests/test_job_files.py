@@ -14,7 +14,7 @@ from jupyterlab_jobs.capture.template import command_of
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Status
 from jupyterlab_jobs.model.software import Index
-from jupyterlab_jobs.model.spec import Placement, Stall, Template
+from jupyterlab_jobs.model.spec import Placement, PlacementQuery, Stall, Template
 
 pytestmark = pytest.mark.usefixtures("home")
 
@@ -66,7 +66,7 @@ def test_every_key_is_read_as_typed_from_any_editors_file(encoding, write, clien
     for name, text in (("job.yaml", EVERYTHING), ("requirements.txt", listing)):
         Path(name).write_text(text, encoding, newline="\r\n")
     file = read_job_file(Path("job.yaml"), {"bt1aaaaaaaaaaaaaaaaa": str(tmp_path / "project")})
-    draft = capture_job_file(file, client.grant(Placement()), client.blobs)
+    draft = capture_job_file(file, client.grant(PlacementQuery(Placement())), client.blobs)
     assert draft.files.notices == ["The code uses pyyaml, which `requirements-file` does not name."]
     spec = draft.spec
     assert (spec.name, spec.desc, spec.env) == ("007", "no", {"EMPTY": "", "VERSION": "3.10"})

@@ -87,8 +87,11 @@ class Client:
         return Job(self, self._service.get(job))
 
     def list(self, *, active: bool = False, limit: int | None = None) -> builtins.list[Job]:
-        """Newest first. `active` leaves out those that have ended."""
-        return [Job(self, record) for record in self._service.jobs(active=active, limit=limit)]
+        """Newest first. `active` leaves out those that have ended. A sweep has its `trials`."""
+        return [
+            Job(self, record)
+            for record in self._service.jobs(active=active, limit=limit, trials=False)
+        ]
 
     def schedules(self) -> builtins.list[Schedule]:
         return [Schedule(self, record) for record in self._service.schedules()]
@@ -101,7 +104,7 @@ class Client:
             return self._capture(given, capture)
 
     def _capture(self, options: Options, capture: Capture) -> Draft:
-        grant = self._service.grant(options.placement, options.timeout)
+        grant = self._service.grant(options.query)
         with store_with_progress(
             self._service.home.blobs, "Sending", quiet=options.quiet, dry=options.dry_run
         ) as store:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -81,6 +82,17 @@ class Job:
         return self._fetch().children
 
     @property
+    def trials(self) -> list[Job]:
+        """Of a sweep: the latest job of each trial that has one, in the order of the grid."""
+        rows = self._client._service.trials(self.id)[1] if self._last.trials else []
+        return [self._client.get(row["id"]) for row in rows if "id" in row]
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        """Of a trial, as text."""
+        return dict(self._last.trial.parameters) if self._last.trial else {}
+
+    @property
     def status(self) -> StatusName:
         return self._record.status.value
 
@@ -146,16 +158,26 @@ class Job:
         return self
 
     def logs(
-        self, *, tail: int | None = None, attempt: Attempt = "last", verbose: bool = False
+        self,
+        *,
+        tail: int | None = None,
+        attempt: Attempt = "last",
+        verbose: bool = False,
+        rank: int | None = None,
     ) -> str:
         """Its stdout and stderr so far. `tail` counts lines, and `verbose` adds the runner's."""
-        return "".join(self._output(tail, attempt, verbose, follow=False))
+        return "".join(self._output(tail, attempt, verbose, rank, follow=False))
 
     def stream_logs(
-        self, *, tail: int | None = None, attempt: Attempt = "last", verbose: bool = False
+        self,
+        *,
+        tail: int | None = None,
+        attempt: Attempt = "last",
+        verbose: bool = False,
+        rank: int | None = None,
     ) -> Iterator[str]:
         """The same text, in pieces as it is written, until the job ends."""
-        return self._output(tail, attempt, verbose, follow=True)
+        return self._output(tail, attempt, verbose, rank, follow=True)
 
     def kill(self, *, force: bool = False, wait: bool = True) -> None:
         """Stop it, and wait until its processes are gone. `force` skips the grace period."""
@@ -163,9 +185,12 @@ class Job:
         if wait:
             self.wait(check=False)
 
-    def restart(self, **options: Unpack[RestartOptions]) -> Job:
-        """Stop it if it is live, and return a new job with the same inputs and checkpoints."""
-        changes = read_options(options, RESTART_OPTIONS).restart
+    def restart(self, *, failed: bool = False, **options: Unpack[RestartOptions]) -> Job:
+        """Stop it if it is live, and return a new job with the same inputs and checkpoints.
+
+        A sweep stays the same job. With `failed`, only trials that did not complete run again.
+        """
+        changes = replace(read_options(options, RESTART_OPTIONS).restart, failed=failed)
         return self._client._announce(self._client._service.restart(self.id, changes))
 
     def download(self, output_dir: Location | None = None) -> list[Path]:
@@ -204,12 +229,18 @@ class Job:
             time.sleep(min(left, pause := min(pause * 1.5, _LONGEST_PAUSE)))
 
     def _output(
-        self, tail: int | None, attempt: Attempt, verbose: bool, *, follow: bool
+        self, tail: int | None, attempt: Attempt, verbose: bool, rank: int | None, *, follow: bool
     ) -> Iterator[str]:
         if tail is not None and tail < 0:
             raise InputError(f"tail is a number of lines, so it cannot be {tail}.")
         items = self._client._service.output(
-            self.id, follow=follow, tail_lines=tail, attempt=attempt, system=verbose, rich=False
+            self.id,
+            follow=follow,
+            tail_lines=tail,
+            attempt=attempt,
+            system=verbose,
+            rich=False,
+            rank=rank,
         )
         return text_of(items, self._see)
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from numbers import Real
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import click
 
@@ -67,6 +67,15 @@ class JobOptions(BuildOptions, RestartOptions, total=False):
     output: Locations | None
     mount: Locations | None
     no_internet: bool
+    workers: int | None
+    processes_per_worker: int | None
+    launcher: Literal["torchrun", "elastic", "mpi", "spark", "plain"] | None
+    min_workers: int | None
+    max_restarts: int | None
+    executor_memory: str | int | None
+    sweep: Mapping[str, Iterable[object]] | str | Sequence[str] | None
+    samples: int | None
+    max_parallel: int | None
 
 
 def read_options(given: Mapping[str, Any], definitions: Sequence[click.Option]) -> Options:
@@ -99,7 +108,9 @@ def _words(name: str, option: click.Option, value: Any) -> list[str]:
         if not isinstance(value, bool):
             raise InputError(f"{name} takes True or False, not {value!r}.")
         return option.opts[:1] if value else []
-    if option.metavar == "K=V" and isinstance(value, Mapping):
+    if name == "sweep" and isinstance(value, Mapping):
+        texts = [f"{key}={_expression(each)}" for key, each in value.items()]
+    elif option.metavar == "K=V" and isinstance(value, Mapping):
         if odd := [key for key in value if not isinstance(key, str) or "=" in key]:
             raise InputError(f"{name} cannot have the key {odd[0]!r}. Use a name without '='.")
         texts = [f"{key}={plain(f'{name}[{key!r}]', each)}" for key, each in value.items()]
@@ -108,6 +119,12 @@ def _words(name: str, option: click.Option, value: Any) -> list[str]:
     else:
         texts = [_text(name, option, value)]
     return [f"{option.opts[0]}={text}" for text in texts]
+
+
+def _expression(values: Any) -> str:
+    if isinstance(values, range | str) or not isinstance(values, Iterable):
+        return repr(values)
+    return repr([each.item() if hasattr(each, "item") else each for each in values])
 
 
 def _text(name: str, option: click.Option, value: Any) -> str:

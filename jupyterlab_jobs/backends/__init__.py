@@ -24,6 +24,8 @@ _BUILT_IN = {
     "slurm": f"{__name__}.shell.backend:SlurmBackend",
     "pbs": f"{__name__}.shell.backend:PbsBackend",
     "ray": f"{__name__}.ray.backend:RayBackend",
+    "datasphere": f"{__name__}.datasphere.backend:DataSphereBackend",
+    "mlspace": f"{__name__}.mlspace.backend:MlSpaceBackend",
 }
 
 

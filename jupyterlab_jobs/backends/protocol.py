@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import ClassVar, Generic, Protocol, TypeVar
 
@@ -13,8 +15,10 @@ from jupyterlab_jobs.model.job import Job, Outcome, Reason, Resources, Status
 from jupyterlab_jobs.model.layout import Home, JobFolder, Started
 from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import Private
+from jupyterlab_jobs.model.team import Team
 
 S = TypeVar("S", bound=BackendSettings)
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,23 @@ class Request:
     start_at: str | None = None
     depends_on: list[str] = field(default_factory=list)  # engine ids
     requeue: bool = False
+    team: Team | None = None
+    brings_software: bool = False  # The job names its own image, Python or packages.
+    instance: str | None = None  # its name, for an engine that has a catalogue
+
+    @property
+    def workers(self) -> int:
+        return self.team.workers if self.team else 1
+
+    def too_few(self, backend: str, fitting: int, needs: str) -> str:
+        """Why a request does not fit, when only so many nodes have what a worker `needs`."""
+        listing = "`jupyter jobs instances` shows them."
+        if not fitting:
+            return f"No node of {backend} has {needs}. {listing}"
+        return (
+            f"--workers {self.workers} needs as many nodes{f' with {needs}' if needs else ''}, "
+            f"and {backend} has {fitting}. {listing}"
+        )
 
     def check_options(self, backend: str, known: tuple[str, ...] = ()) -> None:
         if extra := self.options.keys() - known:
@@ -42,12 +63,15 @@ class Observation:
     engine_id: str | None = None
     started: Started | None = None
     outcome: Outcome | None = None
+    url: str | None = None  # of the engine's own page for the job
 
     @classmethod
     def under_way(cls, folder: JobFolder, started: Started | None) -> Observation:
         """Of a job that has left the queue and has not ended."""
         if folder.building.exists():
             return cls(Status.STARTING, Reason.BUILDING, "Its environment is being built.")
+        if folder.gathering.exists():
+            return cls(Status.STARTING, Reason.RESOURCES, "It waits for all its nodes to be ready.")
         if folder.stalled.exists():
             return cls(Status.RUNNING, Reason.STALLED, "It has fallen silent.", started=started)
         return cls(Status.RUNNING if started else Status.STARTING, started=started)
@@ -71,6 +95,8 @@ class Backend(ABC, Generic[S]):
     is_remote: ClassVar[bool] = True
     defers: ClassVar[bool] = False  # Its engine waits for a job's `start_at` and `depends_on`.
     requeues: ClassVar[bool] = False  # Its engine starts a preempted job again.
+    runs_teams: ClassVar[bool] = False  # It gives a job several workers, or several processes.
+    reaches_ports: ClassVar[bool] = False  # `connect` leads to where a job listens.
 
     def __init__(self, settings: S, home: Home, listener: Listener) -> None:
         self.settings = settings
@@ -111,6 +137,16 @@ class Backend(ABC, Generic[S]):
 
     def sign_in(self) -> SignIn:
         raise InputError(f"{self.settings.name} is not reached through SSH, so it has no sign-in.")
+
+    @asynccontextmanager
+    async def connect(self, job: Job) -> AsyncIterator[Streams]:
+        """To the job's `address`. By default, straight from this machine."""
+        host, _, port = (job.address or "").rpartition(":")
+        reader, writer = await asyncio.open_connection(host, int(port))
+        try:
+            yield reader, writer
+        finally:
+            writer.close()
 
     async def fetch_held(self, job: Job, private: Private) -> None:
         """Bring home the results of a job whose outcome says that they are held."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jupyterlab_jobs import state
 from jupyterlab_jobs.blobs import BlobStore
@@ -20,6 +21,7 @@ from jupyterlab_jobs.capture.environment import (
     shell_variables,
 )
 from jupyterlab_jobs.capture.files import Files
+from jupyterlab_jobs.capture.grid import read_grid
 from jupyterlab_jobs.capture.modules import Modules, is_own_module
 from jupyterlab_jobs.capture.names import CellNames
 from jupyterlab_jobs.capture.options import Options
@@ -30,6 +32,7 @@ from jupyterlab_jobs.model.errors import InputError, StateError, unknown
 from jupyterlab_jobs.model.job import Grant
 from jupyterlab_jobs.model.software import Software, is_version, minor_version
 from jupyterlab_jobs.model.spec import Cell
+from jupyterlab_jobs.model.sweep import GRID_VARIABLE
 from jupyterlab_jobs.model.units import format_size
 from jupyterlab_jobs.state.digests import attributes_of
 from jupyterlab_jobs.state.history import imports_for_effect, statements
@@ -64,19 +67,24 @@ def capture_cell(
     environment = capture_environment(options, at_start=environment_at_start(), texts=[cell.source])
     files = Files(Path.cwd(), options, grant, store.root.parent)
     names = cell.names
-    sent = state.send(
-        shell,
-        store,
-        reads=names.reads,
-        maybe=names.maybe,
-        writes=names.writes,
-        extra=options.send,
-        skip=options.skip,
-        is_own_module=is_own_module,
-    )
+    grid = read_grid(options, shell.user_ns) if options.sweep else None
+    swept = grid.values if grid else {}
+    with _holding(shell, swept):
+        sent = state.send(
+            shell,
+            store,
+            reads=[name for name in names.reads if name not in swept],
+            maybe=names.maybe,
+            writes=names.writes,
+            extra=[*options.send, *[GRID_VARIABLE] * bool(grid)],
+            skip=[*options.skip, *swept],
+            is_own_module=is_own_module,
+        )
     fatal = [
         problem for problem in sent.problems if problem.certain or problem.name in options.send
     ]
+    for problem in (problem for problem in fatal if problem.name == GRID_VARIABLE):
+        raise StateError(f"--sweep: {problem}".replace(GRID_VARIABLE, "values"))
     if fatal and not options.dry_run:
         skipped = ",".join(problem.name for problem in fatal)
         advice = f"Nothing was submitted. If the cell can do without, add --skip {skipped}."
@@ -102,6 +110,7 @@ def capture_cell(
         store,
         cell=True,
         plugins=_plugins(shell, names, modules),
+        team=options.team,
     )
 
     work = Cell(
@@ -126,10 +135,11 @@ def capture_cell(
         cell=work,
         notebook=cell.notebook,
         software=software,
+        sweep=grid and grid.sweep,
     )
     rows = [[v.name, v.type, format_size(v.size), v.why] for v in sent.variables]
     warnings = [*map(str, sent.problems), *sent.notices, *files.notices, *modules.edit_warnings()]
-    warnings += notices
+    warnings += [*notices, *_idle_parameters(swept, names, sent)]
     if grant.is_remote:
         warnings += [*environment.held_back(), *_devices_chosen_here(shell, sent, grant)]
     return CapturedCell(Draft(spec, grant, files, environment, rows, sent.settings), sent, warnings)
@@ -139,6 +149,29 @@ def notebook_path(shell: InteractiveShell) -> str | None:
     """Jupyter tells a kernel its notebook's path, and VS Code does so in its own way."""
     told = os.environ.get("JPY_SESSION_NAME") or shell.user_ns.get("__vsc_ipynb_file__")
     return os.path.normpath(told) if isinstance(told, str) else None
+
+
+@contextmanager
+def _holding(shell: InteractiveShell, swept: dict[str, list[Any]]) -> Iterator[None]:
+    """The swept values travel once, as a variable that the notebook has only for this moment."""
+    if swept:
+        shell.user_ns[GRID_VARIABLE] = swept
+    try:
+        yield
+    finally:
+        shell.user_ns.pop(GRID_VARIABLE, None)
+
+
+def _idle_parameters(swept: Iterable[str], names: CellNames, sent: state.Sent) -> list[str]:
+    """Every trial would then do the same."""
+    return [
+        f"The cell sets {name} before it reads it, so --sweep {name} has no effect."
+        if name in names.writes
+        else f"Neither the cell nor a function that it calls seems to read {name}."
+        for name in swept
+        if name not in {*names.reads, *names.maybe}
+        and (name in names.writes or name not in sent.wanted)
+    ]
 
 
 def _check_names(shell: InteractiveShell, options: Options, writes: list[str]) -> None:

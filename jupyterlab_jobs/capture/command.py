@@ -12,6 +12,7 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.capture.draft import Draft, build_spec
 from jupyterlab_jobs.capture.environment import capture_environment, shell_variables
 from jupyterlab_jobs.capture.files import Files
+from jupyterlab_jobs.capture.grid import read_grid
 from jupyterlab_jobs.capture.modules import Modules
 from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.capture.paths import warn_of_listing
@@ -61,6 +62,8 @@ def capture_command(
         imports |= {argument} if previous == "-m" else code.imports if code else set()
     words = {word for argument in command for word in (argument, *shell_words(argument))}
     imports.update(*map(shell_imports, command))
+    sweep = read_grid(options, None).sweep if options.sweep else None
+    strings.update(*(sweep.values.values() if sweep else ()))  # A value may name a file.
     words |= beyond.words
     python = interpreter_for(command, words)
     python_path = {**os.environ, **environment.values}.get("PYTHONPATH", "").split(os.pathsep)
@@ -70,7 +73,17 @@ def capture_command(
     modules = Modules(files, [*beyond.folders, *search, *more])
     modules.follow(imports, strings, "by the command")
     modules.follow(beyond.code.imports, beyond.code.strings, beyond.why, beyond.folders)
-    software, notices = with_uses(software, python, modules, words, grant, store, cell=False)
+    software, notices = with_uses(
+        software,
+        python,
+        modules,
+        words,
+        grant,
+        store,
+        cell=False,
+        team=options.team,
+        program=command[0],
+    )
     in_use = {place.parent for places in modules.own.values() for place in places}
     folders = [str(folder) for folder in dict.fromkeys(more) if folder in in_use]
     software = replace(software, import_folders=folders)
@@ -83,7 +96,9 @@ def capture_command(
         files.notices += environment.held_back()
     warn_of_listing(files, " ; ".join(command[1:]) if "-c" in command else shlex.join(command))
     name = shlex.join([Path(command[0]).name, *command[1:]])
-    spec = build_spec(options, name, files, environment, store, command=command, software=software)
+    spec = build_spec(
+        options, name, files, environment, store, command=command, software=software, sweep=sweep
+    )
     return Draft(spec, grant, files, environment)
 
 

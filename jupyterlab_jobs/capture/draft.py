@@ -13,8 +13,8 @@ from jupyterlab_jobs.capture.software import package_rows, software_rows
 from jupyterlab_jobs.model.job import Grant
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.spec import JobSpec
-from jupyterlab_jobs.model.tables import format_table
-from jupyterlab_jobs.model.units import counted, format_size
+from jupyterlab_jobs.model.tables import describe_team, format_table
+from jupyterlab_jobs.model.units import counted, format_size, listed
 
 _NAME_LENGTH = 60
 _MOST_LEFT_OUT = 20
@@ -37,11 +37,16 @@ class Draft:
             items[item.is_module].append(
                 [files.shown(item.path), extent, format_size(item.size), item.why]
             )
-        software = self.spec.software
+        software, team, sweep = self.spec.software, self.spec.team, self.spec.sweep
         left_out = sorted(map(files.shown, files.left_out))
         if more := left_out[_MOST_LEFT_OUT:]:
             left_out[_MOST_LEFT_OUT:] = [f"and {len(more):,} more"]
         sections = {
+            "Workers": [[describe_team(team.on(self.grant.resources.gpus))]] if team else [],
+            f"Sweep of {counted(len(sweep.points) if sweep else 0, 'trial')}": [
+                [name, listed(values, _MOST_LEFT_OUT)]
+                for name, values in (sweep.values if sweep else {}).items()
+            ],
             "Variables": self.variables,
             "Library settings": [[", ".join(self.settings)]] if self.settings else [],
             "Modules": items[True],
@@ -106,6 +111,7 @@ def build_spec(
         stall=options.stall,
         start_at=options.start_at,
         after=options.after,
+        team=options.team,
         files=files.freeze(store),
         inputs=options.input,
         outputs=files.outputs,

@@ -38,6 +38,8 @@ def _of_option(option: click.Option) -> Schema:
     form: Schema
     if option.is_flag:
         form = _SWITCH
+    elif option.name == "sweep":
+        form = _either(_TEXTS, {"type": "object", "additionalProperties": _TEXTS})
     elif option.multiple:
         form = _either(_TEXTS, _PAIRS) if option.metavar == "K=V" else _TEXTS
     elif isinstance(option.type, click.IntRange):

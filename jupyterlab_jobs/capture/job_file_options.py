@@ -53,6 +53,8 @@ class Gathered:
             return
         if texts:
             given = [(text, place) for text in texts]
+        elif name == "sweep" and place.is_mapping:
+            given = [(f"{k}={_expression(v)}", v) for k, v in place.mapping().items()]
         elif option.metavar == "K=V" and place.is_mapping:
             given = [(f"{k}={v.verbatim()}", v) for k, v in place.mapping().items()]
         else:
@@ -105,6 +107,11 @@ class Gathered:
             if not origins or ", line " in said:
                 raise
             raise max(origins, key=lambda origin: len(origin[0]))[1].error(said) from None
+
+
+def _expression(place: Value) -> str:
+    """A list's items reach the command as they are typed."""
+    return repr([item.verbatim() for item in place.items()]) if place.is_list else place.text()
 
 
 def section(place: Value, form: Schema) -> dict[str, Value]:

@@ -15,10 +15,11 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.capture.command import Beyond, capture_command
 from jupyterlab_jobs.capture.draft import Draft
 from jupyterlab_jobs.capture.environment import capture_environment
+from jupyterlab_jobs.capture.grid import read_grid
 from jupyterlab_jobs.capture.job_file_options import existing, from_here
 from jupyterlab_jobs.capture.notebook_code import Notebook, read_notebook, uses_of
 from jupyterlab_jobs.capture.options import Options
-from jupyterlab_jobs.capture.parameters import as_argument, inject
+from jupyterlab_jobs.capture.parameters import as_argument, inject, literal
 from jupyterlab_jobs.capture.sources import read_code
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant
@@ -40,7 +41,14 @@ def capture_notebook(
     """`parameters` are Python's values, or `Untyped` text."""
     notebook = read_notebook(path := Path(existing(str(path))))
     notices = _notices(notebook, options)
-    injection = inject(notebook, parameters)
+    if options.team:
+        raise InputError(
+            "Each process would run and write the whole notebook. Use a cell or a script."
+        )
+    swept = read_grid(options, None).values if options.sweep else {}
+    if both := swept.keys() & parameters.keys():
+        raise InputError(f"{min(both)} is given to both --param and --sweep. Give it to one.")
+    injection = inject(notebook, {**parameters, **{name: each[0] for name, each in swept.items()}})
     capture_environment(options, at_start=os.environ, texts=[injection.source])  # shows no secret
     executed, outputs = _outputs(path, options.output)
     code, words = uses_of(notebook)
@@ -69,6 +77,9 @@ def capture_notebook(
         ],
         software=replace(draft.spec.software, runs_notebook=True),
     )
+    if sweep := draft.spec.sweep:
+        literals = {name: [literal(name, value) for value in each] for name, each in swept.items()}
+        draft.spec = replace(draft.spec, sweep=replace(sweep, literals=literals))
     draft.files.notices += [*notices, *injection.notices]
     return draft
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from keyword import iskeyword
 from typing import Any
 
 import click
 
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.job import stamp
-from jupyterlab_jobs.model.spec import Placement, Restart, Stall
+from jupyterlab_jobs.model.spec import Placement, PlacementQuery, Restart, Stall
+from jupyterlab_jobs.model.team import Team
 from jupyterlab_jobs.model.units import parse_duration, parse_size
 
 
@@ -47,17 +49,51 @@ class Options:
     conda_env: str | None = None
     image: str | None = None
     no_internet: bool = False
+    workers: int | None = None
+    processes_per_worker: int | None = None
+    launcher: str | None = None
+    min_workers: int | None = None
+    max_restarts: int | None = None
+    executor_memory: int | None = None
+    sweep: list[str] = field(default_factory=list)
+    samples: int | None = None
+    max_parallel: int | None = None
+    into: str | None = None
     new: bool = False
     send: list[str] = field(default_factory=list)
     skip: list[str] = field(default_factory=list)
     returns: list[str] = field(default_factory=list)
     no_return: bool = False
+    failed: bool = False
 
     def __post_init__(self) -> None:
         if self.cron and (self.at or self.after):
             raise InputError("--cron says when a job starts, so --at and --after cannot.")
         if self.timezone and not (self.at or self.cron):
             raise InputError("--timezone has no use without --at or --cron.")
+        for name in ("samples", "max_parallel", "into"):
+            if getattr(self, name) is not None and not self.sweep:
+                raise InputError(f"--{name.replace('_', '-')} has no use without --sweep.")
+        if self.into is not None and (not self.into.isidentifier() or iskeyword(self.into)):
+            raise InputError(f"--into takes the name of a variable, not {self.into!r}.")
+
+    @property
+    def team(self) -> Team | None:
+        own = (self.min_workers, self.max_restarts, self.executor_memory)
+        if all(
+            each is None for each in (self.launcher, self.workers, self.processes_per_worker, *own)
+        ):
+            return None
+        return Team(
+            self.launcher or Team.launcher, self.workers or 1, self.processes_per_worker, *own
+        )
+
+    @property
+    def query(self) -> PlacementQuery:
+        brings_software = bool(self.pip or self.python or self.conda_env or self.image)
+        return PlacementQuery(
+            self.placement, timeout=self.timeout, team=self.team, brings_software=brings_software
+        )
 
     @property
     def detaches(self) -> bool:
@@ -84,7 +120,7 @@ class Options:
 
     @property
     def restart(self) -> Restart:
-        return Restart(placement=self.placement, timeout=self.timeout)
+        return Restart(placement=self.placement, timeout=self.timeout, failed=self.failed)
 
 
 def pairs(option: str, given: list[str]) -> dict[str, str]:
@@ -153,6 +189,32 @@ SOFTWARE_OPTIONS = [
     _value("--image", "REF", "A container image to run in."),
 ]
 
+_TEAM_OPTIONS = [
+    click.Option(
+        ["--workers", "--max-workers"],
+        metavar="N",
+        help="Nodes, each with the instance's resources. They start together.",
+        type=click.IntRange(min=1),
+    ),
+    _value("--processes-per-worker", "N", "By default, one for each GPU.", click.IntRange(min=1)),
+    _value("--launcher", "NAME", "torchrun (the default), elastic, mpi, spark or plain."),
+    _value(
+        "--min-workers", "N", "elastic: the fewest with which it goes on.", click.IntRange(min=1)
+    ),
+    _value(
+        "--max-restarts", "N", "elastic: how often its ranks start again.", click.IntRange(min=0)
+    ),
+    _value("--executor-memory", "SIZE", "spark: the memory of each executor.", Parsed(parse_size)),
+]
+
+_SWEEP_OPTIONS = [
+    _repeated(
+        "--sweep", "NAME=EXPR", "Run once for each value: 'lr=[0.1, 0.01]'. Several make a grid."
+    ),
+    _value("--samples", "N", "Run only N random combinations of the grid.", click.IntRange(min=1)),
+    _value("--max-parallel", "N", "At most N trials at a time.", click.IntRange(min=1)),
+]
+
 JOB_OPTIONS = [
     *RESTART_OPTIONS,
     _value("--retries", "N", "Run it again up to N times if it fails.", click.IntRange(min=0)),
@@ -180,6 +242,8 @@ JOB_OPTIONS = [
     ),
     *SOFTWARE_OPTIONS,
     flag("--no-internet", "Cut the job off from the network, once its packages are in place."),
+    *_TEAM_OPTIONS,
+    *_SWEEP_OPTIONS,
 ]
 
 _FOR_BUILDS = ("detach", "dry_run", "env", "secret")
@@ -189,8 +253,19 @@ BUILD_OPTIONS = [
     *(option for option in JOB_OPTIONS if option.name in _FOR_BUILDS),
 ]
 
+_FOR_LABS = ("name", "desc", "detach", "dry_run", "mount", "env", "secret")
+LAB_OPTIONS = [
+    *RESTART_OPTIONS,
+    *SOFTWARE_OPTIONS,
+    *(option for option in JOB_OPTIONS if option.name in _FOR_LABS),
+]
+
+RANK_OPTION = _value("--rank", "N", "Only the output of this rank.", click.IntRange(min=0))
+FAILED_OPTION = flag("--failed", "Of a sweep, only the trials that did not complete.")
+
 CELL_OPTIONS = [
     *JOB_OPTIONS,
+    _value("--into", "NAME", "The variable for a sweep's trials, if not `sweep`."),
     flag("--new", "Start another job even if an identical one is live."),
     _repeated("--send", "A,B", "Variables to send, beyond those found.", commas=True),
     _repeated("--skip", "A,B", "Variables to leave behind.", commas=True),

@@ -42,7 +42,7 @@ def inject(notebook: Notebook, parameters: Mapping[str, object]) -> Injection:
             raise InputError(_refusal(notebook, name, trees, settable))
         default = _default(name, [tree for index, tree in trees.items() if index <= tagged])
         value = _typed(name, given, default) if isinstance(given, Untyped) else given
-        lines.append(f"{name} = {_literal(name, value)}")
+        lines.append(f"{name} = {literal(name, value)}")
         if None not in (default, value) and _sort(default) is not _sort(value):
             notices.append(f"{name} is {value!r}, of another type than its default, {default!r}.")
         notices += _pitfalls(name, trees, tagged, parameters)
@@ -97,7 +97,7 @@ def _typed(name: str, text: str, default: object) -> object:
     return value
 
 
-def _literal(name: str, value: object) -> str:
+def literal(name: str, value: object) -> str:
     if isinstance(value, float) and str(value) in ("inf", "-inf", "nan"):
         return f"float({str(value)!r})"
     with suppress(ValueError, SyntaxError):

@@ -20,6 +20,7 @@ from jupyterlab_jobs.capture.requirements import read_requirements
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant
 from jupyterlab_jobs.model.software import PYTHON_PROGRAM, Index, Package, Role, Software, Wheel
+from jupyterlab_jobs.model.team import Team
 
 if TYPE_CHECKING:
     from jupyterlab_jobs.environments.interpreter import Interpreter
@@ -92,6 +93,8 @@ def with_uses(
     *,
     cell: bool,
     plugins: Iterable[str] = (),
+    team: Team | None = None,
+    program: str = "",
 ) -> tuple[Software, list[str]]:
     """Adds what the job's code uses, pinned if it must be. Returns notices too."""
     names = {*map(_name, (*words, *modules.shell_words))}
@@ -110,6 +113,10 @@ def with_uses(
     imports = {m for m in modules.foreign if m.partition(".")[0] not in sys.stdlib_module_names}
     imports.update(modules.own)  # An editable install has dependencies.
     software = replace(software, interpreter=python, imports=sorted(imports), programs=programs)
+    if team:
+        from jupyterlab_jobs.capture.team import for_team
+
+        software = for_team(team, software, grant, program)
     if not must_pin(software, grant):
         return software, []
     from jupyterlab_jobs.environments.interpreter import this_interpreter

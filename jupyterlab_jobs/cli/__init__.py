@@ -8,7 +8,7 @@ import click
 
 from jupyterlab_jobs._version import __version__
 from jupyterlab_jobs.capture.options import Verbs, usage_message
-from jupyterlab_jobs.cli import backends, build, job_files, listing, running, service, upkeep
+from jupyterlab_jobs.cli import backends, build, job_files, lab, listing, running, service, upkeep
 from jupyterlab_jobs.model.errors import ConflictError, InputError, JobsError, NotFoundError
 
 
@@ -28,6 +28,7 @@ for command in (
     *backends.COMMANDS,
     *upkeep.COMMANDS,
     build.build,
+    lab.lab,
     service.service,
 ):
     cli.add_command(command)

@@ -7,11 +7,17 @@ import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from jupyterlab_jobs.capture.options import JOB_OPTIONS, RESTART_OPTIONS, Options, pairs
+from jupyterlab_jobs.capture.options import (
+    FAILED_OPTION,
+    JOB_OPTIONS,
+    RESTART_OPTIONS,
+    Options,
+    pairs,
+)
 from jupyterlab_jobs.cli.running import follow_new
 from jupyterlab_jobs.cli.spellings import file_option, job_argument, project_option, respelt
 from jupyterlab_jobs.cli.submitting import announce, say_page, submit
@@ -20,9 +26,7 @@ from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.client.progress import store_with_progress
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Job
-
-if TYPE_CHECKING:
-    from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.model.spec import JobSpec, PlacementQuery, Private
 
 _id_file_option = file_option('Write {"job_id": ID} to this file.')
 
@@ -78,7 +82,7 @@ def schema() -> None:
     print_json(job_file_keys.schema())
 
 
-@click.command(params=respelt(_CHANGES))
+@click.command(params=respelt([*_CHANGES, FAILED_OPTION]))
 @job_argument
 def restart(job: str, arg: tuple[str, ...], var: tuple[str, ...], **given: Any) -> None:
     """Run a job again from the same inputs, stopping it first. Prints the new id."""
@@ -127,7 +131,9 @@ def _changed(
     values = (pairs("--arg", list(arg)), pairs("--var", list(var)), pairs("--env", options.env))
     spec = client.spec(job.id)
     placement, timeout = spec.placement.changed(options.placement), options.timeout or spec.timeout
-    grant = client.grant(placement, timeout)
+    grant = client.grant(
+        PlacementQuery.of(replace(spec, placement=placement, timeout=timeout), Private())
+    )
     with store_with_progress(client.home.blobs, "Sending", quiet=options.quiet) as store:
         changes = Overrides(*values, options.name, options.desc)
         spec, notices = overridden(spec, changes, grant, store)

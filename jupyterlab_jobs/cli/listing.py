@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import click
 
+from jupyterlab_jobs.capture.options import RANK_OPTION
 from jupyterlab_jobs.cli.spellings import job_argument, printing, project_option
 from jupyterlab_jobs.cli.terminal import print_json, print_output, say
 from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.client.pages import page_url
+from jupyterlab_jobs.client.trials import refuse_sweep, trials_table
 from jupyterlab_jobs.model.tables import JOB_COLUMNS, format_table, job_details, job_row
 
 _TABLE_ROWS = 50
@@ -24,12 +26,12 @@ _TABLE_ROWS = 50
 @project_option
 @printing
 def list_jobs(active: bool, limit: int | None, as_json: bool) -> None:
-    """List jobs, newest first."""
+    """List jobs, newest first. A table has one row for a sweep, and JSON its trials too."""
     if as_json:
         print_json(ServiceClient().jobs(limit=limit, active=active))
         return
     limit = limit or _TABLE_ROWS
-    jobs = ServiceClient().jobs(limit=limit + 1, active=active)
+    jobs = ServiceClient().jobs(limit=limit + 1, active=active, trials=False)
     if not jobs:
         say(
             "No live jobs."
@@ -53,23 +55,34 @@ def get(job: str, as_json: bool) -> None:
         print_json(found)
     else:
         click.echo(job_details(found, page_url(client.home, found.id)))
+        if found.trials:
+            click.echo(f"\n{trials_table(client.trials(found.id)[1])}")
 
 
-@click.command()
+@click.command(params=[RANK_OPTION])
 @job_argument
 @click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
 @click.option("--tail", type=click.IntRange(min=0), metavar="N", help="Start at the last N lines.")
 @click.option("--verbose", "-v", is_flag=True, help="Add the runner's own lines.")
 @click.option("--attempt", metavar="N|all", help="Which attempt's. By default, the latest.")
-def logs(job: str, follow: bool, tail: int | None, verbose: bool, attempt: str | None) -> None:
+def logs(
+    job: str, follow: bool, tail: int | None, verbose: bool, attempt: str | None, rank: int | None
+) -> None:
     """Print a job's output."""
     client = ServiceClient()
     found = client.get(job)
+    refuse_sweep(found, "jupyter jobs logs")
     if found.attempts and not attempt:
         say(f"This is attempt {found.attempt}. --attempt shows the others.")
     chosen = attempt or "last"
     for item in client.output(
-        found.id, follow=follow, tail_lines=tail, system=verbose, rich=False, attempt=chosen
+        found.id,
+        follow=follow,
+        tail_lines=tail,
+        system=verbose,
+        rich=False,
+        attempt=chosen,
+        rank=rank,
     ):
         print_output(item)
 

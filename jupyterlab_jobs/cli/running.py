@@ -13,7 +13,8 @@ from jupyterlab_jobs.cli.spellings import alias, job_argument
 from jupyterlab_jobs.cli.submitting import say_page, submit
 from jupyterlab_jobs.cli.terminal import print_output, say
 from jupyterlab_jobs.client import ServiceClient
-from jupyterlab_jobs.client.bringing import bring_files
+from jupyterlab_jobs.client.bringing import bring_files, sweep_folder
+from jupyterlab_jobs.client.trials import trials_table
 from jupyterlab_jobs.client.unsent import failure_hints
 from jupyterlab_jobs.model.errors import ConflictError, InputError
 from jupyterlab_jobs.model.job import Job, Status
@@ -86,7 +87,7 @@ def attach(job: str) -> None:
 def wait(job: str) -> None:
     """Wait for a job to end, and exit as it did."""
     client = ServiceClient()
-    ended = client.wait(client.get(job).id, _Delays().tell)
+    ended = client.wait(client.get(job).id, Delays().tell)
     say(ended.summary)
     if not ended.results_held and client.results(ended).files:
         say(f"It wrote files: `jupyter jobs download-files {ended.id}` brings them back.")
@@ -111,7 +112,7 @@ def kill(jobs: tuple[str, ...], ids: tuple[str, ...], force: bool, graceful: boo
     for job in found:
         say(
             ("Nothing to kill. " if job.status.ended else "")
-            + client.wait(job.id, _Delays(quiet=True).tell).summary
+            + client.wait(job.id, Delays(quiet=True).tell).summary
         )
 
 
@@ -132,7 +133,7 @@ def download_files(job: str, output_dir: Path | None) -> None:
         say("There are no new files.")
 
 
-class _Delays:
+class Delays:
     """Says what a job waits for. Even a quiet run hears that its backend does not answer."""
 
     def __init__(self, *, quiet: bool = False) -> None:
@@ -140,14 +141,15 @@ class _Delays:
         self._said = ""
 
     def tell(self, job: Job) -> None:
-        is_news = job.is_out_of_sight or (job.is_delayed and not self._quiet)
+        is_news = job.is_out_of_sight or (bool(job.is_delayed or job.trials) and not self._quiet)
+        is_news = is_news and not job.status.ended
         if is_news and job.summary != self._said:
             say(job.summary)
             self._said = job.summary
 
 
 def _attach(client: ServiceClient, job: Job, *, quiet: bool) -> None:
-    delays = _Delays(quiet=quiet)
+    delays = Delays(quiet=quiet)
 
     def show(item: dict[str, Any]) -> None:
         if item["type"] == "job":
@@ -170,8 +172,10 @@ def _attach(client: ServiceClient, job: Job, *, quiet: bool) -> None:
             f"and `jupyter jobs kill {job.id}` stops it."
         )
         raise click.exceptions.Exit(130) from None
+    if job.trials:
+        click.echo(trials_table(client.trials(job.id)[1]))
     _bring_files(client, job, into=None, quiet=quiet)
-    if job.status is not Status.COMPLETED or not quiet:
+    if job.status is not Status.COMPLETED or not quiet or (job.trials and job.trials.failed):
         say(job.summary)
     if job.status is Status.FAILED:
         say(*failure_hints(client.blobs, client.spec(job.id), client.last_lines(job.id, 20)))
@@ -181,7 +185,8 @@ def _attach(client: ServiceClient, job: Job, *, quiet: bool) -> None:
 def _bring_files(client: ServiceClient, job: Job, *, into: Path | None, quiet: bool) -> bool:
     written = bring_files(client, job, say, into=into, quiet=quiet)
     if written and not quiet:
-        say(f"Brought back {counted(len(written), 'file')} to {into or job.folder}.")
+        folder = into or (sweep_folder(job) if job.trials else job.folder)
+        say(f"Brought back {counted(len(written), 'file')} to {folder}.")
     return bool(written)
 
 

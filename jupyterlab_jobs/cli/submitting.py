@@ -14,6 +14,7 @@ from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.client.pages import page_url
 from jupyterlab_jobs.client.progress import store_with_progress
 from jupyterlab_jobs.model.job import Grant, Job
+from jupyterlab_jobs.model.spec import PlacementQuery
 from jupyterlab_jobs.model.tables import schedule_summary
 
 if TYPE_CHECKING:
@@ -25,9 +26,10 @@ def submit(
     options: Options,
     capture: Callable[[Grant, BlobStore], Draft],
     submitted: Callable[[Job], None] = lambda _: None,
+    query: PlacementQuery | None = None,
 ) -> Job | None:
     """Returns the job if it is to be waited for."""
-    grant = client.grant(options.placement, options.timeout)
+    grant = client.grant(query or options.query)
     with store_with_progress(
         client.home.blobs, "Sending", quiet=options.quiet, dry=options.dry_run
     ) as store:

@@ -22,6 +22,8 @@ def bring_files(
     only: str | None = None,
 ) -> list[Path]:
     """`only` names one file, from the job's folder."""
+    if job.trials:
+        return _of_trials(service, job, tell, into or sweep_folder(job))
     results = service.results(job)
     with store_with_progress(service.home.blobs, "Receiving", quiet=quiet) as store:
         returned = return_files(store, job, service.spec(job.id), results, into=into, only=only)
@@ -36,3 +38,19 @@ def bring_files(
     if only is None and not (results.cell and results.cell.state):
         service.mark_pulled(job)
     return returned.written
+
+
+def sweep_folder(sweep: Job) -> Path:
+    return Path(sweep.folder, f"sweep-{sweep.id}")
+
+
+def _of_trials(
+    service: ServiceClient, sweep: Job, tell: Callable[[str], None], folder: Path
+) -> list[Path]:
+    """Each has a folder of its own, since all write the same names."""
+    written = []
+    for row in service.trials(sweep.id)[1]:
+        if "id" in row:
+            into = folder / str(row["number"])
+            written += bring_files(service, service.get(row["id"]), tell, into=into, quiet=True)
+    return written

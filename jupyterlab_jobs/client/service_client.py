@@ -24,7 +24,6 @@ from jupyterlab_jobs.model.schedule import Schedule, ScheduleRequest
 from jupyterlab_jobs.model.spec import (
     JobSpec,
     Kill,
-    Placement,
     PlacementQuery,
     Private,
     Restart,
@@ -67,9 +66,9 @@ class ServiceClient:
     def sign_in(self, backend: str) -> SignIn:
         return from_json(SignIn, self._call("GET", f"backends/{_segment(backend)}/sign-in"))
 
-    def grant(self, placement: Placement, timeout: float | None = None) -> Grant:
+    def grant(self, query: PlacementQuery) -> Grant:
         """Checks a request before anything large is stored for it."""
-        query = PlacementQuery(placement, self._surroundings(), timeout)
+        query = replace(query, private=self._surroundings())
         return from_json(Grant, self._call("POST", "placement", query))
 
     def submit(self, spec: JobSpec, private: Private, job_id: str | None = None) -> Job:
@@ -82,7 +81,8 @@ class ServiceClient:
         deadline = time.monotonic() + _SEEING_OFF_SECONDS
         while job.is_on_its_way and job.reason is not Reason.SCHEDULED and not job.is_out_of_sight:
             if time.monotonic() > deadline:
-                advice = "Keep this machine awake until the job has the backend's ID."
+                whose = "each trial" if job.trials else "the job"
+                advice = f"Keep this machine awake until {whose} has the backend's ID."
                 return [f"Job {job.id} has not reached {job.backend} yet. {advice}"]
             time.sleep(0.05)
             job = self.get(job.id)
@@ -137,10 +137,12 @@ class ServiceClient:
         active: bool = False,
         notebook: str | None = None,
         folder: str | None = None,
+        trials: bool = True,
     ) -> list[Job]:
         """Newest first."""
         found: list[Job] = []
         params = {"active": active, "notebook": notebook, "folder": folder, "cursor": None}
+        params["trials"] = trials
         while limit is None or len(found) < limit:
             page = self._call("GET", "jobs", limit=limit - len(found) if limit else _PAGE, **params)
             found += [from_json(Job, item) for item in page["jobs"]]
@@ -154,6 +156,16 @@ class ServiceClient:
 
     def spec(self, job: str) -> JobSpec:
         return from_json(JobSpec, self._call("GET", f"{_route(job)}/spec"))
+
+    def trials(self, job: str, *, wait: bool = False) -> tuple[Job, list[dict[str, Any]]]:
+        """A sweep, and a row for each trial. With `wait`, after a change or a second."""
+        reply = self._call("GET", f"{_route(job)}/trials", wait=wait)
+        return from_json(Job, reply["sweep"]), reply["trials"]
+
+    def link(self, job: str) -> str | None:
+        """To a JupyterLab, once it answers."""
+        url: str | None = self._call("GET", f"{_route(job)}/link")["url"]
+        return url
 
     def kill(self, job: str, *, force: bool = False) -> Job:
         return from_json(Job, self._call("POST", f"{_route(job)}/kill", Kill(force)))
@@ -208,14 +220,15 @@ class ServiceClient:
         if job.results_held:
             self._call("POST", f"{_route(job.id)}/fetch", self._surroundings())
         if not self._connection.endpoint().is_ours:  # Results are changes to the inputs.
-            self._download([job.results, *self.spec(job.id).refs])
+            self.fetch([job.results, *self.spec(job.id).refs])
         return from_json(Results, self.blobs.read_document(job.results))
 
     def _schedule_spec(self, schedule_id: str) -> JobSpec:
         return from_json(JobSpec, self._call("GET", f"schedules/{schedule_id}/spec"))
 
-    def _download(self, refs: Iterable[str]) -> None:
-        for ref in self.blobs.closure(refs):
+    def fetch(self, refs: Iterable[str]) -> None:
+        """Makes sure that `blobs` has these."""
+        for ref in () if self._connection.endpoint().is_ours else self.blobs.closure(refs):
             if not self.blobs.has(ref):
                 self.blobs.put_chunk(
                     self._connection.request("GET", f"blobs/{ref}").content, like=ref

@@ -21,7 +21,7 @@ from jupyterlab_jobs.client_lib.places import Places
 from jupyterlab_jobs.client_lib.recovery import JobHealthParams, recovery_options
 from jupyterlab_jobs.client_lib.regions import backend_of, placement
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.spec import Restart
+from jupyterlab_jobs.model.spec import PlacementQuery, Restart
 from jupyterlab_jobs.model.variables import looks_secret
 
 _IN_THE_INSTANCE = "Set the backend's own equivalent in the instance's `options`."
@@ -118,14 +118,14 @@ class Job(_Submitted):
     def _draft(self, client: Client, name: str) -> Draft:
         recovery = recovery_options(self.max_retry, self.stop_timer, self.health_params)
         where = placement(client, self.region, self.instance_type)
-        grant = client._service.grant(where)
-        launching.check_workers(self, grant.resources.gpus or 0)
+        grant = client._service.grant(PlacementQuery(where))
+        team = launching.team_options(self, grant.resources.gpus or 0)
         for parameter, remedy in _WITHOUT_EFFECT.items():
             if getattr(self, parameter):
                 warn(f"{parameter} has no effect here. {remedy}")
         places = Places(grant, self._checkpoints())
-        command = launching.command(self, places, grant.resources)
-        env = launching.variables(self)
+        command = launching.command(self, places, team)
+        env = launching.variables(self, team)
         places.show(self.conda_env or "", *env.values())
         secrets = {
             key: env.pop(key)
@@ -142,7 +142,7 @@ class Job(_Submitted):
             "no_internet": bool(self.forbid_internet or self.internet in (False, 0)),
         }
         with Image.named(self.base_image).options(client, self.conda_env or None) as software:
-            draft = client._draft(command, {**options, **software, **recovery})
+            draft = client._draft(command, {**options, **software, **recovery, **team})
         draft.environment.private.secrets.update(secrets)
         return replace(draft, spec=replace(draft.spec, secrets=sorted(secrets)))
 

@@ -1,4 +1,4 @@
-"""The command of a job with one process, and the variables that its launcher would have set."""
+"""A job's `type` as a launcher and a command. One process gets a launcher's variables alone."""
 
 from __future__ import annotations
 
@@ -10,18 +10,17 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jupyterlab_jobs.api.keywords import plain
+from jupyterlab_jobs.api.keywords import JobOptions, plain
 from jupyterlab_jobs.api.notices import warn
 from jupyterlab_jobs.client_lib.names import JobType, member, whole
 from jupyterlab_jobs.client_lib.places import Places
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Resources
 
 if TYPE_CHECKING:
     from jupyterlab_jobs.client_lib.job import Job
 
 DEFAULT = "default"
-_MIB = 1 << 20
+_GIB = 1 << 30
 _TORCH = (JobType.pytorch, JobType.pytorch2, JobType.torchrun)
 _MPI_VARIABLES = {
     f"OMPI_COMM_WORLD_{name}": value
@@ -34,51 +33,75 @@ _TORCH_VARIABLES = {
     # Any free port: nobody else has to find it, and jobs that share a node do not collide.
     "MASTER_PORT": "0",
 }
+_AS_UNDER_MPI = (
+    "export OMPI_COMM_WORLD_RANK=$RANK OMPI_COMM_WORLD_LOCAL_RANK=$LOCAL_RANK "
+    "OMPI_COMM_WORLD_SIZE=$WORLD_SIZE OMPI_COMM_WORLD_LOCAL_SIZE=$LOCAL_WORLD_SIZE"
+)
 _COUNT_RETRIES = "export MLSPACE_JOB_RETRY_COUNT=$((JUPYTERLAB_JOBS_ATTEMPT - 1))"
 
 
-def check_workers(job: Job, gpus: int) -> None:
+def team_options(job: Job, gpus: int) -> JobOptions:
+    """None for one process, which then needs no launcher to be installed."""
     kind, workers = member(JobType, "type", job.type), whole("n_workers", job.n_workers, 1)
-    if kind is JobType.pytorch_elastic:
-        raise InputError(
-            'type="pytorch_elastic" needs several workers, and a job here has one. '
-            'Use type="pytorch2" with n_workers=1, and max_retry to recover from failures.'
-        )
-    if workers > 1:
-        raise InputError(f"n_workers={workers}: a job here has one worker. Set n_workers=1.")
     if job.processes_per_worker not in (DEFAULT, None):
-        processes, why = whole("processes_per_worker", job.processes_per_worker, 1), ""
+        processes = whole("processes_per_worker", job.processes_per_worker, 1)
     else:
-        processes, why = 1 if kind is JobType.spark else gpus, ", one for each GPU"
-    if processes > 1:
-        raise InputError(
-            f"processes_per_worker is {processes}{why}, and a job here has one process. Set "
-            'processes_per_worker=1. With type="binary", that process may be torchrun or mpirun.'
-        )
+        processes = 1 if kind is JobType.spark else gpus or 1
+    is_elastic = kind is JobType.pytorch_elastic
     unused = {
-        "elastic_min_workers": job.elastic_min_workers != DEFAULT,
-        "elastic_max_workers": job.elastic_max_workers != DEFAULT,
-        "elastic_max_restarts": job.elastic_max_restarts != 5,
+        "elastic_min_workers": job.elastic_min_workers != DEFAULT and not is_elastic,
+        "elastic_max_workers": job.elastic_max_workers != DEFAULT and not is_elastic,
+        "elastic_max_restarts": job.elastic_max_restarts != 5 and not is_elastic,
         "pytorch_use_env": job.pytorch_use_env and kind not in _TORCH,
         "spark_executor_memory": job.spark_executor_memory and kind is not JobType.spark,
     }
     for name in filter(unused.get, unused):
         warn(f'{name} has no effect with type="{kind}".')
+    size: JobOptions = {"workers": workers, "processes_per_worker": processes}
+    if kind is JobType.spark:
+        return {**size, "launcher": "spark", "executor_memory": _executor_memory(job)}
+    if is_elastic:
+        return {**size, **_elastic(job, workers)}
+    if workers * processes == 1:
+        return {}
+    return {**size, "launcher": "torchrun" if kind in _TORCH else "mpi"}
 
 
-def variables(job: Job) -> dict[str, str]:
+def _elastic(job: Job, workers: int) -> JobOptions:
+    if workers < 2:
+        raise InputError('type="pytorch_elastic" needs n_workers=2 or more.')
+    if job.elastic_max_workers not in (DEFAULT, workers):
+        raise InputError(f"elastic_max_workers must equal n_workers, which is {workers}.")
+    least = 1 if job.elastic_min_workers == DEFAULT else job.elastic_min_workers
+    if (least := whole("elastic_min_workers", least, 1)) > workers:
+        raise InputError(f"elastic_min_workers must be at most n_workers, which is {workers}.")
+    restarts = whole("elastic_max_restarts", job.elastic_max_restarts, 0)
+    return {"launcher": "elastic", "min_workers": least, "max_restarts": restarts}
+
+
+def _executor_memory(job: Job) -> int | None:
+    if job.spark_executor_memory is None:
+        return None
+    if job.spark_executor_memory < 0.5:
+        raise InputError("spark_executor_memory must be at least 0.5 GB, as Spark demands.")
+    return int(job.spark_executor_memory * _GIB)
+
+
+def variables(job: Job, team: JobOptions) -> dict[str, str]:
     given = _texts("env_variables", job.env_variables)
-    if job.type == JobType.spark:
-        return given
-    return _MPI_VARIABLES | (_TORCH_VARIABLES if job.type in _TORCH else {}) | given
+    return (
+        given if team else _MPI_VARIABLES | (_TORCH_VARIABLES if job.type in _TORCH else {}) | given
+    )
 
 
-def command(job: Job, places: Places, resources: Resources) -> list[str]:
+def command(job: Job, places: Places, team: JobOptions) -> list[str]:
     script = plain("script", job.script)
     if not script.strip():
         raise InputError("script is empty. Give the path of a Python file.")
     flags = [f"--{key}={places.value(text)}" for key, text in _texts("flags", job.flags).items()]
     steps = [_COUNT_RETRIES]
+    if team.get("launcher") in ("torchrun", "elastic"):
+        steps.append(_AS_UNDER_MPI)
     if places.checkpoints:
         steps.append(f"mkdir -p {shlex.quote(places.checkpoints)}")
     if job.type == JobType.binary:
@@ -86,8 +109,9 @@ def command(job: Job, places: Places, resources: Resources) -> list[str]:
         start, words = 'exec "$(command -v bash || echo sh)" -c "$1"', [line, *_inner(line)]
     else:
         path = places.script(script)
-        program = _spark(job, resources) if job.type == JobType.spark else [sys.executable]
-        start, words = 'exec "$@"', [*program, path, *_local_rank(job, path), *flags]
+        program = "spark-submit" if job.type == JobType.spark else sys.executable
+        start = f'p=$1 s=$2 && shift 2 && exec "$p" "$s" {_local_rank(job, path)} "$@"'
+        words = [program, path, *flags]
     return ["/bin/sh", "-c", " && ".join((*steps, start)), "sh", *words]
 
 
@@ -98,29 +122,16 @@ def _inner(line: str) -> list[str]:
     return []
 
 
-def _local_rank(job: Job, script: str) -> list[str]:
+def _local_rank(job: Job, script: str) -> str:
     if job.type not in (JobType.pytorch, JobType.pytorch2) or job.pytorch_use_env:
-        return []
+        return ""
     # PyTorch 2 changed the spelling. A script that knows only one of them gets that one.
     spellings = ["--local_rank", "--local-rank"][:: 1 if job.type == JobType.pytorch else -1]
     source = b""
     with suppress(OSError):
         source = Path(script).read_bytes()
-    return [f"{next((each for each in spellings if each.encode() in source), spellings[0])}=0"]
-
-
-def _spark(job: Job, resources: Resources) -> list[str]:
-    """On one machine Spark's driver is its executor too."""
-    room = resources.memory and resources.memory // _MIB - 512
-    if job.spark_executor_memory is None:
-        memory = room and room / 1.2
-    else:
-        memory = job.spark_executor_memory * 1024
-        if memory <= 0 or (room and memory >= room - 384):
-            limit = f" and under {(room - 384) / 1024:.2f}" if room else ""
-            raise InputError(f"spark_executor_memory must be above 0{limit} GB on this instance.")
-    sized = [f"--driver-memory={memory:.0f}m"] if memory else []
-    return ["spark-submit", f"--master=local[{resources.cpus or '*'}]", *sized]
+    spelling = next((each for each in spellings if each.encode() in source), spellings[0])
+    return f'"{spelling}=$LOCAL_RANK"'
 
 
 def _texts(name: str, given: Mapping[str, Any] | None) -> dict[str, str]:

@@ -55,11 +55,14 @@ class Settings:
 
     def choices(self, placement: Placement) -> list[Choice]:
         """The ways to meet a request, in the user's order of preference."""
+        usual = self.backend(placement.backend or self.default_backend)
         for name in placement.instances:
-            if name not in self.instances:
+            if name not in self.instances and not usual.has_catalogue:
                 listing = "`jupyter jobs instances` lists them all."
                 raise InputError(f"{unknown('instance', name, self.instances)} {listing}")
-        named = [self.instances[name] for name in placement.instances]
+        named = [
+            self.instances.get(name, Instance(name, usual.name)) for name in placement.instances
+        ]
         return [
             self._choice(placement, instance)
             for instance in named or [Instance("", self.default_backend)]
@@ -144,7 +147,9 @@ def _web_address(text: str) -> str:
 def _backend(name: str, value: Value, settings_class: SettingsClass) -> BackendSettings:
     declared = value.mapping().get("type")
     if not declared and name != LOCAL:
-        raise value.error(f"The backend {name!r} needs a `type`: host, slurm, pbs or ray.")
+        raise value.error(
+            f"The backend {name!r} needs a `type`: host, slurm, pbs, ray, datasphere or mlspace."
+        )
     kind = declared.text() if declared else LOCAL
     schema = declared.parsed(settings_class) if declared else settings_class(kind)
     if (kind == LOCAL) != (name == LOCAL):  # Two queues would hand out the same GPU.

@@ -40,7 +40,7 @@ def needs_uv(spec: JobSpec, site: Site) -> bool:
     return bool(
         choice.version
         or software.adds_packages
-        or (choice.image and (software.has_shell or software.runs_notebook))
+        or (choice.image and software.needs_jupyter)
         or spec.downloads
         or spec.uploads
     )

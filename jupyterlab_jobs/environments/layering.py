@@ -15,9 +15,12 @@ from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.records import to_json
 from jupyterlab_jobs.model.software import Software
 
-# The first major version of each that can run a cell.
-_SHELL = {"ipython": 8, "matplotlib-inline": 0, "cloudpickle": 3}
-_NOTEBOOK = {"nbclient": 0, "ipykernel": 6}
+# The first major version of each that will do.
+_NEEDS = {
+    "cell": {"ipython": 8, "matplotlib-inline": 0, "cloudpickle": 3},
+    "notebook": {"nbclient": 0, "ipykernel": 6},
+    "lab": {"jupyterlab": 4},
+}
 # Beside our package, where it was sent to another machine.
 VENDOR = Path(__file__).resolve().parents[2] / "vendor"
 
@@ -26,8 +29,8 @@ def layer(
     installer: Installer, software: Software, runtime: Runtime, base: Interpreter
 ) -> Path | None:
     """A folder with just what the base lacks, or has in a version that will not do."""
-    ours = _SHELL if software.has_shell else _NOTEBOOK if software.runs_notebook else {}
-    shell = _lacking(base, ours)
+    work = "lab" if software.runs_lab else "notebook" if software.runs_notebook else "cell"
+    shell = _lacking(base, _NEEDS[work] if software.needs_jupyter else {})
     if not (shell or software.adds_packages):
         return None
     asked = to_json([shell, software.pip, software.pip_wheels])
@@ -35,7 +38,6 @@ def layer(
     recipe = [platform.machine(), image, base.executable, base.version, base.packages, asked]
 
     def make(folder: Path) -> None:
-        work = "notebook" if software.runs_notebook else "cell"
         needs = f" A {work} needs {', '.join(shell)} there." if shell else ""
         try:
             uv = installer.uv

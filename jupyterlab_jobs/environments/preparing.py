@@ -89,7 +89,7 @@ def _use_existing(
     try:
         base = _describe(installer, runtime, python, where)
     except JobsError:
-        if python or software.has_shell or software.runs_notebook or software.adds_packages:
+        if python or software.needs_jupyter or software.adds_packages:
             raise
         return  # A command that only seemed to use Python may run in an image without one.
     _check_version(software, base.version, where)

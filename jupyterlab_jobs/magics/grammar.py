@@ -6,7 +6,14 @@ from functools import partial
 
 import click
 
-from jupyterlab_jobs.capture.options import CELL_OPTIONS, RESTART_OPTIONS, Verbs, flag
+from jupyterlab_jobs.capture.options import (
+    CELL_OPTIONS,
+    FAILED_OPTION,
+    RANK_OPTION,
+    RESTART_OPTIONS,
+    Verbs,
+    flag,
+)
 
 
 def _count(name: str, text: str, default: int | None = None) -> click.Option:
@@ -41,6 +48,7 @@ JOB = Verbs(
             _count("--tail", "Start at the last N lines."),
             flag("--verbose", "Add the runner's own lines."),
             click.Option(["--attempt"], metavar="N|all", help="By default, the latest."),
+            RANK_OPTION,
         ),
         _verb(
             "attach",
@@ -55,7 +63,12 @@ JOB = Verbs(
             flag("--force", "Also load variables and files that you have changed since."),
         ),
         _verb("kill", "Stop it.", flag("--force", "Skip the grace period.")),
-        _verb("restart", "Run it again from the same inputs, stopping it first.", *RESTART_OPTIONS),
+        _verb(
+            "restart",
+            "Run it again from the same inputs, stopping it first.",
+            *RESTART_OPTIONS,
+            FAILED_OPTION,
+        ),
     ],
 )
 

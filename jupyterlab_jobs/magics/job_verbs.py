@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.client.trials import refuse_sweep, trials_table
 from jupyterlab_jobs.magics.card import Card
 from jupyterlab_jobs.magics.cell_output import CellOutput
 from jupyterlab_jobs.magics.loading import Loaded, Pull, load_results
@@ -23,7 +24,9 @@ _MOST_NAMED = 12
 
 
 def status(session: Session, job: str | None) -> None:
-    print(job_details(session.find(job)))
+    print(job_details(found := session.find(job)))
+    if found.trials:
+        print(f"\n{trials_table(session.client.trials(found.id)[1])}")
 
 
 def logs(
@@ -33,13 +36,21 @@ def logs(
     tail: int | None,
     verbose: bool,
     attempt: str | None,
+    rank: int | None,
 ) -> None:
     found = session.find(job)
+    refuse_sweep(found, "%job logs")
     chosen = attempt or "last"
     output = CellOutput(session, found.id, None)
     try:
         for item in session.client.output(
-            found.id, follow=follow, tail_lines=tail, system=verbose, rich=False, attempt=chosen
+            found.id,
+            follow=follow,
+            tail_lines=tail,
+            system=verbose,
+            rich=False,
+            attempt=chosen,
+            rank=rank,
         ):
             output.show(item)
     except KeyboardInterrupt:
@@ -54,6 +65,9 @@ def pull(session: Session, job: str | None, names: tuple[str, ...], force: bool)
     found, wanted = _job_and_names(session, job, names)
     if found.status is Status.STOPPING:
         found = session.client.wait(found.id)
+    if found.trials:
+        _pull_sweep(session, found, wanted)
+        return
     if not found.status.ended:
         raise ConflictError(f"{found.summary} `%job attach {found.id}` waits for its results.")
     results = session.client.results(found)
@@ -82,6 +96,15 @@ def restart(session: Session, job: str | None, **given: Any) -> None:
     warn(*child.notices)
     session.unpulled.add(child)
     Card(session, child, detached=True).show()
+
+
+def _pull_sweep(session: Session, sweep: Job, names: list[str]) -> None:
+    from jupyterlab_jobs.magics.sweeps import take_sweep
+
+    name = take_sweep(session, sweep)
+    if names:
+        raise InputError(f"Each trial has its own. Choose one, as in {name}[0].pull({names[0]!r}).")
+    print(f"{sweep.summary} `{name}` holds its trials{'' if sweep.status.ended else ' so far'}.")
 
 
 def _job_and_names(

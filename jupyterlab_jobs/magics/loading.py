@@ -22,6 +22,7 @@ from jupyterlab_jobs.model.errors import StateError
 from jupyterlab_jobs.model.job import Job, Status
 from jupyterlab_jobs.model.results import CellResults, Results
 from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.model.sweep import GRID_VARIABLE
 
 
 @dataclass
@@ -67,6 +68,7 @@ def load_results(session: Session, job: Job, spec: JobSpec, results: Results, pu
                 force=pull.force,
                 names=pull.names,
             )
+            session.shell.user_ns.pop(GRID_VARIABLE, None)  # A trial may have changed a value.
             _finish(session, job, applied, pull)
             loaded.variables, loaded.skipped = applied.loaded, applied.skipped
             errors += applied.errors

@@ -29,7 +29,7 @@ _ALIKE = 0.5
 
 def run_remote_cell(session: Session, source: str, options: Options) -> None:
     client, cell = session.client, _read(session, source)
-    grant = client.grant(options.placement, options.timeout)
+    grant = client.grant(options.query)
     with store_with_progress(
         client.home.blobs, "Sending", quiet=options.quiet, dry=options.dry_run
     ) as store:
@@ -52,8 +52,11 @@ def run_remote_cell(session: Session, source: str, options: Options) -> None:
             raise detached(client.get(job_id)) from None
         raise
     warn(*(notice for notice in job.notices if notice not in grant.notices))
-    session.sent[job.lineage] = captured.sent
-    session.unpulled.add(job, [] if options.no_return else options.returns or cell.names.writes)
+    if job.trials:
+        session.unpulled.add(job, [options.into or "sweep"])
+    else:
+        session.sent[job.lineage] = captured.sent
+        session.unpulled.add(job, [] if options.no_return else options.returns or cell.names.writes)
     try:
         if not options.detaches:
             wait_in_cell(session, job, Pull(waited=True, quiet=options.quiet))

@@ -36,9 +36,11 @@ class Session:
 
     def own_jobs(self, *, limit: int | None = None, active: bool = False) -> list[Job]:
         """This notebook's, or with no notebook, this folder's."""
-        if notebook := notebook_path(self.shell):
-            return self.client.jobs(limit=limit, active=active, notebook=notebook)
-        return self.client.jobs(limit=limit, active=active, folder=str(Path.cwd()))
+        notebook = notebook_path(self.shell)
+        folder = None if notebook else str(Path.cwd())
+        return self.client.jobs(
+            limit=limit, active=active, notebook=notebook, folder=folder, trials=False
+        )
 
     def find(self, name: str | None) -> Job:
         if name is not None:

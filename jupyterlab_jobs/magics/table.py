@@ -19,7 +19,7 @@ _CELL_STYLE = "text-align:left;padding:0 1.5em 0 0"
 
 
 def show_jobs(session: Session, active: bool, limit: int) -> None:
-    jobs = session.client.jobs(limit=limit, active=active)
+    jobs = session.client.jobs(limit=limit, active=active, trials=False)
     text = format_table([JOB_COLUMNS, *map(job_row, jobs)]) if jobs else _EMPTY
     if not session.has_rich_front_end:
         print(text)
@@ -72,7 +72,9 @@ class _LiveTable:
                     return
                 try:
                     jobs = (
-                        client.jobs(limit=self._limit, active=self._active) if has_changed else jobs
+                        client.jobs(limit=self._limit, active=self._active, trials=False)
+                        if has_changed
+                        else jobs
                     )
                     self.widget.value = _as_html(jobs)
                 except JobsError as error:

@@ -85,7 +85,7 @@ class Unpulled:
         while job.children:
             job, pending.is_final = self._client.get(job.children[-1]), False
         pending.job = job
-        if job.status.ended and not pending.is_final:
+        if job.status.ended and not (pending.is_final or job.trials):
             cell = self._client.results(job).cell
             changed = (
                 state.changed_names(cell.state, self._client.blobs) if cell and cell.state else []

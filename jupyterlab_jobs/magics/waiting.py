@@ -15,6 +15,9 @@ from jupyterlab_jobs.model.spec import JobSpec
 
 
 def wait_in_cell(session: Session, job: Job, pull: Pull) -> None:
+    if job.trials:
+        _wait_for_sweep(session, job, quiet=pull.quiet)
+        return
     job, tracebacks = _follow(session, job, quiet=pull.quiet)
     results, spec = session.client.results(job), session.client.spec(job.id)
     error = results.cell.error if results.cell else None
@@ -40,6 +43,21 @@ def detached(job: Job) -> BaseException:
         f"Detached. Job {job.id} goes on: `%job attach {job.id}` follows it again, "
         f"and `%job kill {job.id}` stops it."
     )
+
+
+def _wait_for_sweep(session: Session, job: Job, *, quiet: bool) -> None:
+    from jupyterlab_jobs.magics.sweeps import follow_sweep, judge_sweep, take_sweep
+
+    card = None if quiet else Card(session, job)
+    try:
+        if card:
+            card.show()
+        job = follow_sweep(session, job, card)
+    except KeyboardInterrupt:
+        if card:
+            card.detach()
+        raise detached(job) from None
+    judge_sweep(session, job, take_sweep(session, job))
 
 
 def _follow(session: Session, job: Job, *, quiet: bool) -> tuple[Job, list[list[str]]]:

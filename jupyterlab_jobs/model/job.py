@@ -5,9 +5,13 @@ from __future__ import annotations
 import os
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from enum import Enum
+
+from jupyterlab_jobs.model.sweep import Tally, Trial
+from jupyterlab_jobs.model.team import Team
 
 ID_PATTERN = re.compile(r"[a-z0-9]{10}")
 
@@ -55,6 +59,19 @@ class Resources:
     gpu_type: str | None = None
     disk: int | None = None
 
+    def times(self, count: int) -> Resources:
+        """What that many workers on one machine need together."""
+        return self._scaled(lambda amount: amount * count)
+
+    def shared_by(self, count: int) -> Resources:
+        return self._scaled(lambda amount: amount // count)
+
+    def _scaled(self, scale: Callable[[int], int]) -> Resources:
+        cpus, memory, gpus, disk = (
+            amount and scale(amount) for amount in (self.cpus, self.memory, self.gpus, self.disk)
+        )
+        return Resources(cpus, memory, gpus, self.gpu_type, disk)
+
     def covers(self, wanted: Resources) -> bool:
         """In CPUs, memory and GPUs."""
         amounts = ((self.cpus, wanted.cpus), (self.memory, wanted.memory), (self.gpus, wanted.gpus))
@@ -85,7 +102,8 @@ class Grant:
     shared_paths: list[str] = field(default_factory=list)
     options: dict[str, str] = field(default_factory=dict)
     is_remote: bool = False  # it sees none of this machine's files, packages or variables
-    price_per_hour: float | None = None
+    price_per_hour: float | None = None  # of one worker
+    has_own_python: bool = False  # The backend names an interpreter or an image.
 
 
 @dataclass(frozen=True)
@@ -184,7 +202,13 @@ class Job:
     instance: str | None = None
     resources: Resources = Resources()
     options: dict[str, str] = field(default_factory=dict)
+    team: Team | None = None
+    trials: Tally | None = None  # if it is a sweep, which runs nothing itself
+    trial: Trial | None = None  # if it is one of a sweep's
+    ends_at: str | None = None  # when it reaches its time limit
+    address: str | None = None  # HOST:PORT, where a JupyterLab listens
     engine_id: str | None = None  # what the backend's own tools call it
+    url: str | None = None  # of the engine's own page for it
     node: str | None = None
     gpu_ids: list[str] = field(default_factory=list)
     gpu_model: str | None = None
@@ -222,6 +246,10 @@ class Job:
         return max(0, timestamp(self.finished_at or now()) - timestamp(self.started_at))
 
     @property
+    def workers(self) -> int:
+        return self.team.workers if self.team else 1
+
+    @property
     def restarted_as(self) -> str | None:
         """The job that took this one's place, if a restart is what stopped it."""
         return self.children[-1] if self.status is Status.STOPPED and self.children else None
@@ -234,6 +262,8 @@ class Job:
     def is_on_its_way(self) -> bool:
         """To another machine, which it does not reach unless the service goes on."""
         has_arrived = self.engine_id or self.reason is Reason.BUILDING or self.status.ended
+        if self.trials:
+            has_arrived = not self.trials.unsent or self.status.ended
         return self.is_remote and not has_arrived
 
     @property
@@ -258,7 +288,8 @@ class Job:
         place = f" (place {self.queue_position})" if self.queue_position else ""
         verb = "" if self.status in (Status.COMPLETED, Status.FAILED) else "is "
         start = f"Job {self.id} {verb}{self.status.value}{place}"
-        return f"{start}: {self.message}" if self.message else f"{start}."
+        message = self.message or (self.trials and f"{self.trials}.")
+        return f"{start}: {message}" if message else f"{start}."
 
 
 def new_id(seed: bytes = b"") -> str:

@@ -29,6 +29,10 @@ class Home:
         self.service_log = self.service / "service.log"
 
     @classmethod
+    def at(cls, root: str) -> Home:
+        return cls(Path(root))
+
+    @classmethod
     def default(cls) -> Home:
         if named := os.environ.get("JUPYTERLAB_JOBS_HOME"):
             return cls(Path(named).expanduser().resolve())
@@ -55,6 +59,8 @@ class JobFolder:
         self.spec = root / "spec.json"
         self.private = root / "private.json"
         self.backend = root / "backend.json"  # its settings, which the configuration may lose
+        self.rerun = root / "rerun.json"  # of a sweep: which trials are to run again
+        self.link = root / "link.json"  # of a JupyterLab: its port on this machine
         # The backend writes these.
         self.launch = root / "launch.json"
         self.stop = root / "stop.json"  # the service too, so that a forced kill stays one
@@ -62,6 +68,7 @@ class JobFolder:
         self.accepted = root / "accepted"  # another machine has the job
         # The runner writes these.
         self.building = root / "building"
+        self.gathering = root / "gathering"
         self.stalled = root / "stalled"
         self.claim = root / "claim"
         self.started = root / "started.json"
@@ -71,6 +78,8 @@ class JobFolder:
         self.runner_log = root / "runner.log"
         self.work = root / "work"
         self.scratch = root / "scratch"
+        self.invitation = self.scratch / "invitation.json"  # by which workers find the runner
+        self.workers = root / "workers"
         # The job itself writes this.
         self.metrics = self.scratch / "metrics.jsonl"
 
@@ -87,12 +96,18 @@ class Launch:
     env: dict[str, str] = field(default_factory=dict)
     gpu_ids: list[str] = field(default_factory=list)
     gpus: int | None = None
+    cpus: int | None = None
+    memory: int | None = None
     site: Site = field(default_factory=Site)
     is_remote: bool = False
+    is_batch: bool = False  # It is reached from a login node, and not on the node itself.
     scratch_variable: str | None = None  # names a folder on the node in which to work
     earlier: list[Attempt] = field(default_factory=list)
     seconds_used: float = 0  # of the time limit, by those
     log_sizes: list[int] = field(default_factory=lambda: [0, 0])  # their events' and their output's
+    # Commands that together run `runner join` for each worker. With none, all start on this node.
+    starters: list[list[str]] = field(default_factory=list)
+    has_guests: bool = False  # The starters only ready further nodes for the job's Ray tasks.
 
 
 @dataclass(frozen=True)
@@ -105,6 +120,8 @@ class Started:
     gpu_ids: list[str] = field(default_factory=list)
     gpu_model: str | None = None
     attempts: list[Attempt] = field(default_factory=list)  # all before the one under way
+    ends_at: str | None = None
+    address: str | None = None
 
 
 HEARTBEAT_SECONDS = 20

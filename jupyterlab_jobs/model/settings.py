@@ -59,6 +59,16 @@ class BackendSettings:
     shared_paths: list[AbsolutePath] = field(default_factory=list)
 
     @property
+    def has_catalogue(self) -> bool:
+        """Whether it has names of its own for instances, which the configuration need not know."""
+        return False
+
+    @property
+    def has_own_python(self) -> bool:
+        """Whether it names an interpreter or an image, whose packages are unknown here."""
+        return False
+
+    @property
     def place(self) -> tuple[str | None, ...]:
         """Where its jobs are. After an edit to this, live jobs are still sought at the old one."""
         return (self.type,)

@@ -71,6 +71,7 @@ class Software:
     no_internet: bool = False
     index: Index = field(default_factory=Index)
     runs_notebook: bool = False
+    runs_lab: bool = False
     # Cheap to note, and enough to pin from later.
     interpreter: str | None = None
     imports: list[str] = field(default_factory=list)
@@ -101,6 +102,10 @@ class Software:
     @property
     def has_shell(self) -> bool:
         return any(package.role is Role.SHELL for package in self.packages)
+
+    @property
+    def needs_jupyter(self) -> bool:
+        return self.has_shell or self.runs_notebook or self.runs_lab
 
     @property
     def refs(self) -> list[str]:

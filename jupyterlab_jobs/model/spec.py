@@ -10,6 +10,8 @@ from pathlib import PurePath
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.job import timestamp
 from jupyterlab_jobs.model.software import Software
+from jupyterlab_jobs.model.sweep import Sweep
+from jupyterlab_jobs.model.team import Team
 
 STALL_ACTIONS = ("notify", "kill", "restart")
 STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
@@ -64,6 +66,7 @@ class Cell:
     skip: list[str] = field(default_factory=list)  # likewise
     execution_count: int = 1
     cell_id: str | None = None
+    point: dict[str, int] = field(default_factory=dict)  # of a trial: which of each swept value
 
 
 @dataclass(frozen=True)
@@ -137,6 +140,8 @@ class JobSpec:
     stall: Stall | None = None
     start_at: str | None = None
     after: list[str] = field(default_factory=list)  # jobs, as they were named
+    team: Team | None = None
+    sweep: Sweep | None = None
 
     def __post_init__(self) -> None:
         if (self.cell is None) == (not self.command):
@@ -151,10 +156,17 @@ class JobSpec:
             raise InputError(unknown("signal", self.stop_signal, STOP_SIGNALS))
         if (self.retries or 0) < 0:
             raise InputError("The number of retries cannot be negative.")
+        if self.software.no_internet and self.team and self.team.workers > 1:
+            raise InputError("--no-internet would cut the workers off from each other. Drop it.")
         try:
             timestamp(self.start_at or "2000-01-01")
         except ValueError:
             raise InputError(f"start_at must be in RFC 3339, not {self.start_at!r}.") from None
+
+    @property
+    def serves(self) -> bool:
+        """Whether it listens on JUPYTER_IP and JUPYTER_PORT, which the runner chooses."""
+        return self.software.runs_lab
 
     @property
     def max_attempts(self) -> int:
@@ -188,6 +200,14 @@ class PlacementQuery:
     placement: Placement
     private: Private = field(default_factory=Private)
     timeout: float | None = None
+    team: Team | None = None
+    brings_software: bool = False  # The job names its own image, Python or packages.
+    serves: bool = False
+
+    @classmethod
+    def of(cls, spec: JobSpec, private: Private) -> PlacementQuery:
+        brings_software = spec.software.names_a_base or spec.software.adds_packages
+        return cls(spec.placement, private, spec.timeout, spec.team, brings_software, spec.serves)
 
 
 @dataclass(frozen=True)
@@ -198,6 +218,7 @@ class Restart:
     placement: Placement = field(default_factory=Placement)
     timeout: float | None = None
     spec: JobSpec | None = None  # in place of the job's own. Its secrets keep their values
+    failed: bool = False  # Of a sweep, only the trials that did not complete run again.
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from datetime import datetime
 
 from jupyterlab_jobs.model.job import Job, Status, timestamp
 from jupyterlab_jobs.model.schedule import Schedule
+from jupyterlab_jobs.model.sweep import described
+from jupyterlab_jobs.model.team import Team
 from jupyterlab_jobs.model.units import format_duration, format_size
 
 JOB_COLUMNS = ("ID", "Name", "Status", "Instance", "Duration", "Created")
@@ -38,6 +40,8 @@ def job_row(job: Job) -> list[str]:
         status += f" (#{job.queue_position})"
     elif job.reason and (job.status.ended or job.is_out_of_sight):
         status += f" ({job.reason.value})"
+    elif job.trials and job.status is not Status.QUEUED:
+        status += f" ({job.trials.completed:,} of {job.trials.total:,})"
     elif job.progress is not None and job.status is Status.RUNNING:
         status += f" ({job.progress:.0%})"
     duration = "" if job.duration is None else format_duration(job.duration)
@@ -64,7 +68,13 @@ def job_details(job: Job, page: str | None = None) -> str:
         "Exit code": job.exit_code,
         "Backend": job.backend,
         "Backend's ID": job.engine_id,
+        "Backend's page": job.url,
         "Node": job.node,
+        "Workers": job.team and describe_team(job.team),
+        "Trials": job.trials,
+        "Sweep": job.trial and f"{job.trial.sweep}, trial {job.trial.number}",
+        "Parameters": job.trial and described(job.trial.parameters),
+        "Time left": time_left(job),
         "Options": ", ".join(f"{name}={value}" for name, value in job.options.items()),
         "Instance": job.instance,
         "CPUs": resources.cpus,
@@ -92,6 +102,17 @@ def job_details(job: Job, page: str | None = None) -> str:
     return format_table(
         [key, str(value)] for key, value in facts.items() if value not in (None, "")
     )
+
+
+def describe_team(team: Team) -> str:
+    processes = f"{team.processes} process{'es' * (team.processes != 1)}"
+    return f"{team.workers}, with {processes} each, under {team.launcher}"
+
+
+def time_left(job: Job) -> str | None:
+    if job.status.ended or not job.ends_at:
+        return None
+    return format_duration(max(0, timestamp(job.ends_at) - time.time()))
 
 
 def schedule_summary(schedule: Schedule) -> str:
@@ -123,7 +144,7 @@ def _consumption(job: Job) -> dict[str, str | None]:
         "CPU time": format_duration(used.cpu_seconds),
         "Peak memory": format_size(used.peak_memory),
         "GPU use": None if used.gpu_percent is None else f"{used.gpu_percent:.0f}%, {gpu_memory}",
-        "Cost": None if price is None else f"{price * used.seconds / 3600:,.2f}",
+        "Cost": None if price is None else f"{price * job.workers * used.seconds / 3600:,.2f}",
     }
 
 

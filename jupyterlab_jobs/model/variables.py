@@ -24,6 +24,7 @@ _SECRET_NAME = re.compile(
 _PASSWORD_IN_URL = re.compile(r"://[^/\s:]*:[^/\s]+@")
 
 JOB_ID = "JUPYTERLAB_JOBS_ID"
+LAB_TOKEN = "JUPYTERLAB_JOBS_LAB_TOKEN"
 
 
 def describes_machine(name: str) -> bool:

@@ -1,6 +1,7 @@
 """`python -m jupyterlab_jobs.runner run|build|recover FOLDER`, as backends call it.
 
-With no arguments it waits for them on stdin, a socket, together with its doorbell and its log.
+`join INVITATION INDEX` is a worker of such a job. With no arguments it waits for them on stdin, a
+socket, together with its doorbell and its log.
 """
 
 from __future__ import annotations
@@ -32,7 +33,11 @@ def wait_for_a_job() -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
+    if sys.argv[1:2] == ["join"]:
+        from jupyterlab_jobs.runner.team.joining import join
+
+        sys.exit(not join(Path(sys.argv[2]), int(sys.argv[3])))
+    elif sys.argv[1:]:
         main(sys.argv[1], sys.argv[2])
     else:
         wait_for_a_job()

@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from jupyterlab_jobs.model.disk import exists_now
 from jupyterlab_jobs.model.job import Reason
@@ -29,6 +29,19 @@ _OUTSIDE_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 class Stop(NamedTuple):
     reason: Reason
     force: bool = False
+
+
+class Stops(Protocol):
+    """Where a request to stop comes from: a descriptor to watch, and a look that is due."""
+
+    signals: int
+
+    @property
+    def due_at(self) -> float: ...
+
+    def keep(self) -> Stop | None: ...
+
+    def read_signals(self) -> Stop | None: ...
 
 
 class Contact:

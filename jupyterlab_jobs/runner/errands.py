@@ -14,8 +14,8 @@ from jupyterlab_jobs.environments.errands import Done
 from jupyterlab_jobs.model.job import Reason
 from jupyterlab_jobs.model.layout import RING_STATUS, JobFolder
 from jupyterlab_jobs.model.units import format_duration
-from jupyterlab_jobs.runner.contact import Contact
-from jupyterlab_jobs.runner.journal import Journal
+from jupyterlab_jobs.runner.contact import Stops
+from jupyterlab_jobs.runner.journal import Log
 
 _LAST_WORDS_SECONDS = 0.5
 
@@ -26,7 +26,7 @@ class StoppedError(Exception):
 
 
 class JobErrands:
-    def __init__(self, folder: JobFolder, journal: Journal, contact: Contact) -> None:
+    def __init__(self, folder: JobFolder, journal: Log, contact: Stops) -> None:
         self._folder = folder
         self._journal = journal
         self._contact = contact

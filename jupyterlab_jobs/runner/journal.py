@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.layout import RING_OUTPUT, JobFolder
@@ -16,6 +17,19 @@ from jupyterlab_jobs.runner.masking import Masker
 
 _MARK_SECONDS = 1.0
 _LAST_WORDS = 4096
+_LINE_START = re.compile(rb"(?s)(?<=\n)(?=[^\r])|(?<=\r)(?=[^\r\n])")
+
+
+class Log(Protocol):
+    """What setting up and measuring need of a journal. A worker's leads to the job's."""
+
+    def system(self, message: str) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+    def reading(self, kind: str, **keys: Any) -> None: ...
+
+    def ring(self, what: bytes) -> None: ...
 
 
 class Journal:
@@ -37,27 +51,43 @@ class Journal:
                 os.ftruncate(descriptor, size - 1)
                 os.write(descriptor, b"\n")
         self._offset = os.fstat(self._output).st_size
-        self._stream: str | None = None
+        self._run: tuple[str, int | None] | None = None  # the stream and rank of the last event
+        self._writer: tuple[str, int | None] = (events.SYSTEM, None)  # those of the last bytes
         self._marked_at = 0.0
         # What a dead runner left may end in the middle of a line or an event.
         self._mid_line, self._mid_event = map(_ends_mid_line, (folder.output, folder.events))
         self._is_synced = True
         self.failure: OSError | None = None
         self.last_words = b""  # the end of the program's stderr
-        self.mirror_root = (
-            ""  # taken off the paths that a cell prints, which are then the notebook's
-        )
+        self.mirror_root = ""  # is taken off the paths that a cell prints
 
     @property
     def size(self) -> int:
         return self._offset
 
     def program_output(self, stream: str, data: bytes) -> None:
+        self._text(stream, data := self.cleaned(stream, data))
+        if stream == events.STDERR:
+            self.last_words = last_words(self.last_words, data)
+
+    def cleaned(self, source: str, data: bytes | None) -> bytes:
+        """The next bytes of a source as they may be stored. None is its end."""
+        if data is None:
+            return self._masker.release(source)
         if self.mirror_root:
             data = data.replace(os.fsencode(f"{self.mirror_root}/"), b"/")
-        self._text(stream, data := self._masker.stream(stream, data))
-        if stream == events.STDERR:
-            self.last_words = (self.last_words + data[-_LAST_WORDS:])[-_LAST_WORDS:]
+        return self._masker.stream(source, data)
+
+    def rank_output(self, rank: int | None, stream: str, data: bytes) -> None:
+        """Bytes that are cleaned. Each line, and each redrawing of one, gets the rank's tag."""
+        if rank is None or not data:
+            self._text(stream, data)
+            return
+        tag = b"[rank %d] " % rank
+        if self._mid_line and self._writer != (stream, rank):
+            self._text(self._writer[0], b"\n", self._writer[1])
+        start = b"" if self._mid_line or data.startswith(b"\r") else tag
+        self._text(stream, start + _LINE_START.sub(tag, data), rank)
 
     def system(self, message: str) -> None:
         self._line(events.SYSTEM, f"[jobs] {self._masker.json(message)}")
@@ -72,9 +102,9 @@ class Journal:
             event["data"]["text/plain"] = text.replace(f"{self.mirror_root}/", "/")
         self._event(event)
         if event["type"] == "error":
-            self._line(events.RICH, "\n".join(event["traceback"]))
+            self._line(events.RICH, "\n".join(event["traceback"]), event.get("rank"))
         elif event["type"] in ("display", "result") and (text := event["data"].get("text/plain")):
-            self._line(events.RICH, str(text))
+            self._line(events.RICH, str(text), event.get("rank"))
         self.ring(RING_OUTPUT)
 
     def masked(self, text: str) -> str:
@@ -86,7 +116,7 @@ class Journal:
 
     def end_program_output(self) -> None:
         for stream in (events.STDOUT, events.STDERR):
-            self._text(stream, self._masker.release(stream))
+            self._text(stream, self.cleaned(stream, None))
 
     def sync(self) -> None:
         if not self._is_synced:
@@ -97,22 +127,23 @@ class Journal:
 
     def ring(self, what: bytes) -> None:
         if self._doorbell is not None:
-            with suppress(
-                BlockingIOError
-            ):  # Nobody listens. The service reads all when it returns.
+            # If nobody listens, the service reads all when it returns.
+            with suppress(BlockingIOError):
                 os.write(self._doorbell, what)
 
-    def _line(self, stream: str, text: str) -> None:
+    def _line(self, stream: str, text: str, rank: int | None = None) -> None:
         start = "\n" if self._mid_line else ""
-        self._text(stream, f"{start}{text}\n".encode(errors="replace"))
+        self._text(stream, f"{start}{text}\n".encode(errors="replace"), rank)
 
-    def _text(self, stream: str, data: bytes) -> None:
+    def _text(self, stream: str, data: bytes, rank: int | None = None) -> None:
         if not data:
             return
-        if stream != self._stream or time.monotonic() - self._marked_at > _MARK_SECONDS:
-            if not self._event({"type": "text", "stream": stream}):
+        self._writer = (stream, rank)
+        if self._writer != self._run or time.monotonic() - self._marked_at > _MARK_SECONDS:
+            whose = {} if rank is None else {"rank": rank}
+            if not self._event({"type": "text", "stream": stream, **whose}):
                 return
-            self._stream, self._marked_at = stream, time.monotonic()
+            self._run, self._marked_at = self._writer, time.monotonic()
         self._offset += self._append(self._output, data)
         self._mid_line = not data.endswith(b"\n")
         self.ring(RING_OUTPUT)
@@ -120,7 +151,7 @@ class Journal:
     def _event(self, event: dict[str, Any]) -> bool:
         line = json.dumps({"offset": self._offset, "time": round(time.time(), 3), **event})
         data = b"\n" * self._mid_event + line.encode() + b"\n"
-        self._stream = None
+        self._run = None
         self._mid_event = self._append(self._events, data) < len(data)
         return not self._mid_event
 
@@ -133,6 +164,10 @@ class Journal:
         except OSError as error:
             self.failure = error
         return written
+
+
+def last_words(earlier: bytes, more: bytes) -> bytes:
+    return (earlier + more[-_LAST_WORDS:])[-_LAST_WORDS:]
 
 
 def _ends_mid_line(path: Path) -> bool:

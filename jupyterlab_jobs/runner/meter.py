@@ -15,7 +15,7 @@ from typing import NamedTuple
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.job import Usage
 from jupyterlab_jobs.runner import gpus
-from jupyterlab_jobs.runner.journal import Journal
+from jupyterlab_jobs.runner.journal import Log
 from jupyterlab_jobs.runner.processes import ProcessTree
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1, 10
@@ -30,9 +30,7 @@ class Share(NamedTuple):
 class Meter:
     """The system counts each process as it ends. The living, and the GPUs, are sampled."""
 
-    def __init__(
-        self, tree: ProcessTree, gpu_ids: list[str], journal: Journal, attempt: int
-    ) -> None:
+    def __init__(self, tree: ProcessTree, gpu_ids: list[str], journal: Log, attempt: int) -> None:
         self._tree = tree
         self._gpu_ids = gpu_ids
         self._journal = journal

@@ -47,7 +47,10 @@ def prepared(plan: dict[str, Any]) -> Any:
     text = Path(plan["notebook"]).read_bytes()
     notebook = nbformat.v4.to_notebook(json.loads(text))
     if plan["parameters"]:
-        injected = nbformat.v4.new_code_cell(plan["parameters"], metadata={"tags": [_INJECTED]})
+        swept = json.loads(os.environ.get("JUPYTERLAB_JOBS_PARAMETERS", "{}"))
+        lines = [line for line in plan["parameters"].split("\n") if line.split(" ")[0] not in swept]
+        source = "\n".join([*lines, *(f"{name} = {code}" for name, code in swept.items())])
+        injected = nbformat.v4.new_code_cell(source, metadata={"tags": [_INJECTED]})
         if notebook.get("nbformat_minor", 0) < 5:
             del injected["id"]
         notebook.cells.insert(plan["after"] + 1, injected)

@@ -4,33 +4,45 @@ from __future__ import annotations
 
 import re
 import signal
+from dataclasses import dataclass
+from typing import Any
 
-from jupyterlab_jobs.model.job import Outcome, Reason, Status, now
+from jupyterlab_jobs.model.job import Outcome, Reason, Status, Usage, now
 from jupyterlab_jobs.model.results import CellResults
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.model.units import format_duration
 
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
-# As Python, R, Julia, a shell and our runner of notebooks put it.
+# As Python, R, Julia, a shell and our runner of notebooks put it. torch puts a rank before it.
 _CAUSE = re.compile(
-    r"(?m)^(?:[\w.]*(?:Error|Exception|ERROR)\b.*|.*not found"
+    r"(?m)^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|ERROR)\b.*|.*not found"
     r"|Cell \d+ (?:failed|did not finish): .*)$"
 )
 
 
-def judge(
-    spec: JobSpec,
-    returncode: int,
-    stopped_for: Reason | None,
-    cell: CellResults | None,
-    *,
-    memory_ran_out: bool,
-    last_words: str,
-) -> Outcome:
-    """`last_words` is the end of its stderr."""
+@dataclass(frozen=True)
+class Ending:
+    """What is known of a job's program when all its processes are gone."""
+
+    returncode: int
+    stopped_for: Reason | None
+    report: dict[str, Any] | None  # a cell's last message
+    usage: Usage
+    last_words: str = ""  # the end of its stderr
+    memory_ran_out: bool = False
+    outcome: Outcome | None = None  # if it is settled already
+    waited: float = 0  # for nodes, which it did not hold meanwhile
+
+
+def judge(spec: JobSpec, ending: Ending, cell: CellResults | None) -> Outcome:
+    returncode, report = ending.returncode, ending.report or {}
     exit_code = returncode if returncode >= 0 else 128 - returncode
-    if stopped_for:
-        return stopped(spec, stopped_for, 128 + signal.SIGTERM if cell else exit_code)
+    if "setup_failed" in report:
+        return Outcome.failed(Reason.SETUP_FAILED, report["setup_failed"], 1)
+    if ending.stopped_for:
+        return stopped(spec, ending.stopped_for, 128 + signal.SIGTERM if cell else exit_code)
+    if ending.outcome:
+        return ending.outcome
     # Once a cell has saved its results, how its process then ended no longer matters.
     if cell and cell.error:
         return Outcome.failed(
@@ -39,7 +51,7 @@ def judge(
     if cell or (returncode == 0 and not spec.cell):
         return Outcome(Status.COMPLETED, now(), exit_code=0)
     # A shell or a container's engine reports the signal as an exit code.
-    if exit_code == 128 + signal.SIGKILL and memory_ran_out:
+    if exit_code == 128 + signal.SIGKILL and ending.memory_ran_out:
         message = "The system ran out of memory and killed it (SIGKILL). Ask for a larger instance."
         return Outcome.failed(Reason.OUT_OF_MEMORY, message, exit_code)
     if returncode < 0:
@@ -48,9 +60,14 @@ def judge(
         message = f"Its process exited with code {returncode} before the cell had finished."
         return Outcome.failed(Reason.ERROR, message, exit_code or 1)
     message = f"The command exited with code {returncode}."
-    if causes := _CAUSE.findall("\n".join(_COLOURS.sub("", last_words).splitlines()[-5:])):
-        message = f"{message[:-1]}: {_first_line(causes[-1])}"
+    if cause := cause_in(ending.last_words):
+        message = f"{message[:-1]}: {cause}"
     return Outcome.failed(Reason.ERROR, message, exit_code)
+
+
+def cause_in(last_words: str) -> str | None:
+    causes = _CAUSE.findall("\n".join(_COLOURS.sub("", last_words).splitlines()[-5:]))
+    return _first_line(causes[-1]) if causes else None
 
 
 def is_worth_retrying(spec: JobSpec, outcome: Outcome) -> bool:

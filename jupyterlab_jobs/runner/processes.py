@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import os
+import resource
 import signal
+import socket
 import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -33,10 +35,11 @@ class ProcessTree:
     runner is dead, the id in a process's environment is what shows that the job started it.
     """
 
-    def __init__(self, job_id: str) -> None:
-        self._mark = f"{JOB_ID}={job_id}".encode()
+    def __init__(self, mark: str, variable: str = JOB_ID, *, has_engine: bool = False) -> None:
+        self._mark = f"{variable}={mark}".encode()
         self._adopts = False
-        self.has_engine = False  # A container's helpers must outlive the work that is in it.
+        # A container's helpers, or a launcher, must outlive the work that is under them.
+        self.has_engine = has_engine
 
     def adopt_orphans(self) -> None:
         if sys.platform == "linux":
@@ -110,6 +113,24 @@ def _depth(pid: int, parents: dict[int, int]) -> int:
         line.add(pid)
         pid = parents[pid]
     return len(line)
+
+
+def reaped() -> Iterator[tuple[int, int, resource.struct_rusage]]:
+    """The id, the return code and the consumption of each child that has ended."""
+    with suppress(ChildProcessError):
+        while (ended := os.wait4(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1]), ended[2]
+
+
+def set_apart(then: Callable[[], None] | None = None) -> None:
+    """Its `kill 0` must not reach us. It stays in our session, by which PBS knows a job."""
+    os.setpgid(0, 0)
+    if then:
+        then()
+
+
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def out_of_memory_kills() -> int:

@@ -19,7 +19,7 @@ _MOST_METRICS = 100
 _LONGEST_NAME = 100
 
 
-class _Tail:
+class Tail:
     """The lines that are added to a file, which need not exist yet."""
 
     def __init__(self, path: Path) -> None:
@@ -52,8 +52,8 @@ class Reports:
         """A DataSphere script writes its progress to a file of its own, in percent."""
         self._journal = journal
         self._attempt = attempt
-        self._own = _Tail(file)
-        self._datasphere = datasphere_file and _Tail(datasphere_file)
+        self._own = Tail(file)
+        self._datasphere = datasphere_file and Tail(datasphere_file)
         self._complaints: set[str] = set()
         self.latest = Latest()
         self.due_at = time.monotonic() + _EVERY_SECONDS
@@ -79,12 +79,12 @@ class Reports:
 
     def _written(self, is_last: bool) -> Iterator[dict[str, Any]]:
         for line in self._own.lines(is_last=is_last):
-            if (written := _parsed(line)) is None:
+            if (written := parsed(line)) is None:
                 self._complain('A line of metrics is left out: it is not like {"loss": 0.3}.')
             else:
                 yield written
         for line in self._datasphere.lines(is_last=is_last) if self._datasphere else ():
-            if isinstance(percent := (_parsed(line) or {}).get(PROGRESS), float):
+            if isinstance(percent := (parsed(line) or {}).get(PROGRESS), float):
                 yield {PROGRESS: percent / 100}
 
     def _checked(self, written: dict[str, Any]) -> Report:
@@ -112,7 +112,7 @@ class Reports:
             self._journal.warn(message)
 
 
-def _parsed(line: bytes) -> dict[str, Any] | None:
+def parsed(line: bytes) -> dict[str, Any] | None:
     try:
         written = json.loads(line, parse_int=float)
     except (ValueError, RecursionError):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shutil
 import socket
-import subprocess
 import time
 import traceback
 from collections.abc import Callable
@@ -13,12 +12,12 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import put_tree
 from jupyterlab_jobs.model.errors import JobsError
-from jupyterlab_jobs.model.job import Attempt, Outcome, Reason, Status, Usage, now, timestamp
+from jupyterlab_jobs.model.job import Attempt, Outcome, Reason, Status, Usage, now, stamp, timestamp
 from jupyterlab_jobs.model.layout import RING_STATUS, Home, JobFolder, Launch, Started
 from jupyterlab_jobs.model.readings import DATASPHERE_PROGRESS_FILE, Latest
 from jupyterlab_jobs.model.records import from_json, read_record, to_json, write_record
@@ -31,12 +30,14 @@ from jupyterlab_jobs.runner.errands import JobErrands, StoppedError
 from jupyterlab_jobs.runner.journal import Journal
 from jupyterlab_jobs.runner.masking import Masker
 from jupyterlab_jobs.runner.meter import Meter
-from jupyterlab_jobs.runner.processes import ProcessTree, out_of_memory_kills
+from jupyterlab_jobs.runner.outcomes import Ending
+from jupyterlab_jobs.runner.processes import ProcessTree, node_name
 from jupyterlab_jobs.runner.program import Program
 from jupyterlab_jobs.runner.reports import Reports
 from jupyterlab_jobs.runner.silence import Silence
 from jupyterlab_jobs.runner.surroundings import Surroundings
 from jupyterlab_jobs.runner.vouching import vouch_for
+from jupyterlab_jobs.runner.watch import Watch
 from jupyterlab_jobs.runner.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -60,8 +61,9 @@ class Run:
         self._errands = JobErrands(folder, self._journal, self._contact)
         self._store = BlobStore(Home(Path(self._launch.home)).blobs)
         self._tree = ProcessTree(self._launch.job_id)
-        node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-        self._started = Started(os.getpid(), now(), node, attempts=self._launch.earlier)
+        self._started = Started(os.getpid(), now(), node_name(), attempts=self._launch.earlier)
+        self._has_workers = bool(self._spec.team or self._launch.has_guests)
+        self._waited = 0.0
         self._used = Usage()
         self._was_told_to_stop: Reason | None = None
         self._begin_attempt()
@@ -81,7 +83,7 @@ class Run:
         seconds_before = self._used.seconds
         outcome = self._guarded(self._run_attempts)
         assert outcome
-        held = seconds_before + time.time() - timestamp(self._started.at)
+        held = seconds_before + time.time() - timestamp(self._started.at) - self._waited
         outcome = replace(outcome, **vars(self._latest))
         final = self._finish(replace(outcome, usage=replace(self._used, seconds=held)))
         return final.status is Status.COMPLETED
@@ -158,14 +160,10 @@ class Run:
         self._journal.warn(f"Attempt {self._attempt} failed. {failed.message}")
         earlier = [*self._started.attempts, Attempt.of(self._attempt, failed, self._journal.size)]
         self._started = replace(self._started, attempts=earlier)
-        self._remove_container()
+        self._surroundings.remove_container()
         shutil.rmtree(self._folder.scratch, ignore_errors=True)
         self._workspace.remove()
         self._begin_attempt()
-
-    def _remove_container(self) -> None:
-        with suppress(JobsError, OSError, subprocess.SubprocessError):
-            self._surroundings.remove_container()
 
     def _work_root(self) -> Path:
         if scratch := os.environ.get(self._launch.scratch_variable or ""):
@@ -189,7 +187,8 @@ class Run:
 
     def _prepare(self) -> None:
         self._folder.scratch.mkdir(mode=0o700, exist_ok=True)
-        self._surroundings.prepare()
+        if self._errands.is_rehearsal or not self._has_workers:  # Each prepares its own node.
+            self._surroundings.prepare()
         if self._spec.downloads or self._spec.uploads:
             from jupyterlab_jobs.runner.transfers import Transfers
 
@@ -204,65 +203,64 @@ class Run:
             self._transfers.download(self._workspace)
 
     def _run_program(self) -> Outcome:
-        meter = Meter(self._tree, self._started.gpu_ids, self._journal, self._attempt)
         their_file = (
             self._workspace.folder / DATASPHERE_PROGRESS_FILE if self._spec.template else None
         )
         reports = Reports(self._journal, self._attempt, self._folder.metrics, their_file)
         self._latest = reports.latest
         silence = Silence(self._spec.stall, self._folder, self._journal)
-        spec = replace(self._spec, timeout=self._time_left)
-        program = Program(spec, self._journal, self._tree, self._contact, meter, reports, silence)
-        kills_before, self._journal.last_words = out_of_memory_kills(), b""
+        watch = Watch(self._time_left, self._contact, reports, silence)
         self._journal.system(f"Job {self._launch.job_id} started on {self._started.node}.")
         for name in self._workspace.changed_in_place():
             self._journal.warn(
                 f"{name} has changed since the job was submitted, and the job reads it as it is "
                 "now. Only files named by a relative path are frozen."
             )
-        try:
-            self._start(program)
-        except (JobsError, OSError, ValueError) as error:
-            code = 127 if isinstance(error, FileNotFoundError) else 126
-            return Outcome.failed(Reason.SETUP_FAILED, f"It could not be started: {error}", code)
-        program.run()
-        self._used = self._used.plus(meter.usage())
-        self._was_told_to_stop = program.was_told_to_stop
+        ending = self._lead_team(watch) if self._has_workers else self._run_alone(watch)
+        self._used = self._used.plus(ending.usage)
+        self._waited += ending.waited
+        self._was_told_to_stop = watch.was_told_to_stop
         self._errands.needs_force = True
         if self._transfers:
             self._transfers.upload(self._workspace)
-        assert program.returncode is not None
-        if program.report and "setup_failed" in program.report:
-            return Outcome.failed(Reason.SETUP_FAILED, program.report["setup_failed"], 1)
-        if program.report:
-            self._cell = from_json(CellResults, self._masker.json(program.report["results"]))
+        if results := (ending.report or {}).get("results"):
+            self._cell = from_json(CellResults, self._masker.json(results))
             # A short secret may occur in a digest by chance.
-            self._cell = replace(self._cell, state=program.report["results"]["state"])
-        return outcomes.judge(
-            self._spec,
-            program.returncode,
-            program.stopped_for,
-            self._cell,
-            memory_ran_out=out_of_memory_kills() > kills_before,
-            last_words=self._journal.last_words.decode(errors="replace"),
-        )
+            self._cell = replace(self._cell, state=results["state"])
+        return outcomes.judge(self._spec, ending, self._cell)
 
-    def _start(self, program: Program) -> None:
-        command, cwd, env = self._surroundings.command(self._workspace)
-        if brief := self._surroundings.brief(self._workspace):
-            program.open_channel(self._folder.scratch, brief)
-            self._journal.mirror_root = str(self._workspace.root)
-        self._tree.has_engine = bool(self._surroundings.runtime.container)
-        self._workspace.begin()
-        if self._tree.has_engine or not self._spec.software.no_internet:
-            program.start(command, cwd, env)
-            return
-        from jupyterlab_jobs.runner import network
+    def _run_alone(self, watch: Watch) -> Ending:
+        meter = Meter(self._tree, self._started.gpu_ids, self._journal, self._attempt)
+        program = Program(self._spec, self._journal, self._tree, watch, meter)
+        address = None
+        if self._spec.serves:
+            from jupyterlab_jobs.runner.ports import free_port
 
+            host, port = socket.gethostname() if self._launch.is_batch else "127.0.0.1", free_port()
+            listens_on = "0.0.0.0" if self._launch.is_batch else host
+            self._surroundings.add_variables({"JUPYTER_IP": listens_on, "JUPYTER_PORT": str(port)})
+            address = f"{host}:{port}"
         try:
-            program.start(command, cwd, env, before=network.cut)
-        except subprocess.SubprocessError:
-            raise JobsError(network.REFUSAL) from None
+            program.start(self._surroundings, self._workspace)
+        except (JobsError, OSError, ValueError) as error:
+            code = 127 if isinstance(error, FileNotFoundError) else 126
+            failure = Outcome.failed(Reason.SETUP_FAILED, f"It could not be started: {error}", code)
+            return Ending(code, None, None, Usage(), outcome=failure)
+        if address or self._spec.timeout:
+            self._announce_start(address=address)
+        return program.run()
+
+    def _lead_team(self, watch: Watch) -> Ending:
+        from jupyterlab_jobs.runner.team.captain import Captain
+
+        job = (self._spec, replace(self._launch, attempt=self._attempt), self._private)
+        parts = (self._journal, self._tree, watch, self._announce_start)
+        return Captain(self._folder, job, *parts).run(self._workspace)
+
+    def _announce_start(self, **facts: Any) -> None:
+        ends_at = stamp(time.time() + left) if (left := self._time_left) else None
+        self._started = replace(self._started, ends_at=ends_at, **facts)
+        self._announce()
 
     def _guarded(self, work: Callable[[], Outcome | None]) -> Outcome | None:
         try:
@@ -274,9 +272,9 @@ class Run:
 
     def _finish(self, outcome: Outcome) -> Outcome:
         """Whatever happens, leave an exit record, once all that it speaks of is on disk."""
-        self._remove_container()
-        self._folder.stalled.unlink(missing_ok=True)
-        self._folder.building.unlink(missing_ok=True)
+        self._surroundings.remove_container()
+        for mark in (self._folder.stalled, self._folder.building, self._folder.gathering):
+            mark.unlink(missing_ok=True)
         self._contact.beat_from_now_on()
         outcome = self._with_results(outcome)
         outcome = replace(outcome, message=self._masker.json(outcome.message), finished_at=now())

@@ -7,7 +7,8 @@ import re
 import shlex
 import subprocess
 from collections.abc import Mapping
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.environments.caches import moved_caches
 from jupyterlab_jobs.environments.choice import choose
 from jupyterlab_jobs.environments.runtime import Runtime
+from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
 from jupyterlab_jobs.model.readings import METRICS_VARIABLE
 from jupyterlab_jobs.model.records import to_json
@@ -23,6 +25,7 @@ from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.model.variables import JOB_ID
 from jupyterlab_jobs.runner import gpus
 from jupyterlab_jobs.runner.errands import JobErrands
+from jupyterlab_jobs.runner.processes import set_apart
 from jupyterlab_jobs.runner.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -44,6 +47,7 @@ class Surroundings:
         errands: JobErrands,
     ) -> None:
         self._scratch = folder.scratch
+        self._name = folder.root.name
         self._launch = launch
         self._spec = spec
         self._errands = errands
@@ -82,15 +86,28 @@ class Surroundings:
         container = self._container()
         self.runtime = prepare(self.installer, software, self._choice, container, has_gpu=has_gpu)
 
+    @property
+    def python(self) -> str:
+        spec = self._spec
+        here = None if self._launch.is_remote else spec.software.interpreter
+        return self.runtime.python or (spec.cell and spec.cell.python) or here or "python3"
+
+    def add_variables(self, variables: Mapping[str, str]) -> None:
+        """What the job or its backend has set stays."""
+        # A backend limits the threads of a whole worker, which its ranks must share.
+        chosen = {*self._spec.env, *(self._launch.env.keys() - {"OMP_NUM_THREADS"})}
+        self._own |= {name: value for name, value in variables.items() if name not in chosen}
+
     def remove_container(self) -> None:
         """An engine's daemon keeps one running when its client is killed."""
-        if (container := self._container()) and (command := container.removal()):
-            subprocess.run(
-                command, env=self._inherited, capture_output=True, timeout=30, check=False
-            )
+        with suppress(JobsError, OSError, subprocess.SubprocessError):
+            if (container := self._container()) and (command := container.removal()):
+                subprocess.run(
+                    command, env=self._inherited, capture_output=True, timeout=30, check=False
+                )
 
-    def command(self, workspace: Workspace) -> tuple[list[str], Path, Mapping[str, str]]:
-        """What to start, where, and with which variables."""
+    def command(self, workspace: Workspace) -> tuple[list[str], Path]:
+        """What to start, and where. A cell's takes one more word: the folder with its brief."""
         runtime, cell = self.runtime, self._spec.cell
         self._checkpoints.mkdir(parents=True, exist_ok=True)
         if runtime.python and "VIRTUAL_ENV" not in runtime.env:
@@ -110,13 +127,47 @@ class Surroundings:
             cwd.mkdir()
             if runtime.python:  # Of all that the runner has, that Python gets only our package.
                 (cwd / _PACKAGE.name).symlink_to(_PACKAGE)
-            python = runtime.python or cell.python
-            command = [python, "-u", "-m", "jupyterlab_jobs.runner.cell", str(self._scratch)]
-        else:
-            cwd, command = workspace.folder, self._translated(self._spec.command or [])
+            return [self.python, "-u", "-m", "jupyterlab_jobs.runner.cell"], cwd
+        return self._translated(self._spec.command or []), workspace.folder
+
+    def wrapped(
+        self, command: list[str], cwd: Path, workspace: Workspace
+    ) -> tuple[list[str], dict[str, str]]:
         own = {"PWD": str(workspace.folder), **self._own}
-        command, env = runtime.wrap(command, self._inherited, own, str(cwd), is_job=True)
-        return command, cwd, env
+        return self.runtime.wrap(command, self._inherited, own, str(cwd), is_job=True)
+
+    def start(self, command: list[str], cwd: Path, workspace: Workspace) -> subprocess.Popen[bytes]:
+        command, env = self.wrapped(command, cwd, workspace)
+        cut = None
+        if self._spec.software.no_internet and not self.runtime.container:
+            from jupyterlab_jobs.runner import network
+
+            cut = network.cut
+        try:
+            return subprocess.Popen(
+                command,
+                cwd=cwd,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                preexec_fn=partial(set_apart, cut),  # noqa: PLW1509 - the runner has no threads
+            )
+        except subprocess.SubprocessError:
+            raise JobsError(network.REFUSAL) from None
+
+    def module_folders(self, workspace: Workspace) -> list[str]:
+        """Where the user's modules are, for processes that an engine such as Spark starts."""
+        spec, folder = self._spec, workspace.folder
+        if not spec.cell:
+            scripts = (word for word in (spec.command or [])[:2] if word.endswith(".py"))
+            return [*(str((folder / script).parent) for script in scripts), str(folder)]
+        own = [
+            workspace.inside(entry.path) if entry.frozen else folder / entry.path
+            for entry in spec.cell.import_paths
+            if entry.frozen or not entry.path.startswith("/")
+        ]
+        return [*map(str, own), str(self._scratch / "code")]
 
     def brief(self, workspace: Workspace) -> dict[str, Any] | None:
         """What a cell's process is told."""
@@ -141,7 +192,7 @@ class Surroundings:
         launch = self._launch
         ids = [] if launch.gpus == 0 else launch.gpu_ids or gpus.visible(self._inherited) or None
         env = {**self._inherited, **self._own}
-        return find_container(self._choice.image, env, launch.job_id, self._scratch, ids)
+        return find_container(self._choice.image, env, self._name, self._scratch, ids)
 
     def _aliases(self, python: str) -> str:
         """So that a script's `python` is the job's, whatever that one is called."""

@@ -88,8 +88,33 @@ class Workspace:
             if not Path(name).exists() or Path(name).stat().st_mtime_ns != mtime_ns
         ]
 
-    def changes(self) -> Tree:
-        """Store what the job wrote, and note what it deleted."""
+    def take(self, changes: Tree, whose: str) -> None:
+        """Add what a worker did in a folder of its own. Where two differ, both are kept."""
+        inputs = read_tree(self._store, self._spec.files) if changes else {}
+        for name, entry in changes.items():
+            path = self.inside(name)
+            ours = self._change(path, inputs.get(name)) if os.path.lexists(path) else None
+            if entry.kind is Kind.DELETED:
+                if not (ours or path.is_dir()):
+                    path.unlink(missing_ok=True)
+                continue
+            if ours and (ours.kind, ours.ref, ours.target) == (entry.kind, entry.ref, entry.target):
+                continue
+            if ours:
+                path = path.with_name(f"{path.stem}.{whose}{path.suffix}")
+                self.notices.append(
+                    f"Several workers wrote {Path(name).name}. See {path.name} too."
+                )
+            if entry.kind is Kind.FILE:
+                write_file(self._store, entry, path)
+            elif entry.kind is Kind.FOLDER:
+                path.mkdir(parents=True, exist_ok=True)
+            else:
+                path.unlink(missing_ok=True)
+                path.symlink_to(self._link_target(entry))
+
+    def changes(self, *, of_all: bool = True) -> Tree:
+        """Store what the job wrote, and note what it deleted. One worker's are not `of_all`."""
         inputs = read_tree(self._store, self._spec.files)
         with suppress(OSError, ValueError):
             self._set_aside = self._set_aside or json.loads(self._begun.read_bytes())
@@ -115,7 +140,8 @@ class Workspace:
         self.notices += [
             f"The output {pattern} was not written."
             for pattern in self._spec.outputs
-            if not (self.folder / pattern).exists()
+            if of_all
+            and not (self.folder / pattern).exists()
             and not glob.glob(pattern, root_dir=self.folder, recursive=True)  # noqa: PTH207
         ]
         return changed

@@ -7,6 +7,7 @@ from typing import Any
 from jupyterlab_jobs.backends import Backend
 from jupyterlab_jobs.model.job import Change, Grant, Job, Status, now
 from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.model.sweep import Tally
 
 _KEEP_IT_RUNNING = (
     "The service starts this job, so this machine must be on and awake at that time. "
@@ -26,8 +27,10 @@ def first_record(
     created, notices = now(), list(grant.notices)
     if parent and parent.started_at and parent.backend != grant.backend:
         notices.append(f"Any checkpoints stay on {parent.backend}, so it starts without them.")
+    count = len(spec.sweep.points) if spec.sweep else 0
+    defers = backend.defers and not spec.sweep
     awaited = {job.backend for job in after if not job.status.ended}
-    if (spec.start_at or awaited) and not (backend.defers and awaited <= {grant.backend}):
+    if (spec.start_at or awaited) and not (defers and awaited <= {grant.backend}):
         notices.append(_KEEP_IT_RUNNING)
     if unseen := [job.id for job in after if not job.pulled]:
         notices.append(
@@ -38,20 +41,19 @@ def first_record(
         notices.append("A stall is noted in the log. To hear of it, the service must be running.")
     if spec.max_attempts > 1 and grant.is_remote and not backend.requeues:
         notices.append("Errors are retried on the node. A lost job is retried by the service.")
+    if spec.sweep and spec.sweep.max_parallel and grant.is_remote:
+        notices.append("The service starts each later trial, so this machine must stay awake.")
     return Job(
         id=job_id,
         name=spec.name,
         desc=spec.desc,
-        kind="cell" if spec.cell else "command",
+        kind="cell" if spec.cell else "lab" if spec.serves else "command",
         folder=spec.folder,
         notebook=spec.notebook,
         detached=spec.detached or parent is not None,
-        backend=grant.backend,
-        is_remote=grant.is_remote,
-        instance=grant.instance,
-        price_per_hour=grant.price_per_hour,
-        resources=grant.resources,
-        options=grant.options,
+        **placed(spec, grant),
+        trials=Tally(count, unsent=count) if count else None,
+        trial=parent.trial if parent else None,
         notices=notices,
         max_attempts=spec.max_attempts,
         start_at=spec.start_at,
@@ -61,3 +63,10 @@ def first_record(
         created_at=created,
         history=[Change(Status.QUEUED, created)],
     )
+
+
+def placed(spec: JobSpec, grant: Grant) -> dict[str, Any]:
+    """The fields of a record that say where it runs."""
+    names = ("backend", "is_remote", "instance", "price_per_hour", "resources", "options")
+    team = spec.team and spec.team.on(grant.resources.gpus)
+    return {**{name: getattr(grant, name) for name in names}, "team": team}

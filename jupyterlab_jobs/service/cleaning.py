@@ -63,16 +63,20 @@ class Cleaner:
         async with self._turn:
             retention = self._supervisor.backends.reload().retention
             age = retention if request.older_than is None else request.older_than
-            ids = self._records.index.find(Filter(active=False)) if age is not None else []
+            ids = (
+                self._records.index.find(Filter(active=False, sweep="")) if age is not None else []
+            )
             doomed, spared = await asyncio.to_thread(self._choose, ids, age or 0, request)
             awaited = self._supervisor.awaited_ids()
             doomed = [job for job in doomed if job.id not in awaited]
             occupied = await asyncio.to_thread(self._occupied)
-            freed = await asyncio.to_thread(_size, *(self._home.job(job.id).root for job in doomed))
+            trials = (self._supervisor.sweeping.ids_of(job) for job in doomed if job.trials)
+            all_ids = {job.id for job in doomed}.union(*trials)
+            freed = await asyncio.to_thread(_size, *(self._home.job(each).root for each in all_ids))
             for job in [] if request.dry_run else doomed:
                 with suppress(ConflictError, FileNotFoundError):  # It is awaited or gone by now.
                     await self._supervisor.delete(job)
-            gone = {job.id for job in doomed} if request.dry_run else set()
+            gone = all_ids if request.dry_run else set()
             since = self._recent_since()
             unneeded, recent = await asyncio.to_thread(self._sweep, gone, since, request.dry_run)
             if not (request.dry_run or self._supervisor.active_count):
@@ -92,6 +96,8 @@ class Cleaner:
     def _is_unpulled(self, job: Job) -> bool:
         if job.status is not Status.COMPLETED and self._home.job(job.id).work.exists():
             return True  # Its runner could not store these files, so they are the only copy.
+        if job.trials:
+            return bool(job.trials.completed) and not job.pulled
         if job.pulled or not job.results:
             return False
         try:

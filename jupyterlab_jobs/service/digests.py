@@ -19,6 +19,7 @@ _NEWS_SECONDS = 0.5
 @dataclass
 class _Watch:
     digest: Digest
+    sweep: str | None = None  # whose charts hold this job's
     log_size: int = 0
     is_catching_up: bool = False
     news: set[Topic] = field(default_factory=set)
@@ -31,9 +32,10 @@ class Digests:
         self._live: dict[str, _Watch] = {}
         self._ended: dict[str, Digest] = {}
 
-    def grew(self, job_id: str) -> None:
+    def grew(self, job_id: str, sweep: str | None = None) -> None:
         """A reading alone is no `output`, so a silent job causes no request for its log."""
         watch = self._watch(job_id)
+        watch.sweep = sweep or watch.sweep
         with suppress(OSError):
             if (size := self._home.job(job_id).output.stat().st_size) != watch.log_size:
                 watch.log_size = size
@@ -86,8 +88,10 @@ class Digests:
         if events.REPORTS in kinds:
             watch.news.add("job")
         if watch.news and not had_news:
-            loop.call_later(_NEWS_SECONDS, self._tell, job_id, watch.news)
+            loop.call_later(_NEWS_SECONDS, self._tell, job_id, watch)
 
-    def _tell(self, job_id: str, news: set[Topic]) -> None:
-        while news:
-            self._updates.publish(news.pop(), job_id)
+    def _tell(self, job_id: str, watch: _Watch) -> None:
+        if watch.sweep and "job" in watch.news:
+            self._updates.publish("readings", watch.sweep)
+        while watch.news:
+            self._updates.publish(watch.news.pop(), job_id)

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from jupyterlab_jobs.model.job import Job
 
-_VERSION = 2
+_VERSION = 3
 _BYTES_COLUMNS = ("name", "notebook", "folder")
 _MOST_WORDS = 100
 _SCHEMA = f"""
     CREATE TABLE jobs (
         id TEXT PRIMARY KEY, position TEXT, active INTEGER,
         name BLOB, notebook BLOB, folder BLOB, parent TEXT, lineage TEXT,
-        status TEXT, backend TEXT, words BLOB
+        status TEXT, backend TEXT, words BLOB, sweep TEXT
     );
     CREATE INDEX by_position ON jobs (position);
     CREATE INDEX by_active ON jobs (active, position);
@@ -26,6 +26,7 @@ _SCHEMA = f"""
     CREATE INDEX by_folder ON jobs (folder, position);
     CREATE INDEX by_parent ON jobs (parent, position);
     CREATE INDEX by_lineage ON jobs (lineage, position);
+    CREATE INDEX by_sweep ON jobs (sweep, position);
     PRAGMA user_version = {_VERSION};
 """
 
@@ -40,6 +41,7 @@ class Filter:
     lineage: str | None = None
     status: str | None = None
     backend: str | None = None
+    sweep: str | None = None  # "" for the jobs that are no trials
     search: str | None = None  # words that must all occur, in any case
 
 
@@ -66,11 +68,14 @@ class Index:
                 *(job.id, position_of(job), not job.status.ended),
                 *map(_as_bytes, (job.name, job.notebook, job.folder)),
                 *(job.parent, job.lineage, job.status.value, job.backend, _as_bytes(_words(job))),
+                job.trial.sweep if job.trial else "",
             )
             for job in jobs
         )
         with self._db:
-            self._db.executemany("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            self._db.executemany(
+                "REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows
+            )
 
     def remove(self, ids: Iterable[str]) -> None:
         with self._db:

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from jupyterlab_jobs.model.spec import JobSpec, Template
+from jupyterlab_jobs.model.variables import LAB_TOKEN
 
 _PROJECT_HOME = "DS_PROJECT_HOME"
 
@@ -21,6 +22,13 @@ def launch_parameters(spec: JobSpec) -> dict[str, str | None]:
     if spec.cell:
         source = spec.cell.source
         line = f"%%remote_job {_unexpanded(shlex.join([*flags, *_cell_flags(spec)]))}"
+    elif spec.serves:
+        source = "jupyter lab"
+        root, *mounts = spec.mounts
+        given = options | {"dir": root.partition("=")[2], "mount": mounts}
+        given["secret"] = [name for name in spec.secrets if name != LAB_TOKEN]
+        words = [word for name, value in given.items() for word in _words(name, value)]
+        line = f"jupyter jobs lab {shlex.join(words)}"
     elif spec.notebook_arguments:
         source = shlex.join(spec.notebook_arguments)
         line = f"jupyter jobs run {source} {shlex.join(flags)}"
@@ -40,6 +48,7 @@ def _unexpanded(quoted: str) -> str:
 def _options(spec: JobSpec) -> _Options:
     """By the names of their flags. When it was to start is left out, as a restart leaves it."""
     place, software, stall = spec.placement, spec.software, spec.stall
+    team, sweep = spec.team, spec.sweep
     options = {
         "name": spec.name,
         "desc": spec.desc,
@@ -64,6 +73,15 @@ def _options(spec: JobSpec) -> _Options:
         "conda-env": software.conda_env,
         "image": software.image,
         "no-internet": software.no_internet or None,
+        "workers": team and team.workers,
+        "processes-per-worker": team and team.processes,
+        "launcher": team and team.launcher,
+        "min-workers": team and team.min_workers,
+        "max-restarts": team and team.max_restarts,
+        "executor-memory": team and team.executor_memory and _size(team.executor_memory),
+        "sweep": sweep and sweep.given,
+        "samples": sweep and sweep.samples,
+        "max-parallel": sweep and sweep.max_parallel,
     }
     return {name: value for name, value in options.items() if value not in (None, "", [], {})}
 
@@ -72,6 +90,7 @@ def _cell_flags(spec: JobSpec) -> list[str]:
     assert spec.cell
     cell = spec.cell
     names = {"send": cell.send, "skip": cell.skip, "return": cell.returns or []}
+    names["into"] = [spec.sweep.into] if spec.sweep and spec.sweep.into else []
     flags = [word for name, value in names.items() for word in _words(name, value)]
     return flags + ["--no-return"] * (cell.returns == [])
 
@@ -93,9 +112,9 @@ def _job_file(spec: JobSpec, options: _Options, source: str) -> str:
         env["python"] = python
     if spec.template:
         work = _template_keys(spec.template, keys)
-    elif spec.cell or spec.notebook_arguments:
+    elif spec.cell or spec.notebook_arguments or spec.serves:
         # Any command that we made up would do something else than the job did.
-        what = "cell" if spec.cell else "notebook"
+        what = "cell" if spec.cell else "JupyterLab" if spec.serves else "notebook"
         heading = f"# This job ran a {what}. Give the command to run in its place.\ncmd:\n"
         work = {}
     else:

@@ -22,15 +22,26 @@ class Cursor:
     event_at: int = 0
     offset: int = 0
     stream: str = events.SYSTEM
+    rank: int | None = None
 
     def __str__(self) -> str:
-        return f"{self.event_at}-{self.offset}-{self.stream}"
+        rank = "" if self.rank is None else f"-{self.rank}"
+        return f"{self.event_at}-{self.offset}-{self.stream}{rank}"
+
+    def at(self, offset: int) -> Cursor:
+        return Cursor(self.event_at, offset, self.stream, self.rank)
+
+    @classmethod
+    def after(cls, event: dict[str, Any], event_at: int, offset: int) -> Cursor:
+        return cls(event_at, offset, event.get("stream", events.SYSTEM), event.get("rank"))
 
     @classmethod
     def parse(cls, text: str) -> Cursor:
-        if not (match := re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})-([a-z]+)", text)):
+        if not (
+            match := re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})-([a-z]+)(?:-([0-9]{1,9}))?", text)
+        ):
             raise InputError(f"{text!r} is not a cursor. Use one from a line of this job's output.")
-        return cls(int(match[1]), int(match[2]), match[3])
+        return cls(int(match[1]), int(match[2]), match[3], int(match[4]) if match[4] else None)
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,7 @@ class OutputReader:
     def __init__(self, folder: JobFolder, streams: Collection[str]) -> None:
         self._folder = folder
         self._streams = streams
+        self._rank: int | None = None
         self.start, self._end = 0, sys.maxsize
         self._time: float | None = None
         self.most_at_once = 1 << 18
@@ -63,6 +75,14 @@ class OutputReader:
         bounds = [0, *(earlier.log_end for earlier in job.attempts), sys.maxsize]
         self.start, self._end = bounds[number - 1 : number + 1]
         self.seek(0)
+
+    def keep_to_rank(self, job: Job, rank: int) -> None:
+        """All the output of a job of one process is rank 0's."""
+        ranks = job.team.ranks if job.team else 1
+        if rank >= ranks:
+            choices = f"one from 0 to {ranks - 1}" if ranks > 1 else "0"
+            raise InputError(f"Job {job.id} has no rank {rank}. Give {choices}.")
+        self._rank = rank if ranks > 1 else None
 
     def end_at(self, offset: int) -> None:
         self._end = max(self.start, min(self._end, offset))
@@ -90,10 +110,9 @@ class OutputReader:
             lines.seek(self.cursor.event_at)
             while (event := _next_event(lines)) and event["offset"] < self._end:
                 yield from self._text(log, event["offset"])
-                stream = event["stream"] if event["type"] == "text" else self.cursor.stream
-                self.cursor = Cursor(lines.tell(), self.cursor.offset, stream)
+                self.cursor = Cursor.after(event, lines.tell(), self.cursor.offset)
                 self._time = event.get("time")
-                if event["type"] != "text":
+                if event["type"] != "text" and self._rank in (None, event.get("rank")):
                     yield event
             yield from self._text(log, size)
 
@@ -119,7 +138,7 @@ class OutputReader:
                 event = _next_event(lines)
                 if event and event["offset"] <= offset:
                     low = lines.tell()
-                    self.cursor = Cursor(low, offset, event.get("stream", events.SYSTEM))
+                    self.cursor = Cursor.after(event, low, offset)
                     self._time = event.get("time")
                 else:
                     high = middle
@@ -151,13 +170,13 @@ class OutputReader:
 
     def _text(self, log: BinaryIO, end: int) -> Iterator[Text]:
         while (start := self.cursor).offset < end:
-            if start.stream not in self._streams:
-                self.cursor = Cursor(start.event_at, end, start.stream)
+            if start.stream not in self._streams or self._rank not in (None, start.rank):
+                self.cursor = start.at(end)
                 return
             log.seek(start.offset)
             if not (data := log.read(min(self.most_at_once, end - start.offset))):
                 return  # The machine went down before these bytes reached the disk.
-            self.cursor = Cursor(start.event_at, start.offset + len(data), start.stream)
+            self.cursor = start.at(start.offset + len(data))
             yield Text(start.stream, start.offset, data, self._time)
 
 

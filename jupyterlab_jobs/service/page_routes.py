@@ -23,6 +23,7 @@ from jupyterlab_jobs.service.launch import launch_parameters
 from jupyterlab_jobs.service.output import OutputReader
 from jupyterlab_jobs.service.search import matching_lines
 from jupyterlab_jobs.service.streams import Stream
+from jupyterlab_jobs.service.sweep_routes import overlaid_charts
 
 _MOST_FILES = 1000
 _MOST_MATCHES = 1000
@@ -74,7 +75,10 @@ class FilesHandler(Stream):
 class ChartsHandler(BaseHandler):
     async def get(self, name: str) -> None:
         job = self.context.records.resolve(name)
-        self.reply((await self.context.supervisor.digests.up_to_date(job)).charts())
+        if job.trials:
+            self.reply(await overlaid_charts(self.context.supervisor, job))
+        else:
+            self.reply((await self.context.supervisor.digests.up_to_date(job)).charts())
 
 
 class MetricsHandler(Stream):
@@ -105,7 +109,7 @@ class SearchHandler(Stream):
         if not (text := self.text_argument("text")) or "\n" in text:
             raise InputError("Give a line's worth of text to look for, as `text`.")
         reader = OutputReader(self.context.home.job(job.id), self.streams(rich=True, system=True))
-        reader.keep_to(job, self.text_argument("attempt") or "all")
+        self.narrow(reader, job)
         found: list[int] = []
         blocks = matching_lines(reader, text)
         while len(found) <= _MOST_MATCHES and not self.closed:

@@ -29,10 +29,24 @@ async def place(query: PlacementQuery, backends: Backends) -> Grant:
 
 async def _grant(choice: Choice, query: PlacementQuery, backends: Backends) -> Grant:
     settings, backend = choice.backend, backends.named(choice.backend.name)
-    request = Request(choice.resources, choice.options, query.timeout)
+    if query.team and not backend.runs_teams:
+        raise InputError(f"{settings.name} runs one process for each job. Choose another backend.")
+    if query.serves and not backend.reaches_ports:
+        raise InputError(
+            f"Nothing leads from here to a port on the nodes of {settings.name}, so a JupyterLab "
+            "there could not be reached. Choose an SSH host, Slurm or PBS."
+        )
+    request = Request(
+        choice.resources,
+        choice.options,
+        query.timeout,
+        team=query.team,
+        brings_software=query.brings_software,
+        instance=choice.instance,
+    )
     try:
         given = await backend.offer(request, query.private)
-        notices = [] if given == choice.resources else [_shortfall(choice, given)]
+        notices = _shortfall(choice, given)
     except UnreachableError as error:
         given, notices = choice.resources, [f"{error} The job waits until then."]
     return Grant(
@@ -44,13 +58,15 @@ async def _grant(choice: Choice, query: PlacementQuery, backends: Backends) -> G
         choice.options,
         backend.is_remote,
         choice.price_per_hour,
+        settings.has_own_python,
     )
 
 
-def _shortfall(choice: Choice, given: Resources) -> str:
+def _shortfall(choice: Choice, given: Resources) -> list[str]:
     wanted, got = describe_resources(choice.resources), describe_resources(given)
     short = [name for name in wanted if wanted[name] != got.get(name)]
-    return (
-        f"{choice.instance or 'The job'} asks for {', '.join(wanted[name] for name in short)}; "
-        f"on {choice.backend.name} it runs with {', '.join(got[name] for name in short)}."
-    )
+    if not short:
+        return []
+    asks, has = (", ".join(words[name] for name in short) for words in (wanted, got))
+    where = choice.backend.name
+    return [f"{choice.instance or 'The job'} asks for {asks}; on {where} it runs with {has}."]

@@ -43,6 +43,15 @@ class JobRecords:
         await asyncio.to_thread(write_folder, folder.root, whole, self._home.drafts)
         self.index.put([job])
 
+    def replace_spec(self, job_id: str, spec: JobSpec, remote: BackendSettings | None) -> None:
+        """Of a sweep, whose trials are to run elsewhere or otherwise."""
+        folder = self._home.job(job_id)
+        write_record(folder.spec, spec, sync=True)
+        if remote:
+            write_record(folder.backend, remote, sync=True)
+        else:
+            folder.backend.unlink(missing_ok=True)
+
     def save(self, job: Job) -> None:
         write_record(self._home.job(job.id).record, job, sync=True)
         self.index.put([job])

@@ -16,6 +16,7 @@ from jupyterlab_jobs.service.index import Filter, position_of
 from jupyterlab_jobs.service.page_routes import PAGE_ROUTES
 from jupyterlab_jobs.service.placement import place
 from jupyterlab_jobs.service.streams import LogHandler, OutputHandler, UpdatesHandler
+from jupyterlab_jobs.service.sweep_routes import TrialsHandler
 from jupyterlab_jobs.service.upkeep_routes import UPKEEP_ROUTES
 
 _PAGE, _LARGEST_PAGE = 100, 1000
@@ -103,6 +104,7 @@ class JobsHandler(_JobRoute):
             active=self.flag("active") or None,
             notebook=self.text_argument("notebook"),
             folder=self.text_argument("folder"),
+            sweep=None if self.flag("trials", default=True) else "",
         )
         limit = min(self.number_argument("limit") or _PAGE, _LARGEST_PAGE)
         ids = self.context.records.index.find(
@@ -147,6 +149,12 @@ class RestartHandler(_JobRoute):
         if changes.spec:
             self.check_complete(changes.spec, self.context.records.private(job.id))
         self.reply_with(await self.context.supervisor.restart(job, changes))
+
+
+class LinkHandler(BaseHandler):
+    async def get(self, name: str) -> None:
+        job = self.context.records.resolve(name)
+        self.reply({"url": await self.context.supervisor.tunnels.url(job)})
 
 
 class PulledHandler(_JobRoute):
@@ -203,6 +211,8 @@ ROUTES: dict[str, type[BaseHandler]] = {
     "jobs/([^/]+)/restart": RestartHandler,
     "jobs/([^/]+)/fetch": FetchHandler,
     "jobs/([^/]+)/pulled": PulledHandler,
+    "jobs/([^/]+)/trials": TrialsHandler,
+    "jobs/([^/]+)/link": LinkHandler,
     "jobs/([^/]+)/output": OutputHandler,
     "jobs/([^/]+)/log": LogHandler,
     "blobs/missing": MissingBlobsHandler,

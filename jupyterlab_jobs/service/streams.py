@@ -71,6 +71,11 @@ class Stream(BaseHandler):
         if self._headers_written:  # A clean end would pass half a download off as the whole.
             self.request.connection.close()  # type: ignore[union-attr]
 
+    def narrow(self, reader: OutputReader, job: Job) -> None:
+        reader.keep_to(job, self.text_argument("attempt") or "all")
+        if (rank := self.number_argument("rank")) is not None:
+            reader.keep_to_rank(job, rank)
+
     def streams(self, *, rich: bool, system: bool) -> set[str]:
         shown = {events.RICH: rich, events.SYSTEM: self.flag("system", default=system)}
         return {stream for stream in events.STREAMS if shown.get(stream, True)}
@@ -83,7 +88,7 @@ class OutputHandler(Stream):
         self._reader = reader = OutputReader(
             self.context.home.job(job_id), self.streams(rich=not self._with_events, system=True)
         )
-        reader.keep_to(found, self.text_argument("attempt") or "all")
+        self.narrow(reader, found)
         if (end := self.number_argument("end")) is not None:
             reader.end_at(end)
         self._seek()
@@ -149,7 +154,7 @@ class LogHandler(Stream):
     async def get(self, name: str) -> None:
         job = self.context.records.resolve(name)
         reader = OutputReader(self.context.home.job(job.id), self.streams(rich=True, system=False))
-        reader.keep_to(job, self.text_argument("attempt") or "all")
+        self.narrow(reader, job)
         pieces = (item.data for item in reader.read() if isinstance(item, Text))
         plain = self.flag("plain")
         self.offer_download(job, "txt" if plain else "log", "text/plain; charset=utf-8")

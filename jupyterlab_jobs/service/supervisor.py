@@ -14,17 +14,20 @@ from typing import Any
 from jupyterlab_jobs.backends import Backend, Observation
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import ConflictError, InputError, JobsError, StorageError
-from jupyterlab_jobs.model.job import ID_PATTERN, Job, Outcome, Reason, Status, new_id
+from jupyterlab_jobs.model.job import ID_PATTERN, Grant, Job, Outcome, Reason, Status, new_id
 from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.spec import PlacementQuery, Private, Restart, Submission
+from jupyterlab_jobs.model.settings import BackendSettings
+from jupyterlab_jobs.model.spec import JobSpec, PlacementQuery, Private, Restart, Submission
 from jupyterlab_jobs.service import attempts
-from jupyterlab_jobs.service.admission import first_record
+from jupyterlab_jobs.service.admission import first_record, placed
 from jupyterlab_jobs.service.backends import Backends
 from jupyterlab_jobs.service.digests import Digests
 from jupyterlab_jobs.service.history import history_of
 from jupyterlab_jobs.service.index import Filter
 from jupyterlab_jobs.service.placement import place
 from jupyterlab_jobs.service.records import JobRecords
+from jupyterlab_jobs.service.sweeping import Sweeping
+from jupyterlab_jobs.service.tunnels import Tunnels
 from jupyterlab_jobs.service.updates import Subscription, Updates
 from jupyterlab_jobs.service.waiting import Hold, hold_for, successions
 from jupyterlab_jobs.service.webhook import Webhook
@@ -42,6 +45,8 @@ class Supervisor:
         self._updates = updates
         self.backends = Backends(home, self)
         self.digests = Digests(home, updates)
+        self.sweeping = Sweeping(home, records, self)
+        self.tunnels = Tunnels(home, self.backends, self.current)
         self.webhook = Webhook(home, lambda: self.backends.settings.webhook)
         oldest_first = reversed(records.index.find(Filter(active=True)))
         self._live = {job.id: job for job in records.read_all(oldest_first)}
@@ -86,13 +91,8 @@ class Supervisor:
             raise InputError("A job's id is 10 lower-case letters and digits.")
         if existing := self._records.read(submission.id):
             return existing
-        spec, private = submission.spec, submission.private
-        grant = await place(PlacementQuery(spec.placement, private, spec.timeout), self.backends)
-        remote = self.backends.settings.backend(grant.backend) if grant.is_remote else None
-        if remote and parent:
-            from jupyterlab_jobs.environments import pinned_for_elsewhere
-
-            spec = await asyncio.to_thread(pinned_for_elsewhere, spec, BlobStore(self._home.blobs))
+        private = submission.private
+        spec, grant, remote = await self._place(submission.spec, private, is_rerun=bool(parent))
         async with self._creating:
             if existing := self._records.read(submission.id):
                 return existing
@@ -101,10 +101,14 @@ class Supervisor:
             job = first_record(submission.id, spec, grant, backend, parent=parent, after=after)
             job = replace(job, schedule=schedule, detached=job.detached or bool(schedule))
             await self._records.create(job, spec, private, remote)
-        self._live[job.id] = job
-        self._updates.publish("job", job.id)
-        self._wake.set()
+        self._make_live(job)
         return job
+
+    async def add(self, job: Job, spec: JobSpec, like: Job) -> None:
+        """A job that runs where another does, and has its secrets."""
+        remote = self.backends.of(like).settings if like.is_remote else None
+        await self._records.create(job, spec, self._records.private(like.id), remote)
+        self._make_live(job)
 
     def kill(self, job: Job, *, force: bool = False) -> Job:
         """Killing a job that has ended does nothing, since its end may race with the request."""
@@ -131,8 +135,15 @@ class Supervisor:
             placement=spec.placement.changed(changes.placement),
             timeout=spec.timeout if changes.timeout is None else changes.timeout,
         )
+        if parent.trials:
+            return await self._rerun(parent, spec, changes)
+        if changes.failed:
+            raise InputError(f"--failed is for a sweep, and job {parent.label} is none.")
         submission = Submission(changes.id or new_id(), spec, self._records.private(parent.id))
         child = await self.submit(submission, parent)
+        if child.trial and (sweep := self._records.read(child.trial.sweep)) and sweep.status.ended:
+            self.sweeping.mark_none_due(sweep)
+            self._reopen(sweep)
         self._updates.publish("job", parent.id)
         self.kill(parent)
         changed = Subscription()
@@ -153,12 +164,16 @@ class Supervisor:
         return job
 
     def mark_pulled(self, job: Job) -> Job:
+        if job.trial and (sweep := self._records.read(job.trial.sweep)):
+            self.mark_pulled(sweep)
         if job.status.ended and not job.pulled:
             self._records.save(job := replace(job, pulled=True))
             self._updates.publish("job", job.id)
         return job
 
     async def delete(self, job: Job, *, force: bool = False) -> None:
+        if job.trial and self._records.read(job.trial.sweep) and not force:
+            raise ConflictError(f"Job {job.id} is a trial. Delete its sweep, {job.trial.sweep}.")
         if job.id in self.awaited_ids():
             raise ConflictError(f"Another job is to run after {job.id}. Kill that one first.")
         if job.id in self._live and not job.is_out_of_sight:
@@ -168,11 +183,13 @@ class Supervisor:
                 f"Job {job.id} may still be running on {job.backend}, which does not answer. "
                 "To forget it without stopping it, add --force."
             )
+        for trial in self._records.read_all(self.sweeping.ids_of(job) if job.trials else ()):
+            await self.delete(trial, force=True)
         if job.id in self._live:
             if backend := self._launched.get(job.id):
                 await backend.release(job.id)
             self._forget(job.id)
-        else:
+        elif not job.trials:
             with suppress(JobsError):  # A cluster that is gone must not keep its jobs listed.
                 last = self._records.is_last_of_lineage(job)
                 await self.backends.of(job).discard(job, checkpoints=last)
@@ -185,10 +202,13 @@ class Supervisor:
         self._wake.set()
 
     def output_grew(self, job_id: str) -> None:
-        if job_id in self._live:
-            self.digests.grew(job_id)
+        if job := self._live.get(job_id):
+            self.digests.grew(job_id, job.trial.sweep if job.trial else None)
 
     async def run(self) -> None:
+        for job in [job for job in self._live.values() if self._home.job(job.id).link.exists()]:
+            with _sparing_the_others(job.id):
+                await self.tunnels.open(job.id)
         while True:
             self._wake.clear()
             try:
@@ -203,7 +223,8 @@ class Supervisor:
         self._due_at = math.inf
         for job_id in [job_id for job_id in self._live if job_id not in self._launched]:
             with _sparing_the_others(job_id):
-                await self._hand_over(self._live[job_id])
+                if job := self._live.get(job_id):
+                    await (self._advance_sweep if job.trials else self._hand_over)(job)
         for job_id in self._to_cancel.keys() & self._launched.keys():
             with _sparing_the_others(job_id):
                 force = self._to_cancel[job_id]
@@ -213,6 +234,64 @@ class Supervisor:
         for backend in self.backends.all_open():
             with _sparing_the_others(backend.settings.name):
                 await self._follow(backend)
+
+    async def _place(
+        self, spec: JobSpec, private: Private, *, is_rerun: bool
+    ) -> tuple[JobSpec, Grant, BackendSettings | None]:
+        grant = await place(PlacementQuery.of(spec, private), self.backends)
+        remote = self.backends.settings.backend(grant.backend) if grant.is_remote else None
+        if remote and is_rerun:
+            from jupyterlab_jobs.environments import pinned_for_elsewhere
+
+            spec = await asyncio.to_thread(pinned_for_elsewhere, spec, BlobStore(self._home.blobs))
+        return spec, grant, remote
+
+    def _make_live(self, job: Job) -> None:
+        self._live[job.id] = job
+        self.sweeping.note(job)
+        self._updates.publish("job", job.id)
+        self._wake.set()
+
+    async def _rerun(self, sweep: Job, spec: JobSpec, changes: Restart) -> Job:
+        """A sweep stays the same job. Each trial that runs again is a restart of its last."""
+        private = self._records.private(sweep.id)
+        spec, grant, remote = await self._place(spec, private, is_rerun=True)
+        sweep = self._records.read(sweep.id) or sweep
+        if self.sweeping.mark_for_rerun(sweep, changes.id, failed_only=changes.failed):
+            self._records.replace_spec(sweep.id, spec, remote)
+            self._reopen(replace(sweep, **placed(spec, grant), notices=grant.notices))
+        return self._live.get(sweep.id, sweep)
+
+    def _reopen(self, sweep: Job) -> None:
+        ending = ("reason", "message", "exit_code", "finished_at", "start_at")
+        fresh: dict[str, Any] = dict.fromkeys(ending)
+        sweep = replace(sweep, **fresh, status=Status.RUNNING, after=[], pulled=False)
+        self._records.save(sweep)
+        self._make_live(sweep)
+
+    async def _advance_sweep(self, sweep: Job) -> None:
+        if sweep.id in self._to_cancel:
+            self.sweeping.kill(sweep, force=self._to_cancel.pop(sweep.id))
+        elif sweep.status is not Status.STOPPING:
+            awaited = [chain[-1] for chain in successions(sweep.after, self.current)]
+            hold = None if sweep.started_at else hold_for(sweep, awaited, time.time(), defers=False)
+            if hold:
+                self._keep_back(sweep, hold)
+                return
+            await self.sweeping.start_next(sweep)
+        facts, outcome = self.sweeping.standing(self._live[sweep.id])
+        if outcome:
+            del facts["progress"]
+            self._end(sweep.id, outcome, **facts)
+        else:
+            self._update(sweep.id, **facts)
+
+    def _keep_back(self, job: Job, hold: Hold | Outcome) -> None:
+        if isinstance(hold, Outcome):
+            self._end(job.id, hold)
+        else:
+            self._due_at = min(self._due_at, hold.until)
+            self._update(job.id, job.status, reason=hold.reason, message=hold.message)
 
     async def _follow(self, backend: Backend[Any]) -> None:
         for job_id, seen in (await backend.poll()).items():
@@ -251,20 +330,19 @@ class Supervisor:
                 self._launched[job.id] = backend
             elif job.id in self._to_cancel:
                 self._end(job.id, Outcome.killed())
-            elif isinstance(hold, Outcome):
-                self._end(job.id, hold)
             else:
-                self._due_at = min(self._due_at, hold.until)
-                self._update(job.id, job.status, reason=hold.reason, message=hold.message)
+                self._keep_back(job, hold)
         except (InputError, StorageError, FileNotFoundError) as error:
             self._end(job.id, Outcome.failed(Reason.SETUP_FAILED, str(error)))
 
     def _record(self, job_id: str, seen: Observation) -> None:
         job = self._live[job_id]
         facts: dict[str, Any] = {"engine_id": seen.engine_id} if seen.engine_id else {}
+        facts |= {"url": seen.url} if seen.url else {}
         if started := seen.started:
             facts |= {"started_at": started.at, "node": started.node}
             facts |= {"gpu_ids": started.gpu_ids, "gpu_model": started.gpu_model}
+            facts |= {"ends_at": started.ends_at, "address": started.address}
             facts |= {"attempts": started.attempts, "attempt": len(started.attempts) + 1}
         if seen.outcome:
             self._conclude(replace(job, **facts), seen.outcome, facts)
@@ -309,6 +387,8 @@ class Supervisor:
             table.pop(job_id, None)
         self._bounced.discard(job_id)
         self.digests.forget(job_id)
+        self.sweeping.forget(job_id)
+        self.tunnels.close(job_id)
         self._wake.set()  # A child may have waited for this.
 
     def _update(self, job_id: str, status: Status, **changes: Any) -> Job:
@@ -321,6 +401,9 @@ class Supervisor:
         self._live[job_id] = job
         self._updates.publish("job", job_id)
         self.webhook.note(old, job)
+        if job.trial:
+            self.sweeping.note(job)
+            self._wake.set()
         return job
 
 

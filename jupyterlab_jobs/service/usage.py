@@ -63,7 +63,7 @@ def totals(
 
 
 def _line(job: Job) -> _Line:
-    so_far = 0 if job.status.ended else job.duration or 0
+    so_far = 0 if job.status.ended or job.trials else job.duration or 0
     return _Line(
         job.id,
         job.started_at or job.created_at,
@@ -72,8 +72,8 @@ def _line(job: Job) -> _Line:
         job.backend,
         job.usage.seconds + so_far,
         job.usage.cpu_seconds,
-        job.resources.gpus or 0,
-        job.price_per_hour,
+        (job.resources.gpus or 0) * job.workers,
+        job.price_per_hour and job.price_per_hour * job.workers,
     )
 
 

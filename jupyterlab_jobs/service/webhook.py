@@ -38,7 +38,7 @@ class Webhook:
             )
         if new.reason is Reason.STALLED and old.reason is not Reason.STALLED:
             self._post("stalled", f"Job {new.label} has stalled. {new.message}", job=new)
-        if new.status.ended and not old.status.ended:
+        if new.status.ended and not (old.status.ended or new.trial):
             self._post("ended", new.summary.replace(new.id, new.label, 1), job=new)
 
     def schedule_failed(self, schedule: Schedule) -> None:

@@ -171,13 +171,10 @@ class _Application:
             self._applied.notices.append(notice)
 
     def _write_memory(self, change: Change) -> None:
-        for index, chunks in change.chunks.items():
-            positions, pieces = zip(*chunks, strict=True)
-            try:
-                segment = self._reader.segment(index)
-                segment.write(zip(positions, self._unpacker.pieces(pieces), strict=True))
-            except Exception as error:
-                self._report_stale(change, describe_error(error))
+        try:
+            change.write_memory(self._reader)
+        except Exception as error:
+            self._report_stale(change, describe_error(error))
 
     def _patch(self, changes: list[Change]) -> None:
         patches = []

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from jupyterlab_jobs.blobs import BlobStore, digest_of
+from jupyterlab_jobs.model.sweep import GRID_VARIABLE
 from jupyterlab_jobs.state import history
 from jupyterlab_jobs.state.digests import Digester
 from jupyterlab_jobs.state.inputs import InputLoader
@@ -16,6 +17,8 @@ from jupyterlab_jobs.state.parcel import Unit, chunks_of
 from jupyterlab_jobs.state.process import own_modules
 from jupyterlab_jobs.state.results import Result
 from jupyterlab_jobs.state.writer import Draft, Writer
+
+_CODE = (type, types.FunctionType, types.ModuleType)
 
 
 class Rebuilder:
@@ -85,14 +88,30 @@ class Rebuilder:
             with contextlib.suppress(Exception):
                 loader.reader.load(index)
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._loader.contents.variables)
+
+    def adopt_definitions(self, changed: Collection[int]) -> None:
+        """Use the kernel's classes, functions and modules where they are the same as were sent."""
+        reader = self._loader.reader
+        for name, index in self._loader.contents.variables.items():
+            unit, value = reader.parcel.units[index], self._namespace.get(name)
+            is_spared = isinstance(value, _CODE) and not any(key in unit.numbers for key in changed)
+            if is_spared and self._adopt(value, unit, overwrite=False):
+                reader.values[index] = value
+
+    def copy_of(self, name: str) -> Any:
+        return self._loader.reader.load(self._loader.contents.variables[name])
+
     def _is_missed(self, name: str, value: Any, *, whole: bool) -> bool:
         """Whether an input that the job left alone should be bound as well."""
         contents = self._loader.contents
-        if name in contents.outputs:
+        if name in contents.outputs or name == GRID_VARIABLE:
             return False
         if name in self._namespace:  # The results must be instances of the class of this name.
             return isinstance(value, type) and name not in self._touched
-        is_code = isinstance(value, type | types.FunctionType | types.ModuleType)
+        is_code = isinstance(value, _CODE)
         return whole or is_code or name not in contents.certain
 
     def _adopt(self, value: Any, unit: Unit, *, overwrite: bool) -> bool:

@@ -10,6 +10,7 @@ from jupyterlab_jobs.model.results import Variable
 from jupyterlab_jobs.state.parcel import Piece
 from jupyterlab_jobs.state.process.own_modules import Attribute
 from jupyterlab_jobs.state.process.settings import Group
+from jupyterlab_jobs.state.reader import Reader
 
 
 @dataclass
@@ -21,6 +22,11 @@ class Change:
     patches: list[int] = field(default_factory=list)
     chunks: dict[int, list[tuple[int, Piece]]] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
+
+    def write_memory(self, reader: Reader) -> None:
+        for index, chunks in self.chunks.items():
+            positions, pieces = zip(*chunks, strict=True)
+            reader.segment(index).write(zip(positions, reader.unpacker.pieces(pieces), strict=True))
 
 
 @dataclass

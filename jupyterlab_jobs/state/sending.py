@@ -36,6 +36,7 @@ class Sent:
     notices: list[str]
     settings: list[str]
     mentions: Mentions
+    wanted: set[str]
     tracker: Tracker = field(repr=False)
 
     @collector_paused()
@@ -98,6 +99,7 @@ def send(
         notices=list(dict.fromkeys(notices)),
         settings=list(dict.fromkeys(group.adapter for group in contents.settings)),
         mentions=mentions,
+        wanted=variables.wanted | variables.hints.words,
         tracker=Tracker(shell, writer, contents, settings, {*writes, *variables.global_writes}),
     )
 

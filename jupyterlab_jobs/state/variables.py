@@ -65,6 +65,7 @@ class VariableWriter:
         self.problems: dict[str, Problem] = {}
         self.reasons: dict[str, str] = {}
         self.guessed: set[str] = set()
+        self.wanted: set[str] = set()  # even if it is absent or skipped
         self.hints = Hints()
         self.global_writes: set[str] = set()
         self.writer = writer
@@ -76,6 +77,7 @@ class VariableWriter:
         self._postponed: set[tuple[str, int]] = set()
 
     def want(self, name: str, why: str, *, guess: bool = False) -> None:
+        self.wanted.add(name)
         if not guess:
             self.guessed.discard(name)
         if name in self.reasons or name in self._skip or name not in self._namespace:

@@ -90,7 +90,7 @@ def test_a_kill_during_the_submission_leaves_no_job_behind(ray, client):
     job_id = detach("true")
     until(arrived.is_set)
     client.kill(job_id)
-    client.grant(client.spec(job_id).placement)  # by when the service has acted on the kill
+    client.backends()  # by when the service has acted on the kill
     go_on.set()
     assert client.wait(job_id).status is Status.STOPPED
     [name] = until(lambda: list(ray.jobs))

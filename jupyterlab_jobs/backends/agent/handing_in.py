@@ -93,7 +93,7 @@ def _hand_in(scheduler: Scheduler[Any], folder: JobFolder, job: Job) -> None:
             _write_script(script, scheduler.settings.setup, folder)
             waits = (job.start_at, job.depends_on)
             request = Request(
-                job.resources, job.options, spec.timeout, *waits, job.max_attempts > 1
+                job.resources, job.options, spec.timeout, *waits, job.max_attempts > 1, job.team
             )
             found = scheduler.submit(folder, script, request)
     except InputError as error:

@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import time
+from dataclasses import replace
 from typing import Any
 
 from jupyterlab_jobs.backends.agent.doctor import site_checks
@@ -18,6 +19,7 @@ from jupyterlab_jobs.backends.remote import far_home, journal
 from jupyterlab_jobs.backends.remote.endings import last_words
 from jupyterlab_jobs.backends.remote.wire import Hello, Order
 from jupyterlab_jobs.backends.schedulers import create_scheduler
+from jupyterlab_jobs.backends.schedulers.base import BatchSettings
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.backends import Check, Node
 from jupyterlab_jobs.model.disk import exists_now
@@ -50,7 +52,8 @@ class Operations:
         )
 
     def vet(self, request: dict[str, Any]) -> None:
-        self._scheduler.vet(from_json(Request, request))
+        self._scheduler.vet(given := from_json(Request, request))
+        self._scheduler.vet_launcher(given)
 
     def nodes(self) -> list[Node]:
         return self._scheduler.nodes()
@@ -77,7 +80,11 @@ class Operations:
         """The first look at the job hands it in."""
         given = from_json(Order, order)
         self._drop(given.job.id)
-        far_home.create_job(self._home, given, self._scheduler.settings)
+        folder, settings = self._home.job(given.job.id), self._scheduler.settings
+        starters = self._scheduler.starters(folder, given.job) if given.job.workers > 1 else []
+        is_batch = isinstance(settings, BatchSettings)
+        launch = replace(given.launch, starters=starters, is_batch=is_batch)
+        far_home.create_job(self._home, replace(given, launch=launch), settings)
 
     def stop(self, job_id: str, force: bool) -> None:
         self._job(job_id).stop(Kill(force))

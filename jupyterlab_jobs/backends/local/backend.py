@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import os
 import socket
+import subprocess
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jupyterlab_jobs.backends.checks import folder_check
 from jupyterlab_jobs.backends.local.machine import Machine, MachineSettings, limits
@@ -15,8 +16,9 @@ from jupyterlab_jobs.backends.local.queue import Need
 from jupyterlab_jobs.backends.local.runner_process import RunnerProcess
 from jupyterlab_jobs.backends.local.starter import Starter
 from jupyterlab_jobs.backends.protocol import Backend, Listener, Observation, Request
+from jupyterlab_jobs.environments.launchers import probe
 from jupyterlab_jobs.model.backends import Check, Node
-from jupyterlab_jobs.model.errors import StorageError
+from jupyterlab_jobs.model.errors import InputError, StorageError
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Resources, Status
 from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
 from jupyterlab_jobs.model.records import find_record, read_record, write_record
@@ -40,6 +42,7 @@ class _Charge:
 class LocalBackend(Backend[MachineSettings]):
     settings_class = MachineSettings
     is_remote = False
+    runs_teams = reaches_ports = True
 
     def __init__(self, settings: MachineSettings, home: Home, listener: Listener) -> None:
         super().__init__(settings, home, listener)
@@ -49,13 +52,12 @@ class LocalBackend(Backend[MachineSettings]):
     async def offer(self, request: Request, private: Private) -> Resources:
         """A request for more than the machine has gets what there is."""
         request.check_options(self.settings.name)
-        arguments = (request.resources, _environment(private), self.home.root)
-        return await asyncio.to_thread(self._machine.at_most, *arguments)
+        return await asyncio.to_thread(self._offer, request, _environment(private))
 
     async def launch(self, job: Job) -> None:
         folder = self.home.job(job.id)
         environment = _environment(read_record(Private, folder.private))
-        need = await asyncio.to_thread(self._machine.need, job.resources, environment)
+        need = await asyncio.to_thread(self._machine.need, job.resources, environment, job.workers)
         charge = self._charges[job.id] = _Charge(job, folder, need)
         if launch := find_record(Launch, folder.launch):
             runner = RunnerProcess(folder, launch, self.listener)
@@ -111,6 +113,25 @@ class LocalBackend(Backend[MachineSettings]):
     def _machine(self) -> Machine:
         return Machine(self.settings)
 
+    def _offer(self, request: Request, environment: Mapping[str, str]) -> Resources:
+        wanted, team, machine = request.resources, request.team, self._machine
+        if team and wanted.gpus is None and team.launcher != "spark":
+            # Each worker gets its share of the GPUs that a job of one process would see.
+            wanted = replace(
+                wanted, gpus=len(machine.usable_gpus(environment)) // team.workers or None
+            )
+        whole = machine.at_most(wanted.times(request.workers), environment, self.home.root)
+        given = whole.shared_by(request.workers)
+        machine.check_team(team, given.gpus)
+        if team and not request.brings_software:
+            script = ["sh", "-c", probe(team.launcher, None)]
+            done = subprocess.run(
+                script, env=environment, capture_output=True, text=True, check=False
+            )
+            if done.returncode:
+                raise InputError(f"--launcher {team.launcher}: {done.stderr.strip()}")
+        return replace(given, cpus=wanted.cpus and max(1, given.cpus or 0))
+
     def _start(self, charge: _Charge, gpu_ids: list[str]) -> None:
         job = charge.job
         launch = Launch(
@@ -122,6 +143,8 @@ class LocalBackend(Backend[MachineSettings]):
             limits(job.resources, gpu_ids),
             gpu_ids,
             job.resources.gpus,
+            job.resources.cpus,
+            job.resources.memory,
             earlier=job.attempts,
             seconds_used=job.usage.seconds,
         )

@@ -15,11 +15,14 @@ from typing import NamedTuple
 
 from jupyterlab_jobs.backends.local.queue import Need, Room
 from jupyterlab_jobs.model.backends import Node
-from jupyterlab_jobs.model.errors import ServiceError
+from jupyterlab_jobs.model.errors import InputError, ServiceError
 from jupyterlab_jobs.model.job import Resources
 from jupyterlab_jobs.model.settings import BackendSettings, Count, Size
+from jupyterlab_jobs.model.team import Team
+from jupyterlab_jobs.model.units import counted
 
 _CGROUP = Path("/sys/fs/cgroup")
+_MOST_RANKS = 16
 _THREAD_LIMITS = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -83,9 +86,20 @@ class Machine:
             wanted.disk and min(wanted.disk, shutil.disk_usage(folder).free),
         )
 
-    def need(self, granted: Resources, environment: Mapping[str, str]) -> Need:
+    def check_team(self, team: Team | None, gpus: int | None) -> None:
+        """All its workers share this machine."""
+        most = max(_MOST_RANKS, 4 * self.cpus)
+        if team and (ranks := team.workers * (team.on(gpus).processes or 1)) > most:
+            raise InputError(
+                f"{self._settings.name} is one machine with {counted(self.cpus, 'CPU')}, so a job "
+                f"there has at most {most} processes, and not {ranks}. Lower --workers or "
+                "--processes-per-worker, or choose a cluster."
+            )
+
+    def need(self, granted: Resources, environment: Mapping[str, str], workers: int) -> Need:
         usable = self.usable_gpus(environment, granted.gpu_type) if granted.gpus else []
-        return Need(granted.cpus or 1, granted.memory or 0, granted.gpus or 0, usable)
+        whole = granted.times(workers)
+        return Need(whole.cpus or workers, whole.memory or 0, whole.gpus or 0, usable)
 
     def node(self, running: Iterable[Need]) -> Node:
         needs, gpus = list(running), self.usable_gpus({})

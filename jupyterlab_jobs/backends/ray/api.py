@@ -15,13 +15,12 @@ import httpx
 from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.websocket import WebSocketError, websocket_connect
 
+from jupyterlab_jobs.backends.ray.demands import ACCELERATOR
 from jupyterlab_jobs.backends.ray.frames import BEAT_SECONDS
 from jupyterlab_jobs.backends.ray.settings import RaySettings
 from jupyterlab_jobs.model.backends import Node
 from jupyterlab_jobs.model.errors import InputError, SignInError, UnreachableError
 from jupyterlab_jobs.model.job import Resources
-
-ACCELERATOR = "accelerator_type:"
 
 
 @dataclass(frozen=True)

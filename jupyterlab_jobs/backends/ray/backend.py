@@ -10,12 +10,14 @@ from functools import partial
 
 from jupyterlab_jobs.backends.protocol import Listener, Observation, Request
 from jupyterlab_jobs.backends.ray.api import Api, RayJob
+from jupyterlab_jobs.backends.ray.demands import demands, resource_keys
 from jupyterlab_jobs.backends.ray.errands import Errands
 from jupyterlab_jobs.backends.ray.following import Follower
 from jupyterlab_jobs.backends.ray.frames import MOST_IN_LOG, End
 from jupyterlab_jobs.backends.ray.receiving import Receiver, stored_frames
-from jupyterlab_jobs.backends.ray.sending import Sender, demands, new_submission_id, resource_keys
+from jupyterlab_jobs.backends.ray.sending import Sender, new_submission_id
 from jupyterlab_jobs.backends.ray.settings import RaySettings
+from jupyterlab_jobs.backends.ray.spreading import has_ray_code, with_the_clusters_ray
 from jupyterlab_jobs.backends.ray.store import using_store
 from jupyterlab_jobs.backends.ray.verdicts import gave_up_waiting, judged
 from jupyterlab_jobs.backends.remote.base import Charge, RemoteBackend
@@ -43,6 +45,7 @@ class _StoppedInQueueError(Exception):
 
 class RayBackend(RemoteBackend[RaySettings]):
     settings_class = RaySettings
+    runs_teams = True
 
     def __init__(self, settings: RaySettings, home: Home, listener: Listener) -> None:
         super().__init__(settings, home, listener)
@@ -56,14 +59,14 @@ class RayBackend(RemoteBackend[RaySettings]):
     async def vet(self, request: Request) -> None:
         wanted = demands(request)
         nodes = [node["resources_total"] for node in (await self._api.node_resources()).values()]
-        fits = (all(has.get(name, 0) >= wanted[name] for name in wanted) for has in nodes)
-        if not (self.settings.autoscaling or any(fits)):
+        fitting = sum(all(has.get(name, 0) >= wanted[name] for name in wanted) for has in nodes)
+        if not (self.settings.autoscaling or fitting >= request.workers):
             words = (
                 f"{format_size(n) if k == 'memory' else f'{n:g}'} {k}" for k, n in wanted.items()
             )
             raise InputError(
-                f"No node of {self.settings.name} has {', '.join(words)}. `jupyter jobs instances` "
-                "shows them. If the cluster adds nodes on demand, set `autoscaling: true`."
+                f"{request.too_few(self.settings.name, fitting, ', '.join(words))} "
+                "If the cluster adds nodes on demand, set `autoscaling: true`."
             )
 
     async def nodes(self) -> list[Node]:
@@ -137,17 +140,21 @@ class RayBackend(RemoteBackend[RaySettings]):
 
     async def _submit(self, charge: Charge, ticket: _Ticket | None) -> _Ticket:
         job, sender = charge.job, self._sender()
+        if has_guests := has_ray_code(charge.spec, self.settings.site):
+            charge.spec = with_the_clusters_ray(charge.spec, await self._api.version())
         cargo = await self.pack(charge, "", f"linux-{self.settings.architecture}")
+        launch = replace(cargo.launch, has_guests=has_guests)
         brief = replace(
             sender.brief(job),
-            order=Order(job, charge.spec, cargo.private, cargo.launch),
+            order=Order(job, charge.spec, cargo.private, launch),
             targets=await sender.targets(job.id),
             may_vanish=self.settings.autoscaling,
         )
         count = self.progress(charge, "Sending", sum(cargo.sizes.values()))
         brief, packages = await sender.inputs(brief, cargo.sizes, count)
         body = await sender.submission("run", brief, packages)
-        body |= resource_keys(demands(Request(job.resources, job.options)))
+        if job.workers == 1:  # Several take theirs together, in a placement group.
+            body |= resource_keys(demands(Request(job.resources, job.options)))
         ticket = ticket or _Ticket(new_submission_id(job.id))
         write_record(charge.folder.launch, ticket, sync=True)
         await self.hand_over(charge, self._api.submit(ticket.submission_id, body))

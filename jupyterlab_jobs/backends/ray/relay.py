@@ -17,7 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jupyterlab_jobs.backends.protocol import Observation
-from jupyterlab_jobs.backends.ray import frames, urls
+from jupyterlab_jobs.backends.ray import frames, spreading, urls
 from jupyterlab_jobs.backends.ray.frames import Brief, End
 from jupyterlab_jobs.backends.remote import endings, far_home, journal
 from jupyterlab_jobs.backends.remote.script import after_setup, our_command
@@ -49,10 +49,13 @@ class Relay:
         assert brief.order
         try:
             self._take_inputs()
-            launch = replace(brief.order.launch, home=str(self._home.root))
+            launch, plan = spreading.spread(brief, brief.order, folder)
+            launch = replace(launch, home=str(self._home.root))
             far_home.create_job(self._home, replace(brief.order, launch=launch))
+            if plan:
+                write_record(folder.root / "gang.json", plan)
         except (JobsError, OSError) as error:
-            cause = f"Its inputs could not be put on the node: {error}"
+            cause = f"It could not be set up on the node: {error}"
             _say(frame({"end": End(Outcome.failed(Reason.SETUP_FAILED, cause), "")}))
             return
         # Ray stops a job by signalling all its processes. We stay to tell how it ended.
@@ -61,7 +64,7 @@ class Relay:
             runner = subprocess.Popen(
                 after_setup(brief.setup, our_command("runner", "run", folder.root), login=False),
                 cwd=folder.root,
-                env=_without_our_packages(),
+                env=without_our_packages(spreading.runtime_env(plan)),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -196,14 +199,14 @@ def _packages() -> list[Path]:
     return [Path(path) for path in paths if _PACKAGES in path]
 
 
-def _without_our_packages() -> dict[str, str]:
+def without_our_packages(runtime_env: dict[str, str] | None = None) -> dict[str, str]:
     """The job's own Ray tasks would otherwise each fetch them."""
     env = dict(os.environ)
     paths = [path for path in env.pop("PYTHONPATH", "").split(os.pathsep) if _PACKAGES not in path]
     if any(paths):
         env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    if config := env.get(name := "RAY_JOB_CONFIG_JSON_ENV_VAR"):
-        env[name] = json.dumps({**json.loads(config), "runtime_env": {}})
+    if config := env.get(name := spreading.JOB_CONFIG):
+        env[name] = json.dumps({**json.loads(config), "runtime_env": runtime_env or {}})
     return env
 
 

@@ -11,8 +11,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from jupyterlab_jobs.backends.protocol import Request
-from jupyterlab_jobs.backends.ray.api import ACCELERATOR, Api
+from jupyterlab_jobs.backends.ray.api import Api
 from jupyterlab_jobs.backends.ray.frames import BRIEF, SAVING_SECONDS, Brief
 from jupyterlab_jobs.backends.ray.store import using_store
 from jupyterlab_jobs.backends.remote.base import each_at_once
@@ -130,37 +129,6 @@ def new_submission_id(job_id: str, purpose: str = "run") -> str:
 @lru_cache(maxsize=1 << 14)
 def _portable_digest(blobs: BlobStore, ref: str) -> str:
     return digest_of(blobs.read_chunk(ref), like=PORTABLE)
-
-
-def demands(request: Request) -> dict[str, float]:
-    """In Ray's terms. Each --option is a custom resource."""
-    wanted = request.resources
-    if wanted.disk:
-        raise InputError("Ray cannot set disk space aside. Leave --disk out.")
-    amounts: dict[str, float] = {"CPU": wanted.cpus or 1}
-    amounts |= {"GPU": wanted.gpus or 0, "memory": wanted.memory or 0}
-    if wanted.gpu_type:
-        amounts[ACCELERATOR + wanted.gpu_type.upper()] = 0.001
-    for name, text in request.options.items():
-        if name in amounts or not text.replace(".", "", 1).isdecimal():
-            raise InputError(
-                f"On Ray an --option is a custom resource and its amount, unlike {name}={text}."
-            )
-        amounts[name] = float(text)
-    return {name: amount for name, amount in amounts.items() if amount}
-
-
-def resource_keys(amounts: dict[str, float]) -> dict[str, Any]:
-    """Only those in use, since an older Ray refuses a key that it does not know."""
-    own = {
-        "CPU": "entrypoint_num_cpus",
-        "GPU": "entrypoint_num_gpus",
-        "memory": "entrypoint_memory",
-    }
-    keys: dict[str, Any] = {own[name]: amount for name, amount in amounts.items() if name in own}
-    if custom := {name: amount for name, amount in amounts.items() if name not in own}:
-        keys["entrypoint_resources"] = custom
-    return keys
 
 
 def _groups(sizes: dict[str, int]) -> list[list[str]]:

@@ -168,6 +168,8 @@ class RemoteBackend(Backend[S]):
             job.lineage,
             env=self.settings.env,
             gpus=job.resources.gpus,
+            cpus=job.resources.cpus,
+            memory=job.resources.memory,
             site=site,
             is_remote=True,
             earlier=job.attempts,

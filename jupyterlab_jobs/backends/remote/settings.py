@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.settings import BackendSettings, Seconds
-from jupyterlab_jobs.model.software import Site
+from jupyterlab_jobs.model.software import Site, is_version
 
 _DAY = 86400
 
@@ -29,6 +29,10 @@ class RemoteSettings(BackendSettings):
             raise InputError("`python` and `conda-env` both name an interpreter. Keep one.")
         if self.keep < _DAY:
             raise InputError("`keep` must be at least 1d, or inputs could go while they are sent.")
+
+    @property
+    def has_own_python(self) -> bool:
+        return bool(self.image or self.conda_env or (self.python and not is_version(self.python)))
 
     @property
     def site(self) -> Site:

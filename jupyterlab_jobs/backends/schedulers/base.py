@@ -21,11 +21,12 @@ from pathlib import Path
 from typing import Annotated, ClassVar, Generic, TypeVar
 
 from jupyterlab_jobs.backends.protocol import Request
-from jupyterlab_jobs.backends.remote.script import after_setup
+from jupyterlab_jobs.backends.remote.script import after_setup, our_command
 from jupyterlab_jobs.backends.remote.settings import RemoteSettings
+from jupyterlab_jobs.environments.launchers import probe
 from jupyterlab_jobs.model.backends import Node
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
-from jupyterlab_jobs.model.job import Reason, timestamp
+from jupyterlab_jobs.model.job import Job, Reason, timestamp
 from jupyterlab_jobs.model.layout import Home, JobFolder
 from jupyterlab_jobs.model.settings import AbsolutePath, Seconds, one_of
 from jupyterlab_jobs.model.units import format_duration
@@ -132,6 +133,21 @@ class Scheduler(ABC, Generic[S]):
     @abstractmethod
     def nodes(self) -> list[Node]: ...
 
+    def starters(self, folder: JobFolder, job: Job) -> list[list[str]]:
+        """For a job of several workers. With none, they share the node."""
+        return []
+
+    def vet_launcher(self, request: Request) -> None:
+        """The login node is taken to have what the others have."""
+        settings = self.settings
+        if not request.team or request.brings_software or settings.image or settings.conda_env:
+            return
+        python = settings.python if (settings.python or "").startswith("/") else None
+        if script := probe(request.team.launcher, python):
+            is_there, said = run_after_setup(settings.setup, ["sh", "-c", script])
+            if not is_there:
+                raise InputError(f"--launcher {request.team.launcher} on {settings.name}: {said}")
+
     def verdict_in(self, last_words: str) -> EngineState | None:
         """From what the engine printed into a job that it has since forgotten."""
         return None
@@ -191,6 +207,10 @@ def run_after_setup(setup: list[str], command: list[str]) -> tuple[bool, str]:
         (file := errors if code else output).seek(0)
         said = file.read().decode(errors="replace").strip()
     return not code, said[-500:] if code else said.rpartition("\n")[2]
+
+
+def join_command(folder: JobFolder, index: int) -> list[str]:
+    return our_command("runner", "join", folder.invitation, str(index))
 
 
 def engine_name(job_id: str) -> str:

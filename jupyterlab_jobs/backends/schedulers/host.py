@@ -86,18 +86,19 @@ class Host(Scheduler[HostSettings]):
 
     def vet(self, request: Request) -> None:
         request.check_options(self.settings.name)
-        wanted = request.resources
+        self._machine.check_team(request.team, request.resources.gpus)
+        wanted = request.resources.times(request.workers)
         if (given := self._machine.at_most(wanted, {}, self.home.root)) != wanted:
             asks, has = describe_resources(wanted), describe_resources(given)
             short = [f"{asks[key]}, and it has {has[key]}" for key in asks if asks[key] != has[key]]
             raise InputError(
                 f"The job could never run on {self.settings.name}: it asks for {'; '.join(short)}. "
-                "Choose a smaller instance, or lower --cpus, --memory, --gpus or --disk."
+                "Choose a smaller instance, or lower --cpus, --memory, --gpus, --disk or --workers."
             )
 
     def submit(self, folder: JobFolder, script: Path, request: Request) -> str:
         self.vet(request)
-        need = self._machine.need(request.resources, {})
+        need = self._machine.need(request.resources, {}, request.workers)
         waits = (request.start_at, request.depends_on)
         entry = _Entry(str(script), request.resources, need, now(), *waits)
         for path in self._queue.glob("*.completed"):

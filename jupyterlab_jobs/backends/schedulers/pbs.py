@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from jupyterlab_jobs.backends.protocol import Request
+from jupyterlab_jobs.backends.remote.script import after_setup
 from jupyterlab_jobs.backends.schedulers.base import (
     BatchSettings,
     EngineState,
@@ -21,11 +22,12 @@ from jupyterlab_jobs.backends.schedulers.base import (
     complaint,
     engine_limit,
     engine_name,
+    join_command,
     seconds_until,
 )
 from jupyterlab_jobs.model.backends import Node
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
-from jupyterlab_jobs.model.job import Reason, Resources
+from jupyterlab_jobs.model.job import Job, Reason, Resources
 from jupyterlab_jobs.model.layout import JobFolder
 from jupyterlab_jobs.model.units import describe_resources, parse_duration, parse_size
 
@@ -72,18 +74,33 @@ class Pbs(Scheduler[PbsSettings]):
         """PBS has no trial submission, and takes a job that no node could run."""
         self._arguments(request)
         wanted = request.resources
-        if not (wanted.cpus or wanted.memory or wanted.gpus) or "@" in self._queue(request):
+        least = request.workers if "scatter" in self._options(request).get("place", "") else 1
+        if not (wanted.cpus or wanted.memory or wanted.gpus or least > 1) or "@" in self._queue(
+            request
+        ):
             return
         try:
             nodes = self.nodes()
         except UnreachableError:  # Some sites do not show their nodes.
             return
-        if nodes and not any(node.total.covers(wanted) for node in nodes):
-            raise InputError(
-                f"No node of {self.settings.name} has "
-                f"{', '.join(describe_resources(wanted).values())}. "
-                "`jupyter jobs instances` shows them."
-            )
+        if nodes and (fitting := sum(node.total.covers(wanted) for node in nodes)) < least:
+            needs = ", ".join(describe_resources(wanted).values())
+            raise InputError(request.too_few(self.settings.name, fitting, needs))
+
+    def starters(self, folder: JobFolder, job: Job) -> list[list[str]]:
+        """pbsdsh counts the lines of PBS_NODEFILE, and passes no variables on."""
+        commands = (join_command(folder, index) for index in range(job.workers))
+        return [
+            [
+                "pbsdsh",
+                "-n",
+                str(index),
+                "--",
+                "/bin/sh",
+                *after_setup(self.settings.setup, command, login=True)[1:],
+            ]
+            for index, command in enumerate(commands)
+        ]
 
     def submit(self, folder: JobFolder, script: Path, request: Request) -> str:
         ours = ["-N", engine_name(folder.root.name), "-r", "n", "-j", "oe", "-o", "/dev/null"]
@@ -129,7 +146,11 @@ class Pbs(Scheduler[PbsSettings]):
 
     def _options(self, request: Request) -> dict[str, str]:
         named = {name: value for name in _FLAGS if (value := getattr(self.settings, name))}
-        return named | self.settings.options | request.options
+        spread = {"place": "scatter"} if request.workers > 1 else {}
+        options = spread | named | self.settings.options | request.options
+        if spread and options.get("mpiprocs", "1") != "1":
+            raise InputError("With --workers, give --processes-per-worker in place of mpiprocs.")
+        return options
 
     def _queue(self, request: Request) -> str:
         return self._options(request).get("queue", "")
@@ -148,7 +169,7 @@ class Pbs(Scheduler[PbsSettings]):
             queue = f"the queue {self._queue(request)}".strip()
             seconds = math.ceil(engine_limit(request.timeout, most, queue))
             options["walltime"] = f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
-        select, arguments = "select=1", []
+        select, arguments = f"select={request.workers}", []
         asked = {name: str(amount) for name, amount in chunk.items() if amount}
         # What the job asks for wins over the backend's options, and its own options over both.
         for name, value in (options | asked | request.options).items():

@@ -19,12 +19,14 @@ from jupyterlab_jobs.backends.schedulers.base import (
     complaint,
     engine_limit,
     engine_name,
+    join_command,
     seconds_until,
 )
 from jupyterlab_jobs.model.backends import Node
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
-from jupyterlab_jobs.model.job import Reason, Resources
+from jupyterlab_jobs.model.job import Job, Reason, Resources
 from jupyterlab_jobs.model.layout import JobFolder
+from jupyterlab_jobs.model.units import describe_resources
 
 _MIB = 1 << 20
 _OURS = {"array", "chdir", "error", "job-name", "output", "parsable", "requeue", "wait", "wrap"}
@@ -83,7 +85,29 @@ class Slurm(Scheduler[SlurmSettings]):
         return min(2, self.settings.poll), self.settings.poll
 
     def vet(self, request: Request) -> None:
+        if request.workers > 1:  # Slurm would take it, and wait for more nodes for ever.
+            partitions = self._options(request).get("partition")
+            nodes = self.nodes()
+            fitting = sum(
+                node.total.covers(request.resources)
+                and (not partitions or not set(partitions.split(",")).isdisjoint(node.queues))
+                for node in nodes
+            )
+            if 0 < fitting < request.workers and "clusters" not in self._options(request):
+                needs = ", ".join(describe_resources(request.resources).values())
+                raise InputError(request.too_few(self.settings.name, fitting, needs))
         self._sbatch(request, "--test-only", "--wrap=true")
+
+    def starters(self, folder: JobFolder, job: Job) -> list[list[str]]:
+        one = ["--nodes=1", "--ntasks=1", "--export=ALL", "--input=none", "--mpi=none"]
+        one += ["--cpu-bind=none", "--quiet"]
+        # Since 22.05 a step does not inherit this.
+        if cpus := job.options.get("cpus-per-task", job.resources.cpus):
+            one.append(f"--cpus-per-task={cpus}")
+        return [
+            ["srun", *one, f"--relative={index}", *join_command(folder, index)]
+            for index in range(job.workers)
+        ]
 
     def submit(self, folder: JobFolder, script: Path, request: Request) -> str:
         # Slurm reads % and \ in this path as patterns. The script reopens the log in any case.
@@ -152,17 +176,20 @@ class Slurm(Scheduler[SlurmSettings]):
             )
         return done.stdout
 
-    def _flags(self, request: Request) -> Iterator[str]:
-        settings, wanted = self.settings, request.resources
+    def _options(self, request: Request) -> dict[str, str]:
+        settings = self.settings
         named = {"partition": settings.partition, "account": settings.account, "qos": settings.qos}
-        options = {k: v for k, v in named.items() if v} | settings.options | request.options
+        return {k: v for k, v in named.items() if v} | settings.options | request.options
+
+    def _flags(self, request: Request) -> Iterator[str]:
+        wanted, options = request.resources, self._options(request)
         for name in options:
             if name in _OURS or not re.fullmatch(r"[a-z][a-z0-9-]+", name):
                 raise InputError(
                     f"{name!r} cannot be an option. Slurm's are sbatch's long ones, without the "
                     f"dashes, except {', '.join(sorted(_OURS))}."
                 )
-        flags = {"nodes": "1", "ntasks": "1"} | options
+        flags = {"nodes": "1", "ntasks": "1"} | options | _spread(request)
         if wanted.cpus:
             flags["cpus-per-task"] = str(wanted.cpus)
         # sbatch refuses two ways of saying the same.
@@ -190,6 +217,15 @@ class Slurm(Scheduler[SlurmSettings]):
         }
         most = max(limits.values(), default=math.inf)
         return None if most == math.inf else most, f"the partition {', '.join(limits)}"
+
+
+def _spread(request: Request) -> dict[str, str]:
+    if not request.team or request.workers == 1:
+        return {}
+    flags = {**dict.fromkeys(("nodes", "ntasks"), str(request.workers)), "ntasks-per-node": "1"}
+    if both := flags.keys() & request.options.keys():
+        raise InputError(f"--workers sets Slurm's {min(both)}. Leave that --option out.")
+    return flags | ({"no-kill": "true"} if request.team.launcher == "elastic" else {})
 
 
 def _mine() -> list[str]:

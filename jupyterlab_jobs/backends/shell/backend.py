@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
-from jupyterlab_jobs.backends.protocol import Listener, Observation, Request
+from jupyterlab_jobs.backends.protocol import Listener, Observation, Request, Streams
 from jupyterlab_jobs.backends.remote import journal
 from jupyterlab_jobs.backends.remote.base import Charge, RemoteBackend, each_at_once
 from jupyterlab_jobs.backends.remote.wire import Order
@@ -17,6 +18,7 @@ from jupyterlab_jobs.backends.schedulers.pbs import PbsSettings
 from jupyterlab_jobs.backends.schedulers.slurm import SlurmSettings
 from jupyterlab_jobs.backends.shell.connector import Connected, Connector
 from jupyterlab_jobs.backends.shell.link import Link
+from jupyterlab_jobs.backends.shell.ssh import quiet_environment
 from jupyterlab_jobs.blobs import PORTABLE, digest_of
 from jupyterlab_jobs.model.backends import Check, Node, SignIn
 from jupyterlab_jobs.model.errors import StorageError
@@ -30,7 +32,7 @@ _BREATH_SECONDS = 0.01
 
 
 class ShellBackend(RemoteBackend[ShellSettings]):
-    defers = True
+    defers = runs_teams = reaches_ports = True
 
     def __init__(self, settings: ShellSettings, home: Home, listener: Listener) -> None:
         super().__init__(settings, home, listener)
@@ -65,6 +67,29 @@ class ShellBackend(RemoteBackend[ShellSettings]):
 
     def sign_in(self) -> SignIn:
         return self._connector.ssh.sign_in() if self._connector.ssh else super().sign_in()
+
+    @asynccontextmanager
+    async def connect(self, job: Job) -> AsyncIterator[Streams]:
+        if not (ssh := self._connector.ssh):
+            async with super().connect(job) as streams:
+                yield streams
+            return
+        await self._connect(now=False)  # Its connection is shared, so nobody signs in again.
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(
+            *ssh.forward(job.address or ""),
+            stdin=pipe,
+            stdout=pipe,
+            stderr=asyncio.subprocess.DEVNULL,
+            env=quiet_environment(self.environment),
+        )
+        assert process.stdout
+        assert process.stdin
+        try:
+            yield process.stdout, process.stdin
+        finally:
+            with suppress(ProcessLookupError):
+                process.terminate()
 
     async def discard(self, job: Job, *, checkpoints: bool) -> None:
         if self.home.job(job.id).accepted.exists():

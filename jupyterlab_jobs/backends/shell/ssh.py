@@ -42,6 +42,11 @@ class Ssh:
         sharing = ("-oControlMaster=auto", "-oControlPersist=no")
         return self._command(*_PLAIN_SESSION, *sharing, "--", self._host, "sh", prompts=False)
 
+    def forward(self, address: str) -> list[str]:
+        """Joins its stdin and stdout to HOST:PORT, as the far side reaches that."""
+        sharing = ("-oControlMaster=no", "-oRemoteCommand=none")
+        return self._command(*sharing, "-W", address, "--", self._host, prompts=False)
+
     def is_signed_in(self) -> list[str]:
         """A command that asks only the local socket."""
         return self._command("-O", "check", "--", self._host, prompts=False)

@@ -16,6 +16,7 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.records import from_json, to_json
 from jupyterlab_jobs.model.results import CellError, CellResults
 from jupyterlab_jobs.model.spec import Cell, JobSpec
+from jupyterlab_jobs.model.sweep import GRID_VARIABLE
 from jupyterlab_jobs.model.variables import describes_machine
 from jupyterlab_jobs.runner.cell import text_bars
 from jupyterlab_jobs.runner.cell.channel import Channel, JobStopped
@@ -37,8 +38,11 @@ def main(scratch: str) -> None:
         traceback.print_exc()
         cause = f"The notebook's variables could not be loaded. {type(error).__name__}: {error}"
         channel.send({"type": "done", "setup_failed": cause})
-        return
-    channel.send({"type": "done", "results": to_json(worker.run())})
+        sys.exit(1)
+    results = worker.run()
+    channel.send({"type": "done", "results": to_json(results)})
+    if results.error:  # An elastic launcher starts its ranks again only for this.
+        sys.exit(1)
 
 
 def _working_folder() -> str | None:
@@ -73,6 +77,7 @@ class _Worker:
         self._scratch: str = brief["scratch"]
         self._store = BlobStore(Path(brief["blobs"]))
         self._secrets = spec.secrets
+        self._rank: int = brief.get("rank", 0)
         self._mirrored = Path(spec.folder) if brief["is_remote"] else None
 
         self._shell: Any = create_shell(channel, self._work, self._scratch)
@@ -83,6 +88,8 @@ class _Worker:
         sys.argv = ["remote_job"]
         os.chdir(self._work + spec.folder)
         sys.path[:] = _import_paths(self._cell, brief)
+        if self._rank or self._cell.point:
+            state.keep_unseeded_apart()
         with channel.interruptible():
             self._received = state.receive(
                 self._shell,
@@ -91,8 +98,11 @@ class _Worker:
                 scratch=Path(self._scratch),
                 relocate=self._relocate,
             )
-        for notice in self._received.notices:
+        for notice in () if self._rank else self._received.notices:
             print(notice, file=sys.stderr)
+        if point := self._cell.point:
+            values = self._shell.user_ns[GRID_VARIABLE]
+            self._shell.user_ns.update({name: values[name][at] for name, at in point.items()})
 
     def run(self) -> CellResults:
         environment, import_paths = dict(os.environ), set(sys.path)
@@ -101,7 +111,10 @@ class _Worker:
         value, error = self._run_cell()
         if os.getpid() != pid:  # The cell forked, and the child ran on to its end.
             os._exit(0)
-        self._channel.send({"type": "saving"})
+        has_raised = bool(error and error.ename != JobStopped.__name__)
+        self._channel.send({"type": "saving", "raised": has_raised})
+        if self._rank:
+            return CellResults(error=error)
         folder = _working_folder()
         results = CellResults(
             error=error,

@@ -62,6 +62,7 @@ _REDUCERS: list[tuple[Any, Reducer]] = [
     ("numpy:ndarray", arrays.reduce_array),
     ("torch:Tensor", tensors.reduce_tensor),
     ("torch.optim:Optimizer", tensors.reduce_optimizer),
+    ("torch.nn.parallel:DistributedDataParallel", tensors.reduce_distributed),
     ("torch.jit:ScriptModule", tensors.reduce_script),
     ("torch.jit:ScriptFunction", tensors.reduce_script),
     ("pandas:DataFrame", frames.reduce_sealed),

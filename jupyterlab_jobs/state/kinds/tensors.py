@@ -143,6 +143,19 @@ def reduce_optimizer(optimizer: Any, context: Context) -> Reduced:
     return copyreg.__newobj__, (type(optimizer),), dict(vars(optimizer))  # type: ignore[attr-defined]
 
 
+def reduce_distributed(wrapper: Any, context: Context) -> Reduced:
+    """Its process group stays behind. What comes calls the model, and has it as `module`."""
+    return _wrap_plainly, (wrapper.module,)
+
+
+def _wrap_plainly(module: Any) -> Any:
+    nn = import_module("torch").nn
+    wrapper = nn.DataParallel.__new__(nn.DataParallel)
+    nn.Module.__init__(wrapper)
+    wrapper.module, wrapper.device_ids, wrapper.training = module, [], module.training
+    return wrapper
+
+
 def reduce_script(script: Any, context: Context) -> Reduced:
     """TorchScript goes as its archive. Its weights go as tensors too, to keep their identity."""
     torch = sys.modules["torch"]

@@ -17,7 +17,16 @@ _MASK = 0xFFFFFFFF
 _TOP_BIT = 0x80000000
 _FEW_DRAWS = 64
 
+_BY_SYSTEM = "seeded by the system"
+_SYSTEMS_SEEDS = 1 << 48  # and above, for torch
+
 _seeded_by_system: set[tuple[int, ...]] = set()
+_passed_over: set[str] = set()
+
+
+def keep_unseeded_apart() -> None:
+    """For one of many processes: as in a script, they draw alike only after the user's seed."""
+    _passed_over.add(_BY_SYSTEM)
 
 
 def note_untouched_random(twister: tuple[int, ...]) -> None:
@@ -74,10 +83,13 @@ def _get_numpy() -> dict[str, Any]:
         fresh, now = random.MT19937(bits._seed_seq).state["state"], state["state"]
         if fresh["pos"] == now["pos"] and (fresh["key"] == now["key"]).all():
             return {}
+        return {"state": {**state, _BY_SYSTEM: True}}
     return {"state": state}
 
 
 def _set_numpy(settings: dict[str, Any]) -> None:
+    if not _passed_over.isdisjoint(settings["state"]):
+        return
     random, state = sys.modules["numpy.random"], settings["state"]
     if state["bit_generator"] != random.get_state(legacy=False)["bit_generator"]:
         random.set_bit_generator(getattr(random, state["bit_generator"])())
@@ -88,7 +100,7 @@ def _get_torch() -> dict[str, Any]:
     torch = sys.modules["torch"]
     state, seed = torch.get_rng_state(), torch.initial_seed()
     tracker = getattr(torch.cuda, "_lazy_seed_tracker", None)
-    is_seeded = seed < 1 << 48 or getattr(tracker, "manual_seed_all_cb", None)
+    is_seeded = seed < _SYSTEMS_SEEDS or getattr(tracker, "manual_seed_all_cb", None)
     if not is_seeded and torch.equal(state, torch.Generator().manual_seed(seed).get_state()):
         return {}
     settings = {"seed": seed, "state": state}
@@ -98,6 +110,8 @@ def _get_torch() -> dict[str, Any]:
 
 
 def _set_torch(settings: dict[str, Any]) -> None:
+    if _passed_over and settings.get("seed", 0) >= _SYSTEMS_SEEDS:
+        return
     torch = sys.modules["torch"]
     if "seed" in settings:  # For the GPUs, which the other side may not have had.
         torch.cuda.manual_seed_all(settings["seed"])

@@ -1,0 +1,66 @@
+"""`jupyter jobs lab`."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import click
+
+from jupyterlab_jobs.capture.options import LAB_OPTIONS, Options
+from jupyterlab_jobs.cli.running import Delays
+from jupyterlab_jobs.cli.submitting import submit
+from jupyterlab_jobs.cli.terminal import say
+from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.model.errors import InputError, JobFailedError
+from jupyterlab_jobs.model.job import Job
+from jupyterlab_jobs.model.tables import time_left
+
+_USUAL_SECONDS = 4 * 3600
+_PAUSE_SECONDS = 0.25
+
+
+@click.command(params=list(LAB_OPTIONS))
+@click.option(
+    "--dir", "folder", metavar="PATH", help="Its root there. By default, the home folder."
+)
+@click.argument("job", required=False)
+def lab(job: str | None, folder: str | None, **given: Any) -> None:
+    """Start JupyterLab as a job, and print a link to it. It runs for 4h, or --timeout.
+
+    With JOB, print the link of one that was started before.
+    """
+    from jupyterlab_jobs.capture.lab import capture_lab
+
+    client, options = ServiceClient(), Options(**given)
+    if job is not None and (folder or options != Options()):
+        raise InputError("With a JOB this only prints its link. Leave the options out.")
+    if job is not None:
+        _print_link(client, client.get(job))
+        return
+    options = replace(options, timeout=options.timeout or _USUAL_SECONDS)
+    capture = partial(capture_lab, folder, options)
+    if started := submit(client, options, capture, query=replace(options.query, serves=True)):
+        say(f"Job {started.id} submitted.")
+        _print_link(client, started)
+
+
+def _print_link(client: ServiceClient, job: Job) -> None:
+    delays, again = Delays(), f"`jupyter jobs lab {job.id}`"
+    try:
+        while not (url := client.link(job.id)):
+            delays.tell(job := client.get(job.id))
+            if job.status.ended:
+                raise JobFailedError(f"{job.summary}\n{client.last_lines(job.id, 10)}".strip())
+            time.sleep(_PAUSE_SECONDS)
+    except KeyboardInterrupt:
+        say(f"\nDetached. Job {job.id} goes on: {again} prints its link when it is ready.")
+        raise click.exceptions.Exit(130) from None
+    job = client.get(job.id)
+    say(
+        f"JupyterLab runs on {job.node}, with {time_left(job)} left. {again} prints this link "
+        f"again, and `jupyter jobs kill {job.id}` ends it."
+    )
+    click.echo(url)

@@ -1,0 +1,40 @@
+"""Shell scripts that fail, and say why, where a launcher is lacking."""
+
+from __future__ import annotations
+
+import shlex
+
+PACKAGES = {"torchrun": "torch", "elastic": "torch", "spark": "pyspark"}
+
+_LOAD_IT = "or load it in the backend's `setup`."
+_HOME_OF_PYSPARK = "import importlib.util as u; print(u.find_spec('pyspark').origin[:-12])"
+
+
+def probe(launcher: str, python: str | None) -> str:
+    """With no `python`, only what no package could bring is looked for."""
+    needs = []
+    if launcher == "mpi":
+        needs.append(("command -v mpirun", f"There is no mpirun. Install Open MPI, {_LOAD_IT}"))
+    elif launcher == "spark":
+        java = 'command -v "${JAVA_HOME:+$JAVA_HOME/bin/}java"'
+        needs.append((java, f"Spark needs Java, and there is none. Install it, {_LOAD_IT}"))
+        if python:
+            spark = f"{find_spark(python)}; command -v spark-submit"
+            needs.append((spark, f"There is no Spark. Add --pip pyspark, {_LOAD_IT}"))
+    elif python and launcher in PACKAGES:
+        code = "import importlib.util as u; raise SystemExit(not u.find_spec('torch'))"
+        lacks = f"torchrun comes with torch, which {python} lacks. Add --pip torch."
+        needs.append((shlex.join([python, "-c", code]), lacks))
+    return "\n".join(
+        f"{test} >/dev/null || {{ printf '%s\\n' {shlex.quote(cause)} >&2; exit 1; }}"
+        for test, cause in needs
+    )
+
+
+def find_spark(python: str) -> str:
+    """Puts the site's Spark on PATH, or else that of the package."""
+    of_pyspark = shlex.join([python, "-c", _HOME_OF_PYSPARK])
+    return (
+        f"spark=${{SPARK_HOME:-$({of_pyspark} 2>/dev/null)}}; "
+        '[ -z "$spark" ] || export SPARK_HOME="$spark" PATH="$spark/bin:$PATH"'
+    )

@@ -1,0 +1,142 @@
+"""A cell that waits for a sweep: a live table, and then its trials in one variable."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from typing import Any
+
+from jupyterlab_jobs import state
+from jupyterlab_jobs.client.trials import trial_of
+from jupyterlab_jobs.magics.card import Card
+from jupyterlab_jobs.magics.errors import as_raised
+from jupyterlab_jobs.magics.loading import Pull, load_results
+from jupyterlab_jobs.magics.session import Session, warn
+from jupyterlab_jobs.model.errors import JobFailedError, StateError
+from jupyterlab_jobs.model.job import Job, Status
+from jupyterlab_jobs.model.spec import Restart
+from jupyterlab_jobs.model.sweep import GRID_VARIABLE
+from jupyterlab_jobs.model.tables import format_table
+from jupyterlab_jobs.trials import Trials, as_html, table_of
+
+_REDRAW_SECONDS = 0.25
+
+Rows = list[dict[str, Any]]
+
+
+def follow_sweep(session: Session, job: Job, card: Card | None) -> Job:
+    table = _Table(session) if card else None
+    job, rows = session.client.trials(job.id)
+    while True:
+        if card and table:
+            card.update(job)
+            table.show(job, rows)
+        if job.status.ended:
+            return job
+        job, rows = session.client.trials(job.id, wait=True)
+
+
+def take_sweep(session: Session, job: Job) -> str:
+    """Binds its trials as they are now, and returns the variable's name."""
+    spec = session.client.spec(job.id)
+    assert spec.sweep
+    session.shell.user_ns[name := spec.sweep.into or "sweep"] = _trials(session, job.id)
+    session.unpulled.remove(job)
+    return name
+
+
+def judge_sweep(session: Session, job: Job, name: str) -> None:
+    """Only a sweep with no completed trial is an error."""
+    failed = session.shell.user_ns[name].failed
+    if job.status is Status.FAILED:
+        cell = session.client.results(session.client.get(failed[0].job)).cell if failed else None
+        if cell and cell.error:
+            raise as_raised(cell.error, [f"No trial completed. This is trial {failed[0].number}."])
+    if job.status is not Status.COMPLETED:
+        raise JobFailedError(f"{job.summary} `{name}` holds its trials.")
+    if failed:
+        warn(
+            f"{len(failed):,} of the trials failed. Trial {failed[0].number}: {failed[0].error}",
+            f"`%job logs {failed[0].job}` shows its output. `{name}.rerun_failed()` tries again.",
+        )
+
+
+def _trials(session: Session, job_id: str) -> Trials:
+    spec, source = session.client.spec(job_id), _Source(session)
+    assert spec.sweep
+    values: dict[str, list[Any]] = dict(spec.sweep.values)
+    if spec.cell:
+        try:
+            values = state.load_input(
+                session.shell, source.blobs(spec.refs), spec.cell.state, GRID_VARIABLE
+            )
+        except Exception as error:
+            warn(f"The swept values could not be loaded ({error}), so `params` holds their text.")
+    trials = [trial_of(row) for row in session.client.trials(job_id)[1]]
+    for trial in trials:
+        trial.params = {k: values[k][at] for k, at in spec.sweep.places(trial.number).items()}
+        trial._source = source
+    return Trials(job_id, trials, source)
+
+
+class _Source:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._client = session.client
+
+    def blobs(self, refs: list[str]) -> Any:
+        self._client.fetch(refs)
+        return self._client.blobs
+
+    def value(self, job: str) -> Any:
+        return self._load(job, None) if self._state(job) else None
+
+    def is_light(self, job: str) -> bool:
+        return not (ref := self._state(job)) or state.has_light_value(self._client.blobs, ref)
+
+    def variable(self, job: str, name: str) -> Any:
+        return self._load(job, name)
+
+    def pull(self, job: str, names: list[str]) -> None:
+        found = self._client.get(job)
+        parts = (found, self._client.spec(job), self._client.results(found))
+        load_results(self._session, *parts, Pull(force=True, names=names or None))
+
+    def rerun_failed(self, sweep: Trials) -> None:
+        job = self._client.restart(sweep.job, Restart(failed=True))
+        (card := Card(self._session, job)).show()
+        follow_sweep(self._session, job, card)
+        sweep._trials = list(_trials(self._session, job.id))
+
+    def _state(self, job: str) -> str | None:
+        cell = self._client.results(self._client.get(job)).cell
+        return cell.state if cell else None
+
+    def _load(self, job: str, name: str | None) -> Any:
+        cell, result = self._client.spec(job).cell, self._state(job)
+        if not (cell and result):
+            raise StateError(f"Job {job} saved no variables. `%job logs {job}` shows its output.")
+        return state.load_apart(self._session.shell, self._client.blobs, cell.state, result, name)
+
+
+class _Table:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._display_id = f"sweep-{os.urandom(8).hex()}"
+        self._shown: dict[str, str] | None = None
+        self._shown_at = -math.inf
+
+    def show(self, job: Job, rows: Rows) -> None:
+        if not (job.status.ended or self._session.has_rich_front_end):
+            return  # A terminal cannot redraw it.
+        table, caption = table_of(list(map(trial_of, rows))), f"{job.trials}."
+        data = {"text/html": as_html(caption, table), "text/plain": format_table(table)}
+        if data != self._shown:
+            self._session.shell.display_pub.publish(
+                data, transient={"display_id": self._display_id}, update=bool(self._shown)
+            )
+            self._shown = data
+        if not job.status.ended:
+            time.sleep(max(0, self._shown_at + _REDRAW_SECONDS - time.monotonic()))
+        self._shown_at = time.monotonic()

@@ -1,0 +1,76 @@
+"""One piece of work, run once for each combination of some parameters."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from jupyterlab_jobs.model.errors import InputError
+
+MOST_TRIALS = 10_000
+GRID_VARIABLE = "_sweep_values"  # among a cell's variables: each parameter's list of values
+PARAMETERS_VARIABLE = "JUPYTERLAB_JOBS_PARAMETERS"  # a notebook trial's, as JSON
+
+
+@dataclass(frozen=True)
+class Sweep:
+    values: dict[str, list[str]]  # of each parameter, as text
+    points: list[list[int]]  # for each trial, the place of each of its values in those lists
+    given: list[str] = field(default_factory=list)  # NAME=EXPR
+    samples: int | None = None
+    max_parallel: int | None = None
+    into: str | None = None
+    literals: dict[str, list[str]] = field(default_factory=dict)  # a notebook's values, as code
+
+    def __post_init__(self) -> None:
+        sizes = list(map(len, self.values.values()))
+        if not (sizes and 0 < len(self.points) <= MOST_TRIALS):
+            raise InputError(
+                f"A sweep has at least one parameter, and 1 to {MOST_TRIALS:,} trials."
+            )
+        for point in self.points:
+            if len(point) != len(sizes) or not all(
+                map(range.__contains__, map(range, sizes), point)
+            ):
+                raise InputError(f"{point} is no point of the sweep's grid.")
+        if self.max_parallel is not None and self.max_parallel < 1:
+            raise InputError("--max-parallel must be at least 1.")
+
+    def places(self, number: int) -> dict[str, int]:
+        return dict(zip(self.values, self.points[number], strict=True))
+
+    def parameters(self, number: int) -> dict[str, str]:
+        return {name: self.values[name][at] for name, at in self.places(number).items()}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A job's place in a sweep."""
+
+    sweep: str
+    number: int
+    parameters: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Tally:
+    """How a sweep's trials stand. The rest are queued."""
+
+    total: int
+    running: int = 0
+    completed: int = 0
+    failed: int = 0
+    stopped: int = 0
+    unsent: int = 0  # of those, the ones that the service has yet to hand to the backend
+
+    @property
+    def ended(self) -> int:
+        return self.completed + self.failed + self.stopped
+
+    def __str__(self) -> str:
+        others = {"running": self.running, "failed": self.failed, "stopped": self.stopped}
+        parts = [f"{self.completed:,} of {self.total:,} trials completed"]
+        return ", ".join([*parts, *(f"{n:,} {word}" for word, n in others.items() if n)])
+
+
+def described(parameters: dict[str, str]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in parameters.items())

@@ -1,0 +1,68 @@
+"""`runner join INVITATION INDEX`: calls the job's runner, and works for it until the job ends."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from jupyterlab_jobs.model.layout import Home, JobFolder
+from jupyterlab_jobs.model.records import from_json, read_record
+from jupyterlab_jobs.model.team import Invitation
+from jupyterlab_jobs.runner.processes import ProcessTree, node_name
+from jupyterlab_jobs.runner.team.link import Link, LinkClosedError
+from jupyterlab_jobs.runner.team.order import Order
+from jupyterlab_jobs.runner.team.worker import MARK, Worker
+
+
+def join(path: Path, index: int) -> bool:
+    """Whether it reached the runner."""
+    invitation = read_record(Invitation, path)
+    # An engine that stops a job signals every process. The captain says when we end.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    if launched_from := os.environ.get("SLURM_LAUNCH_NODE_IPADDR"):
+        invitation = replace(invitation, hosts=[launched_from, *invitation.hosts])
+    try:
+        link = Link.dial(invitation)
+        link.send("hello", index=index, node=node_name(), guests=invitation.guests)
+        order = from_json(Order, link.wait()[0]["order"])
+    except LinkClosedError as error:
+        print(error, file=sys.stderr)
+        return False
+    job = Home.at(invitation.home).job(order.launch.job_id)
+    folder = JobFolder(job.workers / f"{order.launch.job_id}-{index}")
+    if invitation.home != order.launch.home:
+        order = replace(order, launch=replace(order.launch, home=invitation.home), sign="/-")
+    shutil.rmtree(folder.root, ignore_errors=True)
+    # This process stays to tidy up, even after the worker is killed. Until then the link is open.
+    tree = ProcessTree(folder.root.name, MARK)
+    tree.adopt_orphans()
+    if not (child := os.fork()):
+        _work(Worker(link, order, index, folder, invitation.entrance))
+    while os.wait()[0] != child:
+        pass
+    tree.kill()
+    if invitation.entrance:
+        Path(invitation.entrance).unlink(missing_ok=True)
+    shutil.rmtree(folder.root, ignore_errors=True)
+    for empty in (job.workers, job.root):
+        with suppress(OSError):
+            empty.rmdir()
+    return True
+
+
+def _work(worker: Worker) -> None:
+    try:
+        worker.run()
+    except LinkClosedError:
+        pass
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(0)

@@ -1,0 +1,186 @@
+"""A worker's ranks. A script between the launcher and each of them tells of its start and end."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import signal
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from jupyterlab_jobs.model import events
+from jupyterlab_jobs.model.readings import METRICS_VARIABLE
+from jupyterlab_jobs.runner.piping import CellLine, Poller, Streams, named_pipe
+from jupyterlab_jobs.runner.processes import ProcessTree, out_of_memory_kills
+from jupyterlab_jobs.runner.reports import Tail
+from jupyterlab_jobs.runner.team.launchers import AGENT, Launcher, Seat
+from jupyterlab_jobs.runner.team.link import Link
+
+_MARK = "JUPYTERLAB_JOBS_RANK"
+# Only builtins, since it runs in the job's image.
+_SCRIPT = """\
+here={here} rank={launcher.rank} seat={launcher.local_rank}
+trap : TERM INT HUP
+echo "up $seat $rank" >"$here/news"
+read -r name <"$here/answers-$seat" || exit 143
+own=$here/$name
+(
+  export {mark}={job_id}.$rank {metrics}="$own/metrics" {numbers}
+  cd {cwd} && exec {command}
+) </dev/null >"$own/stdout" 2>"$own/stderr"
+echo "ended $seat $?" >"$here/news"
+read -r code <"$here/answers-$seat" || exit 143
+exit "$code"
+"""
+_AGENT = """\
+#!/bin/sh
+while [ "${{1#-}}" != "$1" ]; do shift; done
+here={here} index=${{1#worker}}
+shift
+printf '%s\\n' "$*" >"$here/daemon-$index"
+echo "daemon $index 0" >"$here/news"
+read -r _ <"$here/never"
+"""
+
+
+class _Rank:
+    def __init__(
+        self, number: int, folder: Path, poller: Poller, link: Link, brief: dict[str, Any] | None
+    ) -> None:
+        self.number = number
+        self.is_alive = True
+        self.state: str | None = None  # the variables that it saved
+        self._link = link
+        self._kills_before = out_of_memory_kills()
+        folder.mkdir()
+        self._metrics = Tail(folder / "metrics")
+        self._streams = Streams(poller, self._on_output)
+        for stream in (events.STDOUT, events.STDERR):
+            self._streams.add(stream, named_pipe(folder / stream))
+        brief = brief and {**brief, "scratch": str(folder), "rank": number}
+        self._line = brief and CellLine(poller, self._streams, brief, self._on_message)
+
+    def report(self, *, is_last: bool = False) -> None:
+        forward_reports(self._metrics, self._link, self.number, is_last=is_last)
+
+    def end(self, code: int) -> None:
+        self.is_alive = False
+        self._streams.drain()
+        self.report(is_last=True)
+        ran_out = out_of_memory_kills() > self._kills_before
+        self._link.send("ended", rank=self.number, code=code, memory_ran_out=ran_out)
+
+    def close(self) -> None:
+        self._streams.drain()
+        self.report(is_last=True)
+        self._streams.close()
+        if self._line:
+            self._line.close()
+
+    def _on_output(self, stream: str, data: bytes) -> None:
+        self._link.send("output", data, rank=self.number, stream=stream)
+
+    def _on_message(self, message: dict[str, Any]) -> None:
+        self.state = message.get("results", {}).get("state") or self.state
+        self._link.send("cell", rank=self.number, message=message)
+
+
+class Ranks:
+    def __init__(
+        self, seat: Seat, poller: Poller, link: Link, brief: dict[str, Any] | None
+    ) -> None:
+        self._seat, self._poller, self._link, self._brief = seat, poller, link, brief
+        self._folder = folder = seat.folder
+        self._ranks: dict[int, _Rank] = {}  # by local rank
+        self._names = map(str, count())
+        self._unparsed = b""
+        self._news = named_pipe(folder / "news")
+        self._answers = [named_pipe(folder / f"answers-{n}") for n in range(seat.processes)]
+        named_pipe(folder / "never")
+        for descriptor in self._answers:
+            os.set_blocking(descriptor, False)
+        poller.add(self._news, self._on_news)
+
+    @property
+    def states(self) -> list[str]:
+        return [rank.state for rank in self._ranks.values() if rank.state]
+
+    def write_scripts(self, launcher: Launcher, command: list[str], cwd: Path, tools: Path) -> Path:
+        """Returns the script that is a rank."""
+        order, here = self._seat.order, shlex.quote(str(self._folder))
+        is_numbered = order.spec.team and order.team.launcher != "spark"
+        text = _SCRIPT.format(
+            here=here,
+            launcher=launcher,
+            mark=_MARK,
+            job_id=order.launch.job_id,
+            metrics=METRICS_VARIABLE,
+            numbers='RANK="$rank" LOCAL_RANK="$seat"' if is_numbered else "",
+            cwd=shlex.quote(str(cwd)),
+            command=shlex.join(launcher.command(command)) + (' "$own"' if self._brief else ""),
+        )
+        if not is_numbered:
+            text = text.replace("\ntrap", "\nunset RANK LOCAL_RANK\ntrap", 1)
+        (path := self._folder / "rank.sh").write_bytes(os.fsencode(text))
+        (tools / AGENT).write_bytes(os.fsencode(_AGENT.format(here=here)))
+        (tools / AGENT).chmod(0o700)
+        return path
+
+    def report(self) -> None:
+        for rank in self._ranks.values():
+            rank.report()
+
+    def signal(self, number: int, which: signal.Signals) -> None:
+        tree = self._tree(number)
+        tree.send(which)
+        tree.send(signal.SIGCONT)  # A suspended process would never see it.
+
+    def release(self, number: int, code: int) -> None:
+        for local, rank in self._ranks.items():
+            if rank.number == number and not rank.is_alive:
+                os.write(self._answers[local], b"%d\n" % code)
+
+    def has_leftovers(self) -> bool:
+        return any(self._tree(rank.number).members() for rank in self._ranks.values())
+
+    def close(self) -> None:
+        for rank in self._ranks.values():
+            rank.close()
+
+    def _tree(self, number: int) -> ProcessTree:
+        return ProcessTree(f"{self._seat.order.launch.job_id}.{number}", _MARK, has_engine=True)
+
+    def _on_news(self) -> None:
+        *lines, self._unparsed = (self._unparsed + os.read(self._news, 1 << 16)).split(b"\n")
+        handlers = {"up": self._on_up, "ended": self._on_ended, "daemon": self._on_daemon}
+        for what, first, second in (line.decode().split() for line in lines):
+            handlers[what](int(first), int(second))
+
+    def _on_up(self, local: int, number: int) -> None:
+        if earlier := self._ranks.pop(local, None):
+            earlier.close()
+        with suppress(BlockingIOError):  # An answer that the earlier one did not live to read.
+            os.read(self._answers[local], 1 << 16)
+        name = next(self._names)
+        make = partial(_Rank, number, self._folder / name, self._poller, self._link)
+        self._ranks[local] = make(self._brief)
+        self._link.send("up", rank=number)
+        os.write(self._answers[local], f"{name}\n".encode())
+
+    def _on_ended(self, local: int, code: int) -> None:
+        self._ranks[local].end(code)
+
+    def _on_daemon(self, index: int, _: int) -> None:
+        self._link.send(
+            "daemon", index=index, script=(self._folder / f"daemon-{index}").read_text()
+        )
+
+
+def forward_reports(tail: Tail, link: Link, rank: int, *, is_last: bool = False) -> None:
+    while (lines := tail.lines(is_last=is_last)) or tail.is_behind:
+        link.send("reports", b"\n".join(lines), rank=rank)
+        if not tail.is_behind:
+            return
