@@ -78,6 +78,7 @@ def capture_cell(
             writes=names.writes,
             extra=[*options.send, *[GRID_VARIABLE] * bool(grid)],
             skip=[*options.skip, *swept],
+            classes_apart=bool(grid),
             is_own_module=is_own_module,
         )
     fatal = [

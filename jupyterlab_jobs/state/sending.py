@@ -55,12 +55,13 @@ def send(
     writes: Collection[str] = (),
     extra: Collection[str] = (),
     skip: Collection[str] = (),
+    classes_apart: bool = False,
     is_own_module: Callable[[ModuleType], bool],
 ) -> Sent:
     """`reads`, `maybe` and `writes` are those of the cell. Absent names are ignored."""
     namespace, notices = shell.user_ns, list[str]()
     writer = Writer(shell, namespace, store, Table(), is_own_module=is_own_module)
-    variables = VariableWriter(shell, writer, follows=True, skip=skip)
+    variables = VariableWriter(shell, writer, follows=True, skip=skip, classes_apart=classes_apart)
     _add_guesses(variables, maybe)
     for name in definitions_first([*reads, *extra], namespace):
         variables.want(name, "read by the cell" if name in reads else "asked for with --send")

@@ -59,8 +59,10 @@ def type_name(value: Any) -> str:
 
 class VariableWriter:
     def __init__(
-        self, shell: Any, writer: Writer, *, follows: bool, skip: Collection[str] = ()
+        self, shell: Any, writer: Writer, *, follows: bool, skip: Collection[str] = (), classes_apart: bool = False
     ) -> None:
+        """With `classes_apart` each class can be loaded, or matched, without its instances."""
+        self._classes_apart = classes_apart
         self.units: dict[str, int] = {}
         self.problems: dict[str, Problem] = {}
         self.reasons: dict[str, str] = {}
@@ -122,7 +124,7 @@ class VariableWriter:
             return
         # Loading it will run the user's code, whose globals must be there by then.
         turn = (name, len(self.reasons))
-        if self._queue and turn not in self._postponed and self._runs_hooks(draft.findings):
+        if self._queue and turn not in self._postponed and (self._runs_hooks(draft.findings) or self._holds_a_wanted_class(value)):
             self._postponed.add(turn)
             self.writer.discard(draft)
             self._queue.append(name)
@@ -157,6 +159,10 @@ class VariableWriter:
         is_nested_class = isinstance(definition, type) and "<locals>" not in definition.__qualname__
         if self._namespace.get(outermost) is definition or (is_nested_class and "." in label):
             self.want(outermost, "used by another variable", guess=True)
+
+    def _holds_a_wanted_class(self, value: Any) -> bool:
+        is_next = isinstance(self._namespace[self._queue[0]], type)
+        return self._classes_apart and is_next and not isinstance(value, type)
 
     def _runs_hooks(self, findings: Findings) -> bool:
         bases = {base for cls in findings.classes for base in cls.__mro__}

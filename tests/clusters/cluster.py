@@ -5,7 +5,7 @@ from itertools import islice
 
 from . import image, programs
 from .filesystem import HOME, UID
-from .wheels import wheel_folder
+from .wheels import ray_wheel_folder, wheel_folder
 
 _CALLS = "/var/log/calls"
 _WHEELS = "/opt/wheels"
@@ -34,12 +34,19 @@ class Cluster:
 
     @property
     def wheels(self):
+        return self._wheels_at(_WHEELS, wheel_folder)
+
+    @property
+    def wheels_with_ray(self):
+        return self._wheels_at(f"{_WHEELS}-with-ray", ray_wheel_folder)
+
+    def _wheels_at(self, far_path, source):
         # On first use, so that a test which needs no wheels never waits for their download.
-        if not (folder := self.files.path(_WHEELS)).exists():
+        if not (folder := self.files.path(far_path)).exists():
             folder.mkdir()
-            for wheel in wheel_folder().iterdir():
+            for wheel in source().iterdir():
                 programs.link_or_copy(wheel, folder / wheel.name)
-        return _WHEELS
+        return far_path
 
     def run(self, script, check=True, **options):
         return self.sandbox.run(script, check=check, **options)

@@ -3,7 +3,7 @@
 from .filesystem import FAR_PROGRAMS, UID, USER
 from .host import Host
 
-_COMMANDS = ["pbsnodes", "qdel", "qstat", "qsub"]
+_COMMANDS = ["pbsdsh", "pbsnodes", "qdel", "qstat", "qsub"]
 # Not PYTHONPATH, which `qsub -V` would pass on to the job.
 _LAUNCHER = """\
 #!/usr/bin/python3 -IS

@@ -8,22 +8,36 @@ from importlib import metadata
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from .programs import PYTHON_NAME, MissingProgram, made_once
+from .programs import PYTHON_NAME, MissingProgram, link_or_copy, made_once, ray_python
 
 PACKAGES = [
     "blake3", "cloudpickle", "ipykernel", "ipython", "matplotlib", "matplotlib-inline", "numpy",
     "openpyxl", "pandas", "s3fs", "scikit-learn", "tqdm",
 ]  # fmt: skip
+_DOWNLOAD = [sys.executable, "-m", "pip", "download", "-qq", "--only-binary=:all:"]
 
 
 def wheel_folder():
     pins = _pins()
     digest = hashlib.sha256(" ".join([PYTHON_NAME, *pins]).encode()).hexdigest()[:12]
-    download = [sys.executable, "-m", "pip", "download", "-qq", "--no-deps", "--only-binary=:all:"]
     return made_once(
         f"wheels-{digest}",
-        lambda folder: subprocess.run([*download, "--dest", folder, *pins], check=True),
+        lambda folder: subprocess.run([*_DOWNLOAD, "--no-deps", "--dest", folder, *pins], check=True),
     )
+
+
+def ray_wheel_folder():
+    """Those, and what a job needs to use the cluster's Ray, with Tune."""
+    asking = [ray_python(), "-c", "import importlib.metadata as m; print(m.version('ray'))"]
+    version = subprocess.check_output(asking, text=True).strip()
+
+    def fill(folder):
+        for wheel in wheel_folder().iterdir():
+            link_or_copy(wheel, folder / wheel.name)
+        wanted = [f"ray[tune]=={version}", *_pins()]
+        subprocess.run([*_DOWNLOAD, "--dest", folder, *wanted], check=True)
+
+    return made_once(f"{wheel_folder().name}-ray-{version}", fill)
 
 
 def _pins():

@@ -11,6 +11,8 @@ from jupyterlab_jobs.runner.journal import last_words
 from jupyterlab_jobs.runner.outcomes import cause_in
 from jupyterlab_jobs.runner.team.gathering import Member
 
+_EXITING_SECONDS = 30
+
 
 @dataclass(eq=False)
 class Fate:
@@ -48,7 +50,8 @@ class Fate:
             return self.raised_at
         if self.report and "results" in self.report:  # How it ended no longer matters.
             return math.inf
-        if cause_in(self.stderr.decode(errors="replace")) and self.complained_at < math.inf:
+        is_recent = 0 <= self.ended_at - self.complained_at < _EXITING_SECONDS
+        if is_recent and cause_in(self.stderr.decode(errors="replace")):
             return self.complained_at
         return math.inf if self.was_stopped else self.ended_at
 

@@ -237,6 +237,8 @@ class Play:
         stderr = fate.stderr.decode(errors="replace")
         # The shell under a launcher gives a signal as a code.
         code = 128 - fate.returncode if 128 < fate.returncode < 160 else fate.returncode
+        if fate.was_stopped and code < 0:  # It was on its way out already.
+            code = 1
         ending = Ending(code, None, fate.report, Usage(), stderr, fate.memory_ran_out)
         return outcomes.judge(self._spec, ending, cell)
 

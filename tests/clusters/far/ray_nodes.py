@@ -1,5 +1,6 @@
 """ray_nodes.py API_PORT AGENT_PORT: runs a head, and a worker with a fake GPU."""
 
+import os
 import signal
 import sys
 
@@ -8,9 +9,11 @@ from ray.cluster_utils import Cluster
 
 node = {"num_cpus": 2, "node_ip_address": "127.0.0.1", "object_store_memory": 100_000_000}
 cluster = Cluster()
+os.environ["NODE_NAME"] = "head"
 cluster.add_node(
     **node, include_dashboard=True, dashboard_host="127.0.0.1", dashboard_port=int(sys.argv[1])
 )
+os.environ["NODE_NAME"] = "worker"
 cluster.add_node(**node, num_gpus=1, dashboard_agent_listen_port=int(sys.argv[2]))
 print("Both nodes are up.", flush=True)
 signal.pause()
