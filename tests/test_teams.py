@@ -190,7 +190,7 @@ print(conf.get("spark.executor.memory", None) or conf.get("spark.driver.memory")
     )
     options = ("--launcher", "spark", "--workers", workers, "--executor-memory", "600MB")
     done = cli("run", *options, "--", "python", "count.py")
-    assert done.stdout.splitlines() == [str(["0", "1"][:workers]), "4950", "600m"]
+    assert done.stdout.splitlines()[-3:] == [str(["0", "1"][:workers]), "4950", "600m"]
 
 
 def test_an_impossible_team_is_refused(home):

@@ -27,6 +27,7 @@ from jupyterlab_jobs.capture.names import CellNames
 from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.capture.paths import warn_of_listing
 from jupyterlab_jobs.capture.software import asked_for, with_uses
+from jupyterlab_jobs.capture.tracking import follow_mlflow
 from jupyterlab_jobs.capture.urls import s3_variables
 from jupyterlab_jobs.model.errors import InputError, StateError, unknown
 from jupyterlab_jobs.model.job import Grant
@@ -98,6 +99,9 @@ def capture_cell(
     modules.follow(sent.mentions.modules, strings, "by a variable or a function")
     modules.foreign |= _unmentioned_modules(shell, sent)
     warn_of_listing(files, "\n".join(re.findall(r"(?m)^\s*[!%].*", cell.source)))
+    files.notices += follow_mlflow(
+        environment, modules.foreign, grant, sys.executable, is_dry=options.dry_run, source=cell.source
+    )
     if grant.is_remote:
         files.warn_of_absolute_paths(cell.source)
         named = modules.strings | shell_variables(cell.source) | s3_variables(files)

@@ -24,6 +24,7 @@ from jupyterlab_jobs.capture.software import (
     with_uses,
 )
 from jupyterlab_jobs.capture.sources import Source, read_code, shell_imports, shell_words
+from jupyterlab_jobs.capture.tracking import follow_mlflow
 from jupyterlab_jobs.capture.urls import s3_variables
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant
@@ -88,6 +89,7 @@ def capture_command(
     folders = [str(folder) for folder in dict.fromkeys(more) if folder in in_use]
     software = replace(software, import_folders=folders)
     files.notices += notices
+    files.notices += follow_mlflow(environment, modules.foreign, grant, python, is_dry=options.dry_run)
     if grant.is_remote:
         text = " ".join(command)
         files.warn_of_absolute_paths(" ".join(modules.strings))

@@ -124,7 +124,8 @@ class VariableWriter:
             return
         # Loading it will run the user's code, whose globals must be there by then.
         turn = (name, len(self.reasons))
-        if self._queue and turn not in self._postponed and (self._runs_hooks(draft.findings) or self._holds_a_wanted_class(value)):
+        is_early = self._queue and turn not in self._postponed and self._runs_hooks(draft.findings)
+        if is_early or self._holds_a_wanted_class(value, draft.findings):
             self._postponed.add(turn)
             self.writer.discard(draft)
             self._queue.append(name)
@@ -160,9 +161,11 @@ class VariableWriter:
         if self._namespace.get(outermost) is definition or (is_nested_class and "." in label):
             self.want(outermost, "used by another variable", guess=True)
 
-    def _holds_a_wanted_class(self, value: Any) -> bool:
-        is_next = isinstance(self._namespace[self._queue[0]], type)
-        return self._classes_apart and is_next and not isinstance(value, type)
+    def _holds_a_wanted_class(self, value: Any, findings: Findings) -> bool:
+        if not self._classes_apart or isinstance(value, _DEFINITIONS):
+            return False
+        waiting = {id(self._namespace[name]) for name in self._queue}
+        return any(isinstance(it, type) and id(it) in waiting for it in findings.definitions)
 
     def _runs_hooks(self, findings: Findings) -> bool:
         bases = {base for cls in findings.classes for base in cls.__mro__}

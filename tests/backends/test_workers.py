@@ -28,7 +28,8 @@ def objective(config):
     time.sleep(3)
     return {"loss": helper.distance(config["x"]), "node": os.environ["NODE_NAME"]}
 grid = tune.Tuner(objective, param_space={"x": tune.grid_search([1, 2, 3, 4])}).fit()
-table = grid.get_dataframe()
+nodes = sorted({result.metrics["node"] for result in grid})
+best = grid.get_best_result("loss", "min").config["x"]
 """
 
 
@@ -138,6 +139,5 @@ del ray, task, OnNode"""
 @pytest.mark.on("ray")
 def test_a_tune_grid_search_uses_both_nodes(site, kernel, write):
     build_on_each_node(site, write, kernel)
-    kernel.run(TUNE.replace("%%remote_job", "%%remote_job --return table"))
-    assert kernel.value("sorted(set(table.node))") == "['head', 'worker']"
-    assert kernel.value("int(table.sort_values('loss')['config/x'].iloc[0])") == "3"
+    kernel.run(TUNE)
+    assert kernel.value("nodes, best") == "(['head', 'worker'], 3)"

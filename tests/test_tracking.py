@@ -1,0 +1,51 @@
+"""MLflow from a job. The first test needs `pip install mlflow`."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from jupyterlab_jobs.capture.environment import capture_environment
+from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.capture.tracking import follow_mlflow
+from jupyterlab_jobs.model.job import Grant, Resources
+
+
+@pytest.mark.on_demand
+def test_cells_and_trials_log_to_the_notebooks_store(kernel):
+    pytest.importorskip("mlflow")
+    kernel.run("import mlflow")
+    kernel.run(
+        "%%remote_job --sweep x=[1,2]\nwith mlflow.start_run():\n"
+        "    mlflow.log_metric('x', x)\n    mlflow.log_text('hi', 'note.txt')"
+    )
+    assert kernel.value("sorted(mlflow.search_runs()['metrics.x'])") == "[1.0, 2.0]"
+    note = "mlflow.artifacts.load_text(mlflow.search_runs().artifact_uri[0] + '/note.txt')"
+    assert kernel.value(note) == "'hi'"
+    kernel.run("mlflow.set_experiment('other'); run = mlflow.start_run()")
+    kernel.run("%%remote_job\nmlflow.log_metric('loss', 0.5)")
+    assert kernel.value("mlflow.get_run(run.info.run_id).data.metrics") == "{'loss': 0.5}"
+
+
+def followed(monkeypatch, variables, *, is_remote):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    environment = capture_environment(Options(), at_start=os.environ, texts=[])
+    grant = Grant("far", None, Resources(), is_remote=is_remote)
+    return environment, follow_mlflow(environment, ["mlflow"], grant, "false", is_dry=True)
+
+
+def test_a_servers_settings_travel_but_for_its_token(monkeypatch):
+    settings = {"MLFLOW_TRACKING_URI": "https://mlflow.example.org", "MLFLOW_EXPERIMENT_NAME": "e"}
+    environment, _ = followed(monkeypatch, {**settings, "MLFLOW_TRACKING_TOKEN": "t"}, is_remote=True)
+    assert environment.values == settings
+    assert "--secret MLFLOW_TRACKING_TOKEN" in environment.held_back()[0]
+
+
+def test_a_store_here_is_shared_with_a_local_job_and_named_for_a_remote_one(monkeypatch, folder):
+    settings = {"MLFLOW_TRACKING_URI": "sqlite:///runs.db"}
+    environment, notices = followed(monkeypatch, settings, is_remote=False)
+    assert (environment.values["MLFLOW_TRACKING_URI"], notices) == (f"sqlite:///{Path.cwd()}/runs.db", [])
+    environment, [notice] = followed(monkeypatch, settings, is_remote=True)
+    assert environment.values == {}
+    assert "cannot reach MLflow's store" in notice
