@@ -89,6 +89,9 @@ def test_binders_steps_give_a_tour_that_runs(machine, folder):
         "epoch 60: accuracy 0.9",
         "image/png",
         "predicted:",
+        "4 of 4 trials completed",
+        "[rank 1] my 50 trees",
+        "(100, 0.9",
         "Pulled from job",
         "Dry run",
     ):
