@@ -88,7 +88,9 @@ def main() -> None:
     ours, many, stored = time_ours(large)
     tune, ideal = time_tune(), TRIALS * SECONDS / CORES
     print(f"{TRIALS} trials on {CORES} cores: ours {ours:.1f} s, Tune {tune:.1f} s")
-    print(f"ratio {ours / tune:.2f}; of the ideal speed-up {ideal / ours:.0%} and {ideal / tune:.0%}")
+    print(
+        f"ratio {ours / tune:.2f}; of the ideal speed-up {ideal / ours:.0%} and {ideal / tune:.0%}"
+    )
     print(f"{large} trials that share {format_size(SHARED_BYTES)}: {many:.0f} s, ", end="")
     print(f"{format_size(stored)} stored, or {stored / SHARED_BYTES:.2f} times the shared data")
 

@@ -46,10 +46,17 @@ model""".replace("FLAG", repr(str(gate.path)))
     assert any(re.search(r"\d +0.\d +\d +(running|starting)", table) for table in tables)
     assert any(re.search(r"3 +0.1 +1 +completed +1 ", table) for table in tables)
 
-    assert kernel.value("best = sweep.best('loss'); best.number, best.metrics") == "(2, {'loss': 0.0})"
+    assert (
+        kernel.value("best = sweep.best('loss'); best.number, best.metrics") == "(2, {'loss': 0.0})"
+    )
     assert kernel.value("best.params == {'lr': 0.1, 'depth': 0}, len(sweep)") == "(True, 4)"
-    assert kernel.value("type(best.value) is Model, best.value.weights.sum() > 0") == "(True, np.True_)"
-    assert kernel.value("sweep[3].get('model').history, float(sweep[1].get('loss'))") == "([1], 1.4)"
+    assert (
+        kernel.value("type(best.value) is Model, best.value.weights.sum() > 0")
+        == "(True, np.True_)"
+    )
+    assert (
+        kernel.value("sweep[3].get('model').history, float(sweep[1].get('loss'))") == "([1], 1.4)"
+    )
     untouched = "(model.history, model.weights.any(), lr, loss, 'depth' in dir())"
     assert kernel.value(untouched) == "([], np.False_, 'mine', 'mine', False)"
     assert not Path("out.txt").exists()
@@ -143,7 +150,9 @@ def test_job_files_notebooks_and_python_sweep_too(home, write):
         [trial] = client.submit("echo $x", sweep={"x": (0.5,)}).wait().trials
         assert (trial.parameters, trial.logs()) == ({"x": "0.5"}, "0.5\n")
         cli("run", "n.ipynb", "--sweep", "rate=[0.5, 'auto']")
-        assert ["\n0.5\n" in t.logs() or "'auto'" in t.logs() for t in client.list()[0].trials] == [True] * 2
+        assert ["\n0.5\n" in t.logs() or "'auto'" in t.logs() for t in client.list()[0].trials] == [
+            True
+        ] * 2
 
 
 @pytest.mark.parametrize(

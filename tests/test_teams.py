@@ -104,14 +104,16 @@ def test_a_cell_returns_rank_0s_variables_and_raises_the_first_error(kernel, cli
     assert "JobStopped" not in failed.stderr
     assert kernel.value("epoch") == "3"
 
-    shown = kernel.run(f"%%remote_job --detach {' '.join(PLAIN)}\nepoch = 4\nprint('on')\ntime.sleep(600)")
+    shown = kernel.run(
+        f"%%remote_job --detach {' '.join(PLAIN)}\nepoch = 4\nprint('on')\ntime.sleep(600)"
+    )
     until(lambda: log_of(client, shown.job_id).count("] on") == 2)
     kernel.run("%job kill\n%job pull")
     assert (client.get(shown.job_id).reason, kernel.value("epoch")) == (Reason.KILLED, "4")
 
 
 def test_a_time_limit_and_retries_hold_for_all_ranks(client):
-    script = 'echo attempt $JUPYTERLAB_JOBS_ATTEMPT; [ $RANK$JUPYTERLAB_JOBS_ATTEMPT != 11 ] && sleep 600'
+    script = "echo attempt $JUPYTERLAB_JOBS_ATTEMPT; [ $RANK$JUPYTERLAB_JOBS_ATTEMPT != 11 ] && sleep 600"
     job = client.wait(detach(script, *PLAIN, "--retries", 1, "--timeout", "2s"))
     assert (job.reason, job.attempt) == (Reason.TIMEOUT, 2)
     assert job.attempts[0].message.startswith("Rank 1 on")

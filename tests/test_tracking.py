@@ -37,7 +37,9 @@ def followed(monkeypatch, variables, *, is_remote):
 
 def test_a_servers_settings_travel_but_for_its_token(monkeypatch):
     settings = {"MLFLOW_TRACKING_URI": "https://mlflow.example.org", "MLFLOW_EXPERIMENT_NAME": "e"}
-    environment, _ = followed(monkeypatch, {**settings, "MLFLOW_TRACKING_TOKEN": "t"}, is_remote=True)
+    environment, _ = followed(
+        monkeypatch, {**settings, "MLFLOW_TRACKING_TOKEN": "t"}, is_remote=True
+    )
     assert environment.values == settings
     assert "--secret MLFLOW_TRACKING_TOKEN" in environment.held_back()[0]
 
@@ -45,7 +47,10 @@ def test_a_servers_settings_travel_but_for_its_token(monkeypatch):
 def test_a_store_here_is_shared_with_a_local_job_and_named_for_a_remote_one(monkeypatch, folder):
     settings = {"MLFLOW_TRACKING_URI": "sqlite:///runs.db"}
     environment, notices = followed(monkeypatch, settings, is_remote=False)
-    assert (environment.values["MLFLOW_TRACKING_URI"], notices) == (f"sqlite:///{Path.cwd()}/runs.db", [])
+    assert (environment.values["MLFLOW_TRACKING_URI"], notices) == (
+        f"sqlite:///{Path.cwd()}/runs.db",
+        [],
+    )
     environment, [notice] = followed(monkeypatch, settings, is_remote=True)
     assert environment.values == {}
     assert "cannot reach MLflow's store" in notice

@@ -100,7 +100,12 @@ def capture_cell(
     modules.foreign |= _unmentioned_modules(shell, sent)
     warn_of_listing(files, "\n".join(re.findall(r"(?m)^\s*[!%].*", cell.source)))
     files.notices += follow_mlflow(
-        environment, modules.foreign, grant, sys.executable, is_dry=options.dry_run, source=cell.source
+        environment,
+        modules.foreign,
+        grant,
+        sys.executable,
+        is_dry=options.dry_run,
+        source=cell.source,
     )
     if grant.is_remote:
         files.warn_of_absolute_paths(cell.source)

@@ -89,7 +89,9 @@ def capture_command(
     folders = [str(folder) for folder in dict.fromkeys(more) if folder in in_use]
     software = replace(software, import_folders=folders)
     files.notices += notices
-    files.notices += follow_mlflow(environment, modules.foreign, grant, python, is_dry=options.dry_run)
+    files.notices += follow_mlflow(
+        environment, modules.foreign, grant, python, is_dry=options.dry_run
+    )
     if grant.is_remote:
         text = " ".join(command)
         files.warn_of_absolute_paths(" ".join(modules.strings))

@@ -50,7 +50,9 @@ def follow_mlflow(
     return _continue_run(environment, source)
 
 
-def _use_local_store(environment: Environment, uri: str | None, python: str, *, is_dry: bool) -> None:
+def _use_local_store(
+    environment: Environment, uri: str | None, python: str, *, is_dry: bool
+) -> None:
     if not uri and (loaded := sys.modules.get("mlflow")):
         uri = loaded.get_tracking_uri()
     if not (uri and (path := _path_of(uri)) and path.exists()):

@@ -59,7 +59,13 @@ def type_name(value: Any) -> str:
 
 class VariableWriter:
     def __init__(
-        self, shell: Any, writer: Writer, *, follows: bool, skip: Collection[str] = (), classes_apart: bool = False
+        self,
+        shell: Any,
+        writer: Writer,
+        *,
+        follows: bool,
+        skip: Collection[str] = (),
+        classes_apart: bool = False,
     ) -> None:
         """With `classes_apart` each class can be loaded, or matched, without its instances."""
         self._classes_apart = classes_apart

@@ -37,7 +37,13 @@ def two_workers(site):
     """The stand-in for PBS has one node. Ray's nodes get a folder each, as if they shared none."""
     if site.kind == "ray":
         site.configure(dir=f"~/$NODE_NAME-{site.gate().path.name}")
-    return ["--workers", 2, "--launcher", "plain", *["--option", "place=free"] * (site.kind == "pbs")]
+    return [
+        "--workers",
+        2,
+        "--launcher",
+        "plain",
+        *["--option", "place=free"] * (site.kind == "pbs"),
+    ]
 
 
 @pytest.mark.on("host", "slurm", "pbs", "ray")
@@ -58,7 +64,9 @@ def test_workers_start_together_and_all_their_files_come_back(site, client, writ
 
 @pytest.mark.on("slurm", "ray")
 def test_kill_leaves_nothing_on_any_node(site, client):
-    script = "trap 'echo saved >$RANK.txt; exit' TERM; (setsid sleep 600 & echo $!); sleep 600 & wait"
+    script = (
+        "trap 'echo saved >$RANK.txt; exit' TERM; (setsid sleep 600 & echo $!); sleep 600 & wait"
+    )
     job_id = site.detach(script, *two_workers(site))
     until(lambda: log_of(client, job_id).count("[rank") == 2)
     pids = re.findall(r"\] (\d+)", log_of(client, job_id))

@@ -22,7 +22,9 @@ def wheel_folder():
     digest = hashlib.sha256(" ".join([PYTHON_NAME, *pins]).encode()).hexdigest()[:12]
     return made_once(
         f"wheels-{digest}",
-        lambda folder: subprocess.run([*_DOWNLOAD, "--no-deps", "--dest", folder, *pins], check=True),
+        lambda folder: subprocess.run(
+            [*_DOWNLOAD, "--no-deps", "--dest", folder, *pins], check=True
+        ),
     )
 
 
