@@ -27,6 +27,8 @@ for _ in range(300):
     optimizer.step()
 print(loss.device)
 """
+DISTRIBUTE = """torch.distributed.init_process_group('nccl')
+net = torch.nn.parallel.DistributedDataParallel(model.cuda())"""
 WEIGHTS = "model[0].weight.device.type, model[0].weight.round(decimals=2).tolist()"
 
 
@@ -41,8 +43,7 @@ def _real_gpus(configure):
         ("", "net = model.cuda()"),
         (
             "--launcher torchrun",
-            "torch.distributed.init_process_group('nccl')\n"
-            "net = torch.nn.parallel.DistributedDataParallel(model.cuda())",
+            DISTRIBUTE,
         ),
     ],
 )

@@ -94,6 +94,11 @@ def test_a_sweep_outlives_its_kernel_and_raises_only_if_all_fail(kernel, client)
     assert first.finished_at < second.created_at
     assert client.spec(first.id).refs == client.spec(second.id).refs
 
+    kernel.run("class Net:\n    def forward(self): return depth\nnet = 'mine'")
+    kernel.run("%%remote_job --sweep depth=[7] --return depth\nnet = Net()\n{'net': net}")
+    assert "reads depth, which here is the notebook's" in kernel.run("sweep[0].value").stderr
+    assert "was not among" in kernel.fail("sweep[0].get('net')").traceback
+
     failed = kernel.fail("%%remote_job --sweep x=[0] --sweep idle=[1]\n1 / x")
     assert failed.error["ename"] == "ZeroDivisionError"
     assert "seems to read idle" in failed.stderr

@@ -59,7 +59,7 @@ def test_ranks_know_their_places_and_their_output_is_tagged(configure, client, m
 
 def test_the_first_failure_is_named_though_it_exits_last(client, gate):
     script = (
-        "if [ $RANK = 1 ]; then echo 'ValueError: bad batch' >&2; sleep 600; fi; "
+        "if [ $RANK = 1 ]; then printf 'Traceback\\nValueError: bad batch\\n' >&2; sleep 600; fi; "
         f"{gate.sh}; echo 'RuntimeError: Connection closed by peer' >&2; exit 1"
     )
     job_id = detach(script, *PLAIN)
@@ -68,6 +68,16 @@ def test_the_first_failure_is_named_though_it_exits_last(client, gate):
     job = client.wait(job_id)
     assert job.status is Status.FAILED
     assert re.match(r"Rank 1 on \S+ failed first\. .*ValueError: bad batch", job.message)
+
+
+def test_a_stopped_rank_is_not_blamed_and_has_its_grace_period(client, gate):
+    saving = "trap 'sleep 2.5; echo >saved; exit' TERM; echo ERROR harmless >&2; sleep 600 & wait"
+    script = f'if [ $RANK = 0 ]; then sh -c "{saving}"; echo; else {gate.sh}; exit 3; fi'
+    job_id = detach(script, *PLAIN)
+    until_logged(client, job_id, "harmless")
+    gate.open()
+    assert "Rank 1 on" in cli("attach", job_id, code=3).stderr
+    assert Path("saved").exists()
 
 
 def test_a_worker_that_is_killed_ends_the_job_and_leaves_nothing(client):
@@ -104,9 +114,8 @@ def test_a_cell_returns_rank_0s_variables_and_raises_the_first_error(kernel, cli
     assert "JobStopped" not in failed.stderr
     assert kernel.value("epoch") == "3"
 
-    shown = kernel.run(
-        f"%%remote_job --detach {' '.join(PLAIN)}\nepoch = 4\nprint('on')\ntime.sleep(600)"
-    )
+    cell = "epoch = 4\nprint('on')\ntime.sleep(600)"
+    shown = kernel.run(f"%%remote_job --detach {' '.join(PLAIN)}\n{cell}")
     until(lambda: log_of(client, shown.job_id).count("] on") == 2)
     kernel.run("%job kill\n%job pull")
     assert (client.get(shown.job_id).reason, kernel.value("epoch")) == (Reason.KILLED, "4")
@@ -184,7 +193,8 @@ import time, helper
 from pyspark.sql import SparkSession
 spark = SparkSession.builder.getOrCreate()
 sc, conf = spark.sparkContext, spark.conf
-print(sorted(set(sc.parallelize(range(8), 8).map(lambda x: time.sleep(1) or helper.where(x)).collect())))
+places = sc.parallelize(range(8), 8).map(lambda x: time.sleep(1) or helper.where(x))
+print(sorted(set(places.collect())))
 print(spark.range(100).groupBy().sum().first()[0])
 print(conf.get("spark.executor.memory", None) or conf.get("spark.driver.memory"))
 """,
@@ -220,7 +230,7 @@ def test_a_launcher_that_is_lacking_is_refused(home, tmp_path, monkeypatch):
         with pytest.raises(InputError, match="would start torchrun anew"):
             client.submit(["torchrun", "x.py"], workers=2)
         monkeypatch.setenv("PATH", os.fspath(tmp_path / "bare/bin"))
-        with pytest.raises(InputError, match="comes with torch, which .* lacks"):
+        with pytest.raises(InputError, match=r"comes with torch, which .* lacks"):
             client.submit(["python", "-V"], workers=2)
         with pytest.raises(InputError, match="There is no mpirun"):
             client.submit(["python", "-V"], launcher="mpi")

@@ -32,7 +32,7 @@ from jupyterlab_jobs.capture.urls import s3_variables
 from jupyterlab_jobs.model.errors import InputError, StateError, unknown
 from jupyterlab_jobs.model.job import Grant
 from jupyterlab_jobs.model.software import Software, is_version, minor_version
-from jupyterlab_jobs.model.spec import Cell
+from jupyterlab_jobs.model.spec import Cell, Libraries
 from jupyterlab_jobs.model.sweep import GRID_VARIABLE
 from jupyterlab_jobs.model.units import format_size
 from jupyterlab_jobs.state.digests import attributes_of
@@ -41,6 +41,9 @@ from jupyterlab_jobs.state.process.imports import extended_packages
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
+
+_SAFE_TO_FORK = ("numpy", "scipy", "pandas", "sklearn", "torch")
+_MOST_PRELOADED = 200
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,7 @@ def capture_cell(
         sys.executable,
         is_dry=options.dry_run,
         source=cell.source,
+        is_many=bool(grid),
     )
     if grant.is_remote:
         files.warn_of_absolute_paths(cell.source)
@@ -134,6 +138,7 @@ def capture_cell(
         skip=options.skip,
         execution_count=cell.execution_count,
         cell_id=cell.cell_id,
+        libraries=_libraries(modules),
     )
     name = _default_name(cell)
     spec = build_spec(
@@ -221,6 +226,14 @@ def _plugins(shell: InteractiveShell, names: CellNames, modules: Modules) -> Ite
     for module in imports_for_effect(shell, names.reads):
         if module.partition(".")[0] not in modules.own and extended_packages(module) & used:
             yield module
+
+
+def _libraries(modules: Modules) -> Libraries:
+    """Only what this kernel has imported: until then a cell may choose a library's threads."""
+    files = {top: getattr(sys.modules.get(top), "__file__", None) for top in _SAFE_TO_FORK}
+    found = {top: file for top, file in files.items() if file and top not in modules.own}
+    used = [name for name in modules.foreign if name.partition(".")[0] in found]
+    return Libraries(found, sorted(filter(sys.modules.__contains__, used))[:_MOST_PRELOADED])
 
 
 def _check_python(software: Software) -> None:

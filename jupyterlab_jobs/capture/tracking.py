@@ -26,8 +26,9 @@ def follow_mlflow(
     *,
     is_dry: bool,
     source: str = "",
+    is_many: bool = False,
 ) -> list[str]:
-    """`source` is a cell's. Returns notices."""
+    """`source` is a cell's, and `is_many` is for a sweep. Returns notices."""
     is_used = any(name.partition(".")[0] == "mlflow" for name in modules)
     if not (is_used or _URI in os.environ) or environment.why.get(_URI) == "--env":
         return []
@@ -41,13 +42,14 @@ def follow_mlflow(
         for name in (_URI, "MLFLOW_EXPERIMENT_ID"):  # They name what is not there.
             environment.values.pop(name, None)
             environment.why.pop(name, None)
-        return [
+        notice = (
             f"{grant.backend} cannot reach MLflow's store here, so the job starts one of its own, "
             f"which comes back among its files. To log to one place, set {_URI} to a server."
-        ] * is_used
+        )
+        return [notice] if is_used else []
     else:
         _use_local_store(environment, uri, python, is_dry=is_dry)
-    return _continue_run(environment, source)
+    return _continue_run(environment, source, is_many=is_many)
 
 
 def _use_local_store(
@@ -57,7 +59,8 @@ def _use_local_store(
         uri = loaded.get_tracking_uri()
     if not (uri and (path := _path_of(uri)) and path.exists()):
         # Made now, since the trials of a sweep would all try to make it at once.
-        code = f"import mlflow; {'' if is_dry else 'mlflow.MlflowClient(); '}print(mlflow.get_tracking_uri())"
+        making = "" if is_dry else "mlflow.MlflowClient(); "
+        code = f"import mlflow; {making}print(mlflow.get_tracking_uri())"
         done = subprocess.run([python, "-c", code], capture_output=True, text=True, check=False)
         uri = uri or done.stdout.strip().rpartition("\n")[2]
     if uri and (path := _path_of(uri)):
@@ -66,12 +69,12 @@ def _use_local_store(
             environment.values[name], environment.why[name] = value, _WHY
 
 
-def _continue_run(environment: Environment, source: str) -> list[str]:
+def _continue_run(environment: Environment, source: str, *, is_many: bool) -> list[str]:
     loaded = sys.modules.get("mlflow") if source else None
     if not (loaded and (run := loaded.active_run())):
         return []
-    if "start_run" in source:
-        return ["The notebook's MLflow run is not active in the job, so no run is nested under it."]
+    if is_many or "start_run" in source:
+        return ["The notebook's MLflow run is not active in the job, which logs to a new one."]
     environment.values[_RUN], environment.why[_RUN] = run.info.run_id, _WHY
     return []
 

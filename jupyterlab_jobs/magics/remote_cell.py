@@ -21,7 +21,7 @@ from jupyterlab_jobs.magics.waiting import detached, wait_in_cell
 from jupyterlab_jobs.model.errors import InputError, JobsError
 from jupyterlab_jobs.model.job import Job, Status, new_id
 from jupyterlab_jobs.model.results import CellError
-from jupyterlab_jobs.model.spec import Cell, JobSpec
+from jupyterlab_jobs.model.spec import Cell, JobSpec, Libraries
 from jupyterlab_jobs.model.tables import schedule_summary
 
 _ALIKE = 0.5
@@ -147,6 +147,7 @@ def _live_twin(session: Session, spec: JobSpec) -> Job | None:
 def _essence(spec: JobSpec) -> JobSpec:
     assert spec.cell
     cell = replace(spec.cell, state="", send=[], skip=[], execution_count=0, cell_id=None)
+    cell = replace(cell, libraries=Libraries())
     return replace(spec, cell=cell, detached=False, inputs=[], mounts=[])
 
 

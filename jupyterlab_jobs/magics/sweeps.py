@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 import time
+from types import FunctionType, ModuleType
 from typing import Any
 
 from jupyterlab_jobs import state
@@ -18,9 +20,11 @@ from jupyterlab_jobs.model.job import Job, Status
 from jupyterlab_jobs.model.spec import Restart
 from jupyterlab_jobs.model.sweep import GRID_VARIABLE
 from jupyterlab_jobs.model.tables import format_table
+from jupyterlab_jobs.state.hints import facts_about
 from jupyterlab_jobs.trials import Trials, as_html, table_of
 
 _REDRAW_SECONDS = 0.25
+_MOST_SEARCHED = 10_000
 
 Rows = list[dict[str, Any]]
 
@@ -117,7 +121,32 @@ class _Source:
         cell, result = self._client.spec(job).cell, self._state(job)
         if not (cell and result):
             raise StateError(f"Job {job} saved no variables. `%job logs {job}` shows its output.")
-        return state.load_apart(self._session.shell, self._client.blobs, cell.state, result, name)
+        if name and cell.returns is not None and name not in cell.returns:
+            raise StateError(f"{name} was not among the variables that the trials returned.")
+        value = state.load_apart(self._session.shell, self._client.blobs, cell.state, result, name)
+        if read := _globals_read(value).intersection(cell.point):
+            warn(
+                f"Its code reads {min(read)}, which here is the notebook's and not the trial's. "
+                "The trial's `pull()` loads both."
+            )
+        return value
+
+
+def _globals_read(value: Any) -> set[str]:
+    """By the notebook's own code in a value, as far as a short search finds."""
+    names, pending, seen = set[str](), [value], set[int]()
+    while pending and len(seen) < _MOST_SEARCHED:
+        if id(each := pending.pop()) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, FunctionType):
+            if each.__module__ == "__main__":
+                names.update(facts_about(each.__code__).reads)
+        elif (
+            not isinstance(each, type | ModuleType) or getattr(each, "__module__", "") == "__main__"
+        ):
+            pending += filter(gc.is_tracked, gc.get_referents(each)[:_MOST_SEARCHED])
+    return names
 
 
 class _Table:

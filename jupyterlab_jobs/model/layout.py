@@ -126,6 +126,7 @@ class Started:
 
 HEARTBEAT_SECONDS = 20
 STOP_CHECK_SECONDS = 0.5  # for a runner that no signal of ours reaches
+WARM_SECONDS = 300  # for which a process with the imports done waits for another job
 STALE_SECONDS = 3 * HEARTBEAT_SECONDS
 
 # What the runner writes to its doorbell, a named pipe. When the pipe closes, the runner is gone.

@@ -55,6 +55,14 @@ class ImportPath:
 
 
 @dataclass(frozen=True)
+class Libraries:
+    """Slow imports that may be done before a cell's process is forked."""
+
+    loaded: dict[str, str] = field(default_factory=dict)  # in the notebook, with their files
+    used: list[str] = field(default_factory=list)  # of their modules, by the cell
+
+
+@dataclass(frozen=True)
 class Cell:
     source: str
     python: str
@@ -66,6 +74,7 @@ class Cell:
     skip: list[str] = field(default_factory=list)  # likewise
     execution_count: int = 1
     cell_id: str | None = None
+    libraries: Libraries = field(default_factory=Libraries)
     point: dict[str, int] = field(default_factory=dict)  # of a trial: which of each swept value
 
 

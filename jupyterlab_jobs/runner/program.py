@@ -19,6 +19,7 @@ from jupyterlab_jobs.runner.outcomes import Ending
 from jupyterlab_jobs.runner.piping import CellLine, Streams
 from jupyterlab_jobs.runner.processes import ProcessTree, out_of_memory_kills, reaped
 from jupyterlab_jobs.runner.surroundings import Surroundings
+from jupyterlab_jobs.runner.warm import Forked, fork_cell
 from jupyterlab_jobs.runner.watch import SAVING_SECONDS, Watch
 from jupyterlab_jobs.runner.workspace import Workspace
 
@@ -42,7 +43,7 @@ class Program:
         self._line: CellLine | None = None
         self._kills_at = self._first_killed_at = math.inf
         self._cell_is_over = False
-        self._process: subprocess.Popen[bytes]
+        self._process: subprocess.Popen[bytes] | Forked
         self._returncode: int | None = None
         self._stopped_for: Reason | None = None
         self._report: dict[str, Any] | None = None  # a cell's last message
@@ -56,7 +57,10 @@ class Program:
         self._tree.has_engine = bool(surroundings.runtime.container)
         self._journal.last_words, self._kills_before = b"", out_of_memory_kills()
         workspace.begin()
-        self._process = process = surroundings.start(command, cwd, workspace)
+        forked = None
+        if brief and not (surroundings.runtime.python or self._spec.software.no_internet):
+            forked = fork_cell(command, cwd, surroundings.wrapped(command, cwd, workspace)[1])
+        self._process = process = forked or surroundings.start(command, cwd, workspace)
         self._watch.begin()
         for stream, pipe in ((events.STDOUT, process.stdout), (events.STDERR, process.stderr)):
             assert pipe

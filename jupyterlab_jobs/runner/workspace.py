@@ -88,6 +88,12 @@ class Workspace:
             if not Path(name).exists() or Path(name).stat().st_mtime_ns != mtime_ns
         ]
 
+    def refresh(self) -> None:
+        """NFS tells of what another node did to a file only once the file is opened."""
+        for path in self._as_built:
+            with suppress(OSError):
+                os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+
     def take(self, changes: Tree, whose: str) -> None:
         """Add what a worker did in a folder of its own. Where two differ, both are kept."""
         inputs = read_tree(self._store, self._spec.files) if changes else {}

@@ -68,7 +68,9 @@ class Cleaner:
             )
             doomed, spared = await asyncio.to_thread(self._choose, ids, age or 0, request)
             awaited = self._supervisor.awaited_ids()
-            doomed = [job for job in doomed if job.id not in awaited]
+            sweeps = (job for job in doomed if job.trials and not request.unpulled)
+            spared += (unsaved := [job.id for job in sweeps if self._has_unsaved_trial(job)])
+            doomed = [job for job in doomed if job.id not in awaited and job.id not in unsaved]
             occupied = await asyncio.to_thread(self._occupied)
             trials = (self._supervisor.sweeping.ids_of(job) for job in doomed if job.trials)
             all_ids = {job.id for job in doomed}.union(*trials)
@@ -92,6 +94,9 @@ class Cleaner:
         ]
         spared = {job.id for job in old if not request.unpulled and self._is_unpulled(job)}
         return [job for job in old if job.id not in spared], sorted(spared)
+
+    def _has_unsaved_trial(self, sweep: Job) -> bool:
+        return any(self._home.job(i).work.exists() for i in self._supervisor.sweeping.ids_of(sweep))
 
     def _is_unpulled(self, job: Job) -> bool:
         if job.status is not Status.COMPLETED and self._home.job(job.id).work.exists():

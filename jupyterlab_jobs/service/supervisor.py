@@ -14,7 +14,7 @@ from typing import Any
 from jupyterlab_jobs.backends import Backend, Observation
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import ConflictError, InputError, JobsError, StorageError
-from jupyterlab_jobs.model.job import ID_PATTERN, Grant, Job, Outcome, Reason, Status, new_id
+from jupyterlab_jobs.model.job import ID_PATTERN, Grant, Job, Outcome, Reason, Status, new_id, now
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import JobSpec, PlacementQuery, Private, Restart, Submission
@@ -27,6 +27,7 @@ from jupyterlab_jobs.service.index import Filter
 from jupyterlab_jobs.service.placement import place
 from jupyterlab_jobs.service.records import JobRecords
 from jupyterlab_jobs.service.sweeping import Sweeping
+from jupyterlab_jobs.service.sweeps import Rerun
 from jupyterlab_jobs.service.tunnels import Tunnels
 from jupyterlab_jobs.service.updates import Subscription, Updates
 from jupyterlab_jobs.service.waiting import Hold, hold_for, successions
@@ -142,7 +143,7 @@ class Supervisor:
         submission = Submission(changes.id or new_id(), spec, self._records.private(parent.id))
         child = await self.submit(submission, parent)
         if child.trial and (sweep := self._records.read(child.trial.sweep)) and sweep.status.ended:
-            self.sweeping.mark_none_due(sweep)
+            self.sweeping.begin_rerun(sweep, Rerun([], now()))
             self._reopen(sweep)
         self._updates.publish("job", parent.id)
         self.kill(parent)
@@ -257,9 +258,14 @@ class Supervisor:
         private = self._records.private(sweep.id)
         spec, grant, remote = await self._place(spec, private, is_rerun=True)
         sweep = self._records.read(sweep.id) or sweep
-        if self.sweeping.mark_for_rerun(sweep, changes.id, failed_only=changes.failed):
+        if rerun := self.sweeping.plan_rerun(sweep, changes.id, failed_only=changes.failed):
+            # In this order, no crash lets a trial run with less than was asked for.
             self._records.replace_spec(sweep.id, spec, remote)
-            self._reopen(replace(sweep, **placed(spec, grant), notices=grant.notices))
+            self._records.save(
+                sweep := replace(sweep, **placed(spec, grant), notices=grant.notices)
+            )
+            self.sweeping.begin_rerun(sweep, rerun)
+            self._reopen(sweep)
         return self._live.get(sweep.id, sweep)
 
     def _reopen(self, sweep: Job) -> None:

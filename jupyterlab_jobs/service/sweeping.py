@@ -80,23 +80,23 @@ class Sweeping:
         why = {"reason": held and held.reason, "message": held and held.message}
         return {**facts, **why, "status": status}, None
 
-    def mark_for_rerun(self, sweep: Job, request: str | None, *, failed_only: bool) -> bool:
-        """False for a request that was seen before."""
-        path = self._home.job(sweep.id).rerun
-        if request and (last := find_record(Rerun, path)) and last.request == request:
-            return sweep.status.ended and (sweep.finished_at or "") < last.since
+    def plan_rerun(self, sweep: Job, request: str | None, *, failed_only: bool) -> Rerun | None:
+        """None for a request that has been met before."""
+        last = find_record(Rerun, self._home.job(sweep.id).rerun)
+        if request and last and last.request == request:
+            return last if sweep.status.ended and (sweep.finished_at or "") < last.since else None
         if sweep.status is Status.STOPPING:
             raise ConflictError(f"Sweep {sweep.id} is stopping. Restart it when it has ended.")
         trials = self.trials(sweep)
         numbers = trials.unfinished() if failed_only else list(range(trials.tally().total))
         if not numbers:
             raise ConflictError(f"No trial of {sweep.id} has failed. Without --failed, all run.")
-        write_record(path, Rerun(numbers, now(), request), sync=True)
-        self.forget(sweep.id)
-        if not failed_only:
-            for job in trials.live:
-                self._jobs.kill(job)
-        return True
+        return Rerun(numbers, now(), request)
 
-    def mark_none_due(self, sweep: Job) -> None:
-        write_record(self._home.job(sweep.id).rerun, Rerun([], now()), sync=True)
+    def begin_rerun(self, sweep: Job, rerun: Rerun) -> None:
+        live, again = self.trials(sweep).live, set(rerun.numbers)
+        write_record(self._home.job(sweep.id).rerun, rerun, sync=True)
+        self.forget(sweep.id)
+        for job in live:
+            if job.trial and job.trial.number in again:
+                self._jobs.kill(job)

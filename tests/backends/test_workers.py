@@ -134,10 +134,9 @@ ray.init(address="auto")
 def task(x):
     open(f"{os.environ['NODE_NAME']}.txt", "w").close()
     return os.environ["NODE_NAME"], helper.distance(x)
-found = sorted(ray.get([
-    task.options(scheduling_strategy=OnNode(node["NodeID"], False)).remote(1) for node in ray.nodes()
-]))
-del ray, task, OnNode"""
+places = [OnNode(node["NodeID"], False) for node in ray.nodes()]
+found = sorted(ray.get([task.options(scheduling_strategy=place).remote(1) for place in places]))
+del ray, task, OnNode, places"""
     )
     assert kernel.value("found") == "[('head', 2), ('worker', 2)]"
     assert sorted(path.name for path in Path().glob("*.txt")) == ["head.txt", "worker.txt"]

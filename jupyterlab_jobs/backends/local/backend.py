@@ -14,7 +14,7 @@ from jupyterlab_jobs.backends.checks import folder_check
 from jupyterlab_jobs.backends.local.machine import Machine, MachineSettings, limits
 from jupyterlab_jobs.backends.local.queue import Need
 from jupyterlab_jobs.backends.local.runner_process import RunnerProcess
-from jupyterlab_jobs.backends.local.starter import Starter
+from jupyterlab_jobs.backends.local.starter import Starter, Warmth
 from jupyterlab_jobs.backends.protocol import Backend, Listener, Observation, Request
 from jupyterlab_jobs.environments.launchers import probe
 from jupyterlab_jobs.model.backends import Check, Node
@@ -22,7 +22,7 @@ from jupyterlab_jobs.model.errors import InputError, StorageError
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Resources, Status
 from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
 from jupyterlab_jobs.model.records import find_record, read_record, write_record
-from jupyterlab_jobs.model.spec import Private
+from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.model.units import describe_resources
 
 
@@ -98,7 +98,6 @@ class LocalBackend(Backend[MachineSettings]):
 
     async def release(self, job_id: str) -> None:
         self._charges.pop(job_id).folder.doorbell.unlink(missing_ok=True)
-        self._starter.prepare()
 
     async def nodes(self) -> list[Node]:
         running = [charge.need for charge in self._charges.values() if charge.runner]
@@ -133,7 +132,7 @@ class LocalBackend(Backend[MachineSettings]):
         return replace(given, cpus=wanted.cpus and max(1, given.cpus or 0))
 
     def _start(self, charge: _Charge, gpu_ids: list[str]) -> None:
-        job = charge.job
+        job, folder = charge.job, charge.folder
         launch = Launch(
             job.id,
             job.attempt,
@@ -151,8 +150,9 @@ class LocalBackend(Backend[MachineSettings]):
         try:
             write_record(charge.folder.launch, launch, sync=True)
             charge.runner = RunnerProcess(charge.folder, launch, self.listener)
-            charge.runner.spawn(self._starter, "run")
-        except OSError as error:
+            spec, private = read_record(JobSpec, folder.spec), read_record(Private, folder.private)
+            charge.runner.spawn(self._starter, "run", Warmth.of(spec, private, launch))
+        except (OSError, StorageError, ValueError) as error:
             charge.fail(Reason.SETUP_FAILED, f"Its runner could not be started: {error}")
 
     def _check(self, charge: _Charge, runner: RunnerProcess) -> None:

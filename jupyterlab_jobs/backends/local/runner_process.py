@@ -9,11 +9,10 @@ from __future__ import annotations
 import asyncio
 import os
 import socket
-import subprocess
 import time
 from contextlib import suppress
 
-from jupyterlab_jobs.backends.local.starter import Starter
+from jupyterlab_jobs.backends.local.starter import PLAIN, Starter, Warmth
 from jupyterlab_jobs.backends.protocol import Listener
 from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.layout import (
@@ -36,17 +35,18 @@ class RunnerProcess:
         self._folder = folder
         self._listener = listener
         self._doorbell: int | None = None
-        self._child: subprocess.Popen[bytes] | None = None
+        self._is_ours = False  # This service started it.
         self._started: Started | None = None
         self._has_news = False
 
-    def spawn(self, starter: Starter, verb: str) -> None:
+    def spawn(self, starter: Starter, verb: str, warmth: Warmth = PLAIN) -> None:
         self._folder.doorbell.unlink(missing_ok=True)
         os.mkfifo(self._folder.doorbell, 0o600)
         held = os.open(self._folder.doorbell, os.O_RDWR | os.O_NONBLOCK)
         try:
             with self._folder.runner_log.open("ab") as log:
-                self._child = starter.start(verb, self._folder.root, held, log.fileno())
+                starter.start(verb, self._folder, warmth, [held, log.fileno()])
+            self._is_ours = True
             self.listen()
         finally:
             os.close(held)
@@ -61,7 +61,7 @@ class RunnerProcess:
             pass
         if self._doorbell is not None:
             return True
-        if self._child or self.launch.host == socket.gethostname():
+        if self._is_ours or self.launch.host == socket.gethostname():
             return False
         # It was started from another host that shares this home, where a pipe does not reach.
         self._listener.output_grew(self.launch.job_id)
@@ -96,10 +96,7 @@ class RunnerProcess:
             self._has_news = True
             self._listener.status_changed()
         if not rings:
-            loop = asyncio.get_running_loop()
-            loop.remove_reader(self._doorbell)
+            asyncio.get_running_loop().remove_reader(self._doorbell)
             os.close(self._doorbell)
             self._doorbell = None
-            if self._child:
-                loop.run_in_executor(None, self._child.wait)
         return len(rings) == 1 << 16

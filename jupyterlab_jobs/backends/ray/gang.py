@@ -94,6 +94,7 @@ def _invite_guests(ray: Any, task: Any, plan: Plan, invitation: Invitation) -> N
 
     invited: list[str] = []
     running: list[Any] = []
+    first: list[Any] = []  # The job waits for these.
     while Path(plan.invitation).exists():
         fresh = [n["NodeID"] for n in ray.nodes() if n["Alive"] and n["NodeID"] not in invited]
         invitation = replace(invitation, guests=0 if invited else len(fresh))
@@ -101,15 +102,19 @@ def _invite_guests(ray: Any, task: Any, plan: Plan, invitation: Invitation) -> N
             invited.append(node)
             placed = task.options(num_cpus=0, scheduling_strategy=OnNode(node, soft=False))
             running.append(placed.remote(vars(plan), invitation, len(invited)))
+        first = first or list(running)
         ended, running = ray.wait(running, timeout=_LOOK_SECONDS) if running else ([], [])
         for each in ended:
             try:
                 ray.get(each)
-            except ray.exceptions.RayTaskError:
-                raise
+            except ray.exceptions.RayTaskError as error:
+                if each in first:
+                    raise
+                print(error, file=sys.stderr)
             except ray.exceptions.RayError:  # Its node is gone, and the others go on.
                 continue
-    ray.wait(running, num_returns=len(running), timeout=10) if running else None
+    if running:
+        ray.wait(running, num_returns=len(running), timeout=10)
 
 
 if __name__ == "__main__":

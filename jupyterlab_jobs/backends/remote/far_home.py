@@ -61,6 +61,8 @@ def remove_job(home: Home, job_id: str, lineage: str) -> None:
     """All but files that the runner could not save: it removes `work` itself when it could."""
     folder = home.job(job_id)
     for path in folder.root.iterdir() if folder.root.exists() else ():
+        if path == folder.workers and any(path.glob("*/work")):
+            continue
         if path.is_dir() and path != folder.work:
             shutil.rmtree(path, ignore_errors=True)
         elif path != folder.work:

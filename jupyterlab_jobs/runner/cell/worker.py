@@ -7,7 +7,9 @@ import gc
 import os
 import sys
 import traceback
+from contextlib import suppress
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,12 @@ from jupyterlab_jobs.runner.cell.channel import Channel, JobStopped
 from jupyterlab_jobs.runner.cell.lookups import Lookups
 from jupyterlab_jobs.runner.cell.shell import create_shell, describe
 from jupyterlab_jobs.runner.vouching import vouch_for
+
+_LATE_IMPORTS = (
+    *("cloudpickle", "bdb", "IPython.core.application", "IPython.core.completerlib"),
+    *("IPython.core.logger", "IPython.core.magics._table", "IPython.core.oinspect"),
+    "IPython.extensions.storemagic",
+)
 
 
 def main(scratch: str) -> None:
@@ -43,6 +51,13 @@ def main(scratch: str) -> None:
     channel.send({"type": "done", "results": to_json(results)})
     if results.error:  # An elastic launcher starts its ranks again only for this.
         sys.exit(1)
+
+
+def warm_up() -> None:
+    """Import what a shell imports only as it starts, and as it runs its first cell."""
+    for module in _LATE_IMPORTS:
+        with suppress(ImportError):
+            import_module(module)
 
 
 def _working_folder() -> str | None:

@@ -74,7 +74,6 @@ class Captain:
         self._gathering = gathering = Gathering(*parts, self._hear)
         self._gather()
         self._folder.gathering.unlink()
-        self._sign.unlink()
         waited = min(self._first_call, time.monotonic()) - began
         self._journal.ring(RING_STATUS)
         if not self._play.is_stopping:
@@ -83,6 +82,7 @@ class Captain:
                 self._step()
         seconds = time.monotonic() - began - waited
         self._collect()
+        self._sign.unlink()
         gathering.close()
         self._tree.kill()
         self._watch.close()
@@ -137,26 +137,38 @@ class Captain:
     def _collect(self) -> None:
         """Each worker ends its processes, and hands over what only it has."""
         self._play.close()
-        members, deadline = self._gathering.members, math.inf
-        for member in self._gathering.connected:
-            member.link.send("end", is_orderly=not self._play.is_stopping)
+        members, deadline = self._gathering.members.values(), math.inf
+        self._call_the_end(self._play.grace_left)
         while self._lineup and time.monotonic() < deadline:
-            if not any(m.is_connected and m.ready and not m.results for m in members.values()):
+            if not any(each.is_connected and each.ready and not each.results for each in members):
                 break
-            if self._is_forced:
-                deadline = min(deadline, time.monotonic() + _FORCED_SECONDS)
+            if self._is_forced and deadline == math.inf:
+                deadline = time.monotonic() + _FORCED_SECONDS
+                self._call_the_end(0)
             self._step()
+        if self._launch.starters:
+            self._workspace.refresh()
         zero = self._play.fates.get(0)
-        for member in sorted(
-            members.values(), key=lambda m: (not zero or m != zero.member, m.index)
-        ):
-            is_apart = member.ready and member.ready["root"] != str(self._workspace.root)
-            if member.results:
-                self._workspace.notices += member.results["notices"]
-                files = read_tree(self._store, member.results["files"])
-                self._workspace.take(files, f"worker-{member.index}")
-            elif is_apart and self._lineup:
-                self._workspace.notices.append(f"{member} was lost, with any files that it wrote.")
+        for member in sorted(members, key=lambda m: (not zero or m != zero.member, m.index)):
+            self._take_files(member)
+
+    def _call_the_end(self, grace: float | None) -> None:
+        for member in self._gathering.connected:
+            member.link.send("end", grace=grace)
+
+    def _take_files(self, member: Member) -> None:
+        workspace, team = self._workspace, self._team
+        if member.results:
+            workspace.notices += [f"{member}: {notice}" for notice in member.results["notices"]]
+            workspace.take(
+                read_tree(self._store, member.results["files"]), f"worker-{member.index}"
+            )
+            workspace.saved_whole &= member.results["is_whole"]
+        elif self._lineup and member.ready and member.ready["root"] != str(workspace.root):
+            workspace.notices.append(f"{member} was lost, with any files that it wrote.")
+            # An elastic job and Ray's tasks are made to do without a node.
+            is_dispensable = team.launcher == "elastic" or member.index >= team.workers
+            workspace.saved_whole &= is_dispensable
 
     def _ending(self, usage: Usage, waited: float) -> Ending:
         outcome, error = self._play.verdict()
@@ -249,6 +261,12 @@ class Captain:
 
     def _on_daemon(self, _member: Member, message: Message, _data: bytes) -> None:
         self._gathering.members[message["index"]].link.send("daemon", script=message["script"])
+
+    def _on_exit(self, member: Member, message: Message, data: bytes) -> None:
+        if member.index and self._team.launcher == "mpi":  # mpirun waits for its ssh to end.
+            first = self._gathering.members[0].link
+            first.send("daemon_ended", index=member.index, code=message["code"])
+        self._play.hear(member, message, data)
 
     def _on_results(self, member: Member, message: Message, _data: bytes) -> None:
         member.results = message

@@ -51,7 +51,9 @@ class Fate:
         if self.report and "results" in self.report:  # How it ended no longer matters.
             return math.inf
         is_recent = 0 <= self.ended_at - self.complained_at < _EXITING_SECONDS
-        if is_recent and cause_in(self.stderr.decode(errors="replace")):
+        # One that we stopped may only have logged an error, and gone on.
+        is_fatal = not self.was_stopped or b"Traceback" in self.stderr
+        if is_recent and is_fatal and cause_in(self.stderr.decode(errors="replace")):
             return self.complained_at
         return math.inf if self.was_stopped else self.ended_at
 

@@ -7,9 +7,12 @@ import shutil
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 from jupyterlab_jobs.model.layout import Home, JobFolder
 from jupyterlab_jobs.model.records import from_json, read_record
@@ -43,26 +46,33 @@ def join(path: Path, index: int) -> bool:
     # This process stays to tidy up, even after the worker is killed. Until then the link is open.
     tree = ProcessTree(folder.root.name, MARK)
     tree.adopt_orphans()
+    tidy = partial(_tidy, job, folder, invitation.entrance)
     if not (child := os.fork()):
-        _work(Worker(link, order, index, folder, invitation.entrance))
-    while os.wait()[0] != child:
+        _work(Worker(link, order, index, folder, invitation.entrance), tidy)
+    while (ended := os.wait())[0] != child:
         pass
     tree.kill()
-    if invitation.entrance:
-        Path(invitation.entrance).unlink(missing_ok=True)
-    shutil.rmtree(folder.root, ignore_errors=True)
-    for empty in (job.workers, job.root):
-        with suppress(OSError):
-            empty.rmdir()
+    if ended[1]:
+        tidy(keeps_files=False)
     return True
 
 
-def _work(worker: Worker) -> None:
+def _work(worker: Worker, tidy: Callable[..., None]) -> NoReturn:
+    """It tidies up too, since an engine may kill only the process that it started."""
     try:
         worker.run()
     except LinkClosedError:
         pass
     except Exception:
         traceback.print_exc()
-    finally:
-        os._exit(0)
+    tidy(keeps_files=worker.holds_the_only_copy)
+    os._exit(0)
+
+
+def _tidy(job: JobFolder, folder: JobFolder, entrance: str | None, *, keeps_files: bool) -> None:
+    if entrance:
+        Path(entrance).unlink(missing_ok=True)
+    shutil.rmtree(folder.scratch if keeps_files else folder.root, ignore_errors=True)
+    for empty in (job.workers, job.root):
+        with suppress(OSError):
+            empty.rmdir()

@@ -21,8 +21,13 @@ Message = dict[str, Any]
 
 _HANDSHAKE_SECONDS = 5
 _STUCK_SECONDS = 120
-# A node that loses its power closes nothing. This finds it out in about a minute.
-_KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3, "TCP_NODELAY": 1}
+# A node that loses its power closes nothing. This finds it out in two minutes.
+_KEEP_ALIVE = {
+    "TCP_KEEPIDLE": 30,
+    "TCP_KEEPINTVL": 10,
+    "TCP_USER_TIMEOUT": 1000 * _STUCK_SECONDS,
+    "TCP_NODELAY": 1,
+}
 
 
 class LinkClosedError(Exception):
@@ -87,8 +92,11 @@ class Link:
     def send(self, kind: str, data: bytes = b"", /, **keys: Any) -> None:
         """If the other end is gone, the next `receive` says so."""
         head = json.dumps({"type": kind, **to_json(keys)}).encode()
-        with suppress(OSError):
+        try:
             self._connection.send_bytes(b"".join((head, b"\n", data)))
+        except OSError:  # Half a message may have gone, so no other must follow.
+            with suppress(OSError), socket.socket(fileno=os.dup(self.fileno())) as line:
+                line.shutdown(socket.SHUT_RDWR)
 
     def receive(self) -> tuple[Message, bytes]:
         try:

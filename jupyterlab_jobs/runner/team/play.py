@@ -90,6 +90,11 @@ class Play:
         leading = [members[index] for index in range(count)]
         return all(each.exit_code is not None or not each.is_connected for each in leading)
 
+    @property
+    def grace_left(self) -> float | None:
+        """For what a stopped rank has started. None if the ranks ended by themselves."""
+        return max(0, self._kills_at - time.monotonic()) if self.is_stopping else None
+
     def close(self) -> None:
         self._is_closed, self.due_at = True, math.inf
         self._watch.work_is_over()

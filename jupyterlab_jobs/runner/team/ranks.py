@@ -42,7 +42,8 @@ here={here} index=${{1#worker}}
 shift
 printf '%s\\n' "$*" >"$here/daemon-$index"
 echo "daemon $index 0" >"$here/news"
-read -r _ <"$here/never"
+read -r code <"$here/daemon-$index-ended"
+exit "$code"
 """
 
 
@@ -99,7 +100,9 @@ class Ranks:
         self._unparsed = b""
         self._news = named_pipe(folder / "news")
         self._answers = [named_pipe(folder / f"answers-{n}") for n in range(seat.processes)]
-        named_pipe(folder / "never")
+        self._daemons: dict[int, int] = {}
+        for index in range(1, seat.order.team.workers) if seat.order.team.launcher == "mpi" else ():
+            os.mkfifo(folder / f"daemon-{index}-ended", 0o600)
         for descriptor in self._answers:
             os.set_blocking(descriptor, False)
         poller.add(self._news, self._on_news)
@@ -143,6 +146,10 @@ class Ranks:
             if rank.number == number and not rank.is_alive:
                 os.write(self._answers[local], b"%d\n" % code)
 
+    def daemon_ended(self, index: int, code: int) -> None:
+        if index in self._daemons:
+            os.write(self._daemons[index], b"%d\n" % code)
+
     def has_leftovers(self) -> bool:
         return any(self._tree(rank.number).members() for rank in self._ranks.values())
 
@@ -174,6 +181,7 @@ class Ranks:
         self._ranks[local].end(code)
 
     def _on_daemon(self, index: int, _: int) -> None:
+        self._daemons[index] = os.open(self._folder / f"daemon-{index}-ended", os.O_RDWR)
         self._link.send(
             "daemon", index=index, script=(self._folder / f"daemon-{index}").read_text()
         )

@@ -8,10 +8,11 @@ import shlex
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.blobs import CHUNK_SIZE, BlobStore
 from jupyterlab_jobs.blobs.trees import put_tree
 from jupyterlab_jobs.environments.launchers import probe
 from jupyterlab_jobs.model import events
@@ -49,6 +50,7 @@ _LAUNCHERS: dict[str, type[Launcher]] = {
 }
 _STEP_SECONDS = 0.05
 _REPORT_SECONDS = 0.25
+_MOST_IN_A_BATCH = 200
 _LINGER_SECONDS = 1.0
 _TIDY_SECONDS = 2.0  # for a launcher to remove its files
 # Ray sets these for each of its processes.
@@ -103,7 +105,12 @@ class Worker:
         self._streams = Streams(self._poller, self._on_launcher_output)
         self._children: list[subprocess.Popen[bytes]] = []
         self._said = self._unfinished = b""
-        self._is_orderly: bool | None = None  # once the captain has called the end
+        self._is_orderly = False
+        self._ends_at: float | None = None  # once the captain has called the end
+
+    @property
+    def holds_the_only_copy(self) -> bool:
+        return not self._workspace.saved_whole
 
     def run(self) -> None:
         self._tree.adopt_orphans()
@@ -113,6 +120,10 @@ class Worker:
             return
         except (JobsError, OSError) as error:
             self._link.send("unable", cause=str(error))
+            if self._entrance:  # Or Ray's tasks would wait for this node for ever.
+                cause = shlex.quote(f"The job could not be set up on this node. {error}")
+                self._offer_entrance(f"printf '%s\\n' {cause} >&2; exit 1")
+                self._link.wait()
             return
         ids = self._order.launch.gpu_ids or (gpus.visible() if self._order.launch.gpus else [])
         facts = {"root": str(self._workspace.root), "gpu_ids": ids, "gpu_model": gpus.model(ids)}
@@ -133,11 +144,7 @@ class Worker:
     def _set_up(self) -> None:
         surroundings, spec = self._surroundings, self._order.spec
         self._folder.scratch.mkdir(mode=0o700, parents=True)
-        self._link.send("wanted", refs=(wanted := self._store.lacking(self._order.sizes)))
-        for _ in wanted:
-            if (got := self._link.wait())[0]["type"] != "chunk":
-                raise StoppedError(Reason.KILLED)
-            self._store.receive(got[0]["ref"], got[1], got[0]["portable"])
+        self._fetch_inputs()
         surroundings.prepare()
         if script := probe(self._order.team.launcher, surroundings.python):
             done = surroundings.installer.run(surroundings.runtime, ["sh", "-c", script])
@@ -149,6 +156,22 @@ class Worker:
                 from jupyterlab_jobs.runner.transfers import Transfers
 
                 Transfers(spec, surroundings, self._folder.scratch).download(self._workspace)
+
+    def _fetch_inputs(self) -> None:
+        """A little at a time, since the captain has others to serve."""
+        sizes = self._order.sizes
+        lacking = self._store.lacking(sizes)
+        while lacking:
+            batch, room = list[str](), CHUNK_SIZE
+            while lacking and room > 0 and len(batch) < _MOST_IN_A_BATCH:
+                batch.append(lacking.pop())
+                room -= sizes[batch[-1]]
+            self._link.send("wanted", refs=batch)
+            for _ in batch:
+                message, data = self._link.wait()
+                if message["type"] != "chunk":
+                    raise StoppedError(Reason.KILLED)
+                self._store.receive(message["ref"], data, message["portable"])
 
     def _launch(self, lineup: Lineup) -> None:
         surroundings, workspace, scratch = self._surroundings, self._workspace, self._folder.scratch
@@ -163,7 +186,7 @@ class Worker:
             {launchers.RANK_SCRIPT: str(script), MARK: self._folder.root.name}
         )
         if self._entrance:
-            self._open_entrance(Path(self._entrance))
+            self._open_entrance()
             return
         surroundings.add_variables(self._launcher.variables(seat))
         if text := self._launcher.script(seat):
@@ -174,7 +197,7 @@ class Worker:
         python = shlex.quote(self._surroundings.python)
         return f'export PYTHONPATH={folders}"${{PYTHONPATH:+:$PYTHONPATH}}"\nexec {python} "$@"'
 
-    def _open_entrance(self, path: Path) -> None:
+    def _open_entrance(self) -> None:
         folder = self._workspace.folder
         _, env = self._surroundings.wrapped([], folder, self._workspace)
         lines = [
@@ -188,9 +211,11 @@ class Worker:
         lines.append(
             f"case $(pwd) in *working_dir_files*) ;; *) cd {shlex.quote(str(folder))} ;; esac"
         )
-        script = self._folder.scratch / "entrance.sh"
-        _write_script(script, "\n".join((*lines, self._python_with_modules())))
-        path.symlink_to(script)
+        self._offer_entrance("\n".join((*lines, self._python_with_modules())))
+
+    def _offer_entrance(self, text: str) -> None:
+        _write_script(script := self._folder.scratch / "entrance.sh", text)
+        Path(self._entrance or "").symlink_to(script)
 
     def _start(self, text: str) -> None:
         # Not in the user's folder, where a file could shadow one of the launcher's modules.
@@ -205,7 +230,7 @@ class Worker:
     def _serve(self, meter: Meter) -> None:
         self._poller.add(self._link.fileno(), lambda: self._obey(self._link.receive()[0]))
         reports, reported_at = Tail(self._folder.metrics), 0.0
-        while self._is_orderly is None:
+        while self._ends_at is None:
             self._poller.step(_STEP_SECONDS)
             self._reap(meter)
             meter.sample()
@@ -214,16 +239,16 @@ class Worker:
                 self._ranks.report()
                 forward_reports(reports, self._link, MOST_RANKS)
         forward_reports(reports, self._link, MOST_RANKS, is_last=True)
-        if self._is_orderly and not self._wait_until_none(
-            self._ranks.has_leftovers, _LINGER_SECONDS
-        ):
+        if not self._outlast(self._ranks.has_leftovers) and self._is_orderly:
             self._uplink.warn(PROCESSES_LEFT)
+            self._ends_at = time.monotonic() + self._order.spec.grace
+        else:
+            self._ends_at = time.monotonic() + _TIDY_SECONDS
         self._tree.send(signal.SIGTERM)
-        self._wait_until_none(self._tree.members, _TIDY_SECONDS)
+        self._outlast(self._tree.members)
 
-    def _wait_until_none(self, find: Any, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while (found := find()) and time.monotonic() < deadline:
+    def _outlast(self, find: Callable[[], object]) -> bool:
+        while (found := find()) and time.monotonic() < (self._ends_at or 0):
             self._poller.step(0.02)
         return not found
 
@@ -234,8 +259,13 @@ class Worker:
             self._ranks.release(order["rank"], order["code"])
         elif order["type"] == "daemon":
             self._start(order["script"])
+        elif order["type"] == "daemon_ended":
+            self._ranks.daemon_ended(order["index"], order["code"])
         else:
-            self._is_orderly = order["is_orderly"]
+            self._is_orderly = order["grace"] is None
+            self._ends_at = time.monotonic() + (
+                _LINGER_SECONDS if self._is_orderly else order["grace"]
+            )
 
     def _reap(self, meter: Meter) -> None:
         for pid, returncode, used in reaped():
@@ -251,19 +281,24 @@ class Worker:
     def _on_launcher_output(self, _stream: str, data: bytes) -> None:
         self._said = last_words(self._said, data)
         *lines, self._unfinished = (self._unfinished + data).split(b"\n")
-        for line in lines if self._is_orderly is None else ():
+        for line in lines if self._ends_at is None else ():
             self._uplink.system(line.decode(errors="replace"))
 
     def _hand_over(self, meter: Meter) -> None:
         """The files of a folder of its own, and rank 0's variables."""
         workspace, store = self._workspace, self._store
-        files = put_tree(store, workspace.changes(of_all=False)) if self._is_apart else None
+        try:
+            files = put_tree(store, workspace.changes(of_all=False)) if self._is_apart else None
+        except OSError as error:
+            files, workspace.saved_whole = None, False
+            workspace.notices.append(f"Its files are kept in {workspace.folder}: {error}.")
         roots = [*filter(None, [files]), *self._ranks.states]
         self._link.send("offer", sizes=store.sizes(store.closure(roots)))
         while (answer := self._link.wait()[0])["type"] != "wanted":
             pass
         self._link.send_chunks(store, answer["refs"])
-        self._link.send("results", files=files, notices=workspace.notices, usage=meter.usage())
+        facts = {"notices": workspace.notices, "is_whole": workspace.saved_whole}
+        self._link.send("results", files=files, usage=meter.usage(), **facts)
 
 
 def _write_script(path: Path, text: str) -> None:
