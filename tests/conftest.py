@@ -7,11 +7,10 @@ from pathlib import Path
 
 import httpx
 import pytest
-from support import Gate, Kernel
+from support import Gate, Kernel, fresh_home
 
 from jupyterlab_jobs.client import ServiceClient
-from jupyterlab_jobs.client.discovery import ensure_service, stop_service
-from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.client.discovery import ensure_service
 
 
 @pytest.fixture
@@ -25,26 +24,8 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def home(tmp_path, folder, monkeypatch):
-    """A fresh home, without the developer's settings. Its jobs and service end with the test."""
-    for name in list(os.environ):
-        if name.startswith(("JUPYTERLAB_JOBS_", "JPY_")) or name == "CUDA_VISIBLE_DEVICES":
-            monkeypatch.delenv(name)
-    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
-    monkeypatch.setenv("JUPYTERLAB_JOBS_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("JUPYTERLAB_JOBS_CONFIG", str(tmp_path / "jupyter_jobs.yaml"))
-    (tmp_path / "jupyter_jobs.yaml").write_text("backends: {local: {cpus: 2, gpu-ids: []}}")
-    home = Home.default()
-    yield home
-    monkeypatch.setenv("JUPYTERLAB_JOBS_HOME", str(home.root))
-    monkeypatch.delenv("JUPYTERLAB_JOBS_URL", raising=False)
-    if home.jobs.exists() and any(
-        not home.job(p.name).outcome.exists() for p in home.jobs.iterdir()
-    ):
-        client = ServiceClient(home)
-        for job in [client.kill(job.id, force=True) for job in client.jobs(active=True)]:
-            client.wait(job.id)
-    stop_service(home)
+    with fresh_home(tmp_path, monkeypatch) as home:
+        yield home
 
 
 @pytest.fixture

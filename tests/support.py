@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,9 +14,37 @@ import psutil
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 
+from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.client.discovery import stop_service
+from jupyterlab_jobs.model.layout import Home
+
 ROOT = Path(__file__).parent.parent
 CLI = [sys.executable, "-c", "from jupyterlab_jobs.cli import main; main()"]
 CARD = "application/vnd.jupyterlab-jobs.job+json"
+
+
+@contextmanager
+def fresh_home(tmp_path, monkeypatch):
+    """Without the developer's settings. Its jobs and its service end with it."""
+    for name in list(os.environ):
+        if name.startswith(("JUPYTERLAB_JOBS_", "JPY_")) or name == "CUDA_VISIBLE_DEVICES":
+            monkeypatch.delenv(name)
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    monkeypatch.setenv("JUPYTERLAB_JOBS_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("JUPYTERLAB_JOBS_CONFIG", str(tmp_path / "jupyter_jobs.yaml"))
+    (tmp_path / "jupyter_jobs.yaml").write_text("backends: {local: {cpus: 2, gpu-ids: []}}")
+    home = Home.default()
+    yield home
+    monkeypatch.setenv("JUPYTERLAB_JOBS_HOME", str(home.root))
+    monkeypatch.delenv("JUPYTERLAB_JOBS_URL", raising=False)
+    if home.jobs.exists() and any(
+        not home.job(p.name).outcome.exists() for p in home.jobs.iterdir()
+    ):
+        client = ServiceClient(home)
+        for job in [client.kill(job.id, force=True) for job in client.jobs(active=True)]:
+            client.wait(job.id)
+    stop_service(home)
 
 
 def until(condition, patience=60):

@@ -2,7 +2,9 @@
 
 import pytest
 from compare_cells import read_cases, verdicts
-from support import ROOT
+from support import ROOT, fresh_home
+
+from jupyterlab_jobs.client import ServiceClient
 
 CASES = {
     f"{path.stem}: {case.name}": case
@@ -14,8 +16,19 @@ CASES = {
 SLOW = {"state: TorchScript and numba": pytest.mark.on_demand}
 
 
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    """One service for all cases, as for all of a user's notebooks."""
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        fresh_home(tmp_path_factory.mktemp("cases"), patch) as home,
+    ):
+        yield ServiceClient(home)
+
+
 @pytest.mark.parametrize("name", [pytest.param(name, marks=SLOW.get(name, ())) for name in CASES])
 def test_a_remote_cell_agrees_with_a_local_one(name, client, monkeypatch):
     monkeypatch.delenv("PYTEST_CURRENT_TEST")
+    before = len(client.jobs())
     assert verdicts(CASES[name], "%%remote_job --quiet", "jupyterlab_jobs") == [None]
-    assert len(client.jobs()) == len(CASES[name].remote)
+    assert len(client.jobs()) - before == len(CASES[name].remote)

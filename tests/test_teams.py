@@ -122,7 +122,7 @@ def test_a_cell_returns_rank_0s_variables_and_raises_the_first_error(kernel, cli
 
 
 def test_a_time_limit_and_retries_hold_for_all_ranks(client):
-    script = "echo attempt $JUPYTERLAB_JOBS_ATTEMPT; [ $RANK$JUPYTERLAB_JOBS_ATTEMPT != 11 ] && sleep 600"
+    script = "[ $RANK$JUPYTERLAB_JOBS_ATTEMPT != 11 ] && sleep 600"
     job = client.wait(detach(script, *PLAIN, "--retries", 1, "--timeout", "2s"))
     assert (job.reason, job.attempt) == (Reason.TIMEOUT, 2)
     assert job.attempts[0].message.startswith("Rank 1 on")

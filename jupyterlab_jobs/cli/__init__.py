@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 
 import click
@@ -35,6 +36,7 @@ for command in (
 
 
 def main() -> None:
+    gc.freeze()  # or the exit would walk all that is imported
     try:
         sys.exit(cli.main(prog_name="jupyter jobs", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

@@ -22,10 +22,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jupyterlab_jobs.model.layout import WARM_SECONDS
+from jupyterlab_jobs.model.layout import WARM_SECONDS, Launch
 from jupyterlab_jobs.model.readings import METRICS_VARIABLE
-from jupyterlab_jobs.model.records import from_json, to_json
-from jupyterlab_jobs.model.spec import Libraries
+from jupyterlab_jobs.model.records import from_json, reader_of, to_json
+from jupyterlab_jobs.model.results import CellResults
+from jupyterlab_jobs.model.spec import JobSpec, Libraries, Private
 from jupyterlab_jobs.model.variables import JOB_ID
 
 # No library reads these as it is imported.
@@ -82,6 +83,8 @@ class _Imports:
     def load(self, libraries: Libraries | None) -> None:
         gc.disable()
         import_module("jupyterlab_jobs.runner.run")
+        for kind in (JobSpec, Launch, Private, CellResults):
+            reader_of(kind)
         if libraries:
             import_module("jupyterlab_jobs.runner.cell.worker").warm_up()
             self.serves_cells = True

@@ -1,5 +1,6 @@
 """`python -m jupyterlab_jobs.service [--daemon] [--port N]`, as the client and the CLI call it."""
 
+import gc
 import os
 import sys
 
@@ -9,7 +10,12 @@ if "--daemon" in sys.argv:
         os._exit(0)
     os.setsid()
 
-from jupyterlab_jobs.service.process import main
+gc.disable()  # Collections during imports find nothing.
+
+from jupyterlab_jobs.service.process import main  # noqa: E402
+
+gc.freeze()
+gc.enable()
 
 port = int(sys.argv[sys.argv.index("--port") + 1]) if "--port" in sys.argv else 0
 sys.exit(main(daemon="--daemon" in sys.argv, port=port))

@@ -13,6 +13,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from IPython.core.inputtransformer2 import TransformerManager
+
 from jupyterlab_jobs import state
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.records import from_json, to_json
@@ -54,7 +56,8 @@ def main(scratch: str) -> None:
 
 
 def warm_up() -> None:
-    """Import what a shell imports only as it starts, and as it runs its first cell."""
+    """Do what a shell does only as it starts, and as it runs its first cell."""
+    TransformerManager().transform_cell("a = 1")
     for module in _LATE_IMPORTS:
         with suppress(ImportError):
             import_module(module)

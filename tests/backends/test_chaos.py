@@ -1,0 +1,152 @@
+"""Jobs run here and over SSH while everything around them is killed at seeded random moments."""
+
+import base64
+import random
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+import psutil
+import pytest
+from support import until
+
+from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.model.address import live_address
+from jupyterlab_jobs.model.errors import ServiceError
+from jupyterlab_jobs.model.job import Reason, Status, new_id
+from jupyterlab_jobs.model.spec import JobSpec, Placement, Private
+
+SCRIPT = """echo $JUPYTERLAB_JOBS_ID >>"$0"
+for n in 1 2 3 4; do seq ${n}000 ${n}999; sleep 0.1; done; echo ok >out"""
+WHOLE_LOG = "".join(f"{number}\n" for number in range(1000, 5000))
+SERVER = [sys.executable, "-m", "jupyter_server", "--ip=127.0.0.1", "--port=0", "--allow-root"]
+
+
+def patiently(call):
+    """A client gives up on a service that dies under several of its tries in a row."""
+    while True:
+        with suppress(ServiceError):
+            return call()
+
+
+class Chaos:
+    def __init__(self, seed, site, home, folder, new_kernel):
+        self.random, self.site, self.home, self.folder = random.Random(seed), site, home, folder
+        self.new_kernel = new_kernel
+        self.runs = site.cluster.shared / f"runs-{new_id()}"
+        self.robbed = set()  # of their runners
+        self.faults = Counter()
+        self.is_over = threading.Event()
+
+    def run_job(self, backend):
+        """Its id, and what a reader who followed it throughout has seen."""
+        command = ["sh", "-c", SCRIPT, str(self.runs)]
+        spec = JobSpec(
+            "job", str(self.folder), command=command, placement=Placement(backend=backend)
+        )
+        job_id, seen, place = new_id(), [], {}
+
+        def show(item):
+            place["cursor"] = item["cursor"]
+            if item["type"] == "text" and item["stream"] == "stdout":
+                seen.append(base64.b64decode(item["data"]).decode())
+
+        with closing(ServiceClient(self.home)) as client:
+            patiently(lambda: client.submit(spec, Private(), job_id))
+            patiently(lambda: client.follow(job_id, show, **place))
+        return job_id, "".join(seen)
+
+    def strike_until_over(self, faults):
+        while not self.is_over.wait(self.random.uniform(0.2, 1.2)):
+            fault = self.random.choice(faults)
+            with suppress(psutil.Error):
+                self.faults[fault.__name__] += bool(fault())
+
+    def kill_service(self):
+        if address := live_address(self.home):
+            psutil.Process(address.pid).kill()
+        return address
+
+    def kill_service_at_a_launch(self):
+        """Between a job's launch and the record of it."""
+        launches = lambda: len(list(self.home.jobs.glob("*/launch.json")))  # noqa: E731
+        before, deadline = launches(), time.monotonic() + 2
+        while launches() == before and time.monotonic() < deadline:
+            pass
+        return self.kill_service()
+
+    def kill_runner(self):
+        if not (programs := self.programs()):
+            return False
+        program = self.random.choice(programs)
+        self.robbed.add(program.environ()["JUPYTERLAB_JOBS_ID"])
+        if "jupyterlab_jobs.runner" in (runner := program.parent()).cmdline():
+            runner.kill()
+        return True
+
+    def cut_link(self):
+        self.site.cluster.cut_link()
+        self.site.cluster.restore_link()
+        return True
+
+    def kill_kernel(self):
+        kernel = self.new_kernel()
+        script = SCRIPT.replace("$0", str(self.runs))
+        kernel.start(f"%%remote_job --backend local --new\n%%sh\n{script}")
+        kernel.read(lambda shown: shown.of_type("display_data"))
+        psutil.Process(kernel.manager.provisioner.pid).kill()
+        return True
+
+    def kill_server(self):
+        with subprocess.Popen(SERVER, stderr=subprocess.PIPE) as server:
+            started = any(b"is running at" in line for line in server.stderr)
+            server.kill()
+        return started
+
+    def programs(self):
+        """Of these jobs alone, here and on the far side."""
+        processes = psutil.process_iter(["cmdline"])
+        return [each for each in processes if str(self.runs) in (each.info["cmdline"] or ())]
+
+
+@pytest.mark.on("host")
+@pytest.mark.parametrize(
+    ("seed", "count"),
+    [(1, 16), *(pytest.param(seed, 200, marks=pytest.mark.on_demand) for seed in (2, 3))],
+)
+@pytest.mark.timeout(1800)
+def test_no_job_is_lost_run_twice_or_stuck(
+    site, client, folder, new_kernel, seed, count, monkeypatch
+):
+    monkeypatch.setenv("JUPYTER_RUNTIME_DIR", str(folder.parent))
+    site.run(":")
+    chaos = Chaos(seed, site, client.home, folder, new_kernel)
+    faults = [chaos.kill_service, chaos.kill_service_at_a_launch, chaos.kill_runner, chaos.cut_link]
+    faults += [chaos.kill_kernel, chaos.kill_server] * (count > 16)
+    with ThreadPoolExecutor(9) as threads:
+        striking = threads.submit(chaos.strike_until_over, faults)
+        try:
+            followed = dict(threads.map(chaos.run_job, ["local", "far"] * (count // 2)))
+        finally:
+            chaos.is_over.set()
+        striking.result()
+    print(chaos.faults)
+    until(lambda: not client.jobs(active=True))
+
+    runs, jobs = Counter(chaos.runs.read_text().split()), client.jobs()[:-1]
+    assert len(jobs) >= len(followed) == count
+    for job in jobs:
+        log = client.last_lines(job.id, 10**9)
+        assert runs[job.id] == 1 or (job.id in chaos.robbed and not runs[job.id]), job
+        assert followed.get(job.id, log) == log, job
+        if job.status is Status.COMPLETED:
+            assert log == WHOLE_LOG, job
+            assert client.results(job).files, job
+        else:
+            assert (job.reason, job.id in chaos.robbed) == (Reason.LOST, True), job
+            assert WHOLE_LOG.startswith(log), job
+    assert chaos.programs() == []
