@@ -125,3 +125,9 @@ def test_what_an_engine_is_asked(engine, gpu_option, tmp_path, configure, client
     assert {gpu_option, "--network=none", f"--name={removed[-1]}"} <= set(started)
     assert removed[:2] == ["rm", "--force"]
     assert "s3cr3t" not in str(started)
+
+
+def test_ranks_run_in_the_image(host):
+    options = ("--workers", 2, "--launcher", "plain")
+    done = run("--image", host.image, *options, "sh", "-c", ". /etc/os-release; echo $ID $RANK")
+    assert sorted(done.stdout.splitlines()) == [f"[rank {n}] test-image {n}" for n in (0, 1)]

@@ -284,7 +284,12 @@ class Supervisor:
             if hold:
                 self._keep_back(sweep, hold)
                 return
-            await self.sweeping.start_next(sweep)
+            try:
+                await self.sweeping.start_next(sweep)
+            except (JobsError, OSError) as error:  # such as a full disk, which may pass
+                message = f"Its next trial cannot be queued: {error}"
+                self._keep_back(sweep, Hold(Reason.RESOURCES, message))
+                return
         facts, outcome = self.sweeping.standing(self._live[sweep.id])
         if outcome:
             del facts["progress"]

@@ -61,7 +61,7 @@ class Chaos:
         return job_id, "".join(seen)
 
     def strike_until_over(self, faults):
-        while not self.is_over.wait(self.random.uniform(0.2, 1.2)):
+        while not self.is_over.wait(self.random.uniform(0.3, 1.5)):
             fault = self.random.choice(faults)
             with suppress(psutil.Error):
                 self.faults[fault.__name__] += bool(fault())
@@ -116,7 +116,7 @@ class Chaos:
 @pytest.mark.on("host")
 @pytest.mark.parametrize(
     ("seed", "count"),
-    [(1, 16), *(pytest.param(seed, 200, marks=pytest.mark.on_demand) for seed in (2, 3))],
+    [(1, 12), *(pytest.param(seed, 200, marks=pytest.mark.on_demand) for seed in (2, 3))],
 )
 @pytest.mark.timeout(1800)
 def test_no_job_is_lost_run_twice_or_stuck(
@@ -126,21 +126,23 @@ def test_no_job_is_lost_run_twice_or_stuck(
     site.run(":")
     chaos = Chaos(seed, site, client.home, folder, new_kernel)
     faults = [chaos.kill_service, chaos.kill_service_at_a_launch, chaos.kill_runner, chaos.cut_link]
-    faults += [chaos.kill_kernel, chaos.kill_server] * (count > 16)
-    with ThreadPoolExecutor(9) as threads:
-        striking = threads.submit(chaos.strike_until_over, faults)
+    slow = [chaos.kill_kernel, chaos.kill_server]
+    with ThreadPoolExecutor(10) as threads:
+        striking = [threads.submit(chaos.strike_until_over, each) for each in (faults, slow)]
         try:
             followed = dict(threads.map(chaos.run_job, ["local", "far"] * (count // 2)))
         finally:
             chaos.is_over.set()
-        striking.result()
+        for each in striking:
+            each.result()
     print(chaos.faults)
     until(lambda: not client.jobs(active=True))
 
     runs, jobs = Counter(chaos.runs.read_text().split()), client.jobs()[:-1]
     assert len(jobs) >= len(followed) == count
     for job in jobs:
-        log = client.last_lines(job.id, 10**9)
+        # A cell is warned that the file of runs, which it names, has changed.
+        log = client.last_lines(job.id, 10**9).rpartition("are frozen.\n")[2]
         assert runs[job.id] == 1 or (job.id in chaos.robbed and not runs[job.id]), job
         assert followed.get(job.id, log) == log, job
         if job.status is Status.COMPLETED:
