@@ -253,7 +253,7 @@ BUILD_OPTIONS = [
     *(option for option in JOB_OPTIONS if option.name in _FOR_BUILDS),
 ]
 
-_FOR_LABS = ("name", "desc", "detach", "dry_run", "mount", "env", "secret")
+_FOR_LABS = ("name", "desc", "detach", "dry_run", "quiet", "mount", "env", "secret")
 LAB_OPTIONS = [
     *RESTART_OPTIONS,
     *SOFTWARE_OPTIONS,
