@@ -88,6 +88,8 @@ class Filesystem:
             os.mknod(holes / path.name, stat.S_IFCHR, 0)
         far_packages = f"{TEST_ENVIRONMENT}/lib/{PYTHON_NAME}/site-packages"
         self.mount("new", far_packages, "overlay", f"lowerdir={holes}:{packages}")
+        if (lab := Path(sysconfig.get_path("data"), "share/jupyter/lab")).is_dir():
+            self.mount("read-only", f"{TEST_ENVIRONMENT}/share/jupyter/lab", lab)
         self.write(
             f"{TEST_ENVIRONMENT}/pyvenv.cfg",
             f"home = {system_python().parent}\ninclude-system-site-packages = false\n",
