@@ -16,11 +16,44 @@ export interface IResources {
   readonly gpu_type: string | null;
 }
 
+export interface ITeam {
+  readonly launcher: string;
+  readonly workers: number;
+  /** On each worker. */
+  readonly processes: number | null;
+}
+
+/** How a sweep's trials stand. The rest are queued. */
+export interface ITally {
+  readonly total: number;
+  readonly running: number;
+  readonly completed: number;
+  readonly failed: number;
+  readonly stopped: number;
+}
+
+export interface ITrial {
+  readonly number: number;
+  readonly parameters: Readonly<Record<string, string>>;
+}
+
+/** The optional keys come once the trial is a job. */
+export interface ITrialRow extends ITrial {
+  readonly status: JobStatus;
+  readonly id?: string;
+  readonly message?: string | null;
+  /** Null where a value was not finite. */
+  readonly metrics?: Readonly<Record<string, number | null>>;
+  readonly progress?: number | null;
+  /** In seconds. */
+  readonly duration?: number | null;
+}
+
 export interface IJob {
   readonly id: string;
   readonly name: string;
   readonly desc: string;
-  readonly kind: 'cell' | 'command';
+  readonly kind: 'cell' | 'command' | 'lab';
   readonly status: JobStatus;
   readonly reason: string | null;
   readonly message: string | null;
@@ -31,7 +64,17 @@ export interface IJob {
   readonly instance: string | null;
   readonly backend: string;
   readonly resources: IResources;
+  /** Of one worker. */
+  readonly price_per_hour: number | null;
+  readonly team: ITeam | null;
+  /** If it is a sweep, which runs nothing itself. */
+  readonly trials: ITally | null;
+  readonly trial: (ITrial & { readonly sweep: string }) | null;
   readonly engine_id: string | null;
+  /** Of the backend's own page for it. */
+  readonly url: string | null;
+  /** Where a JupyterLab listens. */
+  readonly address: string | null;
   readonly node: string | null;
   readonly gpu_model: string | null;
   readonly notices: readonly string[];
@@ -50,6 +93,8 @@ export interface IJob {
   readonly created_at: string;
   readonly started_at: string | null;
   readonly finished_at: string | null;
+  /** When it reaches its time limit. */
+  readonly ends_at: string | null;
   readonly history: readonly { status: JobStatus; at: string }[];
   readonly results: string | null;
   readonly results_held: boolean;
@@ -67,6 +112,8 @@ export interface IJobsFilter {
   readonly backend?: string;
   readonly notebook?: string;
   readonly search?: string;
+  /** False leaves out the trials of sweeps. */
+  readonly trials?: boolean;
 }
 
 export interface ISpec {
@@ -124,6 +171,9 @@ export interface IChart {
   readonly axis: 'time' | 'step' | 'count';
   readonly lines: readonly {
     attempt: number;
+    /** These two in a sweep's charts. */
+    trial?: number;
+    label?: string;
     x: number[];
     /** Null where a value was not finite. */
     y: (number | null)[];
@@ -142,7 +192,14 @@ export interface IJobParts {
   launch: ILaunch;
   inputs: IContents;
   results: IContents;
-  charts: { usage: readonly IChart[]; metrics: readonly IChart[] };
+  charts: {
+    usage: readonly IChart[];
+    metrics: readonly IChart[];
+    /** How many of a sweep's started trials are not drawn. */
+    left_out?: number;
+  };
+  trials: { trials: readonly ITrialRow[] };
+  link: { url: string | null };
   displays: { displays: readonly number[]; dropped: number };
 }
 
@@ -193,6 +250,8 @@ export type LogStream = 'stdout' | 'stderr' | 'rich' | 'system';
 export interface ILogSource {
   readonly id: string;
   readonly attempt: number | 'all';
+  /** Undefined for all ranks. */
+  readonly rank?: number;
   readonly system: boolean;
 }
 
@@ -228,6 +287,15 @@ export interface IMatches {
 export interface IRestart {
   readonly placement?: { instances: string[] };
   readonly timeout?: string;
+  /** Of a sweep, only the trials that did not complete. */
+  readonly failed?: boolean;
+}
+
+export interface ILabRequest {
+  readonly instance?: string;
+  readonly timeout?: string;
+  readonly image?: string;
+  readonly dir?: string;
 }
 
 export interface IRunRequest {

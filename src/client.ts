@@ -7,6 +7,7 @@ import type {
   IJobParts,
   IJobsFilter,
   IJobsPage,
+  ILabRequest,
   IListings,
   ILogChunk,
   ILogPage,
@@ -100,6 +101,10 @@ export class JobsClient {
 
   runFile(request: IRunRequest): Promise<ISubmitted> {
     return this._post('workspace/run', request);
+  }
+
+  startLab(request: ILabRequest): Promise<ISubmitted> {
+    return this._post('workspace/lab', request);
   }
 
   /** Write a job's files, or one of them, to a folder of the file browser. */

@@ -10,6 +10,7 @@ import { addScheduleCommands } from './commands/schedules';
 import { addSignInCommand } from './commands/signin';
 import { addTakingCommands } from './commands/taking';
 import { IJobsContext } from './context';
+import { addLabCommands } from './lab/commands';
 import { JobsModel } from './model';
 import { Settings } from './settings';
 import { CommandIDs, IJobsModel } from './tokens';
@@ -46,10 +47,12 @@ export const corePlugin: JupyterFrontEndPlugin<IJobsContext> = {
     };
     addSteeringCommands(context);
     addTakingCommands(context);
+    addLabCommands(context);
     addScheduleCommands(context);
     addSignInCommand(context, app.serviceManager.terminals);
     addToPalette(context, palette, [
       CommandIDs.restart,
+      CommandIDs.rerunFailed,
       CommandIDs.kill,
       CommandIDs.remove,
       CommandIDs.copyLaunch,
@@ -63,7 +66,10 @@ export const corePlugin: JupyterFrontEndPlugin<IJobsContext> = {
       CommandIDs.pauseSchedule,
       { command: CommandIDs.pauseSchedule, args: { resume: true } },
       CommandIDs.deleteSchedule,
-      CommandIDs.signIn
+      CommandIDs.signIn,
+      CommandIDs.startLab,
+      CommandIDs.openLab,
+      CommandIDs.copyLabLink
     ]);
     return context;
   }

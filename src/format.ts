@@ -1,6 +1,6 @@
 import type { TranslationBundle } from '@jupyterlab/translation';
 
-import type { IJob, IResources, JobStatus } from './api';
+import type { IJob, IResources, ITally, ITeam, JobStatus } from './api';
 
 export function statusLabels(
   trans: TranslationBundle
@@ -29,9 +29,35 @@ export function formatStatus(job: IJob, trans: TranslationBundle): string {
     stalled: job.status === 'running' ? trans.__('Stalled') : undefined
   };
   const label = reasons[job.reason ?? ''] ?? statusLabels(trans)[job.status];
-  return job.status === 'running' && job.progress !== null
+  return job.status === 'running' && job.progress !== null && !job.trials
     ? `${label} ${formatPercent(job.progress)}`
     : label;
+}
+
+/** Such as "3 of 24 trials completed, 2 running, 1 failed". */
+export function formatTally(tally: ITally, trans: TranslationBundle): string {
+  const { total, completed, running, failed, stopped } = tally;
+  const count = (amount: number) => amount.toLocaleString();
+  return [
+    trans.__('%1 of %2 trials completed', count(completed), count(total)),
+    running && trans.__('%1 running', count(running)),
+    failed && trans.__('%1 failed', count(failed)),
+    stopped && trans.__('%1 stopped', count(stopped))
+  ]
+    .filter(Boolean)
+    .join(', ');
+}
+
+/** Such as "2 workers, 4 processes on each, torchrun". */
+export function formatTeam(team: ITeam, trans: TranslationBundle): string {
+  const processes = team.processes ?? 1;
+  return [
+    trans._n('%1 worker', '%1 workers', team.workers),
+    processes > 1 && trans.__('%1 processes on each', processes),
+    team.launcher
+  ]
+    .filter(Boolean)
+    .join(', ');
 }
 
 /** Rounded down, so that only finished work reads 100%. */

@@ -6,9 +6,9 @@ import React from 'react';
 import type { IJob } from './api';
 import { JobsWidget, useJobsContext, useModel } from './components/context';
 import { IJobsContext } from './context';
-import { formatDuration } from './format';
+import { formatDuration, formatTally } from './format';
 import { jobsIcon } from './icons';
-import { hasResults, isLive } from './job';
+import { canLoad, isLive, standsAlone } from './job';
 import { CommandIDs, type IJobChange } from './tokens';
 
 /** Jobs that end within this time of each other share a notification. */
@@ -43,7 +43,7 @@ export const statusPlugin: JupyterFrontEndPlugin<void> = {
 
 function Count() {
   const { commands, trans } = useJobsContext();
-  const live = useModel(model => model.live);
+  const live = useModel(model => model.live).filter(standsAlone);
   const queued = live.filter(job => job.status === 'queued').length;
   const running = live.length - queued;
   const text = [
@@ -91,7 +91,12 @@ function warnOfStalls(context: IJobsContext): void {
     if (warning && !isStalled) {
       Notification.dismiss(warning);
       warnings.delete(job.id);
-    } else if (!warning && isStalled && settings.values.notifyStalled) {
+    } else if (
+      !warning &&
+      isStalled &&
+      standsAlone(job) &&
+      settings.values.notifyStalled
+    ) {
       const message = trans.__(
         '“%1” has stalled: it prints and reports nothing.',
         shortName(job)
@@ -122,6 +127,7 @@ function isNoteworthyEnd(
   const hasJustEnded = before !== undefined && isLive(before) && !isLive(job);
   return (
     hasJustEnded &&
+    standsAlone(job) &&
     job.reason !== 'killed' &&
     ((notifyLong && isLong) || (notifyDetached && job.detached))
   );
@@ -130,7 +136,9 @@ function isNoteworthyEnd(
 function tellOfEnds(context: IJobsContext, jobs: IJob[]): void {
   const { commands, trans } = context;
   const [job] = jobs;
-  const failures = jobs.filter(({ status }) => status !== 'completed').length;
+  const failures = jobs.filter(
+    ({ status, trials }) => status !== 'completed' || trials?.failed
+  ).length;
   const tell = (message: string, actions: Notification.IAction[]) =>
     Notification.emit(message, failures ? 'error' : 'success', {
       autoClose: failures ? false : SUCCESS_MS,
@@ -144,7 +152,15 @@ function tellOfEnds(context: IJobsContext, jobs: IJob[]): void {
     const message = failures
       ? trans.__('“%1” failed. %2', shortName(job), job.message ?? '')
       : trans.__('“%1” completed in %2.', shortName(job), took);
-    tell(message, actionsOn(context, job));
+    const tally =
+      job.status === 'completed' &&
+      job.trials &&
+      trans.__(
+        '“%1” has ended: %2.',
+        shortName(job),
+        formatTally(job.trials, trans)
+      );
+    tell(tally || message, actionsOn(context, job));
   } else {
     const message = failures
       ? trans.__(
@@ -163,8 +179,8 @@ function actionsOn(
   job: IJob
 ): Notification.IAction[] {
   const args = { id: job.id };
-  const canLoad = job.kind === 'cell' && job.detached && hasResults(job);
-  return [CommandIDs.open, ...(canLoad ? [CommandIDs.loadResults] : [])]
+  const loads = job.detached && canLoad(job);
+  return [CommandIDs.open, ...(loads ? [CommandIDs.loadResults] : [])]
     .filter(command => commands.hasCommand(command))
     .map(command => ({
       label: commands.label(command, args),

@@ -16,6 +16,8 @@ export const IJobsModel = new Token<IJobsModel>(
  */
 export namespace CommandIDs {
   export const chooseAttempt = 'jobs:choose-attempt';
+  export const chooseRank = 'jobs:choose-rank';
+  export const copyLabLink = 'jobs:copy-lab-link';
   export const copyLaunch = 'jobs:copy-launch-parameters';
   export const copyLink = 'jobs:copy-link';
   export const deleteSchedule = 'jobs:delete-schedule';
@@ -28,9 +30,11 @@ export namespace CommandIDs {
   export const kill = 'jobs:kill';
   export const loadResults = 'jobs:load-results';
   export const open = 'jobs:open';
+  export const openLab = 'jobs:open-lab';
   export const pauseSchedule = 'jobs:pause-schedule';
   export const refreshInstances = 'jobs:refresh-instances';
   export const remove = 'jobs:delete';
+  export const rerunFailed = 'jobs:rerun-failed';
   export const restart = 'jobs:restart';
   export const runCell = 'jobs:run-cell';
   export const runFile = 'jobs:run-file';
@@ -39,6 +43,7 @@ export namespace CommandIDs {
   export const searchLog = 'jobs:search-log';
   export const showPanel = 'jobs:show-panel';
   export const signIn = 'jobs:sign-in';
+  export const startLab = 'jobs:start-lab';
   export const toggleFollow = 'jobs:toggle-follow';
   export const toggleSystemLines = 'jobs:toggle-system-lines';
   export const toggleThisNotebook = 'jobs:toggle-this-notebook';

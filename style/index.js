@@ -4,3 +4,4 @@ import './log.css';
 import './panel.css';
 import './page.css';
 import './card.css';
+import './sweep.css';

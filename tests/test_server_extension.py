@@ -4,6 +4,8 @@ import asyncio
 import json
 import subprocess
 import sys
+from contextlib import closing
+from http.client import HTTPConnection
 
 import httpx
 import pytest
@@ -172,6 +174,24 @@ def test_files_are_run_and_saved_only_within_reach_and_with_leave(server, client
     for deny in ("execute:jupyterlab-jobs", "write:contents"):
         assert post("save", deny, job=job.id, folder="saved").status_code == 403
     assert len(client.jobs()) == 1
+
+
+def test_only_those_who_may_execute_start_a_lab_or_get_its_link(server, client, folder):
+    url, reader = f"{server.url}jupyterlab-jobs/workspace/lab", {"Deny": "execute:jupyterlab-jobs"}
+    assert server.http.post(url, json={}, headers=TOKEN | reader).status_code == 403
+    refused = server.http.post(url, json={"dir": "nowhere"}, headers=TOKEN).json()
+    assert f"{folder}/nowhere is no folder" in refused["message"]
+    job_id = server.http.post(url, json={"timeout": "1h"}, headers=TOKEN).json()["id"]
+    link = until(lambda: server.http.get(f"jobs/{job_id}/link", headers=TOKEN).json()["url"])
+    assert link == client.link(job_id)
+
+    assert server.http.get(f"jobs/{job_id}", headers=TOKEN | reader).json()["kind"] == "lab"
+    address = httpx.URL(server.api)
+    for spelling in ("link", "link/.", "x/../link", "link#", "link?x=1"):
+        # httpx would tidy these.
+        with closing(HTTPConnection(address.host, address.port)) as plain:
+            plain.request("GET", f"{address.path}jobs/{job_id}/{spelling}", headers=TOKEN | reader)
+            assert plain.getresponse().status == 403, spelling
 
 
 def test_a_local_job_counts_as_activity_and_watching_does_not(start_server, client, gate):

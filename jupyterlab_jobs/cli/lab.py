@@ -20,6 +20,7 @@ from jupyterlab_jobs.model.tables import time_left
 
 _USUAL_SECONDS = 4 * 3600
 _PAUSE_SECONDS = 0.25
+_SILENT_SECONDS = 60
 
 
 @click.command(params=list(LAB_OPTIONS))
@@ -49,11 +50,20 @@ def lab(job: str | None, folder: str | None, **given: Any) -> None:
 
 def _print_link(client: ServiceClient, job: Job) -> None:
     delays, again = Delays(), f"`jupyter jobs lab {job.id}`"
+    silent_since, has_warned = time.monotonic(), False
     try:
         while not (url := client.link(job.id)):
             delays.tell(job := client.get(job.id))
             if job.status.ended:
                 raise JobFailedError(f"{job.summary}\n{client.last_lines(job.id, 10)}".strip())
+            if not job.address or job.is_out_of_sight:
+                silent_since = time.monotonic()
+            elif not has_warned and time.monotonic() > silent_since + _SILENT_SECONDS:
+                has_warned = True
+                say(
+                    f"It has started, but {job.address} does not answer yet. If `jupyter jobs logs "
+                    f"{job.id}` shows it running, the site forbids SSH forwarding or that port."
+                )
             time.sleep(_PAUSE_SECONDS)
     except KeyboardInterrupt:
         say(f"\nDetached. Job {job.id} goes on: {again} prints its link when it is ready.")

@@ -20,7 +20,13 @@ from jupyterlab_jobs.model.job import ID_PATTERN
 from jupyterlab_jobs.server.activity import report_activity
 from jupyterlab_jobs.server.proxy import ProxyHandler, UpdatesSocket
 from jupyterlab_jobs.server.upstream import API_PATH, Upstream
-from jupyterlab_jobs.server.workspace import WORKSPACE_PATH, RunHandler, SaveHandler, root_of
+from jupyterlab_jobs.server.workspace import (
+    WORKSPACE_PATH,
+    LabHandler,
+    RunHandler,
+    SaveHandler,
+    root_of,
+)
 
 
 class _SocketRequests(PathMatches):
@@ -52,6 +58,7 @@ def _load_jupyter_server_extension(server: ServerApp) -> None:
             Rule(_SocketRequests(f"{api}updates"), UpdatesSocket, {"upstream": upstream}),
             (f"{api}.*", ProxyHandler, {"upstream": upstream}),
             (f"{workspace}run", RunHandler),
+            (f"{workspace}lab", LabHandler),
             (f"{workspace}save", SaveHandler),
             (f"{page}({ID_PATTERN.pattern})", _PageLink),
         ],

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
+import httpx
 from jupyter_core.utils import ensure_async
 from jupyter_server.auth.decorator import authorized, ws_authenticated
 from jupyter_server.base.handlers import APIHandler, JupyterHandler
@@ -37,7 +38,7 @@ class ProxyHandler(APIHandler):
     @authorized(action="read")  # type: ignore[untyped-decorator]
     async def get(self) -> None:
         self._track_activity = False  # Watching must not keep an idle server alive.
-        await self._pass_through()
+        await (self.post() if self._gives_a_token else self._pass_through())
 
     @web.authenticated
     @authorized(action="execute")  # type: ignore[untyped-decorator]
@@ -52,6 +53,15 @@ class ProxyHandler(APIHandler):
     def on_connection_close(self) -> None:
         if self._relay:
             self._relay.cancel()
+
+    @property
+    def _route(self) -> str:
+        return self.request.path.removeprefix(self.base_url).removeprefix(API_PATH)
+
+    @property
+    def _gives_a_token(self) -> bool:
+        """Whoever has a JupyterLab's link can run code. The path is read as it will be sent."""
+        return httpx.URL(f"http://service/{self._route}").path.endswith("/link")
 
     async def _pass_through(self) -> None:
         self._relay = asyncio.create_task(self._copy())
@@ -70,13 +80,12 @@ class ProxyHandler(APIHandler):
             await self.finish(json.dumps({"code": error.code, "message": str(error)}))
 
     async def _copy(self) -> None:
-        route = self.request.path.removeprefix(self.base_url).removeprefix(API_PATH)
         arguments = self.request.query_arguments
         query = urlencode(
             {k: v for k, v in arguments.items() if k not in _JUPYTER_ARGUMENTS}, doseq=True
         )
-        method = str(self.request.method)
-        async with self._upstream.open(method, f"{route}?{query}", self.request.body) as response:
+        method, route = str(self.request.method), f"{self._route}?{query}"
+        async with self._upstream.open(method, route, self.request.body) as response:
             self.set_status(response.status_code)
             self._content_type = response.headers.get("Content-Type", self._content_type)
             for name in _PASSED_HEADERS:

@@ -1,4 +1,4 @@
-"""The routes that touch the server's own files: run one as a job, or save a job's among them."""
+"""The routes that touch the server's own files: submit from them, or save a job's there."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import shutil
 import sys
 from collections.abc import Awaitable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,6 +45,14 @@ class RunRequest:
     at: str | None = None
     cron: str | None = None
     timezone: str | None = None
+
+
+@dataclass(frozen=True)
+class LabRequest:
+    instance: str | None = None
+    timeout: str | None = None
+    image: str | None = None
+    dir: str | None = None  # where it runs
 
 
 @dataclass(frozen=True)
@@ -94,28 +102,12 @@ class RunHandler(_WorkspaceHandler):
         await self.answer(self._run())
 
     async def _run(self) -> dict[str, Any]:
-        """In a process of its own, since capturing a job depends on the folder and the Python."""
         request = self.parsed(RunRequest)
         file, python = await self.place(request.path, "read"), await self._python(request.kernel)
-        path = os.pathsep.join((str(Path(python).parent), os.environ.get("PATH", os.defpath)))
-        process = await asyncio.create_subprocess_exec(
-            # A notebook runs in the Python that captures it. A script only names its own.
-            *(python if file.suffix == ".ipynb" else sys.executable, "-c", _START),
-            *_cli_arguments(request, file, Path(python).name),
-            cwd=file.parent,
-            env={**os.environ, "PATH": path},
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.PIPE,
-        )
-        printed, said = (
-            out.decode(errors="replace").strip() for out in await process.communicate()
-        )
-        if "No module named 'jupyterlab_jobs'" in said:
-            raise InputError(f"{python} lacks jupyterlab-jobs. Install it there, with pip.")
-        if process.returncode:
-            raise InputError(said.rpartition("Error: ")[2] if process.returncode == 2 else said)
-        return {"id": printed if printed.isalnum() else None, "notices": said.splitlines()}
+        arguments = _cli_arguments(request, file, Path(python).name)
+        # A notebook runs in the Python that captures it. A script only names its own.
+        capturer = python if file.suffix == ".ipynb" else sys.executable
+        return await _submit(capturer, arguments, file.parent, Path(python).parent)
 
     async def _python(self, kernel: str | None) -> str:
         if not kernel:
@@ -132,10 +124,47 @@ class RunHandler(_WorkspaceHandler):
         return str(shutil.which(program) or program) if "/" in program else sys.executable
 
 
+class LabHandler(_WorkspaceHandler):
+    @web.authenticated
+    @authorized(action="execute")  # type: ignore[untyped-decorator]
+    async def post(self) -> None:
+        await self.answer(self._start())
+
+    async def _start(self) -> dict[str, Any]:
+        options = _detached(asdict(self.parsed(LabRequest)))
+        root, programs = await self.place("", "read"), Path(sys.executable).parent
+        return await _submit(sys.executable, ["lab", *options], root, programs)
+
+
+async def _submit(
+    python: str, arguments: list[str], folder: Path, programs: Path
+) -> dict[str, Any]:
+    """In a process of its own, since capturing a job depends on the folder and the Python."""
+    path = os.pathsep.join((str(programs), os.environ.get("PATH", os.defpath)))
+    process = await asyncio.create_subprocess_exec(
+        *(python, "-c", _START, *arguments),
+        cwd=folder,
+        env={**os.environ, "PATH": path},
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.PIPE,
+    )
+    printed, said = (out.decode(errors="replace").strip() for out in await process.communicate())
+    if "No module named 'jupyterlab_jobs'" in said:
+        raise InputError(f"{python} lacks jupyterlab-jobs. Install it there, with pip.")
+    if process.returncode:
+        raise InputError(said.rpartition("Error: ")[2] if process.returncode == 2 else said)
+    return {"id": printed if printed.isalnum() else None, "notices": said.splitlines()}
+
+
+def _detached(given: dict[str, str | None]) -> list[str]:
+    return ["--detach", "--quiet", *(f"--{k}={v}" for k, v in given.items() if v is not None)]
+
+
 def _cli_arguments(request: RunRequest, file: Path, python: str) -> list[str]:
     given = {key: getattr(request, key) for key in ("instance", "timeout", "at", "cron")}
     given["timezone"] = request.timezone if request.at or request.cron else None
-    options = ["--detach", "--quiet", *(f"--{k}={v}" for k, v in given.items() if v is not None)]
+    options = _detached(given)
     try:
         words = shlex.split(request.arguments)
     except ValueError as error:

@@ -40,6 +40,8 @@ class Tunnels:
             raise InputError(f"Job {job.label} is no JupyterLab. `jupyter jobs lab` starts one.")
         if job.status.ended or not (job.address and await self._answers(job)):
             return None
+        if not (now := self._find(job.id)) or now.status.ended:  # Nothing would close its port.
+            return None
         token = read_record(Private, self._home.job(job.id).private).secrets[LAB_TOKEN]
         return f"http://127.0.0.1:{await self.open(job.id)}/lab?token={token}"
 

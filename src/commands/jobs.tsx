@@ -1,4 +1,9 @@
-import { deleteIcon, refreshIcon, stopIcon } from '@jupyterlab/ui-components';
+import {
+  deleteIcon,
+  redoIcon,
+  refreshIcon,
+  stopIcon
+} from '@jupyterlab/ui-components';
 import React from 'react';
 
 import type { IJob } from '../api';
@@ -6,7 +11,7 @@ import { messageOf } from '../client';
 import { InstanceField, showForm, TimeLimitField } from '../components/form';
 import type { IJobsContext } from '../context';
 import { formatDuration } from '../format';
-import { hasResults, isLive } from '../job';
+import { hasResults, isLive, standsAlone } from '../job';
 import { CommandIDs } from '../tokens';
 import {
   addJobCommand,
@@ -20,6 +25,7 @@ import {
 /** Add the commands that restart, kill and delete jobs. */
 export function addSteeringCommands(context: IJobsContext): void {
   addRestart(context);
+  addRerunFailed(context);
   addKill(context);
   addDelete(context);
 }
@@ -66,7 +72,12 @@ function addRestart(context: IJobsContext): void {
                   '“%1” has not ended. It will be stopped, then run again from the start.',
                   job.name
                 )
-              : trans.__('“%1” will run again with the same inputs.', job.name)}
+              : trans.__(
+                  '“%1” will run again with the same inputs.',
+                  job.name
+                )}{' '}
+            {job.trials &&
+              trans.__('That is every trial, also those that completed.')}
           </p>
           <InstanceField
             instances={instances}
@@ -90,6 +101,20 @@ function addRestart(context: IJobsContext): void {
       }
     });
   }
+}
+
+function addRerunFailed(context: IJobsContext): void {
+  const { model, trans } = context;
+  addJobCommand(context, CommandIDs.rerunFailed, {
+    label: labelled(trans.__('Rerun Failed'), trans.__('Rerun Failed Trials')),
+    caption: trans.__('Run the failed and the stopped trials again'),
+    icon: redoIcon,
+    failure: trans.__('Could not rerun the trials'),
+    suits: job => job.trials !== null,
+    applies: ({ trials, status }) =>
+      status !== 'stopping' && !!trials && trials.failed + trials.stopped > 0,
+    run: ({ id }) => model.client.restart(id, { failed: true })
+  });
 }
 
 function addKill(context: IJobsContext): void {
@@ -142,9 +167,14 @@ function addDelete(context: IJobsContext): void {
     icon: deleteIcon,
     failure: trans.__('Could not delete the job'),
     args: { ids: ['array', trans.__('The ids of several jobs')] },
+    suits: standsAlone,
     applies: job => !isLive(job),
     run: async jobs => {
-      const unseen = jobs.filter(job => hasResults(job) && !job.pulled).length;
+      const unseen = jobs.filter(
+        job =>
+          (job.trials ? job.trials.completed > 0 : hasResults(job)) &&
+          !job.pulled
+      ).length;
       const body = [
         trans.__(
           '%1 will be deleted for good, with logs and results.',
@@ -170,7 +200,11 @@ function addDelete(context: IJobsContext): void {
 }
 
 function names({ trans }: IJobsContext, jobs: IJob[]): string {
-  const named = jobs.slice(0, 3).map(job => trans.__('“%1”', job.name));
+  const named = jobs
+    .slice(0, 3)
+    .map(({ name, trials }) =>
+      trials ? trans.__('“%1” and its trials', name) : trans.__('“%1”', name)
+    );
   const others = jobs.length - named.length;
   return others > 0
     ? trans.__('%1 and %2 more', named.join(', '), others)

@@ -21,6 +21,11 @@ type Options = Omit<CommandRegistry.ICommandOptions, 'execute'> & {
   args?: Record<string, [type: string, description: string]>;
 };
 
+type JobOptions = Options & {
+  /** For another kind of job the command is hidden, but in the palette. */
+  suits?: (job: IJob) => boolean;
+};
+
 /** Add a command that describes its arguments and shows its errors. */
 export function addCommand(
   { commands, trans }: IJobsContext,
@@ -89,15 +94,19 @@ export function jobsOf(context: IJobsContext, args: Args): IJob[] {
 export function addJobsCommand(
   context: IJobsContext,
   id: string,
-  options: Options & {
+  options: JobOptions & {
     applies: (job: IJob, args: Args) => boolean;
     run: (jobs: [IJob, ...IJob[]], args: Args) => unknown;
   }
 ): void {
   const { model, trans } = context;
+  const { suits = () => true } = options;
   const chosen = (args: Args) =>
-    jobsOf(context, args).filter(job => options.applies(job, args));
+    jobsOf(context, args).filter(
+      job => suits(job) && options.applies(job, args)
+    );
   addServiceCommand(context, id, {
+    isVisible: args => !args.id || jobsOf(context, args).every(suits),
     ...options,
     args: { id: ['string', trans.__('The id of the job')], ...options.args },
     isEnabled: args =>
@@ -114,7 +123,7 @@ export function addJobsCommand(
 export function addJobCommand(
   context: IJobsContext,
   id: string,
-  options: Options & {
+  options: JobOptions & {
     applies?: (job: IJob) => boolean;
     run: (job: IJob, args: Args) => unknown;
   }

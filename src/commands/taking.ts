@@ -3,7 +3,7 @@ import { copyIcon, downloadIcon, linkIcon } from '@jupyterlab/ui-components';
 
 import type { IJob } from '../api';
 import type { IJobsContext } from '../context';
-import { hasResults } from '../job';
+import { hasOutput, hasResults, returnsFiles } from '../job';
 import { CommandIDs } from '../tokens';
 import { addJobCommand, type Args, labelled } from './registering';
 
@@ -12,11 +12,17 @@ export function addTakingCommands(context: IJobsContext): void {
   const { model, trans } = context;
   const { client } = model;
 
-  const logLabel = ({ plain, attempt }: Args) => {
-    if (typeof attempt === 'number') {
+  const logLabel = ({ plain, attempt, rank }: Args) => {
+    const part = [
+      typeof attempt === 'number' && trans.__('Attempt %1', attempt),
+      typeof rank === 'number' && trans.__('Rank %1', rank)
+    ]
+      .filter(Boolean)
+      .join(', ');
+    if (part) {
       return plain
-        ? trans.__('Download Plain Log of Attempt %1', attempt)
-        : trans.__('Download Raw Log of Attempt %1', attempt);
+        ? trans.__('Download Plain Log of %1', part)
+        : trans.__('Download Raw Log of %1', part);
     }
     return plain
       ? trans.__('Download Plain Log')
@@ -27,14 +33,17 @@ export function addTakingCommands(context: IJobsContext): void {
     icon: downloadIcon,
     args: {
       plain: ['boolean', trans.__('Leave out colours and redrawn lines')],
-      attempt: ['number', trans.__('One attempt, in place of all')]
+      attempt: ['number', trans.__('One attempt, in place of all')],
+      rank: ['number', trans.__('One rank, in place of all')]
     },
-    run: ({ id }, { plain, attempt }) =>
+    suits: hasOutput,
+    run: ({ id }, { plain, attempt, rank }) =>
       download(
         client.downloadUrl(id, 'log', {
           plain: plain === true,
           system: context.settings.values.systemLines,
-          attempt: typeof attempt === 'number' ? attempt : undefined
+          attempt: typeof attempt === 'number' ? attempt : undefined,
+          rank: typeof rank === 'number' ? rank : undefined
         })
       )
   });
@@ -45,6 +54,7 @@ export function addTakingCommands(context: IJobsContext): void {
     icon: downloadIcon,
     failure: trans.__('Could not download the files'),
     args: { path: ['string', trans.__('One file, in place of all')] },
+    suits: returnsFiles,
     applies: job => hasResults(job) && !job.results_held,
     run: async ({ id }, { path }) => {
       if ((await client.part(id, 'results')).file_count === 0) {
@@ -68,6 +78,7 @@ export function addTakingCommands(context: IJobsContext): void {
     label: trans.__('Download Metrics'),
     caption: trans.__('Download every report, as JSON lines'),
     icon: downloadIcon,
+    suits: hasOutput,
     run: ({ id }) => download(client.downloadUrl(id, 'metrics', {}))
   });
 
@@ -83,10 +94,6 @@ export function addTakingCommands(context: IJobsContext): void {
     }
   });
 
-  const copy = (text: string) => {
-    Clipboard.copyToSystem(text);
-    Notification.success(trans.__('Copied.'), { autoClose: 1500 });
-  };
   const asRun = async (job: IJob, { form }: Args) => {
     const { line, source, job_file } = await client.part(job.id, 'launch');
     if (form === 'file' || line === null) {
@@ -99,14 +106,22 @@ export function addTakingCommands(context: IJobsContext): void {
     icon: copyIcon,
     failure: trans.__('Could not copy the launch parameters'),
     args: { form: ['string', trans.__('"file" for the job file')] },
-    run: async (job, args) => copy(await asRun(job, args))
+    run: async (job, args) => copy(context, await asRun(job, args))
   });
 
   addJobCommand(context, CommandIDs.copyLink, {
-    label: labelled(trans.__('Copy Link'), trans.__('Copy Link to Job')),
+    label: labelled(
+      trans.__('Copy Link to Page'),
+      trans.__('Copy Link to Job')
+    ),
     icon: linkIcon,
-    run: ({ id }) => copy(client.pageUrl(id))
+    run: ({ id }) => copy(context, client.pageUrl(id))
   });
+}
+
+export function copy({ trans }: IJobsContext, text: string): void {
+  Clipboard.copyToSystem(text);
+  Notification.success(trans.__('Copied.'), { autoClose: 1500 });
 }
 
 /** The browser streams a link to disk, however large the file. */

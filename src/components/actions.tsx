@@ -10,7 +10,7 @@ import type { Menu } from '@lumino/widgets';
 import React from 'react';
 
 import type { IJob } from '../api';
-import { hasResults, isLive } from '../job';
+import { canLoad, hasOutput, isLive } from '../job';
 import { CommandIDs } from '../tokens';
 import { useJobsContext, useModel } from './context';
 
@@ -19,14 +19,22 @@ type Items = readonly Menu.IItemOptions[];
 
 const SEPARATOR = { type: 'separator' } as const;
 
-/** With its own attempts, a job offers the one in view and all of them. */
-export function logDownloads(attempt?: number): Items {
+/** With several attempts or ranks, a job offers a part of its log, and all. */
+export function logDownloads(
+  part: { attempt?: number; rank?: number } = {}
+): Items {
+  const given = Object.entries<number | undefined>(part).filter(
+    ([, number]) => number !== undefined
+  );
   const forms = (args: Args) =>
     [true, false].map(plain => ({
       command: CommandIDs.downloadLog,
       args: { ...args, plain }
     }));
-  return [...(attempt ? [...forms({ attempt }), SEPARATOR] : []), ...forms({})];
+  return [
+    ...(given.length > 0 ? [...forms(part), SEPARATOR] : []),
+    ...forms({})
+  ];
 }
 
 export const BULK_ITEMS: Items = [
@@ -39,11 +47,15 @@ export const JOB_ITEMS: Items = [
   { command: CommandIDs.goToCell },
   { command: CommandIDs.copyLink },
   SEPARATOR,
+  { command: CommandIDs.openLab },
+  { command: CommandIDs.copyLabLink },
+  SEPARATOR,
   { command: CommandIDs.loadResults },
   { command: CommandIDs.saveFiles },
   { command: CommandIDs.downloadFiles },
   ...logDownloads(),
   SEPARATOR,
+  { command: CommandIDs.rerunFailed },
   { command: CommandIDs.restart },
   ...BULK_ITEMS
 ];
@@ -165,9 +177,11 @@ export function MenuButton(props: {
 export function JobActions(props: {
   job: IJob;
   place: 'card' | 'panel' | 'page';
+  /** The one whose log is in view. */
+  rank?: number;
 }): React.JSX.Element {
   const { trans } = useJobsContext();
-  const { job, place } = props;
+  const { job, place, rank } = props;
   const { id } = job;
   const button = (command: string) => (
     <CommandButton command={command} args={{ id }} />
@@ -179,15 +193,16 @@ export function JobActions(props: {
       role="group"
       aria-label={trans.__('Actions on %1', job.name)}
     >
-      {isPage && hasResults(job) && button(CommandIDs.loadResults)}
+      {isPage && canLoad(job) && button(CommandIDs.loadResults)}
       {isPage && button(CommandIDs.goToCell)}
+      {button(CommandIDs.rerunFailed)}
       {button(CommandIDs.restart)}
       {button(isLive(job) ? CommandIDs.kill : CommandIDs.remove)}
-      {place === 'panel' && (
+      {place === 'panel' && hasOutput(job) && (
         <MenuButton
           icon={downloadIcon}
           label={trans.__('Download')}
-          items={logDownloads()}
+          items={logDownloads({ rank })}
           id={id}
         />
       )}

@@ -2,7 +2,13 @@ import type { TranslationBundle } from '@jupyterlab/translation';
 import React from 'react';
 
 import type { IJob } from '../api';
-import { formatDuration, formatMoment, formatStatus } from '../format';
+import {
+  formatDuration,
+  formatMoment,
+  formatStatus,
+  formatTally,
+  formatTeam
+} from '../format';
 import { statusIcons, troubleIcon } from '../icons';
 import { isLive } from '../job';
 import { CommandIDs } from '../tokens';
@@ -17,14 +23,16 @@ interface IJobProps {
 const TROUBLES = ['needs_sign_in', 'stalled', 'unreachable'];
 
 function lookOf(job: IJob): string {
-  return isLive(job) && TROUBLES.includes(job.reason ?? '')
-    ? 'trouble'
-    : job.status;
+  const isTroubled = isLive(job)
+    ? TROUBLES.includes(job.reason ?? '')
+    : job.status === 'completed' && !!job.trials?.failed;
+  return isTroubled ? 'trouble' : job.status;
 }
 
 /** A job's icon, name, status, instance and duration. CSS lays them out. */
 export function JobFacts({ job }: IJobProps): React.JSX.Element {
   const { trans } = useJobsContext();
+  const { team, trials } = job;
   const look = lookOf(job);
   const icon = look === 'trouble' ? troubleIcon : statusIcons[job.status];
   return (
@@ -37,11 +45,20 @@ export function JobFacts({ job }: IJobProps): React.JSX.Element {
       </span>
       <span className="jp-Jobs-state">
         <span className="jp-Jobs-status">{formatStatus(job, trans)}</span>
-        <span className="jp-Jobs-instance">{job.instance ?? job.backend}</span>
+        {trials && (
+          <span className="jp-Jobs-detail" title={formatTally(trials, trans)}>
+            {trans.__('%1/%2 trials', trials.completed, trials.total)}
+          </span>
+        )}
+        <span
+          className="jp-Jobs-detail"
+          title={team ? formatTeam(team, trans) : undefined}
+        >
+          {team && team.workers > 1 && `${team.workers} × `}
+          {job.instance ?? job.backend}
+        </span>
       </span>
-      {job.started_at && (
-        <Duration start={job.started_at} end={job.finished_at} />
-      )}
+      {job.started_at && <Times job={job} start={job.started_at} />}
     </div>
   );
 }
@@ -55,30 +72,58 @@ export function JobProgress({ job }: IJobProps): React.JSX.Element | null {
   ) : null;
 }
 
-function Duration(props: { start: string; end: string | null }) {
+/** How long it has run, and how long it still may. */
+function Times({ job, start }: IJobProps & { start: string }) {
   const { trans } = useJobsContext();
-  const [now, setNow] = React.useState(Date.now);
+  const { finished_at: end, ends_at: limit } = job;
+  const [clock, setClock] = React.useState(Date.now);
   React.useEffect(() => {
-    if (props.end === null) {
-      const timer = setInterval(() => setNow(Date.now()), 1000);
+    if (end === null) {
+      const timer = setInterval(() => setClock(Date.now()), 1000);
       return () => clearInterval(timer);
     }
-  }, [props.end]);
-  const end = props.end === null ? now : Date.parse(props.end);
+  }, [end]);
+  const now = end === null ? clock : Date.parse(end);
   return (
-    <span
-      className="jp-Jobs-duration"
-      title={trans.__('Started %1', formatMoment(props.start))}
-    >
-      {formatDuration(end - Date.parse(props.start), trans)}
-    </span>
+    <>
+      <span
+        className="jp-Jobs-duration"
+        title={trans.__('Started %1', formatMoment(start))}
+      >
+        {formatDuration(now - Date.parse(start), trans)}
+      </span>
+      {limit && isLive(job) && (
+        <span
+          className="jp-Jobs-duration jp-mod-left"
+          title={trans.__('Reaches its time limit %1', formatMoment(limit))}
+        >
+          {trans.__('%1 left', formatDuration(Date.parse(limit) - now, trans))}
+        </span>
+      )}
+    </>
+  );
+}
+
+/** A sweep's counts. */
+export function JobTally({ job }: IJobProps): React.JSX.Element | null {
+  const { trans } = useJobsContext();
+  return (
+    job.trials && (
+      <p
+        className="jp-Jobs-message"
+        data-status={job.trials.failed > 0 ? 'trouble' : undefined}
+      >
+        {formatTally(job.trials, trans)}
+      </p>
+    )
   );
 }
 
 /** Why the job waits or has ended, and what can be done about it. */
 export function JobMessage({ job }: IJobProps): React.JSX.Element | null {
   const { trans } = useJobsContext();
-  if (!job.message) {
+  // A killed sweep's message only repeats its counts.
+  if (!job.message || (job.trials && job.reason === 'killed')) {
     return null;
   }
   return (

@@ -10,21 +10,31 @@ export interface IFetched<T> {
   readonly error?: string;
 }
 
+interface IRefreshing {
+  readonly type?: INews['type'];
+  readonly version?: unknown;
+  /** The least time between two loads, for what is large and changes often. */
+  readonly pauseMs?: number;
+}
+
 /**
  * Loads a value while it is visible: at first, on a new connection, when `load`
  * or `version` changes, and on news. The last value stays meanwhile.
  */
 export function useFetched<T>(
   load: () => Promise<T>,
-  options: { type?: INews['type']; id?: string; version?: unknown } = {}
+  options: IRefreshing & { id?: string } = {}
 ): IFetched<T> {
   const { model } = useJobsContext();
-  const { type, id, version } = options;
+  const { type, id, version, pauseMs } = options;
   const isVisible = useIsVisible();
   const epoch = useModel(() =>
     model.connectionStatus === 'connected' ? model.epoch : null
   );
   const [fetched, setFetched] = React.useState<IFetched<T>>({});
+  const again = React.useRef<() => Promise<void>>();
+  // It waits for a load that is under way, or quick changes would let none end.
+  React.useEffect(() => void again.current?.(), [version]);
   React.useEffect(() => {
     if (!isVisible || epoch === null) {
       return;
@@ -43,6 +53,9 @@ export function useFetched<T>(
               : { error: messageOf(error) }
         );
         setFetched(old => (state.isOver ? old : (result ?? old)));
+        if (pauseMs) {
+          await new Promise(resolve => setTimeout(resolve, pauseMs));
+        }
         state.isBusy = false;
       }
     };
@@ -52,19 +65,21 @@ export function useFetched<T>(
       }
     };
     model.news.connect(onNews);
+    again.current = refresh;
     void refresh();
     return () => {
+      again.current = undefined;
       state.isOver = true;
       model.news.disconnect(onNews);
     };
-  }, [epoch, id, isVisible, load, model, type, version]);
+  }, [epoch, id, isVisible, load, model, pauseMs, type]);
   return fetched;
 }
 
 export function useJobPart<Part extends keyof IJobParts>(
   id: string,
   part: Part,
-  options: { type?: INews['type']; version?: unknown } = {}
+  options: IRefreshing = {}
 ): IFetched<IJobParts[Part]> {
   const { client } = useJobsContext().model;
   const load = React.useCallback(
@@ -76,7 +91,7 @@ export function useJobPart<Part extends keyof IJobParts>(
 
 export function useListing<Name extends keyof IListings>(
   name: Name,
-  options: { type?: INews['type']; version?: unknown } = {}
+  options: IRefreshing = {}
 ): IFetched<IListings[Name]> {
   const { client } = useJobsContext().model;
   const load = React.useCallback(() => client.listing(name), [client, name]);

@@ -1,7 +1,7 @@
 import { Dialog, Notification, showDialog } from '@jupyterlab/apputils';
 import React from 'react';
 
-import type { IInstance } from '../api';
+import type { IInstance, IJob } from '../api';
 import { messageOf } from '../client';
 import type { IJobsContext } from '../context';
 import { formatResources } from '../format';
@@ -48,6 +48,21 @@ export async function showForm<T>(
       Notification.dismiss(toast);
     }
   } while (error);
+}
+
+/** A notification would cut them short. A job's own stand above its log. */
+export async function showNotices(
+  title: string,
+  all: string[],
+  job?: IJob | null
+): Promise<void> {
+  const notices = all.filter(notice => !job?.notices.includes(notice));
+  if (notices.length > 0) {
+    const body = (
+      <div className="jp-Jobs-form jp-Jobs-lines">{notices.join('\n')}</div>
+    );
+    await showDialog({ title, body, buttons: [Dialog.okButton()] });
+  }
 }
 
 function Form<T>(props: {

@@ -1,10 +1,12 @@
 import React from 'react';
 
 import type { IJob } from '../api';
+import { formatTeam } from '../format';
+import { LabLink } from '../lab/link';
 import { CommandIDs } from '../tokens';
 import { JobActions } from './actions';
 import { useJobsContext } from './context';
-import { JobFacts, JobMessage } from './facts';
+import { JobFacts, JobMessage, JobTally } from './facts';
 import { JobLink, Notice, Sentence } from './text';
 
 /** Stands in for a job that is not known yet, or is gone. */
@@ -26,9 +28,11 @@ export function NoJob(props: {
 export function JobSummary(props: {
   job: IJob;
   place: 'panel' | 'page';
+  rank?: number;
 }): React.JSX.Element {
   const { trans } = useJobsContext();
-  const { job, place } = props;
+  const { job, place, rank } = props;
+  const { team, trial, url } = job;
   const command = place === 'page' ? CommandIDs.open : CommandIDs.showPanel;
   return (
     <div className="jp-Jobs-summary">
@@ -37,17 +41,43 @@ export function JobSummary(props: {
         <code className="jp-Jobs-id" title={trans.__('Job ID')}>
           {job.id}
         </code>
-        <JobActions job={job} place={place} />
+        <JobActions job={job} place={place} rank={rank} />
       </div>
       <div className="jp-Jobs-remarks">
         {job.desc && <p>{job.desc}</p>}
+        <JobTally job={job} />
         <JobMessage job={job} />
+        {job.kind === 'lab' && job.status === 'running' && (
+          <LabLink key={job.id} job={job} />
+        )}
         {job.notices
           .filter(notice => !job.message || !notice.includes(job.message))
           .map(notice => (
             <Notice key={notice} text={notice} />
           ))}
         <div className="jp-Jobs-lineage">
+          {trial && (
+            <span>
+              <Sentence
+                text={link =>
+                  trans.__('Trial %1 of sweep %2', trial.number, link)
+                }
+              >
+                <JobLink id={trial.sweep} command={command} />
+              </Sentence>
+            </span>
+          )}
+          {team && <span>{formatTeam(team, trans)}</span>}
+          {url && /^https?:\/\//i.test(url) && (
+            <a
+              className="jp-Jobs-link"
+              href={url}
+              target="_blank"
+              rel="noopener noreferrer"
+            >
+              {trans.__('Its page on %1', job.backend)}
+            </a>
+          )}
           {job.attempt > 1 && (
             <span>
               {trans.__('Attempt %1 of %2', job.attempt, job.max_attempts)}

@@ -22,16 +22,18 @@ export function Sentence(props: {
 export function JobLink(props: {
   id: string;
   command: string;
+  /** In place of the id. */
+  text?: string;
 }): React.JSX.Element {
   const { commands, trans } = useJobsContext();
-  const { id, command } = props;
+  const { id, command, text } = props;
   return (
     <button
       className="jp-Jobs-link"
-      aria-label={trans.__('Show job %1', id)}
+      aria-label={text ? undefined : trans.__('Show job %1', id)}
       onClick={() => void commands.execute(command, { id })}
     >
-      {id}
+      {text ?? id}
     </button>
   );
 }

@@ -2,12 +2,7 @@ import type {
   JupyterFrontEnd,
   JupyterFrontEndPlugin
 } from '@jupyterlab/application';
-import {
-  Dialog,
-  ICommandPalette,
-  Notification,
-  showDialog
-} from '@jupyterlab/apputils';
+import { ICommandPalette, Notification } from '@jupyterlab/apputils';
 import { PathExt } from '@jupyterlab/coreutils';
 import { IDocumentManager } from '@jupyterlab/docmanager';
 import { FileDialog, IDefaultFileBrowser } from '@jupyterlab/filebrowser';
@@ -22,10 +17,10 @@ import {
   addToPalette,
   type Args
 } from '../commands/registering';
-import { showForm } from '../components/form';
+import { showForm, showNotices } from '../components/form';
 import { IJobsContext } from '../context';
 import { jobsIcon } from '../icons';
-import { hasResults } from '../job';
+import { hasResults, returnsFiles } from '../job';
 import { browserPath } from '../paths';
 import { CommandIDs } from '../tokens';
 import { type FileKind, type IRunValues, RunFields } from './form';
@@ -159,9 +154,7 @@ async function showSubmitted(
   } else if (id !== null) {
     await commands.execute(CommandIDs.showPanel, { section: 'schedules' });
   }
-  // A job's own notices stand above its log.
-  const others = notices.filter(notice => !job?.notices.includes(notice));
-  await showNotices(trans.__('About %1', PathExt.basename(path)), others);
+  await showNotices(trans.__('About %1', PathExt.basename(path)), notices, job);
 }
 
 /** With the one that a notebook names, or else the default. */
@@ -204,6 +197,7 @@ function addSaveFiles(
     icon: saveIcon,
     failure: trans.__('Could not save the files'),
     args: { path: ['string', trans.__('One file, in place of all')] },
+    suits: returnsFiles,
     applies: hasResults,
     run: async (job, { path }) => {
       const { value } = await FileDialog.getExistingDirectory({
@@ -236,14 +230,4 @@ function addSaveFiles(
       await showNotices(trans.__('About the saved files'), notices);
     }
   });
-}
-
-/** A notification would cut them short. */
-async function showNotices(title: string, notices: string[]): Promise<void> {
-  if (notices.length > 0) {
-    const body = (
-      <div className="jp-Jobs-form jp-Jobs-lines">{notices.join('\n')}</div>
-    );
-    await showDialog({ title, body, buttons: [Dialog.okButton()] });
-  }
 }

@@ -17,11 +17,12 @@ export function LogView(props: {
   viewer: LogViewer;
   job: IJob;
   attempt: ILogSource['attempt'];
+  rank: ILogSource['rank'];
   /** In a sidebar, lines wrap and have no times whatever the settings say. */
   isNarrow?: boolean;
 }): React.JSX.Element {
   const { model, trans } = useJobsContext();
-  const { viewer, job, attempt, isNarrow } = props;
+  const { viewer, job, attempt, rank, isNarrow } = props;
   const { id, status } = job;
   const { systemLines: system, timestamps, wrap } = useSettings();
   const { follows, isCut, isEmpty, error } = useSignal(
@@ -46,8 +47,8 @@ export function LogView(props: {
     host.current?.append(node);
   }, [trans, viewer]);
   React.useEffect(
-    () => viewer.show({ id, attempt, system }),
-    [attempt, id, system, viewer]
+    () => viewer.show({ id, attempt, rank, system }),
+    [attempt, id, rank, system, viewer]
   );
   React.useEffect(() => viewer.ring(), [epoch, status, viewer]);
   React.useEffect(() => viewer.refit(), [timestamps, viewer, wrap]);
@@ -63,7 +64,9 @@ export function LogView(props: {
 
   const emptyNote = isLive(job)
     ? trans.__('No output yet.')
-    : trans.__('This job printed nothing.');
+    : rank === undefined
+      ? trans.__('This job printed nothing.')
+      : trans.__('This rank printed nothing.');
   return (
     <div
       className="jp-Jobs-log"

@@ -51,7 +51,10 @@ export class LogViewer {
 
   show(source: ILogSource): void {
     const old = this._source;
-    const isSamePart = old?.id === source.id && old.attempt === source.attempt;
+    const isSamePart =
+      old?.id === source.id &&
+      old.attempt === source.attempt &&
+      old.rank === source.rank;
     this._source = source;
     if (isSamePart && !this.state.follows) {
       this._openAt(this._anchor);

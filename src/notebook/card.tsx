@@ -1,11 +1,17 @@
 import React from 'react';
 
+import type { IJob } from '../api';
 import { formatStatus } from '../format';
-import { hasResults, isLive } from '../job';
+import { canLoad, hasResults, isLive } from '../job';
 import { CommandIDs } from '../tokens';
 import { CommandButton, JobActions } from '../components/actions';
 import { useJob, useJobsContext, useModel } from '../components/context';
-import { JobFacts, JobMessage, JobProgress } from '../components/facts';
+import {
+  JobFacts,
+  JobMessage,
+  JobProgress,
+  JobTally
+} from '../components/facts';
 import { JobLink, Sentence } from '../components/text';
 
 /** The live card in a cell's output. */
@@ -35,7 +41,9 @@ export function JobCard(props: {
     );
   }
   const child = job.children.at(-1);
-  const canPull = isDetached && hasResults(job);
+  // A sweep that ran again is the same job, but its cell has the older trials.
+  const isRerun = job.history.slice(0, -1).some(change => !isLive(change));
+  const canPull = (isDetached || isRerun) && canLoad(job);
   return (
     <div
       className="jp-Jobs-card"
@@ -49,11 +57,12 @@ export function JobCard(props: {
       <JobProgress job={job} />
       <div className="jp-Jobs-remarks">
         {isLost && <p className="jp-Jobs-notice">{lostNote}</p>}
+        {(isDetached || isRerun) && <JobTally job={job} />}
         <JobMessage job={job} />
         {child && <Restarted id={child} />}
         {!child && canPull && (
           <p>
-            <PullHint id={id} />
+            <PullHint job={job} />
           </p>
         )}
       </div>
@@ -78,16 +87,22 @@ function Restarted({ id }: { id: string }): React.JSX.Element | null {
       <Sentence text={link => trans.__('Restarted as %1 (%2).', link, status)}>
         <JobLink id={id} command={CommandIDs.showPanel} />
       </Sentence>{' '}
-      {(isLive(job) || hasResults(job)) && <PullHint id={id} />}
+      {(isLive(job) || hasResults(job)) && <PullHint job={job} />}
     </p>
   );
 }
 
-function PullHint({ id }: { id: string }) {
+function PullHint({ job: { id, trials } }: { job: IJob }) {
   const { trans } = useJobsContext();
   return (
     <>
-      <Sentence text={code => trans.__('%1 loads its results.', code)}>
+      <Sentence
+        text={code =>
+          trials
+            ? trans.__('%1 loads its trials.', code)
+            : trans.__('%1 loads its results.', code)
+        }
+      >
         <code>%job pull {id}</code>
       </Sentence>
       <CommandButton command={CommandIDs.loadResults} args={{ id }} />

@@ -8,9 +8,14 @@ import {
 import { codeIcon, variableIcon } from '@jupyterlab/ui-components';
 
 import type { IJob } from '../api';
-import { addJobCommand, confirm, labelled } from '../commands/registering';
+import {
+  addJobCommand,
+  confirm,
+  jobsOf,
+  labelled
+} from '../commands/registering';
 import type { IJobsContext } from '../context';
-import { hasResults } from '../job';
+import { canLoad } from '../job';
 import { browserPath } from '../paths';
 import { CommandIDs } from '../tokens';
 import { codeOf, magicRange } from './magic';
@@ -74,15 +79,13 @@ export function addReturnCommands(
     await panel.context.ready;
     return { panel, cell: cellIn(panel) };
   };
-  const isCell = ({ id }: { id?: unknown }) =>
-    typeof id !== 'string' || model.get(id)?.kind === 'cell';
+  const isCell = (job: IJob) => job.kind === 'cell';
 
   addJobCommand(context, CommandIDs.goToCell, {
     label: labelled(trans.__('Go to Cell'), trans.__('Go to Cell of Job')),
     icon: codeIcon,
     failure: trans.__('Could not go to the cell'),
-    isVisible: isCell,
-    applies: job => job.kind === 'cell',
+    suits: isCell,
     run: async job => {
       const found = await findCell(job);
       if (found && !found.cell) {
@@ -100,11 +103,14 @@ export function addReturnCommands(
 
   addJobCommand(context, CommandIDs.loadResults, {
     label: labelled(trans.__('Load Results'), trans.__('Load Results of Job')),
-    caption: trans.__('Bring its variables and files into its notebook'),
+    caption: args =>
+      jobsOf(context, args)[0]?.trials
+        ? trans.__('Bring its trials into its notebook, as one variable')
+        : trans.__('Bring its variables and files into its notebook'),
     icon: variableIcon,
     failure: trans.__('Could not load the results'),
-    isVisible: isCell,
-    applies: job => job.kind === 'cell' && hasResults(job),
+    suits: isCell,
+    applies: canLoad,
     run: async job => {
       const found = await findCell(job);
       if (!found) {

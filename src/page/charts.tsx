@@ -1,16 +1,13 @@
 import React from 'react';
 
-import type { IChart, IJob } from '../api';
-import { ActionButton, CommandButton } from '../components/actions';
+import type { IJob } from '../api';
+import { CommandButton } from '../components/actions';
 import { useJobsContext } from '../components/context';
 import { Loaded, useJobPart } from '../components/fetching';
 import { formatNumber, formatSize } from '../format';
 import { isLive } from '../job';
 import { CommandIDs } from '../tokens';
-import type { Plot } from './plot';
-
-const EXAMPLE = `from jupyterlab_jobs import report
-report(loss=0.3, step=7, progress=0.25)`;
+import { Chart, type IChartProps, NoMetrics } from './chart';
 
 const percent = (value: number) => `${Math.round(value)}%`;
 
@@ -44,16 +41,7 @@ export function ChartsTab({ job }: { job: IJob }): React.JSX.Element {
                 />
               )}
             </header>
-            {metrics.length === 0 && (
-              <>
-                <p className="jp-Jobs-muted">
-                  {trans.__(
-                    'None were reported. A job draws its own charts with:'
-                  )}
-                </p>
-                <pre className="jp-Jobs-code">{EXAMPLE}</pre>
-              </>
-            )}
+            {metrics.length === 0 && <NoMetrics />}
             <div className="jp-Jobs-charts">
               {metrics.map(chart => (
                 <Chart
@@ -88,86 +76,5 @@ export function ChartsTab({ job }: { job: IJob }): React.JSX.Element {
         </>
       )}
     </Loaded>
-  );
-}
-
-interface IChartProps {
-  chart: IChart;
-  title: string;
-  format: (value: number) => string;
-  leastTop?: number;
-}
-
-function Chart({ chart, title, format, leastTop }: IChartProps) {
-  const { trans } = useJobsContext();
-  const { axis, lines } = chart;
-  const host = React.useRef<HTMLDivElement>(null);
-  const [plot, setPlot] = React.useState<Plot | null>(null);
-  const [isLogarithmic, setLogarithmic] = React.useState(false);
-  const attempts = lines.map(line => line.attempt).join();
-
-  React.useEffect(() => {
-    const axisLabel = {
-      time: trans.__('Time'),
-      step: trans.__('Step'),
-      count: trans.__('Report')
-    }[axis];
-    const lineLabels = attempts
-      .split(',')
-      .map(number =>
-        attempts === '1' ? trans.__('Value') : trans.__('Attempt %1', number)
-      );
-    const made = import('./plot').then(({ Plot }) => {
-      const options = {
-        axis,
-        axisLabel,
-        lineLabels,
-        format,
-        isLogarithmic,
-        isSize: format === formatSize,
-        leastTop
-      };
-      const fresh = host.current && new Plot(host.current, options);
-      setPlot(fresh);
-      return fresh;
-    });
-    return () => {
-      setPlot(null);
-      void made.then(old => old?.dispose());
-    };
-  }, [attempts, axis, format, isLogarithmic, leastTop, trans]);
-  React.useEffect(() => plot?.show(lines), [lines, plot]);
-
-  const values = lines.flatMap(line => line.y);
-  const finite = values.filter(value => value !== null);
-  const shown = (value: number | null) =>
-    value === null || !isFinite(value) ? trans.__('not finite') : format(value);
-  const range = trans.__(
-    'lowest %1, highest %2',
-    shown(finite.reduce((a, b) => Math.min(a, b), Infinity)),
-    shown(finite.reduce((a, b) => Math.max(a, b), -Infinity))
-  );
-  return (
-    <figure className="jp-Jobs-chart" aria-label={title}>
-      <figcaption>
-        <span className="jp-Jobs-name" title={title}>
-          {title}
-        </span>
-        <strong title={trans.__('The latest value')}>
-          {shown(values.at(-1) ?? null)}
-        </strong>
-        <span className="jp-Jobs-muted" title={range}>
-          {range}
-        </span>
-        {leastTop === undefined && (
-          <ActionButton
-            label={trans.__('Log scale')}
-            aria-pressed={isLogarithmic}
-            onClick={() => setLogarithmic(!isLogarithmic)}
-          />
-        )}
-      </figcaption>
-      <div ref={host} aria-hidden="true" />
-    </figure>
   );
 }

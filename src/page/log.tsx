@@ -5,6 +5,7 @@ import React from 'react';
 import type { IJob, ILogSource } from '../api';
 import { CommandButton, logDownloads, MenuButton } from '../components/actions';
 import { useJobsContext, useSettings } from '../components/context';
+import { RankSelect } from '../log/ranks';
 import { LogView } from '../log/view';
 import type { LogViewer } from '../log/viewer';
 import { CommandIDs } from '../tokens';
@@ -29,16 +30,20 @@ export function LogTab(props: {
   job: IJob;
   viewer: LogViewer;
   attempt: Attempt;
+  rank: number | undefined;
   onAttempt: (attempt: Attempt) => void;
+  onRank: (rank: number | undefined) => void;
 }): React.JSX.Element {
   const { trans } = useJobsContext();
-  const { job, viewer, attempt } = props;
+  const { job, viewer, attempt, rank } = props;
   const { id } = job;
   const system = useSettings().systemLines;
   const source = React.useMemo(
-    () => ({ id, attempt, system }),
-    [attempt, id, system]
+    () => ({ id, attempt, rank, system }),
+    [attempt, id, rank, system]
   );
+  const latest =
+    job.attempt > 1 && rank === undefined ? job.attempt : undefined;
   const toggle = (command: string) => (
     <CommandButton command={command} args={{ id }} />
   );
@@ -61,6 +66,7 @@ export function LogTab(props: {
             ))}
           </select>
         )}
+        <RankSelect job={job} rank={rank} onChange={props.onRank} />
         {toggle(CommandIDs.toggleTimestamps)}
         {toggle(CommandIDs.toggleSystemLines)}
         {toggle(CommandIDs.toggleWrap)}
@@ -68,17 +74,14 @@ export function LogTab(props: {
         <MenuButton
           icon={downloadIcon}
           label={trans.__('Download')}
-          items={logDownloads(
-            job.attempt === 1
-              ? undefined
-              : attempt === 'all'
-                ? job.attempt
-                : attempt
-          )}
+          items={logDownloads({
+            attempt: attempt === 'all' ? latest : attempt,
+            rank
+          })}
           id={id}
         />
       </div>
-      <LogView viewer={viewer} job={job} attempt={attempt} />
+      <LogView viewer={viewer} job={job} attempt={attempt} rank={rank} />
     </>
   );
 }

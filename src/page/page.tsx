@@ -14,6 +14,8 @@ import { JobSummary, NoJob } from '../components/summary';
 import type { IJobsContext } from '../context';
 import { jobsIcon } from '../icons';
 import { LogViewer } from '../log/viewer';
+import { SweepCharts } from '../sweep/charts';
+import { Trials } from '../sweep/trials';
 import { ChartsTab } from './charts';
 import { LogTab } from './log';
 import { OutputsTab } from './outputs';
@@ -23,6 +25,7 @@ import { TimelineTab } from './timeline';
 
 export const TABS = [
   'log',
+  'trials',
   'outputs',
   'charts',
   'results',
@@ -34,12 +37,22 @@ export type Tab = (typeof TABS)[number];
 export function tabLabels(trans: TranslationBundle): Record<Tab, string> {
   return {
     log: trans.__('Log'),
+    trials: trans.__('Trials'),
     outputs: trans.__('Outputs'),
     charts: trans.__('Charts'),
     results: trans.__('Results'),
     setup: trans.__('Setup'),
     timeline: trans.__('Timeline')
   };
+}
+
+function tabsOf(job: IJob): [Tab, ...Tab[]] {
+  if (job.trials) {
+    return ['trials', 'charts', 'setup', 'timeline'];
+  }
+  return job.kind === 'lab'
+    ? ['log', 'charts', 'setup', 'timeline']
+    : ['log', 'outputs', 'charts', 'results', 'setup', 'timeline'];
 }
 
 export interface IRenderers {
@@ -50,6 +63,7 @@ export interface IRenderers {
 interface IPageState {
   readonly tab: Tab;
   readonly attempt: ILogSource['attempt'];
+  readonly rank?: number;
 }
 
 /** All about one job, in the main area. */
@@ -114,43 +128,11 @@ export class JobPage extends JobsWidget {
 
 function Page({ page, state }: { page: JobPage; state: IPageState }) {
   const job = useJob(page.jobId);
-  const panel = (tab: Tab) => ({
-    id: `${page.id}-${tab}`,
-    role: 'tabpanel',
-    'aria-labelledby': `${page.id}-${tab}-tab`
-  });
   return (
     <>
       <ConnectionAlert />
       {job ? (
-        <>
-          <JobSummary job={job} place="page" />
-          <JobProgress job={job} />
-          <Tabs page={page} current={state.tab} />
-          {/* The log stays, with its place and its search. */}
-          <div
-            {...panel('log')}
-            className="jp-Jobs-logTab"
-            hidden={state.tab !== 'log'}
-          >
-            <LogTab
-              job={job}
-              viewer={page.viewer}
-              attempt={state.attempt}
-              onAttempt={attempt => page.setState({ attempt })}
-            />
-          </div>
-          {state.tab !== 'log' && (
-            <div
-              {...panel(state.tab)}
-              key={state.tab}
-              className="jp-Jobs-tabBody"
-              tabIndex={0}
-            >
-              {contentOf(state.tab, job, page.renderers)}
-            </div>
-          )}
-        </>
+        <Parts {...{ job, page, state }} />
       ) : (
         <NoJob id={page.jobId} job={job} />
       )}
@@ -158,12 +140,59 @@ function Page({ page, state }: { page: JobPage; state: IPageState }) {
   );
 }
 
+function Parts(props: { job: IJob; page: JobPage; state: IPageState }) {
+  const { job, page, state } = props;
+  const tabs = tabsOf(job);
+  const current = tabs.includes(state.tab) ? state.tab : tabs[0];
+  const panel = (tab: Tab) => ({
+    id: `${page.id}-${tab}`,
+    role: 'tabpanel',
+    'aria-labelledby': `${page.id}-${tab}-tab`
+  });
+  return (
+    <>
+      <JobSummary job={job} place="page" />
+      <JobProgress job={job} />
+      <Tabs page={page} tabs={tabs} current={current} />
+      {/* The log stays, with its place and its search. */}
+      {tabs.includes('log') && (
+        <div
+          {...panel('log')}
+          className="jp-Jobs-logTab"
+          hidden={current !== 'log'}
+        >
+          <LogTab
+            job={job}
+            viewer={page.viewer}
+            attempt={state.attempt}
+            rank={state.rank}
+            onAttempt={attempt => page.setState({ attempt })}
+            onRank={rank => page.setState({ rank })}
+          />
+        </div>
+      )}
+      {current !== 'log' && (
+        <div
+          {...panel(current)}
+          key={current}
+          className="jp-Jobs-tabBody"
+          tabIndex={0}
+        >
+          {contentOf(current, job, page.renderers)}
+        </div>
+      )}
+    </>
+  );
+}
+
 function contentOf(tab: Exclude<Tab, 'log'>, job: IJob, renderers: IRenderers) {
   switch (tab) {
+    case 'trials':
+      return <Trials sweep={job} place="page" />;
     case 'outputs':
       return <OutputsTab job={job} rendermime={renderers.rendermime} />;
     case 'charts':
-      return <ChartsTab job={job} />;
+      return job.trials ? <SweepCharts sweep={job} /> : <ChartsTab job={job} />;
     case 'results':
       return <ResultsTab job={job} />;
     case 'setup':
@@ -173,19 +202,20 @@ function contentOf(tab: Exclude<Tab, 'log'>, job: IJob, renderers: IRenderers) {
   }
 }
 
-function Tabs({ page, current }: { page: JobPage; current: Tab }) {
+function Tabs(props: { page: JobPage; tabs: Tab[]; current: Tab }) {
+  const { page, tabs, current } = props;
   const { trans } = useJobsContext();
   const labels = tabLabels(trans);
   const onKeyDown = (event: React.KeyboardEvent) => {
-    const at = TABS.indexOf(current);
+    const at = tabs.indexOf(current);
     const moves: Record<string, number | undefined> = {
       ArrowLeft: at - 1,
-      ArrowRight: (at + 1) % TABS.length,
+      ArrowRight: (at + 1) % tabs.length,
       Home: 0,
       End: -1
     };
     const target = moves[event.key];
-    const tab = target === undefined ? undefined : TABS.at(target);
+    const tab = target === undefined ? undefined : tabs.at(target);
     if (tab) {
       event.preventDefault();
       page.setState({ tab });
@@ -199,7 +229,7 @@ function Tabs({ page, current }: { page: JobPage; current: Tab }) {
       aria-label={trans.__('Parts of the job')}
       onKeyDown={onKeyDown}
     >
-      {TABS.map(tab => (
+      {tabs.map(tab => (
         <button
           key={tab}
           id={`${page.id}-${tab}-tab`}

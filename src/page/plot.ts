@@ -2,18 +2,27 @@ import UPlot from 'uplot';
 import 'uplot/dist/uPlot.min.css';
 
 import type { IChart } from '../api';
+import { strokeOf } from './strokes';
 
 const HEIGHT = 170;
-const COLOURS = ['#2196f3', '#f57c00', '#43a047', '#ab47bc', '#00acc1'];
+const OVERLAY_HEIGHT = 240;
 const POWERS_OF_TWO = Array.from({ length: 50 }, (_, power) => 2 ** power);
 
 /** uPlot has this enum only as a type. */
 const LOGARITHMIC: object = { distr: 3 };
 
+export interface ISeries {
+  readonly label: string;
+  /** Chooses the colour and the dashes. */
+  readonly look: number;
+}
+
 export interface IPlotOptions {
   readonly axis: IChart['axis'];
   readonly axisLabel: string;
-  readonly lineLabels: readonly string[];
+  readonly series: readonly ISeries[];
+  /** Of many lines, the one nearest to the pointer stands out and is named. */
+  readonly isOverlay: boolean;
   readonly format: (value: number) => string;
   readonly isLogarithmic: boolean;
   readonly isSize: boolean;
@@ -27,7 +36,8 @@ export class Plot {
     host: HTMLElement,
     private readonly _options: IPlotOptions
   ) {
-    const { axis, format, isLogarithmic, leastTop } = _options;
+    const { axis, format, isLogarithmic, isOverlay, leastTop, series } =
+      _options;
     const themed = (name: string) => () =>
       getComputedStyle(host).getPropertyValue(name);
     const lines = { stroke: themed('--jp-border-color2'), width: 1 };
@@ -41,14 +51,16 @@ export class Plot {
       leastTop === undefined
         ? undefined
         : (_, __, max) => [0, Math.max(leastTop, 1.1 * max)];
-    const shown = (value: number | null) =>
-      value === null ? '' : format(value);
+    const shown = (value: number | null | undefined) =>
+      typeof value === 'number' ? format(value) : '';
     this._plot = new UPlot(
       {
         width: host.clientWidth,
-        height: HEIGHT,
+        height: this._height,
         padding: [8, 16, 0, 0],
-        cursor: { y: false },
+        cursor: { y: false, ...(isOverlay && { focus: { prox: 30 } }) },
+        focus: { alpha: 0.15 },
+        hooks: { setSeries: [markInLegend] },
         scales: {
           x: { time: axis === 'time' },
           y: { ...(isLogarithmic && LOGARITHMIC), ...(range && { range }) }
@@ -77,21 +89,21 @@ export class Plot {
                 time === null ? '' : formatClock(time)
             })
           },
-          ..._options.lineLabels.map((label, index) => ({
+          ...series.map(({ label, look }) => ({
             label,
-            stroke: COLOURS[index % COLOURS.length],
+            ...strokeOf(look),
             width: 1.5,
             points: { size: 4 },
             value: (_: UPlot, value: number | null) => shown(value)
           }))
         ]
       },
-      [[], ..._options.lineLabels.map(() => [])],
+      [[], ...series.map(() => [])],
       host
     );
     this._resizes = new ResizeObserver(() => {
       if (host.clientWidth > 0) {
-        this._plot.setSize({ width: host.clientWidth, height: HEIGHT });
+        this._plot.setSize({ width: host.clientWidth, height: this._height });
       }
     });
     this._resizes.observe(host);
@@ -107,7 +119,16 @@ export class Plot {
     this._plot.destroy();
   }
 
+  /** Fade all lines but this one; with -1, none. */
+  focus(line: number): void {
+    this._plot.setSeries(line < 0 ? null : line + 1, { focus: true });
+    markInLegend(this._plot, line < 0 ? null : line + 1);
+  }
+
   show(lines: IChart['lines']): void {
+    if (lines.length !== this._options.series.length) {
+      return; // They are for the plot that is about to take this one's place.
+    }
     const fits = (y: number | null) =>
       !this._options.isLogarithmic || (y ?? 0) > 0;
     const tables = lines.map(({ x, y }): UPlot.AlignedData => [
@@ -126,11 +147,23 @@ export class Plot {
     }
   }
 
+  private get _height(): number {
+    return this._options.isOverlay ? OVERLAY_HEIGHT : HEIGHT;
+  }
+
   private readonly _plot: UPlot;
   private readonly _resizes: ResizeObserver;
   private readonly _themes = new MutationObserver(() =>
     this._plot.redraw(false, true)
   );
+}
+
+function markInLegend({ root }: UPlot, series: number | null): void {
+  root
+    .querySelectorAll('.u-series')
+    .forEach((row, at) =>
+      row.classList.toggle('jp-mod-focused', at === series)
+    );
 }
 
 function formatClock(seconds: number): string {

@@ -23,7 +23,8 @@ import {
 } from '../commands/registering';
 import { focusWhenDrawn } from '../components/focus';
 import { IJobsContext } from '../context';
-import { isJobId } from '../job';
+import { hasOutput, isJobId, rankCount } from '../job';
+import { rankLabel, ranksOf } from '../log/ranks';
 import { CommandIDs } from '../tokens';
 import { attemptLabel, attemptsOf } from './log';
 import { JobPage, tabLabels, TABS } from './page';
@@ -100,6 +101,7 @@ export const pagePlugin: JupyterFrontEndPlugin<void> = {
     addToPalette(context, palette, [
       ...TABS.map(tab => ({ command: CommandIDs.open, args: { tab } })),
       CommandIDs.chooseAttempt,
+      CommandIDs.chooseRank,
       CommandIDs.searchLog,
       CommandIDs.toggleFollow,
       CommandIDs.toggleSystemLines,
@@ -161,6 +163,7 @@ function addLogCommands(
     label: labelled(trans.__('Follow'), trans.__('Follow Job Log')),
     caption: trans.__('Stay at the end of the log'),
     isToggled: follows,
+    suits: hasOutput,
     run: async ({ id }) => {
       const wanted = !follows({ id });
       (await openLog(id)).viewer.follow(wanted);
@@ -169,6 +172,7 @@ function addLogCommands(
 
   addJobCommand(context, CommandIDs.searchLog, {
     label: trans.__('Search Job Log'),
+    suits: hasOutput,
     run: async ({ id }) => {
       await focusWhenDrawn(await openLog(id), '.jp-Jobs-logSearch input');
     }
@@ -178,18 +182,38 @@ function addLogCommands(
     label: trans.__('Choose Attempt of Job Log…'),
     applies: job => job.attempt > 1,
     run: async job => {
-      const attempts = attemptsOf(job);
-      const items = attempts.map(each => attemptLabel(each, trans));
-      const { value } = await InputDialog.getItem({
-        title: trans.__('Attempt'),
-        items
-      });
-      const attempt = attempts[items.indexOf(value ?? '')];
-      if (attempt) {
-        (await openLog(job.id)).setState({ attempt });
+      const chosen = await choose(trans.__('Attempt'), attemptsOf(job), each =>
+        attemptLabel(each, trans)
+      );
+      if (chosen) {
+        (await openLog(job.id)).setState({ attempt: chosen.value });
       }
     }
   });
+
+  addJobCommand(context, CommandIDs.chooseRank, {
+    label: trans.__('Choose Rank of Job Log…'),
+    suits: hasOutput,
+    applies: job => rankCount(job) > 1,
+    run: async job => {
+      const chosen = await choose(trans.__('Rank'), ranksOf(job), each =>
+        rankLabel(each, trans)
+      );
+      if (chosen) {
+        (await openLog(job.id)).setState({ rank: chosen.value });
+      }
+    }
+  });
+}
+
+async function choose<T>(
+  title: string,
+  values: T[],
+  label: (value: T) => string
+) {
+  const items = values.map(label);
+  const { value } = await InputDialog.getItem({ title, items });
+  return values.map(value => ({ value }))[items.indexOf(value ?? '')];
 }
 
 /** The server's link to a job leads here with `?job=ID`. */

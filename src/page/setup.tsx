@@ -5,7 +5,13 @@ import type { IContents, IJob, ILaunch, ISpec } from '../api';
 import { CommandButton } from '../components/actions';
 import { useJobsContext } from '../components/context';
 import { Loaded, useJobPart } from '../components/fetching';
-import { formatDuration, formatResources } from '../format';
+import {
+  formatDuration,
+  formatMoment,
+  formatResources,
+  formatTeam
+} from '../format';
+import { isLive } from '../job';
 import { CommandIDs } from '../tokens';
 import { Facts, FileTable, Table, VariableTable } from './tables';
 
@@ -91,6 +97,8 @@ function Environment({ job, spec }: { job: IJob; spec: ISpec }) {
   const { trans } = useJobsContext();
   const { software, timeout } = spec;
   const { packages } = software;
+  const { team, price_per_hour: price, ends_at: limit } = job;
+  const workers = team?.workers ?? 1;
   const variables = [
     ...Object.entries(spec.env).map(([name, value]) => `${name}=${value}`),
     ...spec.secrets.map(name => trans.__('%1 (secret)', name))
@@ -102,13 +110,23 @@ function Environment({ job, spec }: { job: IJob; spec: ISpec }) {
           [trans.__('Backend'), job.backend],
           [trans.__('ID there'), job.engine_id],
           [trans.__('Instance'), job.instance],
-          [trans.__('Resources'), formatResources(job.resources, trans)],
+          [trans.__('Workers'), team && formatTeam(team, trans)],
+          [
+            workers > 1 ? trans.__('Each worker') : trans.__('Resources'),
+            formatResources(job.resources, trans)
+          ],
+          [
+            job.trials ? trans.__('Price of a trial') : trans.__('Price'),
+            price !== null &&
+              trans.__('%1 an hour', (price * workers).toFixed(2))
+          ],
           [trans.__('GPU model'), job.gpu_model],
           [trans.__('Node'), job.node],
           [
             trans.__('Time limit'),
             timeout === null ? null : formatDuration(timeout * 1000, trans)
           ],
+          [trans.__('Runs until'), isLive(job) && limit && formatMoment(limit)],
           [trans.__('Folder'), job.folder],
           [trans.__('Image'), software.image],
           [trans.__('Conda environment'), software.conda_env],

@@ -1,8 +1,14 @@
+import { caretDownIcon, caretUpIcon } from '@jupyterlab/ui-components';
 import React from 'react';
 
 import type { IContents, IFile } from '../api';
 import { useJobsContext } from '../components/context';
 import { formatSize } from '../format';
+
+export interface IOrder {
+  readonly column: number;
+  readonly isDescending: boolean;
+}
 
 export function Table(props: {
   label: string;
@@ -12,15 +18,40 @@ export function Table(props: {
     kind?: 'code' | 'number' | 'buttons'
   ])[];
   rows: readonly (readonly React.ReactNode[])[];
+  /** With these the titles are buttons. The rows come sorted. */
+  order?: IOrder;
+  onOrder?: (order: IOrder) => void;
 }): React.JSX.Element {
-  const { columns } = props;
+  const { columns, order, onOrder } = props;
+  const direction = order?.isDescending ? 'descending' : 'ascending';
+  const caret = order?.isDescending ? caretDownIcon : caretUpIcon;
   return (
     <table className="jp-Jobs-table" aria-label={props.label}>
       <thead>
         <tr>
-          {columns.map(([title, kind]) => (
-            <th key={title} scope="col" data-kind={kind}>
-              {title}
+          {columns.map(([title, kind], column) => (
+            <th
+              key={column}
+              scope="col"
+              data-kind={kind}
+              aria-sort={order?.column === column ? direction : undefined}
+            >
+              {order && onOrder ? (
+                <button
+                  onClick={() =>
+                    onOrder({
+                      column,
+                      isDescending:
+                        order.column === column && !order.isDescending
+                    })
+                  }
+                >
+                  {title}
+                  <caret.react tag="span" aria-hidden="true" />
+                </button>
+              ) : (
+                title
+              )}
             </th>
           ))}
         </tr>
@@ -28,8 +59,8 @@ export function Table(props: {
       <tbody>
         {props.rows.map((cells, row) => (
           <tr key={row}>
-            {columns.map(([title, kind], column) => (
-              <td key={title} data-kind={kind}>
+            {columns.map(([, kind], column) => (
+              <td key={column} data-kind={kind}>
                 {cells[column]}
               </td>
             ))}

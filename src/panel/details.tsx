@@ -3,12 +3,15 @@ import React from 'react';
 import { CommandButton } from '../components/actions';
 import { useJob, useJobsContext, useSignal } from '../components/context';
 import { JobSummary, NoJob } from '../components/summary';
+import { hasOutput, rankCount } from '../job';
+import { RankSelect } from '../log/ranks';
 import { LogView } from '../log/view';
 import type { LogViewer } from '../log/viewer';
+import { Trials } from '../sweep/trials';
 import { CommandIDs } from '../tokens';
 import type { JobSelection } from './selection';
 
-/** The selected job with the end of its log, or what can be done to several. */
+/** The selected job with its log or its trials, or what can be done to several. */
 export function Selected(props: {
   selection: JobSelection;
   viewer: LogViewer;
@@ -27,7 +30,7 @@ export function Selected(props: {
     );
   }
   return id ? (
-    <One id={id} viewer={viewer} />
+    <One key={id} id={id} viewer={viewer} />
   ) : (
     <p className="jp-Jobs-placeholder">
       {trans.__('The log of the selected job shows here.')}
@@ -37,10 +40,20 @@ export function Selected(props: {
 
 function One({ id, viewer }: { id: string; viewer: LogViewer }) {
   const job = useJob(id);
+  const [rank, setRank] = React.useState<number>();
   return job ? (
     <>
-      <JobSummary job={job} place="panel" />
-      <LogView viewer={viewer} job={job} attempt="all" isNarrow />
+      <JobSummary job={job} place="panel" rank={rank} />
+      {rankCount(job) > 1 && hasOutput(job) && (
+        <div className="jp-Jobs-toolbar">
+          <RankSelect job={job} rank={rank} onChange={setRank} />
+        </div>
+      )}
+      {hasOutput(job) ? (
+        <LogView viewer={viewer} job={job} attempt="all" rank={rank} isNarrow />
+      ) : (
+        <Trials sweep={job} place="panel" />
+      )}
     </>
   ) : (
     <NoJob id={id} job={job} />

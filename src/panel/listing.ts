@@ -58,6 +58,10 @@ export class JobListing {
     }
   }
 
+  private get _query(): IJobsFilter {
+    return { ...this.filter, trials: false };
+  }
+
   private _onModelChanged(): void {
     const { connectionStatus, epoch } = this._model;
     if (
@@ -76,7 +80,7 @@ export class JobListing {
     const request = (this._request = {});
     this._isRenewing = cursor === null;
     const page = await this._model.client
-      .list(this.filter, limit, cursor)
+      .list(this._query, limit, cursor)
       .catch(messageOf);
     if (request !== this._request) {
       return;
@@ -111,10 +115,11 @@ export class JobListing {
   private _update(): void {
     const model = this._model;
     if (this._isStarted) {
+      const query = this._query;
       model.live.forEach(job => this._ids.add(job.id));
       this.jobs = [...this._ids]
         .flatMap(id => model.get(id) ?? [])
-        .filter(job => matches(job, this.filter))
+        .filter(job => matches(job, query))
         .sort(listOrder);
       this.changed.emit();
     }

@@ -53,24 +53,33 @@ export class JobsPanel extends SidePanel {
       body.title.label = label;
       return body;
     };
-    this._instances = section('instances', '', <Instances version={0} />);
-    const instances = new PanelWithToolbar();
-    instances.title.label = trans.__('Instances');
-    instances.addWidget(this._instances);
-    instances.toolbar.addItem(
-      'refresh',
-      new CommandToolbarButton({
-        commands,
-        id: CommandIDs.refreshInstances,
-        label: '',
-        args: { toolbar: true }
-      })
+    const withButton = (body: Widget, id: string, label: string) => {
+      const whole = new PanelWithToolbar();
+      whole.title.label = body.title.label;
+      whole.addClass('jp-Jobs-sectionHost');
+      whole.addWidget(body);
+      whole.toolbar.addItem(
+        id,
+        new CommandToolbarButton({
+          commands,
+          id,
+          label,
+          args: { toolbar: true }
+        })
+      );
+      return whole;
+    };
+    const list = <JobList listing={listing} selection={selection} />;
+    this._instances = section(
+      'instances',
+      trans.__('Instances'),
+      <Instances version={0} />
     );
     this._sections = {
-      jobs: section(
-        'jobs',
-        trans.__('Jobs'),
-        <JobList listing={listing} selection={selection} />
+      jobs: withButton(
+        section('jobs', trans.__('Jobs'), list),
+        CommandIDs.startLab,
+        trans.__('Start JupyterLab')
       ),
       details: section(
         'details',
@@ -78,7 +87,7 @@ export class JobsPanel extends SidePanel {
         <Selected selection={selection} viewer={new LogViewer(model)} />
       ),
       schedules: section('schedules', trans.__('Schedules'), <Schedules />),
-      instances
+      instances: withButton(this._instances, CommandIDs.refreshInstances, '')
     };
     Object.values(this._sections).forEach(widget => this.addWidget(widget));
     this._accordion?.expansionToggled.connect(() => this._shareHeight());

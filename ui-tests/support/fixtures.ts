@@ -13,6 +13,7 @@ export const test = galataTest.extend<{
   server: Server;
   dialog: Dialog;
   host: IHost;
+  slurm: IHost;
   jobPage: JobPage;
   panel: JobsPanel;
   notebook: Notebook;
@@ -43,7 +44,8 @@ export const test = galataTest.extend<{
       await page.evaluate(() => window.jupyterapp.restored);
       await page.locator('#jupyterlab-splash').waitFor({ state: 'detached' });
     }),
-  host: ({}, use) => withHost(use),
+  host: ({}, use) => withHost('host', use),
+  slurm: ({}, use) => withHost('slurm', use),
   dialog: ({ page }, use) => use(new Dialog(page)),
   jobPage: ({ page }, use) => use(new JobPage(page)),
   panel: ({ page }, use) => use(new JobsPanel(page)),

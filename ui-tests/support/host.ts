@@ -9,11 +9,12 @@ export interface IHost {
   readonly password: string;
 }
 
-/** Lend the test clusters' SSH host, or skip the test if it cannot start. */
+/** Lend one of the test clusters, or skip the test if it cannot start. */
 export async function withHost(
+  kind: 'host' | 'slurm',
   use: (host: IHost) => Promise<void>
 ): Promise<void> {
-  const keeper = spawn('python', [path.join(__dirname, 'ssh_host.py')], {
+  const keeper = spawn('python', [path.join(__dirname, 'ssh_host.py'), kind], {
     env: { ...process.env, PYTHONPATH: path.join(__dirname, '../../tests') },
     stdio: ['pipe', 'pipe', 'inherit']
   });

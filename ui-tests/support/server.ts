@@ -68,6 +68,10 @@ export class Server {
     fs.writeFileSync(file, text);
   }
 
+  remove(name: string): void {
+    fs.rmSync(path.join(this.root, name));
+  }
+
   read(name: string): string {
     return fs.readFileSync(path.join(this.root, name), 'utf8');
   }

@@ -1,4 +1,4 @@
-"""Keeps an SSH host that asks for a password, until the standard input closes."""
+"""Keeps a test cluster until the standard input closes. A plain host asks for a password."""
 
 import json
 import sys
@@ -6,8 +6,9 @@ import sys
 import clusters
 
 try:
-    with clusters.start("host") as host:
-        backend = host.backend | {"ssh": host.second_factor_alias, "python": host.python}
+    with clusters.start(kind := sys.argv[1]) as host:
+        alias = host.second_factor_alias if kind == "host" else host.alias
+        backend = host.backend | {"ssh": alias, "python": host.python}
         print(json.dumps({"backend": backend, "password": host.password}), flush=True)
         sys.stdin.read()
 except clusters.MissingProgram as error:

@@ -1,6 +1,4 @@
-import AxeBuilder from '@axe-core/playwright';
-import type { Page } from '@playwright/test';
-
+import { seriousFindings } from '../support/axe';
 import { expect, test } from '../support/fixtures';
 import { execute } from '../support/panel';
 
@@ -15,15 +13,6 @@ const TABS = {
   Setup: 'As a job file',
   Timeline: 'Exit code'
 };
-
-async function seriousFindings(page: Page, ...selectors: string[]) {
-  const axe = new AxeBuilder({ page }).setLegacyMode();
-  selectors.forEach(selector => axe.include(selector));
-  const { violations } = await axe.analyze();
-  return violations
-    .filter(({ impact }) => impact === 'serious' || impact === 'critical')
-    .flatMap(({ id, nodes }) => nodes.map(node => `${id}: ${node.html}`));
-}
 
 test("a job's text runs no script, and axe finds nothing serious", async ({
   dialog,

@@ -1,0 +1,122 @@
+import React from 'react';
+
+import type { IChart } from '../api';
+import { ActionButton } from '../components/actions';
+import { useJobsContext } from '../components/context';
+import { formatSize } from '../format';
+import type { ISeries, Plot } from './plot';
+
+const EXAMPLE = `from jupyterlab_jobs import report
+report(loss=0.3, step=7, progress=0.25)`;
+
+export function NoMetrics(): React.JSX.Element {
+  const { trans } = useJobsContext();
+  return (
+    <>
+      <p className="jp-Jobs-muted">
+        {trans.__('None were reported. A job draws its own charts with:')}
+      </p>
+      <pre className="jp-Jobs-code">{EXAMPLE}</pre>
+    </>
+  );
+}
+
+export interface IChartProps {
+  chart: IChart;
+  title: string;
+  format: (value: number) => string;
+  leastTop?: number;
+  /** In a sweep's chart, the trial to bring to the fore. */
+  focus?: number;
+}
+
+export function Chart(props: IChartProps): React.JSX.Element {
+  const { chart, title, format, leastTop, focus } = props;
+  const { trans } = useJobsContext();
+  const { axis, lines } = chart;
+  const host = React.useRef<HTMLDivElement>(null);
+  const [plot, setPlot] = React.useState<Plot | null>(null);
+  const [isLogarithmic, setLogarithmic] = React.useState(false);
+  const isOverlay = lines.some(line => line.trial !== undefined);
+  const labelOf = ({ attempt, label }: IChart['lines'][number]) =>
+    label ??
+    (lines.length === 1 && attempt === 1
+      ? trans.__('Value')
+      : trans.__('Attempt %1', attempt));
+  // As text, so that new points alone make no new plot.
+  const series = JSON.stringify(
+    lines.map((line, at): ISeries => ({
+      label: labelOf(line),
+      look: line.trial ?? at
+    }))
+  );
+
+  React.useEffect(() => {
+    const axisLabel = {
+      time: trans.__('Time'),
+      step: trans.__('Step'),
+      count: trans.__('Report')
+    }[axis];
+    const made = import('./plot').then(({ Plot }) => {
+      const options = {
+        axis,
+        axisLabel,
+        series: JSON.parse(series) as ISeries[],
+        isOverlay,
+        format,
+        isLogarithmic,
+        isSize: format === formatSize,
+        leastTop
+      };
+      const fresh = host.current && new Plot(host.current, options);
+      setPlot(fresh);
+      return fresh;
+    });
+    return () => {
+      setPlot(null);
+      void made.then(old => old?.dispose());
+    };
+  }, [axis, format, isLogarithmic, isOverlay, leastTop, series, trans]);
+  React.useEffect(() => plot?.show(lines), [lines, plot]);
+  const focused = lines.findIndex(line => isOverlay && line.trial === focus);
+  React.useEffect(() => plot?.focus(focused), [focused, plot]);
+
+  const values = lines.flatMap(line => line.y);
+  const finite = values.filter(value => value !== null);
+  const shown = (value: number | null) =>
+    value === null || !isFinite(value) ? trans.__('not finite') : format(value);
+  const range = trans.__(
+    'lowest %1, highest %2',
+    shown(finite.reduce((a, b) => Math.min(a, b), Infinity)),
+    shown(finite.reduce((a, b) => Math.max(a, b), -Infinity))
+  );
+  return (
+    <figure
+      className="jp-Jobs-chart"
+      aria-label={title}
+      data-overlay={isOverlay}
+    >
+      <figcaption>
+        <span className="jp-Jobs-name" title={title}>
+          {title}
+        </span>
+        {!isOverlay && (
+          <strong title={trans.__('The latest value')}>
+            {shown(values.at(-1) ?? null)}
+          </strong>
+        )}
+        <span className="jp-Jobs-muted" title={range}>
+          {range}
+        </span>
+        {leastTop === undefined && (
+          <ActionButton
+            label={trans.__('Log scale')}
+            aria-pressed={isLogarithmic}
+            onClick={() => setLogarithmic(!isLogarithmic)}
+          />
+        )}
+      </figcaption>
+      <div ref={host} aria-hidden="true" />
+    </figure>
+  );
+}

@@ -1,0 +1,151 @@
+import type { TranslationBundle } from '@jupyterlab/translation';
+import React from 'react';
+
+import type { ITrialRow } from '../api';
+import { JobLink } from '../components/text';
+import {
+  formatDuration,
+  formatNumber,
+  formatPercent,
+  statusLabels
+} from '../format';
+import { statusIcons } from '../icons';
+import { CommandIDs } from '../tokens';
+
+const MOST_METRICS = 20;
+const BY_WORDS = new Intl.Collator(undefined, { numeric: true });
+
+type Key = number | string | null | undefined;
+
+export interface IColumn {
+  /** Tells it from the others while metrics come and go. */
+  readonly id: string;
+  readonly title: string;
+  readonly kind?: 'code' | 'number';
+  readonly key: (row: ITrialRow) => Key;
+  readonly cell: (row: ITrialRow) => React.ReactNode;
+}
+
+/** In the panel there is room only for what tells trials apart. */
+export function columnsOf(
+  rows: readonly ITrialRow[],
+  place: 'panel' | 'page',
+  trans: TranslationBundle
+): IColumn[] {
+  const isPage = place === 'page';
+  const labels = statusLabels(trans);
+  const names = new Set(rows.flatMap(row => Object.keys(row.metrics ?? {})));
+  const trial: IColumn = {
+    id: 'trial',
+    title: trans.__('Trial'),
+    key: row => row.number,
+    cell: ({ id, number, status }) => {
+      const icon = statusIcons[status];
+      return (
+        <span className="jp-Jobs-facts" data-status={status}>
+          <span
+            className="jp-Jobs-icon"
+            title={labels[status]}
+            {...(isPage
+              ? { 'aria-hidden': true }
+              : { role: 'img', 'aria-label': labels[status] })}
+          >
+            <icon.react tag={null} />
+          </span>
+          {id ? (
+            <JobLink
+              id={id}
+              command={isPage ? CommandIDs.open : CommandIDs.showPanel}
+              text={String(number)}
+            />
+          ) : (
+            number
+          )}
+        </span>
+      );
+    }
+  };
+  const status: IColumn = {
+    id: 'status',
+    title: trans.__('Status'),
+    key: row => labels[row.status],
+    cell: ({ status, progress }) =>
+      status === 'running' && typeof progress === 'number'
+        ? `${labels[status]} ${formatPercent(progress)}`
+        : labels[status]
+  };
+  const parameters = Object.keys(rows[0]?.parameters ?? {}).map(
+    (name): IColumn => ({
+      id: `parameter ${name}`,
+      title: name,
+      kind: 'code',
+      key: ({ parameters: { [name]: text } }) =>
+        text?.trim() && !isNaN(Number(text)) ? Number(text) : text,
+      cell: row => <Clipped text={row.parameters[name]} />
+    })
+  );
+  const metrics = [...names].slice(0, MOST_METRICS).map((name): IColumn => ({
+    id: `metric ${name}`,
+    title: name,
+    kind: 'number',
+    key: row => row.metrics?.[name],
+    cell: row => {
+      const value = row.metrics?.[name];
+      return value === null
+        ? trans.__('not finite')
+        : typeof value === 'number' && formatNumber(value);
+    }
+  }));
+  const duration: IColumn = {
+    id: 'duration',
+    title: trans.__('Duration'),
+    kind: 'number',
+    key: row => row.duration,
+    cell: ({ duration }) =>
+      typeof duration === 'number' && formatDuration(duration * 1000, trans)
+  };
+  const note: IColumn = {
+    id: 'note',
+    title: trans.__('Note'),
+    key: row => row.message,
+    cell: row => <Clipped text={row.message} />
+  };
+  return isPage
+    ? [
+        trial,
+        status,
+        ...parameters,
+        ...metrics,
+        duration,
+        ...(rows.some(note.key) ? [note] : [])
+      ]
+    : [trial, ...parameters, ...metrics];
+}
+
+/** Trials without a value come last in both directions. */
+export function sorted(
+  rows: readonly ITrialRow[],
+  { key }: IColumn,
+  isDescending: boolean
+): ITrialRow[] {
+  const compare = (a: Key, b: Key) => {
+    if (a === null || b === null) {
+      return Number(a === null) - Number(b === null);
+    }
+    const ascending =
+      typeof a === 'number' && typeof b === 'number'
+        ? a - b
+        : Number(typeof b === 'number') - Number(typeof a === 'number') ||
+          BY_WORDS.compare(String(a), String(b));
+    return isDescending ? -ascending : ascending;
+  };
+  return [...rows].sort((a, b) => compare(key(a) ?? null, key(b) ?? null));
+}
+
+function Clipped({ text }: { text: string | null | undefined }) {
+  return (
+    <span className="jp-Jobs-clipped" title={text ?? undefined}>
+      {text}
+    </span>
+  );
+}
