@@ -37,6 +37,19 @@ for epoch in tqdm(range(1, 101), ncols=46):
     time.sleep(0.4)
 `;
 
+const TUNE = `
+import sys
+from sklearn.datasets import load_digits
+from sklearn.neural_network import MLPClassifier
+from jupyterlab_jobs import report
+
+X, y = load_digits(return_X_y=True)
+model = MLPClassifier(int(sys.argv[2]), learning_rate_init=float(sys.argv[1]), random_state=0)
+for epoch in range(1, 41):
+    model.partial_fit(X[:1200], y[:1200], classes=range(10))
+    report(loss=model.loss_, accuracy=model.score(X[1200:], y[1200:]), step=epoch)
+`;
+
 test.use({ viewport: { width: 1200, height: 800 } });
 
 test('the pictures in the docs', async ({
@@ -47,6 +60,7 @@ test('the pictures in the docs', async ({
   panel,
   server
 }) => {
+  test.slow();
   const shoot = async (name: string) => {
     await page.mouse.move(0, 0);
     await page.screenshot({ path: path.join(IMAGES, `${name}.png`) });
@@ -98,4 +112,18 @@ instances: {c1.1: {backend: local, cpus: 1}, c1.2: {backend: local, cpus: 2}}`);
     .screenshot({ path: path.join(IMAGES, 'run-as-job.png') });
   await dialog.press('Cancel');
   await asking;
+
+  server.write('tune.py', TUNE);
+  const sweep = await server.cli(
+    ...['run', '--detach', '--instance', 'c1.1', '--name', 'tune-digits'],
+    ...['--sweep', 'lr=[0.003, 0.001, 0.0003]', '--sweep', 'width=[32, 128]'],
+    ...['--', 'python', 'tune.py', '{lr}', '{width}']
+  );
+  await panel.row('tune-digits').click();
+  await expect(panel.row('tune-digits')).toContainText('Completed', {
+    timeout: 120_000
+  });
+  await jobPage.open(sweep, 'charts');
+  await expect(jobPage.body.locator('canvas')).toHaveCount(2);
+  await shootBoth('sweep');
 });

@@ -25,7 +25,7 @@ _SILENT_SECONDS = 60
 
 @click.command(params=list(LAB_OPTIONS))
 @click.option(
-    "--dir", "folder", metavar="PATH", help="Its root there. By default, the home folder."
+    "--dir", "folder", metavar="PATH", help="Its root. By default, the home there, or this folder."
 )
 @click.argument("job", required=False)
 def lab(job: str | None, folder: str | None, **given: Any) -> None:

@@ -17,6 +17,7 @@ from tornado.routing import PathMatches, Rule
 
 from jupyterlab_jobs.client.pages import PAGE_PATH, announce_server, withdraw_server
 from jupyterlab_jobs.model.job import ID_PATTERN
+from jupyterlab_jobs.model.variables import JOB_ID
 from jupyterlab_jobs.server.activity import report_activity
 from jupyterlab_jobs.server.proxy import ProxyHandler, UpdatesSocket
 from jupyterlab_jobs.server.upstream import API_PATH, Upstream
@@ -73,6 +74,7 @@ def _load_jupyter_server_extension(server: ServerApp) -> None:
 async def _once_listening(server: ServerApp, upstream: Upstream) -> None:
     """Only now is the port known."""
     url = os.environ.get("JUPYTERHUB_PUBLIC_URL") or server.connection_url
-    announce_server(f"{url.rstrip('/')}/")
+    if JOB_ID not in os.environ:  # A JupyterLab that is a job must not take the links to pages.
+        announce_server(f"{url.rstrip('/')}/")
     atexit.register(withdraw_server)
     await report_activity(server, upstream)

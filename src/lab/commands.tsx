@@ -106,9 +106,7 @@ async function askAndStart(context: IJobsContext): Promise<void> {
         </Field>
         <Field
           label={trans.__('Folder')}
-          hint={trans.__(
-            'Where it runs. No files are sent, and none come back.'
-          )}
+          hint={trans.__('On the machine that runs it. No files travel.')}
         >
           <input
             type="text"

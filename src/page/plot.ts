@@ -93,7 +93,8 @@ export class Plot {
             label,
             ...strokeOf(look),
             width: 1.5,
-            points: { size: 4 },
+            // Among many lines, close points would hide the dashes.
+            points: { size: 4, ...(isOverlay && { space: 40 }) },
             value: (_: UPlot, value: number | null) => shown(value)
           }))
         ]

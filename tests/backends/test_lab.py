@@ -12,12 +12,13 @@ import httpx
 import psutil
 import pytest
 from software import configuration, or_skip
-from support import cli, kill_process, until
+from support import cli, kill_process, log_of, until
 from tornado.websocket import websocket_connect
 
 from jupyterlab_jobs.client.discovery import running_service
 
 NO_TOKEN = """
+print("read", __file__, flush=True)
 c.IdentityProvider.token = c.PasswordIdentityProvider.token = ""
 c.ServerApp.token = c.NotebookApp.token = c.LabApp.token = c.ServerApp.password = ""
 c.ServerApp.base_url = "/elsewhere/"
@@ -71,12 +72,14 @@ def assert_whole(lab):
 def test_a_lab_has_a_token_of_its_own_and_outlives_the_service_and_the_link(
     site, client, api, home, request
 ):
-    site.sh(f"mkdir -p .jupyter study; echo {shlex.quote(NO_TOKEN)} > .jupyter/jupyter_config.py")
+    configs = [f".jupyter/jupyter_{app}config.py" for app in ("", "server_", "lab_")]
+    site.sh(f"mkdir -p .jupyter study; echo {shlex.quote(NO_TOKEN)} | tee {' '.join(configs)}")
     request.addfinalizer(lambda: site.sh("rm -r .jupyter study"))
     started = cli("lab", "--dir", "study", "--timeout", "1h")
     lab, (job,) = Lab(started.stdout), client.jobs()
     assert f"JupyterLab runs on {job.node}, with 59m" in started.stderr
     assert_whole(lab)
+    assert all(f"read {site.cluster.home}/{name}" in log_of(client, job.id) for name in configs)
     for token in ("", "wrong"):
         assert lab.request("GET", "api/contents", token).status_code == 403
     kernel = lab.new_kernel()
@@ -91,7 +94,7 @@ def test_a_lab_has_a_token_of_its_own_and_outlives_the_service_and_the_link(
     assert not [text for text in seen if lab.token in text]
 
     kill_process(api.get("status").json()["pid"])
-    assert not running_service(home)
+    until(lambda: not running_service(home))
     assert cli("lab", job.id).stdout.strip() == lab.link
     site.cluster.cut_link()
     assert not lab.answers()
