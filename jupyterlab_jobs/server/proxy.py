@@ -9,7 +9,6 @@ from typing import Any
 from urllib.parse import urlencode, urlsplit
 
 import httpx
-from jupyter_core.utils import ensure_async
 from jupyter_server.auth.decorator import authorized, ws_authenticated
 from jupyter_server.base.handlers import APIHandler, JupyterHandler
 from jupyter_server.base.websocket import WebSocketMixin
@@ -19,6 +18,7 @@ from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
 from jupyterlab_jobs.client.pages import announce_server
 from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.server.access import require
 from jupyterlab_jobs.server.upstream import API_PATH, RESOURCE, Upstream
 
 _WAIT_SECONDS = 2
@@ -38,7 +38,9 @@ class ProxyHandler(APIHandler):
     @authorized(action="read")  # type: ignore[untyped-decorator]
     async def get(self) -> None:
         self._track_activity = False  # Watching must not keep an idle server alive.
-        await (self.post() if self._gives_a_token else self._pass_through())
+        if self._gives_a_token:
+            await require(self, "execute", RESOURCE)
+        await self._pass_through()
 
     @web.authenticated
     @authorized(action="execute")  # type: ignore[untyped-decorator]
@@ -104,9 +106,7 @@ class UpdatesSocket(WebSocketMixin, WebSocketHandler, JupyterHandler):
 
     @ws_authenticated
     async def get(self, *args: Any, **kwargs: Any) -> None:
-        allowed = self.authorizer.is_authorized(self, self.current_user, "read", RESOURCE)
-        if not await ensure_async(allowed):
-            raise web.HTTPError(403)
+        await require(self, "read", RESOURCE)
         await super().get(*args, **kwargs)
 
     def open(self, *args: str, **kwargs: str) -> None:

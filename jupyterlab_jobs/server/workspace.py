@@ -25,6 +25,7 @@ from jupyterlab_jobs.client.bringing import bring_files
 from jupyterlab_jobs.model.errors import InputError, JobsError, NotFoundError
 from jupyterlab_jobs.model.records import from_json
 from jupyterlab_jobs.model.software import PYTHON_PROGRAM
+from jupyterlab_jobs.server.access import require
 from jupyterlab_jobs.server.upstream import RESOURCE
 
 WORKSPACE_PATH = "jupyterlab-jobs/workspace/"
@@ -76,9 +77,7 @@ class _WorkspaceHandler(APIHandler):
 
     async def place(self, path: str, action: str) -> Path:
         """Only what the file browser could reach."""
-        allowed = self.authorizer.is_authorized(self, self.current_user, action, "contents")
-        if not await ensure_async(allowed):
-            raise web.HTTPError(403)
+        await require(self, action, "contents")
         if not (root := root_of(self.contents_manager)):
             raise InputError("This server's files are not on its disk, so jobs cannot use them.")
         place = Path(os.path.normpath(root / path.strip("/")))  # noqa: ASYNC240 - it reads no disk
