@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
-from jupyter_core.utils import ensure_async
+import httpx
 from jupyter_server.auth.decorator import authorized, ws_authenticated
 from jupyter_server.base.handlers import APIHandler, JupyterHandler
 from jupyter_server.base.websocket import WebSocketMixin
@@ -18,6 +18,7 @@ from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
 from jupyterlab_jobs.client.pages import announce_server
 from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.server.access import require
 from jupyterlab_jobs.server.upstream import API_PATH, RESOURCE, Upstream
 
 _WAIT_SECONDS = 2
@@ -37,6 +38,8 @@ class ProxyHandler(APIHandler):
     @authorized(action="read")  # type: ignore[untyped-decorator]
     async def get(self) -> None:
         self._track_activity = False  # Watching must not keep an idle server alive.
+        if self._gives_a_token:
+            await require(self, "execute", RESOURCE)
         await self._pass_through()
 
     @web.authenticated
@@ -52,6 +55,15 @@ class ProxyHandler(APIHandler):
     def on_connection_close(self) -> None:
         if self._relay:
             self._relay.cancel()
+
+    @property
+    def _route(self) -> str:
+        return self.request.path.removeprefix(self.base_url).removeprefix(API_PATH)
+
+    @property
+    def _gives_a_token(self) -> bool:
+        """Whoever has a JupyterLab's link can run code. The path is read as it will be sent."""
+        return httpx.URL(f"http://service/{self._route}").path.endswith("/link")
 
     async def _pass_through(self) -> None:
         self._relay = asyncio.create_task(self._copy())
@@ -70,13 +82,12 @@ class ProxyHandler(APIHandler):
             await self.finish(json.dumps({"code": error.code, "message": str(error)}))
 
     async def _copy(self) -> None:
-        route = self.request.path.removeprefix(self.base_url).removeprefix(API_PATH)
         arguments = self.request.query_arguments
         query = urlencode(
             {k: v for k, v in arguments.items() if k not in _JUPYTER_ARGUMENTS}, doseq=True
         )
-        method = str(self.request.method)
-        async with self._upstream.open(method, f"{route}?{query}", self.request.body) as response:
+        method, route = str(self.request.method), f"{self._route}?{query}"
+        async with self._upstream.open(method, route, self.request.body) as response:
             self.set_status(response.status_code)
             self._content_type = response.headers.get("Content-Type", self._content_type)
             for name in _PASSED_HEADERS:
@@ -95,9 +106,7 @@ class UpdatesSocket(WebSocketMixin, WebSocketHandler, JupyterHandler):
 
     @ws_authenticated
     async def get(self, *args: Any, **kwargs: Any) -> None:
-        allowed = self.authorizer.is_authorized(self, self.current_user, "read", RESOURCE)
-        if not await ensure_async(allowed):
-            raise web.HTTPError(403)
+        await require(self, "read", RESOURCE)
         await super().get(*args, **kwargs)
 
     def open(self, *args: str, **kwargs: str) -> None:
