@@ -18,6 +18,7 @@ from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.capture.urls import split_urls
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant
+from jupyterlab_jobs.model.limits import INPUT_FILES
 from jupyterlab_jobs.model.spec import folder_for
 from jupyterlab_jobs.model.units import counted, format_size, listed
 
@@ -264,6 +265,12 @@ class Files:
         return sorted(map(self.absolute, found))
 
     def _check_limits(self) -> None:
+        if len(self._files) > INPUT_FILES:
+            most = max(self.items, key=lambda item: len(item.files))
+            raise InputError(
+                f"A job takes at most {INPUT_FILES:,} files, and {self.shown(most.path)} alone has "
+                f"{len(most.files):,}. Link it with --mount, or pack it into one archive."
+            )
         found = sorted(
             (item for item in self.items if not item.asked_for), key=lambda item: -item.size
         )

@@ -11,8 +11,10 @@ from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 from jupyterlab_jobs.client.discovery import Endpoint, ensure_service
-from jupyterlab_jobs.model.errors import ServiceError, error_from_code
+from jupyterlab_jobs.model.errors import InputError, ServiceError, error_from_code
 from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.limits import REQUEST_BYTES
+from jupyterlab_jobs.model.units import format_size
 
 # httpx's own command line imports rich, which is slow, and draws from the user's `random`.
 if "httpx" not in sys.modules:
@@ -62,6 +64,12 @@ class Connection:
 
     def request(self, method: str, route: str, body: Any = None, **params: Any) -> httpx.Response:
         content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        if content and len(content) > REQUEST_BYTES:
+            raise InputError(
+                f"The request is {format_size(len(content))}, and the service takes at most "
+                f"{format_size(REQUEST_BYTES)}. Put large data in a variable or a file, and not in "
+                "a cell's text or an option."
+            )
         pauses = iter(_PAUSES)
         while True:
             try:

@@ -13,7 +13,10 @@ from typing import Any, Protocol
 
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.layout import RING_OUTPUT, JobFolder
+from jupyterlab_jobs.model.limits import LOG_BYTES, LOG_TAIL_BYTES
+from jupyterlab_jobs.model.units import format_size
 from jupyterlab_jobs.runner.masking import Masker
+from jupyterlab_jobs.runner.overflow import Overflow, Run
 
 _MARK_SECONDS = 1.0
 _LAST_WORDS = 4096
@@ -57,6 +60,8 @@ class Journal:
         # What a dead runner left may end in the middle of a line or an event.
         self._mid_line, self._mid_event = map(_ends_mid_line, (folder.output, folder.events))
         self._is_synced = True
+        self._limit = max(LOG_BYTES, self._offset + LOG_TAIL_BYTES)
+        self._overflow: Overflow | None = None
         self.failure: OSError | None = None
         self.last_words = b""  # the end of the program's stderr
         self.mirror_root = ""  # is taken off the paths that a cell prints
@@ -117,6 +122,13 @@ class Journal:
     def end_program_output(self) -> None:
         for stream in (events.STDOUT, events.STDERR):
             self._text(stream, self.cleaned(stream, None))
+        if overflow := self._overflow:
+            self._overflow, self._mid_line = None, False
+            if overflow.dropped:
+                self._write_line(f"[{format_size(overflow.dropped)} of output is left out here.]")
+            for run in overflow.take():
+                self._write(*run)
+            self._limit = self._offset + LOG_TAIL_BYTES  # for the next attempt's head
 
     def sync(self) -> None:
         if not self._is_synced:
@@ -138,6 +150,22 @@ class Journal:
     def _text(self, stream: str, data: bytes, rank: int | None = None) -> None:
         if not data:
             return
+        if self._offset >= self._limit and not self._overflow:
+            size = format_size(LOG_BYTES)
+            self._write_line(
+                f"[The log has reached its limit of {size}. Its end follows when the job is over.]"
+            )
+            self._overflow = Overflow(LOG_TAIL_BYTES)
+        if self._overflow:
+            self._overflow.add(Run(stream, data, rank))
+            self._writer, self._mid_line = (stream, rank), not data.endswith(b"\n")
+        else:
+            self._write(stream, data, rank)
+
+    def _write_line(self, text: str) -> None:
+        self._write(events.STDERR, f"{chr(10) * self._mid_line}{text}\n".encode(), None)
+
+    def _write(self, stream: str, data: bytes, rank: int | None) -> None:
         self._writer = (stream, rank)
         if self._writer != self._run or time.monotonic() - self._marked_at > _MARK_SECONDS:
             whose = {} if rank is None else {"rank": rank}

@@ -18,10 +18,11 @@ from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
 from jupyterlab_jobs._version import __version__
-from jupyterlab_jobs.blobs import CHUNK_SIZE, BlobStore
+from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.address import Address, live_address, lock, lock_path
 from jupyterlab_jobs.model.errors import JobsError, ServiceError, StorageError
 from jupyterlab_jobs.model.layout import HEARTBEAT_SECONDS, Home
+from jupyterlab_jobs.model.limits import REQUEST_BYTES
 from jupyterlab_jobs.model.records import find_record, write_record
 from jupyterlab_jobs.service.base_handler import Context
 from jupyterlab_jobs.service.cleaning import Cleaner
@@ -30,8 +31,6 @@ from jupyterlab_jobs.service.routes import create_application
 from jupyterlab_jobs.service.schedules import Schedules
 from jupyterlab_jobs.service.supervisor import Supervisor
 from jupyterlab_jobs.service.updates import Updates
-
-_MAX_REQUEST_BYTES = 4 * CHUNK_SIZE
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +65,7 @@ async def _serve(home: Home, daemon: bool, port: int) -> None:
     schedules, cleaner = Schedules(home, supervisor, updates), Cleaner(home, records, supervisor)
     parts = (records, supervisor, updates, schedules, cleaner)
     context = Context(home, address, BlobStore(home.blobs), *parts)
-    server = HTTPServer(create_application(context), max_body_size=_MAX_REQUEST_BYTES)
+    server = HTTPServer(create_application(context), max_body_size=REQUEST_BYTES)
     server.add_sockets(sockets)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, context.stopping.set)

@@ -88,7 +88,9 @@ class Captain:
         self._watch.close()
         results = [member.results for member in gathering.members.values() if member.results]
         usage = sum_of_usages([from_json(Usage, each["usage"]) for each in results], seconds)
-        return self._ending(usage, waited)
+        ending = self._ending(usage, waited)
+        self._journal.end_program_output()
+        return ending
 
     def _gather(self) -> None:
         while not (self._gathering.is_complete or self._play.is_stopping):

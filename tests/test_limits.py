@@ -1,0 +1,110 @@
+"""Beyond a limit comes a clear refusal. A parser refuses what it cannot read, and never crashes."""
+
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jupyterlab_jobs import Client, InputError
+from jupyterlab_jobs.capture import files
+from jupyterlab_jobs.capture.options import parse_stall
+from jupyterlab_jobs.capture.requirements import read_requirements
+from jupyterlab_jobs.capture.sources import shell_words
+from jupyterlab_jobs.capture.template import script_of
+from jupyterlab_jobs.magics import _words
+from jupyterlab_jobs.model.layout import JobFolder
+from jupyterlab_jobs.model.records import from_json
+from jupyterlab_jobs.model.spec import Submission, Template
+from jupyterlab_jobs.model.times import cron_times, parse_moment, zone_named
+from jupyterlab_jobs.model.units import parse_duration, parse_price, parse_size
+from jupyterlab_jobs.runner import journal
+from jupyterlab_jobs.runner.masking import Masker
+from jupyterlab_jobs.service.output import Cursor
+
+seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
+PIECES = [
+    *"0159 .:+-*/,=$#\\'\"{}()`\n\0é²",
+    "9" * 400,
+    "GB",
+    "h",
+    "m",
+    "${A}",
+    "-r ",
+    "2027-01-31",
+    "kill",
+]
+texts = st.lists(st.sampled_from(PIECES), max_size=9).map("".join)
+ZONE = zone_named("Europe/Prague")
+PARSERS = {
+    "size": parse_size,
+    "duration": parse_duration,
+    "price": parse_price,
+    "stall": parse_stall,
+    "cursor": Cursor.parse,
+    "magic line": _words,
+    "shell words": shell_words,
+    "moment": lambda text: parse_moment(text, ZONE, time.time()),
+    "cron": lambda text: next(cron_times(f"{text} * * * *", ZONE, 0), None),
+    "cmd": lambda text: script_of(Template(text, {"A": "a b"})),
+    "requirement": lambda text: list(read_requirements([text], Path("/nonexistent"))),
+}
+
+
+def reads_or_refuses(parse, given):
+    try:
+        parse(given)
+    except InputError as error:
+        return bool(str(error))
+    return True
+
+
+@pytest.mark.parametrize("name", PARSERS)
+@seeded
+@given(texts)
+def test_a_parser_reads_or_refuses_any_text(name, text):
+    assert reads_or_refuses(PARSERS[name], text)
+
+
+KEYS = st.sampled_from(
+    ["team", "sweep", "values", "points", "workers", "timeout", "stall", "start_at", "x"]
+)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | texts,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@seeded
+@given(st.dictionaries(KEYS, values, max_size=2))
+def test_a_request_is_read_or_refused(more):
+    spec = {"name": "", "folder": "/", "command": ["true"], **more}
+    assert reads_or_refuses(
+        lambda it: from_json(Submission, it, strict=True), {"id": "a", "spec": spec}
+    )
+
+
+def test_a_huge_request_and_too_many_files_are_refused(home, write, monkeypatch):
+    write({f"data/{number}": "" for number in range(4)})
+    monkeypatch.setattr(files, "INPUT_FILES", 3)
+    with Client() as client:
+        with pytest.raises(InputError, match="at most 16 MiB"):
+            client.submit(["true"], desc="x" * (17 << 20))
+        with pytest.raises(InputError, match="at most 3 files"):
+            client.submit(["true"], input="data")
+        assert client.list() == []
+
+
+def test_a_log_beyond_its_limit_keeps_its_head_and_its_tail(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "LOG_BYTES", 100)
+    monkeypatch.setattr(journal, "LOG_TAIL_BYTES", 20)
+    log = journal.Journal(folder := JobFolder(tmp_path), Masker([]), None)
+    for number in range(1000):
+        log.program_output("stdout", b"%09d\n" % number)
+    log.end_program_output()
+    lines = folder.output.read_text().splitlines()
+    assert lines[:10] + lines[-2:] == [f"{number:09}" for number in (*range(10), 998, 999)]
+    assert "has reached its limit of 100 B" in lines[10]
+    assert lines[11:-2] == ["[9.6 KiB of output is left out here.]"]
