@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from support import cli, detach, until
 
-from jupyterlab_jobs.backends.ray.frames import End, as_line
+from jupyterlab_jobs.backends.remote.frames import End, as_line
 from jupyterlab_jobs.backends.remote.wire import frame
 from jupyterlab_jobs.model.job import Outcome, Status, now
 

@@ -13,14 +13,15 @@ from jupyterlab_jobs.backends.ray.api import Api, RayJob
 from jupyterlab_jobs.backends.ray.demands import demands, resource_keys
 from jupyterlab_jobs.backends.ray.errands import Errands
 from jupyterlab_jobs.backends.ray.following import Follower
-from jupyterlab_jobs.backends.ray.frames import MOST_IN_LOG, End
-from jupyterlab_jobs.backends.ray.receiving import Receiver, stored_frames
+from jupyterlab_jobs.backends.ray.frames import MOST_IN_LOG
 from jupyterlab_jobs.backends.ray.sending import Sender, new_submission_id
 from jupyterlab_jobs.backends.ray.settings import RaySettings
 from jupyterlab_jobs.backends.ray.spreading import has_ray_code, with_the_clusters_ray
-from jupyterlab_jobs.backends.ray.store import using_store
 from jupyterlab_jobs.backends.ray.verdicts import gave_up_waiting, judged
 from jupyterlab_jobs.backends.remote.base import Charge, RemoteBackend
+from jupyterlab_jobs.backends.remote.frames import End
+from jupyterlab_jobs.backends.remote.receiving import Receiver, stored_frames
+from jupyterlab_jobs.backends.remote.store import using_store
 from jupyterlab_jobs.backends.remote.wire import Order
 from jupyterlab_jobs.model.backends import Check, Node
 from jupyterlab_jobs.model.errors import InputError, JobsError, StorageError, UnreachableError

@@ -10,9 +10,9 @@ from dataclasses import replace
 from jupyterlab_jobs.backends.ray.api import Api
 from jupyterlab_jobs.backends.ray.demands import resource_keys
 from jupyterlab_jobs.backends.ray.following import Follower
-from jupyterlab_jobs.backends.ray.frames import End
-from jupyterlab_jobs.backends.ray.receiving import Receiver
 from jupyterlab_jobs.backends.ray.sending import Sender, new_submission_id
+from jupyterlab_jobs.backends.remote.frames import End
+from jupyterlab_jobs.backends.remote.receiving import Receiver
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.job import Job
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncGenerator, Callable
 
 from jupyterlab_jobs.backends.ray.api import Api, RayJob
-from jupyterlab_jobs.backends.ray.frames import Frame, from_line
+from jupyterlab_jobs.backends.remote.frames import Frame, from_line
 
 # Asking for the log is prompt, but returns all of it. Ray's own stream lags by a second or two.
 _ASK_UP_TO_BYTES = 1 << 18

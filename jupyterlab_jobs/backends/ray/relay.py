@@ -17,9 +17,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from jupyterlab_jobs.backends.protocol import Observation
-from jupyterlab_jobs.backends.ray import frames, spreading, urls
-from jupyterlab_jobs.backends.ray.frames import Brief, End
-from jupyterlab_jobs.backends.remote import endings, far_home, journal
+from jupyterlab_jobs.backends.ray import spreading
+from jupyterlab_jobs.backends.ray.frames import BEAT_SECONDS, BRIEF, MOST_IN_LOG, Brief
+from jupyterlab_jobs.backends.remote import endings, far_home, frames, journal, urls
+from jupyterlab_jobs.backends.remote.frames import End
 from jupyterlab_jobs.backends.remote.script import after_setup, our_command
 from jupyterlab_jobs.backends.remote.wire import frame
 from jupyterlab_jobs.blobs import BlobStore
@@ -111,7 +112,7 @@ class Relay:
         known, said_at = None, time.monotonic()
         while runner.poll() is None and not self._folder.outcome.exists():
             seen = self._observe()
-            if seen != known or time.monotonic() - said_at > frames.BEAT_SECONDS:
+            if seen != known or time.monotonic() - said_at > BEAT_SECONDS:
                 known, said_at = seen, time.monotonic()
                 _say(frame({"seen": seen}))
             pause = min(0.25, 0.01 + (time.monotonic() - said_at) / 20)
@@ -126,7 +127,7 @@ class Relay:
     def _journal(self) -> Iterator[bytes]:
         while (piece := journal.read_piece(self._folder, self._at)).size:
             at, self._at = self._at, self._at.after(piece)
-            yield frame({"at": at, "events": len(piece.events)}, b"".join(piece))
+            yield frames.of_piece(at, piece)
 
     def _finish(self, runner: subprocess.Popen[bytes] | None) -> None:
         folder, brief = self._folder, self._brief
@@ -138,12 +139,12 @@ class Relay:
         sizes = self._store.sizes(ref for ref in made if ref not in brief.sizes)
         checkpoints = self._home.checkpoints / (brief.lineage or brief.job_id)
         end = End(outcome, endings.last_words(folder), left_on_node=any(checkpoints.glob("*")))
-        fits = sum(sizes.values()) <= frames.MOST_IN_LOG
+        fits = sum(sizes.values()) <= MOST_IN_LOG
         trouble = "No store is configured."
         if brief.targets and (brief.may_vanish or not fits):
             trouble = self._to_store(list(sizes), end)
         if fits:
-            for framed in self._chunks(list(sizes)):
+            for framed in frames.of_chunks(self._store, sizes):
                 _say(framed)
         elif trouble:
             end = _held(end, sum(sizes.values()), trouble)
@@ -158,21 +159,11 @@ class Relay:
         else:
             folder.private.unlink(missing_ok=True)
 
-    def _chunks(self, refs: list[str]) -> Iterator[bytes]:
-        return (frame({"ref": ref}, self._store.path(ref).read_bytes()) for ref in refs)
-
     def _to_store(self, refs: list[str], end: End) -> str:
         """All that the log has, and the results. Returns what went wrong, if anything did."""
-
-        def whole() -> Iterator[bytes]:
-            self._at = self._first
-            yield frame({"seen": self._observe()})
-            yield from self._journal()
-            yield from self._chunks(refs)
-            yield frame({"end": end})
-
+        whole = frames.of_ended_job(self._folder, self._first, self._store, refs, end)
         try:
-            urls.upload_in_parts(whole(), self._brief.targets, self._folder.root)
+            urls.upload_in_parts(whole, self._brief.targets, self._folder.root)
         except OSError as error:
             return f"The store did not take them: {error}."
         return ""
@@ -217,7 +208,7 @@ def _stop_with_parent() -> None:
 
 
 def main(verb: str) -> None:
-    brief = read_record(Brief, path := Path(frames.BRIEF))
+    brief = read_record(Brief, path := Path(BRIEF))
     path.unlink()  # It holds the job's secrets, and Ray keeps what it has unpacked.
     getattr(Relay(brief), verb)()
 

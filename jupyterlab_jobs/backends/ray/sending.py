@@ -8,16 +8,17 @@ import os
 import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 from jupyterlab_jobs.backends.ray.api import Api
-from jupyterlab_jobs.backends.ray.frames import BRIEF, SAVING_SECONDS, Brief
-from jupyterlab_jobs.backends.ray.store import using_store
+from jupyterlab_jobs.backends.ray.frames import BRIEF, Brief
+from jupyterlab_jobs.backends.remote import stocking
 from jupyterlab_jobs.backends.remote.base import each_at_once
 from jupyterlab_jobs.backends.remote.bundle import archive, bundle
+from jupyterlab_jobs.backends.remote.frames import SAVING_SECONDS
 from jupyterlab_jobs.backends.remote.script import find_python
-from jupyterlab_jobs.blobs import PORTABLE, BlobStore, digest_of
+from jupyterlab_jobs.backends.remote.store import using_store
+from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.records import FORMAT, to_json
@@ -27,7 +28,6 @@ _MOST_IN_PACKAGES = 512 << 20  # Ray's head holds them in memory.
 _TO_STORE_FROM = 128 << 20
 _ALONE_FROM = 1 << 20
 _GROUP_BYTES = 16 << 20
-_PARTS = 64
 # Ray would otherwise kill a stopped cell three seconds into saving its variables.
 _VARIABLES = {"RAY_JOB_STOP_WAIT_TIME_S": str(SAVING_SECONDS)}
 
@@ -54,10 +54,14 @@ class Sender:
                 f"({format_size(_MOST_IN_PACKAGES)}). Set the backend's `store` to an s3:// URL "
                 "or a shared folder, then restart the job."
             )
-        portable = await asyncio.to_thread(self._portable, list(sizes))
+        portable = await asyncio.to_thread(stocking.portable_digests, self._blobs, sizes)
         brief = replace(brief, sizes=sizes, portable=portable)
         if store and total > _TO_STORE_FROM:
-            return replace(brief, sources=await self._into_store(store, sizes, count)), []
+            place = (store, self._environment)
+            sources = await stocking.into_store(
+                *place, self._settings.keep, self._blobs, sizes, count
+            )
+            return replace(brief, sources=sources), []
         packages = []
 
         async def upload(refs: list[str]) -> None:
@@ -74,7 +78,7 @@ class Sender:
     async def targets(self, job_id: str) -> list[str]:
         def sign(location: str) -> list[str]:
             with using_store(location, self._environment) as store:
-                return [store.address(f"{job_id}/{part}", to_write=True) for part in range(_PARTS)]
+                return store.targets(job_id)
 
         return await asyncio.to_thread(sign, self._settings.store) if self._settings.store else []
 
@@ -97,38 +101,9 @@ class Sender:
             "runtime_env": {**environment, "env_vars": _VARIABLES},
         }
 
-    def _portable(self, refs: list[str]) -> dict[str, str]:
-        return {ref: _portable_digest(self._blobs, ref) for ref in refs}
-
-    async def _into_store(
-        self, location: str, sizes: dict[str, int], count: Callable[[int], None]
-    ) -> dict[str, str]:
-        def fresh() -> set[str]:
-            with using_store(location, self._environment) as store:
-                return store.fresh_inputs(self._settings.keep)
-
-        def put(ref: str) -> str:
-            with using_store(location, self._environment) as store:
-                if ref not in there:
-                    store.put(f"inputs/{ref}", self._blobs.read_chunk(ref))
-                return store.address(f"inputs/{ref}")
-
-        async def send(ref: str) -> None:
-            sources[ref] = await asyncio.to_thread(put, ref)
-            count(sizes[ref])
-
-        there, sources = await asyncio.to_thread(fresh), dict[str, str]()
-        await each_at_once(send, sizes)
-        return sources
-
 
 def new_submission_id(job_id: str, purpose: str = "run") -> str:
     return f"jobs-{job_id}-{purpose}-{os.urandom(3).hex()}"
-
-
-@lru_cache(maxsize=1 << 14)
-def _portable_digest(blobs: BlobStore, ref: str) -> str:
-    return digest_of(blobs.read_chunk(ref), like=PORTABLE)
 
 
 def _groups(sizes: dict[str, int]) -> list[list[str]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from jupyterlab_jobs.backends.ray.api import RayJob
-from jupyterlab_jobs.backends.ray.frames import End, without_frames
+from jupyterlab_jobs.backends.remote.frames import End, without_frames
 from jupyterlab_jobs.model.job import Outcome, Reason
 
 _VERDICTS = {

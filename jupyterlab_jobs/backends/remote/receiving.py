@@ -8,9 +8,9 @@ from collections.abc import AsyncGenerator, Callable, Generator, Mapping
 from contextlib import aclosing
 
 from jupyterlab_jobs.backends.protocol import Observation
-from jupyterlab_jobs.backends.ray.frames import End, Frame, from_file
-from jupyterlab_jobs.backends.ray.store import using_store
+from jupyterlab_jobs.backends.remote.frames import End, Frame, from_file
 from jupyterlab_jobs.backends.remote.journal import Piece, Sizes
+from jupyterlab_jobs.backends.remote.store import using_store
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.records import from_json
 

@@ -1,4 +1,4 @@
-"""The service's side of a store, for payloads that are too large for Ray's own channels."""
+"""The service's side of a store, for payloads that an engine's own channels cannot carry."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.errors import InputError, StorageError
 
 _SIGNED_SECONDS = 7 * 86400  # the most that S3 allows
+_PARTS = 64
 
 
 class Store(ABC):
@@ -36,6 +37,16 @@ class Store(ABC):
     @abstractmethod
     def address(self, name: str, *, to_write: bool = False) -> str:
         """By which a node reaches it."""
+
+    def get(self, name: str) -> bytes | None:
+        """A small file, if it is there."""
+        with suppress(FileNotFoundError), self.open(name) as file:
+            return file.read()
+        return None
+
+    def targets(self, folder: str) -> list[str]:
+        """Where a node may put each part of a job's results."""
+        return [self.address(f"{folder}/{part}", to_write=True) for part in range(_PARTS)]
 
     def fresh_inputs(self, keep: float) -> set[str]:
         """Those that will outlast a job's wait. Others are sent again, and the oldest go."""
@@ -114,6 +125,11 @@ class _S3(Store):
     def open(self, name: str) -> BinaryIO:
         file: BinaryIO = self._files.open(f"{self._root}/{name}", "rb", block_size=16 << 20)
         return file
+
+    def get(self, name: str) -> bytes | None:
+        with suppress(FileNotFoundError):  # In one request, since it may be replaced meanwhile.
+            return bytes(self._files.cat_file(f"{self._root}/{name}"))
+        return None
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):

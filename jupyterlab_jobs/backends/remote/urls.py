@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import shutil
 import tempfile
 import time
@@ -20,6 +21,10 @@ def download(source: str) -> bytes:
     if source.startswith("/"):
         return Path(source).read_bytes()
     return _patiently(lambda: _request(source))
+
+
+def upload(data: bytes, target: str) -> None:
+    _upload(io.BytesIO(data), target)
 
 
 def upload_in_parts(frames: Iterator[bytes], targets: list[str], scratch: Path) -> None:
