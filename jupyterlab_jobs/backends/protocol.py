@@ -11,7 +11,7 @@ from typing import ClassVar, Generic, Protocol, TypeVar
 
 from jupyterlab_jobs.model.backends import Check, Node, SignIn
 from jupyterlab_jobs.model.errors import ConflictError, InputError, unknown
-from jupyterlab_jobs.model.job import Job, Outcome, Reason, Resources, Status
+from jupyterlab_jobs.model.job import Instance, Job, Outcome, Reason, Resources, Status
 from jupyterlab_jobs.model.layout import Home, JobFolder, Started
 from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import Private
@@ -130,6 +130,14 @@ class Backend(ABC, Generic[S]):
     @abstractmethod
     def check(self, private: Private) -> AsyncIterator[Check]:
         """The doctor's steps. A `JobsError` ends them, and is shown as the step that failed."""
+
+    async def catalogue(self) -> list[Instance]:
+        """Its own names for instances, if its settings say that it has any."""
+        return []
+
+    async def has_room(self, request: Request) -> bool:
+        """False if it knows that the job would wait, so that the user's next choice is tried."""
+        return True
 
     def reconfigure(self, settings: S) -> None:
         """Take edited settings, whose `place` is the same."""

@@ -12,6 +12,7 @@ from jupyter_core.paths import jupyter_config_path
 
 from jupyterlab_jobs.config.catalogue import BUILT_IN
 from jupyterlab_jobs.config.yaml_file import Value, read_yaml
+from jupyterlab_jobs.model.backends import Traits
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.job import Instance, Resources
 from jupyterlab_jobs.model.settings import BackendSettings, Count, Size, whole_number
@@ -48,25 +49,42 @@ class Settings:
     files: list[str] = field(default_factory=list)
     instances: dict[str, Instance] = field(default_factory=dict)
 
+    @property
+    def traits(self) -> dict[str, Traits]:
+        return {
+            name: Traits(list(each.aliases), list(each.option_names), each.has_catalogue)
+            for name, each in self.backends.items()
+        }
+
     def backend(self, name: str) -> BackendSettings:
-        if name not in self.backends:
+        if not (found := self._known_as(name)):
             raise InputError(unknown("backend", name, self.backends))
-        return self.backends[name]
+        return found
 
     def choices(self, placement: Placement) -> list[Choice]:
         """The ways to meet a request, in the user's order of preference."""
         usual = self.backend(placement.backend or self.default_backend)
-        for name in placement.instances:
-            if name not in self.instances and not usual.has_catalogue:
-                listing = "`jupyter jobs instances` lists them all."
-                raise InputError(f"{unknown('instance', name, self.instances)} {listing}")
-        named = [
-            self.instances.get(name, Instance(name, usual.name)) for name in placement.instances
-        ]
+        named = [self._instance(name, usual) for name in placement.instances]
         return [
             self._choice(placement, instance)
             for instance in named or [Instance("", self.default_backend)]
         ]
+
+    def _known_as(self, name: str) -> BackendSettings | None:
+        """Of several with the alias, the default backend comes first."""
+        by_alias = [each for each in self.backends.values() if name in each.aliases]
+        by_alias.sort(key=lambda each: each.name != self.default_backend)
+        return self.backends.get(name) or next(iter(by_alias), None)
+
+    def _instance(self, name: str, usual: BackendSettings) -> Instance:
+        """One from a backend's own catalogue is BACKEND/NAME, or NAME on the usual backend."""
+        if name in self.instances:
+            return self.instances[name]
+        prefix, slash, key = name.rpartition("/")
+        if (owner := self._known_as(prefix) if slash else usual) and owner.has_catalogue:
+            return Instance(key, owner.name)
+        listing = "`jupyter jobs instances` lists them all."
+        raise InputError(f"{unknown('instance', name, self.instances)} {listing}")
 
     def _choice(self, placement: Placement, instance: Instance) -> Choice:
         backend = self.backend(placement.backend or instance.backend)
@@ -175,10 +193,8 @@ def _instance(name: str, value: Value, settings: Settings) -> Instance:
     """Keys that are left out come from the built-in instance of that name, if there is one."""
     if "," in name:
         raise value.error(f"An instance's name cannot hold a comma, as {name!r} does.")
-    if backend := value.mapping().get("backend"):
-        backend.parsed(settings.backend)
-    base = {
-        "backend": settings.default_backend,
-        **(vars(BUILT_IN[name]) if name in BUILT_IN else {}),
-    }
-    return Instance(name, **vars(value.record(_InstanceKeys, defaults=base)))
+    named = value.mapping().get("backend")
+    backend = named.parsed(settings.backend).name if named else settings.default_backend
+    base = {"backend": backend, **(vars(BUILT_IN[name]) if name in BUILT_IN else {})}
+    keys = replace(value.record(_InstanceKeys, defaults=base), backend=backend)
+    return Instance(name, **vars(keys))

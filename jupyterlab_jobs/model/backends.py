@@ -16,6 +16,7 @@ class Node:
     free: Resources  # None where the engine does not say
     state: str = "up"
     queues: list[str] = field(default_factory=list)
+    available: int | None = None  # if it stands for an instance type: how many can be had now
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,15 @@ class BackendState:
     message: str | None = None
     nodes: list[Node] = field(default_factory=list)
     has_sign_in: bool = False
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a front may know of a backend without asking its engine."""
+
+    aliases: list[str]
+    options: list[str]
+    has_catalogue: bool
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,16 @@ class BackendSettings:
         return False
 
     @property
+    def aliases(self) -> tuple[str, ...]:
+        """Further names that lead to it, such as its region's."""
+        return ()
+
+    @property
+    def option_names(self) -> tuple[str, ...]:
+        """Those that `--option` takes, if they are a fixed few."""
+        return ()
+
+    @property
     def has_own_python(self) -> bool:
         """Whether it names an interpreter or an image, whose packages are unknown here."""
         return False

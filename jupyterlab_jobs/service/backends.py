@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from jupyterlab_jobs.backends import Backend, Listener, backend_class, settings_class
 from jupyterlab_jobs.config.settings import LOCAL, Settings, load_settings
 from jupyterlab_jobs.model.backends import READY, BackendState, Check
 from jupyterlab_jobs.model.errors import InputError, JobsError, UnreachableError
-from jupyterlab_jobs.model.job import Job
+from jupyterlab_jobs.model.job import Instance, Job
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.records import read_record
 from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import Private
+
+_CATALOGUE_SECONDS = 5
 
 
 class Backends:
@@ -49,6 +53,23 @@ class Backends:
         stored = read_record(settings_class(json.loads(path.read_bytes())["type"]), path)
         current = self.settings.backends.get(job.backend)
         return self._with(current if current and _key(current) == _key(stored) else stored)
+
+    async def instances(self) -> list[Instance]:
+        """Those of the configuration, and those of each catalogue that answers soon."""
+
+        async def listed_by(name: str) -> list[Instance]:
+            with suppress(JobsError, asyncio.TimeoutError):  # `state` says what is wrong.
+                found = await asyncio.wait_for(self.named(name).catalogue(), _CATALOGUE_SECONDS)
+                return [replace(each, name=f"{name}/{each.name}") for each in found]
+            return []
+
+        settings = self.reload()
+        names = [name for name, each in settings.backends.items() if each.has_catalogue]
+        theirs = chain.from_iterable(await asyncio.gather(*map(listed_by, names)))
+        return [
+            *settings.instances.values(),
+            *(i for i in theirs if i.name not in settings.instances),
+        ]
 
     async def state(self, name: str) -> BackendState:
         backend = self.named(name)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from jupyterlab_jobs.backends import Request
 from jupyterlab_jobs.config.settings import Choice
-from jupyterlab_jobs.model.errors import InputError, UnreachableError
+from jupyterlab_jobs.model.errors import InputError, JobsError, UnreachableError
 from jupyterlab_jobs.model.job import Grant, Resources
 from jupyterlab_jobs.model.spec import PlacementQuery
 from jupyterlab_jobs.model.units import describe_resources
@@ -14,17 +16,37 @@ from jupyterlab_jobs.service.backends import Backends
 async def place(query: PlacementQuery, backends: Backends) -> Grant:
     """The first choice that can be had in full and now, or else the first that can be had."""
     grants, refusals = [], []
-    for choice in backends.reload().choices(query.placement):
+    choices = backends.reload().choices(query.placement)
+    for choice in choices:
         try:
             grants.append(await _grant(choice, query, backends))
         except InputError as error:
             refusals.append(f"{choice.instance}: {error}" if choice.instance else str(error))
             continue
-        if not grants[-1].notices:
+        if not grants[-1].notices and (
+            len(choices) == 1 or await _has_room(choice, query, backends)
+        ):
             return grants[-1]
     if not grants:
         raise InputError("\n".join(refusals))
     return grants[0]
+
+
+async def _has_room(choice: Choice, query: PlacementQuery, backends: Backends) -> bool:
+    with suppress(JobsError):
+        return await backends.named(choice.backend.name).has_room(_request(choice, query))
+    return False
+
+
+def _request(choice: Choice, query: PlacementQuery) -> Request:
+    return Request(
+        choice.resources,
+        choice.options,
+        query.timeout,
+        team=query.team,
+        brings_software=query.brings_software,
+        instance=choice.instance,
+    )
 
 
 async def _grant(choice: Choice, query: PlacementQuery, backends: Backends) -> Grant:
@@ -36,16 +58,8 @@ async def _grant(choice: Choice, query: PlacementQuery, backends: Backends) -> G
             f"Nothing leads from here to a port on the nodes of {settings.name}, so a JupyterLab "
             "there could not be reached. Choose an SSH host, Slurm or PBS."
         )
-    request = Request(
-        choice.resources,
-        choice.options,
-        query.timeout,
-        team=query.team,
-        brings_software=query.brings_software,
-        instance=choice.instance,
-    )
     try:
-        given = await backend.offer(request, query.private)
+        given = await backend.offer(_request(choice, query), query.private)
         notices = _shortfall(choice, given)
     except UnreachableError as error:
         given, notices = choice.resources, [f"{error} The job waits until then."]
@@ -65,7 +79,9 @@ async def _grant(choice: Choice, query: PlacementQuery, backends: Backends) -> G
 def _shortfall(choice: Choice, given: Resources) -> list[str]:
     wanted, got = describe_resources(choice.resources), describe_resources(given)
     short = [name for name in wanted if wanted[name] != got.get(name)]
-    if not short:
+    # An alias for one of a catalogue's types may well be larger than the configuration says.
+    is_alias = choice.instance and choice.backend.has_catalogue and given.covers(choice.resources)
+    if not short or is_alias:
         return []
     asks, has = (", ".join(words[name] for name in short) for words in (wanted, got))
     where = choice.backend.name
