@@ -40,10 +40,8 @@ class ShutdownHandler(BaseHandler):
 
 
 class InstancesHandler(BaseHandler):
-    def get(self) -> None:
-        self.reply(
-            {"instances": list(self.context.supervisor.backends.reload().instances.values())}
-        )
+    async def get(self) -> None:
+        self.reply({"instances": await self.context.supervisor.backends.instances()})
 
 
 class PlacementHandler(BaseHandler):
@@ -59,6 +57,7 @@ class ConfigurationHandler(BaseHandler):
             {
                 "files": settings.files,
                 "backends": types,
+                "traits": settings.traits,
                 "default": settings.default_backend,
                 "data": settings.data,
                 "images": settings.images,

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import time
 from pathlib import Path
 from typing import NamedTuple
 
 from jupyterlab_jobs.model.disk import sync_path
+from jupyterlab_jobs.model.events import SYSTEM
 from jupyterlab_jobs.model.layout import JobFolder
 
 _MOST = 1 << 20
@@ -65,6 +67,13 @@ def append(folder: JobFolder, at: Sizes, piece: Piece) -> None:
         if start <= size < start + len(data):
             with path.open("ab") as file:
                 file.write(data[size - start :])
+
+
+def system_lines(at: Sizes, text: str) -> Piece:
+    """The service's own lines, for the time before a runner has the log."""
+    event = {"offset": at.output, "time": round(time.time(), 3), "type": "text", "stream": SYSTEM}
+    lines = "".join(f"[jobs] {line}\n" for line in text.splitlines())
+    return Piece(f"{json.dumps(event)}\n".encode(), lines.encode())
 
 
 def sync(folder: JobFolder) -> None:
