@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from jupyterlab_jobs.api.client import Client
 from jupyterlab_jobs.api.job import Job
 from jupyterlab_jobs.api.notices import warn
-from jupyterlab_jobs.client_lib.regions import backend_of
+from jupyterlab_jobs.client_lib.regions import backend_of, traits_of
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Job as Record
 from jupyterlab_jobs.model.job import Reason
@@ -83,9 +83,14 @@ def found(job_name: str | None, region: str | None = None) -> Iterator[Job]:
     with Client() as client:
         job = client.get(job_name)
         is_there = region in (None, "", job.backend, (job.instance or "").partition("/")[0])
-        if not is_there:
+        if not (is_there or region in _aliases(client, job.backend)):
             warn(f"{job_name} is on {job.backend}, and not in the region {region}.")
         yield job
+
+
+def _aliases(client: Client, backend: str) -> list[str]:
+    traits = traits_of(client).get(backend)
+    return traits.aliases if traits else []
 
 
 def _status(record: Record) -> str:

@@ -13,11 +13,13 @@ from urllib.parse import parse_qsl, urlencode
 from jupyterlab_jobs.api.client import Client
 from jupyterlab_jobs.api.keywords import BuildOptions
 from jupyterlab_jobs.capture.requirements import read_requirements
+from jupyterlab_jobs.model.backends import Traits
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.software import Index
 
 NO_IMAGE = "none"
 _MARK = "#pip="
+_AS_IT_IS = "base-image"  # the option of a backend whose machines are images
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,22 @@ class Image:
         return Image(self.base, list(dict.fromkeys((*self.packages, *added))))
 
     @contextmanager
-    def options(self, client: Client, conda_env: str | None = None) -> Iterator[BuildOptions]:
+    def options(
+        self, client: Client, traits: Traits, conda_env: str | None = None
+    ) -> Iterator[BuildOptions]:
+        takes_it = _AS_IT_IS in traits.options and self.base != NO_IMAGE
+        base = self._as_it_is(conda_env) if takes_it else self._base(client, conda_env)
         # Only a file may name an index.
         with NamedTemporaryFile("w", encoding="utf-8") as file:
             file.write("\n".join(self.packages))
             file.flush()
-            yield {**self._base(client, conda_env), "pip": f"-r {file.name}"}
+            yield {**base, "pip": f"-r {file.name}"}
+
+    def _as_it_is(self, conda_env: str | None) -> BuildOptions:
+        """For a backend that starts the image itself, so that names can be looked up inside."""
+        if conda_env:
+            return {"option": {_AS_IT_IS: self.base}, "conda_env": conda_env}
+        return {"image": self.base}
 
     def _base(self, client: Client, conda_env: str | None) -> BuildOptions:
         """Another image, or none, takes its place only if the configuration says so."""

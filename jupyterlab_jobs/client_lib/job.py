@@ -7,7 +7,8 @@ import uuid
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, cast
 
 from jupyterlab_jobs.api.client import Client
 from jupyterlab_jobs.api.keywords import JobOptions, Location, plain
@@ -19,18 +20,22 @@ from jupyterlab_jobs.client_lib.launching import DEFAULT
 from jupyterlab_jobs.client_lib.names import JobType
 from jupyterlab_jobs.client_lib.places import Places
 from jupyterlab_jobs.client_lib.recovery import JobHealthParams, recovery_options
-from jupyterlab_jobs.client_lib.regions import backend_of, placement
+from jupyterlab_jobs.client_lib.regions import backend_of, placement, smallest_of, traits_of
+from jupyterlab_jobs.model.backends import Traits
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.spec import PlacementQuery, Restart
 from jupyterlab_jobs.model.variables import looks_secret
 
 _IN_THE_INSTANCE = "Set the backend's own equivalent in the instance's `options`."
+# Where the backend has an option of that name, it is passed on.
 _WITHOUT_EFFECT = {
     **dict.fromkeys(
         ("priority_class", "queue_name", "allocation_name", "include_nodes", "exclude_nodes"),
         _IN_THE_INSTANCE,
     ),
     "shm_size_class": "The job has the shared memory of its node.",
+    "tmp_storage": "The job has the /tmp of its node.",
+    "logs_dir": "`jupyter jobs logs` gives the log.",
     "preflight_check": "`jupyter jobs doctor` checks a backend.",
     "forbid_s3": "internet=False cuts off S3 along with the rest.",
 }
@@ -92,6 +97,8 @@ class Job(_Submitted):
     include_nodes: Sequence[str] | None = None
     exclude_nodes: Sequence[str] | None = None
     shm_size_class: str | None = None
+    tmp_storage: str | None = None
+    logs_dir: Location | None = None
     preflight_check: bool | None = None
     forbid_s3: bool = False
 
@@ -119,10 +126,14 @@ class Job(_Submitted):
         recovery = recovery_options(self.max_retry, self.stop_timer, self.health_params)
         where = placement(client, self.region, self.instance_type)
         grant = client._service.grant(PlacementQuery(where))
+        traits = traits_of(client)[grant.backend]
+        if traits.has_catalogue and grant.resources.gpus is None:
+            raise InputError(
+                f"{grant.backend} does not answer, so the GPUs of {self.instance_type}, and with "
+                f"them the job's processes, cannot be counted. See `jupyter jobs doctor`."
+            )
         team = launching.team_options(self, grant.resources.gpus or 0)
-        for parameter, remedy in _WITHOUT_EFFECT.items():
-            if getattr(self, parameter):
-                warn(f"{parameter} has no effect here. {remedy}")
+        passed_on = self._backends_own(traits)
         places = Places(grant, self._checkpoints())
         command = launching.command(self, places, team)
         env = launching.variables(self, team)
@@ -141,10 +152,25 @@ class Job(_Submitted):
             "mount": places.mounts,
             "no_internet": bool(self.forbid_internet or self.internet in (False, 0)),
         }
-        with Image.named(self.base_image).options(client, self.conda_env or None) as software:
-            draft = client._draft(command, {**options, **software, **recovery, **team})
+        image = Image.named(self.base_image)
+        with image.options(client, traits, self.conda_env or None) as software:
+            own = {**passed_on, **cast("dict[str, str]", software.get("option", {}))}
+            draft = client._draft(
+                command, {**options, **software, **recovery, **team, "option": own}
+            )
         draft.environment.private.secrets.update(secrets)
         return replace(draft, spec=replace(draft.spec, secrets=sorted(secrets)))
+
+    def _backends_own(self, traits: Traits) -> dict[str, str]:
+        options = {}
+        for parameter in filter(partial(getattr, self), _WITHOUT_EFFECT):
+            value, option = getattr(self, parameter), parameter.replace("_", "-")
+            if option in traits.options:
+                values = value if isinstance(value, list | tuple) else [value]
+                options[option] = ",".join(plain(parameter, each) for each in values)
+            else:
+                warn(f"{parameter} has no effect here. {_WITHOUT_EFFECT[parameter]}")
+        return options
 
     def _checkpoints(self) -> str | None:
         given = {
@@ -170,9 +196,11 @@ class ImageBuildJob(_Submitted):
     def submit(self) -> str:
         file = plain("requirements_file", self.requirements_file)
         image = Image.named(self.from_image).with_requirements(file)
-        with Client() as client, image.options(client) as options:
-            options["backend"] = backend_of(client, self.region) if self.region else None
-            self.job_name, self.new_image = client.build(**options).id, image.name
+        with Client() as client:
+            backend = backend_of(client, self.region)
+            with image.options(client, traits_of(client)[backend]) as options:
+                options |= {"backend": backend, "instance": smallest_of(client, backend)}
+                self.job_name, self.new_image = client.build(**options).id, image.name
         return f'ImageBuildJob "{self.job_name}" created.'
 
     def logs(self, tail: int = 0, verbose: bool = True) -> None:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from jupyterlab_jobs.api.client import Client
 from jupyterlab_jobs.api.notices import warn
 from jupyterlab_jobs.client_lib.names import ClusterType, member
-from jupyterlab_jobs.model.backends import READY, Node
+from jupyterlab_jobs.model.backends import READY, Node, Traits
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Instance, Resources
+from jupyterlab_jobs.model.records import from_json
 from jupyterlab_jobs.model.spec import Placement
 from jupyterlab_jobs.model.tables import format_table
 from jupyterlab_jobs.model.units import describe_resources, format_size
@@ -33,27 +34,43 @@ def placement(client: Client, region: str | None, instance_type: str) -> Placeme
     names = {instance.name for instance in client._service.instances()}
     if region and f"{region}/{instance_type}" in names:
         return Placement([f"{region}/{instance_type}"])
-    if instance_type not in names or (region and region not in _backends(client)):
+    backend = _known_as(client, region)
+    has_catalogue = backend and traits_of(client)[backend].has_catalogue
+    if not (backend and (has_catalogue or instance_type in names)):
         name = f"{region}/{instance_type}" if region else instance_type
         lacking = f"region {str(region)!r}" if instance_type in names else repr(instance_type)
         raise InputError(
             f"The configuration has no {lacking}. Say where it runs in jupyter_jobs.yaml, as in:\n"
             f"  instances:\n    {name}: {{backend: local, cpus: 4, memory: 16GB, gpus: 1}}\n"
+            f"For ML Space itself, add a backend {{type: mlspace, region: {region or 'REGION'}}}. "
             "`jupyter jobs instances` lists the instances and backends that there are."
         )
-    return Placement([instance_type], str(region) if region else None)
+    return Placement([instance_type], backend if region else None)
 
 
-def backend_of(client: Client, region: str) -> str:
-    if region in _backends(client):
-        return str(region)
+def traits_of(client: Client) -> dict[str, Traits]:
+    found = client._service.configuration()["traits"]
+    return {name: from_json(Traits, each) for name, each in found.items()}
+
+
+def backend_of(client: Client, region: str | None) -> str:
+    if backend := _known_as(client, region):
+        return backend
     for instance in client._service.instances():
         if instance.name.startswith(f"{region}/"):
             return instance.backend
     raise InputError(
         f"The configuration has no region {str(region)!r}. In jupyter_jobs.yaml, give a backend "
-        f"that name, or add an instance named {region}/TYPE."
+        f"that name or `region`, or add an instance named {region}/TYPE."
     )
+
+
+def smallest_of(client: Client, backend: str) -> str | None:
+    """Of its own catalogue, which may have no type that a job without a size would get."""
+    if not traits_of(client)[backend].has_catalogue:
+        return None
+    names = (each.name for each in client._service.instances())
+    return next((name for name in names if name.startswith(f"{backend}/")), None)
 
 
 def get_instance_types(
@@ -82,7 +99,7 @@ def get_available_resources_count(
 ) -> Table:
     """How many jobs of each instance type would fit on the nodes now. `?` if that is not known."""
     if allocation_name:
-        warn("allocation_name has no effect here, so all of the backend's nodes are counted.")
+        warn("allocation_name has no effect here, so the backend's own allocation is counted.")
     with Client() as client:
         found = _instances(client, region)
         states = {state.name: state for state in client._service.backends()}
@@ -92,27 +109,43 @@ def get_available_resources_count(
     rows = []
     for _, key, each in found:
         needs = Resources(each.cpus, each.memory, each.gpus, each.gpu_type)
-        counts = [_room_on(node, needs) for node in states[each.backend].nodes]
-        count = sum(filter(None, counts)) if counts and None not in counts else "?"
+        count = _room_for(key, needs, states[each.backend].nodes)
         words = ", ".join(describe_resources(needs).values())
         rows.append([key if region else each.name, words, str(count)])
     return Table(["instance type", "name", "workers count"], rows)
 
 
-def _backends(client: Client) -> list[str]:
-    return list(client._service.configuration()["backends"])
+def _known_as(client: Client, region: str | None) -> str | None:
+    """The backend with that name or alias. Of several, and with no region, the default one."""
+    default, traits = client._service.configuration()["default"], traits_of(client)
+    if not region or region in traits:
+        return str(region or default)
+    return next((name for name in (default, *traits) if region in traits[name].aliases), None)
 
 
 def _instances(client: Client, region: str | None) -> list[tuple[str, str, Instance]]:
     """Each with the region and the type by which a job asks for it."""
     if region:
         backend_of(client, region)
-    found = []
+    found, traits = [], traits_of(client)
     for instance in client._service.instances():
         prefix, _, key = instance.name.rpartition("/")
-        if not region or region == (prefix or instance.backend):
-            found.append((prefix or instance.backend, key, instance))
+        names = [prefix or instance.backend]
+        if (theirs := traits[instance.backend]).has_catalogue and theirs.aliases:
+            if prefix != instance.backend:  # The region's own types, without our aliases for them.
+                continue
+            names = [*theirs.aliases, *names]
+        if not region or region in names:
+            found.append((names[0], key, instance))
     return found
+
+
+def _room_for(key: str, needs: Resources, nodes: list[Node]) -> int | str:
+    if of_the_type := [node for node in nodes if node.name == key]:
+        counts = [node.available for node in of_the_type]
+    else:
+        counts = [_room_on(node, needs) for node in nodes]
+    return sum(filter(None, counts)) if counts and None not in counts else "?"
 
 
 def _room_on(node: Node, needs: Resources) -> int | None:
