@@ -1,4 +1,4 @@
-"""What every backend does. Each test runs on all five."""
+"""What every backend does. Each test runs on each of them."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from support import cli, cli_json, kill_process, log_of, until, until_logged
 
 from jupyterlab_jobs.model.job import Reason, Status
 
-pytestmark = pytest.mark.on("local", "host", "slurm", "pbs", "ray")
+pytestmark = pytest.mark.on("local", "host", "slurm", "pbs", "ray", "mlspace")
 
 HOSTILE = """a b 'c' "d" $(touch pwned) `touch pwned` \\ %j ;\n#SBATCH --hold"""
 

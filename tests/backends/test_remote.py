@@ -193,7 +193,7 @@ def test_unused_inputs_go_after_a_while_but_not_those_of_a_live_job(site, client
 
 @pytest.mark.on_demand
 @pytest.mark.timeout(1800)
-@pytest.mark.on(*ALL)
+@pytest.mark.on(*ALL, "mlspace")
 def test_the_cases_pass_whole(site):
     site.configure(dir=None)
     for name in ("basic", "demanding", "in_place") if site.kind == "host" else ("basic",):

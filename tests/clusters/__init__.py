@@ -3,6 +3,7 @@
 from contextlib import ExitStack, contextmanager
 
 from .host import Host
+from .mlspace import MlSpace
 from .pbs import Pbs
 from .programs import MissingProgram, apptainer, ray_python
 from .ray import Ray
@@ -21,7 +22,7 @@ __all__ = [
     "wheel_folder",
 ]
 
-KINDS = {kind.type: kind for kind in (Host, Slurm, Pbs, Ray)}
+KINDS = {kind.type: kind for kind in (Host, Slurm, Pbs, Ray, MlSpace)}
 
 
 @contextmanager
