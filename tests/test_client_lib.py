@@ -1,7 +1,6 @@
 """Code that was written for ML Space."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -109,12 +108,50 @@ def test_torch_forms_its_group(site, write, capsys):
     assert "1" in run(capsys, make("group.py", type="pytorch2")).splitlines()
 
 
-def test_spark_is_asked_for_one_machine(site, write, folder, capsys, monkeypatch):
-    write({"bin/spark-submit": '#!/bin/sh\necho "$@"'})
-    (folder / "bin/spark-submit").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{folder}/bin:{os.environ['PATH']}")
-    asked = run(capsys, make(type="spark"))
-    assert asked == f"--master=local[1] --driver-memory=1280m {folder}/report.py\n"
+def test_each_gpu_has_a_process_under_mpi(site, write, capsys, need):
+    need("mpirun", "openmpi-bin")
+    names = "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"
+    write({"ranks.py": f"import os, sys; print(*map(os.getenv, {names}), *sys.argv[1:])"})
+    said = run(capsys, make("ranks.py", instance_type="a100.2gpu", flags={"a": "b c"}))
+    assert {"[rank 0] 0 2 --a=b c", "[rank 1] 1 2 --a=b c"} <= set(said.splitlines())
+
+
+@pytest.mark.on_demand
+@pytest.mark.parametrize(
+    ("given", "flag"),
+    [
+        ({"type": "pytorch", "processes_per_worker": 2}, " --local_rank=1"),
+        ({"type": "pytorch2", "n_workers": 2}, " --local-rank=0"),
+        ({"type": "pytorch_elastic", "n_workers": 2, "elastic_min_workers": 2}, ""),
+    ],
+)
+def test_torch_forms_a_group_of_several(site, write, capsys, given, flag):
+    script = """import os, sys, torch, torch.distributed as d
+d.init_process_group("gloo")
+d.all_reduce(total := torch.tensor(d.get_rank() + 1))
+print(int(total), os.environ["OMPI_COMM_WORLD_RANK"], *sys.argv[1:])
+d.destroy_process_group()"""
+    write({"group.py": script})
+    assert f"[rank 1] 3 1{flag}" in run(capsys, job := make("group.py", **given)).splitlines()
+    assert job.status() == "Job status=Completed"
+
+
+@pytest.mark.on_demand
+def test_a_binary_job_runs_on_each_worker(site, capsys, need):
+    need("mpirun", "openmpi-bin")
+    said = run(capsys, make("echo $OMPI_COMM_WORLD_RANK", type="binary", n_workers=2))
+    assert {"[rank 0] 0", "[rank 1] 1"} <= set(said.splitlines())
+
+
+@pytest.mark.on_demand
+def test_spark_has_executors_with_the_memory_asked_for(site, write, capsys, need):
+    need("java", "default-jre-headless")
+    script = """from pyspark import SparkContext
+spark = SparkContext()
+print("sum", spark.range(10).sum(), spark.getConf().get("spark.executor.memory"))"""
+    write({"sum.py": script})
+    said = run(capsys, make("sum.py", type="spark", n_workers=2, spark_executor_memory=0.75))
+    assert "sum 45 768m" in said.splitlines()
 
 
 def test_a_retry_sees_its_count_and_the_checkpoints(site, capsys, client):
@@ -166,16 +203,18 @@ def test_each_health_action_and_the_stop_timer(configure, capsys, client, gate, 
 
 
 def test_no_parameter_is_passed_over(site, client):
+    elastic = {"type": "pytorch_elastic", "n_workers": 2}
     refused = {
-        "n_workers=2": {"n_workers": 2},
-        "processes_per_worker is 4": {"processes_per_worker": 4},
-        "one for each GPU": {"instance_type": "a100.2gpu"},
-        "pytorch_elastic": {"type": "pytorch_elastic", "n_workers": 2},
+        "n_workers must be": {"n_workers": 0},
+        "processes_per_worker must be": {"processes_per_worker": "all"},
+        "needs n_workers=2": {"type": "pytorch_elastic"},
+        "must equal n_workers": elastic | {"elastic_max_workers": 3},
+        "at most n_workers": elastic | {"elastic_min_workers": 3},
         "Did you mean 'pytorch'": {"type": "pytorh"},
         "max_retry must be": {"max_retry": 2},
         "log_period must be": {"health_params": {"log_period": 5, "action": "delete"}},
         "needs an action": {"health_params": {"log_period": 20}},
-        "spark_executor_memory": {"type": "spark", "spark_executor_memory": 2},
+        "spark_executor_memory": {"type": "spark", "spark_executor_memory": 0.1},
         "SR003/c1.4: ": {"region": "SR003", "instance_type": "c1.4"},
         "SR006/v100.1gpu: ": {"instance_type": "v100.1gpu"},
         "inside an image": {"base_image": "other:1", "conda_env": "ml"},

@@ -107,20 +107,33 @@ def test_a_service_that_dies_in_doubt_leaves_the_next_to_look(cloud, client):
     assert statuses(cloud) == ["deleted"]
 
 
-@pytest.mark.parametrize("is_paused", [True, pytest.param(False, marks=pytest.mark.on_demand)])
-def test_a_twin_that_shows_up_too_late_never_runs_the_work(site, cloud, client, is_paused):
+@pytest.mark.parametrize("twin", ["deleted", pytest.param("failed", marks=pytest.mark.on_demand)])
+def test_a_twin_that_shows_up_too_late_never_runs_the_work(site, cloud, client, twin):
     site.configure(patience="200ms")
-    cloud.control("set", hidden_seconds=600, is_paused=is_paused)
+    cloud.control("set", hidden_seconds=600, is_paused=True)
     cloud.control("fail", call="POST jobs", status=502, is_done=True)
     gate = site.gate()
     job_id = start(f"echo ran >>{gate.path}.count; {gate.sh}")
     until(lambda: len(statuses(cloud)) == 2)
-    cloud.control("set", hidden_seconds=0)
-    until(lambda: ("deleted" if is_paused else "failed") in statuses(cloud))
-    cloud.control("set", is_paused=False)
+    cloud.control("set", **({"hidden_seconds": 0} if twin == "deleted" else {"is_paused": False}))
+    until(lambda: twin in statuses(cloud))
+    cloud.control("calm")
     gate.open()
     assert client.wait(job_id).status is Status.COMPLETED
     assert Path(f"{gate.path}.count").read_text() == "ran\n"
+
+
+def test_a_job_that_is_never_listed_is_known_by_its_files(site, cloud, client):
+    site.configure(patience="300ms")
+    cloud.control("set", hidden_seconds=600)
+    cloud.control("fail", call="POST jobs", status=0, is_done=True)
+    cloud.control("fail", call="GET jobs", status=503, times=10**3)
+    gate = site.gate()
+    job_id = start(f"touch {gate.path}")
+    until(gate.path.exists)
+    cloud.control("set", faults=[])
+    assert client.wait(job_id).status is Status.COMPLETED
+    assert len(statuses(cloud)) == 1
 
 
 def test_a_rate_limit_is_waited_out_and_a_lasting_fault_is_not(site, cloud, client):

@@ -37,7 +37,8 @@ def http(cloud):
         account = {"client_id": keys["key_id"], "client_secret": keys["key_secret"]}
         token = http.post("service_auth", json=account).json()["token"]["access_token"]
         http.headers["authorization"] = f"Bearer {token}"
-        http.headers |= {"x-api-key": keys["x_api_key"], "x-workspace-id": keys["x_workspace_id"]}
+        http.headers["x-api-key"] = keys["x_api_key"]
+        http.headers["x-workspace-id"] = keys["x_workspace_id"]
         yield http
 
 

@@ -11,6 +11,8 @@ from jupyterlab_jobs.backends.mlspace.session import Session, json_of
 from jupyterlab_jobs.model.errors import InputError, SignInError
 from jupyterlab_jobs.model.job import stamp
 
+NOT_FOUND = "job not found"  # the status of an unknown job, and at first of a new one
+
 _PAGE = 500
 _DAY = 86400
 _NO_LOG = re.compile(r"[^\n]*(in queue\. Try later|No such job)[^\n]*\s*")
@@ -28,7 +30,7 @@ class Phase(IntEnum):
 
 
 _PHASES = {
-    "job not found": Phase.UNKNOWN,
+    NOT_FOUND: Phase.UNKNOWN,
     **dict.fromkeys(("pending", "inqueue"), Phase.WAITING),
     **dict.fromkeys(("completing", "terminating", "aborting"), Phase.ENDING),
     **dict.fromkeys(("completed", "succeeded", "failed"), Phase.ENDED),

@@ -26,7 +26,7 @@ from jupyterlab_jobs.backends.remote import frames, journal
 from jupyterlab_jobs.backends.remote.base import Charge, RemoteBackend
 from jupyterlab_jobs.backends.remote.wire import Order
 from jupyterlab_jobs.model.backends import Check, Node
-from jupyterlab_jobs.model.errors import InputError, SignInError, StorageError
+from jupyterlab_jobs.model.errors import InputError, SignInError, StorageError, UnreachableError
 from jupyterlab_jobs.model.job import Instance, Job, Outcome, Reason, Resources, Status, now
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.records import find_record, from_json, read_record
@@ -100,7 +100,8 @@ class MlSpaceBackend(RemoteBackend[MlSpaceSettings]):
 
     async def see_through(self, charge: Charge) -> Outcome:
         path = charge.folder.launch
-        if not (ticket := await submitting.open_ticket(self._api, path, charge.job)).name:
+        ticket = await submitting.open_ticket(self._api, path, charge.job)
+        if not (ticket.name or (ticket.tries and await self._shows_life(charge, ticket))):
             if outcome := await self._submit(charge, ticket):
                 return outcome
             ticket = read_record(Ticket, path)
@@ -135,7 +136,7 @@ class MlSpaceBackend(RemoteBackend[MlSpaceSettings]):
                 image = spec.software.image or self._base_image(job.options, smallest)
                 body = self._body(job.options, smallest, image, 1) | start
                 await submitting.submit(self._api, path, ticket, job, body)
-            async with (tracker := self._tracker(read_record(Ticket, path))).running():
+            async with (tracker := self._tracker(read_record(Ticket, path))).running(lambda: False):
                 while tracker.latest().phase is not Phase.ENDED and not tracker.is_missing:
                     if tracker.trouble:
                         raise tracker.trouble
@@ -150,6 +151,14 @@ class MlSpaceBackend(RemoteBackend[MlSpaceSettings]):
                 f"The results of job {job.id} did not come. The log of {tracker.state.name} in "
                 f"ML Space says why, and `jupyter jobs doctor {self.settings.name}` may."
             )
+
+    async def _shows_life(self, charge: Charge, ticket: Ticket) -> bool:
+        """A job that ML Space does not list may have started all the same."""
+        try:
+            sight = await self._passage.look(charge, ticket.tag, is_last=False)
+        except StorageError as error:
+            raise UnreachableError(f"It may have been submitted. {error}") from None
+        return bool(sight.seen or sight.outcome)
 
     def _has_results(self, job: Job) -> bool:
         with suppress(StorageError):

@@ -40,6 +40,7 @@ class Following:
         self._tracker = tracker
         self._settings = settings
         self._sight = Sight()
+        self._has_looked = False
         self._trouble: str | None = None  # with its files
         self._began = self._heard_at = time.monotonic()
         self._done_at = math.inf
@@ -47,16 +48,15 @@ class Following:
 
     async def to_the_end(self, show: Callable[[Observation], None]) -> tuple[Outcome | None, State]:
         """The outcome is None if the job left none."""
-        async with self._tracker.running():
+        async with self._tracker.running(self._is_due_for_removal):
             while True:
                 state = self._tracker.latest()  # first, so that an ended job's files are whole
                 if not self._sight.outcome:
                     await self._look(state)
-                show(replace(self._observation(state), engine_id=state.name))
+                    self._has_looked = True
+                show(replace(self._observation(state), engine_id=self._tracker.name))
                 if self._is_over(state):
                     return self._sight.outcome, state
-                if self._is_due_for_removal():
-                    self._tracker.remove()
                 longest = min(self._passage.longest_pause, self._settings.poll)
                 quiet = time.monotonic() - self._heard_at
                 await asyncio.sleep(min(longest, _SHORTEST_PAUSE + quiet / 20))
@@ -90,16 +90,17 @@ class Following:
             return True
         if not stop:
             return False
-        if not self.has_started:
+        if self._has_looked and not self.has_started:
             return True
-        allowed = _FORCE_SECONDS if stop.force else patience if self._trouble else SAVING_SECONDS
+        has_heard = self._has_looked and not self._trouble
+        allowed = _FORCE_SECONDS if stop.force else SAVING_SECONDS if has_heard else patience
         return now - self._began > allowed
 
     def _observation(self, state: State) -> Observation:
         tracker, seen = self._tracker, self._sight.seen
         if not seen and self.has_started:
             seen = Observation(Status.RUNNING)
-        elif not seen and state.phase is Phase.WAITING and tracker.has_answered:
+        elif not seen and state.phase is Phase.WAITING:
             seen = Observation(Status.QUEUED, Reason.RESOURCES, "It waits in ML Space's queue.")
         elif not seen:
             seen = Observation(Status.STARTING if state.phase is Phase.RUNNING else Status.QUEUED)
