@@ -339,8 +339,8 @@ def test_a_job_goes_through_a_store_while_the_service_is_away(outside, site, clo
 def test_results_that_the_store_did_not_take_are_kept_and_fetched(outside, site, cloud, client):
     gate = site.gate()
     job = running(client, f"{gate.sh}; echo kept >out.txt; echo down")
-    shutil.rmtree(drafts := next(cloud.files.path("/srv/nfs/SR003").glob("*/drafts")))
-    gate.open()  # With no room for a part, the upload fails as it does with an expired URL.
+    shutil.rmtree(drafts := cloud.files.path(f"/srv/nfs/SR003/{Path(site.dir).name}/drafts"))
+    gate.open()  # With no place for a part, the upload fails as it does with an expired URL.
     assert client.wait(job.id).results_held
     assert not drafts.exists()
     cli("download-files", job.id)

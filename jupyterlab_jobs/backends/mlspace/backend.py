@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from jupyterlab_jobs.backends.mlspace import options, submitting, verdicts
-from jupyterlab_jobs.backends.mlspace.api import Api, NoImageError, Phase, State
+from jupyterlab_jobs.backends.mlspace.api import Api, NoImageError, State
 from jupyterlab_jobs.backends.mlspace.catalogue import Catalogue, InstanceType
 from jupyterlab_jobs.backends.mlspace.following import Following
 from jupyterlab_jobs.backends.mlspace.images import Builds, Recipe, as_seen_inside
@@ -29,12 +29,13 @@ from jupyterlab_jobs.model.backends import Check, Node
 from jupyterlab_jobs.model.errors import InputError, SignInError, StorageError, UnreachableError
 from jupyterlab_jobs.model.job import Instance, Job, Outcome, Reason, Resources, Status, now
 from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import find_record, from_json, read_record
+from jupyterlab_jobs.model.records import from_json, read_record
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.model.units import counted
 
 _PLATFORM = "linux-x86_64"
 _JOBS_AT_FULL_PACE = 8
+_ERRAND_SECONDS = 90  # A client waits for little more.
 _NOTHING = ["/bin/sh", "-c", ":"]  # the command of a job that only prepares its software
 
 
@@ -122,35 +123,41 @@ class MlSpaceBackend(RemoteBackend[MlSpaceSettings]):
 
     async def fetch_held(self, job: Job, private: Private) -> None:
         """By a job of the smallest type, since nothing else reaches the NFS."""
-        assert isinstance(self._passage, Stored)
+        passage = self._passage
+        assert isinstance(passage, Stored)
         self.use_environment_of(private)
         folder = self.home.job(job.id)
+        path = folder.root / "errand.json"
         async with self._fetching[job.id]:
-            path = folder.root / "errand.json"
-            if not find_record(Ticket, path) and await asyncio.to_thread(self._has_results, job):
+            if not path.exists() and await asyncio.to_thread(self._has_results, job):
                 return
             if not (ticket := await submitting.open_ticket(self._api, path, job)).name:
                 spec = read_record(JobSpec, folder.spec)
-                start = await self._passage.send_errand(job, ticket.tag, spec)
                 smallest = (await self._catalogue.types(job.options))[0]
                 image = spec.software.image or self._base_image(job.options, smallest)
-                body = self._body(job.options, smallest, image, 1) | start
+                body = self._body(job.options, smallest, image, 1)
+                body |= await passage.send_errand(job, ticket.tag, spec)
                 await submitting.submit(self._api, path, ticket, job, body)
-            async with (tracker := self._tracker(read_record(Ticket, path))).running(lambda: False):
-                while tracker.latest().phase is not Phase.ENDED and not tracker.is_missing:
-                    if tracker.trouble:
-                        raise tracker.trouble
-                    await asyncio.sleep(min(1, self.settings.poll))
+            state = await self._tracker(read_record(Ticket, path)).until_ended(_ERRAND_SECONDS)
+            if not state:
+                raise StorageError(
+                    f"The results of job {job.id} are on their way. Try again later."
+                )
             output = partial(journal.append, folder)
-            if end := await self._passage.results(ticket.tag, lambda _: None, output):
+            if end := await passage.results(ticket.tag, lambda _: None, output):
                 await asyncio.to_thread(self.store.sync, [job.results or ""])
-            await asyncio.to_thread(self._passage.tidy, job, ticket.tag)
+            await asyncio.to_thread(passage.tidy, job, ticket.tag)
             path.unlink()
         if not end:
             raise StorageError(
-                f"The results of job {job.id} did not come. The log of {tracker.state.name} in "
-                f"ML Space says why, and `jupyter jobs doctor {self.settings.name}` may."
+                f"The results of job {job.id} did not come. The log of {state.name} in ML Space "
+                f"says why, and `jupyter jobs doctor {self.settings.name}` may."
             )
+
+    def _has_results(self, job: Job) -> bool:
+        with suppress(StorageError):
+            return all(map(self.store.has, self.store.closure([job.results or ""])))
+        return False
 
     async def _shows_life(self, charge: Charge, ticket: Ticket) -> bool:
         """A job that ML Space does not list may have started all the same."""
@@ -159,11 +166,6 @@ class MlSpaceBackend(RemoteBackend[MlSpaceSettings]):
         except StorageError as error:
             raise UnreachableError(f"It may have been submitted. {error}") from None
         return bool(sight.seen or sight.outcome)
-
-    def _has_results(self, job: Job) -> bool:
-        with suppress(StorageError):
-            return all(map(self.store.has, self.store.closure([job.results or ""])))
-        return False
 
     def _tracker(self, ticket: Ticket) -> Tracker:
         return Tracker(self._api, ticket, lambda: max(1, len(self._charges) / _JOBS_AT_FULL_PACE))

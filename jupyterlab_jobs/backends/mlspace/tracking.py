@@ -53,6 +53,16 @@ class Tracker:
         self._hurried_at = time.monotonic()
         self._wake.set()
 
+    async def until_ended(self, seconds: float) -> State | None:
+        """None if it has not by then."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            await self._ask(lambda: False)
+            if self.state.phase is Phase.ENDED:
+                return self.state
+            await asyncio.sleep(self._api.session.settings.poll / 5)
+        return None
+
     async def _run(self, is_unwanted: Callable[[], bool]) -> None:
         backoff = 0.0
         while True:
