@@ -88,6 +88,11 @@ class Settings:
 
     def _choice(self, placement: Placement, instance: Instance) -> Choice:
         backend = self.backend(placement.backend or instance.backend)
+        if instance.name not in ("", *self.instances) and not backend.has_catalogue:
+            raise InputError(
+                f"{instance.name} is a type of {instance.backend}, and means no size on "
+                f"{backend.name}. Give another --instance."
+            )
         if backend.name != instance.backend:  # Another site has other words and prices.
             instance = replace(instance, gpu_type=None, options={}, price_per_hour=None)
         gpu_type = placement.gpu_type or instance.gpu_type

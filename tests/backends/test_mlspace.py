@@ -66,6 +66,7 @@ def test_a_job_gets_the_type_that_it_names_or_the_smallest_that_fits(site, cloud
         "configure it under `instances`": {"instance": "g2.1", "backend": "far"},
         "asks for 2 GPUs, and v100.1gpu has": {"instance": f"far/{V100}", "gpus": 2},
         "with no further GPU": {"backend": "far", "cpus": 16},
+        "means no size on local": {"instance": f"far/{V100}", "backend": "local"},
         "takes no --disk": {"backend": "far", "disk": "1GB"},
         "priority-class: Unknown value": {"backend": "far", "option": {"priority-class": "top"}},
         "Allocation not found": {"backend": "far", "option": {"allocation-name": "other"}},
@@ -324,6 +325,7 @@ def test_a_store_carries_a_cell_its_output_and_a_kill(outside, site, cloud, kern
     assert not list(cloud.files.path("/srv/nfs/SR003").glob("*/jobs/*"))
 
 
+@pytest.mark.on_demand
 def test_a_job_goes_through_a_store_while_the_service_is_away(outside, site, cloud, client, write):
     write({"in.txt": "data"})
     gate = site.gate()
@@ -333,6 +335,44 @@ def test_a_job_goes_through_a_store_while_the_service_is_away(outside, site, clo
     until(lambda: statuses(cloud) == ["succeeded"])
     assert cli("attach", job.id).stdout == "up\ndown\n"
     assert Path("out.txt").read_text() == "DATA"
+
+
+@pytest.mark.on_demand
+def test_a_store_brings_what_is_left_of_each_rough_ending(outside, site, cloud, client):
+    save = "echo $$ >part; echo $PPID."
+    forced = running(client, f"trap '' TERM; {save}; while :; do sleep 1; done")
+    stopped, orphan, crashed = (running(client, f"{save}; sleep 600") for _ in range(3))
+    logs = [until_logged(client, job.id, ".") for job in (forced, stopped, orphan)]
+    client.kill(forced.id, force=True)
+    cloud.control("end", name=stopped.engine_id, verdict="stopped", grace=60)
+    site.sh(f"kill -9 {logs[-1].split()[1].rstrip('.')}")
+    cloud.control("end", name=crashed.engine_id, verdict="failed", grace=0)
+    ended = [client.wait(job.id) for job in (forced, stopped, orphan, crashed)]
+    assert [(job.reason, bool(job.results)) for job in ended] == [
+        (Reason.KILLED, True),
+        (Reason.KILLED, True),
+        (Reason.LOST, True),
+        (Reason.LOST, False),
+    ]
+
+
+@pytest.mark.on_demand
+def test_a_node_that_cannot_join_fails_the_job_with_its_cause(site, cloud, client):
+    site.configure(setup=[f"mkdir {site.gate().path}"])  # Only the first node succeeds.
+    job = client.wait(start("true", workers=2, launcher="plain"))
+    assert (job.reason, "This setup line failed" in job.message) == (Reason.SETUP_FAILED, True)
+    assert statuses(cloud) == ["failed"]
+
+
+@pytest.mark.on_demand
+def test_client_libs_conda_env_is_looked_up_in_the_image(site, cloud, write, capsys):
+    site.sh("mkdir -p envs/ml/bin envs/ml/conda-meta; ln -s /usr/bin/python3 envs/ml/bin/python")
+    write({"train.py": "import os; print(os.environ['CONDA_PREFIX'])"})
+    job = client_lib.Job("train.py", IMAGE, CPU, conda_env="/home/far/envs/ml")
+    job.submit()
+    job.logs()
+    assert capsys.readouterr().out.endswith("/home/far/envs/ml\n")
+    assert [each["base_image"] for each in cloud.control("jobs")] == [IMAGE]
 
 
 @pytest.mark.on_demand
