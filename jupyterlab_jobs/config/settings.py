@@ -10,8 +10,8 @@ from typing import Annotated
 
 from jupyter_core.paths import jupyter_config_path
 
-from jupyterlab_jobs.config.catalogue import BUILT_IN
 from jupyterlab_jobs.config.yaml_file import Value, read_yaml
+from jupyterlab_jobs.model.catalogue import BUILT_IN
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.job import Instance, Resources
 from jupyterlab_jobs.model.settings import BackendSettings, Count, Size, whole_number
