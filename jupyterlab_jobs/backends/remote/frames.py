@@ -1,0 +1,55 @@
+"""What a relay on a node says. Where an engine streams nothing but a log, frames are its lines."""
+
+from __future__ import annotations
+
+import base64
+import json
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from io import BufferedIOBase
+from typing import Any, BinaryIO
+
+from jupyterlab_jobs.backends.remote.wire import LENGTHS
+from jupyterlab_jobs.model.job import Outcome
+
+BEAT_SECONDS = 30  # the longest that a relay is silent
+SAVING_SECONDS = 1200  # for a job that is stopped to save what it has
+
+_MARK = "jobs-frame "
+
+Frame = tuple[dict[str, Any], bytes]
+
+
+@dataclass(frozen=True)
+class End:
+    outcome: Outcome
+    last_words: str
+    is_in_store: bool = False
+    left_on_node: bool = False
+
+
+def as_line(framed: bytes) -> bytes:
+    return b"\n" + _MARK.encode() + base64.b64encode(zlib.compress(framed, 1)) + b"\n"
+
+
+def from_line(line: str) -> Frame | None:
+    """None for a line of the engine's own, or one that a dying relay tore."""
+    if not line.startswith(_MARK):
+        return None
+    try:
+        framed = zlib.decompress(base64.b64decode(line[len(_MARK) :]))
+    except (ValueError, zlib.error):
+        return None
+    middle = LENGTHS.size + LENGTHS.unpack_from(framed)[0]
+    return json.loads(framed[LENGTHS.size : middle]), framed[middle:]
+
+
+def without_frames(text: str) -> str:
+    return "\n".join(line for line in text.splitlines() if line and not line.startswith(_MARK))
+
+
+def from_file(file: BinaryIO | BufferedIOBase) -> Iterator[Frame]:
+    while head := file.read(LENGTHS.size):
+        text, data = map(file.read, LENGTHS.unpack(head))
+        yield json.loads(text), data
