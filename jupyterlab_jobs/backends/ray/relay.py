@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import json
 import os
 import signal
@@ -16,23 +15,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from jupyterlab_jobs.backends.protocol import Observation
 from jupyterlab_jobs.backends.ray import frames, spreading, urls
 from jupyterlab_jobs.backends.ray.frames import Brief, End
 from jupyterlab_jobs.backends.remote import endings, far_home, journal
-from jupyterlab_jobs.backends.remote.script import after_setup, our_command
+from jupyterlab_jobs.backends.remote.relaying import (
+    Teller,
+    chunk_frames,
+    not_set_up,
+    say,
+    start_runner,
+)
 from jupyterlab_jobs.backends.remote.wire import frame
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import JobsError
-from jupyterlab_jobs.model.job import Outcome, Reason
+from jupyterlab_jobs.model.job import Outcome
 from jupyterlab_jobs.model.layout import Launch, Started
 from jupyterlab_jobs.model.records import find_record, read_record, write_record
 from jupyterlab_jobs.model.spec import Kill
 from jupyterlab_jobs.model.units import format_size
 
-_PR_SET_PDEATHSIG = 1
 _PACKAGES = "runtime_resources"  # in the path of all that Ray unpacks
-_BYTES_PER_SECOND = 10 << 20  # Ray holds a whole log in memory to serve it.
 
 
 class Relay:
@@ -42,7 +44,8 @@ class Relay:
         self._folder = self._home.job(brief.job_id)
         self._store = BlobStore(self._home.blobs)
         launch = brief.order.launch if brief.order else find_record(Launch, self._folder.launch)
-        self._first = self._at = journal.Sizes(*launch.log_sizes) if launch else journal.Sizes()
+        self._first = journal.Sizes(*launch.log_sizes) if launch else journal.Sizes()
+        self._teller = Teller(self._folder, self._first)
 
     def run(self) -> None:
         brief, folder = self._brief, self._folder
@@ -55,23 +58,13 @@ class Relay:
             if plan:
                 write_record(folder.root / "gang.json", plan)
         except (JobsError, OSError) as error:
-            cause = f"It could not be set up on the node: {error}"
-            _say(frame({"end": End(Outcome.failed(Reason.SETUP_FAILED, cause), "")}))
+            say(not_set_up(error))
             return
         # Ray stops a job by signalling all its processes. We stay to tell how it ended.
         signal.signal(signal.SIGTERM, lambda *_: None)
-        with folder.runner_log.open("ab") as log:
-            runner = subprocess.Popen(
-                after_setup(brief.setup, our_command("runner", "run", folder.root), login=False),
-                cwd=folder.root,
-                env=without_our_packages(spreading.runtime_env(plan)),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                preexec_fn=_stop_with_parent,  # noqa: PLW1509 - there is one thread
-            )
-        self._follow(runner)
+        env = without_our_packages(spreading.runtime_env(plan))
+        runner = start_runner(folder, brief.setup, env)
+        self._teller.follow(runner)
         self._finish(runner)
         far_home.sweep(self._home, brief.keep)
 
@@ -107,33 +100,10 @@ class Relay:
             if self._store.lacking({ref: self._brief.sizes[ref]}):
                 self._store.receive(ref, urls.download(source), portable)
 
-    def _follow(self, runner: subprocess.Popen[bytes]) -> None:
-        known, said_at = None, time.monotonic()
-        while runner.poll() is None and not self._folder.outcome.exists():
-            seen = self._observe()
-            if seen != known or time.monotonic() - said_at > frames.BEAT_SECONDS:
-                known, said_at = seen, time.monotonic()
-                _say(frame({"seen": seen}))
-            pause = min(0.25, 0.01 + (time.monotonic() - said_at) / 20)
-            if piece := next(self._journal(), None):
-                _say(piece)
-                said_at = time.monotonic()
-            time.sleep(max(pause, len(piece or b"") / _BYTES_PER_SECOND))
-
-    def _observe(self) -> Observation:
-        return Observation.under_way(self._folder, find_record(Started, self._folder.started))
-
-    def _journal(self) -> Iterator[bytes]:
-        while (piece := journal.read_piece(self._folder, self._at)).size:
-            at, self._at = self._at, self._at.after(piece)
-            yield frame({"at": at, "events": len(piece.events)}, b"".join(piece))
-
     def _finish(self, runner: subprocess.Popen[bytes] | None) -> None:
         folder, brief = self._folder, self._brief
         outcome = find_record(Outcome, folder.outcome) or endings.without_record(folder)
-        _say(frame({"seen": self._observe()}))
-        for piece in self._journal():
-            _say(piece)
+        self._teller.catch_up()
         made = self._store.closure(filter(None, [outcome.results]))
         sizes = self._store.sizes(ref for ref in made if ref not in brief.sizes)
         checkpoints = self._home.checkpoints / (brief.lineage or brief.job_id)
@@ -143,14 +113,14 @@ class Relay:
         if brief.targets and (brief.may_vanish or not fits):
             trouble = self._to_store(list(sizes), end)
         if fits:
-            for framed in self._chunks(list(sizes)):
-                _say(framed)
+            for framed in chunk_frames(self._store, sizes):
+                say(framed)
         elif trouble:
             end = _held(end, sum(sizes.values()), trouble)
         end = replace(end, is_in_store=not (fits or trouble))
         # The service does not look twice for an errand's log, so that must not be the only copy.
         stays = end.outcome.results_held or not (runner or end.is_in_store)
-        _say(frame({"end": replace(end, left_on_node=end.left_on_node or stays)}))
+        say(frame({"end": replace(end, left_on_node=end.left_on_node or stays)}))
         if runner:
             runner.wait()
         if not stays:
@@ -158,17 +128,13 @@ class Relay:
         else:
             folder.private.unlink(missing_ok=True)
 
-    def _chunks(self, refs: list[str]) -> Iterator[bytes]:
-        return (frame({"ref": ref}, self._store.path(ref).read_bytes()) for ref in refs)
-
     def _to_store(self, refs: list[str], end: End) -> str:
         """All that the log has, and the results. Returns what went wrong, if anything did."""
 
         def whole() -> Iterator[bytes]:
-            self._at = self._first
-            yield frame({"seen": self._observe()})
-            yield from self._journal()
-            yield from self._chunks(refs)
+            yield self._teller.status()
+            yield from Teller(self._folder, self._first).pieces()
+            yield from chunk_frames(self._store, refs)
             yield frame({"end": end})
 
         try:
@@ -189,11 +155,6 @@ def _held(end: End, size: int, trouble: str) -> End:
     return replace(end, outcome=outcome)
 
 
-def _say(framed: bytes) -> None:
-    sys.stdout.buffer.write(frames.as_line(framed))
-    sys.stdout.buffer.flush()
-
-
 def _packages() -> list[Path]:
     paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     return [Path(path) for path in paths if _PACKAGES in path]
@@ -208,12 +169,6 @@ def without_our_packages(runtime_env: dict[str, str] | None = None) -> dict[str,
     if config := env.get(name := spreading.JOB_CONFIG):
         env[name] = json.dumps({**json.loads(config), "runtime_env": runtime_env or {}})
     return env
-
-
-def _stop_with_parent() -> None:
-    """If Ray kills us, the runner must not go on with resources that Ray takes to be free."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
 
 
 def main(verb: str) -> None:
