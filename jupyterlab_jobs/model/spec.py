@@ -16,6 +16,8 @@ from jupyterlab_jobs.model.team import Team
 STALL_ACTIONS = ("notify", "kill", "restart")
 STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _RESTARTS_ON_STALL = 3
+# Named data is linked into this folder of a job. The project's disk also has a variable.
+DATA_FOLDER, PROJECT_DISK, PROJECT_HOME = "job-data", "project-disk", "DS_PROJECT_HOME"
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,8 @@ class JobSpec:
     inputs: list[str] = field(default_factory=list)  # patterns, as they were given
     outputs: list[str] = field(default_factory=list)  # likewise
     mounts: list[str] = field(default_factory=list)  # likewise
+    # Data and images that the engine itself holds, as options of the backend. A move keeps them.
+    attached: dict[str, str] = field(default_factory=dict)
     downloads: list[Transfer] = field(default_factory=list)
     uploads: list[Transfer] = field(default_factory=list)
     in_place: dict[str, int] = field(default_factory=dict)  # files not frozen, with their times
@@ -203,11 +207,13 @@ class PlacementQuery:
     team: Team | None = None
     brings_software: bool = False  # The job names its own image, Python or packages.
     serves: bool = False
+    attached: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, spec: JobSpec, private: Private) -> PlacementQuery:
         brings_software = spec.software.names_a_base or spec.software.adds_packages
-        return cls(spec.placement, private, spec.timeout, spec.team, brings_software, spec.serves)
+        work = (spec.timeout, spec.team, brings_software, spec.serves, spec.attached)
+        return cls(spec.placement, private, *work)
 
 
 @dataclass(frozen=True)
