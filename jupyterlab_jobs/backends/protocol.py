@@ -11,7 +11,7 @@ from typing import ClassVar, Generic, Protocol, TypeVar
 
 from jupyterlab_jobs.model.backends import Check, Node, SignIn
 from jupyterlab_jobs.model.errors import ConflictError, InputError, unknown
-from jupyterlab_jobs.model.job import Job, Outcome, Reason, Resources, Status
+from jupyterlab_jobs.model.job import Instance, Job, Outcome, Reason, Resources, Status
 from jupyterlab_jobs.model.layout import Home, JobFolder, Started
 from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import Private
@@ -64,6 +64,7 @@ class Observation:
     started: Started | None = None
     outcome: Outcome | None = None
     url: str | None = None  # of the engine's own page for the job
+    instance: Instance | None = None  # the one that the engine gave it, if it had a choice
 
     @classmethod
     def under_way(cls, folder: JobFolder, started: Started | None) -> Observation:
@@ -97,6 +98,8 @@ class Backend(ABC, Generic[S]):
     requeues: ClassVar[bool] = False  # Its engine starts a preempted job again.
     runs_teams: ClassVar[bool] = False  # It gives a job several workers, or several processes.
     reaches_ports: ClassVar[bool] = False  # `connect` leads to where a job listens.
+    falls_back: ClassVar[bool] = False  # Its engine tries a job's `fallbacks` when it has no room.
+    attaches: ClassVar[tuple[str, ...]] = ()  # its options that a spec's `attached` may hold
 
     def __init__(self, settings: S, home: Home, listener: Listener) -> None:
         self.settings = settings

@@ -90,6 +90,15 @@ class Instance:
     options: dict[str, str] = field(default_factory=dict)
     price_per_hour: float | None = None
 
+    @property
+    def resources(self) -> Resources:
+        return Resources(self.cpus, self.memory, self.gpus, self.gpu_type, self.disk)
+
+    @classmethod
+    def of(cls, placed: Grant | Job) -> Instance:
+        sized = cls(placed.instance or "", placed.backend, **vars(placed.resources))
+        return replace(sized, options=placed.options, price_per_hour=placed.price_per_hour)
+
 
 @dataclass(frozen=True)
 class Grant:
@@ -104,6 +113,8 @@ class Grant:
     is_remote: bool = False  # it sees none of this machine's files, packages or variables
     price_per_hour: float | None = None  # of one worker
     has_own_python: bool = False  # The backend names an interpreter or an image.
+    attaches: list[str] = field(default_factory=list)  # what a spec's `attached` may hold there
+    fallbacks: list[Instance] = field(default_factory=list)  # for the engine to try next
 
 
 @dataclass(frozen=True)
@@ -202,6 +213,7 @@ class Job:
     instance: str | None = None
     resources: Resources = Resources()
     options: dict[str, str] = field(default_factory=dict)
+    fallbacks: list[Instance] = field(default_factory=list)  # for the engine to try next
     team: Team | None = None
     trials: Tally | None = None  # if it is a sweep, which runs nothing itself
     trial: Trial | None = None  # if it is one of a sweep's

@@ -69,4 +69,4 @@ def placed(spec: JobSpec, grant: Grant) -> dict[str, Any]:
     """The fields of a record that say where it runs."""
     names = ("backend", "is_remote", "instance", "price_per_hour", "resources", "options")
     team = spec.team and spec.team.on(grant.resources.gpus)
-    return {**{name: getattr(grant, name) for name in names}, "team": team}
+    return {**{name: getattr(grant, name) for name in (*names, "fallbacks")}, "team": team}

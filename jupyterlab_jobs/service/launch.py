@@ -59,7 +59,7 @@ def _options(spec: JobSpec) -> _Options:
         "gpus": place.gpus,
         "gpu-type": place.gpu_type,
         "disk": place.disk and _size(place.disk),
-        "option": place.options,
+        "option": place.options | spec.attached,
         "timeout": spec.timeout and _duration(spec.timeout),
         "retries": spec.retries,
         "stall": stall and f"{_duration(stall.seconds)}:{stall.action}",

@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from dataclasses import replace
+
 from jupyterlab_jobs.backends import Request
 from jupyterlab_jobs.config.settings import Choice
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
-from jupyterlab_jobs.model.job import Grant, Resources
+from jupyterlab_jobs.model.job import Grant, Instance, Resources
 from jupyterlab_jobs.model.spec import PlacementQuery
 from jupyterlab_jobs.model.units import describe_resources
 from jupyterlab_jobs.service.backends import Backends
 
 
 async def place(query: PlacementQuery, backends: Backends) -> Grant:
+    choices = backends.reload().choices(query.placement)
+    grant, fallbacks = await _best(choices, query, backends), []
+    for choice in choices if backends.named(grant.backend).falls_back else ():
+        if choice.backend.name == grant.backend and choice.instance != grant.instance:
+            with suppress(InputError):
+                fallbacks.append(Instance.of(await _grant(choice, query, backends)))
+    return replace(grant, fallbacks=fallbacks)
+
+
+async def _best(choices: list[Choice], query: PlacementQuery, backends: Backends) -> Grant:
     """The first choice that can be had in full and now, or else the first that can be had."""
     grants, refusals = [], []
-    for choice in backends.reload().choices(query.placement):
+    for choice in choices:
         try:
             grants.append(await _grant(choice, query, backends))
         except InputError as error:
@@ -36,6 +49,12 @@ async def _grant(choice: Choice, query: PlacementQuery, backends: Backends) -> G
             f"Nothing leads from here to a port on the nodes of {settings.name}, so a JupyterLab "
             "there could not be reached. Choose an SSH host, Slurm or PBS."
         )
+    if foreign := query.attached.keys() - backend.attaches:
+        raise InputError(
+            f"The job has `{min(foreign)}` that another backend holds, and {settings.name} cannot "
+            "attach. Submit its job file anew, with `data` in the configuration for this backend."
+        )
+    choice = replace(choice, options=choice.options | query.attached)
     request = Request(
         choice.resources,
         choice.options,
@@ -59,6 +78,7 @@ async def _grant(choice: Choice, query: PlacementQuery, backends: Backends) -> G
         backend.is_remote,
         choice.price_per_hour,
         settings.has_own_python,
+        list(backend.attaches),
     )
 
 

@@ -339,6 +339,9 @@ class Supervisor:
         job = self._live[job_id]
         facts: dict[str, Any] = {"engine_id": seen.engine_id} if seen.engine_id else {}
         facts |= {"url": seen.url} if seen.url else {}
+        if got := seen.instance:
+            facts |= {"instance": got.name, "resources": got.resources, "options": got.options}
+            facts |= {"price_per_hour": got.price_per_hour}
         if started := seen.started:
             facts |= {"started_at": started.at, "node": started.node}
             facts |= {"gpu_ids": started.gpu_ids, "gpu_model": started.gpu_model}
