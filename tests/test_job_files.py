@@ -8,11 +8,12 @@ import yaml
 from software import make_wheel
 from support import ROOT, cli, until_logged
 
+from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.capture.job_file import capture_job_file, read_job_file
 from jupyterlab_jobs.capture.job_file_keys import schema
 from jupyterlab_jobs.capture.template import command_of
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Status
+from jupyterlab_jobs.model.job import Grant, Resources, Status
 from jupyterlab_jobs.model.software import Index
 from jupyterlab_jobs.model.spec import Placement, PlacementQuery, Stall, Template
 
@@ -129,11 +130,9 @@ def test_a_value_stays_text_in_and_out_of_quotes(cmd, value):
         ("env:\n  python: {root-path: [a]}", "3: .* Did you mean 'root-paths'"),
         ("env:\n  vars: [NOT_SET_ANYWHERE]", "3: NOT_SET_ANYWHERE is not set here"),
         ("env:\n  vars: [A=1]", "3: Write a variable as"),
-        ("env:\n  docker: b1gaaaaaaaaaaaaaaaaa", "3: `env.docker` is the id of an image"),
         ("env: {python: {pip: {index-url: 'http://a:b@localhost'}}}", "2: .* holds a password"),
         ("output-datasets: [{name: a}]", "2: `output-datasets` cannot be honoured"),
         ("spark: {connector: a}", "2: `spark` cannot be honoured"),
-        ("s3-mounts: [a]", "2: `s3-mounts` needs 'a'. Say where"),
         ("flags: [attach-disk]", "2: .* Did you mean 'attach-project-disk'"),
         ("graceful-shutdown: {signal: SIGTREM}", "2: .* Did you mean 'SIGTERM'"),
         ("memory: 4", "2: `memory`: '4' is not a size"),
@@ -159,6 +158,21 @@ def test_a_mistake_gets_its_line_and_a_remedy(text, said):
 def test_a_command_that_cannot_be_filled_in_is_refused(cmd, said):
     with pytest.raises(InputError, match=f"line 2: .*{said}"):
         read(f"args: {{DATA: a b}}\ncmd: {cmd}")
+
+
+@pytest.mark.parametrize(
+    ("text", "attaches", "said"),
+    [
+        ("env:\n  docker: b1gaaaaaaaaaaaaaaaaa", [], "3: `env.docker` is the id of an image"),
+        ("s3-mounts: [b1gaaaaaaaaaaaaaaaaa]", [], "2: `s3-mounts` needs 'b1ga+'. Say where"),
+        ("datasets: [a]", ["datasets"], "2: `datasets` needs 'a'.* Or give its id"),
+        ("env: {docker: {image: a, password: b}}", ["base-image"], "2: A password would be stored"),
+    ],
+)
+def test_what_the_backend_does_not_hold_gets_its_line(text, attaches, said, tmp_path):
+    grant = Grant("far", None, Resources(), attaches=attaches)
+    with pytest.raises(InputError, match=f"job.yaml, line {said}"):
+        capture_job_file(read(f"cmd: a\n{text}"), grant, BlobStore(tmp_path))
 
 
 def test_what_only_the_service_can_check_gets_its_line_too(client, write):

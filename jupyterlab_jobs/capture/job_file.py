@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import signal
 from collections.abc import Iterator, Mapping
@@ -14,24 +15,24 @@ from jupyterlab_jobs.capture import job_file_keys as keys
 from jupyterlab_jobs.capture.command import Beyond, capture_command
 from jupyterlab_jobs.capture.draft import Draft
 from jupyterlab_jobs.capture.job_file_env import Python, read_env
+from jupyterlab_jobs.capture.job_file_held import Data, Held, Image
 from jupyterlab_jobs.capture.job_file_options import Gathered, existing, from_here, section
 from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.capture.sources import Source
-from jupyterlab_jobs.capture.template import PROJECT_HOME, command_of, script_of
+from jupyterlab_jobs.capture.template import command_of, script_of
 from jupyterlab_jobs.config.yaml_file import Value, read_yaml
 from jupyterlab_jobs.environments.installer import names_asked_for
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant
 from jupyterlab_jobs.model.settings import one_of
 from jupyterlab_jobs.model.software import Index, Role, Software
-from jupyterlab_jobs.model.spec import STOP_SIGNALS, Template
+from jupyterlab_jobs.model.spec import PROJECT_DISK, PROJECT_HOME, STOP_SIGNALS, Template
 from jupyterlab_jobs.model.units import listed, parse_duration
 
-_DATA_FOLDER = "job-data"
 _REFUSED = {
-    "output-datasets": "Only DataSphere can make datasets. List a folder with the same variable "
-    "under `outputs`, or upload it with `output: PATH/=s3://BUCKET/KEY`.",
-    "spark": "Only DataSphere has Spark connectors. Start Spark's client from `cmd` instead.",
+    "output-datasets": "DataSphere no longer makes datasets. List a folder with the same "
+    "variable under `outputs`, or upload it with `output: PATH/=s3://BUCKET/KEY`.",
+    "spark": "Spark connectors are not supported. Start Spark's client from `cmd` instead.",
 }
 
 
@@ -43,6 +44,9 @@ class JobFile:
     stopping: dict[str, Any]  # fields of the spec
     results: list[str]
     gathered: Gathered
+    data: list[Data]
+    configured_data: Mapping[str, str]
+    image: Image | None
 
 
 def read_job_file(
@@ -59,8 +63,8 @@ def read_job_file(
         raise document.error("The key `cmd` is required: the command to run.")
     gathered = Gathered(overrides or {})
     _read_options(top, gathered)
-    python = read_env(top["env"], gathered) if "env" in top else Python()
-    variables = _Variables(top, gathered, data)
+    python, image = read_env(top["env"], gathered) if "env" in top else (Python(), None)
+    variables = _Variables(top, gathered)
     template = replace(
         variables.template, local_paths=python.local_paths, root_paths=python.root_paths
     )
@@ -72,26 +76,32 @@ def read_job_file(
     options = replace(
         options, name=options.name or (inner.name if path.is_absolute() else str(inner))
     )
-    return JobFile(options, template, python, stopping, variables.results, gathered)
+    held = (variables.data, data, image)
+    return JobFile(options, template, python, stopping, variables.results, gathered, *held)
 
 
 def capture_job_file(file: JobFile, grant: Grant, store: BlobStore) -> Draft:
-    python, template = file.python, file.template
+    python, gathered = file.python, copy.deepcopy(file.gathered)
+    held, paths = Held(grant, file.configured_data, gathered), dict[str, str]()
+    for data in file.data:
+        paths |= dict.fromkeys(data.variables, held.path_of(data))
+    template = replace(file.template, data=paths)
+    options = replace(gathered.options(), name=file.options.name)
+    if file.image and held.takes_as_base(file.image):
+        options = replace(options, image=None)
     code = Source(strings={*python.root_paths, *python.local_paths})
     code.imports = {Path(path).name.removesuffix(".py") for path in python.local_paths}
     folders = [Path(folder).resolve() for folder in template.import_folders]
     beyond = Beyond("by `env.python`", code, folders=folders, results=file.results)
-    with file.gathered.placing_errors():
-        draft = capture_command(
-            ["sh", "-c", script_of(template)], file.options, grant, store, beyond
-        )
+    with gathered.placing_errors():
+        draft = capture_command(["sh", "-c", script_of(template)], options, grant, store, beyond)
     software = draft.spec.software
     software = replace(software, index=software.index.plus(python.index))
     if python.lists_packages:
         if grant.is_remote or software.names_a_base:
             draft.files.notices += _unlisted(software)
         software = replace(software, packages=[])
-    draft.files.notices[:0] = file.gathered.notices
+    draft.files.notices[:0] = gathered.notices
     if python.index != Index() and not software.is_pinned:
         draft.files.notices.append("`env.python.pip` has no effect here: nothing is installed.")
     draft.spec = replace(
@@ -99,6 +109,7 @@ def capture_job_file(file: JobFile, grant: Grant, store: BlobStore) -> Draft:
         command=command_of(template),
         template=template,
         software=software,
+        attached=held.attached,
         **file.stopping,
     )
     return draft
@@ -142,8 +153,9 @@ def _stopping(place: Value) -> dict[str, Any]:
 class _Variables:
     """The keys that give values to `cmd`, and the files and data that those stand for."""
 
-    def __init__(self, top: dict[str, Value], gathered: Gathered, data: Mapping[str, str]) -> None:
-        self._top, self._gathered, self._data = top, gathered, data
+    def __init__(self, top: dict[str, Value], gathered: Gathered) -> None:
+        self._top = top
+        self.data: list[Data] = []
         self._taken: set[str] = set()
         self.template = template = Template(top["cmd"].text())
         self.results: list[str] = []
@@ -158,13 +170,13 @@ class _Variables:
             self.results.append(path)
         for key in ("datasets", "s3-mounts"):
             for name, variable, place in self._entries(key):
-                path = self._attach(key, name, place)
-                for each in {name, variable}:
-                    self._bind(template.data, each, path, place)
+                variables = list(dict.fromkeys(filter(None, (name, variable))))
+                for each in variables:
+                    self._bind(template.data, each, "", place)
+                self._name_data(Data(key, name, variables, place))
         for place in top["flags"].items() if "flags" in top else ():
             place.parsed(one_of("attach-project-disk"))
-            template.data[PROJECT_HOME] = path = self._attach("flags", "project-disk", place)
-            gathered.set_variable(PROJECT_HOME, path)
+            self._name_data(Data("flags", PROJECT_DISK, [PROJECT_HOME], place))
 
     def _entries(self, key: str) -> Iterator[tuple[str, str | None, Value]]:
         for item in self._top[key].items() if key in self._top else ():
@@ -189,26 +201,9 @@ class _Variables:
         self._taken.add(name)
         values[name] = value
 
-    def _attach(self, key: str, name: str, place: Value) -> str:
-        """Returns the path at which the job finds it."""
-        if not (there := self._data.get(name)):
-            known = f" It has: {', '.join(self._data)}." if self._data else ""
-            raise place.error(
-                f"`{key}` needs {name!r}. Say where that is in jupyter_jobs.yaml, as "
-                f"`data: {{{name}: PATH or s3://URL}}`.{known}"
-            )
-        link = f"{_DATA_FOLDER}/{name}"
-        if "://" not in there:
-            self._gathered.read("mount", place, f"{link}={there}")
-            return there if there.startswith("/") else link
-        self._gathered.read("input", place, f"{link}/={there}")
-        if key != "datasets":
-            self._gathered.notice(
-                place,
-                f"`{key}`: {there} is copied to {link}, not mounted. What the job writes there "
-                "comes back here, and does not go to the bucket.",
-            )
-        return link
+    def _name_data(self, data: Data) -> None:
+        self.data.append(data)
+        self.template.data.update(dict.fromkeys(data.variables, data.link))
 
 
 def _at(place: Value, path: str, *, must_exist: bool) -> str:

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field
 
 from jupyterlab_jobs.capture import job_file_keys as keys
+from jupyterlab_jobs.capture.job_file_held import Image
 from jupyterlab_jobs.capture.job_file_options import Gathered, existing, section
 from jupyterlab_jobs.capture.requirements import index_address
 from jupyterlab_jobs.config.yaml_file import Value
@@ -29,21 +30,22 @@ class Python:
     root_paths: list[str] = field(default_factory=list)
 
 
-def read_env(place: Value, gathered: Gathered) -> Python:
+def read_env(place: Value, gathered: Gathered) -> tuple[Python, Image | None]:
     env = section(place, keys.ENV)
     if "vars" in env:
         _read_variables(env["vars"], gathered)
+    python, image = env.get("python"), None
     if "docker" in env and "image" not in gathered.overrides:
-        _read_image(env["docker"], gathered)
-    python = env.get("python")
+        is_base = bool(python or gathered.overrides.keys() & {"python", "conda_env"})
+        image = _read_image(env["docker"], gathered, is_base=is_base)
     if python and python.is_mapping:
-        return _read_python(section(python, keys.PYTHON), gathered)
+        return _read_python(section(python, keys.PYTHON), gathered), image
     if python and python.text().lower() != "auto":
         raise python.error(
             f"`env.python` is `auto` or a section, not {python.text()!r}. Write it like "
             "`python: {type: manual, version: 3.10, requirements-file: requirements.txt}`."
         )
-    return Python()
+    return Python(), image
 
 
 def _read_variables(place: Value, gathered: Gathered) -> None:
@@ -79,26 +81,14 @@ def _is_secret(name: str, value: str) -> bool:
     return looks_secret(name, value) and not _NO_SECRET.fullmatch(value)
 
 
-def _read_image(place: Value, gathered: Gathered) -> None:
-    if place.is_mapping:
-        docker = section(place, keys.DOCKER)
-        if "image" not in docker:
-            raise place.error("`env.docker` needs the key `image`.")
-        gathered.read("image", docker.pop("image"))
-        if docker:  # A pull that needs them fails before the job runs.
-            names = " and ".join(f"`env.docker.{key}`" for key in docker)
-            remedy = "If the registry is private, sign in to it where the job runs."
-            gathered.notice(place, f"{names} cannot be used. {remedy}")
-    elif place.text().startswith("system-"):
-        instead = "The job runs in the backend's usual surroundings."
-        gathered.notice(place, f"`env.docker` names DataSphere's own image. {instead}")
-    elif re.fullmatch(r"[0-9a-z]{20}", place.text()):
-        raise place.error(
-            "`env.docker` is the id of an image that only DataSphere has. Push it to a registry "
-            "and write `docker: {image: REF}`, or give --image REF."
-        )
-    else:
-        gathered.read("image", place)
+def _read_image(place: Value, gathered: Gathered, *, is_base: bool) -> Image:
+    docker = section(place, keys.DOCKER) if place.is_mapping else {"image": place}
+    if not (name := docker.pop("image", None)):
+        raise place.error("`env.docker` needs the key `image`.")
+    image = Image(name.text(), place, docker, is_base)
+    if not image.is_the_systems:
+        gathered.read("image", name)
+    return image
 
 
 def _read_python(python: dict[str, Value], gathered: Gathered) -> Python:

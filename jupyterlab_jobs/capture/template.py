@@ -8,9 +8,8 @@ from collections.abc import Mapping
 
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.readings import DATASPHERE_PROGRESS_FILE
-from jupyterlab_jobs.model.spec import Template
+from jupyterlab_jobs.model.spec import PROJECT_HOME, Template
 
-PROJECT_HOME = "DS_PROJECT_HOME"
 _PLAIN = re.compile(r"[\w@%+=:,./-]+")
 _TOKEN = re.compile(r"(?s)\$\{(?P<name>[^}]*)\}|\$\(|\\(?!\$\{).|\\\$|.")
 _SHELLS_OWN = re.compile(r"[#!]?(\w+)[:%#/=?+^,\[].*", re.DOTALL)
