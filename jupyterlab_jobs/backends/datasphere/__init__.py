@@ -1,0 +1,1 @@
+"""Yandex DataSphere Jobs. `relay` and `brief` run on its machines, and the rest here."""

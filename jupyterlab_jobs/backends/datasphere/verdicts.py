@@ -1,0 +1,117 @@
+"""How a job ended, from what its relay said, what DataSphere says, and what has come home."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import PurePath
+
+from jupyterlab_jobs.backends.datasphere import brief as files
+from jupyterlab_jobs.backends.datasphere.protos import Operation, calls, grpc, jobs
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.blobs.trees import put_tree, read_tree
+from jupyterlab_jobs.model.job import Outcome, Reason, Status
+from jupyterlab_jobs.model.records import from_json, to_json
+from jupyterlab_jobs.model.results import Results
+from jupyterlab_jobs.model.units import listed
+
+_CANCELLED_THERE = "It was cancelled in DataSphere."
+_NO_MACHINE = (
+    "This is how DataSphere has been seen to say that no machine is free. Restart the job later, "
+    "or with more to choose from, as in --instance g2.1,g1.1."
+)
+_CLEARED = (
+    "It ended, but DataSphere deleted its results before they were fetched. "
+    "To have them kept longer, raise the backend's `keep`."
+)
+_OVER_THE_LIMIT = (
+    "It returns up to 1 GB for a job. Write more to an S3 mount, or use "
+    "--output PATH=s3://BUCKET/KEY."
+)
+_LOSSES = (
+    (files.JOURNAL, "Its log may lack its end"),
+    (files.CHECKPOINTS, "Its checkpoints did not return, so a restart will not have them"),
+)
+
+
+def without_end(
+    there: jobs.Job, operation: Operation | None, last_words: str, *, has_started: bool
+) -> Outcome:
+    """For a job whose relay did not live to tell."""
+    if there.status == jobs.CANCELLED:
+        cancelled = replace(Outcome.killed(), message=_CANCELLED_THERE)
+        return cut_off(cancelled, has_started=has_started)
+    if there.data_cleared or there.status == jobs.SUCCESS:  # Not lost, or it would run again.
+        cause = _CLEARED if there.data_cleared else "It ended, but DataSphere has no results of it."
+        return Outcome.failed(Reason.ERROR, cause, 1)
+    response = calls.ExecuteProjectJobResponse()
+    if operation and operation.HasField("response"):
+        operation.response.Unpack(response)
+    code = response.result.return_code
+    causes = (there.status_details, operation and operation.error.message, last_words)
+    said = " ".join(dict.fromkeys(f"{c.strip().rstrip('.')}." for c in causes if c))
+    if has_started:
+        message = f"It ended abruptly in DataSphere. {said}".strip()
+        return cut_off(Outcome.failed(Reason.LOST, message, code or None), has_started=True)
+    is_internal = operation and operation.error.code == grpc.StatusCode.INTERNAL.value[0]
+    remedy = _NO_MACHINE if is_internal else "Its page in DataSphere has the logs."
+    message = " ".join(filter(None, ("DataSphere could not start it.", said, remedy)))
+    return Outcome.failed(Reason.SETUP_FAILED, message, code or None)
+
+
+def cut_off(outcome: Outcome, *, has_started: bool) -> Outcome:
+    loss = "Its files and new checkpoints are gone with its machine."
+    return replace(outcome, message=f"{outcome.message} {loss}") if has_started else outcome
+
+
+def as_told(there: jobs.Job, outcome: Outcome, *, was_asked_to_stop: bool) -> Outcome:
+    """The relay takes any SIGTERM for a kill."""
+    if was_asked_to_stop:
+        is_cut_short = outcome.is_by_signal or outcome.reason is Reason.KILLED
+        return outcome.because(Reason.KILLED, Outcome.killed().message) if is_cut_short else outcome
+    if outcome.reason is not Reason.KILLED:
+        return outcome
+    if there.status == jobs.CANCELLED:
+        return replace(outcome, message=_CANCELLED_THERE)
+    return outcome.because(Reason.LOST, f"DataSphere stopped it. {there.status_details}".strip())
+
+
+def with_what_returned(there: jobs.Job, outcome: Outcome, store: BlobStore) -> Outcome:
+    """A job whose results are not all home has not completed. It keeps those that are."""
+    failures = {each.output_file_desc.path: each.description for each in there.file_errors}
+    results, missing = _whole_part(store, outcome.results) if outcome.results else (None, [])
+    notes = []
+    if missing:
+        cause = failures.get(files.RESULTS) or failures.get(files.OVERFLOW)
+        notes.append(
+            _CLEARED
+            if there.data_cleared
+            else f"DataSphere did not return {listed(missing, 3)}{f' ({cause})' if cause else ''}. "
+            + _OVER_THE_LIMIT
+        )
+        if outcome.status is Status.COMPLETED:
+            outcome = replace(outcome.because(Reason.ERROR, None), exit_code=1)
+    if there.status != jobs.CANCELLED or there.output_files:
+        notes += [f"{loss} ({failures[name]})." for name, loss in _LOSSES if name in failures]
+    message = " ".join(filter(None, (outcome.message, *notes))) or None
+    return replace(outcome, results=results, message=message)
+
+
+def _whole_part(store: BlobStore, ref: str) -> tuple[str | None, list[str]]:
+    """Results without the files and variables of which a chunk is missing, and their names."""
+
+    def is_whole(root: str) -> bool:
+        return all(map(store.has, store.closure([root])))
+
+    if is_whole(ref):
+        return ref, []
+    results = from_json(Results, store.read_document(ref)) if store.has(ref) else None
+    if not results or (results.files and not store.has(results.files)):
+        return None, ["its results"]
+    tree = read_tree(store, results.files)
+    kept = {path: entry for path, entry in tree.items() if not entry.ref or is_whole(entry.ref)}
+    missing = [PurePath(path).name for path in tree if path not in kept]
+    if results.cell and results.cell.state and not is_whole(results.cell.state):
+        results = replace(results, cell=replace(results.cell, state=None))
+        missing.insert(0, "the cell's variables")
+    results = replace(results, files=put_tree(store, kept))
+    return store.put_document(to_json(results), results.refs), missing
