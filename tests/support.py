@@ -16,10 +16,11 @@ from jupyter_client.manager import KernelManager
 ROOT = Path(__file__).parent.parent
 CLI = [sys.executable, "-c", "from jupyterlab_jobs.cli import main; main()"]
 CARD = "application/vnd.jupyterlab-jobs.job+json"
+PATIENCE = 60  # seconds; a run on a real cloud raises it
 
 
-def until(condition, patience=60):
-    deadline = time.monotonic() + patience
+def until(condition, patience=None):
+    deadline = time.monotonic() + (patience or PATIENCE)
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
@@ -157,7 +158,7 @@ class Kernel:
 
     def read(self, enough=lambda shown: False):
         while not enough(self._shown):
-            message = self.client.get_iopub_msg(timeout=120)
+            message = self.client.get_iopub_msg(timeout=2 * PATIENCE)
             if message["parent_header"].get("msg_id") != self._request:
                 continue
             self._shown.messages.append(message)
