@@ -1,4 +1,4 @@
-"""What every backend does. Each test runs on all five."""
+"""What every backend does. With --live, it is asked of one in the user's own configuration."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from support import cli, cli_json, kill_process, log_of, until, until_logged
 
 from jupyterlab_jobs.model.job import Reason, Status
 
-pytestmark = pytest.mark.on("local", "host", "slurm", "pbs", "ray")
+pytestmark = pytest.mark.on("local", "host", "slurm", "pbs", "ray", "datasphere")
 
 HOSTILE = """a b 'c' "d" $(touch pwned) `touch pwned` \\ %j ;\n#SBATCH --hold"""
 
@@ -54,9 +54,9 @@ def test_kill_ends_every_process_and_a_restart_has_the_checkpoints(site, client)
         "(setsid sleep 600 & echo daemon $!); sleep 600"
     )
     daemon = re.search(r"daemon (\d+)", until_logged(client, job_id, "\n"))[1]
-    assert site.is_running(daemon)
+    assert site.is_live or site.is_running(daemon)
     cli("kill", job_id)
-    assert not site.is_running(daemon)
+    assert site.is_live or not site.is_running(daemon)
     assert (client.get(job_id).status, client.get(job_id).reason) == (Status.STOPPED, Reason.KILLED)
     child = client.wait(cli("restart", job_id).stdout.strip())
     assert (child.status, child.parent) == (Status.COMPLETED, job_id)
@@ -81,7 +81,7 @@ def test_force_ends_a_job_that_ignores_the_signal(site, client):
     pid = until_logged(client, job_id, "\n")
     cli("kill", "--force", job_id)
     assert client.get(job_id).reason is Reason.KILLED
-    assert not site.is_running(pid)
+    assert site.is_live or not site.is_running(pid)
 
 
 def test_the_time_limit_is_an_outcome_of_its_own(site, client):
@@ -91,6 +91,8 @@ def test_the_time_limit_is_an_outcome_of_its_own(site, client):
 
 
 def test_a_job_that_waits_says_why_and_can_be_killed(site, client):
+    if site.is_live:
+        pytest.skip("It takes every GPU of the backend, which a test must not do to a real one.")
     gate, gpus = site.gate(), ["--gpus", 2 if site.kind == "slurm" else 1]
     holder = site.detach(f"echo gpus $CUDA_VISIBLE_DEVICES; {gate.sh}", *gpus)
     assert until_logged(client, holder, "\n").startswith("gpus 0")
@@ -105,7 +107,7 @@ def test_a_job_that_waits_says_why_and_can_be_killed(site, client):
         assert backend["state"] == "ready"
         return [node["free"]["gpus"] for node in backend["nodes"] if node["total"]["gpus"]]
 
-    until(lambda: free_gpus() == [0])
+    until(lambda: set(free_gpus()) == {None} if site.is_on_demand else free_gpus() == [0])
     cli("kill", doomed)
     gate.open()
     assert client.wait(patient).status is Status.COMPLETED
@@ -122,7 +124,7 @@ def test_a_request_that_could_never_run_does_not_wait(site, client):
 
 def test_nothing_is_lost_when_the_service_and_the_link_die(site, client):
     first, second = site.gate(), site.gate()
-    marker = first.path.with_suffix(".passed")
+    marker = Path("passed") if site.is_live else first.path.with_suffix(".passed")
     job_id = site.detach(
         f"seq 1 100; {first.sh}; seq 101 300000; touch {marker}; {second.sh}; seq 300001 300100; "
         "echo kept >result.txt"
@@ -130,7 +132,7 @@ def test_nothing_is_lost_when_the_service_and_the_link_die(site, client):
     until_logged(client, job_id, "100\n")
     kill_process(client.status()["pid"])
     first.open()
-    until(marker.exists)
+    until(lambda: site.is_live or marker.exists())
     if site.cluster:
         site.cluster.cut_link()
         until(lambda: client.get(job_id).reason is Reason.UNREACHABLE)
@@ -143,11 +145,12 @@ def test_nothing_is_lost_when_the_service_and_the_link_die(site, client):
 
 
 def test_a_runner_that_is_killed_is_lost_with_its_files_saved(site, client):
-    job_id = site.detach("echo half >half.txt; echo $PPID $$; sleep 600")
-    runner, shell = until_logged(client, job_id, "\n").split()
-    site.sh(f"kill -9 {runner}")
+    gate = site.gate()
+    job_id = site.detach(f"echo half >half.txt; echo $$; {gate.sh}; kill -9 $PPID; sleep 600")
+    shell = until_logged(client, job_id, "\n").strip()
+    gate.open()
     assert client.wait(job_id).reason is Reason.LOST
-    assert not site.is_running(shell)
+    assert site.is_live or not site.is_running(shell)
     cli("download-files", job_id)
     assert Path("half.txt").read_text() == "half\n"
 
@@ -162,7 +165,9 @@ def test_text_stays_text_and_secrets_stay_private(site, write, monkeypatch, clie
     options = ["--name", HOSTILE, "--env", f"ODD={HOSTILE}", "--secret", "API_KEY", "--detach"]
     job_id = cli("run", *options, "--", "sh", "-c", script, "sh", name).stdout.strip()
     until_logged(client, job_id, "*|")
-    shown = site.sh("cat /proc/*/cmdline; qstat -f -F json; scontrol show job")
+    listings = "cat /proc/*/cmdline; qstat -f -F json; scontrol show job"
+    shown = "" if site.is_live else site.sh(listings)
+    shown += str(site.cluster.jobs()) if site.kind == "datasphere" else ""
     assert secret not in shown + str(site.cluster.calls() if site.kind in ("slurm", "pbs") else "")
     gate.open()
     assert cli("attach", job_id).stdout == f"{name}|{HOSTILE}|********|\n"
@@ -173,5 +178,5 @@ def test_text_stays_text_and_secrets_stay_private(site, write, monkeypatch, clie
 
 def test_the_doctor_finds_it_well(site):
     said = cli("doctor", site.name).stdout
-    assert f"{site.name} ({site.kind})" in said
+    assert f"{site.name} ({site.type})" in said
     assert "FAILED" not in said

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, contextmanager
 
+from .datasphere import DataSphere
 from .host import Host
 from .pbs import Pbs
 from .programs import MissingProgram, apptainer, ray_python
@@ -21,7 +22,7 @@ __all__ = [
     "wheel_folder",
 ]
 
-KINDS = {kind.type: kind for kind in (Host, Slurm, Pbs, Ray)}
+KINDS = {kind.type: kind for kind in (Host, Slurm, Pbs, Ray, DataSphere)}
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""A stand-in for DataSphere Jobs, written from its protos, its manual and its client."""
