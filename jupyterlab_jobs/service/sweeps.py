@@ -78,7 +78,8 @@ class Trials:
         parameters, created = self._sweep.parameters(number), now()
         spec, earlier, job_id = self._spec_of(number), self.latest.get(number), new_id()
         placed = ("backend", "is_remote", "instance", "price_per_hour", "resources", "options")
-        shared = (*placed, "kind", "folder", "notebook", "desc", "team", "max_attempts")
+        labels = ("kind", "folder", "notebook", "desc")
+        shared = (*placed, *labels, "fallbacks", "team", "max_attempts")
         job = Job(
             **{name: getattr(sweep, name) for name in shared},
             id=job_id,
