@@ -16,6 +16,8 @@ from jupyterlab_jobs.backends.datasphere.settings import DataSphereSettings
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Reason, Resources, Status
+from jupyterlab_jobs.model.spec import Placement, PlacementQuery
+from jupyterlab_jobs.model.team import Team
 
 on_datasphere = pytest.mark.on("datasphere")
 GIB = 1 << 30
@@ -85,6 +87,14 @@ def test_a_private_image_is_the_base_of_a_python_that_is_fully_specified(site, w
 
 
 @on_datasphere
+@pytest.mark.on_demand
+def test_each_trial_of_a_sweep_has_the_fallbacks(site, client):
+    site.run("echo $N", "--sweep", "N=[1, 2]", "--instance", "g2.1,c1.8")
+    assert [job.instance for job in client.jobs() if job.trial] == ["c1.8"] * 2
+
+
+@on_datasphere
+@pytest.mark.on_demand
 def test_what_the_project_has_is_not_uploaded_again(site, write):
     site.cluster.behave(lists_cached_inputs=True)
     Path("big").write_bytes(os.urandom(9 << 20))
@@ -116,13 +126,14 @@ def test_past_the_limits_the_log_is_whole_and_what_is_lost_is_named(site, client
 
 @on_datasphere
 def test_a_permanent_refusal_ends_at_once_with_its_remedy(site, client):
-    for options, said in (
-        (["--workers", 2], "one machine"),
-        (["--instance", "c1.4", "--option", "type=g1.1"], "differ"),
-        (["--option", "dataset=a"], "Did you mean 'datasets'"),
-        (["--option", "datasets=mnist"], "takes ids of 20 letters"),
+    for query, said in (
+        (PlacementQuery(Placement(), team=Team(workers=2)), "one machine"),
+        (PlacementQuery(Placement(["c1.4"], options={"type": "g1.1"})), "differ"),
+        (PlacementQuery(Placement(options={"dataset": "a"})), "Did you mean 'datasets'"),
+        (PlacementQuery(Placement(options={"datasets": "mnist"})), "takes ids of 20 letters"),
     ):
-        assert said in site.run(":", *options, code=2).stderr
+        with pytest.raises(InputError, match=said):
+            client.grant(query)
     assert "Developer role" in site.run(":", "--instance", "g2.8", code=1).stderr
     assert "no machine is free" in site.run(":", "--instance", "g2.1", code=1).stderr
     assert [job.reason for job in client.jobs()] == [Reason.SETUP_FAILED] * 2
@@ -177,6 +188,7 @@ def test_a_service_accounts_key_renews_its_tokens(site, client, tmp_path):
 
 
 @on_datasphere
+@pytest.mark.on_demand
 def test_the_variable_and_yc_sign_in_too(site, tmp_path, monkeypatch):
     monkeypatch.delenv("YC_IAM_TOKEN", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -280,7 +292,8 @@ def test_the_vendors_client_meets_its_quirks_in_the_stand_in(site, write):
     assert "early" not in attached.stdout + attached.stderr
     assert [each["runs"] for each in site.cluster.jobs()] == [1, 1]
     site.cluster.behave(page_size=1)
-    listed = json.loads(datasphere("list", "-p", PROJECT, "--format", "json").stdout)
+    datasphere("list", "-p", PROJECT, "--format", "json", "-o", "jobs.json")
+    listed = json.loads(Path("jobs.json").read_text())
     assert [each["status"] for each in listed] == ["ERROR", "CANCELLED"]
 
 
@@ -327,11 +340,13 @@ def test_a_key_that_cannot_be_honoured_is_refused(keys, said):
         DataSphereSettings(name="yc", type="datasphere", project="p", **keys)
 
 
-def test_inputs_keep_within_the_limits_of_number_and_size(tmp_path):
+def test_packs_keep_their_hashes_and_within_the_limits(tmp_path):
     store = BlobStore(tmp_path)
     blobs = [store.put_pieces([b"shared", b"%d" % number]) for number in range(300)]
     sizes = dict.fromkeys(store.closure(blobs), 4 << 20)
     packs, contents = parcels.packed(store, sizes)
+    others, _ = parcels.packed(store, sizes | {store.put(b"one more"): 8})
+    assert len({pack.sha256 for pack in others} - {pack.sha256 for pack in packs}) == 1
     assert len(packs) <= 96
     assert sorted(chunk.ref for chunks in contents.values() for chunk in chunks) == sorted(sizes)
     parcels.check_sizes(9 * GIB, 0)

@@ -120,6 +120,7 @@ def test_a_job_that_vanishes_is_shown_so_and_not_forgotten(site, client):
     assert site.cluster.calls().count("Jobs.Create") == 1
 
 
+@pytest.mark.on_demand
 def test_a_lost_machine_is_retried_if_asked_and_a_cancellation_there_is_not(site, client):
     job, _ = running(site, client, "", "--retries", 2)
     site.cluster.act("crash", job.engine_id)
