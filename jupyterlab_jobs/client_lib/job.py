@@ -129,8 +129,8 @@ class Job(_Submitted):
         traits = traits_of(client)[grant.backend]
         if traits.has_catalogue and grant.resources.gpus is None:
             raise InputError(
-                f"{grant.backend} does not answer, so the GPUs of {self.instance_type}, and with "
-                f"them the job's processes, cannot be counted. See `jupyter jobs doctor`."
+                f"{grant.backend} does not tell the size of {self.instance_type}, so the job's "
+                f"processes cannot be counted. See `jupyter jobs doctor {grant.backend}`."
             )
         team = launching.team_options(self, grant.resources.gpus or 0)
         passed_on = self._backends_own(traits)

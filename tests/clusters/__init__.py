@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, contextmanager
 
+from .datasphere import DataSphere
 from .host import Host
 from .mlspace import MlSpace
 from .pbs import Pbs
@@ -22,7 +23,7 @@ __all__ = [
     "wheel_folder",
 ]
 
-KINDS = {kind.type: kind for kind in (Host, Slurm, Pbs, Ray, MlSpace)}
+KINDS = {kind.type: kind for kind in (Host, Slurm, Pbs, Ray, DataSphere, MlSpace)}
 
 
 @contextmanager

@@ -9,8 +9,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from jupyterlab_jobs.backends.mlspace.brief import Post, Wishes
-from jupyterlab_jobs.backends.remote import endings, far_home, frames, journal, urls
+from jupyterlab_jobs.backends.remote import endings, far_home, journal, urls
 from jupyterlab_jobs.backends.remote.frames import End
+from jupyterlab_jobs.backends.remote.relaying import Teller, ended_job_frames, say
 from jupyterlab_jobs.backends.remote.wire import frame
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.job import Outcome
@@ -51,13 +52,12 @@ class Postman:
         made = self._store.closure(filter(None, [outcome.results]))
         refs = [ref for ref in made if ref not in self._post.sizes]
         first = journal.Sizes(*order.launch.log_sizes)
-        whole = frames.of_ended_job(folder, first, self._store, refs, end)
+        whole = ended_job_frames(folder, first, self._store, refs, end)
         try:
             urls.upload_in_parts(whole, self._post.targets, self._home.drafts)
         except OSError as error:
             folder.private.unlink(missing_ok=True)
-            held = frames.as_line(frame({"end": End(_held(outcome, error), "")}))
-            print(held.decode(), flush=True)
+            say(frame({"end": End(_held(outcome, error), "")}))
             return
         far_home.remove_job(self._home, order.job.id, order.job.lineage)
         with suppress(OSError):  # The service also looks when ML Space says that the job has ended.
@@ -70,9 +70,8 @@ class Postman:
         self._wishes = wishes
 
     def _post_news(self) -> None:
-        at = journal.Sizes(*self._wishes.at)
-        piece = journal.read_piece(self._folder, at)
-        news = frames.of_status(self._folder) + frames.of_piece(at, piece)
+        teller = Teller(self._folder, journal.Sizes(*self._wishes.at))
+        news = teller.status() + next(teller.pieces(), b"")
         if news != self._posted:
             urls.upload(news, self._post.news)
             self._posted = news

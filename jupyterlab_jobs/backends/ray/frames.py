@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from jupyterlab_jobs.backends.remote.wire import Order
 
-BEAT_SECONDS = 30  # the longest that a relay is silent
 MOST_IN_LOG = 32 << 20  # of results
 BRIEF = "brief.json"
 

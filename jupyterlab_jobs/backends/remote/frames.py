@@ -1,23 +1,21 @@
-"""What a node says when nothing connects it to the service: frames, in a log or in a store."""
+"""What a relay on a node says. Where an engine streams nothing but a log, frames are its lines."""
 
 from __future__ import annotations
 
 import base64
 import json
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from io import BufferedIOBase
 from typing import Any, BinaryIO
 
-from jupyterlab_jobs.backends.protocol import Observation
-from jupyterlab_jobs.backends.remote import journal
-from jupyterlab_jobs.backends.remote.wire import LENGTHS, frame
-from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.backends.remote.wire import LENGTHS
 from jupyterlab_jobs.model.job import Outcome
-from jupyterlab_jobs.model.layout import JobFolder, Started
-from jupyterlab_jobs.model.records import find_record
 
+BEAT_SECONDS = 30  # the longest that a relay is silent
 SAVING_SECONDS = 1200  # for a job that is stopped to save what it has
+
 MARK = "jobs-frame "
 
 Frame = tuple[dict[str, Any], bytes]
@@ -51,31 +49,7 @@ def without_frames(text: str) -> str:
     return "\n".join(line for line in text.splitlines() if line and not line.startswith(MARK))
 
 
-def from_file(file: BinaryIO) -> Iterator[Frame]:
+def from_file(file: BinaryIO | BufferedIOBase) -> Iterator[Frame]:
     while head := file.read(LENGTHS.size):
         text, data = map(file.read, LENGTHS.unpack(head))
         yield json.loads(text), data
-
-
-def of_status(folder: JobFolder) -> bytes:
-    return frame({"seen": Observation.under_way(folder, find_record(Started, folder.started))})
-
-
-def of_piece(at: journal.Sizes, piece: journal.Piece) -> bytes:
-    return frame({"at": at, "events": len(piece.events)}, b"".join(piece))
-
-
-def of_chunks(store: BlobStore, refs: Iterable[str]) -> Iterator[bytes]:
-    return (frame({"ref": ref}, store.path(ref).read_bytes()) for ref in refs)
-
-
-def of_ended_job(
-    folder: JobFolder, at: journal.Sizes, store: BlobStore, refs: Iterable[str], end: End
-) -> Iterator[bytes]:
-    """Its log from `at` on, and its results."""
-    yield of_status(folder)
-    while (piece := journal.read_piece(folder, at)).size:
-        yield of_piece(at, piece)
-        at = at.after(piece)
-    yield from of_chunks(store, refs)
-    yield frame({"end": end})
