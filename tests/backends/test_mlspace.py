@@ -118,6 +118,10 @@ def test_a_twin_that_shows_up_too_late_never_runs_the_work(site, cloud, client, 
     until(lambda: len(statuses(cloud)) == 2)
     cloud.control("set", **({"hidden_seconds": 0} if twin == "deleted" else {"is_paused": False}))
     until(lambda: twin in statuses(cloud))
+    if twin == "deleted":  # Its end must not be taken for that of the other, which is out of sight.
+        other = next(job["name"] for job in cloud.control("jobs") if job["status"] != twin)
+        cloud.control("change", name=other, is_forgotten=True)
+        until(lambda: client.get(job_id).is_out_of_sight)
     cloud.control("calm")
     gate.open()
     assert client.wait(job_id).status is Status.COMPLETED

@@ -22,9 +22,9 @@ _LINE_PREFIX = re.compile(r"(?m)^(\d{4}-\S+ )?(\[\d+,\d+\]<std(out|err)>:)?")
 class Phase(IntEnum):
     """The greater of two is the more alive."""
 
-    UNKNOWN = 0
-    ENDED = 1
-    ENDING = 2
+    ENDED = 0
+    ENDING = 1
+    UNKNOWN = 2  # It may be new.
     WAITING = 3
     RUNNING = 4
 
