@@ -2,7 +2,9 @@
 
 from contextlib import ExitStack, contextmanager
 
+from .datasphere import DataSphere
 from .host import Host
+from .mlspace import MlSpace
 from .pbs import Pbs
 from .programs import MissingProgram, apptainer, ray_python
 from .ray import Ray
@@ -21,7 +23,7 @@ __all__ = [
     "wheel_folder",
 ]
 
-KINDS = {kind.type: kind for kind in (Host, Slurm, Pbs, Ray)}
+KINDS = {kind.type: kind for kind in (Host, Slurm, Pbs, Ray, DataSphere, MlSpace)}
 
 
 @contextmanager
