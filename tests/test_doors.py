@@ -5,8 +5,9 @@ import socket
 import subprocess
 
 import pytest
-from support import cli, detach, kill_process, until_logged
+from support import cli, detach, kill_process, until, until_logged
 
+from jupyterlab_jobs.model.address import live_address
 from jupyterlab_jobs.model.job import Reason, Status
 from jupyterlab_jobs.service.routes import ROUTES
 
@@ -40,7 +41,8 @@ def test_no_route_shows_a_secret_or_a_file_outside_the_job(
     monkeypatch.setenv("KEY", "hunter2-xyzzy")
     (tmp_path / "outside").write_text("xyzzy")
     report = 'echo "{\\"$KEY\\": 1}" >>"$JUPYTERLAB_JOBS_METRICS"'
-    script = f'ln -s "$(dirname "$JUPYTERLAB_JOBS_HOME")/outside" link; {report}; echo "Error: $KEY" >&2; false'
+    link = 'ln -s "$(dirname "$JUPYTERLAB_JOBS_HOME")/outside" link'
+    script = f'{link}; {report}; echo "Error: $KEY" >&2; false'
     job_id = client.wait(detach(script, "--secret", "KEY")).id
     for route in set(ROUTES) - {"updates"}:
         for path in ("link", "../../outside", str(tmp_path / "outside"), "../private.json"):
@@ -71,12 +73,13 @@ def test_after_a_reboot_a_stranger_with_a_runners_id_is_left_alone(client, home)
     service = client.status()["pid"]
     for pid in (service, runner, program):
         kill_process(pid)
+    until(lambda: not live_address(home))
     with subprocess.Popen(["sleep", "600"]) as stranger:
         for path, pid in ((home.job(job_id).started, runner), (home.address, service)):
             path.write_text(path.read_text().replace(f": {pid},", f": {stranger.pid},"))
         cli("service", "stop", code=None)
         cli("kill", job_id)
-        is_alive = stranger.poll() is None
+        ending = stranger.poll()
         stranger.kill()
-    assert is_alive
+    assert ending is None
     assert client.get(job_id).reason in (Reason.LOST, Reason.KILLED)

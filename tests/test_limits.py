@@ -13,6 +13,7 @@ from jupyterlab_jobs.capture.options import parse_stall
 from jupyterlab_jobs.capture.requirements import read_requirements
 from jupyterlab_jobs.capture.sources import shell_words
 from jupyterlab_jobs.capture.template import script_of
+from jupyterlab_jobs.config.yaml_file import read_yaml
 from jupyterlab_jobs.magics import _words
 from jupyterlab_jobs.model.layout import JobFolder
 from jupyterlab_jobs.model.records import from_json
@@ -108,3 +109,22 @@ def test_a_log_beyond_its_limit_keeps_its_head_and_its_tail(tmp_path, monkeypatc
     assert lines[:10] + lines[-2:] == [f"{number:09}" for number in (*range(10), 998, 999)]
     assert "has reached its limit of 100 B" in lines[10]
     assert lines[11:-2] == ["[9.6 KiB of output is left out here.]"]
+
+
+MULTIPLIED = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        pytest.param("a: " + "x" * (1 << 20), "over 1 MiB", id="large"),
+        pytest.param("[" * 40 + "]" * 40, "nests over", id="deep"),
+        pytest.param("[" * 1500 + "]" * 1500, "nests over", id="beyond the stack"),
+        pytest.param("a: &a {<<: *a}", "nests over", id="circular"),
+        pytest.param(MULTIPLIED, "aliases written out", id="multiplied"),
+    ],
+)
+def test_runaway_yaml_is_refused_by_its_cause(tmp_path, text, cause):
+    (path := tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        read_yaml(path)

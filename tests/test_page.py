@@ -13,6 +13,7 @@ import pytest
 from support import cli, detach
 
 from jupyterlab_jobs.blobs.trees import read_tree
+from jupyterlab_jobs.model.software import Software
 
 
 def lines_of(reply):
@@ -131,7 +132,7 @@ def test_launch_parameters_submit_the_same_job_again(client, api, write, monkeyp
     def submitted(*arguments):
         job = client.wait(cli(*arguments[:1], "--detach", *arguments[1:]).stdout.strip())
         spec = client.spec(job.id)
-        essence = replace(spec, command=["-"], template=None, software=None, files=None)
+        essence = replace(spec, command=["-"], template=None, software=Software(), files=None)
         essence = replace(essence, inputs=set(spec.inputs))
         return essence, cli("logs", job.id).stdout, api.get(f"jobs/{job.id}/launch").json()
 

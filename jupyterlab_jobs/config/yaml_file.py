@@ -12,6 +12,7 @@ from typing import Annotated, Any, TypeVar, Union, cast, get_args, get_origin, g
 import yaml
 
 from jupyterlab_jobs.model.errors import InputError, unknown
+from jupyterlab_jobs.model.limits import YAML_BYTES, YAML_DEPTH, YAML_NODES
 from jupyterlab_jobs.model.text import read_text
 
 T = TypeVar("T")
@@ -129,7 +130,11 @@ def read_yaml(path: Path) -> Value | None:
         text = re.sub(
             r"(?m)(^|:|- )[ \xa0]+", lambda found: found[0].replace("\xa0", " "), read_text(path)
         )
+        if len(text.encode()) > YAML_BYTES:
+            raise InputError(f"{path} is over {YAML_BYTES >> 20} MiB. Put data in an input file.")
         node = yaml.compose(text, yaml.SafeLoader)
+    except RecursionError:
+        raise _too_deep(path) from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         remedy = next((text for sign, text in _REMEDIES.items() if sign in str(error.problem)), "")
@@ -138,4 +143,34 @@ def read_yaml(path: Path) -> Value | None:
         ) from None
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {error}") from None
-    return Value(path, node) if node else None
+    if node is None:
+        return None
+    _check_extent(path, node)
+    return Value(path, node)
+
+
+def _check_extent(path: Path, root: yaml.Node) -> None:
+    """Aliases let a few lines stand for billions of values, or for a value that holds itself."""
+    waiting, count = [(root, 1)], 1
+    while waiting:
+        node, depth = waiting.pop()
+        if depth > YAML_DEPTH:
+            raise _too_deep(path)
+        if isinstance(node, yaml.ScalarNode):
+            continue
+        is_list = isinstance(node, yaml.SequenceNode)
+        children = node.value if is_list else [part for pair in node.value for part in pair]
+        count += len(children)
+        if count > YAML_NODES:
+            raise InputError(
+                f"{path} holds over {YAML_NODES:,} values, with its aliases written out. "
+                "Put data in an input file."
+            )
+        waiting.extend((child, depth + 1) for child in children)
+
+
+def _too_deep(path: Path) -> InputError:
+    return InputError(
+        f"{path} nests over {YAML_DEPTH} levels. Look for stray brackets, "
+        "or an alias within its own anchor."
+    )

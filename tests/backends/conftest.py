@@ -54,6 +54,9 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("kind", [pytest.param("live", marks=long)])
     elif mark := metafunc.definition.get_closest_marker("on"):
         kinds = [pytest.param(kind, marks=pytest.mark.xdist_group(kind)) for kind in mark.args]
+        for kind in mark.kwargs.get("on_demand", ()):
+            marks = [pytest.mark.xdist_group(kind), pytest.mark.on_demand]
+            kinds.append(pytest.param(kind, marks=marks))
         metafunc.parametrize("kind", kinds)
 
 

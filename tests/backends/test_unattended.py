@@ -25,7 +25,7 @@ def test_a_retry_a_dependent_job_and_a_start_time_need_no_service(site, client):
     assert first.usage.seconds > 0
 
 
-@pytest.mark.on("host", "slurm", "pbs")
+@pytest.mark.on("host", "slurm", on_demand=["pbs"])
 def test_the_engine_holds_a_job_for_its_time_and_gives_up_on_a_failed_dependency(site, client):
     night = cli("run", "--at", "+5h", "--", "true").stdout.strip()
     until(lambda: client.get(night).reason is Reason.SCHEDULED)
@@ -38,7 +38,7 @@ def test_the_engine_holds_a_job_for_its_time_and_gives_up_on_a_failed_dependency
     until(lambda: not site.files("jobs"))
 
 
-@pytest.mark.on("host", "slurm", "ray")
+@pytest.mark.on("host", "slurm", on_demand=["ray"])
 def test_a_lost_job_is_retried_and_what_comes_after_it_waits(site, client):
     script = f"{TRY} [ $n = 2 ] || {{ echo pid $PPID; sleep 600; }}"
     first = site.detach(script, "--retries", 1)

@@ -62,7 +62,7 @@ def test_workers_start_together_and_all_their_files_come_back(site, client, writ
     assert re.search("--workers 3 needs as many nodes|asks for 3 CPUs", refused)
 
 
-@pytest.mark.on("slurm", "ray")
+@pytest.mark.on("slurm", on_demand=["ray"])
 def test_kill_leaves_nothing_on_any_node(site, client):
     script = (
         "trap 'echo saved >$RANK.txt; exit' TERM; (setsid sleep 600 & echo $!); sleep 600 & wait"

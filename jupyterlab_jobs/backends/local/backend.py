@@ -165,7 +165,7 @@ class LocalBackend(Backend[MachineSettings]):
         if not charge.recovering:
             charge.recovering = True
             with suppress(OSError):
-                runner.spawn(self._starter, "recover")
+                runner.recover(self._starter)
                 return
         charge.fail(Reason.LOST, f"Its runner left no record. See {charge.folder.runner_log}.")
 

@@ -38,6 +38,7 @@ class RunnerProcess:
         self._is_ours = False  # This service started it.
         self._started: Started | None = None
         self._has_news = False
+        self._dead_pid: int | None = None  # It may be a stranger's by now.
 
     def spawn(self, starter: Starter, verb: str, warmth: Warmth = PLAIN) -> None:
         self._folder.doorbell.unlink(missing_ok=True)
@@ -50,6 +51,12 @@ class RunnerProcess:
             self.listen()
         finally:
             os.close(held)
+
+    def recover(self, starter: Starter) -> None:
+        """Start another in place of one that died without a record."""
+        if started := self.started():
+            self._dead_pid = started.pid
+        self.spawn(starter, "recover")
 
     def listen(self) -> None:
         with suppress(FileNotFoundError):
@@ -80,7 +87,8 @@ class RunnerProcess:
         try:
             write_record(self._folder.stop, Kill(force))
         finally:  # even if the job has filled the disk
-            if self.is_alive() and self._doorbell is not None and (started := self.started()):
+            started = self.started() if self.is_alive() and self._doorbell is not None else None
+            if started and started.pid != self._dead_pid:
                 with suppress(ProcessLookupError):
                     os.kill(started.pid, FORCE_SIGNAL if force else KILL_SIGNAL)
 
