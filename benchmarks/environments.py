@@ -19,7 +19,8 @@ from importlib.metadata import version
 from typing import Any
 
 import httpx
-from on_ray import CLI, ray_cluster, time_bare
+from harness import CLI
+from on_cluster import ray_cluster, time_bare
 
 PINS = [f"{name}=={version(name)}" for name in ("numpy", "pandas")]
 # Spelled so that nothing is pinned beyond PINS, which is all that Ray is asked for.

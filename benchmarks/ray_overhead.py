@@ -16,10 +16,9 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable
-from pathlib import Path
 
-from latency import execute, kernel_in, time_ours
-from on_ray import CLI, ray_cluster, time_bare
+from harness import CLI, TRIVIAL, Kernel
+from on_cluster import ray_cluster, time_bare
 
 COMMAND = ["echo", "hello"]
 BARE = "bare Ray job"
@@ -48,12 +47,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     rounds = parser.parse_args().rounds
-    with ray_cluster("python") as (_, api), kernel_in(Path.cwd()) as kernel:
-        execute(kernel, "%load_ext jupyterlab_jobs\na = 1", print)
+    with ray_cluster() as (_, api), Kernel() as kernel:
         sides = {
             BARE: lambda: time_bare(api, shlex.join(COMMAND)),
             "our command": time_command,
-            "our cell": lambda: time_ours(kernel)[1],
+            "our cell": lambda: kernel.time(TRIVIAL)[1],
         }
         timed = alternate(sides, rounds)
 

@@ -5,6 +5,7 @@ Importing the package loads nothing else: every job's runner pays for what is im
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -76,7 +77,22 @@ _EXPORTS = {
 }
 
 
+def _refuse_windows() -> None:
+    if sys.platform == "win32":
+        raise ImportError("jupyterlab-jobs does not run on Windows itself. Install it in WSL.")
+
+
+def _command_line() -> None:
+    try:
+        _refuse_windows()
+    except ImportError as error:
+        sys.exit(str(error))
+    import_module(f"{__name__}.cli").main()
+
+
 def __getattr__(name: str) -> Any:
+    if name in __all__ and name != "report":
+        _refuse_windows()
     if name == "client_lib":
         return import_module(f"{__name__}.{name}")
     for module, names in _EXPORTS.items():
@@ -90,6 +106,7 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
+    _refuse_windows()
     from jupyterlab_jobs.magics import install
 
     install(shell)
@@ -106,4 +123,5 @@ def _jupyter_labextension_paths() -> list[dict[str, str]]:
 
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:
+    _refuse_windows()
     return [{"module": "jupyterlab_jobs.server"}]

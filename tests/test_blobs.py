@@ -16,9 +16,8 @@ def store(tmp_path):
 def test_bytes_come_back_and_a_file_has_the_same_name(store, tmp_path, size):
     data = os.urandom(size)
     (tmp_path / "file").write_bytes(data)
-    ref, target = store.put(data), bytearray(size)
-    store.read_into(ref, target)
-    assert store.read(ref) == target == data
+    ref = store.put(data)
+    assert store.read(ref) == data
     assert store.put_file(tmp_path / "file") == ref
 
 

@@ -140,7 +140,7 @@ def test_an_older_service_is_replaced_and_its_jobs_go_on(client, home, gate):
 
 def test_another_hosts_lease_is_respected_until_it_is_stale(client, home):
     client.status()
-    theirs = replace(live_address(home), host="login2")
+    theirs = replace(live_address(home), host="login2", host_id="login2")
     cli("service", "stop")
     write_record(home.address, theirs)
     assert "login2" in cli("list", code=1).stderr

@@ -117,16 +117,6 @@ class BlobStore:
     def read(self, ref: str) -> bytes:
         return b"".join(self.pieces(ref))
 
-    def read_into(self, ref: str, target: memoryview | bytearray) -> None:
-        """Fill writable memory of exactly the blob's size, one chunk at a time."""
-        view, at = memoryview(target), 0
-        for piece in self.pieces(ref):
-            if piece:
-                view.cast("B")[at : at + len(piece)] = piece
-            at += len(piece)
-        if at != view.nbytes:
-            raise StorageError(f"Stored data {ref} has {at} bytes where {view.nbytes} belong.")
-
     def pieces(self, ref: str) -> Iterator[bytes]:
         return map(self.read_chunk, self.chunks(ref))
 

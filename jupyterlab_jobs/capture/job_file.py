@@ -32,7 +32,8 @@ from jupyterlab_jobs.model.units import listed, parse_duration
 _REFUSED = {
     "output-datasets": "DataSphere no longer makes datasets. List a folder with the same "
     "variable under `outputs`, or upload it with `output: PATH/=s3://BUCKET/KEY`.",
-    "spark": "Spark connectors are not supported. Start Spark's client from `cmd` instead.",
+    "spark": "Spark connectors are not supported. Start Spark's client from `cmd`, "
+    "or run Spark on the job's own workers with `launcher: spark`.",
 }
 
 

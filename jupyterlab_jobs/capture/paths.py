@@ -81,9 +81,11 @@ def _candidates(files: Files, base: Path, strings: Collection[str]) -> Iterator[
         names = {path.name for path in base.iterdir()}
     except OSError:
         return
+    folded = {name.casefold() for name in names}
     for text in sorted(strings):
         first = text.removeprefix("./").partition("/")[0]
-        if first in names or first == "..":
+        # A Mac finds a file by a name in another case.
+        if first == ".." or (first.casefold() in folded and os.path.lexists(base / first)):
             yield files.absolute(base / text), ""
         elif text.startswith("/") and text[1:].partition("/")[0] in names and "." in strings:
             yield files.absolute(base / text[1:]), ""  # "." + "/data.csv"

@@ -10,7 +10,13 @@ import click
 from jupyterlab_jobs._version import __version__
 from jupyterlab_jobs.capture.options import Verbs, usage_message
 from jupyterlab_jobs.cli import backends, build, job_files, lab, listing, running, service, upkeep
-from jupyterlab_jobs.model.errors import ConflictError, InputError, JobsError, NotFoundError
+from jupyterlab_jobs.model.errors import (
+    ConflictError,
+    InputError,
+    JobsError,
+    NotFoundError,
+    explained,
+)
 
 
 @click.group(cls=Verbs, context_settings={"help_option_names": ["-h", "--help"]})
@@ -47,7 +53,7 @@ def main() -> None:
     except (InputError, NotFoundError, ConflictError) as error:
         _fail(str(error), 2)
     except (JobsError, OSError) as error:
-        _fail(str(error), 1)
+        _fail(explained(error), 1)
     except click.Abort:
         sys.exit(130)
 

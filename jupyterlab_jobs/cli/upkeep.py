@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from datetime import datetime
 
 import click
 
@@ -11,7 +10,7 @@ from jupyterlab_jobs.capture.options import Parsed, Verbs
 from jupyterlab_jobs.cli.terminal import json_option, print_json, say
 from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Status
+from jupyterlab_jobs.model.job import Status, timestamp
 from jupyterlab_jobs.model.tables import format_table, schedule_summary, zoned_time
 from jupyterlab_jobs.model.units import counted, format_size, listed, parse_duration
 from jupyterlab_jobs.model.upkeep import GROUPINGS, Cleaned, Cleaning, Total
@@ -81,7 +80,7 @@ def delete_schedules(names: tuple[str, ...]) -> None:
 
 def _past_moment(text: str) -> int:
     try:
-        return int(datetime.fromisoformat(text).timestamp())
+        return int(timestamp(text))
     except ValueError:
         pass
     try:

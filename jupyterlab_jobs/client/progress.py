@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.errors import StorageError, explained, is_disk_full
 from jupyterlab_jobs.model.units import format_size
 
 _PATIENCE_SECONDS = 1.0
@@ -42,6 +43,10 @@ def store_with_progress(
     progress = _Progress(verb)
     try:
         yield BlobStore(root, dry=dry, on_chunk=None if quiet else progress.add)
+    except OSError as error:
+        if is_disk_full(error):
+            raise StorageError(explained(error)) from None
+        raise
     finally:
         if progress.is_shown:
             progress.draw("\n")

@@ -16,8 +16,8 @@ from jupyterlab_jobs.capture.options import (
 )
 
 
-def _count(name: str, text: str, default: int | None = None) -> click.Option:
-    return click.Option([name], type=click.IntRange(min=1), default=default, metavar="N", help=text)
+def _count(name: str, text: str, least: int, default: int | None = None) -> click.Option:
+    return click.Option([name], type=click.IntRange(least), default=default, metavar="N", help=text)
 
 
 def _verb(name: str, text: str, *params: click.Parameter) -> click.Command:
@@ -45,7 +45,7 @@ JOB = Verbs(
             "logs",
             "Print its output so far.",
             flag("--follow", "Go on until the job ends."),
-            _count("--tail", "Start at the last N lines."),
+            _count("--tail", "Start at the last N lines.", 0),
             flag("--verbose", "Add the runner's own lines."),
             click.Option(["--attempt"], metavar="N|all", help="By default, the latest."),
             RANK_OPTION,
@@ -77,7 +77,7 @@ JOBS = click.Command(
     help="List jobs, newest first. In a notebook the table is live.",
     params=[
         flag("--active", "Only jobs that have not ended."),
-        _count("--limit", "At most N jobs.", 20),
+        _count("--limit", "At most N jobs.", 1, 20),
     ],
     callback=dict,
 )

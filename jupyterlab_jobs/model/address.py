@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import fcntl
 import os
-import socket
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from jupyterlab_jobs.model.errors import ServiceError, StorageError
+from jupyterlab_jobs.model.host import host_id
 from jupyterlab_jobs.model.layout import STALE_SECONDS, Home
 from jupyterlab_jobs.model.records import find_record
 
@@ -20,6 +20,7 @@ class Address:
     token: str
     pid: int
     host: str
+    host_id: str
     version: str
     lock: str  # the name of the file that the service keeps locked
     config: str | None = None
@@ -34,7 +35,7 @@ def live_address(home: Home) -> Address | None:
         return None
     if address is None:
         return None
-    if address.host == socket.gethostname():
+    if address.host_id == host_id():
         # Not by process id or port: after a crash those may be somebody else's.
         return address if is_locked(home.service / address.lock) else None
     if age > STALE_SECONDS:
@@ -48,7 +49,7 @@ def live_address(home: Home) -> Address | None:
 
 def lock_path(home: Home, purpose: str) -> Path:
     """Locks are per host, since those on a network file system cannot be trusted to span hosts."""
-    return home.service / f"{purpose}-{socket.gethostname()}.lock"
+    return home.service / f"{purpose}-{host_id()}.lock"
 
 
 def lock(path: Path, operation: int) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Iterable
 
 
@@ -85,6 +86,17 @@ class JobFailedError(JobsError):
 def error_from_code(code: str, message: str) -> JobsError:
     kinds: list[type[JobsError]] = [*JobsError.__subclasses__(), SignInError]
     return next((kind for kind in kinds if kind.code == code), JobsError)(message)
+
+
+def is_disk_full(error: object) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def explained(error: BaseException) -> str:
+    if isinstance(error, OSError) and is_disk_full(error):
+        advice = "`jupyter jobs gc --dry-run` shows what jobs take up."
+        return f"{error.strerror}. Free some room, and try again. {advice}"
+    return str(error)
 
 
 def unknown(what: str, given: str, valid: Iterable[str]) -> str:

@@ -26,6 +26,7 @@ class Home:
         self.service = root / "service"
         self.address = self.service / "address.json"
         self.index = self.service / "index.sqlite"
+        self.reserve = self.service / "reserve"
         self.service_log = self.service / "service.log"
 
     @classmethod
@@ -65,6 +66,7 @@ class JobFolder:
         self.launch = root / "launch.json"
         self.stop = root / "stop.json"  # the service too, so that a forced kill stays one
         self.doorbell = root / "doorbell"
+        self.recovering = root / "recovering"  # The id in started.json may be a stranger's by now.
         self.accepted = root / "accepted"  # another machine has the job
         # The runner writes these.
         self.building = root / "building"

@@ -21,16 +21,16 @@ def main(verb: str, folder: str, doorbell: int | None = None) -> None:
 
 
 def wait_for_jobs(pending: list[str]) -> None:
-    from jupyterlab_jobs.runner import warm
+    from jupyterlab_jobs.runner import forking, warm
 
     request = warm.next_job(pending)
     try:
         main(request.verb, request.folder, request.doorbell)
-    except warm.BecomeCell as becoming:
+    except forking.BecomeCell as becoming:
         plan = becoming.plan
     except SystemExit as ended:
         os._exit(int(ended.code or 0))  # Taking the imports apart would only cost time.
-    warm.run_cell(*plan)
+    forking.run_cell(*plan)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jupyterlab_jobs.model import events
+from jupyterlab_jobs.model.host import IS_LINUX
 from jupyterlab_jobs.model.job import Usage
 from jupyterlab_jobs.runner import gpus
 from jupyterlab_jobs.runner.journal import Log
@@ -50,7 +51,7 @@ class Meter:
             return
         passed, self._sampled_at = moment - self._sampled_at, moment
         pids = self._tree.members()
-        shares = list(map(_from_proc, pids)) if sys.platform == "linux" else shares_from_ps(pids)
+        shares = list(map(_from_proc, pids)) if IS_LINUX or not pids else shares_from_ps(pids)
         memory = sum(share.memory for share in shares)
         self._peak_memory = max(self._peak_memory, memory)
         before = self._cpu_seconds_sampled

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from jupyterlab_jobs.model.host import IS_LINUX
 from jupyterlab_jobs.runner.cell import pipes
 
 _READ_SIZE = 1 << 20
@@ -19,7 +20,8 @@ _READ_SIZE = 1 << 20
 
 class Poller:
     def __init__(self) -> None:
-        self._selector = selectors.DefaultSelector()
+        # kqueue tells of a write to a named pipe only once it is whole, so a large one would hang.
+        self._selector = selectors.DefaultSelector() if IS_LINUX else selectors.SelectSelector()
 
     def add(self, descriptor: int, handler: Callable[[], object]) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, handler)

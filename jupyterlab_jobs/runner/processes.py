@@ -8,7 +8,6 @@ import resource
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from jupyterlab_jobs.model.host import IS_LINUX
 from jupyterlab_jobs.model.variables import JOB_ID
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -42,7 +42,7 @@ class ProcessTree:
         self.has_engine = has_engine
 
     def adopt_orphans(self) -> None:
-        if sys.platform == "linux":
+        if IS_LINUX:
             self._adopts = ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
 
     def members(self, *, everything: bool = False) -> list[int]:
@@ -50,7 +50,7 @@ class ProcessTree:
         children: dict[int, list[int]] = defaultdict(list)
         parents: dict[int, int] = {}
         pending = [os.getpid()] if everything or not self.has_engine else []
-        for process in self._from_proc() if sys.platform == "linux" else self._from_ps():
+        for process in self._from_proc() if IS_LINUX else self._from_ps():
             children[process.parent].append(process.pid)
             parents[process.pid] = process.parent
             if process.marked:
@@ -104,7 +104,14 @@ class ProcessTree:
             lines = listing.communicate()[0].splitlines()
         for pid, parent, state, *words in map(bytes.split, lines):
             if int(pid) != listing.pid and not state.startswith(b"Z"):
-                yield _Process(int(pid), int(parent), self._mark in words)
+                is_marked = self._mark in words or self._is_in_our_session(int(pid))
+                yield _Process(int(pid), int(parent), is_marked)
+
+    def _is_in_our_session(self, pid: int) -> bool:
+        """macOS hides the variables of its own programs, such as `sleep`."""
+        with suppress(OSError):
+            return not self.has_engine and os.getsid(pid) == os.getpid()
+        return False
 
 
 def _depth(pid: int, parents: dict[int, int]) -> int:

@@ -13,13 +13,13 @@ from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.job import Reason
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.runner.contact import Stop
+from jupyterlab_jobs.runner.forking import Forked, fork_cell
 from jupyterlab_jobs.runner.journal import Journal
 from jupyterlab_jobs.runner.meter import Meter
 from jupyterlab_jobs.runner.outcomes import Ending
 from jupyterlab_jobs.runner.piping import CellLine, Streams
 from jupyterlab_jobs.runner.processes import ProcessTree, out_of_memory_kills, reaped
 from jupyterlab_jobs.runner.surroundings import Surroundings
-from jupyterlab_jobs.runner.warm import Forked, fork_cell
 from jupyterlab_jobs.runner.watch import SAVING_SECONDS, Watch
 from jupyterlab_jobs.runner.workspace import Workspace
 

@@ -32,6 +32,7 @@ def reopen(folder: JobFolder) -> None:
         shutil.rmtree(path, ignore_errors=True)
     for path in (folder.outcome, folder.started, folder.claim, folder.accepted, folder.launch):
         path.unlink(missing_ok=True)
+    folder.recovering.unlink(missing_ok=True)
     for path in (folder.events, folder.output):
         if path.exists() and path.stat().st_size:
             with path.open("r+b") as file:

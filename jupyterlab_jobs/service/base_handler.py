@@ -15,7 +15,15 @@ from tornado.iostream import StreamClosedError
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.address import Address
-from jupyterlab_jobs.model.errors import InputError, JobsError, NotFoundError, UnauthorizedError
+from jupyterlab_jobs.model.errors import (
+    InputError,
+    JobsError,
+    NotFoundError,
+    StorageError,
+    UnauthorizedError,
+    explained,
+    is_disk_full,
+)
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.records import from_json, to_json
 from jupyterlab_jobs.model.spec import JobSpec, Private
@@ -113,6 +121,8 @@ class BaseHandler(web.RequestHandler):
         if isinstance(error, JobsError):
             self.set_status(error.http_status)
             code, message = error.code, str(error)
+        elif is_disk_full(error):
+            code, message = StorageError.code, explained(error)
         elif status_code < 500:
             code, message = InputError.code, self._reason
         else:

@@ -20,13 +20,15 @@ from tornado.netutil import bind_sockets
 from jupyterlab_jobs._version import __version__
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.address import Address, live_address, lock, lock_path
-from jupyterlab_jobs.model.errors import JobsError, ServiceError, StorageError
+from jupyterlab_jobs.model.errors import JobsError, ServiceError, StorageError, explained
+from jupyterlab_jobs.model.host import host_id
 from jupyterlab_jobs.model.layout import HEARTBEAT_SECONDS, Home
 from jupyterlab_jobs.model.limits import REQUEST_BYTES
 from jupyterlab_jobs.model.records import find_record, write_record
 from jupyterlab_jobs.service.base_handler import Context
 from jupyterlab_jobs.service.cleaning import Cleaner
 from jupyterlab_jobs.service.records import JobRecords
+from jupyterlab_jobs.service.reserve import keep_reserve, with_reserve
 from jupyterlab_jobs.service.routes import create_application
 from jupyterlab_jobs.service.schedules import Schedules
 from jupyterlab_jobs.service.supervisor import Supervisor
@@ -42,7 +44,7 @@ def main(*, daemon: bool, port: int) -> int:
     try:
         asyncio.run(_serve(Home.default(), daemon, port))
     except (JobsError, OSError) as error:
-        print(error, file=sys.stdout if daemon else sys.stderr, flush=True)
+        print(explained(error), file=sys.stdout if daemon else sys.stderr, flush=True)
         return 1
     return 0
 
@@ -56,6 +58,7 @@ async def _serve(home: Home, daemon: bool, port: int) -> None:
         token=secrets.token_urlsafe(32),
         pid=os.getpid(),
         host=socket.gethostname(),
+        host_id=host_id(),
         version=__version__,
         lock=held,
         config=os.environ.get("JUPYTERLAB_JOBS_CONFIG"),
@@ -69,7 +72,8 @@ async def _serve(home: Home, daemon: bool, port: int) -> None:
     server.add_sockets(sockets)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, context.stopping.set)
-    write_record(home.address, address)
+    with_reserve(home, lambda: write_record(home.address, address))
+    keep_reserve(home)
     log.info("Serving %s at %s", home.root, address.url)
     if daemon:  # The client that started us waits for this pipe to close.
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -94,7 +98,7 @@ def _take(home: Home) -> str:
         if lock(path, fcntl.LOCK_EX | fcntl.LOCK_NB) is not None:
             with suppress(StorageError):
                 last = find_record(Address, home.address)
-                if last and last.host != socket.gethostname():
+                if last and last.host_id != host_id():
                     live_address(home)  # raises while the other host's lease is fresh
             return path.name
         time.sleep(0.01)
@@ -126,5 +130,8 @@ async def _keep_house(context: Context, leaves_when_idle: bool) -> None:
             log.info("Idle" if is_idle else "The home was removed, or another host took it over")
             context.stopping.set()
             return
+        keep_reserve(context.home)
         with suppress(OSError):  # A laptop's name can change with its network.
-            write_record(context.home.address, replace(context.address, host=socket.gethostname()))
+            context.address = replace(context.address, host=socket.gethostname(), host_id=host_id())
+            context.home.address.touch()  # The lease holds on a full disk too.
+            write_record(context.home.address, context.address)

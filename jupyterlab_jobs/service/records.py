@@ -17,6 +17,7 @@ from jupyterlab_jobs.model.records import find_record, read_record, write_folder
 from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import JobSpec, Kill, Private
 from jupyterlab_jobs.service.index import Filter, Index
+from jupyterlab_jobs.service.reserve import with_reserve
 from jupyterlab_jobs.service.usage import keep_in_ledger
 
 log = logging.getLogger(__name__)
@@ -53,8 +54,11 @@ class JobRecords:
             folder.backend.unlink(missing_ok=True)
 
     def save(self, job: Job) -> None:
-        write_record(self._home.job(job.id).record, job, sync=True)
-        self.index.put([job])
+        def write() -> None:
+            write_record(self._home.job(job.id).record, job, sync=True)
+            self.index.put([job])
+
+        with_reserve(self._home, write)
 
     def read(self, job_id: str) -> Job | None:
         is_id = ID_PATTERN.fullmatch(job_id)

@@ -57,7 +57,7 @@ class Supervisor:
             for job in self._live.values()
             if job.status is Status.STOPPING
         }
-        self._positions: dict[str, int | None] = {}
+        self._seen: dict[str, Observation] = {}  # the last that was recorded
         self._bounced: set[str] = set()
         self._due_at = math.inf
         self._wake = asyncio.Event()
@@ -69,7 +69,8 @@ class Supervisor:
 
     def view(self, job: Job) -> Job:
         children = self._records.index.find(Filter(parent=job.id))[::-1]
-        position = self._positions.get(job.id) if job.status is Status.QUEUED else None
+        seen = self._seen.get(job.id) if job.status is Status.QUEUED else None
+        position = seen.queue_position if seen else None
         return replace(self.digests.with_latest(job), queue_position=position, children=children)
 
     def current(self, job_id: str) -> Job | None:
@@ -118,6 +119,7 @@ class Supervisor:
         self._to_cancel[job.id] = (
             force or self._to_cancel.get(job.id) or self._records.is_forced(job.id)
         )
+        self._seen.pop(job.id, None)
         self._wake.set()
         with suppress(OSError):  # A job that has filled the disk must still be stopped.
             why = {} if job.is_out_of_sight else {"reason": None, "message": None}
@@ -306,6 +308,8 @@ class Supervisor:
 
     async def _follow(self, backend: Backend[Any]) -> None:
         for job_id, seen in (await backend.poll()).items():
+            if seen is self._seen.get(job_id):
+                continue
             with _sparing_the_others(job_id):
                 self._record(job_id, seen)
                 if seen.outcome:
@@ -361,13 +365,13 @@ class Supervisor:
         if seen.outcome:
             self._conclude(replace(job, **facts), seen.outcome, facts)
             return
-        if self._positions.get(job_id) != seen.queue_position:
-            self._positions[job_id] = seen.queue_position
-            self._updates.publish("job", job_id)
         status = Status.STOPPING if job.status is Status.STOPPING else seen.status
         if seen.engine_id and not job.engine_id:
             self._wake.set()  # A job that comes after it may now go to the engine too.
         self._update(job_id, status, reason=seen.reason, message=seen.message, **facts)
+        last, self._seen[job_id] = self._seen.get(job_id), seen
+        if (last and last.queue_position) != seen.queue_position:
+            self._updates.publish("job", job_id)
 
     def _conclude(self, job: Job, outcome: Outcome, facts: dict[str, Any]) -> None:
         folder = self._home.job(job.id)
@@ -386,6 +390,7 @@ class Supervisor:
         fresh = dict.fromkeys(("engine_id", "started_at", "reason", "message"))
         self._update(job.id, **{**vars(job), **fresh, "status": Status.QUEUED})
         del self._launched[job.id]
+        self._seen.pop(job.id, None)
         self._wake.set()
 
     def _end(self, job_id: str, outcome: Outcome, **facts: Any) -> None:
@@ -397,7 +402,7 @@ class Supervisor:
         self._forget(job_id)
 
     def _forget(self, job_id: str) -> None:
-        for table in (self._live, self._positions, self._to_cancel, self._launched):
+        for table in (self._live, self._seen, self._to_cancel, self._launched):
             table.pop(job_id, None)
         self._bounced.discard(job_id)
         self.digests.forget(job_id)

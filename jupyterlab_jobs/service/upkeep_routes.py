@@ -26,7 +26,7 @@ class ScheduleHandler(BaseHandler):
     async def put(self, name: str) -> None:
         request = self.body(ScheduleRequest)
         self.check_complete(request.spec, request.private)
-        query = PlacementQuery(request.spec.placement, request.private, request.spec.timeout)
+        query = PlacementQuery.of(request.spec, request.private)
         await place(query, self.context.supervisor.backends)
         self.reply(self.context.schedules.put(name, request))
 

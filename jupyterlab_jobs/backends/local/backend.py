@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-import socket
+import shutil
 import subprocess
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
@@ -12,18 +12,24 @@ from dataclasses import dataclass, replace
 
 from jupyterlab_jobs.backends.checks import folder_check
 from jupyterlab_jobs.backends.local.machine import Machine, MachineSettings, limits
-from jupyterlab_jobs.backends.local.queue import Need
+from jupyterlab_jobs.backends.local.queue import Need, Room
 from jupyterlab_jobs.backends.local.runner_process import RunnerProcess
 from jupyterlab_jobs.backends.local.starter import Starter, Warmth
 from jupyterlab_jobs.backends.protocol import Backend, Listener, Observation, Request
 from jupyterlab_jobs.environments.launchers import probe
 from jupyterlab_jobs.model.backends import Check, Node
 from jupyterlab_jobs.model.errors import InputError, StorageError
+from jupyterlab_jobs.model.host import host_id
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Resources, Status
 from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
 from jupyterlab_jobs.model.records import find_record, read_record, write_record
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.model.units import describe_resources
+
+_LEAST_FREE_BYTES = 1 << 20
+# Further back a job has no number, or each start would change the whole queue.
+_MOST_PLACES = 50
+_FAR_BACK = Observation(Status.QUEUED, Reason.RESOURCES, "It waits for free CPUs.")
 
 
 @dataclass
@@ -77,16 +83,15 @@ class LocalBackend(Backend[MachineSettings]):
                 room.take(charge.need, charge.runner.launch.gpu_ids)
         seen, position = {}, 0
         for job_id, charge in self._charges.items():
-            if not charge.runner and not charge.outcome:
-                verdict = room.consider(charge.need)
-                if verdict.waits_for:
-                    position += 1
-                    seen[job_id] = Observation(
-                        Status.QUEUED, Reason.RESOURCES, verdict.message, position
-                    )
-                    continue
-                self._start(charge, verdict.gpu_ids)
-            seen[job_id] = self._observe(charge)
+            if charge.runner or charge.outcome:
+                seen[job_id] = self._observe(charge)
+            elif position >= _MOST_PLACES and room.is_full:
+                seen[job_id] = _FAR_BACK
+            elif waits := self._start_if_free(charge, room):
+                position += 1
+                seen[job_id] = Observation(Status.QUEUED, Reason.RESOURCES, waits, position)
+            else:
+                seen[job_id] = self._observe(charge)
         return seen
 
     async def cancel(self, job_id: str, *, force: bool) -> None:
@@ -131,6 +136,15 @@ class LocalBackend(Backend[MachineSettings]):
                 raise InputError(f"--launcher {team.launcher}: {done.stderr.strip()}")
         return replace(given, cpus=wanted.cpus and max(1, given.cpus or 0))
 
+    def _start_if_free(self, charge: _Charge, room: Room) -> str | None:
+        """Why it waits, if it does."""
+        if (verdict := room.consider(charge.need)).waits_for:
+            return verdict.message
+        if shutil.disk_usage(self.home.root).free < _LEAST_FREE_BYTES:
+            return f"It waits for room on the disk of {self.home.root}."
+        self._start(charge, verdict.gpu_ids)
+        return None
+
     def _start(self, charge: _Charge, gpu_ids: list[str]) -> None:
         job, folder = charge.job, charge.folder
         launch = Launch(
@@ -138,7 +152,7 @@ class LocalBackend(Backend[MachineSettings]):
             job.attempt,
             str(self.home.root),
             job.lineage,
-            socket.gethostname(),
+            host_id(),
             limits(job.resources, gpu_ids),
             gpu_ids,
             job.resources.gpus,

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import socket
 import subprocess
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,12 +14,12 @@ from typing import NamedTuple
 from jupyterlab_jobs.backends.local.queue import Need, Room
 from jupyterlab_jobs.model.backends import Node
 from jupyterlab_jobs.model.errors import InputError, ServiceError
+from jupyterlab_jobs.model.host import cpu_count, memory_size
 from jupyterlab_jobs.model.job import Resources
 from jupyterlab_jobs.model.settings import BackendSettings, Count, Size
 from jupyterlab_jobs.model.team import Team
 from jupyterlab_jobs.model.units import counted
 
-_CGROUP = Path("/sys/fs/cgroup")
 _MOST_RANKS = 16
 _THREAD_LIMITS = (
     "OMP_NUM_THREADS",
@@ -122,23 +120,6 @@ def limits(granted: Resources, gpu_ids: list[str]) -> dict[str, str]:
     if granted.cpus and granted.cpus < cpu_count():
         env |= dict.fromkeys(_THREAD_LIMITS, str(granted.cpus))
     return env
-
-
-@cache
-def cpu_count() -> int:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with suppress(OSError, ValueError):  # A container's quota, which reads "max" if there is none.
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
-        return min(count or 1, -(-quota // period))
-    return count or 1
-
-
-@cache
-def memory_size() -> int:
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with suppress(OSError, ValueError):
-        return min(total, int((_CGROUP / "memory.max").read_text()))
-    return total
 
 
 @cache

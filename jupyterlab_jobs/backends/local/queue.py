@@ -36,6 +36,10 @@ class Room:
         self._all_memory = self._memory = memory
         self._taken_gpus: set[str] = set()
 
+    @property
+    def is_full(self) -> bool:
+        return self._cpus <= 0
+
     def take(self, need: Need, gpu_ids: Iterable[str]) -> None:
         self._cpus -= need.cpus
         self._memory -= need.memory

@@ -1,20 +1,21 @@
 """One job's runner, as the service sees it from outside.
 
-The runner holds a named pipe open, its doorbell, from the moment it is spawned. So its end is heard
-at once, a restarted service can tell whether it lives, and a reused process id misleads nobody.
+The runner holds a named pipe open, its doorbell, from the moment it is spawned. So a restarted
+service can tell whether it lives, a reused process id misleads nobody, and on Linux its end is
+heard at once.
 """
 
 from __future__ import annotations
 
 import asyncio
 import os
-import socket
 import time
 from contextlib import suppress
 
 from jupyterlab_jobs.backends.local.starter import PLAIN, Starter, Warmth
 from jupyterlab_jobs.backends.protocol import Listener
 from jupyterlab_jobs.model.errors import StorageError
+from jupyterlab_jobs.model.host import host_id
 from jupyterlab_jobs.model.layout import (
     FORCE_SIGNAL,
     KILL_SIGNAL,
@@ -38,7 +39,6 @@ class RunnerProcess:
         self._is_ours = False  # This service started it.
         self._started: Started | None = None
         self._has_news = False
-        self._dead_pid: int | None = None  # It may be a stranger's by now.
 
     def spawn(self, starter: Starter, verb: str, warmth: Warmth = PLAIN) -> None:
         self._folder.doorbell.unlink(missing_ok=True)
@@ -54,8 +54,7 @@ class RunnerProcess:
 
     def recover(self, starter: Starter) -> None:
         """Start another in place of one that died without a record."""
-        if started := self.started():
-            self._dead_pid = started.pid
+        self._folder.recovering.touch()
         self.spawn(starter, "recover")
 
     def listen(self) -> None:
@@ -68,7 +67,7 @@ class RunnerProcess:
             pass
         if self._doorbell is not None:
             return True
-        if self._is_ours or self.launch.host == socket.gethostname():
+        if self._is_ours or self.launch.host == host_id():
             return False
         # It was started from another host that shares this home, where a pipe does not reach.
         self._listener.output_grew(self.launch.job_id)
@@ -88,7 +87,7 @@ class RunnerProcess:
             write_record(self._folder.stop, Kill(force))
         finally:  # even if the job has filled the disk
             started = self.started() if self.is_alive() and self._doorbell is not None else None
-            if started and started.pid != self._dead_pid:
+            if started and not self._folder.recovering.exists():
                 with suppress(ProcessLookupError):
                     os.kill(started.pid, FORCE_SIGNAL if force else KILL_SIGNAL)
 

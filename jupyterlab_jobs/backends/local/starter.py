@@ -11,13 +11,13 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path
 
+from jupyterlab_jobs.model.host import IS_LINUX
 from jupyterlab_jobs.model.layout import JobFolder, Launch
 from jupyterlab_jobs.model.records import to_json
 from jupyterlab_jobs.model.spec import JobSpec, Libraries, Private
 from jupyterlab_jobs.model.variables import JOB_ID
 
 _MOST_WARM = 3
-_FORKS = sys.platform == "linux"
 
 
 class Warmth:
@@ -31,7 +31,7 @@ class Warmth:
         software, cell = spec.software, spec.cell
         is_apart = software.names_a_base or software.adds_packages or software.no_internet
         could_break_us = any(name.startswith(("PYTHON", "LD_")) for name in spec.env)
-        if not (_FORKS and cell and cell.python == sys.executable and private.environment):
+        if not (IS_LINUX and cell and cell.python == sys.executable and private.environment):
             return PLAIN
         if is_apart or could_break_us or spec.team:
             return PLAIN
@@ -61,7 +61,7 @@ class Starter:
             line.close()
             socket.send_fds(line := self._spawn(warmth), request, descriptors)
         self._lines[key] = line
-        while len(self._lines) > _MOST_WARM * _FORKS:
+        while len(self._lines) > _MOST_WARM * IS_LINUX:
             self._lines.pop(next(iter(self._lines))).close()
 
     def _spawn(self, warmth: Warmth) -> socket.socket:

@@ -133,9 +133,10 @@ class Host(Scheduler[HostSettings]):
             mark = self.home.job(engine_id).root / self._queue.name
             if not mark.exists():
                 mark.touch()
-            elif _is_locked(self._queue / f"{engine_id}.running"):
+            elif _is_locked(running := self._queue / f"{engine_id}.running"):
                 with suppress(ProcessLookupError, ValueError):
                     os.killpg(int(mark.read_text()), signal.SIGKILL)
+                running.unlink(missing_ok=True)  # A daemon may hold the lock, and the id is free.
 
     def nodes(self) -> list[Node]:
         with self._turn():

@@ -5,11 +5,11 @@ Each rank is `sh "$RANK_SCRIPT"`, which hands its output to the worker and runs 
 
 from __future__ import annotations
 
-import os
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from jupyterlab_jobs.model.host import cpu_count
 from jupyterlab_jobs.runner.team.gathering import is_loopback
 from jupyterlab_jobs.runner.team.order import Lineup, Order
 
@@ -43,8 +43,7 @@ class Seat:
     @property
     def cpus(self) -> int:
         sharing = self.lineup.addresses.count(self.lineup.addresses[self.index])
-        here = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return self.order.launch.cpus or max(1, (here or 1) // sharing)
+        return self.order.launch.cpus or max(1, cpu_count() // sharing)
 
 
 class Launcher:

@@ -1,0 +1,42 @@
+"""The machine that this process runs on."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+IS_LINUX = sys.platform == "linux"
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def host_id() -> str:
+    """Tells apart the machines that share a home. A Mac's name changes with its network."""
+    if sys.platform == "darwin":
+        import ctypes
+
+        uuid, one_second = ctypes.create_string_buffer(16), (ctypes.c_long * 2)(1, 0)
+        if ctypes.CDLL(None).gethostuuid(uuid, one_second) == 0:
+            return uuid.raw.hex()
+    return socket.gethostname()
+
+
+@cache
+def cpu_count() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):  # A container's quota, which reads "max" if there is none.
+        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
+        return min(count or 1, -(-quota // period))
+    return count or 1
+
+
+@cache
+def memory_size() -> int:
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):
+        return min(total, int((_CGROUP / "memory.max").read_text()))
+    return total

@@ -1,0 +1,98 @@
+"""The home is on a small file system, which fills up."""
+
+import os
+import subprocess
+from contextlib import suppress
+
+import pytest
+from support import cli, detach, kill_process, log_of, until, until_logged
+
+from jupyterlab_jobs.model.job import Status
+
+pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a file system")
+FULL = "No space left on device"
+
+
+class Disk:
+    def __init__(self, folder):
+        self._filler = folder / "filler"
+
+    def fill(self):
+        with suppress(OSError), self._filler.open("ab", buffering=0) as file:
+            while True:
+                file.write(bytes(4096))
+
+    def free(self):
+        self._filler.unlink(missing_ok=True)
+
+
+@pytest.fixture
+def disk(home):
+    home.root.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "small", home.root], check=True)
+    yield (disk := Disk(home.root))
+    disk.free()
+    cli("service", "stop")
+    subprocess.run(["umount", "--lazy", home.root], check=True)
+
+
+def test_a_submission_is_refused_whole(disk, client, kernel):
+    kernel.run("%%remote_job\na = 1")
+    disk.fill()
+    for refusal in (
+        kernel.fail("%%remote_job\na += 1").traceback,
+        cli("run", "true", code=1).stderr,
+    ):
+        assert FULL in refusal
+        assert "jupyter jobs gc" in refusal
+    assert len(client.jobs()) == 1
+    disk.free()
+    assert kernel.run("%%remote_job\na + 1").value == "2"
+
+
+def test_a_job_that_fills_it_ends_and_can_be_deleted(disk, client):
+    assert FULL in cli("run", "--", "sh", "-c", "echo >&2; cat /dev/zero >big", code=1).stderr
+    (job,) = client.jobs()
+    assert job.status is Status.FAILED
+    cli("delete", job.id)
+    assert cli("run", "echo", "well").stdout == "well\n"
+
+
+def test_a_running_job_goes_on_and_says_what_it_could_not_store(disk, client, gate, tmp_path):
+    job_id = detach(f"echo up; {gate.sh}; seq 100000; touch {tmp_path}/done")
+    until_logged(client, job_id, "up")
+    disk.fill()
+    gate.open()
+    job = client.wait(job_id)
+    assert (tmp_path / "done").exists()
+    assert FULL in f"{job.message} {client.results(job).notices}"
+    disk.free()
+    kill_process(client.status()["pid"])
+    assert client.wait(job_id).status is job.status
+    assert log_of(client, job_id).startswith("up\n1\n2\n")
+
+
+def test_a_cell_whose_results_do_not_fit_fails_and_changes_nothing(disk, kernel):
+    kernel.run("import os\na = 1")
+    shown = kernel.fail("%%remote_job\na = 2\nbig = os.urandom(16 << 20)")
+    assert FULL in shown.traceback + shown.stderr
+    assert kernel.value("a, 'big' in dir()") == "(1, False)"
+
+
+def test_a_queued_job_waits_for_room_and_a_running_one_can_be_killed(disk, client, home):
+    running, queued = detach("echo up; sleep 600", "--cpus", 2), detach("echo later")
+    until_logged(client, running, "up")
+    disk.fill()
+    cli("kill", running)
+    assert client.wait(running).status is Status.STOPPED
+    until(lambda: "room on the disk" in client.get(queued).summary)
+    disk.free()
+    assert client.wait(queued).status is Status.COMPLETED
+
+
+def test_the_service_starts_so_that_room_can_be_made(disk, client):
+    job_id = client.wait(detach("seq 400000")).id
+    cli("service", "stop")
+    disk.fill()
+    cli("delete", job_id)
+    assert cli("run", "echo", "well").stdout == "well\n"

@@ -1,0 +1,73 @@
+"""What runs on macOS in place of Linux's own means, tried here, and what Windows is told."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from support import cli, detach, is_running, until_logged
+
+from jupyterlab_jobs.model.job import Status
+
+WITHOUT_LINUX = """
+import fcntl, os
+import jupyterlab_jobs.model.host
+jupyterlab_jobs.model.host.IS_LINUX = False
+del fcntl.F_SETPIPE_SZ, os.sched_getaffinity
+"""
+# procps spells BSD's -E otherwise.
+BSD_PS = """#!/bin/sh
+[ "$1" != -xwwE ] || { shift; set -- xwwe "$@"; }
+exec %s "$@"
+"""
+
+
+@pytest.fixture
+def _like_a_mac(home, tmp_path, monkeypatch, need):
+    if sys.platform == "linux":
+        (stand_ins := tmp_path / "mac").mkdir()
+        (stand_ins / "sitecustomize.py").write_text(WITHOUT_LINUX)
+        (stand_ins / "ps").write_text(BSD_PS % need("ps", "procps"))
+        (stand_ins / "ps").chmod(0o755)
+        monkeypatch.setenv("PYTHONPATH", str(stand_ins))
+        monkeypatch.setenv("PATH", f"{stand_ins}:{os.environ['PATH']}")
+
+
+@pytest.mark.usefixtures("_like_a_mac")
+def test_a_cell_runs_with_none_of_linuxs_own_means(new_kernel):
+    kernel = new_kernel()
+    kernel.run("a = 1")
+    cell = "import psutil\nb, born = a + 1, psutil.Process().cmdline()[-2]\n'x' * 200_000"
+    assert len(kernel.run(f"%%remote_job\n{cell}").value) == 200_002
+    assert kernel.value("b, born") == "(2, 'jupyterlab_jobs.runner.cell')"
+
+
+@pytest.mark.usefixtures("_like_a_mac")
+def test_a_kill_finds_orphans_with_none_of_linuxs_own_means(client):
+    hidden, apart = (
+        "env -i sleep 600",
+        "setsid sleep 600" if sys.platform == "linux" else "sleep 600",
+    )
+    job_id = detach(f"echo $({hidden} >&2 & echo $!) $({apart} >&2 & echo $!); sleep 600")
+    orphans = until_logged(client, job_id, "\n").split()
+    cli("kill", job_id)
+    assert client.wait(job_id).status is Status.STOPPED
+    assert [is_running(int(pid)) for pid in orphans] == [False, False]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "jupyterlab_jobs.Client",
+        "jupyterlab_jobs.load_ipython_extension(None)",
+        "jupyterlab_jobs._jupyter_server_extension_points()",
+        "jupyterlab_jobs._command_line()",
+    ],
+    ids=["Python", "magics", "server", "command line"],
+)
+def test_windows_is_told_of_wsl(use):
+    script = f"import sys, jupyterlab_jobs\nsys.platform = 'win32'\n{use}"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=False
+    )
+    assert done.stderr.endswith("does not run on Windows itself. Install it in WSL.\n")
