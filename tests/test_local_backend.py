@@ -10,9 +10,9 @@ import pytest
 from support import Gate, cli, detach, is_running, kill_process, log_of, until, until_logged
 
 from jupyterlab_jobs.backends.local.queue import Need, Room
-from jupyterlab_jobs.model.job import Reason
+from jupyterlab_jobs.model.job import Usage, Reason
 from jupyterlab_jobs.model.spec import JobSpec, Private
-from jupyterlab_jobs.runner.outcomes import judge
+from jupyterlab_jobs.runner.outcomes import Ending, judge
 from jupyterlab_jobs.runner.processes import ProcessTree
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -156,7 +156,8 @@ def test_an_outside_sigkill_is_named(client):
 def test_a_sigkill_while_memory_ran_out_is_told_apart():
     spec = JobSpec("test", "/", command=["true"])
     for code, reason in ((-9, Reason.OUT_OF_MEMORY), (1, Reason.ERROR)):
-        assert judge(spec, code, None, None, memory_ran_out=True, last_words="").reason is reason
+        ending = Ending(code, None, None, Usage(), memory_ran_out=True)
+        assert judge(spec, ending, None).reason is reason
 
 
 def test_a_shell_is_signalled_before_the_command_that_it_waits_for(client):

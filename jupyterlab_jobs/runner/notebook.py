@@ -31,6 +31,8 @@ _SAVE_SECONDS = 1.0
 _REDRAW_SECONDS = 5.0
 _EXIT_SECONDS = 120  # for the kernel's threads and exit handlers, which may still be writing
 _LAST_WORDS = 2000
+# ipykernel 7 hangs at its exit if it closes its output before its control thread has ended.
+_EXIT_IN_ORDER = "__import__('atexit').register(get_ipython().kernel.control_thread.join, 5)"
 
 
 def say(line: str) -> None:
@@ -97,6 +99,8 @@ class Driver(NotebookClient):
             async with self.async_setup_kernel(cleanup_kc=True, env=env, **start):
                 for number in (signal.SIGTERM, signal.SIGINT):
                     asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
+                assert self.kc
+                self.kc.execute(_EXIT_IN_ORDER, silent=True, stop_on_error=False)
                 code = await self._run_cells(log)
                 self._save()
                 ended = time.monotonic()

@@ -116,7 +116,7 @@ class Slurm(Scheduler[SlurmSettings]):
         ours = [f"--job-name={name}", f"--output={log}", "--open-mode=append"]
         ours.append("--requeue" if request.requeue else "--no-requeue")
         if delay := seconds_until(request.start_at):
-            ours.append(f"--begin=now+{delay}")
+            ours.append(f"--begin=now+{delay + 1}")  # Its clock counts whole seconds.
         if request.depends_on:
             numbers = (engine_id.partition(";")[0] for engine_id in request.depends_on)
             ours.append(f"--dependency=afterok:{':'.join(numbers)}")
