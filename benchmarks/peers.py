@@ -36,7 +36,9 @@ class Submitit:
     """Its `LocalExecutor`, polled every 5 ms and not once a second."""
 
     def __init__(self) -> None:
-        self._executor = submitit.LocalExecutor(Path.cwd().with_name("submitit"), 2)
+        self._executor = submitit.LocalExecutor(
+            Path.cwd().with_name("submitit"), max_pickle_size_gb=2
+        )
 
     def time(self, function: Callable[..., object], *arguments: object) -> tuple[float, float]:
         """Until it has printed hello, and until its result is in hand."""

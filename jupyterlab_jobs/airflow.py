@@ -50,21 +50,21 @@ class JobOperator(BaseOperator):  # type: ignore[misc]  # Airflow is not among o
     def execute(self, context: Mapping[str, Any]) -> str:
         from jupyterlab_jobs.api.client import Client
 
-        with Client(on_notice=lambda notice: self.log.warning("%s", notice)) as client:
-            job = self._start(client, context)
-            while True:
-                self._job_id = job.id
-                if self._is_killed:  # Airflow 3 lets a task go on after on_kill.
-                    job.kill(wait=False)
-                for line in _lines(job.stream_logs(attempt="all")):
-                    self.log.info("%s", line)
-                if not (child := job._fetch().restarted_as):
-                    break
-                self.log.info("Job %s was restarted as %s, which is now followed.", job.id, child)
-                job = client.get(child)
-            for path in job.download():
-                self.log.info("Brought back %s", path)
-            return job.wait().id
+        client = Client(on_notice=lambda notice: self.log.warning("%s", notice))
+        job = self._start(client, context)
+        while True:
+            self._job_id = job.id
+            if self._is_killed:  # Airflow 3 lets a task go on after on_kill.
+                job.kill(wait=False)
+            for line in _lines(job.stream_logs(attempt="all")):
+                self.log.info("%s", line)
+            if not (child := job._fetch().restarted_as):
+                break
+            self.log.info("Job %s was restarted as %s, which is now followed.", job.id, child)
+            job = client.get(child)
+        for path in job.download():
+            self.log.info("Brought back %s", path)
+        return job.wait().id
 
     def on_kill(self) -> None:
         from jupyterlab_jobs.api.client import Client
@@ -72,7 +72,8 @@ class JobOperator(BaseOperator):  # type: ignore[misc]  # Airflow is not among o
         self._is_killed = True
         if self._job_id:
             # This runs in a signal handler, which may have interrupted the other client.
-            with Client() as client, suppress(NotFoundError):
+            client = Client()
+            with suppress(NotFoundError):
                 client._service.kill(self._job_id)
 
     def _start(self, client: Client, context: Mapping[str, Any]) -> Job:

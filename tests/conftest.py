@@ -35,9 +35,7 @@ def configure(home, tmp_path):
 
 @pytest.fixture
 def client(home):
-    client = ServiceClient(home)
-    yield client
-    client.close()
+    return ServiceClient(home)
 
 
 @pytest.fixture

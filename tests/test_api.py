@@ -28,8 +28,8 @@ pytestmark = pytest.mark.filterwarnings("error::jupyterlab_jobs.JobsWarning")
 
 @pytest.fixture
 def jobs(home):
-    with Client() as client:
-        yield client
+    client = Client()
+    return client
 
 
 @pytest.mark.parametrize(
@@ -149,8 +149,8 @@ def test_notices_point_at_the_caller_every_time(jobs):
         [jobs.submit(["true"], instance="g1.1").wait() for _ in range(2)]
     assert [warning.filename for warning in caught] == [__file__] * 2
     heard = []
-    with Client(on_notice=heard.append) as other:
-        other.submit(["true"], output="never.txt").wait().download()
+    other = Client(on_notice=heard.append)
+    other.submit(["true"], output="never.txt").wait().download()
     assert "never.txt" in heard[0]
 
 

@@ -90,12 +90,12 @@ def test_a_request_is_read_or_refused(more):
 def test_a_huge_request_and_too_many_files_are_refused(home, write, monkeypatch):
     write({f"data/{number}": "" for number in range(4)})
     monkeypatch.setattr(files, "INPUT_FILES", 3)
-    with Client() as client:
-        with pytest.raises(InputError, match="at most 16 MiB"):
-            client.submit(["true"], desc="x" * (17 << 20))
-        with pytest.raises(InputError, match="at most 3 files"):
-            client.submit(["true"], input="data")
-        assert client.list() == []
+    client = Client()
+    with pytest.raises(InputError, match="at most 16 MiB"):
+        client.submit(["true"], desc="x" * (17 << 20))
+    with pytest.raises(InputError, match="at most 3 files"):
+        client.submit(["true"], input="data")
+    assert client.list() == []
 
 
 def test_a_log_beyond_its_limit_keeps_its_head_and_its_tail(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 from support import Gate, cli, detach, is_running, kill_process, log_of, until, until_logged
 
 from jupyterlab_jobs.backends.local.queue import Need, Room
-from jupyterlab_jobs.model.job import Usage, Reason
+from jupyterlab_jobs.model.job import Reason, Usage
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.runner.outcomes import Ending, judge
 from jupyterlab_jobs.runner.processes import ProcessTree

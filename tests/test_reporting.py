@@ -59,13 +59,13 @@ def test_any_language_reports_while_it_runs_and_bad_lines_cost_nothing(client, a
     job_id = cli(
         "run", "--detach", "--secret=KEY", "--", "sh", "-c", script, env=env
     ).stdout.strip()
-    with Client() as jobs:
-        job = jobs.get(job_id)
-        until(lambda: job.progress == 0.25)
-        assert job.metrics == {"a": 1}
-        assert "running (25%)" in cli("list").stdout
-        gate.open()
-        assert job.wait().metrics == {"a": 2, "********": 3}
+    jobs = Client()
+    job = jobs.get(job_id)
+    until(lambda: job.progress == 0.25)
+    assert job.metrics == {"a": 1}
+    assert "running (25%)" in cli("list").stdout
+    gate.open()
+    assert job.wait().metrics == {"a": 2, "********": 3}
     for complaint in ("not like", "'a' is left out", "from 0 to 1"):
         assert log_of(client, job_id).count(complaint) == 1
     assert charts_of(api, job_id, "metrics")["a"]["axis"] == "count"

@@ -149,15 +149,15 @@ def test_job_files_notebooks_and_python_sweep_too(home, write):
     cells = [nbformat.v4.new_code_cell(text) for text in ("rate = 0", "print(repr(rate))")]
     cells[0].metadata.tags = ["parameters"]
     write({"n.ipynb": json.dumps(nbformat.v4.new_notebook(cells=cells))})
-    with Client() as client:
-        trials = client.submit(JobFile("job.yaml")).wait().trials
-        assert [trial.logs() for trial in trials] == ["007\n", "big\n"]
-        [trial] = client.submit("echo $x", sweep={"x": (0.5,)}).wait().trials
-        assert (trial.parameters, trial.logs()) == ({"x": "0.5"}, "0.5\n")
-        cli("run", "n.ipynb", "--sweep", "rate=[0.5, 'auto']")
-        assert ["\n0.5\n" in t.logs() or "'auto'" in t.logs() for t in client.list()[0].trials] == [
-            True
-        ] * 2
+    client = Client()
+    trials = client.submit(JobFile("job.yaml")).wait().trials
+    assert [trial.logs() for trial in trials] == ["007\n", "big\n"]
+    [trial] = client.submit("echo $x", sweep={"x": (0.5,)}).wait().trials
+    assert (trial.parameters, trial.logs()) == ({"x": "0.5"}, "0.5\n")
+    cli("run", "n.ipynb", "--sweep", "rate=[0.5, 'auto']")
+    assert ["\n0.5\n" in t.logs() or "'auto'" in t.logs() for t in client.list()[0].trials] == [
+        True
+    ] * 2
 
 
 @pytest.mark.parametrize(

@@ -215,23 +215,23 @@ def test_an_impossible_team_is_refused(home):
         ({"workers": 2, "no_internet": True}, "cut the workers off"),
         ({"launcher": "spark", "memory": "2GB", "executor_memory": "2GB"}, "Java|Lower --executor"),
     ]
-    with Client() as client:
-        for options, cause in refused:
-            with pytest.raises(InputError, match=cause):
-                client.submit(["true"], **options)
-        assert client.list() == []
+    client = Client()
+    for options, cause in refused:
+        with pytest.raises(InputError, match=cause):
+            client.submit(["true"], **options)
+    assert client.list() == []
 
 
 def test_a_launcher_that_is_lacking_is_refused(home, tmp_path, monkeypatch):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     (tmp_path / "bare/bin/sh").symlink_to("/bin/sh")
-    with Client() as client:
-        client.list()
-        with pytest.raises(InputError, match="would start torchrun anew"):
-            client.submit(["torchrun", "x.py"], workers=2)
-        monkeypatch.setenv("PATH", os.fspath(tmp_path / "bare/bin"))
-        with pytest.raises(InputError, match=r"comes with torch, which .* lacks"):
-            client.submit(["python", "-V"], workers=2)
-        with pytest.raises(InputError, match="There is no mpirun"):
-            client.submit(["python", "-V"], launcher="mpi")
-        assert client.list() == []
+    client = Client()
+    client.list()
+    with pytest.raises(InputError, match="would start torchrun anew"):
+        client.submit(["torchrun", "x.py"], workers=2)
+    monkeypatch.setenv("PATH", os.fspath(tmp_path / "bare/bin"))
+    with pytest.raises(InputError, match=r"comes with torch, which .* lacks"):
+        client.submit(["python", "-V"], workers=2)
+    with pytest.raises(InputError, match="There is no mpirun"):
+        client.submit(["python", "-V"], launcher="mpi")
+    assert client.list() == []

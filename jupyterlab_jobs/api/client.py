@@ -28,7 +28,7 @@ from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Job as Record
 
 if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+    from typing_extensions import Unpack
 
     from jupyterlab_jobs.api.work import Capture
 
@@ -42,17 +42,6 @@ class Client:
     def __init__(self, *, on_notice: Tell | None = None) -> None:
         self._tell = on_notice or warn
         self._service = ServiceClient()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Close its connections. Jobs go on, and a later call connects again."""
-        closing, self._service = self._service, ServiceClient(self._service.home)
-        closing.close()
 
     def submit(self, work: Work, /, **options: Unpack[JobOptions]) -> Job:
         """Freeze the work and its files as they are in the current folder, and start a job."""

@@ -18,9 +18,11 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from jupyterlab_jobs.blobs.parallel import map_chunks
 from jupyterlab_jobs.model.disk import replacing, sync_path
 from jupyterlab_jobs.model.errors import InputError, StorageError
 
@@ -80,7 +82,7 @@ class BlobStore:
 
     def put_pieces(self, pieces: Iterable[Bytes], *, like: str = _FASTEST) -> str:
         """Store a blob whose pieces are all `CHUNK_SIZE` long, but for the last."""
-        chunks = [self.put_chunk(piece, like=like) for piece in pieces]
+        chunks = map_chunks(partial(self.put_chunk, like=like), pieces)
         if len(chunks) < 2:
             return chunks[0] if chunks else self.put_chunk(b"", like=like)
         return self.put_chunk(json.dumps(chunks).encode(), like=like) + ".list"
@@ -133,6 +135,20 @@ class BlobStore:
             data = path.read_bytes()
         except FileNotFoundError:
             raise _missing(path) from None
+        self._check(ref, path, data)
+        return data
+
+    def read_chunk_into(self, ref: str, target: memoryview) -> None:
+        """Fill memory of the chunk's size. After an error, what it holds is not to be used."""
+        path = self.path(ref)
+        try:
+            with path.open("rb") as file:
+                file.readinto(target)
+        except FileNotFoundError:
+            raise _missing(path) from None
+        self._check(ref, path, target)
+
+    def _check(self, ref: str, path: Path, data: Bytes) -> None:
         expected = path.name
         if not can_digest(ref) and self.voucher(ref).exists():
             expected = self.voucher(ref).read_text()
@@ -142,7 +158,6 @@ class BlobStore:
             raise StorageError(f"Stored data is damaged: {path}. Submit the job again.")
         if self._on_chunk:
             self._on_chunk(len(data))
-        return data
 
     def closure(self, refs: Iterable[str]) -> Iterator[str]:
         """Every reference that `refs` need. Each is yielded before it is read."""

@@ -32,20 +32,27 @@ class Endpoint:
 
 
 def running_service(home: Home) -> Endpoint | None:
+    if endpoint := _service_elsewhere():
+        return endpoint
+    address = live_address(home)
+    return Endpoint(address.url, address.token) if address else None
+
+
+def _service_elsewhere() -> Endpoint | None:
     if url := os.environ.get("JUPYTERLAB_JOBS_URL"):
         if not url.startswith(("http://", "https://")):
             raise ServiceError(f"JUPYTERLAB_JOBS_URL must start with http:// or https://: {url!r}.")
         token = os.environ.get("JUPYTERLAB_JOBS_TOKEN", "").strip()
         return Endpoint(url.rstrip("/"), token, is_ours=False)
-    address = live_address(home)
-    return Endpoint(address.url, address.token) if address else None
+    return None
 
 
 def ensure_service(home: Home, *, check_config: bool = False) -> Endpoint:
     """With `check_config`, a service that reads another file than the one we name is replaced."""
-    endpoint = running_service(home)
-    if endpoint and not (endpoint.is_ours and _is_outdated(live_address(home), check_config)):
+    if endpoint := _service_elsewhere():
         return endpoint
+    if (address := live_address(home)) and not _is_outdated(address, check_config):
+        return Endpoint(address.url, address.token)
     try:
         home.create()
         turn = lock(lock_path(home, "start"), fcntl.LOCK_EX)

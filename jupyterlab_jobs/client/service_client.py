@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import json
 import os
 import socket
 import time
@@ -40,9 +41,6 @@ class ServiceClient:
         self.home = home or Home.default()
         self.blobs = BlobStore(self.home.blobs)
         self._connection = Connection(self.home)
-
-    def close(self) -> None:
-        self._connection.close()
 
     def status(self) -> dict[str, Any]:
         return dict(self._call("GET", "status"))
@@ -230,9 +228,7 @@ class ServiceClient:
         """Makes sure that `blobs` has these."""
         for ref in () if self._connection.endpoint().is_ours else self.blobs.closure(refs):
             if not self.blobs.has(ref):
-                self.blobs.put_chunk(
-                    self._connection.request("GET", f"blobs/{ref}").content, like=ref
-                )
+                self.blobs.put_chunk(self._connection.request("GET", f"blobs/{ref}"), like=ref)
 
     def _upload(self, refs: Iterable[str]) -> None:
         if self._connection.endpoint().is_ours:
@@ -254,7 +250,7 @@ class ServiceClient:
         return private if is_here else replace(private, environment=None)
 
     def _call(self, method: str, route: str, body: Any = None, **params: Any) -> Any:
-        return self._connection.request(method, route, to_json(body), **params).json()
+        return json.loads(self._connection.request(method, route, to_json(body), **params))
 
 
 def _is_same_command(spec: JobSpec, other: JobSpec) -> bool:

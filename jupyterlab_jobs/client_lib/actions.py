@@ -66,12 +66,12 @@ def kill(job_name: str | None, region: str | None = None) -> str:
 
 def jobs(region: str | None = None) -> None:
     """Print the jobs, newest first."""
-    with Client() as client:
-        backend = region and backend_of(client, region)
-        for record in client._service.jobs():
-            if not backend or record.backend == backend:
-                name = record.name if record.name.startswith(PREFIX) else record.id
-                print(f"{local_time(record.created_at)} : {name} : {_status(record)}")
+    client = Client()
+    backend = region and backend_of(client, region)
+    for record in client._service.jobs():
+        if not backend or record.backend == backend:
+            name = record.name if record.name.startswith(PREFIX) else record.id
+            print(f"{local_time(record.created_at)} : {name} : {_status(record)}")
 
 
 @contextmanager
@@ -80,12 +80,12 @@ def found(job_name: str | None, region: str | None = None) -> Iterator[Job]:
         raise InputError("The job has not been submitted. Call submit() first.")
     if not isinstance(region, str | None):
         raise InputError(f"{region!r} is not a region. Give tail and verbose by name.")
-    with Client() as client:
-        job = client.get(job_name)
-        is_there = region in (None, "", job.backend, (job.instance or "").partition("/")[0])
-        if not (is_there or region in _aliases(client, job.backend)):
-            warn(f"{job_name} is on {job.backend}, and not in the region {region}.")
-        yield job
+    client = Client()
+    job = client.get(job_name)
+    is_there = region in (None, "", job.backend, (job.instance or "").partition("/")[0])
+    if not (is_there or region in _aliases(client, job.backend)):
+        warn(f"{job_name} is on {job.backend}, and not in the region {region}.")
+    yield job
 
 
 def _aliases(client: Client, backend: str) -> list[str]:

@@ -105,8 +105,8 @@ class Job(_Submitted):
     def submit(self) -> str:
         """Start a job, and set `job_name`. Each call starts another."""
         name = _new_name()
-        with Client() as client:
-            job = client._submit(self._draft(client, name))
+        client = Client()
+        job = client._submit(self._draft(client, name))
         self.job_name = name
         if not self.detached:
             weakref.finalize(self, job.kill, wait=False)
@@ -196,11 +196,11 @@ class ImageBuildJob(_Submitted):
     def submit(self) -> str:
         file = plain("requirements_file", self.requirements_file)
         image = Image.named(self.from_image).with_requirements(file)
-        with Client() as client:
-            backend = backend_of(client, self.region)
-            with image.options(client, traits_of(client)[backend]) as options:
-                options |= {"backend": backend, "instance": smallest_of(client, backend)}
-                self.job_name, self.new_image = client.build(**options).id, image.name
+        client = Client()
+        backend = backend_of(client, self.region)
+        with image.options(client, traits_of(client)[backend]) as options:
+            options |= {"backend": backend, "instance": smallest_of(client, backend)}
+            self.job_name, self.new_image = client.build(**options).id, image.name
         return f'ImageBuildJob "{self.job_name}" created.'
 
     def logs(self, tail: int = 0, verbose: bool = True) -> None:

@@ -79,8 +79,8 @@ def get_instance_types(
     """The values that `instance_type` takes, in these regions or in all."""
     member(ClusterType, "cluster type", cluster_type)
     asked = [regions] if isinstance(regions, str) else regions
-    with Client() as client:
-        found = [each for region in asked or [""] for each in _instances(client, region)]
+    client = Client()
+    found = [each for region in asked or [""] for each in _instances(client, region)]
     rows = [
         [
             region,
@@ -100,9 +100,9 @@ def get_available_resources_count(
     """How many jobs of each instance type would fit on the nodes now. `?` if that is not known."""
     if allocation_name:
         warn("allocation_name has no effect here, so the backend's own allocation is counted.")
-    with Client() as client:
-        found = _instances(client, region)
-        states = {state.name: state for state in client._service.backends()}
+    client = Client()
+    found = _instances(client, region)
+    states = {state.name: state for state in client._service.backends()}
     for name in dict.fromkeys(each.backend for _, _, each in found):
         if states[name].state != READY:
             warn(states[name].message or f"{name} does not answer.")

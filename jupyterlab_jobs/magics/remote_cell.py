@@ -52,6 +52,7 @@ def run_remote_cell(session: Session, source: str, options: Options) -> None:
             raise detached(client.get(job_id)) from None
         raise
     warn(*(notice for notice in job.notices if notice not in grant.notices))
+    session.spec_of(job, draft.spec)
     if job.trials:
         session.unpulled.add(job, [options.into or "sweep"])
     else:
@@ -127,7 +128,7 @@ def _live_twin(session: Session, spec: JobSpec) -> Job | None:
     for job in session.own_jobs(active=True):
         if job.kind != "cell" or job.status is Status.STOPPING:
             continue
-        other = session.client.spec(job.id)
+        other = session.spec_of(job)
         if _essence(other) == _essence(spec):
             warn(
                 f"Job {job.id} already runs this cell on the same inputs, so it is attached "

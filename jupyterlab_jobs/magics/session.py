@@ -11,6 +11,7 @@ from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.magics.unpulled import Unpulled
 from jupyterlab_jobs.model.errors import NotFoundError
 from jupyterlab_jobs.model.job import Job
+from jupyterlab_jobs.model.spec import JobSpec
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -27,6 +28,7 @@ class Session:
         # By lineage, since a restart has the same inputs. It ties results to the live objects.
         self.sent: dict[str, Sent] = {}
         self.unpulled = Unpulled(shell, self.client)
+        self._specs: dict[str, JobSpec] = {}
         self.named_as_left_behind: set[str] = set()
         self.close_table: Callable[[], None] = lambda: None
 
@@ -42,6 +44,13 @@ class Session:
             limit=limit, active=active, notebook=notebook, folder=folder, trials=False
         )
 
+    def spec_of(self, job: Job, submitted: JobSpec | None = None) -> JobSpec:
+        """Remembered while the job is live. Only a sweep's can change."""
+        spec = self._specs.pop(job.id, submitted) or self.client.spec(job.id)
+        if not (job.status.ended or job.trials):
+            self._specs[job.id] = spec
+        return spec
+
     def find(self, name: str | None) -> Job:
         if name is not None:
             return self.client.get(name)
@@ -53,7 +62,6 @@ class Session:
     def close(self) -> None:
         self.unpulled.close()
         self.close_table()
-        self.client.close()
 
 
 def warn(*lines: str) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import html
 import threading
 import time
-from contextlib import closing
 
 from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.magics.session import Session
@@ -49,37 +48,37 @@ class _LiveTable:
         self._changed.set()
 
     def _listen(self) -> None:
-        with closing(ServiceClient(self._home)) as client:
-            while not self._is_closed:
-                try:
-                    for update in client.updates():
-                        if self._is_closed:
-                            return
-                        if update["type"] not in ("output", "ping"):
-                            self._changed.set()
-                except JobsError:
-                    self._changed.set()
-                    time.sleep(10)
+        client = ServiceClient(self._home)
+        while not self._is_closed:
+            try:
+                for update in client.updates():
+                    if self._is_closed:
+                        return
+                    if update["type"] not in ("output", "ping"):
+                        self._changed.set()
+            except JobsError:
+                self._changed.set()
+                time.sleep(10)
 
     def _draw(self) -> None:
         jobs: list[Job] = []
-        with closing(ServiceClient(self._home)) as client:
-            while True:
-                is_ticking = any(job.started_at and not job.status.ended for job in jobs)
-                has_changed = self._changed.wait(1 if is_ticking else None)
-                self._changed.clear()
-                if self._is_closed:
-                    return
-                try:
-                    jobs = (
-                        client.jobs(limit=self._limit, active=self._active, trials=False)
-                        if has_changed
-                        else jobs
-                    )
-                    self.widget.value = _as_html(jobs)
-                except JobsError as error:
-                    jobs, self.widget.value = [], html.escape(str(error))
-                time.sleep(_REDRAW_SECONDS)
+        client = ServiceClient(self._home)
+        while True:
+            is_ticking = any(job.started_at and not job.status.ended for job in jobs)
+            has_changed = self._changed.wait(1 if is_ticking else None)
+            self._changed.clear()
+            if self._is_closed:
+                return
+            try:
+                jobs = (
+                    client.jobs(limit=self._limit, active=self._active, trials=False)
+                    if has_changed
+                    else jobs
+                )
+                self.widget.value = _as_html(jobs)
+            except JobsError as error:
+                jobs, self.widget.value = [], html.escape(str(error))
+            time.sleep(_REDRAW_SECONDS)
 
 
 def _as_html(jobs: list[Job]) -> str:

@@ -19,7 +19,7 @@ def wait_in_cell(session: Session, job: Job, pull: Pull) -> None:
         _wait_for_sweep(session, job, quiet=pull.quiet)
         return
     job, tracebacks = _follow(session, job, quiet=pull.quiet)
-    results, spec = session.client.results(job), session.client.spec(job.id)
+    results, spec = session.client.results(job), session.spec_of(job)
     error = results.cell.error if results.cell else None
     # The cell's own error is shown by raising it. Any others it only printed.
     warn(*("\n".join(lines) for lines in tracebacks if not error or lines != error.traceback))

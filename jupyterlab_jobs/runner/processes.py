@@ -47,6 +47,8 @@ class ProcessTree:
 
     def members(self, *, everything: bool = False) -> list[int]:
         """Parents first: a shell that saw its child die would go on to its next command."""
+        if self._adopts and not self.has_engine and not _has_children():
+            return []  # and all of /proc need not be read
         children: dict[int, list[int]] = defaultdict(list)
         parents: dict[int, int] = {}
         pending = [os.getpid()] if everything or not self.has_engine else []
@@ -112,6 +114,14 @@ class ProcessTree:
         with suppress(OSError):
             return not self.has_engine and os.getsid(pid) == os.getpid()
         return False
+
+
+def _has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
 
 
 def _depth(pid: int, parents: dict[int, int]) -> int:

@@ -9,7 +9,6 @@ import shlex
 import shutil
 import sys
 from collections.abc import Awaitable
-from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -193,7 +192,7 @@ class SaveHandler(_WorkspaceHandler):
 
 def _bring(request: SaveRequest, folder: Path) -> dict[str, Any]:
     notices: list[str] = []
-    with closing(ServiceClient()) as client:
-        job, into = client.get(request.job), folder.resolve()
-        written = bring_files(client, job, notices.append, into=into, quiet=True, only=request.path)
+    client = ServiceClient()
+    job, into = client.get(request.job), folder.resolve()
+    written = bring_files(client, job, notices.append, into=into, quiet=True, only=request.path)
     return {"written": [os.path.relpath(path, into) for path in written], "notices": notices}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 import types
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import astuple, dataclass
+from itertools import compress, count
 from typing import Any
 
 from jupyterlab_jobs.blobs import BlobStore
@@ -151,11 +153,9 @@ class Collector:
         for index in (~key for key in change.keys[: bisect_left(change.keys, 0)]):
             segment, now = baseline.table.segments[index], baseline.new_digests[index]
             if segment and now:  # Resized memory returns with the tensors that moved.
-                change.chunks[index] = [
-                    (at, self._writer.packer.put_piece(chunk))
-                    for at, chunk in enumerate(segment.chunks())
-                    if now[at] != segment.digests[at]
-                ]
+                differs = list(map(operator.ne, now, segment.digests))
+                pieces = self._writer.packer.put_pieces(compress(segment.chunks(), differs))
+                change.chunks[index] = list(zip(compress(count(), differs), pieces, strict=True))
 
     def _write_patches(self, change: Change, numbers: list[int]) -> None:
         """All at once if possible. Otherwise by halves, so that a bad object loses only itself."""

@@ -6,10 +6,11 @@ import sys
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from jupyterlab_jobs.blobs import CHUNK_SIZE, digest_of
+from jupyterlab_jobs.blobs import CHUNK_SIZE, digest_of, map_chunks
 
 CPU = "cpu"
 _SPARSE_RATIO = 4
@@ -107,7 +108,7 @@ class Segment:
     def current_digests(self) -> list[str] | None:
         if self.locate() is None:
             return None
-        return [digest_of(chunk, like=self.digests[0]) for chunk in self.chunks()]
+        return map_chunks(partial(digest_of, like=self.digests[0]), self.chunks())
 
     def _content(self) -> tuple[Any, int]:
         if self.device != CPU:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from jupyterlab_jobs.blobs import CHUNK_SIZE, BlobStore, digest_of
+from jupyterlab_jobs.blobs import CHUNK_SIZE, BlobStore, digest_of, map_chunks
 from jupyterlab_jobs.model.errors import StateError
 from jupyterlab_jobs.state.memory import Lens, Span
 
@@ -76,21 +76,28 @@ class Packer:
         self._refs: set[str] = set()
 
     def put(self, data: bytes | memoryview) -> list[Piece]:
-        return list(map(self.put_piece, chunks_of(data)))
+        return self.put_pieces(chunks_of(data))
 
     def put_digested(self, chunks: Iterable[memoryview], digests: list[str]) -> list[Piece]:
         """Also add the digest of each chunk to `digests`, hashing nothing twice."""
-        pieces = []
-        for chunk in chunks:
-            pieces.append(piece := self.put_piece(chunk))
-            digests.append(piece.source if isinstance(piece.source, str) else digest_of(chunk))
-        return pieces
+        stored = map_chunks(self._store_if_large, chunks)
+        digests += [
+            str(each.source) if isinstance(each, Piece) else digest_of(each) for each in stored
+        ]
+        return list(map(self._packed, stored))
 
-    def put_piece(self, data: memoryview) -> Piece:
-        if len(data) >= _PACKED_BELOW:
-            ref = self._store.put_chunk(data)
-            self._refs.add(ref)
-            return Piece(ref, 0, len(data))
+    def put_pieces(self, chunks: Iterable[memoryview]) -> list[Piece]:
+        return list(map(self._packed, map_chunks(self._store_if_large, chunks)))
+
+    def _store_if_large(self, data: memoryview) -> Piece | memoryview:
+        if len(data) < _PACKED_BELOW:
+            return data
+        self._refs.add(ref := self._store.put_chunk(data))
+        return Piece(ref, 0, len(data))
+
+    def _packed(self, data: Piece | memoryview) -> Piece:
+        if isinstance(data, Piece):
+            return data
         if len(self._pack) + len(data) > CHUNK_SIZE:
             self._flush()
         piece = Piece(len(self._parcel.packs), len(self._pack), len(data))
@@ -138,6 +145,16 @@ class Unpacker:
                     del self._packs[next(iter(self._packs))]
                 self._packs[source] = memoryview(self._store.read_chunk(self.parcel.packs[source]))
             yield self._packs[source][offset : offset + size]
+
+    def read_into(self, pieces: Iterable[Piece], targets: Iterable[memoryview]) -> None:
+        def fill(pair: tuple[Piece, memoryview]) -> None:
+            piece, target = pair
+            if isinstance(piece.source, str):
+                self._store.read_chunk_into(piece.source, target)
+            else:  # Only the last is small enough to be packed.
+                (target[:],) = self.pieces([piece])
+
+        map_chunks(fill, zip(pieces, targets, strict=True))
 
     def read(self, pieces: Iterable[Piece]) -> bytearray:
         data = bytearray()

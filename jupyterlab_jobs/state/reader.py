@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jupyterlab_jobs.blobs import can_digest, digest_of
+from jupyterlab_jobs.blobs import can_digest, digest_of, map_chunks
 from jupyterlab_jobs.state import rows
-from jupyterlab_jobs.state.memory import Segment
+from jupyterlab_jobs.state.memory import CPU, Segment
 from jupyterlab_jobs.state.parcel import Unit, Unpacker
 from jupyterlab_jobs.state.table import Table
 from jupyterlab_jobs.state.writer import fixtures
@@ -113,15 +113,18 @@ class Reader:
     def fill(self, span: int, anchor: Any) -> None:
         """Make `anchor` the memory of a span's whole segment, and read the content into it."""
         index = self.parcel.spans[span].segment
-        segment = self._segments[index]
+        segment, pieces = self._segments[index], self.parcel.segments[index].pieces
         segment.anchors = [(anchor, 0, segment.size)]
         try:
-            segment.write(enumerate(self.unpacker.pieces(self.parcel.segments[index].pieces)))
+            if segment.device == CPU and not segment.lens:
+                self.unpacker.read_into(pieces, segment.chunks())
+            else:
+                segment.write(enumerate(self.unpacker.pieces(pieces)))
         except BaseException:
             segment.anchors = []
             raise
         if segment.digests and not can_digest(segment.digests[0]):
-            segment.digests = list(map(digest_of, segment.chunks()))
+            segment.digests = map_chunks(digest_of, segment.chunks())
 
     def restore_segment(self, index: int, segment: Segment) -> None:
         """Write back those chunks of `segment` that are no longer as this parcel has them."""

@@ -8,7 +8,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -55,9 +55,9 @@ class Chaos:
             if item["type"] == "text" and item["stream"] == "stdout":
                 seen.append(base64.b64decode(item["data"]).decode())
 
-        with closing(ServiceClient(self.home)) as client:
-            patiently(lambda: client.submit(spec, Private(), job_id))
-            patiently(lambda: client.follow(job_id, show, **place))
+        client = ServiceClient(self.home)
+        patiently(lambda: client.submit(spec, Private(), job_id))
+        patiently(lambda: client.follow(job_id, show, **place))
         return job_id, "".join(seen)
 
     def strike_until_over(self, faults):

@@ -38,8 +38,8 @@ def outside(site, cloud, s3, monkeypatch):
 
 
 def start(script, **options):
-    with Client(on_notice=lambda _: None) as client:
-        return client.submit(["sh", "-c", script], **options).id
+    client = Client(on_notice=lambda _: None)
+    return client.submit(["sh", "-c", script], **options).id
 
 
 def running(client, script="sleep 600", **options):

@@ -31,7 +31,7 @@ from jupyterlab_jobs.runner.vouching import vouch_for
 _LATE_IMPORTS = (
     *("cloudpickle", "bdb", "IPython.core.application", "IPython.core.completerlib"),
     *("IPython.core.logger", "IPython.core.magics._table", "IPython.core.oinspect"),
-    "IPython.extensions.storemagic",
+    *("IPython.extensions.storemagic", "importlib.resources", "importlib.readers"),
 )
 
 

@@ -1,0 +1,34 @@
+"""Hashing and copying release the GIL, so the chunks of large data go faster in threads."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import chain, islice
+from typing import TypeVar
+
+from jupyterlab_jobs.model.host import cpu_count
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MOST_THREADS = 4
+
+
+def map_chunks(work: Callable[[T], R], chunks: Iterable[T]) -> list[R]:
+    """Takes only a few chunks ahead, so that memory stays flat. No thread is left afterwards."""
+    chunks, threads = iter(chunks), min(cpu_count(), _MOST_THREADS)
+    first = list(islice(chunks, 3))
+    if len(first) < 3 or threads == 1:
+        return list(map(work, chain(first, chunks)))
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(threads) as pool:
+        pending = deque(pool.submit(work, chunk) for chunk in first)
+        first.clear()
+        done = []
+        for chunk in chunks:
+            pending.append(pool.submit(work, chunk))
+            if len(pending) > threads + 1:
+                done.append(pending.popleft().result())
+        return done + [each.result() for each in pending]
