@@ -28,8 +28,7 @@ pytestmark = pytest.mark.filterwarnings("error::jupyterlab_jobs.JobsWarning")
 
 @pytest.fixture
 def jobs(home):
-    client = Client()
-    return client
+    return Client()
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,9 @@
 
 import os
 import sys
+from pathlib import Path
 
+import psutil
 import pytest
 from support import is_running, kill_process, until, until_logged
 
@@ -26,6 +28,23 @@ def test_a_job_has_nothing_of_the_one_before(kernel):
     assert first == second == "True False True"
     assert len({*draws.split(), *other.split()}) == 4
     assert len(kernel.value("open('last.txt').read()")) == 12
+
+
+def test_a_spare_runs_the_next_cell_and_is_not_missed_if_it_is_killed(kernel, client):
+    def spare_cell():
+        runners = psutil.Process(client.status()["pid"]).children()[0].children()
+        return next((cell for runner in runners for cell in runner.children()), None)
+
+    cell = f"{JOB}\nimport os\nip = get_ipython()\nprint(os.getpid(), ip.db.get('a'), _dh)"
+    cell += "\nip.db['a'] = 1"
+    kernel.run(cell)
+    for victim in (None, spare_cell, lambda: spare_cell().parent()):
+        spare = until(spare_cell).pid
+        if victim:
+            kill_process(victim().pid)
+        pid, stored, folders = kernel.run(cell).stdout.split(maxsplit=2)
+        assert (int(pid) == spare, stored) == (not victim, "None")
+        assert f"'{Path.cwd()}'" in folders
 
 
 def test_a_library_starts_with_each_jobs_own_variables(kernel):

@@ -21,16 +21,13 @@ def main(verb: str, folder: str, doorbell: int | None = None) -> None:
 
 
 def wait_for_jobs(pending: list[str]) -> None:
-    from jupyterlab_jobs.runner import forking, warm
+    from jupyterlab_jobs.runner import warm
 
     request = warm.next_job(pending)
     try:
         main(request.verb, request.folder, request.doorbell)
-    except forking.BecomeCell as becoming:
-        plan = becoming.plan
     except SystemExit as ended:
         os._exit(int(ended.code or 0))  # Taking the imports apart would only cost time.
-    forking.run_cell(*plan)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,23 @@
-"""Makes a cell's process by forking a runner that has the cell's imports done."""
+"""A cell's process that is forked from its runner-to-be, and has its shell ready ahead."""
 
 from __future__ import annotations
 
 import ctypes
 import gc
 import io
+import json
 import os
 import signal
+import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.readings import METRICS_VARIABLE
 from jupyterlab_jobs.model.variables import JOB_ID
 
@@ -26,16 +29,6 @@ _OF_EACH_JOB = (
     "JUPYTERLAB_JOBS_CHECKPOINTS",
     "PWD",
 )
-_warmed_with: dict[str, str] = {}
-
-
-class BecomeCell(BaseException):
-    """Unwinds the runner's stack in the child that is to be the cell's process."""
-
-    def __init__(
-        self, command: list[str], cwd: Path, env: Mapping[str, str], pipes: list[int]
-    ) -> None:
-        self.plan = (command[-1], cwd, env, pipes)
 
 
 @dataclass
@@ -48,45 +41,79 @@ class Forked:
     returncode: int | None = None
 
 
-def allow(environment: Mapping[str, str]) -> None:
-    """This process has imported what a cell needs, and was born with these variables."""
-    _warmed_with.update(_lasting(environment))
+@dataclass(frozen=True)
+class _Waiting:
+    pid: int
+    line: socket.socket
+    environment: dict[str, str]
 
 
-def fork_cell(command: list[str], cwd: Path, env: Mapping[str, str]) -> Forked | None:
-    """None unless this process is what that command would start."""
-    if command[0] != sys.executable or _lasting(env) != _warmed_with:
+_waiting: list[_Waiting] = []
+
+
+def fork_ahead(environment: Mapping[str, str], let_go: Callable[[], None]) -> None:
+    """`environment` is what this process was born with. The child calls `let_go`, and stays."""
+    ours, theirs = socket.socketpair()
+    if not (pid := os.fork()):
+        ours.close()
+        let_go()
+        _be_cell(theirs)
+    theirs.close()
+    _waiting.append(_Waiting(pid, ours, _lasting(environment)))
+
+
+def start_forked(command: list[str], cwd: Path, env: Mapping[str, str]) -> Forked | None:
+    """None unless the process that waits is what that command would start."""
+    if not (_waiting and (command[0], _lasting(env)) == (sys.executable, _waiting[0].environment)):
         return None
     (out, their_out), (err, their_err) = os.pipe(), os.pipe()
-    if not (pid := os.fork()):
-        raise BecomeCell(command, cwd, env, [their_out, their_err])
-    os.close(their_out)
-    os.close(their_err)
-    return Forked(pid, io.FileIO(out), io.FileIO(err))
+    pipes = io.FileIO(out), io.FileIO(err)
+    plan = json.dumps([command[-1], str(cwd), {name: env[name] for name in _OF_EACH_JOB}])
+    try:
+        socket.send_fds(_waiting[0].line, [plan.encode()], [their_out, their_err])
+    except OSError:  # Somebody ended it as it waited.
+        return None
+    finally:
+        os.close(their_out)
+        os.close(their_err)
+    (cell := _waiting.pop()).line.close()
+    return Forked(cell.pid, *pipes)
 
 
-def run_cell(scratch: str, cwd: Path, env: Mapping[str, str], pipes: list[int]) -> None:
-    """In the forked child, once nothing of the runner is in use."""
+def dismiss() -> None:
+    """Or it would be taken for a process of the job."""
+    while _waiting:
+        (cell := _waiting.pop()).line.close()
+        with suppress(ChildProcessError):
+            os.waitpid(cell.pid, 0)
+
+
+def _be_cell(line: socket.socket) -> NoReturn:
     os.setpgid(0, 0)
-    _mark_as(env[JOB_ID])
-    signal.set_wakeup_fd(-1)
-    for number in (signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGHUP):
+    # Whoever started the service may have had them ignored.
+    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    gc.collect()  # Later, the runner's objects would close descriptors that are the cell's by then.
+    worker = import_module("jupyterlab_jobs.runner.cell.worker")
+    gc.disable()
+    shell = worker.create_shell(str(Home(Path.cwd()).drafts / "ipython"))
+    _draw_new_seeds()
+    with line:
+        message, pipes, _, _ = socket.recv_fds(line, 1 << 16, 2)
+    if not message:
+        os._exit(0)
+    scratch, cwd, variables = json.loads(message)
+    _mark_as(variables[JOB_ID])
+    os.environ.update(variables)
+    os.chdir(cwd)
     for descriptor, pipe in enumerate(pipes, 1):
         os.dup2(pipe, descriptor)
-    for name in os.listdir("/proc/self/fd"):  # noqa: PTH208
-        with suppress(OSError):
-            if int(name) > 2:
-                os.close(int(name))
+        os.close(pipe)
     # The old ones remember that they wrote to a file.
     sys.stdout = sys.__stdout__ = _unbuffered(1)  # type: ignore[misc]
     sys.stderr = sys.__stderr__ = _unbuffered(2)  # type: ignore[misc]
-    os.environ.update({name: env[name] for name in _OF_EACH_JOB})
-    os.chdir(cwd)
-    _draw_new_seeds()
-    import_module("jupyterlab_jobs.runner.cell.worker").main(scratch)
+    worker.main(scratch, shell)
+    sys.exit(0)
 
 
 def _lasting(env: Mapping[str, str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.job import Reason
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.runner.contact import Stop
-from jupyterlab_jobs.runner.forking import Forked, fork_cell
+from jupyterlab_jobs.runner.forking import Forked, dismiss, start_forked
 from jupyterlab_jobs.runner.journal import Journal
 from jupyterlab_jobs.runner.meter import Meter
 from jupyterlab_jobs.runner.outcomes import Ending
@@ -59,7 +59,8 @@ class Program:
         workspace.begin()
         forked = None
         if brief and not (surroundings.runtime.python or self._spec.software.no_internet):
-            forked = fork_cell(command, cwd, surroundings.wrapped(command, cwd, workspace)[1])
+            forked = start_forked(command, cwd, surroundings.wrapped(command, cwd, workspace)[1])
+        dismiss()
         self._process = process = forked or surroundings.start(command, cwd, workspace)
         self._watch.begin()
         for stream, pipe in ((events.STDOUT, process.stdout), (events.STDERR, process.stderr)):

@@ -1,7 +1,8 @@
 """A process that has done the imports, and forks each job's runner, which forks its cell.
 
 It has run no job's code, so each job is as clean as in a new interpreter. It serves one set of
-environment variables, and starts anew when a file that it has imported changes.
+environment variables, and starts anew when a file that it has imported changes. Between
+cells it keeps a spare runner and cell forked, which have run nothing either.
 """
 
 from __future__ import annotations
@@ -9,9 +10,11 @@ from __future__ import annotations
 import gc
 import json
 import os
+import select
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
@@ -25,6 +28,8 @@ from jupyterlab_jobs.model.results import CellResults
 from jupyterlab_jobs.model.spec import JobSpec, Libraries, Private
 from jupyterlab_jobs.runner import forking
 
+_LULL_SECONDS = 0.2
+
 
 @dataclass(frozen=True)
 class Request:
@@ -33,6 +38,10 @@ class Request:
     libraries: Libraries | None  # of a cell that is to be forked
     doorbell: int
     log: int
+
+    def close(self) -> None:
+        os.close(self.doorbell)
+        os.close(self.log)
 
 
 class _Imports:
@@ -47,16 +56,16 @@ class _Imports:
         has_extra = libraries and not self._libraries.items() <= libraries.loaded.items()
         return not has_extra and all(_version(p) == was for p, was in self._versions.items())
 
-    def load(self, libraries: Libraries | None) -> None:
+    def load(self, libraries: Libraries | None) -> bool:
+        """Whether anything was imported."""
         gc.disable()
         import_module("jupyterlab_jobs.runner.run")
         for kind in (JobSpec, Launch, Private, CellResults):
             reader_of(kind)
         if libraries:
             import_module("jupyterlab_jobs.runner.cell.worker").warm_up()
-            forking.allow(self.environment)
             self._load_libraries(libraries)
-        if len(sys.modules) != self._count:
+        if has_grown := len(sys.modules) != self._count:
             self._count = len(sys.modules)
             files = (
                 getattr(each, "__dict__", {}).get("__file__") for each in [*sys.modules.values()]
@@ -65,6 +74,7 @@ class _Imports:
             self._versions = {path: _version(path) for path in paths} | self._versions
             gc.freeze()
         gc.enable()
+        return has_grown
 
     def _load_libraries(self, libraries: Libraries) -> None:
         missing = [module for module in libraries.used if module not in sys.modules]
@@ -81,42 +91,72 @@ _imports = _Imports()
 
 def next_job(pending: list[str]) -> Request:
     """Returns in each child. `pending` is a request that the process before this one had read."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN if IS_LINUX else signal.SIG_DFL)
     with socket.socket(fileno=os.dup(0)) as line:
-        line.settimeout(WARM_SECONDS)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         _imports.load(None)
         request = from_json(Request, json.loads(pending[0])) if pending else _receive(line)
-        while True:
-            if not _imports.suits(request.libraries):
-                _start_anew(request)
-            _imports.load(request.libraries)
-            if not IS_LINUX or not os.fork():
-                break
-            os.close(request.doorbell)
-            os.close(request.log)
-            request = _receive(line)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    if IS_LINUX:
-        os.setsid()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        if IS_LINUX:
+            request = _serve(line, request)
     for descriptor in (1, 2):
         os.dup2(request.log, descriptor)
     return request
 
 
-def _receive(line: socket.socket) -> Request:
-    try:
-        message, descriptors, _, _ = socket.recv_fds(line, 1 << 16, 2)
-    except TimeoutError:  # From here on the service cannot send. What it has sent is still served.
-        line.shutdown(socket.SHUT_RD)
-        return _receive(line)
+def _serve(line: socket.socket, request: Request) -> Request:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    spare: socket.socket | None = None
+    while True:
+        if not _imports.suits(request.libraries):
+            _start_anew(line, request)
+        has_grown = _imports.load(request.libraries)
+        is_taken = spare and not has_grown and _hand_over(spare, request)
+        if spare:
+            spare.close()
+        if not is_taken and not os.fork():
+            _become_runner(line, request.libraries, request.close)
+            return request
+        request.close()
+        spare = None
+        # After a lull, so that it takes no time from this job, nor from a burst of them.
+        if request.libraries and not select.select([line], [], [], _LULL_SECONDS)[0]:
+            spare, theirs = socket.socketpair()
+            with theirs:
+                if not os.fork():
+                    spare.close()
+                    _become_runner(line, request.libraries, theirs.close)
+                    return _receive(theirs, patience=None)
+        request = _receive(line)
+
+
+def _become_runner(
+    line: socket.socket, libraries: Libraries | None, let_go: Callable[[], None]
+) -> None:
+    line.close()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.setsid()
+    if libraries:
+        forking.fork_ahead(_imports.environment, let_go)
+
+
+def _hand_over(spare: socket.socket, request: Request) -> bool:
+    with suppress(OSError):  # Somebody ended it as it waited.
+        message = json.dumps([request.verb, request.folder, None]).encode()
+        return bool(socket.send_fds(spare, [message], [request.doorbell, request.log]))
+    return False
+
+
+def _receive(line: socket.socket, patience: float | None = WARM_SECONDS) -> Request:
+    if not select.select([line], [], [], patience)[0]:
+        line.shutdown(socket.SHUT_RD)  # The service cannot send now. What it has sent is served.
+    message, descriptors, _, _ = socket.recv_fds(line, 1 << 16, 2)
     if not message:
         os._exit(0)
     verb, folder, libraries = json.loads(message)
     return Request(verb, folder, libraries and from_json(Libraries, libraries), *descriptors)
 
 
-def _start_anew(request: Request) -> NoReturn:
+def _start_anew(line: socket.socket, request: Request) -> NoReturn:
+    os.dup2(line.fileno(), 0)
     for descriptor in (request.doorbell, request.log):
         os.set_inheritable(descriptor, True)
     again = [sys.executable, "-m", "jupyterlab_jobs.runner", "wait", json.dumps(to_json(request))]

@@ -6,6 +6,7 @@ import builtins
 import getpass
 import os
 import sys
+from pathlib import Path
 from typing import Any, NoReturn
 
 from IPython.core.displayhook import DisplayHook
@@ -91,19 +92,27 @@ def describe(error: BaseException, traceback: list[str]) -> CellError:
     return CellError(kind.__name__, text, traceback, base.__name__, missing)
 
 
-def create_shell(channel: Channel, work_root: str, scratch: str) -> ZMQInteractiveShell:
-    os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
+def create_shell(ipython_dir: str) -> ZMQInteractiveShell:
     config = Config()
     config.HistoryManager.enabled = False
     shell = ZMQInteractiveShell.instance(
         config=config,
-        ipython_dir=scratch,
+        ipython_dir=ipython_dir,
         display_pub_class=_Publisher,
         displayhook_class=_ResultHook,
     )
-    shell.channel, shell.work_root = channel, work_root
-    builtins.input = getpass.getpass = _refuse_input
+    shell.db  # noqa: B018 - imports its class, while there is time
     return shell
+
+
+def assign(shell: ZMQInteractiveShell, channel: Channel, work_root: str, scratch: str) -> None:
+    """Make it this job's. It may have been created ahead, in another folder."""
+    os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
+    shell.channel, shell.work_root = channel, work_root
+    shell.db = type(shell.db)(f"{scratch}/db")
+    shell.user_ns["_dh"][:] = [Path.cwd()]
+    shell.starting_dir = str(Path.cwd())
+    builtins.input = getpass.getpass = _refuse_input
 
 
 def _refuse_input(*_: object, **__: object) -> NoReturn:

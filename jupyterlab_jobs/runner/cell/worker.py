@@ -25,7 +25,7 @@ from jupyterlab_jobs.model.variables import describes_machine
 from jupyterlab_jobs.runner.cell import text_bars
 from jupyterlab_jobs.runner.cell.channel import Channel, JobStopped
 from jupyterlab_jobs.runner.cell.lookups import Lookups
-from jupyterlab_jobs.runner.cell.shell import create_shell, describe
+from jupyterlab_jobs.runner.cell.shell import ZMQInteractiveShell, assign, create_shell, describe
 from jupyterlab_jobs.runner.vouching import vouch_for
 
 _LATE_IMPORTS = (
@@ -35,13 +35,13 @@ _LATE_IMPORTS = (
 )
 
 
-def main(scratch: str) -> None:
+def main(scratch: str, shell: ZMQInteractiveShell | None = None) -> None:
     channel = Channel(Path(scratch))
     faulthandler.enable()  # A crash in C code then shows which line of Python called it.
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        worker = _Worker(channel, channel.brief)
+        worker = _Worker(channel, channel.brief, shell or create_shell(scratch))
     except JobStopped:
         sys.exit(143)
     except Exception as error:
@@ -86,7 +86,7 @@ def _import_paths(cell: Cell, brief: dict[str, Any]) -> list[str]:
 
 
 class _Worker:
-    def __init__(self, channel: Channel, brief: dict[str, Any]) -> None:
+    def __init__(self, channel: Channel, brief: dict[str, Any], shell: ZMQInteractiveShell) -> None:
         spec = from_json(JobSpec, brief["spec"])
         assert spec.cell
         self._cell: Cell = spec.cell
@@ -98,7 +98,8 @@ class _Worker:
         self._rank: int = brief.get("rank", 0)
         self._mirrored = Path(spec.folder) if brief["is_remote"] else None
 
-        self._shell: Any = create_shell(channel, self._work, self._scratch)
+        self._shell: Any = shell
+        assign(shell, channel, self._work, self._scratch)
         gc.freeze()  # or every full collection, and the exit, would walk all of IPython
         gc.enable()
 
