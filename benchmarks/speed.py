@@ -47,6 +47,9 @@ from peers import Submitit, jupyter_scheduler, papermill
 
 from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.model.job import Status
+from jupyterlab_jobs.model.layout import Started
+from jupyterlab_jobs.model.records import read_record
+from jupyterlab_jobs.model.spec import JobSpec, Private
 
 LEARNING = """import numpy, pandas
 from sklearn.linear_model import LinearRegression
@@ -108,6 +111,12 @@ def medians(rounds: int, *sides: Callable[[], Any]) -> list[Any]:
     """Of alternating rounds, for each side. A side gives a figure, or a tuple of them."""
     figures = [[side() for side in sides] for _ in range(rounds)]
     return [np.median(each, axis=0).tolist() for each in zip(*figures, strict=True)]
+
+
+def level_memory() -> None:
+    """No side is to wait for another's pages to be written, nor for a VM's host to lend some."""
+    os.sync()
+    b"x" * (4 * GIB)
 
 
 def trivial(a: int) -> int:
@@ -208,7 +217,7 @@ def ray() -> Iterator[Row]:
 
 def array() -> Iterator[Row]:
     def time_one(side: Callable[[], float]) -> float:
-        os.sync()  # or this side would wait for the other's pages to be written
+        level_memory()
         return side()
 
     def write_file() -> float:
@@ -260,28 +269,29 @@ def flood() -> Iterator[Row]:
             subprocess.run([sys.executable, "-c", FLOOD], stdout=file, check=True)
 
     def time_redirect() -> float:
-        os.sync()
+        level_memory()
         seconds = timed(redirect)
         Path("out").unlink()
         return seconds
 
     def time_ours() -> tuple[float, float]:
-        os.sync()
+        level_memory()
         peak, start = 0, time.perf_counter()
-        job_id = subprocess.check_output([*run, "--detach", "--", sys.executable, "-c", FLOOD])
-        while not (job := client.get(job_id.decode().strip())).status.ended:
-            with suppress(psutil.Error):
-                ours = [service, *(each for each in service.children(recursive=True))]
-                peak = max(peak, *(each.memory_info().rss for each in ours))
-            time.sleep(0.05)
+        job = client.submit(spec, Private())
+        while not (job := client.get(job.id)).status.ended:
+            with suppress(psutil.Error, FileNotFoundError):
+                runner = psutil.Process(read_record(Started, home.job(job.id).started).pid)
+                peak = max(peak, *(each.memory_info().rss for each in (runner, service)))
+            time.sleep(0.03)
         seconds = time.perf_counter() - start
         assert home.job(job.id).output.stat().st_size >= 10**9
         client.delete(job.id)
         return seconds, peak / MIB
 
     with empty_home() as home:
-        client, run = ServiceClient(home), [*CLI, "run", "--quiet"]
-        subprocess.run([*run, "--", "true"], check=True)
+        client = ServiceClient(home)
+        spec = JobSpec("flood", str(Path.cwd()), command=[sys.executable, "-c", FLOOD])
+        subprocess.run([*CLI, "run", "--quiet", "true"], check=True)
         service = service_of(home)
         (ours, peak), theirs = medians(5, time_ours, time_redirect)
     yield Row("Job printing 1 GB", ours, "to a file", theirs, 2)

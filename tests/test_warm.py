@@ -44,7 +44,7 @@ def test_a_spare_runs_the_next_cell_and_is_not_missed_if_it_is_killed(kernel, cl
             kill_process(victim().pid)
         pid, stored, folders = kernel.run(cell).stdout.split(maxsplit=2)
         assert (int(pid) == spare, stored) == (not victim, "None")
-        assert f"'{Path.cwd()}'" in folders
+        assert folders.endswith(f"{Path.cwd()}')]\n")
 
 
 def test_a_library_starts_with_each_jobs_own_variables(kernel):

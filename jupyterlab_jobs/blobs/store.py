@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from jupyterlab_jobs.blobs.parallel import map_chunks
 from jupyterlab_jobs.model.disk import replacing, sync_path
@@ -78,7 +78,7 @@ class BlobStore:
 
     def put_file(self, path: Path, *, like: str = _FASTEST) -> str:
         with path.open("rb") as file:
-            return self.put_pieces(iter(lambda: file.read(CHUNK_SIZE), b""), like=like)
+            return self.put_pieces(_pieces_of(file), like=like)
 
     def put_pieces(self, pieces: Iterable[Bytes], *, like: str = _FASTEST) -> str:
         """Store a blob whose pieces are all `CHUNK_SIZE` long, but for the last."""
@@ -214,13 +214,24 @@ class BlobStore:
         match = _REFERENCE.fullmatch(ref)
         if not match:
             raise InputError(f"{ref!r} is not a reference to stored data.")
-        return self.root / match[3][:2] / match[1]
+        return self.root / f"{match[3][:2]}/{match[1]}"
 
     def _reuse(self, digest: str, size: int) -> bool:
         """Whether the chunk is there whole. Its time then shows that it is still in use."""
         with suppress(FileNotFoundError):
-            return self.claim(digest) and self.path(digest).stat().st_size == size
+            os.utime(path := self.path(digest))
+            return path.stat().st_size == size
         return False
+
+
+def _pieces_of(file: BinaryIO) -> Iterator[bytes]:
+    """To ask for a whole chunk costs more than to read a small file."""
+    asked = min(os.fstat(file.fileno()).st_size + 1, CHUNK_SIZE)
+    if len(first := file.read(asked)) < asked:
+        yield first
+        return
+    yield first + file.read(CHUNK_SIZE - asked)
+    yield from iter(lambda: file.read(CHUNK_SIZE), b"")
 
 
 def _missing(path: Path) -> StorageError:

@@ -149,6 +149,9 @@ class ServiceClient:
             params["cursor"] = cursor
         return found
 
+    def active_ids(self) -> set[str]:
+        return set(self._call("GET", "active")["ids"])
+
     def get(self, job: str) -> Job:
         return from_json(Job, self._call("GET", _route(job)))
 

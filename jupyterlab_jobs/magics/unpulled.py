@@ -58,15 +58,17 @@ class Unpulled:
                 source = source.lstrip().partition("\n")[2]
             names = read_cell(source, self._shell)
             if reads := self._with_globals(names.reads):
-                for lineage in list(self._pending):
-                    self._check(lineage, reads)
+                are_final = all(pending.is_final for pending in self._pending.values())
+                live = set() if are_final else self._client.active_ids()
+                for lineage, pending in list(self._pending.items()):
+                    if pending.names & reads or not (pending.is_final or pending.job.id in live):
+                        self._check(lineage, reads)
             self.settle(set(names.writes) - reads)
 
     def _check(self, lineage: str, reads: set[str]) -> None:
         pending = self._pending[lineage]
         try:
-            if not pending.is_final or pending.names & reads:
-                self._refresh(pending)
+            self._refresh(pending)
         except NotFoundError:
             del self._pending[lineage]
             return
@@ -85,7 +87,9 @@ class Unpulled:
         while job.children:
             job, pending.is_final = self._client.get(job.children[-1]), False
         pending.job = job
-        if job.status.ended and not (pending.is_final or job.trials):
+        if job.status.ended and job.trials:
+            pending.is_final = True
+        elif job.status.ended and not pending.is_final:
             cell = self._client.results(job).cell
             changed = (
                 state.changed_names(cell.state, self._client.blobs) if cell and cell.state else []

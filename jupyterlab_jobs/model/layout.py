@@ -50,40 +50,51 @@ class Home:
         return JobFolder(self.jobs / job_id)
 
 
+class _Name:
+    """Becomes a path when it is asked for, since most uses of a folder need one of its files."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: JobFolder, _: type) -> Path:
+        return folder.root / self._name
+
+
 class JobFolder:
     """Each file has one writer at a time."""
 
+    # The service writes these.
+    record = _Name("job.json")
+    spec = _Name("spec.json")
+    private = _Name("private.json")
+    backend = _Name("backend.json")  # its settings, which the configuration may lose
+    rerun = _Name("rerun.json")  # of a sweep: which trials are to run again
+    link = _Name("link.json")  # of a JupyterLab: its port on this machine
+    # The backend writes these.
+    launch = _Name("launch.json")
+    stop = _Name("stop.json")  # the service too, so that a forced kill stays one
+    doorbell = _Name("doorbell")
+    recovering = _Name("recovering")  # The id in started.json may be a stranger's by now.
+    accepted = _Name("accepted")  # another machine has the job
+    # The runner writes these.
+    building = _Name("building")
+    gathering = _Name("gathering")
+    stalled = _Name("stalled")
+    claim = _Name("claim")
+    started = _Name("started.json")
+    output = _Name("output.log")
+    events = _Name("events.jsonl")
+    outcome = _Name("exit.json")
+    runner_log = _Name("runner.log")
+    work = _Name("work")
+    scratch = _Name("scratch")
+    invitation = _Name("scratch/invitation.json")  # by which workers find the runner
+    workers = _Name("workers")
+    # The job itself writes this.
+    metrics = _Name("scratch/metrics.jsonl")
+
     def __init__(self, root: Path) -> None:
         self.root = root
-        # The service writes these.
-        self.record = root / "job.json"
-        self.spec = root / "spec.json"
-        self.private = root / "private.json"
-        self.backend = root / "backend.json"  # its settings, which the configuration may lose
-        self.rerun = root / "rerun.json"  # of a sweep: which trials are to run again
-        self.link = root / "link.json"  # of a JupyterLab: its port on this machine
-        # The backend writes these.
-        self.launch = root / "launch.json"
-        self.stop = root / "stop.json"  # the service too, so that a forced kill stays one
-        self.doorbell = root / "doorbell"
-        self.recovering = root / "recovering"  # The id in started.json may be a stranger's by now.
-        self.accepted = root / "accepted"  # another machine has the job
-        # The runner writes these.
-        self.building = root / "building"
-        self.gathering = root / "gathering"
-        self.stalled = root / "stalled"
-        self.claim = root / "claim"
-        self.started = root / "started.json"
-        self.output = root / "output.log"
-        self.events = root / "events.jsonl"
-        self.outcome = root / "exit.json"
-        self.runner_log = root / "runner.log"
-        self.work = root / "work"
-        self.scratch = root / "scratch"
-        self.invitation = self.scratch / "invitation.json"  # by which workers find the runner
-        self.workers = root / "workers"
-        # The job itself writes this.
-        self.metrics = self.scratch / "metrics.jsonl"
 
 
 @dataclass(frozen=True)

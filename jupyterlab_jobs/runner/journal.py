@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from jupyterlab_jobs.model import events
+from jupyterlab_jobs.model.host import IS_LINUX
 from jupyterlab_jobs.model.layout import RING_OUTPUT, JobFolder
 from jupyterlab_jobs.model.limits import LOG_BYTES, LOG_TAIL_BYTES
 from jupyterlab_jobs.model.units import format_size
@@ -20,6 +21,7 @@ from jupyterlab_jobs.runner.overflow import Overflow, Run
 
 _MARK_SECONDS = 1.0
 _LAST_WORDS = 4096
+_WRITE_BACK_BYTES = 16 << 20
 _LINE_START = re.compile(rb"(?s)(?<=\n)(?=[^\r])|(?<=\r)(?=[^\r\n])")
 
 
@@ -53,7 +55,7 @@ class Journal:
             if os.fstat(descriptor).st_size < size:
                 os.ftruncate(descriptor, size - 1)
                 os.write(descriptor, b"\n")
-        self._offset = os.fstat(self._output).st_size
+        self._offset = self._written_back = os.fstat(self._output).st_size
         self._run: tuple[str, int | None] | None = None  # the stream and rank of the last event
         self._writer: tuple[str, int | None] = (events.SYSTEM, None)  # those of the last bytes
         self._marked_at = 0.0
@@ -175,6 +177,14 @@ class Journal:
         self._offset += self._append(self._output, data)
         self._mid_line = not data.endswith(b"\n")
         self.ring(RING_OUTPUT)
+        self._write_back()
+
+    def _write_back(self) -> None:
+        """Has Linux start to write a flood to disk, or the job's end would wait for all of it."""
+        if IS_LINUX and (size := self._offset - self._written_back) > _WRITE_BACK_BYTES:
+            with suppress(OSError):
+                os.posix_fadvise(self._output, self._written_back, size, os.POSIX_FADV_DONTNEED)
+            self._written_back = self._offset
 
     def _event(self, event: dict[str, Any]) -> bool:
         line = json.dumps({"offset": self._offset, "time": round(time.time(), 3), **event})

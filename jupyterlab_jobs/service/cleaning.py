@@ -88,7 +88,7 @@ class Cleaner:
     def _choose(self, ids: list[str], age: float, request: Cleaning) -> tuple[list[Job], list[str]]:
         old = [
             job
-            for job in self._records.read_all(ids)
+            for job in self._records.read_each(ids)
             if self._clock() - timestamp(job.finished_at or job.created_at) >= age
             and (not request.statuses or job.status in request.statuses)
         ]
@@ -177,5 +177,5 @@ def _size(*folders: Path) -> int:
     for folder, _, names in (step for top in folders for step in os.walk(top)):
         for name in names:
             with suppress(OSError):
-                total += Path(folder, name).lstat().st_size
+                total += os.lstat(f"{folder}/{name}").st_size
     return total

@@ -6,7 +6,7 @@ import asyncio
 import logging
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,10 +30,10 @@ class JobRecords:
         for leftover in home.drafts.iterdir():
             shutil.rmtree(leftover, ignore_errors=True)
         # A record is written before its row, so only live and unlisted jobs can be out of date.
-        stored = {path.name for path in home.jobs.iterdir()}
+        stored = set(os.listdir(home.jobs))  # noqa: PTH208 - there may be 100,000
         indexed = set(self.index.find(Filter()))
         self.index.remove(indexed - stored)
-        self.index.put(self.read_all({*self.index.find(Filter(active=True)), *stored - indexed}))
+        self.index.put(self.read_each({*self.index.find(Filter(active=True)), *stored - indexed}))
 
     async def create(
         self, job: Job, spec: JobSpec, private: Private, remote: BackendSettings | None
@@ -65,14 +65,16 @@ class JobRecords:
         return find_record(Job, self._home.job(job_id).record) if is_id else None
 
     def read_all(self, ids: Iterable[str]) -> list[Job]:
+        return list(self.read_each(ids))
+
+    def read_each(self, ids: Iterable[str]) -> Iterator[Job]:
         """One damaged record must not hide the others."""
-        jobs = []
         for job_id in ids:
             try:
-                jobs.append(self.read(job_id))
+                if job := self.read(job_id):
+                    yield job
             except (StorageError, OSError) as error:
                 log.warning("Passing over a job: %s", error)
-        return [job for job in jobs if job]
 
     def spec(self, job_id: str) -> JobSpec:
         return read_record(JobSpec, self._home.job(job_id).spec)

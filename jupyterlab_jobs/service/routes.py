@@ -33,6 +33,11 @@ class StatusHandler(BaseHandler):
         self.reply({**shown, "home": str(self.context.home.root), **counts})
 
 
+class ActiveHandler(BaseHandler):
+    def get(self) -> None:
+        self.reply({"ids": [job.id for job in self.context.supervisor.live_jobs()]})
+
+
 class ShutdownHandler(BaseHandler):
     async def post(self) -> None:
         await self.finish("{}")
@@ -195,6 +200,7 @@ class BlobHandler(BaseHandler):
 
 ROUTES: dict[str, type[BaseHandler]] = {
     "status": StatusHandler,
+    "active": ActiveHandler,
     "shutdown": ShutdownHandler,
     "instances": InstancesHandler,
     "configuration": ConfigurationHandler,

@@ -50,7 +50,7 @@ class UsageHandler(BaseHandler):
     async def get(self) -> None:
         records, by = self.context.records, (self.text_argument("by") or "instance").split(",")
         since, until = self.number_argument("since") or 0, self.number_argument("until") or math.inf
-        jobs = await asyncio.to_thread(records.read_all, records.index.find(Filter()))
+        jobs = records.read_each(records.index.find(Filter()))
         totals = await asyncio.to_thread(usage.totals, self.context.home, jobs, by, since, until)
         self.reply({"totals": totals})
 

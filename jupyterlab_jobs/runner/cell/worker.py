@@ -99,13 +99,13 @@ class _Worker:
         self._mirrored = Path(spec.folder) if brief["is_remote"] else None
 
         self._shell: Any = shell
-        assign(shell, channel, self._work, self._scratch)
         gc.freeze()  # or every full collection, and the exit, would walk all of IPython
         gc.enable()
 
         text_bars.install()
         sys.argv = ["remote_job"]
         os.chdir(self._work + spec.folder)
+        assign(shell, channel, self._work, self._scratch)
         sys.path[:] = _import_paths(self._cell, brief)
         if self._rank or self._cell.point:
             state.keep_unseeded_apart()
