@@ -1,0 +1,57 @@
+"""What a release stored opens in every later one. The homes in `homes/` are never made anew."""
+
+import shutil
+import sys
+
+import pytest
+from support import ROOT, cli, cli_json, log_of
+
+from jupyterlab_jobs import Client
+
+
+@pytest.fixture(autouse=True)
+def _format_1(home):
+    """As a backup has it: without `service/`. Its cells ran on Python 3.11."""
+    shutil.copytree(ROOT / "tests" / "homes" / "format-1", home.root)
+
+
+def test_its_jobs_logs_files_schedules_and_usage_are_whole(client, folder):
+    cli("gc")
+    jobs = Client()
+    assert {job.name: job.status.value for job in client.jobs(trials=False)} == {
+        "report": "completed",
+        "retried": "failed",
+        "later": "queued",
+        "cell": "completed",
+        "sweep": "completed",
+    }
+    report, retried = jobs.get("report"), jobs.get("retried")
+    assert sorted(report.logs().splitlines()) == ["err", "out ********", "run"]
+    assert (report.metrics, report.instance) == ({"loss": 0.5}, "small")
+    assert [path.read_text() for path in report.download(folder)] == ["SEED\n"]
+    assert (retried.exit_code, retried.attempt) == (3, 2)
+    assert cli("logs", "retried", "--attempt", 1).stdout == "try 1\n"
+    assert [trial.parameters for trial in jobs.get("sweep").trials] == [{"x": "1"}, {"x": "2"}]
+    shown = [item for item in client.output(jobs.get("cell").id) if item["type"] == "display"]
+    assert [item["data"]["text/html"] for item in shown] == ["<b>shown</b>"]
+    assert [(s.name, s.cron, s.paused) for s in jobs.schedules()] == [
+        ("nightly", "0 3 * * *", True)
+    ]
+    (small,) = (total for total in cli_json("usage") if total["group"] == ["small"])
+    assert small["jobs"] == 2  # One of them is deleted.
+
+
+def test_a_job_restarts_with_its_inputs_its_secret_and_its_checkpoints(client, configure):
+    configure("instances: {small: {cpus: 1}}")
+    child = client.wait(cli("restart", "report").stdout.strip())
+    assert sorted(log_of(client, child.id).splitlines()) == ["err", "out ********", "run", "run"]
+
+
+def test_its_variables_load_in_the_python_that_stored_them(kernel):
+    if sys.version_info[:2] != (3, 11):
+        assert "stored by Python 3.11" in kernel.fail("%job pull cell").traceback
+        return
+    kernel.run("%job pull cell\n%job pull sweep\ngrid[0, 1] = 7")
+    assert kernel.value("triple(2), point.double, Colour(1).name, cached(1)") == "(6, 8, 'RED', 2)"
+    assert kernel.value("column.tolist(), rows[-1], counts['a']") == "([7, 4], {'n': 299}, 2)"
+    assert kernel.value("[trial.value for trial in sweep]") == "[2, 4]"
