@@ -12,6 +12,7 @@ from jupyterlab_jobs.model.records import write_record
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.model.upkeep import Cleaning
 from jupyterlab_jobs.service.cleaning import Cleaner
+from jupyterlab_jobs.service.desk import Desk
 from jupyterlab_jobs.service.records import JobRecords
 from jupyterlab_jobs.service.supervisor import Supervisor
 from jupyterlab_jobs.service.updates import Updates
@@ -73,7 +74,9 @@ def test_what_a_running_job_has_stored_stays_however_long_it_takes(home):
 
     async def clean():
         await records.create(running, JobSpec("", "/", command=["true"]), Private(), None)
-        await Cleaner(home, records, Supervisor(home, records, Updates())).clean(Cleaning())
+        supervisor = Supervisor(home, records, updates := Updates())
+        desk = Desk(home, records, supervisor, updates)
+        await Cleaner(home, records, supervisor, desk).clean(Cleaning())
 
     asyncio.run(clean())
     assert (store.has(before), store.has(since)) == (False, True)

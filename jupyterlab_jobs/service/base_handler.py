@@ -29,6 +29,7 @@ from jupyterlab_jobs.model.records import from_json, to_json
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.model.units import parse_duration
 from jupyterlab_jobs.service.cleaning import Cleaner
+from jupyterlab_jobs.service.desk import Desk
 from jupyterlab_jobs.service.records import JobRecords
 from jupyterlab_jobs.service.schedules import Schedules
 from jupyterlab_jobs.service.supervisor import Supervisor
@@ -44,6 +45,7 @@ class Context:
     blobs: BlobStore
     records: JobRecords
     supervisor: Supervisor
+    desk: Desk
     updates: Updates
     schedules: Schedules
     cleaner: Cleaner

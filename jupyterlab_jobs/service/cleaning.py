@@ -18,6 +18,7 @@ from jupyterlab_jobs.model.records import find_record, from_json, read_record
 from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.model.upkeep import Cleaned, Cleaning
+from jupyterlab_jobs.service.desk import Desk
 from jupyterlab_jobs.service.index import Filter
 from jupyterlab_jobs.service.records import JobRecords
 from jupyterlab_jobs.service.schedules import Stored
@@ -36,11 +37,13 @@ class Cleaner:
         home: Home,
         records: JobRecords,
         supervisor: Supervisor,
+        desk: Desk,
         clock: Callable[[], float] = time.time,
     ) -> None:
         self._home = home
         self._records = records
         self._supervisor = supervisor
+        self._desk = desk
         self._clock = clock
         self._store = BlobStore(home.blobs)
         self._turn = asyncio.Lock()
@@ -77,7 +80,7 @@ class Cleaner:
             freed = await asyncio.to_thread(_size, *(self._home.job(each).root for each in all_ids))
             for job in [] if request.dry_run else doomed:
                 with suppress(ConflictError, FileNotFoundError):  # It is awaited or gone by now.
-                    await self._supervisor.delete(job)
+                    await self._desk.delete(job)
             gone = all_ids if request.dry_run else set()
             since = self._recent_since()
             unneeded, recent = await asyncio.to_thread(self._sweep, gone, since, request.dry_run)

@@ -27,6 +27,7 @@ from jupyterlab_jobs.model.limits import REQUEST_BYTES
 from jupyterlab_jobs.model.records import find_record, write_record
 from jupyterlab_jobs.service.base_handler import Context
 from jupyterlab_jobs.service.cleaning import Cleaner
+from jupyterlab_jobs.service.desk import Desk
 from jupyterlab_jobs.service.records import JobRecords
 from jupyterlab_jobs.service.reserve import keep_reserve, with_reserve
 from jupyterlab_jobs.service.routes import create_application
@@ -65,8 +66,10 @@ async def _serve(home: Home, daemon: bool, port: int) -> None:
     )
     records, updates = JobRecords(home), Updates()
     supervisor = Supervisor(home, records, updates)
-    schedules, cleaner = Schedules(home, supervisor, updates), Cleaner(home, records, supervisor)
-    parts = (records, supervisor, updates, schedules, cleaner)
+    desk = Desk(home, records, supervisor, updates)
+    schedules = Schedules(home, supervisor, desk, updates)
+    cleaner = Cleaner(home, records, supervisor, desk)
+    parts = (records, supervisor, desk, updates, schedules, cleaner)
     context = Context(home, address, BlobStore(home.blobs), *parts)
     server = HTTPServer(create_application(context), max_body_size=REQUEST_BYTES)
     server.add_sockets(sockets)

@@ -1,4 +1,4 @@
-"""The HTTP API. Handlers only translate; the supervisor and the records hold the state."""
+"""The HTTP API. Handlers only translate; the desk and the supervisor do the work."""
 
 from __future__ import annotations
 
@@ -122,7 +122,7 @@ class JobsHandler(_JobRoute):
     async def post(self) -> None:
         submission = self.body(Submission)
         self.check_complete(submission.spec, submission.private)
-        self.reply_with(await self.context.supervisor.submit(submission))
+        self.reply_with(await self.context.desk.submit(submission))
 
 
 class JobHandler(_JobRoute):
@@ -131,7 +131,7 @@ class JobHandler(_JobRoute):
 
     async def delete(self, name: str) -> None:
         job = self.context.records.resolve(name)
-        await self.context.supervisor.delete(job, force=self.flag("force"))
+        await self.context.desk.delete(job, force=self.flag("force"))
         self.set_status(204)
 
 
@@ -152,7 +152,7 @@ class RestartHandler(_JobRoute):
         changes = self.body(Restart)
         if changes.spec:
             self.check_complete(changes.spec, self.context.records.private(job.id))
-        self.reply_with(await self.context.supervisor.restart(job, changes))
+        self.reply_with(await self.context.desk.restart(job, changes))
 
 
 class LinkHandler(BaseHandler):
@@ -163,13 +163,13 @@ class LinkHandler(BaseHandler):
 
 class PulledHandler(_JobRoute):
     def post(self, name: str) -> None:
-        self.reply_with(self.context.supervisor.mark_pulled(self.context.records.resolve(name)))
+        self.reply_with(self.context.desk.mark_pulled(self.context.records.resolve(name)))
 
 
 class FetchHandler(_JobRoute):
     async def post(self, name: str) -> None:
         job = self.context.records.resolve(name)
-        self.reply_with(await self.context.supervisor.fetch_held(job, self.body(Private)))
+        self.reply_with(await self.context.desk.fetch_held(job, self.body(Private)))
 
 
 @dataclass(frozen=True)

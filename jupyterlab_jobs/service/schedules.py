@@ -19,6 +19,7 @@ from jupyterlab_jobs.model.records import read_record, write_record
 from jupyterlab_jobs.model.schedule import Schedule, ScheduleRequest
 from jupyterlab_jobs.model.spec import JobSpec, Private, Submission
 from jupyterlab_jobs.model.times import cron_times, zone_named
+from jupyterlab_jobs.service.desk import Desk
 from jupyterlab_jobs.service.supervisor import Supervisor
 from jupyterlab_jobs.service.updates import Updates
 
@@ -41,12 +42,14 @@ class Schedules:
         self,
         home: Home,
         supervisor: Supervisor,
+        desk: Desk,
         updates: Updates,
         clock: Callable[[], float] = time.time,
     ) -> None:
         self._folder = home.schedules
         self._folder.mkdir(mode=0o700, exist_ok=True)
         self._supervisor = supervisor
+        self._desk = desk
         self._updates = updates
         self._clock = clock
         self._wake = asyncio.Event()
@@ -149,7 +152,7 @@ class Schedules:
             job_id = new_id(hashlib.sha256(f"{schedule_id} {due[0]}".encode()).digest())
             try:
                 submission = Submission(job_id, stored.spec, stored.private)
-                await self._supervisor.submit(submission, schedule=schedule_id)
+                await self._desk.submit(submission, schedule=schedule_id)
                 schedule = replace(schedule, last_job=job_id, message=None)
             except JobsError as error:
                 schedule = replace(schedule, message=f"A run could not be submitted. {error}")

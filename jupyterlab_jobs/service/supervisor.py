@@ -1,4 +1,4 @@
-"""Owns the live jobs: accepts, kills and restarts them, and keeps their records true."""
+"""Owns the live jobs: hands them to their backends, kills them, and keeps their records true."""
 
 from __future__ import annotations
 
@@ -12,24 +12,19 @@ from dataclasses import replace
 from typing import Any
 
 from jupyterlab_jobs.backends import Backend, Observation
-from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.model.errors import ConflictError, InputError, JobsError, StorageError
-from jupyterlab_jobs.model.job import ID_PATTERN, Grant, Job, Outcome, Reason, Status, new_id, now
+from jupyterlab_jobs.model.errors import InputError, JobsError, StorageError
+from jupyterlab_jobs.model.job import Job, Outcome, Reason, Status
 from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.settings import BackendSettings
-from jupyterlab_jobs.model.spec import JobSpec, PlacementQuery, Private, Restart, Submission
+from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.service import attempts
-from jupyterlab_jobs.service.admission import first_record, placed
 from jupyterlab_jobs.service.backends import Backends
 from jupyterlab_jobs.service.digests import Digests
 from jupyterlab_jobs.service.history import history_of
 from jupyterlab_jobs.service.index import Filter
-from jupyterlab_jobs.service.placement import place
 from jupyterlab_jobs.service.records import JobRecords
 from jupyterlab_jobs.service.sweeping import Sweeping
-from jupyterlab_jobs.service.sweeps import Rerun
 from jupyterlab_jobs.service.tunnels import Tunnels
-from jupyterlab_jobs.service.updates import Subscription, Updates
+from jupyterlab_jobs.service.updates import Updates
 from jupyterlab_jobs.service.waiting import Hold, hold_for, successions
 from jupyterlab_jobs.service.webhook import Webhook
 
@@ -61,7 +56,6 @@ class Supervisor:
         self._bounced: set[str] = set()
         self._due_at = math.inf
         self._wake = asyncio.Event()
-        self._creating = asyncio.Lock()
 
     @property
     def active_count(self) -> int:
@@ -85,32 +79,11 @@ class Supervisor:
         named = {other for job in self._live.values() if not job.started_at for other in job.after}
         return {job.id for chain in successions(named, self.current) for job in chain}
 
-    async def submit(
-        self, submission: Submission, parent: Job | None = None, *, schedule: str | None = None
-    ) -> Job:
-        """Repeating an id returns the job that has it, so a client may always try again."""
-        if not ID_PATTERN.fullmatch(submission.id):
-            raise InputError("A job's id is 10 lower-case letters and digits.")
-        if existing := self._records.read(submission.id):
-            return existing
-        private = submission.private
-        spec, grant, remote = await self._place(submission.spec, private, is_rerun=bool(parent))
-        async with self._creating:
-            if existing := self._records.read(submission.id):
-                return existing
-            after = list(map(self._records.resolve, spec.after))
-            backend = self.backends.named(grant.backend)
-            job = first_record(submission.id, spec, grant, backend, parent=parent, after=after)
-            job = replace(job, schedule=schedule, detached=job.detached or bool(schedule))
-            await self._records.create(job, spec, private, remote)
-        self._make_live(job)
-        return job
-
     async def add(self, job: Job, spec: JobSpec, like: Job) -> None:
         """A job that runs where another does, and has its secrets."""
         remote = self.backends.of(like).settings if like.is_remote else None
         await self._records.create(job, spec, self._records.private(like.id), remote)
-        self._make_live(job)
+        self.make_live(job)
 
     def kill(self, job: Job, *, force: bool = False) -> Job:
         """Killing a job that has ended does nothing, since its end may race with the request."""
@@ -128,78 +101,14 @@ class Supervisor:
                 self._records.mark_forced(job.id)
         return self._live[job.id]
 
-    async def restart(self, parent: Job, changes: Restart) -> Job:
-        """The child is stored first, so a bad request or a crash never costs the running job."""
-        spec = changes.spec or self._records.spec(parent.id)
-        spec = replace(
-            spec,
-            start_at=None,
-            after=[],
-            placement=spec.placement.changed(changes.placement),
-            timeout=spec.timeout if changes.timeout is None else changes.timeout,
-        )
-        if parent.trials:
-            return await self._rerun(parent, spec, changes)
-        if changes.failed:
-            raise InputError(f"--failed is for a sweep, and job {parent.label} is none.")
-        submission = Submission(changes.id or new_id(), spec, self._records.private(parent.id))
-        child = await self.submit(submission, parent)
-        if child.trial and (sweep := self._records.read(child.trial.sweep)) and sweep.status.ended:
-            self.sweeping.begin_rerun(sweep, Rerun([], now()))
-            self._reopen(sweep)
-        self._updates.publish("job", parent.id)
-        self.kill(parent)
-        changed = Subscription()
-        with self._updates.subscribe(changed, parent.id):
-            while parent.id in self._live and not self._live[parent.id].is_out_of_sight:
-                await changed.next(_RECHECK_SECONDS)
-        return self._live.get(child.id) or self._records.read(child.id) or child
+    def live(self, job_id: str) -> Job | None:
+        return self._live.get(job_id)
 
-    async def fetch_held(self, job: Job, private: Private) -> Job:
-        """Bring home results that the far side could not return when the job ended."""
-        if not job.results_held:
-            return job
-        self.backends.reload()
-        await self.backends.of(job).fetch_held(job, private)
-        message = None if job.status is Status.COMPLETED else job.message
-        self._records.save(job := replace(job, results_held=False, message=message))
-        self._updates.publish("job", job.id)
-        return job
-
-    def mark_pulled(self, job: Job) -> Job:
-        if job.trial and (sweep := self._records.read(job.trial.sweep)):
-            self.mark_pulled(sweep)
-        if job.status.ended and not job.pulled:
-            self._records.save(job := replace(job, pulled=True))
-            self._updates.publish("job", job.id)
-        return job
-
-    async def delete(self, job: Job, *, force: bool = False) -> None:
-        if job.trial and self._records.read(job.trial.sweep) and not force:
-            raise ConflictError(f"Job {job.id} is a trial. Delete its sweep, {job.trial.sweep}.")
-        if job.id in self.awaited_ids():
-            raise ConflictError(f"Another job is to run after {job.id}. Kill that one first.")
-        if job.id in self._live and not job.is_out_of_sight:
-            raise ConflictError(f"Job {job.id} is {job.status.value}. Kill it before deleting it.")
-        if job.id in self._live and not force:
-            raise ConflictError(
-                f"Job {job.id} may still be running on {job.backend}, which does not answer. "
-                "To forget it without stopping it, add --force."
-            )
-        for trial in self._records.read_all(self.sweeping.ids_of(job) if job.trials else ()):
-            await self.delete(trial, force=True)
-        if job.id in self._live:
-            if backend := self._launched.get(job.id):
-                await backend.release(job.id)
-            self._forget(job.id)
-        elif not job.trials:
-            with suppress(JobsError):  # A cluster that is gone must not keep its jobs listed.
-                last = self._records.is_last_of_lineage(job)
-                await self.backends.of(job).discard(job, checkpoints=last)
-        await self._records.delete(job)
-        self._updates.publish("deleted", job.id)
-        if job.parent:
-            self._updates.publish("job", job.parent)
+    async def abandon(self, job_id: str) -> None:
+        """Forget a live job without stopping it."""
+        if backend := self._launched.get(job_id):
+            await backend.release(job_id)
+        self._forget(job_id)
 
     def status_changed(self) -> None:
         self._wake.set()
@@ -238,44 +147,11 @@ class Supervisor:
             with _sparing_the_others(backend.settings.name):
                 await self._follow(backend)
 
-    async def _place(
-        self, spec: JobSpec, private: Private, *, is_rerun: bool
-    ) -> tuple[JobSpec, Grant, BackendSettings | None]:
-        grant = await place(PlacementQuery.of(spec, private), self.backends)
-        remote = self.backends.settings.backend(grant.backend) if grant.is_remote else None
-        if remote and is_rerun:
-            from jupyterlab_jobs.environments import pinned_for_elsewhere
-
-            spec = await asyncio.to_thread(pinned_for_elsewhere, spec, BlobStore(self._home.blobs))
-        return spec, grant, remote
-
-    def _make_live(self, job: Job) -> None:
+    def make_live(self, job: Job) -> None:
         self._live[job.id] = job
         self.sweeping.note(job)
         self._updates.publish("job", job.id)
         self._wake.set()
-
-    async def _rerun(self, sweep: Job, spec: JobSpec, changes: Restart) -> Job:
-        """A sweep stays the same job. Each trial that runs again is a restart of its last."""
-        private = self._records.private(sweep.id)
-        spec, grant, remote = await self._place(spec, private, is_rerun=True)
-        sweep = self._records.read(sweep.id) or sweep
-        if rerun := self.sweeping.plan_rerun(sweep, changes.id, failed_only=changes.failed):
-            # In this order, no crash lets a trial run with less than was asked for.
-            self._records.replace_spec(sweep.id, spec, remote)
-            self._records.save(
-                sweep := replace(sweep, **placed(spec, grant), notices=grant.notices)
-            )
-            self.sweeping.begin_rerun(sweep, rerun)
-            self._reopen(sweep)
-        return self._live.get(sweep.id, sweep)
-
-    def _reopen(self, sweep: Job) -> None:
-        ending = ("reason", "message", "exit_code", "finished_at", "start_at")
-        fresh: dict[str, Any] = dict.fromkeys(ending)
-        sweep = replace(sweep, **fresh, status=Status.RUNNING, after=[], pulled=False)
-        self._records.save(sweep)
-        self._make_live(sweep)
 
     async def _advance_sweep(self, sweep: Job) -> None:
         if sweep.id in self._to_cancel:

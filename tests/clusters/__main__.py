@@ -23,7 +23,6 @@ def run_with_cluster(name, with_wheels, command):
         for variable in ("JUPYTERLAB_JOBS_URL", "JUPYTERLAB_JOBS_TOKEN"):
             os.environ.pop(variable, None)
         os.environ.update(
-            cluster.environment,
             JUPYTERLAB_JOBS_HOME=str(folder / "home"),
             JUPYTERLAB_JOBS_CONFIG=str(config),
         )

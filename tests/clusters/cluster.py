@@ -19,7 +19,7 @@ class Cluster:
 
     def __init__(self, sandbox, cleanup):
         self.sandbox, self.files, self.cleanup = sandbox, sandbox.files, cleanup
-        self.backend, self.environment = {}, {}
+        self.backend = {}
         self.python = self.files.add_test_environment()
         self.shared = sandbox.folder / "shared"
         self.shared.mkdir()
