@@ -109,7 +109,6 @@ def test_a_job_from_submission_to_its_files(jobs, write, gate, folder):
     assert job.download() == [folder / "out.txt"]
     assert job.to_dict() == cli_json("get", job.id)
     assert job.to_dict()["pulled"]
-    jobs.close()
     assert later.wait(60).logs() == "b\n"
     later.delete()
     with pytest.raises(NotFoundError):
