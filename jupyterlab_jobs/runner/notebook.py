@@ -4,6 +4,7 @@ Its text is a job's command, so it imports nothing of ours.
 """
 
 # mypy: allow-untyped-calls
+# ruff: noqa: E402
 
 from __future__ import annotations
 
@@ -18,6 +19,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
+
+# jsonschema would spend two seconds on importing this, for a format that no notebook has.
+sys.modules["rfc3987_syntax"] = None  # type: ignore[assignment]
 
 import nbformat
 from jupyter_client.kernelspec import KernelSpecManager
@@ -100,7 +104,9 @@ class Driver(NotebookClient):
                 for number in (signal.SIGTERM, signal.SIGINT):
                     asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
                 assert self.kc
-                self.kc.execute(_EXIT_IN_ORDER, silent=True, stop_on_error=False)
+                # ipykernel 7.0 to 7.3 can miss a request that comes while it is replying.
+                request = self.kc.execute(_EXIT_IN_ORDER, silent=True, stop_on_error=False)
+                await self.async_wait_for_reply(request)
                 code = await self._run_cells(log)
                 self._save()
                 ended = time.monotonic()
