@@ -19,7 +19,8 @@ from jupyterlab_jobs.client.discovery import stop_service
 from jupyterlab_jobs.model.layout import Home
 
 ROOT = Path(__file__).parent.parent
-CLI = [sys.executable, "-c", "from jupyterlab_jobs.cli import main; main()"]
+CLI = [str(Path(sys.executable).with_name("jupyter-jobs"))]
+SERVER = [sys.executable, str(ROOT / "tests" / "quick_server.py"), "jupyter_server"]
 CARD = "application/vnd.jupyterlab-jobs.job+json"
 PATIENCE = 60  # seconds; a run on a real cloud raises it
 
@@ -194,8 +195,14 @@ class Kernel:
             if message["msg_type"] == "error":
                 self._shown.error = message["content"]
             if message["content"].get("execution_state") == "idle":
+                self._await_reply()
                 break
         return self._shown
+
+    def _await_reply(self):
+        """ipykernel 7.0 to 7.3 can miss a request that comes while it is replying."""
+        replies = iter(lambda: self.client.get_shell_msg(timeout=PATIENCE), None)
+        next(each for each in replies if each["parent_header"].get("msg_id") == self._request)
 
     def attempt(self, source):
         self.start(source)

@@ -1,5 +1,7 @@
 """Each case must print, show and raise the same with its marked cells run as jobs as without."""
 
+from importlib.metadata import version
+
 import pytest
 from compare_cells import read_cases, verdicts
 from support import ROOT, fresh_home
@@ -13,7 +15,18 @@ CASES = {
 }
 
 
-SLOW = {"state: TorchScript and numba": pytest.mark.on_demand}
+_SHARED_COLUMN = pytest.mark.xfail(
+    int(version("pandas").split(".")[0]) < 3,
+    reason="Before pandas 3, a column held elsewhere is a view. See docs/variables.md.",
+    strict=True,
+)
+MARKS = {
+    "state: TorchScript and numba": pytest.mark.on_demand,
+    "in_place: torch scheduler": pytest.mark.on_demand,
+    "in_place: frame changed in place while a column is held": _SHARED_COLUMN,
+    "in_place: two frames that share memory both travel": _SHARED_COLUMN,
+    "in_place: frame index renamed only, one value set only": _SHARED_COLUMN,
+}
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +39,7 @@ def client(tmp_path_factory):
         yield ServiceClient(home)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=SLOW.get(name, ())) for name in CASES])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n in CASES])
 def test_a_remote_cell_agrees_with_a_local_one(name, client, monkeypatch):
     monkeypatch.delenv("PYTEST_CURRENT_TEST")
     before = len(client.jobs())

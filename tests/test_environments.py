@@ -250,6 +250,7 @@ def host(request):
         yield host
 
 
+@pytest.mark.on_demand
 def test_a_cell_reads_a_workbook_on_a_bare_account(host, configure, new_kernel, client, folder):
     configure(configuration(host, wheels=host.wheels, cache="~/caches"))
     kernel = new_kernel()

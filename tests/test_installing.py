@@ -1,4 +1,4 @@
-"""Installs in a fresh environment, outside the checkout, on a PATH with no Node."""
+"""The tour, and installs in a fresh environment, outside the checkout, on a PATH with no Node."""
 
 import json
 import os
@@ -10,7 +10,11 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
-pytestmark = [pytest.mark.xdist_group("installing"), pytest.mark.timeout(1200)]
+pytestmark = [
+    pytest.mark.xdist_group("installing"),
+    pytest.mark.timeout(1200),
+    pytest.mark.usefixtures("home"),
+]
 
 NODE_PROGRAMS = {"node", "nodejs", "npm", "npx", "yarn", "jlpm", "corepack"}
 
@@ -76,13 +80,11 @@ def machine(tmp_path_factory, need):
     shutil.rmtree(machine.scratch)
 
 
-@pytest.mark.usefixtures("home")
-def test_binders_steps_give_a_tour_that_runs(machine, folder):
-    machine.check_install()
-    tour = (machine.clone / "binder" / "tour.ipynb").read_text()
+def check_tour(root, folder, run):
+    tour = (root / "binder" / "tour.ipynb").read_text()
     assert "monotonic() + 90" in tour
     (folder / "tour.ipynb").write_text(tour.replace("monotonic() + 90", "monotonic() + 2"))
-    machine.run("jupyter", "execute", "--inplace", "tour.ipynb")
+    run("jupyter", "execute", "--inplace", "tour.ipynb")
     cells = json.loads((folder / "tour.ipynb").read_text())["cells"]
     shown = json.dumps([cell.get("outputs") for cell in cells])
     for expected in (
@@ -98,7 +100,17 @@ def test_binders_steps_give_a_tour_that_runs(machine, folder):
         assert expected in shown
 
 
-@pytest.mark.usefixtures("home")
+def test_the_tour_runs(folder, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    check_tour(ROOT, folder, lambda *command: subprocess.run(command, check=True))
+
+
+@pytest.mark.on_demand
+def test_binders_steps_give_a_tour_that_runs(machine, folder):
+    machine.check_install()
+    check_tour(machine.clone, folder, machine.run)
+
+
 @pytest.mark.on_demand
 def test_it_installs_from_an_sdist_and_a_wheel(machine):
     machine.run(sys.executable, "-m", "build", cwd=machine.clone)
@@ -108,7 +120,6 @@ def test_it_installs_from_an_sdist_and_a_wheel(machine):
         machine.reinstall(built)
 
 
-@pytest.mark.usefixtures("home")
 @pytest.mark.on_demand
 def test_it_installs_from_a_git_url(machine):
     machine.reinstall(f"git+{machine.clone.as_uri()}")

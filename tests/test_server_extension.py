@@ -3,13 +3,12 @@
 import asyncio
 import json
 import subprocess
-import sys
 from contextlib import closing
 from http.client import HTTPConnection
 
 import httpx
 import pytest
-from support import cli, detach, kill_process, until, until_logged
+from support import SERVER, cli, detach, kill_process, until, until_logged
 from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.websocket import websocket_connect
 
@@ -33,7 +32,7 @@ c.IdentityProvider.token = "letmein"
 class Server:
     def __init__(self, scratch):
         (scratch / "config.py").write_text(CONFIG)
-        command = [sys.executable, "-m", "jupyter_server", "--config", scratch / "config.py"]
+        command = [*SERVER, "--config", scratch / "config.py"]
         self.process = subprocess.Popen(command)
         info = scratch / "runtime" / f"jpserver-{self.process.pid}.json"
         until(lambda: info.exists() and info.read_text().endswith("}"))

@@ -3,7 +3,6 @@
 import base64
 import random
 import subprocess
-import sys
 import threading
 import time
 from collections import Counter
@@ -12,7 +11,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from support import until
+from support import SERVER, until
 
 from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.model.address import live_address
@@ -23,7 +22,7 @@ from jupyterlab_jobs.model.spec import JobSpec, Placement, Private
 SCRIPT = """echo $JUPYTERLAB_JOBS_ID >>"$0"
 for n in 1 2 3 4; do seq ${n}000 ${n}999; sleep 0.1; done; echo ok >out"""
 WHOLE_LOG = "".join(f"{number}\n" for number in range(1000, 5000))
-SERVER = [sys.executable, "-m", "jupyter_server", "--ip=127.0.0.1", "--port=0", "--allow-root"]
+ANY_SERVER = [*SERVER, "--ip=127.0.0.1", "--port=0", "--allow-root"]
 
 
 def patiently(call):
@@ -102,7 +101,7 @@ class Chaos:
         return True
 
     def kill_server(self):
-        with subprocess.Popen(SERVER, stderr=subprocess.PIPE) as server:
+        with subprocess.Popen(ANY_SERVER, stderr=subprocess.PIPE) as server:
             started = any(b"is running at" in line for line in server.stderr)
             server.kill()
         return started

@@ -54,6 +54,7 @@ def test_held_results_survive_a_fetch_that_fails(site, client, home):
     assert checksum("model.bin") == done.stdout
 
 
+@pytest.mark.on_demand
 def test_an_s3_store_carries_large_payloads_with_no_account_on_the_node(site, s3, monkeypatch):
     s3.serve_in(site.cluster)
     for name, value in s3.environment.items():

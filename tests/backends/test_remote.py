@@ -11,10 +11,8 @@ from support import CLI, ROOT, cli, log_of, until, until_logged
 
 from jupyterlab_jobs.model.job import Reason, Status
 
-ALL = ("host", "slurm", "pbs", "ray")
 
-
-@pytest.mark.on(*ALL)
+@pytest.mark.on("host", "slurm", "ray", on_demand=["pbs"])
 def test_setup_lines_and_variables_apply_and_a_failing_line_is_named(site, client):
     site.configure(setup=["greet() { export GREETING=$1; }", "greet 'a b'"], env={"SITE": "x y"})
     assert site.run('echo "$GREETING/$SITE"').stdout == "a b/x y\n"
@@ -69,7 +67,7 @@ def test_a_transfer_goes_on_after_the_link_drops(site, client):
     assert Path("other.bin").read_bytes() == Path("big.bin").read_bytes().replace(b"a", b"b")
 
 
-@pytest.mark.on("host", "ray")
+@pytest.mark.on("host", on_demand=["ray"])
 def test_a_job_submitted_or_killed_during_an_outage_waits_for_its_end(site, client):
     running = site.detach(f"echo up; {site.gate().sh}")
     until_logged(client, running, "up")
@@ -193,7 +191,7 @@ def test_unused_inputs_go_after_a_while_but_not_those_of_a_live_job(site, client
 
 @pytest.mark.on_demand
 @pytest.mark.timeout(1800)
-@pytest.mark.on(*ALL, "mlspace")
+@pytest.mark.on("host", "slurm", "pbs", "ray", "mlspace")
 def test_the_cases_pass_whole(site):
     site.configure(dir=None)
     for name in ("basic", "demanding", "in_place") if site.kind == "host" else ("basic",):

@@ -25,7 +25,7 @@ def test_a_retry_a_dependent_job_and_a_start_time_need_no_service(site, client):
     assert first.usage.seconds > 0
 
 
-@pytest.mark.on("host", "slurm", on_demand=["pbs"])
+@pytest.mark.on("host", on_demand=["slurm", "pbs"])
 def test_the_engine_holds_a_job_for_its_time_and_gives_up_on_a_failed_dependency(site, client):
     night = cli("run", "--at", "+5h", "--", "true").stdout.strip()
     until(lambda: client.get(night).reason is Reason.SCHEDULED)

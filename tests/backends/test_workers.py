@@ -79,7 +79,7 @@ def test_kill_leaves_nothing_on_any_node(site, client):
     assert Path("1.txt").exists()
 
 
-@pytest.mark.on("slurm", "ray")
+@pytest.mark.on("slurm", on_demand=["ray"])
 def test_a_distributed_cell_trains_the_notebooks_model_on_two_nodes(site, kernel):
     two_workers(site)
     # Each half of the rows tells of one weight alone, so one rank could not learn both.

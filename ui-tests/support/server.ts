@@ -13,6 +13,8 @@ import type { IJob } from '../../src/api';
 /** As on a JupyterHub, so that a request that forgets it fails. */
 const BASE_PATH = '/user/ada';
 
+const QUICK_SERVER = path.join(__dirname, '../../tests/quick_server.py');
+
 const run = promisify(execFile);
 
 /** A Jupyter server with a token, and a job service, in a folder of their own. */
@@ -83,7 +85,7 @@ export class Server {
       `--port=${this._port}`,
       `--ServerApp.base_url=${BASE_PATH}`
     ];
-    this._jupyter = spawn('jupyter', ['lab', ...options], {
+    this._jupyter = spawn('python', [QUICK_SERVER, 'jupyterlab', ...options], {
       ...this._processOptions,
       stdio: ['ignore', log, log]
     });
