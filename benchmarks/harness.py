@@ -36,7 +36,8 @@ def empty_home(configuration: str = "") -> Iterator[Home]:
     for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED", "JUPYTERLAB_JOBS_URL"):
         os.environ.pop(name, None)
     before, variables = Path.cwd(), dict(os.environ)
-    with tempfile.TemporaryDirectory() as scratch:
+    # A spare that is still starting outlasts the service by a moment, and makes a folder.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         (config := Path(scratch, "jupyter_jobs.yaml")).write_text(configuration)
         os.environ["JUPYTERLAB_JOBS_HOME"] = f"{scratch}/home"
         os.environ["JUPYTERLAB_JOBS_CONFIG"] = str(config)
