@@ -181,7 +181,8 @@ def sweep() -> Iterator[Row]:
     with empty_home(), Kernel() as kernel:
         kernel.run(WORK)
         kernel.run(TRIVIAL)
-        ours = kernel.time(f"%%remote_job --sweep x=range({TRIALS})\nwork(x)")[1]
+        cell = f"%%remote_job --new --sweep x=range({TRIALS})\nwork(x)"
+        ours = medians(3, partial(kernel.time, cell))[0][1]
         kernel.run("assert sweep.best('loss').params == {'x': 0}")
     with ray_cluster() as (_, api):
         log = log_at_end(api, submit_bare(api, f"python -c {shlex.quote(TUNE)}"), every=2)
@@ -250,7 +251,7 @@ def array() -> Iterator[Row]:
 def ssh() -> Iterator[Row]:
     def received() -> int:
         counters = cluster.run("grep lo: /proc/net/dev").stdout
-        return int(counters.split(":")[1].split()[0])
+        return int(counters.split(":")[1].split()[0]) // 2  # The jump host passes each byte on.
 
     with cluster_as_backend("host") as cluster, Kernel() as kernel:
         kernel.run(NEW_ARRAY)
