@@ -67,6 +67,17 @@ def test_a_reader_that_stalls_holds_up_nobody(client, api, gate):
         assert client.last_lines(job_id, 1) == "end\n"
 
 
+def test_a_reader_that_only_waits_gets_no_output(client, gate):
+    job_id = detach(f"echo before; {gate.sh}; echo after")
+    until_logged(client, job_id, "before")
+    lines = client.output(job_id, follow=True, content=False)
+    assert next(lines)["job"].status is Status.RUNNING
+    gate.open()
+    *rest, end = (line for line in lines if line["type"] != "ping")
+    assert {line["type"] for line in rest} == {"job"}
+    assert (rest[-1]["job"].status, end["finished"]) == (Status.COMPLETED, True)
+
+
 def test_after_a_reboot_a_stranger_with_a_runners_id_is_left_alone(client, home):
     job_id = detach("echo $PPID $$; exec sleep 600")
     runner, program = map(int, until_logged(client, job_id, "\n").split())

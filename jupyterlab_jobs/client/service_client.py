@@ -207,7 +207,7 @@ class ServiceClient:
     def wait(self, job_id: str, tell: Callable[[Job], None] = lambda _: None) -> Job:
         """`tell` hears of each change on the way."""
         return self.follow(
-            job_id, lambda item: tell(item["job"]) if "job" in item else None, tail_bytes=0
+            job_id, lambda item: tell(item["job"]) if "job" in item else None, content=False
         )
 
     def updates(self) -> Iterator[dict[str, Any]]:

@@ -94,6 +94,7 @@ class OutputHandler(Stream):
         self._seek()
         skipped = reader.cursor.offset - reader.start
         follow, limit = self.flag("follow"), self.number_argument("limit")
+        with_content = self.flag("content", default=True)
         reader.most_at_once = min(reader.most_at_once, limit or sys.maxsize)
         self._stop_at = None if limit is None else reader.cursor.offset + limit
         self.set_header("Content-Type", "application/x-ndjson")
@@ -103,7 +104,7 @@ class OutputHandler(Stream):
             # The status is read before the output, so that an ended job's output is whole.
             job = self.context.supervisor.current(job_id)
             while True:
-                caught_up = await self._send_output()
+                caught_up = not with_content or await self._send_output()
                 if follow and caught_up and job and job != last_job:
                     await self._send("job", job=to_json(job))
                     last_job = job
