@@ -230,7 +230,8 @@ def test_no_parameter_is_passed_over(site, client):
     job = make(internet=False, conda_env="ml", **unused)
     with pytest.warns(JobsWarning) as caught:
         job.submit()
-    assert {str(warning.message).split()[0] for warning in caught} == set(unused)
+    ours = [each.message for each in caught if each.category is JobsWarning]
+    assert {str(message).split()[0] for message in ours} == set(unused)
     software = client.spec(job.job_name).software
     assert (software.no_internet, software.conda_env) == (True, "ml")
 

@@ -14,6 +14,7 @@ import fcntl, os
 import jupyterlab_jobs.model.host
 jupyterlab_jobs.model.host.IS_LINUX = False
 del fcntl.F_SETPIPE_SZ, os.sched_getaffinity
+os.process_cpu_count = os.cpu_count
 """
 # procps spells BSD's -E otherwise.
 BSD_PS = """#!/bin/sh
