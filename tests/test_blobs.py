@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -39,6 +40,42 @@ def test_chunks_of_either_algorithm_are_read(store):
     ref = store.put_chunk(b"abc", like="sha256")
     assert ref == "sha256-ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"
     assert store.read(ref) == b"abc"
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda store, ref: store.read(ref) == b"abc",
+        lambda store, ref: store.sizes([ref]) == {ref: 3},
+        lambda store, ref: store.read_chunk_into(ref, memoryview(bytearray(3))) is None,
+    ],
+)
+def test_a_chunk_that_nfs_remembers_as_absent_is_found(store, monkeypatch, use):
+    """A stand-in for NFS, which hides a new name until its folder is listed."""
+    ref = store.put(b"abc")
+    hidden = {store.path(ref).parent, store.path(ref)}
+
+    def hiding(real):
+        def call(path, *arguments, **options):
+            if hidden & {path, *path.parents}:
+                raise FileNotFoundError(path)
+            return real(path, *arguments, **options)
+
+        return call
+
+    def listing(folder, real=hiding(os.listdir)):  # noqa: B008
+        names = real(folder)
+        hidden.difference_update(folder / name for name in names)
+        return names
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "listdir", listing)
+        for name in ("open", "stat", "read_bytes"):
+            patch.setattr(Path, name, hiding(getattr(Path, name)))
+        assert use(store, ref)
+    store.path(ref).unlink()
+    with pytest.raises(StorageError, match="missing"):
+        use(store, ref)
 
 
 def test_a_dry_store_writes_nothing(tmp_path):

@@ -20,10 +20,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from jupyterlab_jobs.blobs.parallel import map_chunks
-from jupyterlab_jobs.model.disk import replacing, sync_path
+from jupyterlab_jobs.model.disk import exists_now, replacing, sync_path
 from jupyterlab_jobs.model.errors import InputError, StorageError
 
 CHUNK_SIZE = 4 << 20
@@ -39,7 +39,7 @@ except ImportError:  # A runner may have only the standard library.
 _FASTEST = "blake3" if "blake3" in _HASHES else "sha256"
 
 Bytes = bytes | bytearray | memoryview
-
+T = TypeVar("T")
 
 PORTABLE = "sha256"  # for digests that two machines compare
 
@@ -131,21 +131,15 @@ class BlobStore:
 
     def read_chunk(self, ref: str) -> bytes:
         path = self.path(ref)
-        try:
-            data = path.read_bytes()
-        except FileNotFoundError:
-            raise _missing(path) from None
+        data = _from_chunk(path, Path.read_bytes)
         self._check(ref, path, data)
         return data
 
     def read_chunk_into(self, ref: str, target: memoryview) -> None:
         """Fill memory of the chunk's size. After an error, what it holds is not to be used."""
         path = self.path(ref)
-        try:
-            with path.open("rb") as file:
-                file.readinto(target)
-        except FileNotFoundError:
-            raise _missing(path) from None
+        with _from_chunk(path, lambda found: found.open("rb")) as file:
+            file.readinto(target)
         self._check(ref, path, target)
 
     def _check(self, ref: str, path: Path, data: Bytes) -> None:
@@ -191,10 +185,7 @@ class BlobStore:
             sync_path(path)
 
     def sizes(self, refs: Iterable[str]) -> dict[str, int]:
-        try:
-            return {ref: self.path(ref).stat().st_size for ref in refs}
-        except FileNotFoundError as error:
-            raise _missing(error.filename) from None
+        return {ref: _from_chunk(self.path(ref), Path.stat).st_size for ref in refs}
 
     def lacking(self, sizes: dict[str, int]) -> list[str]:
         return [ref for ref, size in sizes.items() if not self._reuse(ref, size)]
@@ -234,8 +225,13 @@ def _pieces_of(file: BinaryIO) -> Iterator[bytes]:
     yield from iter(lambda: file.read(CHUNK_SIZE), b"")
 
 
-def _missing(path: Path) -> StorageError:
-    return StorageError(f"Stored data is missing: {path}. Submit the job again.")
+def _from_chunk(path: Path, get: Callable[[Path], T]) -> T:
+    with suppress(FileNotFoundError):
+        return get(path)
+    if exists_now(path.parent) and exists_now(path):  # Another node has just written it.
+        with suppress(FileNotFoundError):
+            return get(path)
+    raise StorageError(f"Stored data is missing: {path}. Submit the job again.")
 
 
 def _write(path: Path, data: Bytes) -> None:
