@@ -160,6 +160,11 @@ class _Application:
                 f"A {kind} cannot be changed in place, so it was replaced by the job's. "
                 "Something in the notebook, such as a tuple, still holds the old one."
             )
+        applied.notices += [
+            f"{name} shared memory with a pandas object that the job changed, and still has the "
+            "old values. If it should have the new ones, take it from that object again."
+            for name in self._patcher.views.stale
+        ]
         applied.loaded += [name for name in self.chosen if name in self._namespace]
         return [key for change in changes for key in change.keys]
 

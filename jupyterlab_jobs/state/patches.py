@@ -21,6 +21,7 @@ from jupyterlab_jobs.state.kinds.context import Context, Reduced
 from jupyterlab_jobs.state.kinds.definitions import is_written_in_python
 from jupyterlab_jobs.state.kinds.dispatch import is_plain, is_subclass, reduce_fully
 from jupyterlab_jobs.state.table import Table
+from jupyterlab_jobs.state.views import Views
 
 _REFILLABLE = (OrderedDict, dict, list, set, deque, bytearray, array.array)
 _LIBRARY_KINDS = [
@@ -94,6 +95,7 @@ class Patcher:
         self._table = table
         self._digester = digester
         self._replacements: dict[int, Any] = {}
+        self.views = Views(digester.namespace)
 
     def apply(self, *patches: Patch) -> dict[int, Exception]:
         """Returns the error of each object that could not be updated."""
@@ -119,6 +121,8 @@ class Patcher:
         maker, arguments, *rest = update.reduced
         fresh = maker(*arguments)
         _finish(fresh, *rest)
+        if frames.is_sealed(update.reduced):
+            self.views.note_change(obj, fresh)
         if fresh is not obj and not _become(obj, fresh):
             self._replacements[update.number] = fresh
 
