@@ -109,7 +109,13 @@ test('Jupyter Notebook has the panel, the page and the card', async ({
   notebook.write('seven.ipynb', ["%%remote_job --name seven\nprint('in', 7)"]);
   // Galata's own page works only in JupyterLab.
   const page = await context.newPage();
-  await page.goto(`${server.url}/notebooks/seven.ipynb`);
+  // The indicator also says idle before there is a kernel to run the cell.
+  await Promise.all([
+    page.waitForEvent('websocket', socket =>
+      socket.url().includes('/api/kernels/')
+    ),
+    page.goto(`${server.url}/notebooks/seven.ipynb`)
+  ]);
   await expect(
     page.locator('.jp-Notebook-ExecutionIndicator[data-status=idle]')
   ).toBeAttached();
