@@ -83,12 +83,18 @@ test('an idle panel and page make no requests', async ({
   await expect(panel.node).toContainText(/printed.*No schedules/s);
   await expect(jobPage.log).toContainText('printed');
 
-  requests.length = 0;
+  // Opening a log may end with one more read, after a pause.
+  await page.clock.runFor(2000);
+  const idleSince = await page.evaluate(() => Date.now());
   // Short of the silence after which a socket counts as dead.
   await page.clock.runFor(25_000);
   await jobPage.show('Results');
   await expect(jobPage.body).toContainText('no variables and no files');
-  expect(requests.filter(url => url.includes('/jupyterlab-jobs/api/'))).toEqual(
-    [expect.stringContaining('/results')]
+  // JupyterLab ends each address with the time on the page's clock.
+  const madeSince = requests.filter(
+    url =>
+      url.includes('/jupyterlab-jobs/api/') &&
+      Number(/\d*$/.exec(url)?.[0]) > idleSince
   );
+  expect(madeSince).toEqual([expect.stringContaining('/results')]);
 });
