@@ -90,6 +90,7 @@ class JobFolder:
     scratch = _Name("scratch")
     invitation = _Name("scratch/invitation.json")  # by which workers find the runner
     workers = _Name("workers")
+    requests = _Name("requests")  # for the submitter's files. The backend adds the replies
     # The job itself writes this.
     metrics = _Name("scratch/metrics.jsonl")
 
@@ -113,6 +114,7 @@ class Launch:
     memory: int | None = None
     site: Site = field(default_factory=Site)
     is_remote: bool = False
+    relays_requests: bool = False  # The backend answers the runner's requests for files.
     is_batch: bool = False  # It is reached from a login node, and not on the node itself.
     scratch_variable: str | None = None  # names a folder on the node in which to work
     earlier: list[Attempt] = field(default_factory=list)

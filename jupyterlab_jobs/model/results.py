@@ -43,7 +43,10 @@ class Results:
     files: str | None = None  # a reference to a tree of what changed
     cell: CellResults | None = None
     notices: list[str] = field(default_factory=list)
+    # A tree of the files that it found here without their being sent, and then changed or deleted.
+    # An entry with no reference is known by its size and time alone.
+    seen: str | None = None
 
     @property
     def refs(self) -> list[str]:
-        return [ref for ref in (self.files, self.cell and self.cell.state) if ref]
+        return [ref for ref in (self.files, self.seen, self.cell and self.cell.state) if ref]

@@ -134,6 +134,7 @@ class JobSpec:
     notebook: str | None = None
     placement: Placement = field(default_factory=Placement)
     files: str | None = None  # a reference to a tree
+    carried: str | None = None  # a tree of what the job that this one restarts had written
     inputs: list[str] = field(default_factory=list)  # patterns, as they were given
     outputs: list[str] = field(default_factory=list)  # likewise
     mounts: list[str] = field(default_factory=list)  # likewise
@@ -188,7 +189,7 @@ class JobSpec:
 
     @property
     def refs(self) -> list[str]:
-        refs = (self.files, self.cell and self.cell.state, *self.software.refs)
+        refs = (self.files, self.carried, self.cell and self.cell.state, *self.software.refs)
         return [ref for ref in refs if ref]
 
 
