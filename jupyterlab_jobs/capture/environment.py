@@ -12,11 +12,11 @@ from jupyterlab_jobs.capture.options import Options, pairs
 from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.secrets import looks_secret
 from jupyterlab_jobs.model.spec import Private
 from jupyterlab_jobs.model.variables import (
     describes_machine,
     edits_stay_behind,
-    looks_secret,
     names_local_folder,
 )
 

@@ -12,9 +12,9 @@ from jupyterlab_jobs.capture.job_file_options import Gathered, existing, section
 from jupyterlab_jobs.capture.requirements import index_address
 from jupyterlab_jobs.config.yaml_file import Value
 from jupyterlab_jobs.model.errors import InputError, unknown
+from jupyterlab_jobs.model.secrets import looks_secret
 from jupyterlab_jobs.model.settings import Switch, one_of
 from jupyterlab_jobs.model.software import Index, is_version, minor_version
-from jupyterlab_jobs.model.variables import looks_secret
 
 # To mask such a value would garble the log, and hide nothing.
 _NO_SECRET = re.compile(r"\d{0,3}|true|false|yes|no", re.IGNORECASE)

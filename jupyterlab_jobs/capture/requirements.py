@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.secrets import looks_secret
 from jupyterlab_jobs.model.software import Index
 from jupyterlab_jobs.model.text import read_text
-from jupyterlab_jobs.model.variables import looks_secret
 
 _LIST = re.compile(r"(?:-r|--requirement)[\s=]*(.+)|([^:]+\.(?:txt|in))")
 _URL = re.compile(r"(\w+\+)?(https?|ssh)://\S+")

@@ -23,8 +23,8 @@ from jupyterlab_jobs.client_lib.recovery import JobHealthParams, recovery_option
 from jupyterlab_jobs.client_lib.regions import backend_of, placement, smallest_of, traits_of
 from jupyterlab_jobs.model.backends import Traits
 from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.secrets import looks_secret
 from jupyterlab_jobs.model.spec import PlacementQuery, Restart
-from jupyterlab_jobs.model.variables import looks_secret
 
 _IN_THE_INSTANCE = "Set the backend's own equivalent in the instance's `options`."
 # Where the backend has an option of that name, it is passed on.

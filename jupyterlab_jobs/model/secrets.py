@@ -2,12 +2,173 @@
 
 from __future__ import annotations
 
+import os
 import re
+import stat
+from collections.abc import Iterator
 from pathlib import Path
 
-_SECRET_FILE = re.compile(r"\.env(\..*)?|\.netrc|.*\.pem")
-_SECRET_FOLDERS = {".aws", ".ssh"}
+# The patterns are compiled when first used, since every job imports this module.
+_TOKEN = (
+    r"(?<![A-Za-z0-9])(?:"
+    r"(?:hf|gsk|npm|r8|gh[pousr]|[sr]k_live)_[A-Za-z0-9]{20,}|github_pat_\w{20,}|wandb_v1_\w{20,}"
+    r"|(?:sk|glpat|xox[abeprs])-(?=[\w-]*[A-Z0-9])(?=[\w-]*[A-Za-z0-9]{12})[\w-]{20,}"
+    r"|A[KS]IA[A-Z0-9]{16}(?![A-Za-z0-9])|AIza[\w-]{35}(?![\w-])|dapi[0-9a-f]{32}"
+    r"|(?:pypi-AgE|ya29\.|y0_|AQVN)[\w-]{32,}|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}"
+    r"|https://(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/[\w/-]{20,})"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?!['\"])[^'\"]{0,8000}?(?:-----END[A-Z -]*-|\Z)"
+)
+_IN_URL = r"://(?:[^/\s:@'\"]*:([^/\s'\"]+)|(\w{20,}))@"
+_IN_QUERY = r"[?&]([\w-]+)=([^&\s'\"#]+)"
+_IN_CONNECTION = r"(?i)(?:;\s*|\w=\S+ )(password|pwd|\w*(?:account|access)key)=([^;\s'\"]+)"
+_IN_HEADER = (
+    r"(?i:authorization['\"]?\s*[:=]\s*['\"]?(?:bearer|basic|token|api-?key|oauth) +)"
+    r"([\w.~+/=-]+)|\bBearer +((?=\S*\d)[\w.~+/=-]{8,})"
+)
+_SETTING = r"""(?<![\w.-])([\w.-]{1,80})(['"]?)[ \t]*[:=][ \t]*(?:"(.*?)"|'(.*?)'|([^\s,;'"]+))"""
+
+_PASSWORDS = r"secret|password|passwd|passphrase|credentials?|(api|access|secret|private)key"
+_GRANTS = (
+    r"api|access|auth|bearer|refresh|private|secret|client|license|account|bot|admin|master"
+    r"|encryption|signing|hf|hub|huggingface|gh|github|gitlab|wandb|openai|aws|slack|db|user"
+)
+# A tokenizer's special tokens, and the keys of tables, are named so.
+_NO_GRANTS = (
+    r"eos|bos|eot|pad|padding|unk|unknown|oov|sep|cls|mask|start|end|stop|special|image|video|audio"
+    r"|next|last|first|per|max|min|num|n|sort|group|join|merge|index|primary|foreign|partition"
+    r"|cache|dict|label|text|input|output|target|metric|column|object|s3|public|rng|prng|random"
+    r"|forward|backward|second|single|use|no"
+)
+# After one of these, a name tells something about a secret and is not the secret itself.
+_ABOUT = (
+    r"file|path|dir|folder|name|names|type|length|len|size|count|limit|budget|ids?|index|idx|env"
+    r"|var|field|column|col|pattern|prefix|format|mode|method|backend|provider|enabled|required"
+    r"|stdin|prompt|helper|endpoint|ur[il]|host|port|sock|timeout|ttl|rate|level|dim|dropout|at"
+)
+_NO_VALUE = (
+    r"(?i)[-+]?\d{0,3}(\.\d+)?|true|false|yes|no|on|off|none|null|nil|auto|\*+|\.+|[\[{(|>~]"
+    r"|\$\{.*\}|\$(?-i:[A-Z_][A-Z0-9_]*)|\$\(.*|\{[\w.{} ]*\}|%(\(\w+\))?s|<.*>|\[\w*\]"
+)
+_EXAMPLE = r"(?i)pass(word|wd)?|pwd|secret|token|x+|changeme|(your|my)[_-].*|.*[_-]here|.*\.\.\."
+
+_SECRET_FOLDERS = {".aws", ".ssh", ".gnupg", ".kube", ".azure", ".kaggle", ".secrets"}
+_SECRET_FILE = (
+    r"\.env(?!.*\.(example|sample|template|dist)$)([.-].*)?|[._]netrc|\.pgpass|\.git-credentials"
+    r"|\.htpasswd|\.s3cfg|\.vault-token|kaggle\.json|id_(rsa|dsa|ecdsa|ed25519)"
+    r"|\.?(secrets?|credentials)(\.(json|ya?ml|toml|ini|env))?|client_secrets?.*\.json"
+    r"|.*\.(p12|pfx|jks|keystore|ppk|kdbx|keytab)"
+)
+_SETTINGS = {"", ".env", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".cnf"}
+_SETTINGS |= {".properties", ".tfvars", ".config"}
+_SOURCES = {".py", ".sh", ".r"}
+_LARGEST = {
+    **dict.fromkeys((*_SETTINGS, *_SOURCES, ".pem", ".key"), 1 << 16),
+    **dict.fromkeys((".txt", ".csv", ".xml", ".token", ".secret", ".asc", ".p8", ".bak"), 1 << 13),
+}
+# Every pattern needs one of these, in any case, and most data has none.
+_HINTS = b"key token secret pass pwd auth bearer credential :// hf_ sk- k_ _pat pat- xox".split()
+_HINTS += (
+    b"ghp_ gho_ ghs_ ghu_ ghr_ npm_ r8_ _v1_ akia asia aiza dapi pypi- ya29 y0_ aqvn eyj".split()
+)
+
+
+def looks_secret(name: str, value: str) -> bool:
+    """Whether a variable, of the environment or of Python, is a secret or holds one."""
+    return is_secret_setting(name, value) or any(secrets_in(value))
+
+
+def is_secret_setting(name: str, value: str) -> bool:
+    """Whether its name says that the whole value is a secret."""
+    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+3?", name)]
+    if words[-3:] == ["access", "key", "id"] or words[-2:] == ["webhook", "url"]:
+        words.pop()
+    if not words or re.fullmatch(_ABOUT, words[-1]) or re.fullmatch(_NO_VALUE, value):
+        return False
+    for before, word in zip(["", *words], words, strict=False):
+        if re.fullmatch(rf"\w*({_PASSWORDS})|({_GRANTS})token", word):
+            return not _is_path(value)
+        is_doubtful = word in ("token", "key", "pass", "pwd", "pat", "auth", "cookie", "webhook")
+        if (is_doubtful or word == "dsn") and not re.fullmatch(_NO_GRANTS, before):
+            is_variable = name.isupper() and (before or word != "key")
+            is_granted = re.fullmatch(_GRANTS, before) or word == "pwd"
+            if is_variable or is_granted or _looks_random(value, 8 if word == "token" else 20):
+                return not _is_path(value)
+    return False
+
+
+def secrets_in(text: str) -> Iterator[str]:
+    """Those that show by their form: known tokens, and passwords in URLs, headers and the like."""
+    if len(text) < 8:
+        return
+    yield from (match[0] for match in re.finditer(_TOKEN, text))
+    found = [m[1] or m[2] for form in (_IN_URL, _IN_HEADER) for m in re.finditer(form, text)]
+    found += [match[2] for match in re.finditer(_IN_CONNECTION, text)]
+    found += re.findall(r"(?i)^(?:password|pwd)=([^;\s'\"]+);", text)
+    found += [
+        value
+        for name, value in re.findall(_IN_QUERY, text)
+        if is_secret_setting(name, value) or re.fullmatch(r"(?i)sig|(.*-)?signature", name)
+    ]
+    yield from (value for value in found if value.isdecimal() or not re.fullmatch(_NO_VALUE, value))
+
+
+def secret_settings_in(text: str, *, quoted_only: bool = False) -> Iterator[str]:
+    """The values of `password = "x"`, `api_key: x` and the like. In code, only text is a value."""
+    for name, name_quote, double, single, bare in re.findall(_SETTING, text):
+        # In JSON a bare value is a number, such as a word's place in a vocabulary.
+        value = double or single or ("" if quoted_only or name_quote else bare)
+        if is_secret_setting(name, value) and " " not in value and value.lower() != name.lower():
+            yield value
 
 
 def is_secret_file(path: Path) -> bool:
-    return bool(_SECRET_FILE.fullmatch(path.name) or _SECRET_FOLDERS.intersection(path.parts))
+    """By its name and folder, or by what it holds if it is small and may be text."""
+    name = path.name.lower()
+    if re.fullmatch(_SECRET_FILE, name) or not _SECRET_FOLDERS.isdisjoint(path.parts):
+        return not (name.endswith(".pub") or os.path.isdir(path))  # noqa: PTH112
+    suffix = os.path.splitext(name)[1]  # noqa: PTH122 - faster, for 100,000 files
+    suffix = "" if name.startswith(".env") else suffix
+    if suffix not in _LARGEST or not (data := _read_small(path, _LARGEST[suffix])):
+        return False
+    if suffix in (".pem", ".key"):
+        is_public = re.search(rb"BEGIN [A-Z ]*(CERTIFICATE|PUBLIC KEY|PARAMETERS)", data)
+        return b"PRIVATE KEY" in data or not (is_public or data.startswith((b"PK", b"<?xml")))
+    if b"\0" in data:
+        return False
+    text, lowered = data.decode(errors="replace").strip(), data.lower()
+    if suffix not in _SOURCES and re.fullmatch(r"[^\s{\[]{6,}", text):
+        # One word alone, as in api_key.txt.
+        is_kept_as_secret = path.parent.name in ("secrets", "credentials")
+        if is_kept_as_secret or is_secret_setting(name.removesuffix(".txt"), text):
+            return True
+    if not any(hint in lowered for hint in _HINTS):
+        return False
+    found = [*secrets_in(text)]
+    if suffix in _SETTINGS:
+        found += secret_settings_in(re.sub(r"(?m)^\s*#.*", "", text))
+        found += re.findall(r'(?:client-key-data:|"auth":)\s*"?([\w+/=]{16,})', text)
+    elif suffix in _SOURCES:
+        constants = "\n".join(re.findall(r"(?m)^(?:export )?\w+ ?=.*", text))
+        found += secret_settings_in(constants, quoted_only=suffix != ".sh")
+    return any(not re.fullmatch(_EXAMPLE, each) for each in found)
+
+
+def _read_small(path: Path, largest: int) -> bytes:
+    try:
+        status = path.stat()
+        is_small = stat.S_ISREG(status.st_mode) and status.st_size <= largest
+        return path.read_bytes() if is_small else b""
+    except OSError:
+        return b""
+
+
+def _looks_random(value: str, shortest: int) -> bool:
+    """Unlike a word, a column's name or a path."""
+    is_mixed = re.search(r"\d", value) and re.search(r"[A-Za-z]", value)
+    has_run = re.search(rf"[A-Za-z0-9+=]{{{shortest * 3 // 4}}}", value)
+    return bool(len(value) >= shortest and is_mixed and has_run and not re.search(r"\s", value))
+
+
+def _is_path(value: str) -> bool:
+    """As in GOOGLE_APPLICATION_CREDENTIALS, which says where the secret is."""
+    return ("/" in value or "." in value) and os.path.exists(value)  # noqa: PTH110

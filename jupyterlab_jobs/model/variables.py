@@ -1,4 +1,4 @@
-"""Which environment variables belong to the work, and which to the machine or to nobody else."""
+"""Which environment variables belong to the work, and which to the machine."""
 
 from __future__ import annotations
 
@@ -16,12 +16,6 @@ _SURROUNDINGS = re.compile(
     r"|MPLBACKEND|TERM|CLICOLOR|CLICOLOR_FORCE|FORCE_COLOR|PAGER|GIT_PAGER"
 )
 _CACHES = re.compile(r"(HF|TORCH|KERAS)_HOME|(HF|HUGGINGFACE|TRANSFORMERS|UV|PIP)_.*CACHE(_DIR)?")
-_SECRET_NAME = re.compile(
-    r"SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|APIKEY|TOKEN(?![A-Z])"
-    r"|(^|_)(KEY|PASS|PWD|PAT|AUTH|COOKIE|DSN|WEBHOOK)(_|$)",
-    re.IGNORECASE,
-)
-_PASSWORD_IN_URL = re.compile(r"://[^/\s:]*:[^/\s]+@")
 
 JOB_ID = "JUPYTERLAB_JOBS_ID"
 LAB_TOKEN = "JUPYTERLAB_JOBS_LAB_TOKEN"
@@ -39,7 +33,3 @@ def edits_stay_behind(name: str) -> bool:
 def names_local_folder(name: str) -> bool:
     """Whether it says where this machine keeps downloads. Another one has its own place."""
     return bool(_CACHES.fullmatch(name))
-
-
-def looks_secret(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name) or _PASSWORD_IN_URL.search(value))
