@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import subprocess
 import threading
 import time
@@ -33,6 +34,7 @@ class FarJob:
     def __init__(self, folder: JobFolder, scheduler: Scheduler[Any], statuses: Statuses) -> None:
         self.folder = folder
         self.engine_id: str | None = None
+        self.has_asked = False  # for a file that was not sent
         self._scheduler = scheduler
         self._statuses = statuses
         self._turn = threading.Lock()
@@ -58,7 +60,9 @@ class FarJob:
     def look(self) -> Observation:
         """Also takes whatever step is due: handing in, cancelling, saving what a dead job left."""
         with self._turn:
-            if not exists_now(self.folder.launch):
+            names = _listing(self.folder)
+            self.has_asked = self.folder.requests.name in names
+            if self.folder.launch.name not in names:
                 raise StorageError(f"Its folder, {self.folder.root}, is gone.")
             started = find_record(Started, self.folder.started)
             try:
@@ -207,3 +211,11 @@ class FarJob:
 
     def _after_a_pause(self) -> float:
         return time.monotonic() + self._scheduler.pauses[1]
+
+
+def _listing(folder: JobFolder) -> list[str]:
+    """This also makes NFS forget which of its names were absent."""
+    try:
+        return os.listdir(folder.root)  # noqa: PTH208
+    except FileNotFoundError:
+        return []

@@ -11,6 +11,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from jupyterlab_jobs.backends.agent import requests
 from jupyterlab_jobs.backends.agent.doctor import site_checks
 from jupyterlab_jobs.backends.agent.far_job import FarJob
 from jupyterlab_jobs.backends.agent.statuses import Statuses
@@ -90,17 +91,26 @@ class Operations:
         self._job(job_id).stop(Kill(force))
 
     async def watch(
-        self, job_id: str, at: list[int], known: dict[str, Any] | None
+        self, job_id: str, at: list[int], known: dict[str, Any] | None, taken: list[str]
     ) -> tuple[dict[str, Any], bytes]:
-        """Returns early when there is output beyond `at`, or the job is no longer as `known`."""
+        """Returns early for output beyond `at`, a status not `known` or a request not `taken`."""
         job, began = self._job(job_id), time.monotonic()
         while True:
-            seen, piece = await asyncio.to_thread(_glance, job, journal.Sizes(*at))
-            if piece.size or to_json(seen) != known or time.monotonic() - began > _WATCH_SECONDS:
+            seen, piece, asked = await asyncio.to_thread(_glance, job, journal.Sizes(*at))
+            is_news = piece.size or to_json(seen) != known or set(asked) != set(taken)
+            if is_news or time.monotonic() - began > _WATCH_SECONDS:
                 said = last_words(job.folder) if seen.outcome else ""
-                return {"seen": seen, "events": len(piece.events), "said": said}, b"".join(piece)
+                news = {"seen": seen, "events": len(piece.events), "said": said, "requests": asked}
+                return news, b"".join(piece)
             longest = _LONGEST_PAUSE.get(seen.status, _LONGEST_PAUSE_UNDER_WAY)
             await asyncio.sleep(min(longest, _SHORTEST_PAUSE + (time.monotonic() - began) / 20))
+
+    def take(self, job_id: str, name: str) -> tuple[bool, bytes]:
+        request = requests.take(self._home.job(job_id), name)
+        return request is not None, request or b""
+
+    def answer(self, job_id: str, name: str, ref: str) -> None:
+        requests.answer(self._home.job(job_id), name, ref)
 
     def remove(self, job_id: str, lineage: str) -> None:
         self._drop(job_id)
@@ -118,6 +128,7 @@ class Operations:
         return self._jobs.setdefault(job_id, FarJob(folder, self._scheduler, self._statuses))
 
 
-def _glance(job: FarJob, at: journal.Sizes) -> tuple[Observation, journal.Piece]:
+def _glance(job: FarJob, at: journal.Sizes) -> tuple[Observation, journal.Piece, list[str]]:
     """The status comes first, so that an ended job's output is whole."""
-    return job.look(), journal.read_piece(job.folder, at)
+    seen, piece = job.look(), journal.read_piece(job.folder, at)
+    return seen, piece, requests.unanswered(job.folder) if job.has_asked else []

@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import replace
+from functools import partial
 
 from jupyterlab_jobs.backends.protocol import Listener, Observation, Request, Streams
 from jupyterlab_jobs.backends.remote import journal
-from jupyterlab_jobs.backends.remote.base import Charge, RemoteBackend, each_at_once
+from jupyterlab_jobs.backends.remote.base import Charge, RemoteBackend
 from jupyterlab_jobs.backends.remote.wire import Order
 from jupyterlab_jobs.backends.schedulers.base import ShellSettings
 from jupyterlab_jobs.backends.schedulers.host import HostSettings
@@ -18,8 +19,9 @@ from jupyterlab_jobs.backends.schedulers.pbs import PbsSettings
 from jupyterlab_jobs.backends.schedulers.slurm import SlurmSettings
 from jupyterlab_jobs.backends.shell.connector import Connected, Connector
 from jupyterlab_jobs.backends.shell.link import Link
+from jupyterlab_jobs.backends.shell.relaying import RequestRelay
 from jupyterlab_jobs.backends.shell.ssh import quiet_environment
-from jupyterlab_jobs.blobs import PORTABLE, digest_of
+from jupyterlab_jobs.backends.shell.transfers import download, upload
 from jupyterlab_jobs.model.backends import Check, Node, SignIn
 from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Status
@@ -113,10 +115,12 @@ class ShellBackend(RemoteBackend[ShellSettings]):
         charge.folder.accepted.touch()
         if charge.stop:
             await link.ask("stop", job_id=job_id, force=charge.stop.force)
-        outcome = await self._follow(link, charge)
+        with closing(RequestRelay(link, self.store, charge)) as relay:
+            outcome = await self._follow(link, charge, relay)
         try:
             if outcome.results:
-                await self._fetch(link, charge, outcome.results)
+                progress = partial(self.progress, charge, "Receiving results")
+                await download(link, self.store, outcome.results, progress)
         except StorageError as error:
             return Outcome.failed(Reason.LOST, f"It ended, but its results are lost. {error}")
         return outcome
@@ -136,27 +140,21 @@ class ShellBackend(RemoteBackend[ShellSettings]):
         link, hello = connected
         self.show(charge, Observation(Status.QUEUED))
         cargo = await self.pack(charge, hello.home, hello.platform)
-        missing = await link.ask("missing", sizes=cargo.sizes)
-        count = self.progress(charge, "Sending", sum(map(cargo.sizes.__getitem__, missing)))
-
-        async def send(ref: str) -> None:
-            data = await asyncio.to_thread(self.store.read_chunk, ref)
-            portable = await asyncio.to_thread(digest_of, data, like=PORTABLE)
-            await link.call("put", data, ref=ref, portable=portable)
-            count(len(data))
-
-        await each_at_once(send, missing)
+        await upload(link, self.store, cargo.sizes, partial(self.progress, charge, "Sending"))
         scratch = hello.scratch_variable if charge.job.resources.disk else None
-        launch = replace(cargo.launch, scratch_variable=scratch)
+        launch = replace(cargo.launch, scratch_variable=scratch, relays_requests=True)
         write_record(charge.folder.launch, launch, sync=True)
         order = Order(charge.job, charge.spec, cargo.private, launch)
         await self.hand_over(charge, link.ask("submit", order=order))
 
-    async def _follow(self, link: Link, charge: Charge) -> Outcome:
+    async def _follow(self, link: Link, charge: Charge, relay: RequestRelay) -> Outcome:
         known = None
         while True:
             at = journal.sizes(charge.folder)
-            news, data = await link.call("watch", job_id=charge.job.id, at=at, known=known)
+            news, data = await link.call(
+                "watch", job_id=charge.job.id, at=at, known=known, taken=relay.taken
+            )
+            relay.update(news["requests"])
             self.mirror(charge, at, journal.Piece.split(data, news["events"]))
             seen = from_json(Observation, news["seen"])
             if not seen.outcome:
@@ -170,17 +168,6 @@ class ShellBackend(RemoteBackend[ShellSettings]):
             if not data:
                 charge.folder.runner_log.write_text(news["said"], errors="replace")
                 return seen.outcome
-
-    async def _fetch(self, link: Link, charge: Charge, results: str) -> None:
-        async def receive(ref: str) -> None:
-            _, data = await link.call("get", ref=ref)
-            await asyncio.to_thread(self.store.put_as, ref, data)
-            count(len(data))
-
-        sizes = await link.ask("closure", ref=results)
-        missing = await asyncio.to_thread(self.store.lacking, sizes)
-        count = self.progress(charge, "Receiving results", sum(map(sizes.__getitem__, missing)))
-        await each_at_once(receive, missing)
 
 
 class HostBackend(ShellBackend):

@@ -7,7 +7,7 @@ import itertools
 import json
 import tempfile
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import IO, Any
 
 from jupyterlab_jobs.backends.remote.bundle import bundle
@@ -31,7 +31,7 @@ class Link:
         self._errors = errors
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[Reply]] = {}
-        self._draining = asyncio.Lock()
+        self._sending_data = asyncio.Lock()
         self._listener: asyncio.Task[None]
 
     @classmethod
@@ -74,10 +74,12 @@ class Link:
         reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         self._waiting[number] = reply
         try:
-            self._requests.write(frame({"id": number, "op": op, "arguments": arguments}, data))
-            with suppress(ConnectionError):  # The listener finds out why.
-                async with self._draining:
-                    await self._requests.drain()
+            # One chunk is buffered at a time, so that on a slow link other calls do not wait long.
+            async with self._sending_data if data else nullcontext():
+                self._requests.write(frame({"id": number, "op": op, "arguments": arguments}, data))
+                if data:
+                    with suppress(ConnectionError):  # The listener finds out why.
+                        await self._requests.drain()
             return await reply
         finally:
             if self._waiting.pop(number, None) and self.is_open:

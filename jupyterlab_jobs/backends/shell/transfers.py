@@ -1,0 +1,42 @@
+"""Copies chunks between the blob store here and the agent's, each only if it is missing."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+
+from jupyterlab_jobs.backends.remote.base import each_at_once
+from jupyterlab_jobs.backends.shell.link import Link
+from jupyterlab_jobs.blobs import PORTABLE, BlobStore, digest_of
+
+# Is given the bytes to be moved, and returns a function that counts those that have moved.
+Progress = Callable[[int], Callable[[int], None]]
+
+
+async def upload(
+    link: Link, store: BlobStore, sizes: dict[str, int], progress: Progress | None = None
+) -> None:
+    missing = await link.ask("missing", sizes=sizes)
+    count = progress and progress(sum(map(sizes.__getitem__, missing)))
+
+    async def send(ref: str) -> None:
+        data = await asyncio.to_thread(store.read_chunk, ref)
+        portable = await asyncio.to_thread(digest_of, data, like=PORTABLE)
+        await link.call("put", data, ref=ref, portable=portable)
+        if count:
+            count(len(data))
+
+    await each_at_once(send, missing)
+
+
+async def download(link: Link, store: BlobStore, root: str, progress: Progress) -> None:
+    sizes = await link.ask("closure", ref=root)
+    missing = await asyncio.to_thread(store.lacking, sizes)
+    count = progress(sum(map(sizes.__getitem__, missing)))
+
+    async def receive(ref: str) -> None:
+        _, data = await link.call("get", ref=ref)
+        await asyncio.to_thread(store.put_as, ref, data)
+        count(len(data))
+
+    await each_at_once(receive, missing)
