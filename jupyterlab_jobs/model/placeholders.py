@@ -1,0 +1,36 @@
+"""`<secret.NAME>`, which stands in a job's record for a value that only `Private` holds."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jupyterlab_jobs.model.records import from_json, to_json
+from jupyterlab_jobs.model.spec import JobSpec
+
+PLACEHOLDER = r"<secret\.(\w+)>"
+
+
+def placeholder(name: str) -> str:
+    return f"<secret.{name}>"
+
+
+def revealed(spec: JobSpec, secrets: Mapping[str, str]) -> JobSpec:
+    """The spec as it was written. It is for running the job, and is never stored."""
+    if not secrets:
+        return spec
+
+    def reveal(text: str) -> str:
+        return re.sub(PLACEHOLDER, lambda found: secrets.get(found[1], found[0]), text)
+
+    return from_json(JobSpec, with_texts_changed(to_json(spec), reveal))
+
+
+def with_texts_changed(value: Any, change: Callable[[str], str]) -> Any:
+    """Of JSON data. Keys stay as they are."""
+    if isinstance(value, list):
+        return [with_texts_changed(item, change) for item in value]
+    if isinstance(value, dict):
+        return {key: with_texts_changed(item, change) for key, item in value.items()}
+    return change(value) if isinstance(value, str) else value
