@@ -25,6 +25,7 @@ from jupyterlab_jobs.state.process.adapters import REGISTERED, Adapter
 from jupyterlab_jobs.state.process.imports import submodules_named
 from jupyterlab_jobs.state.process.own_modules import Attribute, Place
 from jupyterlab_jobs.state.process.settings import Settings, write_adapters
+from jupyterlab_jobs.state.process.shared import write_shared
 from jupyterlab_jobs.state.results import Change, Result
 from jupyterlab_jobs.state.variables import (
     VariableWriter,
@@ -220,6 +221,7 @@ class Collector:
             refill=True,
             on_failure=lambda *_: None,
         )
+        result.attributes += write_shared(self._writer, len(start.loader.table.objects))
         added = [name for name, each in REGISTERED.items() if start.adapters.get(name) is not each]
         result.adapters = write_adapters(added, variables, result.notices.append)
         result.settings = start.settings.write(start.settings.changed(), variables)

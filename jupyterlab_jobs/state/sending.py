@@ -15,6 +15,7 @@ from jupyterlab_jobs.state.inputs import Background, Input, write_needed
 from jupyterlab_jobs.state.process.adapters import REGISTERED
 from jupyterlab_jobs.state.process.imports import extended_packages
 from jupyterlab_jobs.state.process.settings import Settings, write_adapters
+from jupyterlab_jobs.state.process.shared import write_shared
 from jupyterlab_jobs.state.reports import Mentions, Problem
 from jupyterlab_jobs.state.table import Table, collector_paused
 from jupyterlab_jobs.state.tracking import Tracker
@@ -80,6 +81,7 @@ def send(
     mentions.modules = {name for name in mentions.modules if name in needed or writer.is_own(name)}
     write_needed(shell, variables, contents, notices.append)
     mentions.modules.update(contents.own_modules, contents.submodules)
+    contents.attributes += write_shared(writer)
     writer.store_memory()
 
     certain = {*extra, *(name for name in reads if name not in maybe)}
