@@ -80,6 +80,7 @@ def capture_cell(
             reads=[name for name in names.reads if name not in swept],
             maybe=names.maybe,
             writes=names.writes,
+            hints=names.hints,
             extra=[*options.send, *[GRID_VARIABLE] * bool(grid)],
             skip=[*options.skip, *swept],
             classes_apart=bool(grid),
@@ -184,8 +185,7 @@ def _idle_parameters(swept: Iterable[str], names: CellNames, sent: state.Sent) -
         if name in names.writes
         else f"Neither the cell nor a function that it calls seems to read {name}."
         for name in swept
-        if name not in {*names.reads, *names.maybe}
-        and (name in names.writes or name not in sent.wanted)
+        if name not in names.reads and (name in names.writes or name not in sent.wanted)
     ]
 
 

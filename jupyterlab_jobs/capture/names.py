@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from jupyterlab_jobs.capture.sources import shell_imports
-from jupyterlab_jobs.state.hints import WORD, hints_in, parse_quietly
+from jupyterlab_jobs.state.hints import WORD, Hints, hints_in, parse_quietly
 from jupyterlab_jobs.state.reports import Mentions
 
 if TYPE_CHECKING:
@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 # Magics that run Python in the cell's namespace, with their options that take a value.
 _PYTHON_MAGICS = {"time": "", "timeit": "nrpv", "prun": "lsTD", "capture": "", "debug": "b"}
 _LISTING_MAGICS = {"who", "whos", "who_ls"}
+_TEXT_MAGICS = {
+    *("!", "bash", "sh", "script", "sx", "system", "pip", "uv", "conda", "mamba", "env", "set_env"),
+    *("cd", "pushd", "ls", "ll", "cat", "cp", "mv", "rm", "mkdir", "rmdir", "writefile"),
+    *("load_ext", "reload_ext", "matplotlib", "html", "markdown", "latex", "svg", "javascript"),
+}
 _EXPANSION = re.compile(r"\{([^{}]+)\}|\$([^\W\d][\w.]*)")
 
 
@@ -30,14 +35,15 @@ class CellNames:
     reads: list[str]
     """Names that the cell may read before it binds them."""
     maybe: list[str]
-    """Guesses: words in strings, dotted names, and those `reads` that may not happen.
-
-    The word `eval` among them says that the cell looks names up by strings.
-    """
+    """Those `reads` that may not happen."""
     writes: list[str]
-    mentions: Mentions
+    hints: Hints
     shell_words: set[str]
     """The words of its shell lines and magics, among which are the programs that it runs."""
+
+    @property
+    def mentions(self) -> Mentions:
+        return self.hints.mentions
 
 
 def read_cell(source: str, shell: InteractiveShell) -> CellNames:
@@ -45,12 +51,9 @@ def read_cell(source: str, shell: InteractiveShell) -> CellNames:
     reader = _CellReader(shell)
     reader.read(_parse(source, shell))
     reader.finish()
-    doubtful = {name for name, certain in reader.reads.items() if not certain}
-    guesses = doubtful | (reader.guesses - reader.reads.keys())
-    if reader.evaluates:
-        guesses.add("eval")
+    doubtful = sorted(name for name, certain in reader.reads.items() if not certain)
     reads, writes = list(reader.reads), list(reader.writes)
-    return CellNames(reads, sorted(guesses), writes, reader.mentions, reader.shell_words)
+    return CellNames(reads, doubtful, writes, reader.hints, reader.shell_words)
 
 
 def _parse(source: str, shell: InteractiveShell) -> ast.Module:
@@ -83,20 +86,16 @@ class _CellReader(ast.NodeVisitor):
     def __init__(self, shell: InteractiveShell) -> None:
         self.reads: dict[str, bool] = {}
         self.writes: dict[str, None] = {}
-        self.guesses: set[str] = set()
-        self.mentions = Mentions()
+        self.hints = Hints()
+        self.mentions = self.hints.mentions
         self.shell_words: set[str] = set()
-        self.evaluates = False
         self._shell = shell
         self._bound: set[str] = set()
         # The globals of the cell's functions and classes count from when these are first used.
         self._deferred: dict[str, list[str]] = {}
 
     def read(self, tree: ast.Module) -> None:
-        hints = hints_in(tree)
-        self.mentions.update(hints.mentions)
-        self.guesses |= hints.words | hints.chains | hints.mentions.modules
-        self.evaluates |= hints.evaluates
+        self.hints.update(hints_in(tree))
         self._run(tree.body)
 
     def finish(self) -> None:
@@ -281,9 +280,9 @@ class _CellReader(ast.NodeVisitor):
         if name == "matplotlib":
             self.mentions.modules.add(name)
         if name in _LISTING_MAGICS:
-            self.guesses.add("*")
-        if name != "!":  # Any other magic may take names or code.
-            self.evaluates = True
+            self.hints.words.add("*")
+        if name not in _TEXT_MAGICS:  # Any other may take names or code.
+            self.hints.words.update(WORD.findall(f"{line}\n{body}"))
 
     def _read_python_magic(self, name: str, line: str, body: str) -> None:
         valued = _PYTHON_MAGICS[name]

@@ -17,11 +17,20 @@ WORD = re.compile(r"[^\W\d]\w*")
 
 _PLACEHOLDER = re.compile(r"\{[^{}]*\}|%(?:\(\w+\))?[-+ #0]*\d*(?:\.\d+)?[sdifgr]")
 _NAME_PATTERN = re.compile(r"\**\w[\w*]*")
-# A model formula, a pandas query, or SQL that may select from a data frame.
-_EMBEDDED_CODE = re.compile(r"[\w)]\s*~\s*[\w(]|(?<!\w)@\w|(?is:\bselect\b.+\bfrom\b)")
-_EVALUATING_CALLS = {"eval", "exec", "query", "evaluate", "timeit", "repeat", "run", "runctx"}
+_CONVERSION = re.compile(r"%[-+ #0]*\d*(?:\.\d+)?[sdifgr]")
+_FORMULA = re.compile(r"[\w)]\s*~\s*[\w(*]")
+_QUERIED = re.compile(r"(?<!\w)@([\w*]+)")
+_SQL = re.compile(r"(?is)\bselect\b.+\bfrom\b|^\s*(?:from|describe|summarize|(?:un)?pivot)\s")
+_TABLES = re.compile(
+    r"""(?i)\b(?:from|join|describe|summarize|(?:un)?pivot)\s+"""
+    r"""("?[\w*]+"?(?:(?:\s+as)?(?:\s+\w+)?\s*,\s*"?[\w*]+"?)*)"""
+)
+_LONGEST_CODE = 10_000
+_EVALUATING_CALLS = {"eval", "exec", "evaluate", "timeit", "repeat", "run", "runctx"}
 _NAMESPACE_CALLS = {"globals", "locals", "vars", "dir"}
 _NAMESPACE_ATTRIBUTES = {"f_globals", "f_locals", "user_ns", "__globals__"}
+_SEARCHING_CALLS = {"unittest.main", "doctest.testmod"}
+_COPYING_CALLS = {"list", "tuple", "set", "sorted", "dict", "filter", "map", "enumerate", "iter"}
 _MAGIC_CALLS = {"run_line_magic", "run_cell_magic", "system", "getoutput"}
 _GLOBAL_READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"}
 
@@ -29,28 +38,56 @@ _GLOBAL_READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELET
 @dataclass
 class Hints:
     mentions: Mentions = field(default_factory=Mentions)
+    reads: set[str] = field(default_factory=set)
+    """Names that it looks up by a literal string, as in `globals()["x"]`."""
     words: set[str] = field(default_factory=set)
-    """Words in strings. `*` stands for the open part of a template such as f"fold_{i}"."""
+    """Names in code that it hands over as text, such as a formula. `*` stands for any part."""
+    templates: set[str] = field(default_factory=set)
+    """Such as `fold_*` for f"fold_{i}". Like plain strings, they count only if it `evaluates`."""
     chains: set[str] = field(default_factory=set)
     """Dotted names such as `xml.etree.ElementTree`, which may need a submodule."""
     evaluates: bool = False
-    """Whether the code may look variables up by a name held in a string."""
+    """Whether it looks variables up by names that are known only when it runs."""
+    lists: bool = False
+    """Whether it goes through the names of all variables."""
 
     def update(self, other: Hints) -> None:
         self.mentions.update(other.mentions)
+        self.reads |= other.reads
         self.words |= other.words
+        self.templates |= other.templates
         self.chains |= other.chains
         self.evaluates |= other.evaluates
+        self.lists |= other.lists
 
     def add_string(self, text: str) -> None:
-        self.words.update(WORD.findall(text))
-        self.evaluates |= len(text) < 10_000 and bool(_EMBEDDED_CODE.search(text))
+        self.words |= names_in_embedded_code(text)
         self.mentions.strings.add(text)
 
     def add_template(self, glob: str) -> None:
         if glob.strip("*"):
-            self.mentions.strings.add(glob)
-            self.words.update(word for word in _NAME_PATTERN.findall(glob) if "*" in word)
+            self.add_string(glob)
+            self.templates.update(word for word in _NAME_PATTERN.findall(glob) if "*" in word)
+
+    def possible_names(self) -> set[str]:
+        """Names, and patterns of names, that the code may look up as text."""
+        if not self.evaluates:
+            return set(self.words)
+        texts = (_CONVERSION.sub(" ", text) for text in self.mentions.strings)
+        found = {word for text in texts for word in WORD.findall(text)}
+        return found | self.words | self.templates | ({"*"} if self.lists else set())
+
+
+def names_in_embedded_code(text: str) -> set[str]:
+    """The variables of a model formula or a pandas query, and the data frames that SQL selects."""
+    if len(text) > _LONGEST_CODE:
+        return set()
+    parts = _QUERIED.findall(text) if "@" in text else []
+    if "~" in text and _FORMULA.search(text):
+        parts.append(text)
+    if _SQL.search(text):
+        parts += _TABLES.findall(text)
+    return set(_NAME_PATTERN.findall(" ".join(parts))) | set(WORD.findall(" ".join(parts)))
 
 
 def hints_in(tree: ast.AST) -> Hints:
@@ -64,12 +101,13 @@ def hints_in(tree: ast.AST) -> Hints:
             hints.add_template(re.sub(r"\*+", "*", _as_glob(node)))
         elif isinstance(node, ast.Import | ast.ImportFrom):
             hints.mentions.modules.update(imported_modules(node))
-        elif isinstance(node, ast.Attribute):
-            hints.evaluates |= node.attr in _NAMESPACE_ATTRIBUTES
-            if chain := dotted_name(node):
-                hints.chains.add(chain)
+        elif isinstance(node, ast.Attribute) and (chain := dotted_name(node)):
+            hints.chains.add(chain)
         elif isinstance(node, ast.Call):
-            hints.evaluates |= _evaluates(node)
+            _note_evaluation(node, hints)
+        for child in filter(_is_namespace, ast.iter_child_nodes(node)):
+            _note_lookup(child, node, hints)
+    hints.evaluates |= "__main__" in hints.mentions.modules
     return hints
 
 
@@ -103,16 +141,66 @@ def _as_glob(node: ast.AST) -> str:
     return "*"
 
 
-def _evaluates(call: ast.Call) -> bool:
-    if isinstance(call.func, ast.Name):
-        name = call.func.id
-        return name in {"eval", "exec"} or (name in _NAMESPACE_CALLS and not call.args)
-    if not isinstance(call.func, ast.Attribute) or not call.args:
-        return False
-    if call.func.attr in {"eval", "query"}:
-        return True
-    takes_text = _as_glob(call.args[0]) != "*"
-    return takes_text and call.func.attr in _EVALUATING_CALLS
+def _note_evaluation(call: ast.Call, hints: Hints) -> None:
+    match call:
+        case _ if dotted_name(call.func) in _SEARCHING_CALLS:
+            hints.evaluates = hints.lists = True
+        case ast.Call(ast.Name("eval" | "exec"), [ast.Constant(str(code)), *_]):
+            tree = parse_quietly(code.strip())
+            hints.update(hints_in(tree))
+            hints.reads.update(node.id for node in ast.walk(tree) if isinstance(node, ast.Name))
+        case ast.Call(ast.Name("eval" | "exec")):
+            hints.evaluates = True
+        case ast.Call(ast.Attribute(owner, "get" | "pop"), [key, *_]) if _is_namespace(owner):
+            if isinstance(key, ast.Constant):
+                hints.reads.add(str(key.value))
+            else:
+                hints.evaluates = True
+        case ast.Call(ast.Attribute(_, name), [code, *_]) if name in _EVALUATING_CALLS:
+            text = _as_glob(code)
+            if "*" not in text or isinstance(code, ast.Constant):
+                nodes = ast.walk(parse_quietly(text.strip()))
+                hints.words.update(node.id for node in nodes if isinstance(node, ast.Name))
+            else:
+                is_numexpr = dotted_name(call.func) in ("ne.evaluate", "numexpr.evaluate")
+                hints.evaluates |= name == "eval" or is_numexpr or (text != "*" and name != "run")
+                hints.words.update(WORD.findall(text) if "(" in text else ())
+
+
+def _is_namespace(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Name(name), []):
+            return name in _NAMESPACE_CALLS
+        case ast.Attribute(_, name):
+            return name in _NAMESPACE_ATTRIBUTES
+        case ast.Subscript(
+            ast.Attribute(_, "modules"), ast.Name("__name__") | ast.Constant("__main__")
+        ):
+            return True
+    return False
+
+
+def _note_lookup(namespace: ast.AST, user: ast.AST, hints: Hints) -> None:
+    """What `user` does with `globals()` or its like. A test for a name needs no value."""
+    is_names = isinstance(namespace, ast.Call) and dotted_name(namespace.func) == "dir"
+    match user:
+        case ast.Compare():
+            pass
+        case ast.Subscript(_, ast.Constant(str(name)), context):
+            hints.reads.update([] if isinstance(context, ast.Store) else [name])
+        case ast.Subscript(_, _, ast.Store()) | ast.Attribute(_, "update" | "get" | "pop"):
+            pass
+        case ast.Attribute(_, "items" | "values" | "copy") | ast.Assign() | ast.Dict():
+            hints.lists = True
+            hints.evaluates |= not is_names
+        case ast.For() | ast.comprehension() | ast.Attribute(_, "keys"):
+            hints.lists = True
+        case ast.Call(ast.Name(name)) if name in _COPYING_CALLS:
+            hints.lists = True
+            hints.evaluates |= name == "dict"
+        case _:
+            hints.lists |= is_names
+            hints.evaluates |= not is_names
 
 
 @dataclass(frozen=True)
@@ -129,7 +217,7 @@ def facts_about(code: CodeType) -> CodeFacts:
 
 @lru_cache(maxsize=4096)
 def _facts_about(code: CodeType, filename: str) -> CodeFacts:
-    nested = list(_with_nested(code))
+    nested = list(with_nested(code))
     steps = [step for each in nested for step in dis.get_instructions(each)]
     reads = dict.fromkeys(step.argval for step in steps if step.opname in _GLOBAL_READS)
     writes = dict.fromkeys(step.argval for step in steps if step.opname == "STORE_GLOBAL")
@@ -150,11 +238,11 @@ def _named(steps: Iterable[dis.Instruction]) -> Iterator[dis.Instruction]:
     return (step for step in steps if step.opcode in dis.hasname)
 
 
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
+def with_nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
+            yield from with_nested(constant)
 
 
 @lru_cache(maxsize=256)

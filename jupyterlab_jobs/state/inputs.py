@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.state import history
 from jupyterlab_jobs.state.diagnosis import unloadable
 from jupyterlab_jobs.state.parcel import Unpacker
-from jupyterlab_jobs.state.process import own_modules
+from jupyterlab_jobs.state.process import own_modules, withheld
 from jupyterlab_jobs.state.process.imports import import_along, output_muted, submodules_named
 from jupyterlab_jobs.state.process.own_modules import Attribute, Place
 from jupyterlab_jobs.state.process.settings import Group
+from jupyterlab_jobs.state.process.withheld import Withheld
 from jupyterlab_jobs.state.reader import Reader
 from jupyterlab_jobs.state.reports import Problem
+from jupyterlab_jobs.state.secrecy import holds_secret
 from jupyterlab_jobs.state.table import Table
+from jupyterlab_jobs.state.unsent import Unsent
 from jupyterlab_jobs.state.variables import VariableWriter
 
 
@@ -36,6 +38,7 @@ class Input:
     future_flags: int = 0
     certain: list[str] = field(default_factory=list)
     guessed: list[str] = field(default_factory=list)
+    withheld: list[Withheld] = field(default_factory=list)
 
 
 @dataclass
@@ -46,29 +49,43 @@ class Background:
     imports: list[tuple[str, str]] = field(default_factory=list)
     execution_count: int = 1
     cell_numbers: dict[str, int] = field(default_factory=dict)
+    names: dict[str, Unsent | None] = field(default_factory=dict)
+    """The notebook's variables in their order, with a note on each that was not sent."""
 
 
-def write_needed(
-    shell: Any, variables: VariableWriter, contents: Input, notify: Callable[[str], object]
-) -> None:
+def with_defaults(stored: Any) -> Any:
+    """A stored dataclass, with the fields that the release which stored it did not have."""
+    return type(stored)(**vars(stored))
+
+
+def write_needed(shell: Any, variables: VariableWriter, contents: Input) -> None:
     """Write the wanted variables and the own modules that they reach, until nothing is missing."""
 
-    def on_failure(place: Place, problem: str) -> None:
-        # Mostly the module made it itself, and will again.
-        assigned = (name for s in history.statements(shell) for name in s.attributes)
-        if any(name.endswith(f".{place.name}") for name in assigned):
-            notify(problem)
+    def write(values: dict[Place, Any]) -> None:
+        def on_failure(place: Place, problem: str) -> None:
+            contents.withheld.append(
+                withheld.as_unpicklable(place, values[place], problem, contents.own_modules)
+            )
 
-    variables.run()
-    while modules := own_modules.reached(variables, set(contents.own_modules)):
+        contents.attributes += own_modules.write_attributes(
+            values, variables, refill=True, on_failure=on_failure
+        )
+
+    secrets: dict[Place, Any] = {}
+    while True:
+        variables.run()
+        modules = own_modules.reached(variables, set(contents.own_modules))
         contents.own_modules += modules
         for module in modules:
             own_modules.note_code_of(module, variables)
         values = own_modules.attributes_in(modules)
-        contents.attributes += own_modules.write_attributes(
-            values, variables, refill=True, on_failure=on_failure
-        )
-        variables.run()
+        secrets |= {at: values.pop(at) for at in list(values) if holds_secret(at.name, values[at])}
+        read = withheld.names_read(variables.hints, contents.own_modules) if secrets else ()
+        values |= {at: secrets.pop(at) for at in list(secrets) if at.name in read}
+        if not modules and not values:
+            break
+        write(values)
+    contents.withheld += [withheld.as_secret(place, value) for place, value in secrets.items()]
     contents.variables = variables.units
     contents.submodules = sorted(submodules_named(variables.hints.chains, shell.user_ns))
 
@@ -87,7 +104,7 @@ class InputLoader:
         unpacker = Unpacker(store, ref)
         self.contents: Input
         self.background: Background
-        self.contents, self.background = unpacker.contents
+        self.contents, self.background = map(with_defaults, unpacker.contents)
         self.table = Table()
         self.reader = Reader(
             shell, namespace, unpacker, self.table, relocate=relocate, source_folder=source_folder

@@ -16,8 +16,10 @@ from jupyterlab_jobs.state.process import own_modules
 from jupyterlab_jobs.state.process.adapters import REGISTERED, register_adapter
 from jupyterlab_jobs.state.process.imports import import_along
 from jupyterlab_jobs.state.process.settings import Settings
+from jupyterlab_jobs.state.process.withheld import Guards
 from jupyterlab_jobs.state.process.workers import support_spawning
 from jupyterlab_jobs.state.table import Table, collector_paused
+from jupyterlab_jobs.state.unsent import Placeholder, bind_placeholders, remove_placeholders
 from jupyterlab_jobs.state.variables import VariableWriter, definitions_first
 from jupyterlab_jobs.state.writer import Writer
 
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 
 class Received:
     def __init__(self, start: Start, notices: list[str]) -> None:
+        contents = start.loader.contents
+        self._guards = Guards(contents.withheld, contents.own_modules)
         self.notices = notices
         self._start = start
         self._said = len(notices)
@@ -41,6 +45,8 @@ class Received:
         work_root: str = "",
     ) -> str:
         """Store what the cell changed, and its last expression. Paths lose `work_root`."""
+        remove_placeholders(self._start.shell.user_ns)
+        self._guards.remove(self.notices.append)
         return Collector(self._start, store, work_root).collect(value, only, self._later_notices)
 
     def _later_notices(self) -> list[str]:
@@ -90,6 +96,7 @@ def receive(
         settings=settings,
         adapters=dict(REGISTERED),
     )
+    bind_placeholders(namespace, loader.background.names)
     return Received(start, notices)
 
 
@@ -122,10 +129,11 @@ def _restore_history(shell: Any, loader: InputLoader) -> None:
 def _dump(shell: Any, names: list[str], store: BlobStore) -> str:
     """The input of a worker process."""
     writer = Writer(shell, shell.user_ns, store, Table())
-    variables = VariableWriter(shell, writer, follows=True)
+    unsent = {name for name, value in list(shell.user_ns.items()) if type(value) is Placeholder}
+    variables = VariableWriter(shell, writer, follows=True, skip=unsent)
     for name in definitions_first(names, shell.user_ns):
         variables.want(name, "defined in the notebook")
     contents = Input()
-    write_needed(shell, variables, contents, lambda _: None)
+    write_needed(shell, variables, contents)
     writer.store_memory()
     return writer.packer.close((contents, Background()))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.results import Variable
 from jupyterlab_jobs.state import history
+from jupyterlab_jobs.state.hints import Hints
 from jupyterlab_jobs.state.inputs import Background, Input, write_needed
 from jupyterlab_jobs.state.process.adapters import REGISTERED
 from jupyterlab_jobs.state.process.imports import extended_packages
@@ -54,16 +55,20 @@ def send(
     reads: Collection[str],
     maybe: Collection[str] = (),
     writes: Collection[str] = (),
+    hints: Hints | None = None,
     extra: Collection[str] = (),
     skip: Collection[str] = (),
     classes_apart: bool = False,
     is_own_module: Callable[[ModuleType], bool],
 ) -> Sent:
-    """`reads`, `maybe` and `writes` are those of the cell. Absent names are ignored."""
+    """`reads`, `maybe`, `writes` and `hints` are those of the cell. Absent names are ignored."""
     namespace, notices = shell.user_ns, list[str]()
     writer = Writer(shell, namespace, store, Table(), is_own_module=is_own_module)
     variables = VariableWriter(shell, writer, follows=True, skip=skip, classes_apart=classes_apart)
-    _add_guesses(variables, maybe)
+    hints = hints or Hints()
+    own = Mentions(set(hints.mentions.strings), set(filter(writer.is_own, hints.mentions.modules)))
+    variables.hints.update(replace(hints, mentions=own))
+    variables.hints.chains |= hints.mentions.modules  # as in `from config import KEY`
     for name in definitions_first([*reads, *extra], namespace):
         variables.want(name, "read by the cell" if name in reads else "asked for with --send")
     variables.run()
@@ -71,7 +76,7 @@ def send(
     contents = Input(future_flags=shell.compile.flags)
     settings = Settings(shell, writer.is_own, notices.append)
     contents.adapters = write_adapters(REGISTERED, variables, notices.append)
-    write_needed(shell, variables, contents, notices.append)
+    write_needed(shell, variables, contents)
     # Libraries that the job may never import do not make it need their modules.
     needed = set(variables.hints.mentions.modules)
     values = settings.current()
@@ -79,7 +84,7 @@ def send(
     settings.remember(values)
     mentions = variables.hints.mentions
     mentions.modules = {name for name in mentions.modules if name in needed or writer.is_own(name)}
-    write_needed(shell, variables, contents, notices.append)
+    write_needed(shell, variables, contents)
     mentions.modules.update(contents.own_modules, contents.submodules)
     contents.attributes += write_shared(writer)
     writer.store_memory()
@@ -90,6 +95,7 @@ def send(
     unneeded = variables.guessed | (set(writes) - certain)
     listing = list(map(variables.listing, variables.units))
     background = _background(shell, writer, reads)
+    background.names = variables.all_names()
     return Sent(
         ref=writer.packer.close((contents, background), variables=list(map(astuple, listing))),
         fingerprint=writer.fingerprint(astuple(contents)),
@@ -102,17 +108,9 @@ def send(
         notices=list(dict.fromkeys(notices)),
         settings=list(dict.fromkeys(group.adapter for group in contents.settings)),
         mentions=mentions,
-        wanted=variables.wanted | variables.hints.words,
+        wanted=variables.wanted | variables.hints.possible_names(),
         tracker=Tracker(shell, writer, contents, settings, {*writes, *variables.global_writes}),
     )
-
-
-def _add_guesses(variables: VariableWriter, maybe: Collection[str]) -> None:
-    hints = variables.hints
-    hints.words.update(word for word in maybe if "." not in word)
-    hints.chains.update(word for word in maybe if "." in word)
-    hints.evaluates = "eval" in maybe
-    hints.mentions.modules.update(filter(variables.writer.is_own, maybe))
 
 
 def _background(shell: Any, writer: Writer, reads: Iterable[str]) -> Background:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import fnmatch
 import re
-import sys
 import types
 from collections import deque
 from collections.abc import Collection, Iterable
-from fnmatch import fnmatchcase
 from itertools import filterfalse
 from typing import Any
 
 from jupyterlab_jobs.model.results import Variable
 from jupyterlab_jobs.state.diagnosis import diagnose
-from jupyterlab_jobs.state.hints import WORD, Hints, facts_about
+from jupyterlab_jobs.state.hints import WORD, Hints, facts_about, names_in_embedded_code
 from jupyterlab_jobs.state.kinds.definitions import is_importable
 from jupyterlab_jobs.state.reports import Problem
-from jupyterlab_jobs.state.table import SCALARS
+from jupyterlab_jobs.state.secrecy import holds_secret
+from jupyterlab_jobs.state.unsent import Unsent
 from jupyterlab_jobs.state.writer import Draft, Findings, Writer
 
 _OUTPUT_NAME = re.compile(r"_{1,3}|_\d+")
@@ -26,7 +26,6 @@ _LOADING_HOOKS = {
     *("__setstate__", "__new__", "__hash__", "__eq__", "__setitem__", "__getattr__"),
     *("__reduce__", "__reduce_ex__"),
 }
-_SMALL_GUESS = 256 << 10
 _DEFINITIONS = (types.ModuleType, type, types.FunctionType)
 
 
@@ -82,6 +81,9 @@ class VariableWriter:
         self._follows = follows
         self._skip = skip
         self._queue: deque[str] = deque()
+        self._secret: set[str] = set()
+        self._followed: set[int] = set()
+        self._searched: set[str] = set()
         self._postponed: set[tuple[str, int]] = set()
 
     def want(self, name: str, why: str, *, guess: bool = False) -> None:
@@ -95,10 +97,15 @@ class VariableWriter:
                 for number in list(self._namespace[name]):
                     self.want(f"_{number}", f"in {name}", guess=True)
             return
+        value = self._namespace[name]
+        is_new = id(value) not in self._followed  # A class that goes anyway may have its name.
+        if guess and is_new and (name in self._secret or holds_secret(name, value)):
+            self._secret.add(name)
+            return
         self.reasons[name] = why
         if guess:
             self.guessed.add(name)
-        if issubclass(type(self._namespace[name]), _DEFINITIONS):
+        if issubclass(type(value), _DEFINITIONS):
             self._queue.appendleft(name)
         else:
             self._queue.append(name)
@@ -120,6 +127,26 @@ class VariableWriter:
     def listing(self, name: str) -> Variable:
         size = self.writer.size_of(self.units[name])
         return Variable(name, type_name(self._namespace[name]), size, self.reasons[name])
+
+    def all_names(self) -> dict[str, Unsent | None]:
+        """The user's variables, with what a job is to know of each that it will not get."""
+        names: dict[str, Unsent | None] = {}
+        for name, value in list(self._namespace.items()):
+            if name in self.units:
+                names[name] = None
+            elif name in self.problems:
+                names[name] = Unsent.of(value, str(self.problems[name]))
+            elif name in self._secret:
+                why = f"{name} looks like a secret, so it was not sent. Add --send {name}."
+                names[name] = Unsent.of(value, why)
+            elif self._is_visible(name) and name not in self._skip:
+                names[name] = Unsent.of(value)
+        return names
+
+    def _is_visible(self, name: Any) -> bool:
+        hidden = self._shell.user_ns_hidden
+        is_hidden = hidden.get(name, hidden) is self._namespace[name]
+        return isinstance(name, str) and not is_hidden and not belongs_to_shell(name, self._shell)
 
     def _write_variable(self, name: str) -> None:
         value = self._namespace[name]
@@ -146,6 +173,7 @@ class VariableWriter:
         return draft
 
     def _follow(self, definition: Any, *, guess: bool) -> None:
+        self._followed.add(id(definition))
         label = definition.__qualname__.replace(".<locals>", "")
         if not isinstance(definition, type):
             facts = facts_about(definition.__code__)
@@ -185,21 +213,21 @@ class VariableWriter:
         return False
 
     def _want_guesses(self) -> bool:
-        """Names in strings. A large value goes only if the code is seen to evaluate strings."""
+        """Names that the code holds as text. A string that merely equals a name is not one."""
         if not self._follows:
             return False
         hints, namespace = self.hints, self._namespace
-        words = set(hints.words)
-        if hints.evaluates:
-            words.update(word for text in hints.mentions.strings for word in WORD.findall(text))
-            visible = [name for name in namespace if name not in self._shell.user_ns_hidden]
-            for pattern in [word for word in words if "*" in word]:
-                words.update(name for name in visible if fnmatchcase(name, pattern))
+        for name in sorted(hints.reads):
+            self.want(name, "looked up by its name")
+        for text in hints.mentions.strings - self._searched:  # A formula may be in a variable.
+            hints.words |= names_in_embedded_code(text)
+        self._searched |= hints.mentions.strings
+        words = hints.possible_names()
         for word in sorted(words & namespace.keys()):
-            if _OUTPUT_NAME.fullmatch(word) and not hints.evaluates:
-                continue
-            if hints.evaluates or _is_small(namespace[word]):
-                self.want(word, "named in a string", guess=True)
+            self.want(word, "named in code that is evaluated", guess=True)
+        for pattern in sorted(word for word in words if "*" in word):
+            for name in fnmatch.filter(filter(self._is_visible, list(namespace)), pattern):
+                self.want(name, "may be looked up by a computed name", guess=True)
         return bool(self._queue)
 
 
@@ -222,21 +250,3 @@ def _annotation_words(definition: Any) -> list[str]:
         else []
     )
     return WORD.findall(" ".join(texts))
-
-
-def _is_small(value: Any) -> bool:
-    """Plain data that costs next to nothing to send. Never code, which needs more and more."""
-    pending, size = [value], 0
-    while pending and size < _SMALL_GUESS:
-        obj = pending.pop()
-        if type(obj) in (list, tuple, set, frozenset, dict):
-            size += sys.getsizeof(obj)
-            if size < _SMALL_GUESS:
-                pending += [*obj, *obj.values()] if type(obj) is dict else obj
-        elif type(obj) in SCALARS:
-            size += sys.getsizeof(obj)
-        elif type(obj).__module__ == "numpy" and type(getattr(obj, "nbytes", None)) is int:
-            size += obj.nbytes
-        else:
-            return False
-    return size < _SMALL_GUESS

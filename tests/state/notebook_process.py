@@ -49,6 +49,7 @@ class Process:
             reads=names.reads,
             maybe=names.maybe,
             writes=names.writes,
+            hints=names.hints,
             is_own_module=lambda module: str(vars(module).get("__file__")).startswith(
                 str(Path.cwd())
             ),

@@ -51,19 +51,27 @@ def test_writes(shell):
 
 
 @pytest.mark.parametrize(
-    ("source", "evaluates"),
+    ("source", "is_looked_up"),
     [
         ('df.query("a > @limit")', True),
         ('ols("y ~ limit", df)', True),
-        ('sql("select * from limit")', True),
+        ('sql("select * from a x, limit")', True),
         ('globals()["limit"]', True),
+        ('globals().get("limit", 1)', True),
+        ('eval("limit + 1")', True),
+        ('for n in ["limit"]: eval(n)', True),
+        ('"{limit}".format(**globals())', True),
+        ("%store limit", True),
         ('model.eval(); print("limit")', False),
+        ('df.query("a > @b"); print("limit")', False),
+        ('sql("select limit from t")', False),
+        ('"limit" in globals()', False),
+        ("%cd limit", False),
     ],
 )
-def test_strings_are_guesses(shell, source, evaluates):
-    maybe = read_cell(source, shell).maybe
-    assert "limit" in maybe
-    assert ("eval" in maybe) == evaluates
+def test_a_string_names_a_variable_only_where_it_is_code(shell, source, is_looked_up):
+    hints = read_cell(source, shell).hints
+    assert ("limit" in hints.reads | hints.possible_names()) == is_looked_up
 
 
 def test_mentions(shell):

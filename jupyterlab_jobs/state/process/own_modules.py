@@ -9,7 +9,7 @@ from __future__ import annotations
 import abc
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jupyterlab_jobs.state.baseline import CONTAINERS
@@ -83,17 +83,25 @@ def reached(variables: VariableWriter, done: set[str]) -> list[str]:
 
 def note_code_of(module: str, variables: VariableWriter) -> None:
     """A module's functions may import further ones, or evaluate names in their caller's scope."""
-    for code in _code_in(sys.modules[module], module):
+    values = list(attributes_of(sys.modules[module]).values())
+    for code in (code for value in values for code in code_of(value, [module])):
         variables.hints.evaluates |= not _LOOKS_AT_ITS_CALLER.isdisjoint(code.co_names)
         variables.hints.mentions.modules.update(filter(variables.writer.is_own, code.co_names))
 
 
-def _code_in(owner: Any, module: str) -> Iterator[types.CodeType]:
-    for value in list(attributes_of(owner).values()):
-        if isinstance(value, types.FunctionType) and value.__module__ == module:
-            yield value.__code__
-        elif isinstance(value, type) and value.__module__ == module and not isinstance(owner, type):
-            yield from _code_in(value, module)
+def code_of(definition: Any, modules: Collection[str]) -> Iterator[types.CodeType]:
+    """That of a function or of the methods of a class, if one of the modules defines it."""
+    members = [definition]
+    if issubclass(type(definition), type):
+        bases = (base for base in definition.__mro__ if base.__module__ in modules)
+        members = [member for base in bases for member in vars(base).values()]
+    for member in members:
+        wrapped = attributes_of(member).get("__wrapped__")
+        if type(member) in (property, staticmethod, classmethod):
+            wrapped = member.fget if type(member) is property else member.__func__
+        for function in (member, wrapped):
+            if type(function) is types.FunctionType and function.__module__ in modules:
+                yield function.__code__
 
 
 def write_attributes(

@@ -15,6 +15,7 @@ from typing import Any
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.state.digests import attributes_of
 from jupyterlab_jobs.state.process.imports import when_imported
+from jupyterlab_jobs.state.unsent import Placeholder
 
 _SCRIPT = """\
 import sys
@@ -55,6 +56,8 @@ def support_spawning(
 
 
 def _is_notebook_code(value: Any) -> bool:
+    if type(value) is Placeholder:
+        return False
     if issubclass(type(value), type | types.FunctionType):
         return bool(value.__module__ == "__main__")
     return bool(attributes_of(value).get("__module__") == "__main__")

@@ -1,0 +1,87 @@
+"""In the job: placeholders for what the notebook has and did not send.
+
+Code that looks a name up in a way that no reading of it shows then fails and names the variable.
+Without one it would take the variable for undefined, and might go on with a default.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn
+
+from jupyterlab_jobs.state.kinds.context import CannotTravelError
+
+_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
+_OTHER_METHODS = """
+    repr str format bytes fspath bool int float complex index round abs neg pos invert
+    eq ne lt le gt ge hash len iter next reversed contains getitem setitem delitem
+    call enter exit await aiter aenter aexit setattr delattr dir
+"""
+
+
+class VariableNotSent(BaseException):
+    """Not an `Exception`, so that no `except` clause that means a missing name hides it."""
+
+
+class Unsent(NamedTuple):
+    """What a job is told of a value that stayed behind."""
+
+    module: str
+    class_name: str
+    why: str = ""
+
+    @classmethod
+    def of(cls, value: Any, why: str = "") -> Unsent:
+        return cls(str(type(value).__module__), type(value).__name__, why)
+
+
+class Placeholder:
+    __slots__ = ("_name", "_unsent")
+
+    def __init__(self, name: str, unsent: Unsent) -> None:
+        object.__setattr__(self, "_name", name)
+        object.__setattr__(self, "_unsent", unsent)
+
+    def __getattribute__(self, attribute: str) -> Any:
+        if attribute == "__reduce_ex__":
+            return _refuse_to_travel
+        if attribute != "__class__":
+            _fail(self)
+        # So that a search with isinstance() passes over it, or else goes on to use it.
+        module, name, _ = object.__getattribute__(self, "_unsent")
+        cls = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+        return cls if issubclass(type(cls), type) else Placeholder
+
+
+def _fail(placeholder: Placeholder, *_: object, **__: object) -> NoReturn:
+    name, unsent = (object.__getattribute__(placeholder, slot) for slot in Placeholder.__slots__)
+    raise VariableNotSent(
+        unsent.why
+        or f"{name} is in the notebook, but was not sent, since the cell does not seem to read it. "
+        f"Add --send {name}."
+    )
+
+
+def _refuse_to_travel(_protocol: int) -> NoReturn:
+    raise CannotTravelError("is a variable that was not sent to the job", "Name it with --send.")
+
+
+for _method in [*f"{_OPERATORS} {_OTHER_METHODS}".split(), *(f"r{o}" for o in _OPERATORS.split())]:
+    setattr(Placeholder, f"__{_method}__", _fail)
+
+
+def bind_placeholders(namespace: dict[str, Any], names: Mapping[str, Unsent | None]) -> None:
+    """`names` are all of the notebook's, whose order a loop over `globals()` then sees too."""
+    for name, unsent in names.items():
+        if name in namespace:
+            namespace[name] = namespace.pop(name)
+        elif unsent:
+            namespace[name] = Placeholder(name, unsent)
+
+
+def remove_placeholders(namespace: dict[str, Any]) -> None:
+    """One that the cell gave another name stays, and is reported as a result that cannot return."""
+    for name, value in list(namespace.items()):
+        if type(value) is Placeholder and object.__getattribute__(value, "_name") == name:
+            del namespace[name]
