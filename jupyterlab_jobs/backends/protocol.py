@@ -166,5 +166,8 @@ class Backend(ABC, Generic[S]):
     async def discard(self, job: Job, *, checkpoints: bool) -> None:
         """Remove what the far side still keeps of a job that is being deleted."""
 
+    def resume_discarding(self) -> None:
+        """Go on, in the background, with what `discard` could not do at the time."""
+
     async def close(self) -> None:
         """The service is stopping. Jobs go on."""

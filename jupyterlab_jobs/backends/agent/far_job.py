@@ -17,12 +17,13 @@ from jupyterlab_jobs.backends.agent import handing_in
 from jupyterlab_jobs.backends.agent.statuses import Statuses
 from jupyterlab_jobs.backends.protocol import Observation
 from jupyterlab_jobs.backends.remote import endings
+from jupyterlab_jobs.backends.remote.holds import is_beating
 from jupyterlab_jobs.backends.remote.script import our_command
 from jupyterlab_jobs.backends.schedulers.base import EngineState, Phase, Scheduler
 from jupyterlab_jobs.model.disk import exists_now
 from jupyterlab_jobs.model.errors import StorageError, UnreachableError
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Status
-from jupyterlab_jobs.model.layout import STALE_SECONDS, JobFolder, Launch, Started
+from jupyterlab_jobs.model.layout import JobFolder, Launch, Started
 from jupyterlab_jobs.model.records import find_record, read_record, write_record
 from jupyterlab_jobs.model.spec import JobSpec, Kill
 
@@ -152,10 +153,8 @@ class FarJob:
         if answer.state:
             return answer.state
         # The engine has forgotten it. A runner that still beats is alive all the same.
-        with suppress(FileNotFoundError):
-            is_beating = time.time() - self.folder.started.stat().st_mtime < STALE_SECONDS
-            if is_beating and not self.folder.outcome.exists():
-                return EngineState(Phase.RUNNING)
+        if is_beating(self.folder):
+            return EngineState(Phase.RUNNING)
         said = self._scheduler.verdict_in(endings.last_words(self.folder))
         return said or EngineState(Phase.ENDED)
 

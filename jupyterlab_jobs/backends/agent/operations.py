@@ -16,9 +16,10 @@ from jupyterlab_jobs.backends.agent.doctor import site_checks
 from jupyterlab_jobs.backends.agent.far_job import FarJob
 from jupyterlab_jobs.backends.agent.statuses import Statuses
 from jupyterlab_jobs.backends.protocol import Observation, Request
-from jupyterlab_jobs.backends.remote import far_home, journal
+from jupyterlab_jobs.backends.remote import far_home, holds, journal
 from jupyterlab_jobs.backends.remote.endings import last_words
-from jupyterlab_jobs.backends.remote.wire import Hello, Order
+from jupyterlab_jobs.backends.remote.renaming import add_name
+from jupyterlab_jobs.backends.remote.wire import Hello, Order, Remains
 from jupyterlab_jobs.backends.schedulers import create_scheduler
 from jupyterlab_jobs.backends.schedulers.base import BatchSettings
 from jupyterlab_jobs.blobs import BlobStore
@@ -62,8 +63,11 @@ class Operations:
     def check(self) -> list[Check]:
         return list(site_checks(self._scheduler))
 
-    def missing(self, sizes: dict[str, int]) -> list[str]:
-        return self._store.lacking(sizes)
+    def missing(self, job_id: str, sizes: dict[str, int]) -> list[str]:
+        return holds.missing_for(self._home, job_id, sizes)
+
+    def add_name(self, ref: str, portable: str) -> bool:
+        return add_name(self._store, ref, portable)
 
     def put(self, ref: str, portable: str, data: bytes = b"") -> None:
         self._store.receive(ref, data, portable)
@@ -116,8 +120,10 @@ class Operations:
         self._drop(job_id)
         far_home.remove_job(self._home, job_id, lineage)
 
-    def discard(self, job_id: str, lineage: str | None) -> None:
-        far_home.discard_job(self._home, job_id, lineage)
+    def discard(self, deleted: list[dict[str, Any]]) -> list[str]:
+        for remains in deleted:
+            self._drop(remains["job_id"])
+        return far_home.discard_jobs(self._home, [from_json(Remains, each) for each in deleted])
 
     def _drop(self, job_id: str) -> None:
         if job := self._jobs.pop(job_id, None):

@@ -18,14 +18,16 @@ from jupyterlab_jobs.backends.datasphere.protos import Operation, jobs
 from jupyterlab_jobs.backends.datasphere.settings import DataSphereSettings
 from jupyterlab_jobs.backends.datasphere.storage import Storage
 from jupyterlab_jobs.backends.datasphere.submitting import Submission, Ticket
-from jupyterlab_jobs.backends.datasphere.watching import Watch
+from jupyterlab_jobs.backends.datasphere.watching import ENDED, Watch
 from jupyterlab_jobs.backends.protocol import Listener, Request
 from jupyterlab_jobs.backends.remote.base import Charge, RemoteBackend
+from jupyterlab_jobs.backends.remote.wire import Remains
 from jupyterlab_jobs.model.backends import Check, Node, SignIn
 from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.errors import InputError, SignInError, UnreachableError
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Resources
-from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.layout import Home, JobFolder
+from jupyterlab_jobs.model.records import find_record
 from jupyterlab_jobs.model.spec import Private
 
 _PAGE = "https://datasphere.yandex.cloud/communities/{}/projects/{}/job/{}"
@@ -131,6 +133,30 @@ class DataSphereBackend(RemoteBackend[DataSphereSettings]):
         elif charge.spec.secrets and (job_id := submission.ticket.job_id):
             await self._api.delete_data(job_id)  # They are in its brief.
 
+    def traces(self, folder: JobFolder) -> dict[str, list[str]]:
+        ticket, earlier = find_record(Ticket, folder.launch), super().traces(folder).get("jobs", [])
+        latest = [ticket.job_id] if ticket and ticket.job_id else []
+        return {"jobs": sorted({*earlier, *latest})}
+
+    async def erase(self, deleted: list[Remains]) -> list[str]:
+        return [
+            remains.job_id
+            for remains in deleted
+            if all([await self._delete(job_id) for job_id in remains.traces.get("jobs", ())])
+        ]
+
+    async def _delete(self, job_id: str) -> bool:
+        """DataSphere's own job and its data. False while it runs."""
+        try:
+            if (await self._api.job(job_id)).status not in (*ENDED, jobs.CREATING):
+                return False
+            with suppress(RefusedError):  # They may have expired, or gone for a secret's sake.
+                await self._api.delete_data(job_id)
+            await self._api.delete(job_id)
+        except RefusedError as error:
+            return error.is_missing
+        return True
+
     async def _greet(self) -> str:
         """At a user's request. Returns the project's name."""
         self._api.credentials.start_over()
@@ -149,6 +175,7 @@ class DataSphereBackend(RemoteBackend[DataSphereSettings]):
             shipment, job, charge.spec, cargo, self.settings, self.store, checkpoints
         )
         await submission.stage(packed, partial(self.progress, charge, "Sending"))
+        self.note_traces(charge.folder)  # A retry replaces the ticket.
         # From here on it may be running, so it is never made again and never given up.
         with replacing(charge.folder.accepted, sync=True):
             pass

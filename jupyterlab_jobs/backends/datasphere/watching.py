@@ -16,7 +16,7 @@ from jupyterlab_jobs.backends.remote.base import Charge, RemoteBackend
 from jupyterlab_jobs.backends.remote.receiving import Receiver
 from jupyterlab_jobs.model.job import Reason, Status
 
-_ENDED = (jobs.SUCCESS, jobs.ERROR, jobs.CANCELLED)
+ENDED = (jobs.SUCCESS, jobs.ERROR, jobs.CANCELLED)
 _FIRST_PAUSE = 0.05
 _BEFORE_THE_RELAY = {
     jobs.CREATING: Observation(Status.QUEUED),
@@ -48,7 +48,7 @@ class Watch:
         """Only its status says that a job costs no more."""
         reading, pause = asyncio.create_task(self.log.follow()), _FIRST_PAUSE
         try:
-            while await self._look() not in _ENDED:
+            while await self._look() not in ENDED:
                 if stop := self._charge.stop:
                     await self._cancel(force=stop.force)
                 pause = min(pause * 1.5, self._api.settings.poll)

@@ -24,7 +24,7 @@ from jupyterlab_jobs.backends.mlspace.tracking import Tracker
 from jupyterlab_jobs.backends.protocol import Listener, Observation, Request
 from jupyterlab_jobs.backends.remote import frames, journal
 from jupyterlab_jobs.backends.remote.base import Charge, RemoteBackend
-from jupyterlab_jobs.backends.remote.wire import Order
+from jupyterlab_jobs.backends.remote.wire import Order, Remains
 from jupyterlab_jobs.model.backends import Check, Node
 from jupyterlab_jobs.model.errors import InputError, SignInError, StorageError, UnreachableError
 from jupyterlab_jobs.model.job import Instance, Job, Outcome, Reason, Resources, Status, now
@@ -117,9 +117,8 @@ class MlSpaceBackend(RemoteBackend[MlSpaceSettings]):
         tag = read_record(Ticket, charge.folder.launch).tag
         await asyncio.to_thread(self._passage.tidy, charge.job, tag)
 
-    async def discard(self, job: Job, *, checkpoints: bool) -> None:
-        if isinstance(self._passage, Mounted):
-            await asyncio.to_thread(self._passage.discard, job, checkpoints=checkpoints)
+    async def erase(self, deleted: list[Remains]) -> list[str]:
+        return await asyncio.to_thread(self._passage.erase, deleted)
 
     async def fetch_held(self, job: Job, private: Private) -> None:
         """By a job of the smallest type, since nothing else reaches the NFS."""
@@ -144,7 +143,7 @@ class MlSpaceBackend(RemoteBackend[MlSpaceSettings]):
                     f"The results of job {job.id} are on their way. Try again later."
                 )
             output = partial(journal.append, folder)
-            if end := await passage.results(ticket.tag, lambda _: None, output):
+            if end := await passage.results(job.id, ticket.tag, lambda _: None, output):
                 await asyncio.to_thread(self.store.sync, [job.results or ""])
             await asyncio.to_thread(passage.tidy, job, ticket.tag)
             path.unlink()
@@ -219,6 +218,7 @@ class MlSpaceBackend(RemoteBackend[MlSpaceSettings]):
         software = replace(software, no_internet=False) if is_cut_off else software
         spec, launch = replace(charge.spec, software=software), replace(cargo.launch, site=site)
         order = Order(job, spec, cargo.private, launch)
+        self.note_traces(charge.folder, tags=[tag])
         return {
             **await self._passage.send(charge, tag, order, cargo.sizes),
             "internet": not is_cut_off,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from jupyterlab_jobs.backends.remote.wire import Order
+from jupyterlab_jobs.backends.remote.wire import Order, Remains
 from jupyterlab_jobs.model.spec import Kill
 
 FAR_HOME = "/home/jovyan"  # a region's NFS
@@ -24,6 +24,7 @@ class Post:
     news: str
     targets: list[str]
     pause: float
+    deleted: list[Remains] = field(default_factory=list)  # whose data it removes from the NFS
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,12 @@ from jupyterlab_jobs.backends.mlspace import seats
 from jupyterlab_jobs.backends.mlspace.brief import BRIEF, FAR_HOME, START
 from jupyterlab_jobs.backends.mlspace.passage import Passage, Sight
 from jupyterlab_jobs.backends.protocol import Observation
-from jupyterlab_jobs.backends.remote import far_home, journal
+from jupyterlab_jobs.backends.remote import far_home, holds, journal
 from jupyterlab_jobs.backends.remote.base import Charge, each_at_once
 from jupyterlab_jobs.backends.remote.bundle import bundle
 from jupyterlab_jobs.backends.remote.endings import last_words
-from jupyterlab_jobs.backends.remote.wire import Order
+from jupyterlab_jobs.backends.remote.renaming import add_name
+from jupyterlab_jobs.backends.remote.wire import Order, Remains
 from jupyterlab_jobs.blobs import PORTABLE, BlobStore, digest_of
 from jupyterlab_jobs.model.backends import Check
 from jupyterlab_jobs.model.disk import exists_now, replacing
@@ -56,14 +57,16 @@ class Mounted(Passage):
         ours, theirs = self._backend.store, BlobStore(self._home.blobs)
 
         def copy(ref: str) -> None:
-            theirs.receive(ref, data := ours.read_chunk(ref), digest_of(data, like=PORTABLE))
+            portable = digest_of(data := ours.read_chunk(ref), like=PORTABLE)
+            if not add_name(theirs, ref, portable):
+                theirs.receive(ref, data, portable)
 
         async def send(ref: str) -> None:
             await asyncio.to_thread(copy, ref)
             count(sizes[ref])
 
         try:
-            missing = await asyncio.to_thread(theirs.lacking, sizes)
+            missing = await asyncio.to_thread(holds.missing_for, self._home, order.job.id, sizes)
             count = self._backend.progress(charge, "Sending", sum(map(sizes.__getitem__, missing)))
             await each_at_once(send, missing)
             await asyncio.to_thread(self._lay_out, order, tag)
@@ -89,13 +92,25 @@ class Mounted(Passage):
         return sight
 
     def tidy(self, job: Job, tag: str) -> None:
-        for folder in (self._here(_STARTS) / tag, seats.folder_of(self._home, tag)):
-            shutil.rmtree(folder, ignore_errors=True)
+        self._remove_start(tag)
         far_home.remove_job(self._home, job.id, job.lineage)
         far_home.sweep(self._home, self._backend.settings.keep)
 
-    def discard(self, job: Job, *, checkpoints: bool) -> None:
-        far_home.discard_job(self._home, job.id, job.lineage if checkpoints else None)
+    def erase(self, deleted: list[Remains]) -> list[str]:
+        self._check_mount()
+        done = far_home.discard_jobs(self._home, deleted)
+        for remains in (each for each in deleted if each.job_id in done):
+            for tag in remains.traces.get("tags", ()):
+                self._remove_start(tag)
+        return done
+
+    def _remove_start(self, tag: str) -> None:
+        for folder in (self._here(_STARTS) / tag, seats.folder_of(self._home, tag)):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _check_mount(self) -> None:
+        if not exists_now(self._here(_STARTS)):
+            raise StorageError(f"{self._here(FAR_HOME)} seems not to be mounted.")
 
     @property
     def _home(self) -> Home:
@@ -137,8 +152,7 @@ class Mounted(Passage):
     ) -> tuple[Sight, journal.Piece]:
         """The outcome comes first, so that an ended job's output is whole."""
         if not exists_now(folder.launch):
-            if not exists_now(self._here(_STARTS)):
-                raise StorageError(f"{self._here(FAR_HOME)} seems not to be mounted.")
+            self._check_mount()
             lost = Outcome.failed(Reason.LOST, f"Its folder, {folder.root}, is gone.")
             return Sight(outcome=lost), journal.Piece()
         if stop and find_record(Kill, folder.stop) != stop:

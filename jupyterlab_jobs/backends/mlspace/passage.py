@@ -11,7 +11,7 @@ from jupyterlab_jobs.backends.mlspace.brief import BRIEF, Brief
 from jupyterlab_jobs.backends.protocol import Observation
 from jupyterlab_jobs.backends.remote.base import Charge
 from jupyterlab_jobs.backends.remote.script import find_python
-from jupyterlab_jobs.backends.remote.wire import Order
+from jupyterlab_jobs.backends.remote.wire import Order, Remains
 from jupyterlab_jobs.model.backends import Check
 from jupyterlab_jobs.model.job import Job, Outcome
 
@@ -52,6 +52,10 @@ class Passage(ABC):
     @abstractmethod
     def tidy(self, job: Job, tag: str) -> None:
         """Afterwards a stray copy of the job finds nothing to run. It blocks."""
+
+    @abstractmethod
+    def erase(self, deleted: list[Remains]) -> list[str]:
+        """As the backend's does. It blocks."""
 
     def _brief(self, job: Job, tag: str) -> Brief:
         settings = self._backend.settings

@@ -9,9 +9,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from jupyterlab_jobs.backends.mlspace.brief import Post, Wishes
-from jupyterlab_jobs.backends.remote import endings, far_home, journal, urls
+from jupyterlab_jobs.backends.remote import endings, far_home, holds, journal, urls
 from jupyterlab_jobs.backends.remote.frames import End
 from jupyterlab_jobs.backends.remote.relaying import Teller, ended_job_frames, say
+from jupyterlab_jobs.backends.remote.renaming import add_name
 from jupyterlab_jobs.backends.remote.wire import frame
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.job import Outcome
@@ -30,11 +31,12 @@ class Postman:
 
     def fetch_job(self) -> None:
         def fetch(ref: str) -> None:
-            self._store.receive(ref, urls.download(post.sources[ref]), post.portable[ref])
+            if not add_name(self._store, ref, post.portable[ref]):
+                self._store.receive(ref, urls.download(post.sources[ref]), post.portable[ref])
 
         post = self._post
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(fetch, self._store.lacking(post.sizes)))
+            list(pool.map(fetch, holds.missing_for(self._home, post.order.job.id, post.sizes)))
         far_home.create_job(self._home, post.order)
 
     def exchange_until(self, over: threading.Event) -> None:
@@ -48,7 +50,7 @@ class Postman:
     def deliver(self, outcome: Outcome) -> None:
         """If the store does not take the results, they stay, and ML Space's log says so."""
         folder, order = self._folder, self._post.order
-        end = End(outcome, endings.last_words(folder))
+        end = End(outcome, endings.last_words(folder), discarded=self._discard())
         made = self._store.closure(filter(None, [outcome.results]))
         refs = [ref for ref in made if ref not in self._post.sizes]
         first = journal.Sizes(*order.launch.log_sizes)
@@ -62,6 +64,12 @@ class Postman:
         far_home.remove_job(self._home, order.job.id, order.job.lineage)
         with suppress(OSError):  # The service also looks when ML Space says that the job has ended.
             urls.upload(frame({"end": end}), self._post.news)
+
+    def _discard(self) -> list[str]:
+        with suppress(OSError):
+            if self._post.deleted:
+                return far_home.discard_jobs(self._home, self._post.deleted)
+        return []
 
     def _read_wishes(self) -> None:
         wishes = from_json(Wishes, json.loads(urls.download(self._post.wishes)))

@@ -14,6 +14,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property, partial
+from math import inf
 from typing import Any
 
 from jupyterlab_jobs.backends.mlspace.brief import BRIEF, START, Brief, Post, Wishes
@@ -22,10 +23,11 @@ from jupyterlab_jobs.backends.protocol import Observation
 from jupyterlab_jobs.backends.remote import journal, stocking
 from jupyterlab_jobs.backends.remote.base import Charge
 from jupyterlab_jobs.backends.remote.bundle import bundle
+from jupyterlab_jobs.backends.remote.discarding import Notes
 from jupyterlab_jobs.backends.remote.frames import End, Frame, from_file
 from jupyterlab_jobs.backends.remote.receiving import Receiver, stored_frames
-from jupyterlab_jobs.backends.remote.store import Store, using_store
-from jupyterlab_jobs.backends.remote.wire import Order
+from jupyterlab_jobs.backends.remote.store import SIGNED_SECONDS, Store, using_store
+from jupyterlab_jobs.backends.remote.wire import Order, Remains
 from jupyterlab_jobs.model.backends import Check
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.job import Job
@@ -72,7 +74,7 @@ class Stored(Passage):
         backend = self._backend
         count = backend.progress(charge, "Sending", sum(sizes.values()))
         keep, blobs = backend.settings.keep, backend.store
-        sources = await stocking.into_store(*self._place, keep, blobs, sizes, count)
+        sources = await stocking.into_store(*self._place, keep, order.job.id, blobs, sizes, count)
         return await asyncio.to_thread(self._parcel, self._brief(order.job, tag), order, sources)
 
     async def send_errand(self, job: Job, tag: str, spec: JobSpec) -> dict[str, Any]:
@@ -87,7 +89,7 @@ class Stored(Passage):
         news = await asyncio.to_thread(self._exchange, tag, Wishes(list(before), charge.stop))
         end = await Receiver(self._backend.store, seen.append, mirror).take(_frames_in(news))
         if end or is_last:
-            end = await self.results(tag, seen.append, mirror)
+            end = await self.results(charge.job.id, tag, seen.append, mirror)
         if end:
             charge.folder.runner_log.write_text(end.last_words, errors="replace")
         has_news = journal.sizes(charge.folder) != before
@@ -95,17 +97,35 @@ class Stored(Passage):
 
     async def results(
         self,
+        job_id: str,
         tag: str,
         on_seen: Callable[[Observation], None],
         on_output: Callable[[journal.Sizes, journal.Piece], None],
     ) -> End | None:
         receiver = Receiver(self._backend.store, on_seen, on_output)
-        return await receiver.take(stored_frames(*self._place, tag))
+        end = await receiver.take(stored_frames(*self._place, tag, job_id))
+        self._on_the_nfs.remove(end.discarded if end else [])
+        return end
 
     def tidy(self, job: Job, tag: str) -> None:
         self._wished.pop(tag, None)
         with self._store() as store:
             store.remove(tag)
+
+    def erase(self, deleted: list[Remains]) -> list[str]:
+        """Only a job reaches the NFS, and costs money, so the next one is given that part."""
+        with self._store() as store:
+            deleted = [each for each in deleted if not _is_live(store, each)]
+            for tag in (tag for remains in deleted for tag in remains.traces.get("tags", ())):
+                store.remove(tag)
+            stocking.release(store, job_ids := [remains.job_id for remains in deleted])
+        for remains in deleted:
+            self._on_the_nfs.add(remains)
+        return job_ids
+
+    @property
+    def _on_the_nfs(self) -> Notes:
+        return Notes(self._backend.home.service / f"on-the-nfs-{self._backend.key}")
 
     @cached_property
     def _wished(self) -> dict[str, Wishes]:
@@ -137,6 +157,7 @@ class Stored(Passage):
                 news=store.address(f"{tag}/news", to_write=True),
                 targets=store.targets(tag),
                 pause=min(self.longest_pause, self._backend.settings.poll),
+                deleted=self._on_the_nfs.read(),
             )
             text = json.dumps({"format": FORMAT, **to_json(replace(brief, post=post))})
             with zipfile.ZipFile(parcel := io.BytesIO(bundle().data), "a") as archive:
@@ -146,6 +167,12 @@ class Stored(Passage):
             url = store.address(f"{tag}/parcel")
         loader = _LOADER.format(url=url, variable=_VARIABLE, start=START)
         return {"script": _COMMAND, "env_variables": {_VARIABLE: loader.encode().hex()}}
+
+
+def _is_live(store: Store, remains: Remains) -> bool:
+    """Whether a forgotten job has yet to post its results, and its signed URLs still let it."""
+    folders = map(store.ages, remains.traces.get("tags", ()) if remains.may_be_live else ())
+    return any("0" not in ages and ages.get("parcel", inf) < SIGNED_SECONDS for ages in folders)
 
 
 async def _frames_in(data: bytes) -> AsyncGenerator[Frame]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from functools import partial
 
 from jupyterlab_jobs.backends.protocol import Listener, Observation, Request
+from jupyterlab_jobs.backends.ray import erasing
 from jupyterlab_jobs.backends.ray.api import Api, RayJob
 from jupyterlab_jobs.backends.ray.demands import demands, resource_keys
 from jupyterlab_jobs.backends.ray.errands import Errands
@@ -22,11 +24,11 @@ from jupyterlab_jobs.backends.remote.base import Charge, RemoteBackend
 from jupyterlab_jobs.backends.remote.frames import End
 from jupyterlab_jobs.backends.remote.receiving import Receiver, stored_frames
 from jupyterlab_jobs.backends.remote.store import using_store
-from jupyterlab_jobs.backends.remote.wire import Order
+from jupyterlab_jobs.backends.remote.wire import Order, Remains
 from jupyterlab_jobs.model.backends import Check, Node
 from jupyterlab_jobs.model.errors import InputError, JobsError, StorageError, UnreachableError
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Status
-from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.layout import Home, JobFolder
 from jupyterlab_jobs.model.records import find_record, read_record, write_record
 from jupyterlab_jobs.model.spec import Private
 from jupyterlab_jobs.model.units import counted, format_size
@@ -37,7 +39,7 @@ _STARTING_SECONDS = 5
 @dataclass(frozen=True)
 class _Ticket:
     submission_id: str
-    node_ip: str | None = None  # if something of the job is left there
+    node_ip: str | None = None  # if its results may be left there
 
 
 class _StoppedInQueueError(Exception):
@@ -47,11 +49,13 @@ class _StoppedInQueueError(Exception):
 class RayBackend(RemoteBackend[RaySettings]):
     settings_class = RaySettings
     runs_teams = True
+    discard_seconds = 0  # It takes a job on each node, so those of many deletions go together.
 
     def __init__(self, settings: RaySettings, home: Home, listener: Listener) -> None:
         super().__init__(settings, home, listener)
         self._api = Api(settings, lambda: self.environment, self.answered)
         self._follower = Follower(self._api)
+        self._salt = home.service / f"salt-{self.key}"
         self._errands = Errands(self._api, self._follower, self._sender)
 
     def reconfigure(self, settings: RaySettings) -> None:
@@ -108,7 +112,10 @@ class RayBackend(RemoteBackend[RaySettings]):
             write_record(charge.folder.launch, _Ticket(new_submission_id(charge.job.id)), sync=True)
 
     async def tidy(self, charge: Charge) -> None:
-        self._errands.delete_when_ended(read_record(_Ticket, charge.folder.launch).submission_id)
+        submission_id = read_record(_Ticket, charge.folder.launch).submission_id
+        node_ip = (await self._api.job(submission_id)).node_ip
+        self.note_traces(charge.folder, nodes=[node_ip] if node_ip else [])
+        self._errands.delete_when_ended(submission_id)
         await asyncio.to_thread(self._clear_store, charge.job.id)
 
     async def fetch_held(self, job: Job, private: Private) -> None:
@@ -126,13 +133,24 @@ class RayBackend(RemoteBackend[RaySettings]):
         await asyncio.to_thread(self.store.sync, [job.results or ""])
         await asyncio.to_thread(self._clear_store, job.id)
 
-    async def discard(self, job: Job, *, checkpoints: bool) -> None:
-        ticket = find_record(_Ticket, self.home.job(job.id).launch)
-        if ticket and ticket.node_ip:
-            await self._errands.discard(job, ticket.node_ip, checkpoints=checkpoints)
+    def traces(self, folder: JobFolder) -> dict[str, list[str]]:
+        names = super().traces(folder)
+        if ticket := find_record(_Ticket, folder.launch):
+            names["submission"] = [ticket.submission_id]
+            names["nodes"] = sorted({*names.get("nodes", ()), *filter(None, [ticket.node_ip])})
+        return names
+
+    async def erase(self, deleted: list[Remains]) -> list[str]:
+        # Ray does not notice that an unpacked package has been emptied, so none is used again.
+        self._salt.write_text(os.urandom(8).hex())
+        roots = [ref for charge in self._charges.values() for ref in charge.spec.refs]
+        in_use = await asyncio.to_thread(self.store.names_needed_by, roots)
+        return await erasing.erase(self._api, self._errands, self.environment, deleted, in_use)
 
     def _sender(self) -> Sender:
-        return Sender(self._api, self.store, self.environment)
+        if not self._salt.exists():
+            self._salt.write_text(os.urandom(8).hex())
+        return Sender(self._api, self.store, self.environment, self._salt.read_text())
 
     async def _got_through(self, charge: Charge, ticket: _Ticket) -> bool:
         if charge.folder.accepted.exists():
@@ -146,13 +164,15 @@ class RayBackend(RemoteBackend[RaySettings]):
         cargo = await self.pack(charge, "", f"linux-{self.settings.architecture}")
         launch = replace(cargo.launch, has_guests=has_guests)
         brief = replace(
-            sender.brief(job),
+            sender.brief(job.id, job.lineage),
             order=Order(job, charge.spec, cargo.private, launch),
             targets=await sender.targets(job.id),
             may_vanish=self.settings.autoscaling,
         )
         count = self.progress(charge, "Sending", sum(cargo.sizes.values()))
         brief, packages = await sender.inputs(brief, cargo.sizes, count)
+        is_spread = has_guests or job.workers > 1
+        self.note_traces(charge.folder, packages=packages, nodes=[erasing.ANY_NODE] * is_spread)
         body = await sender.submission("run", brief, packages)
         if job.workers == 1:  # Several take theirs together, in a placement group.
             body |= resource_keys(demands(Request(job.resources, job.options)))
@@ -186,13 +206,13 @@ class RayBackend(RemoteBackend[RaySettings]):
         )
         if end and end.is_in_store:
             end = await self._from_store(charge.job, receiver)
-        if end and not (end.left_on_node or end.outcome.is_by_signal):
+        if end and not (end.outcome.results_held or end.outcome.is_by_signal):
             return self._ended(charge, end.outcome, end)
         status = await self._follower.when_ended(submission_id)
         if gave_up_waiting(status) and not (end or charge.stop):
             return None
         end = end or await self._salvage(charge.job, status, receiver)
-        if end and end.left_on_node:
+        if end:
             write_record(charge.folder.launch, _Ticket(submission_id, status.node_ip), sync=True)
         return self._ended(
             charge, judged(status, end, has_started=charge.folder.output.exists()), end
@@ -229,7 +249,9 @@ class RayBackend(RemoteBackend[RaySettings]):
     async def _from_store(self, job: Job, receiver: Receiver) -> End | None:
         if not self.settings.store:
             return None
-        return await receiver.take(stored_frames(self.settings.store, self.environment, job.id))
+        return await receiver.take(
+            stored_frames(self.settings.store, self.environment, job.id, job.id)
+        )
 
     def _clear_store(self, name: str) -> None:
         if self.settings.store:

@@ -10,9 +10,11 @@ from dataclasses import replace
 from jupyterlab_jobs.backends.ray.api import Api
 from jupyterlab_jobs.backends.ray.demands import resource_keys
 from jupyterlab_jobs.backends.ray.following import Follower
+from jupyterlab_jobs.backends.ray.frames import Brief
 from jupyterlab_jobs.backends.ray.sending import Sender, new_submission_id
 from jupyterlab_jobs.backends.remote.frames import End
 from jupyterlab_jobs.backends.remote.receiving import Receiver
+from jupyterlab_jobs.backends.remote.wire import Remains
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.job import Job
 
@@ -27,15 +29,22 @@ class Errands:
         self._deleting: set[asyncio.Task[None]] = set()
 
     async def force(self, job: Job, node_ip: str | None) -> None:
-        if errand := await self._send("force", job, node_ip):
+        if errand := await self._send("force", self._sender().brief(job.id, job.lineage), node_ip):
             self.delete_when_ended(errand)
 
-    async def discard(self, job: Job, node_ip: str, *, checkpoints: bool) -> None:
-        if errand := await self._send("discard", job, node_ip, checkpoints=checkpoints):
-            self.delete_when_ended(errand)
+    async def discard(self, deleted: list[Remains], node_ip: str) -> bool:
+        """Whether nothing of them is left on that node."""
+        brief = replace(self._sender().brief("deleted", None), deleted=deleted)
+        if not (errand := await self._send("discard", brief, node_ip)):
+            return True
+        status = await self._follower.when_ended(errand)
+        await self._api.delete(errand)
+        return status.status == "SUCCEEDED"
 
     async def fetch(self, job: Job, node_ip: str | None, receiver: Receiver) -> End | None:
-        if not (errand := await self._send("fetch", job, node_ip)):
+        if not (
+            errand := await self._send("fetch", self._sender().brief(job.id, job.lineage), node_ip)
+        ):
             return None
         end = await receiver.take(self._follower.frames(errand, lambda _: None, is_new=True))
         self.delete_when_ended(errand)
@@ -54,17 +63,13 @@ class Errands:
         if self._deleting:
             await asyncio.wait(self._deleting, timeout=2)
 
-    async def _send(
-        self, verb: str, job: Job, node_ip: str | None, *, checkpoints: bool = True
-    ) -> str | None:
+    async def _send(self, verb: str, brief: Brief, node_ip: str | None) -> str | None:
         if not await self._api.is_alive(node_ip):
             return None
         sender = self._sender()
-        brief = replace(
-            sender.brief(job),
-            lineage=job.lineage if checkpoints else None,
-            targets=await sender.targets(job.id) if verb == "fetch" else [],
-        )
-        errand, keys = new_submission_id(job.id, verb), resource_keys({f"node:{node_ip}": 0.001})
+        if verb == "fetch":
+            brief = replace(brief, targets=await sender.targets(brief.job_id))
+        errand = new_submission_id(brief.job_id, verb)
+        keys = resource_keys({f"node:{node_ip}": 0.001})
         await self._api.submit(errand, await sender.submission(verb, brief, []) | keys)
         return errand

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from jupyterlab_jobs.backends.remote.wire import Order
+from jupyterlab_jobs.backends.remote.wire import Order, Remains
 
 MOST_IN_LOG = 32 << 20  # of results
 BRIEF = "brief.json"
@@ -25,3 +25,4 @@ class Brief:
     sources: dict[str, str] = field(default_factory=dict)  # where those in the store are
     targets: list[str] = field(default_factory=list)  # where in the store each part may go
     may_vanish: bool = False  # the node, and with it the log
+    deleted: list[Remains] = field(default_factory=list)  # whose data an errand removes

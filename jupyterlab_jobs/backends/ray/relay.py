@@ -16,7 +16,7 @@ from pathlib import Path
 
 from jupyterlab_jobs.backends.ray import spreading
 from jupyterlab_jobs.backends.ray.frames import BRIEF, MOST_IN_LOG, Brief
-from jupyterlab_jobs.backends.remote import endings, far_home, journal, urls
+from jupyterlab_jobs.backends.remote import endings, far_home, holds, journal, urls
 from jupyterlab_jobs.backends.remote.frames import SAVING_SECONDS, End
 from jupyterlab_jobs.backends.remote.relaying import (
     Teller,
@@ -26,7 +26,8 @@ from jupyterlab_jobs.backends.remote.relaying import (
     say,
     start_runner,
 )
-from jupyterlab_jobs.backends.remote.wire import frame
+from jupyterlab_jobs.backends.remote.renaming import add_name
+from jupyterlab_jobs.backends.remote.wire import Remains, frame
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.job import Outcome
@@ -82,7 +83,11 @@ class Relay:
             write_record(self._folder.stop, Kill(force=True))
 
     def discard(self) -> None:
-        far_home.discard_job(self._home, self._brief.job_id, self._brief.lineage)
+        """It fails, and is sent again, unless all is gone."""
+        deleted = self._brief.deleted
+        for remains in deleted:
+            _remove_rays_copies(remains)
+        sys.exit(len(far_home.discard_jobs(self._home, deleted)) < len(deleted))
 
     def _runner_lives(self) -> bool:
         started = find_record(Started, self._folder.started)
@@ -95,11 +100,11 @@ class Relay:
 
     def _take_inputs(self) -> None:
         packaged = {path.name: path for folder in _packages() for path in folder.iterdir()}
-        for ref, portable in self._brief.portable.items():
-            if (source := self._brief.sources.get(ref)) is None:
-                source = str(packaged[ref])
-            if self._store.lacking({ref: self._brief.sizes[ref]}):
-                self._store.receive(ref, urls.download(source), portable)
+        brief = self._brief
+        for ref in holds.missing_for(self._home, brief.job_id, brief.sizes):
+            if not add_name(self._store, ref, brief.portable[ref]):
+                source = brief.sources.get(ref) or str(packaged[ref])
+                self._store.receive(ref, urls.download(source), brief.portable[ref])
 
     def _finish(self, runner: subprocess.Popen[bytes] | None) -> None:
         folder, brief = self._folder, self._brief
@@ -107,8 +112,7 @@ class Relay:
         self._teller.catch_up()
         made = self._store.closure(filter(None, [outcome.results]))
         sizes = self._store.sizes(ref for ref in made if ref not in brief.sizes)
-        checkpoints = self._home.checkpoints / (brief.lineage or brief.job_id)
-        end = End(outcome, endings.last_words(folder), left_on_node=any(checkpoints.glob("*")))
+        end = End(outcome, endings.last_words(folder))
         fits = sum(sizes.values()) <= MOST_IN_LOG
         trouble = "No store is configured."
         if brief.targets and (brief.may_vanish or not fits):
@@ -121,7 +125,7 @@ class Relay:
         end = replace(end, is_in_store=not (fits or trouble))
         # The service does not look twice for an errand's log, so that must not be the only copy.
         stays = end.outcome.results_held or not (runner or end.is_in_store)
-        say(frame({"end": replace(end, left_on_node=end.left_on_node or stays)}))
+        say(frame({"end": end}))
         if runner:
             runner.wait()
         if not stays:
@@ -148,6 +152,18 @@ def _held(end: End, size: int, trouble: str) -> End:
     message = f"{end.outcome.message or ''} {message}".strip()
     outcome = replace(end.outcome, results_held=True, message=message)
     return replace(end, outcome=outcome)
+
+
+def _remove_rays_copies(remains: Remains) -> None:
+    """Ray keeps a job's log and its unpacked inputs in its session's folder, beside our own."""
+    for unpacked in {folder.parent for folder in _packages()}:
+        for log in unpacked.parent.parent.glob(f"logs/job-driver-jobs-{remains.job_id}-*.log"):
+            log.unlink(missing_ok=True)
+        unneeded = set(remains.chunks)
+        for uri in remains.traces.get("packages", ()):
+            for path in (unpacked / Path(uri).stem).glob("*"):
+                if path.stem in unneeded:
+                    path.unlink(missing_ok=True)
 
 
 def _packages() -> list[Path]:

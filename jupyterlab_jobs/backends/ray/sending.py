@@ -7,6 +7,7 @@ import json
 import os
 import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,13 +20,13 @@ from jupyterlab_jobs.backends.remote.frames import SAVING_SECONDS
 from jupyterlab_jobs.backends.remote.script import find_python
 from jupyterlab_jobs.backends.remote.store import using_store
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Job
+from jupyterlab_jobs.model.errors import InputError, StorageError
 from jupyterlab_jobs.model.records import FORMAT, to_json
 from jupyterlab_jobs.model.units import format_size
 
 _MOST_IN_PACKAGES = 512 << 20  # Ray's head holds them in memory.
 _TO_STORE_FROM = 128 << 20
+_LOOKED_FOR_FROM = 4 << 20  # in the store, which has the large results of earlier jobs
 _ALONE_FROM = 1 << 20
 _GROUP_BYTES = 16 << 20
 # Ray would otherwise kill a stopped cell three seconds into saving its variables.
@@ -33,15 +34,19 @@ _VARIABLES = {"RAY_JOB_STOP_WAIT_TIME_S": str(SAVING_SECONDS)}
 
 
 class Sender:
-    def __init__(self, api: Api, blobs: BlobStore, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, api: Api, blobs: BlobStore, environment: Mapping[str, str], salt: str
+    ) -> None:
+        """Packages of inputs are reused only among jobs that were sent with the same `salt`."""
+        self._salt = salt
         self._api = api
         self._settings = api.settings
         self._blobs = blobs
         self._environment = environment
 
-    def brief(self, job: Job) -> Brief:
+    def brief(self, job_id: str, lineage: str | None) -> Brief:
         settings = self._settings
-        return Brief(settings.dir, job.id, job.lineage, settings.keep, settings.setup)
+        return Brief(settings.dir, job_id, lineage, settings.keep, settings.setup)
 
     async def inputs(
         self, brief: Brief, sizes: dict[str, int], count: Callable[[int], None]
@@ -56,23 +61,27 @@ class Sender:
             )
         portable = await asyncio.to_thread(stocking.portable_digests, self._blobs, sizes)
         brief = replace(brief, sizes=sizes, portable=portable)
-        if store and total > _TO_STORE_FROM:
-            place = (store, self._environment)
-            sources = await stocking.into_store(
-                *place, self._settings.keep, self._blobs, sizes, count
-            )
-            return replace(brief, sources=sources), []
+        if store and total > _LOOKED_FOR_FROM:
+            place = (store, self._environment, self._settings.keep, brief.job_id)
+            is_large = total > _TO_STORE_FROM
+            with nullcontext() if is_large else suppress(StorageError):
+                sources = await stocking.into_store(
+                    *place, self._blobs, sizes, count, uploads=is_large
+                )
+                brief = replace(brief, sources=sources)
         packages = []
 
         async def upload(refs: list[str]) -> None:
             files = ((ref, self._blobs.read_chunk(ref)) for ref in refs)
             uri = await self._api.package(
-                " ".join(refs), lambda: archive(files, zipfile.ZIP_STORED)
+                " ".join((self._salt, *refs)), lambda: archive(files, zipfile.ZIP_STORED)
             )
             packages.append(uri)
             count(sum(map(sizes.__getitem__, refs)))
 
-        await each_at_once(upload, _groups(sizes))
+        await each_at_once(
+            upload, _groups({r: n for r, n in sizes.items() if r not in brief.sources})
+        )
         return brief, sorted(packages)
 
     async def targets(self, job_id: str) -> list[str]:

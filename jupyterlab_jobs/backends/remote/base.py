@@ -7,17 +7,25 @@ import hashlib
 import logging
 import os
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from jupyterlab_jobs import environments
 from jupyterlab_jobs.backends.protocol import Backend, Listener, Observation, Request
 from jupyterlab_jobs.backends.remote import journal
+from jupyterlab_jobs.backends.remote.discarding import Discarder
 from jupyterlab_jobs.backends.remote.settings import RemoteSettings
+from jupyterlab_jobs.backends.remote.wire import Remains
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.model.errors import InputError, JobsError, SignInError, UnreachableError
+from jupyterlab_jobs.model.errors import (
+    InputError,
+    JobsError,
+    SignInError,
+    StorageError,
+    UnreachableError,
+)
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Resources, Status
 from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
 from jupyterlab_jobs.model.records import find_record, read_record, write_record
@@ -29,6 +37,7 @@ T = TypeVar("T")
 
 _LONGEST_PAUSE = 30
 _PROGRESS_FROM = 8 << 20
+_TRACES = "traces.json"
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +66,14 @@ class Cargo:
     sizes: dict[str, int]  # of every chunk that it needs
 
 
+@dataclass(frozen=True)
+class _Traces:
+    names: dict[str, list[str]]
+
+
 class RemoteBackend(Backend[S]):
+    discard_seconds: ClassVar[float] = 15  # for which a deletion waits for its data to go
+
     def __init__(self, settings: S, home: Home, listener: Listener) -> None:
         super().__init__(settings, home, listener)
         self.store = BlobStore(home.blobs)
@@ -67,6 +83,8 @@ class RemoteBackend(Backend[S]):
         self._try_again = asyncio.Event()
         self.key = hashlib.sha256(ascii(settings.place).encode()).hexdigest()[:12]
         self._reached = home.service / f"reached-{self.key}"
+        name = hashlib.sha256(ascii((settings.name, settings.place)).encode()).hexdigest()[:12]
+        self._discarder = Discarder(home.service / "discards" / name, self.erase)
 
     @abstractmethod
     async def vet(self, request: Request) -> None:
@@ -82,6 +100,23 @@ class RemoteBackend(Backend[S]):
     @abstractmethod
     async def tidy(self, charge: Charge) -> None:
         """Remove what was staged for a job whose outcome is safe here."""
+
+    async def erase(self, deleted: list[Remains]) -> Collection[str]:
+        """Remove what deleted jobs left there, and return the ids of those that are done.
+
+        For the others, and after an error, it is called again later.
+        """
+        return [remains.job_id for remains in deleted]
+
+    def traces(self, folder: JobFolder) -> dict[str, list[str]]:
+        """What `note_traces` was given for a job, over all its attempts."""
+        return (find_record(_Traces, folder.root / _TRACES) or _Traces({})).names
+
+    def note_traces(self, folder: JobFolder, **more: list[str]) -> None:
+        """Remember the engine's names for what a job leaves there, which `erase` will need."""
+        names = self.traces(folder)
+        names |= {kind: sorted({*names.get(kind, ()), *more[kind]}) for kind in more}
+        write_record(folder.root / _TRACES, _Traces(names))
 
     async def offer(self, request: Request, private: Private) -> Resources:
         self.use_environment_of(private)
@@ -114,7 +149,24 @@ class RemoteBackend(Backend[S]):
     async def release(self, job_id: str) -> None:
         self._charges.pop(job_id).task.cancel()
 
+    async def discard(self, job: Job, *, checkpoints: bool) -> None:
+        folder, chunks, traces = self.home.job(job.id), set[str](), {}
+        with suppress(StorageError, OSError):  # The far side has its own list.
+            roots = [*read_record(JobSpec, folder.spec).refs, *filter(None, [job.results])]
+            chunks = await asyncio.to_thread(self.store.names_needed_by, roots)
+        with suppress(StorageError):
+            traces = self.traces(folder)
+        lineage = job.lineage if checkpoints else None
+        remains = Remains(job.id, lineage, sorted(chunks), not job.status.ended, traces)
+        patience = 0 if job.trial else self.discard_seconds  # A sweep's go together.
+        with suppress(OSError):  # On a full disk, deleting is how room is made.
+            await self._discarder.add(remains, self.settings, patience)
+
+    def resume_discarding(self) -> None:
+        self._discarder.resume()
+
     async def close(self) -> None:
+        self._discarder.close()
         for charge in self._charges.values():
             charge.task.cancel()
 
@@ -127,6 +179,7 @@ class RemoteBackend(Backend[S]):
             self._reached.touch()
         self._try_again.set()
         self._try_again.clear()
+        self.resume_discarding()
 
     async def hand_over(self, charge: Charge, submission: Awaitable[None]) -> None:
         """A kill waits for this, or it could find no job just before the far side starts one."""

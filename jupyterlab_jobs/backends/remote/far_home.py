@@ -6,20 +6,21 @@ import os
 import re
 import shutil
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from jupyterlab_jobs.backends.remote.wire import Order
-from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.backends.remote import holds
+from jupyterlab_jobs.backends.remote.wire import Order, Remains
 from jupyterlab_jobs.environments.shelf import remove_unused
-from jupyterlab_jobs.model.errors import InputError, JobsError
-from jupyterlab_jobs.model.job import Job, Outcome
-from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
+from jupyterlab_jobs.model.errors import InputError, JobsError, StorageError
+from jupyterlab_jobs.model.job import Job
+from jupyterlab_jobs.model.layout import Home, JobFolder
 from jupyterlab_jobs.model.records import find_record, write_folder
 from jupyterlab_jobs.model.settings import BackendSettings
-from jupyterlab_jobs.model.spec import JobSpec
 
 _SWEEP_SECONDS = 86400
+_LONGEST_QUEUE_SECONDS = 7 * 86400  # after which a job that has not started is taken for dead
 
 
 def variables_in(folder: str) -> list[str]:
@@ -51,15 +52,23 @@ def create_job(home: Home, order: Order, settings: BackendSettings | None = None
         write_folder(folder.root, {**records, **more}, home.drafts)
 
 
-def discard_job(home: Home, job_id: str, lineage: str | None) -> None:
-    shutil.rmtree(home.job(job_id).root, ignore_errors=True)
-    if lineage:
-        shutil.rmtree(home.checkpoints / lineage, ignore_errors=True)
+def discard_jobs(home: Home, deleted: list[Remains]) -> list[str]:
+    """Remove all of these jobs that no other needs. Returns those of which nothing is left."""
+    due = [r for r in deleted if not (r.may_be_live and _is_live(home.job(r.job_id)))]
+    for remains in due:
+        _hold_all_of(home, remains.job_id, remains.chunks)
+        shutil.rmtree(home.job(remains.job_id).root, ignore_errors=True)
+        if remains.lineage:
+            shutil.rmtree(home.checkpoints / remains.lineage, ignore_errors=True)
+    job_ids = [remains.job_id for remains in due]
+    return job_ids if holds.release(home, job_ids) else []
 
 
 def remove_job(home: Home, job_id: str, lineage: str) -> None:
     """All but files that the runner could not save: it removes `work` itself when it could."""
     folder = home.job(job_id)
+    with suppress(OSError):  # On a full disk, the folder must go all the more.
+        _hold_all_of(home, job_id)
     for path in folder.root.iterdir() if folder.root.exists() else ():
         if path == folder.workers and any(path.glob("*/work")):
             continue
@@ -79,24 +88,32 @@ def sweep(home: Home, keep: float) -> None:
     if stamp.exists() and now - stamp.stat().st_mtime < _SWEEP_SECONDS:
         return
     stamp.touch()
-    store = BlobStore(home.blobs)
     with suppress(JobsError, OSError):  # With any doubt about what is held, nothing goes.
+        for path in home.jobs.iterdir():
+            with suppress(OSError):
+                path.rmdir()
         if not any(home.jobs.iterdir()):  # A job that is queued or running may need any of them.
             remove_unused(home.root, now - keep)
-        roots = [ref for path in home.jobs.iterdir() for ref in _held_by(JobFolder(path))]
-        held = store.names_needed_by(roots)
+        held = set[str]()
+        for path in home.jobs.iterdir():
+            held |= holds.named_in(home, JobFolder(path)) | holds.held_by(home, path.name)
         for path in home.blobs.glob("*/*"):
             chunk = path.with_suffix("")  # A voucher goes with its chunk.
             used = (chunk if chunk.exists() else path).stat().st_mtime
             if chunk.name not in held and now - used > keep:
                 path.unlink()
+        holds.expire(home, now - keep)
 
 
-def _held_by(folder: JobFolder) -> list[str]:
-    spec, launch = find_record(JobSpec, folder.spec), find_record(Launch, folder.launch)
-    if not (spec and launch):
-        with suppress(OSError):
-            folder.root.rmdir()
-        return []
-    outcome = find_record(Outcome, folder.outcome)
-    return [ref for ref in (*spec.refs, launch.site.uv, outcome and outcome.results) if ref]
+def _hold_all_of(home: Home, job_id: str, known: Iterable[str] = ()) -> None:
+    """Before its folder goes, which names them."""
+    names = set(known)
+    with suppress(StorageError):
+        names |= holds.named_in(home, home.job(job_id))
+    holds.hold(home, job_id, names - holds.held_by(home, job_id))
+
+
+def _is_live(folder: JobFolder) -> bool:
+    if folder.started.exists() or folder.outcome.exists() or not folder.launch.exists():
+        return holds.is_beating(folder)
+    return time.time() - folder.launch.stat().st_mtime < _LONGEST_QUEUE_SECONDS

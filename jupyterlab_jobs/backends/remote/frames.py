@@ -6,7 +6,7 @@ import base64
 import json
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from io import BufferedIOBase
 from typing import Any, BinaryIO
 
@@ -26,7 +26,7 @@ class End:
     outcome: Outcome
     last_words: str
     is_in_store: bool = False
-    left_on_node: bool = False
+    discarded: list[str] = field(default_factory=list)  # deleted jobs whose data it has removed
 
 
 def as_line(framed: bytes) -> bytes:

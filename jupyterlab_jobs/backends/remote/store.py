@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,7 @@ from typing import Any, BinaryIO
 from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.errors import InputError, StorageError
 
-_SIGNED_SECONDS = 7 * 86400  # the most that S3 allows
+SIGNED_SECONDS = 7 * 86400  # the most that S3 allows
 _PARTS = 64
 
 
@@ -29,6 +30,10 @@ class Store(ABC):
 
     @abstractmethod
     def open(self, name: str) -> BinaryIO: ...
+
+    @abstractmethod
+    def copy(self, source: str, offset: int, size: int, name: str) -> None:
+        """Make part of a file a file of its own, if that can be done without uploading it."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
@@ -48,12 +53,12 @@ class Store(ABC):
         """Where a node may put each part of a job's results."""
         return [self.address(f"{folder}/{part}", to_write=True) for part in range(_PARTS)]
 
-    def fresh_inputs(self, keep: float) -> set[str]:
-        """Those that will outlast a job's wait. Others are sent again, and the oldest go."""
-        ages = self.ages("inputs")
+    def expire(self, folder: str, keep: float) -> dict[str, float]:
+        """Remove the files that are older than `keep` seconds, and return the others' ages."""
+        ages = self.ages(folder)
         for name in (name for name, age in ages.items() if age > keep):
-            self.remove(f"inputs/{name}")
-        return {name for name, age in ages.items() if age < keep / 2}
+            self.remove(f"{folder}/{name}")
+        return {name: age for name, age in ages.items() if age <= keep}
 
 
 @contextmanager
@@ -80,6 +85,12 @@ class _Folder(Store):
 
     def open(self, name: str) -> BinaryIO:
         return (self._root / name).open("rb")
+
+    def copy(self, source: str, offset: int, size: int, name: str) -> None:
+        if sys.platform == "linux":  # NFS 4.2 then copies on the server.
+            with self.open(source) as old, replacing(Path(self.address(name)), mode=0o666) as new:
+                if os.copy_file_range(old.fileno(), new.fileno(), size, offset) != size:
+                    raise OSError(f"{source} could not be copied whole")
 
     def remove(self, name: str) -> None:
         shutil.rmtree(self._root / name, ignore_errors=True)
@@ -131,10 +142,29 @@ class _S3(Store):
             return bytes(self._files.cat_file(f"{self._root}/{name}"))
         return None
 
+    def copy(self, source: str, offset: int, size: int, name: str) -> None:
+        """S3 copies a range only as a part of an upload."""
+        call, (bucket, key, _) = self._files.call_s3, self._files.split_path(f"{self._root}/{name}")
+        upload = {"Bucket": bucket, "Key": key}
+        upload["UploadId"] = call("create_multipart_upload", **upload)["UploadId"]
+        try:
+            copied = call(
+                "upload_part_copy",
+                **upload,
+                PartNumber=1,
+                CopySource=f"{self._root.removeprefix('s3://')}/{source}",
+                CopySourceRange=f"bytes={offset}-{offset + size - 1}",
+            )
+            parts = [{"PartNumber": 1, "ETag": copied["CopyPartResult"]["ETag"]}]
+            call("complete_multipart_upload", **upload, MultipartUpload={"Parts": parts})
+        except Exception:
+            call("abort_multipart_upload", **upload)
+            raise
+
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
             self._files.rm(f"{self._root}/{name}", recursive=True)
 
     def address(self, name: str, *, to_write: bool = False) -> str:
         method = "put_object" if to_write else "get_object"
-        return str(self._files.url(f"{self._root}/{name}", _SIGNED_SECONDS, client_method=method))
+        return str(self._files.url(f"{self._root}/{name}", SIGNED_SECONDS, client_method=method))

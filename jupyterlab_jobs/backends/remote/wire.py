@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from jupyterlab_jobs.model.job import Job
@@ -30,6 +30,17 @@ class Order:
     spec: JobSpec
     private: Private
     launch: Launch
+
+
+@dataclass(frozen=True)
+class Remains:
+    """What a deleted job may have left on its backend."""
+
+    job_id: str
+    lineage: str | None  # if its checkpoints are to go too
+    chunks: list[str]  # of its inputs and results, as far as they are known here
+    may_be_live: bool = False  # It was forgotten while its backend did not answer.
+    traces: dict[str, list[str]] = field(default_factory=dict)  # the backend's own names, by kind
 
 
 def frame(message: dict[str, Any], data: bytes = b"") -> bytes:

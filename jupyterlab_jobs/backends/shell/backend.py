@@ -12,7 +12,7 @@ from functools import partial
 from jupyterlab_jobs.backends.protocol import Listener, Observation, Request, Streams
 from jupyterlab_jobs.backends.remote import journal
 from jupyterlab_jobs.backends.remote.base import Charge, RemoteBackend
-from jupyterlab_jobs.backends.remote.wire import Order
+from jupyterlab_jobs.backends.remote.wire import Order, Remains
 from jupyterlab_jobs.backends.schedulers.base import ShellSettings
 from jupyterlab_jobs.backends.schedulers.host import HostSettings
 from jupyterlab_jobs.backends.schedulers.pbs import PbsSettings
@@ -93,10 +93,9 @@ class ShellBackend(RemoteBackend[ShellSettings]):
             with suppress(ProcessLookupError):
                 process.terminate()
 
-    async def discard(self, job: Job, *, checkpoints: bool) -> None:
-        if self.home.job(job.id).accepted.exists():
-            link, _ = await self._connect(now=False)
-            await link.ask("discard", job_id=job.id, lineage=job.lineage if checkpoints else None)
+    async def erase(self, deleted: list[Remains]) -> list[str]:
+        link, _ = await self._connect(now=False)
+        return list(await link.ask("discard", deleted=deleted))
 
     async def close(self) -> None:
         await super().close()
@@ -140,7 +139,8 @@ class ShellBackend(RemoteBackend[ShellSettings]):
         link, hello = connected
         self.show(charge, Observation(Status.QUEUED))
         cargo = await self.pack(charge, hello.home, hello.platform)
-        await upload(link, self.store, cargo.sizes, partial(self.progress, charge, "Sending"))
+        progress = partial(self.progress, charge, "Sending")
+        await upload(link, self.store, charge.job.id, cargo.sizes, progress)
         scratch = hello.scratch_variable if charge.job.resources.disk else None
         launch = replace(cargo.launch, scratch_variable=scratch, relays_requests=True)
         write_record(charge.folder.launch, launch, sync=True)

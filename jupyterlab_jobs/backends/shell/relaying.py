@@ -67,5 +67,5 @@ class RequestRelay:
         async with self._reading:
             ref = await asyncio.to_thread(serving.answer, self._store, self._spec, request)
         sizes = await asyncio.to_thread(self._store.sizes, self._store.closure([ref]))
-        await upload(self._link, self._store, sizes)
+        await upload(self._link, self._store, self._job_id, sizes)
         return ref

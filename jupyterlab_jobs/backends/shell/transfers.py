@@ -14,15 +14,21 @@ Progress = Callable[[int], Callable[[int], None]]
 
 
 async def upload(
-    link: Link, store: BlobStore, sizes: dict[str, int], progress: Progress | None = None
+    link: Link,
+    store: BlobStore,
+    job_id: str,
+    sizes: dict[str, int],
+    progress: Progress | None = None,
 ) -> None:
-    missing = await link.ask("missing", sizes=sizes)
+    missing = await link.ask("missing", job_id=job_id, sizes=sizes)
     count = progress and progress(sum(map(sizes.__getitem__, missing)))
 
     async def send(ref: str) -> None:
         data = await asyncio.to_thread(store.read_chunk, ref)
         portable = await asyncio.to_thread(digest_of, data, like=PORTABLE)
-        await link.call("put", data, ref=ref, portable=portable)
+        came_from_there = portable != ref and await asyncio.to_thread(store.has, portable)
+        if not (came_from_there and await link.ask("add_name", ref=ref, portable=portable)):
+            await link.call("put", data, ref=ref, portable=portable)
         if count:
             count(len(data))
 
