@@ -117,8 +117,9 @@ class Baseline:
                 keys.add(~index)
         return keys
 
-    def dictionary_before(self, number: int) -> dict[Any, Any]:
-        batches = self._batches[dict]
+    def mapping_before(self, number: int) -> dict[Any, Any]:
+        """The entries that a dictionary had, or the attributes of a plain instance."""
+        batches = self._batches[dict if type(self.table.objects[number]) is dict else object]
         position = bisect_right(batches, number, key=lambda batch: batch.numbers[0])
         return batches[position - 1].mapping(number)
 

@@ -7,11 +7,13 @@ import reprlib
 import types
 from collections import deque
 from collections.abc import Iterator
+from traceback import walk_tb
 from typing import Any
 
-from jupyterlab_jobs.state.digests import attributes_of, complete
-from jupyterlab_jobs.state.kinds.context import READER, CannotTravelError, Context
+from jupyterlab_jobs.state.kinds.classes import attributes_of
+from jupyterlab_jobs.state.kinds.context import READER, CannotTravelError, Context, complete
 from jupyterlab_jobs.state.kinds.dispatch import reduce_specially
+from jupyterlab_jobs.state.kinds.instances import content_of, is_direct
 from jupyterlab_jobs.state.kinds.standard import OPEN_IN_THE_CELL
 from jupyterlab_jobs.state.reports import Problem
 from jupyterlab_jobs.state.table import SCALARS
@@ -68,11 +70,13 @@ def describe_error(error: BaseException) -> str:
 def unloadable(name: str, error: BaseException) -> Problem:
     if isinstance(error, ImportError):
         remedy = "Install the same packages on both sides."
-    else:
+    elif any(frame.f_code.co_name == "__hash__" for frame, _ in walk_tb(error.__traceback__)):
         remedy = (
-            "It must survive pickle.loads(pickle.dumps(...)), which a cycle through a set "
-            "or through the keys of a dictionary may not."
+            "It has a cycle through a set, or through the keys of a dictionary, whose members "
+            "hash by value. Keep those members in a list."
         )
+    else:
+        remedy = "Make it survive pickle.loads(pickle.dumps(...)), or create it where it is used."
     return Problem(name, name, f"could not be loaded ({describe_error(error)})", remedy)
 
 
@@ -142,5 +146,9 @@ def _parts(obj: Any, context: Context) -> Iterator[tuple[str, Any]]:
             yield from (("", child) for child in part)
         else:
             yield "", part
+    if is_direct(type(obj)) and (content := content_of(obj)) and not isinstance(content, bytes):
+        items, pairs = (
+            (None, zip(*content, strict=True)) if type(content) is tuple else (content, None)
+        )
     yield from _children(items or [], context)
     yield from _children(dict(pairs or ()), context)

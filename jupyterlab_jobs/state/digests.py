@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import pickle
+from itertools import chain, filterfalse
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from jupyterlab_jobs.blobs import digest_of
-from jupyterlab_jobs.state.kinds.context import READER, Context, Reduced
+from jupyterlab_jobs.state.kinds.classes import attributes_of as attributes_of
+from jupyterlab_jobs.state.kinds.context import READER, Context, complete
 from jupyterlab_jobs.state.kinds.dispatch import reduce_fully, reduce_specially
 from jupyterlab_jobs.state.kinds.frames import is_sealed
+from jupyterlab_jobs.state.kinds.hooks import keeps_attributes
+from jupyterlab_jobs.state.kinds.instances import is_direct, slots_of
 from jupyterlab_jobs.state.memory import Segment, extent_of
+from jupyterlab_jobs.state.probing import Probe
 from jupyterlab_jobs.state.table import SCALARS
 from jupyterlab_jobs.state.writer import fixtures
 
@@ -25,29 +30,14 @@ class Shape(NamedTuple):
     children: tuple[int, ...]
 
 
-def complete(reduced: Reduced) -> Reduced:
-    """All six parts of a reduction, with lists in place of iterators."""
-    maker, arguments, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
-    items, pairs = (None if each is None else list(each) for each in (items, pairs))
-    return maker, arguments, state, items, pairs, setter
-
-
-def attributes_of(obj: Any) -> Any:
-    """`vars(obj)`, or nothing, without running a `__getattr__`."""
-    if isinstance(obj, type):
-        return vars(obj)
-    try:
-        return object.__getattribute__(obj, "__dict__")
-    except (AttributeError, TypeError):
-        return {}
-
-
 class Digester(Context):
     def __init__(self, shell: Any, namespace: dict[str, Any], numbers: dict[int, int]) -> None:
         super().__init__(namespace)
         self.numbers = numbers
         self.fixtures = {id(READER), *map(id, fixtures(shell, namespace).values())}
         self._subject: Any = None
+        self._probe: Probe | None = None
+        self._keeping: dict[type, bool] = {}
 
     def shape(self, obj: Any) -> Shape | None:
         """None for an object that travels by name, or that cannot be taken apart."""
@@ -62,13 +52,24 @@ class Digester(Context):
             return None
         finally:
             self._subject = None
-        attributes = attributes_of(obj)
-        # What __getstate__ leaves out and __setstate__ derives, such as an index, counts too.
-        derives = not parts[5] and type(getattr(type(obj), "__setstate__", None)) is FunctionType
-        derives = derives and not is_sealed(parts)  # Reading a column fills a cache in pandas 2.
-        hidden = [v for v in attributes.values() if derives and not self._is_evident(v)]
+        hidden = self._hidden(obj, parts)
         state = digests[1] + b"".join(map(self.value, hidden))
-        return Shape(digests[0], state, tuple(attributes), tuple(pickler.children))
+        children = pickler.children + [self.numbers[id(v)] for v in hidden if id(v) in self.numbers]
+        return Shape(digests[0], state, tuple(attributes_of(obj)), tuple(children))
+
+    def _hidden(self, obj: Any, parts: tuple[Any, ...]) -> list[Any]:
+        """What a reduction may leave out, though a change to it counts."""
+        cls = type(obj)
+        if is_sealed(parts):  # Reading a column fills a cache in pandas 2.
+            return []
+        if cls not in self._keeping:
+            self._keeping[cls] = keeps_attributes(cls) and not is_direct(cls)
+        if self._keeping[cls]:
+            return [*attributes_of(obj).values(), *chain.from_iterable(slots_of(obj).items())]
+        # What __setstate__ derives, such as an index.
+        if not parts[5] and type(getattr(cls, "__setstate__", None)) is FunctionType:
+            return list(filterfalse(self._is_evident, attributes_of(obj).values()))
+        return []
 
     def _is_evident(self, value: Any) -> bool:
         return id(value) in self.numbers or value is None or type(value) is bool
@@ -79,6 +80,14 @@ class Digester(Context):
             return _HashingPickler(self).digest(obj)
         except Exception:
             return b"%d" % id(obj)
+
+    def travels(self, value: Any) -> bool:
+        numbers, fixtures = self.numbers, self.fixtures
+        self._probe = self._probe or Probe(self, lambda key: key in numbers or key in fixtures)
+        return self._probe.passes(value)
+
+    def shares_attributes(self, obj: Any, *, ours: int = 0) -> bool:
+        return id(attributes_of(obj)) in self.numbers
 
     def span(self, owner: Any, anchor: Any) -> object:
         if owner is self._subject:  # Its content is watched as a segment.

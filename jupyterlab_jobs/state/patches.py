@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-import array
 import contextlib
-import copyreg
 import gc
 import sys
 import types
-from collections import OrderedDict, deque
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from itertools import compress
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from jupyterlab_jobs.state import rows
 from jupyterlab_jobs.state.baseline import CONTAINERS
-from jupyterlab_jobs.state.digests import Digester, Shape, attributes_of, complete
-from jupyterlab_jobs.state.kinds import arrays, frames, tensors
-from jupyterlab_jobs.state.kinds.context import Context, Reduced
-from jupyterlab_jobs.state.kinds.definitions import is_written_in_python
-from jupyterlab_jobs.state.kinds.dispatch import is_plain, is_subclass, reduce_fully
+from jupyterlab_jobs.state.digests import Digester, Shape
+from jupyterlab_jobs.state.kinds import arrays, frames, instances, tensors
+from jupyterlab_jobs.state.kinds.classes import attributes_of, native_base
+from jupyterlab_jobs.state.kinds.context import Context, Reduced, complete
+from jupyterlab_jobs.state.kinds.dispatch import (
+    has_own_reducer,
+    is_plain,
+    is_subclass,
+    reduce_fully,
+)
+from jupyterlab_jobs.state.kinds.hooks import detached, set_state
 from jupyterlab_jobs.state.table import Table
 from jupyterlab_jobs.state.views import Views
 
-_REFILLABLE = (OrderedDict, dict, list, set, deque, bytearray, array.array)
+# Each gave its attributes to the notebook's object, and its `__del__` would release them.
+_DONORS: list[Any] = []
 _LIBRARY_KINDS = [
     ("numpy:ndarray", arrays.become),
     ("torch:Tensor", tensors.become),
@@ -46,6 +53,10 @@ class Patch(NamedTuple):
     contents: list[Any]
     instances: list[tuple[int, type, dict[str, Any]]]
     updates: list[Update]
+
+    @property
+    def numbers(self) -> list[int]:
+        return [*self.containers, *map(itemgetter(0), (*self.instances, *self.updates))]
 
 
 def describe(
@@ -74,7 +85,16 @@ def describe(
             assert not isinstance(reduced, str)
             same = bool(here and there.arguments == here.arguments) or isinstance(obj, type)
             removed = [name for name in there.attributes if name not in attributes_of(obj)]
-            patch.updates.append(Update(number, complete(reduced), same, removed))
+            maker, arguments, state, items, pairs, setter = complete(reduced)
+            reduced = (
+                maker,
+                arguments,
+                state if setter else detached(obj, state),
+                items,
+                pairs,
+                setter,
+            )
+            patch.updates.append(Update(number, reduced, same, removed))
     return patch
 
 
@@ -82,12 +102,33 @@ def fill_simple(patch: Patch, table: Table) -> None:
     """Update the containers and plain instances."""
     objects = table.objects
     for number, content in zip(patch.containers, patch.contents, strict=True):
-        container = objects[number]
-        container.clear()
-        (container.extend if type(container) is list else container.update)(content)
+        _refill(objects[number], content)
     for number, cls, attributes in patch.instances:
-        _set_class(objects[number], cls)
-        _refill(vars(objects[number]), attributes)
+        instances.set_class(objects[number], cls)
+        _refill(attributes_of(objects[number]), attributes)
+
+
+def _refill(container: Any, content: Any) -> None:
+    container.clear()
+    (container.extend if type(container) is list else container.update)(content)
+
+
+def snapshot(obj: Any) -> Callable[[], None] | None:
+    """What puts `obj` back as it is now. None if Python cannot see all that it holds."""
+    cls = type(obj)
+    if cls in CONTAINERS:
+        return partial(_refill, obj, obj.copy())
+    if has_own_reducer(cls) or not instances.is_transparent(cls):
+        return None
+    attributes, state = attributes_of(obj), instances.state_of(obj)
+
+    def put_back() -> None:
+        instances.set_class(obj, cls)
+        if cls.__dictoffset__:
+            instances.adopt_attributes(obj, attributes)
+        instances.fill(obj, state)
+
+    return put_back
 
 
 class Patcher:
@@ -138,7 +179,7 @@ class Patcher:
             else:
                 attributes_of(obj).pop(name, None)
         if not setter and not hasattr(type(obj), "__setstate__"):
-            _copy_slots(obj, None)
+            instances.set_slots(obj, _native_slots(obj))
         if items is not None or pairs is not None:
             _clear(obj)
         if not by_native_code:
@@ -151,6 +192,11 @@ class Patcher:
         except Exception:
             return False
         return self._digester.value(now) == self._digester.value(state)
+
+    def forget(self, numbers: Iterable[int]) -> None:
+        """These objects are not to be replaced after all."""
+        for number in numbers:
+            self._replacements.pop(number, None)
 
     def swap_replaced(self) -> list[str]:
         """Put new objects in place of those that cannot be changed, wherever they are held.
@@ -193,25 +239,11 @@ def _finish(obj: Any, state: Any, items: Any, pairs: Any, setter: Any) -> None:
         obj.append(item)
     for key, value in pairs or ():
         obj[key] = value
-    if state is None:
-        return
-    if setter:
-        setter(obj, state)
-    elif hasattr(type(obj), "__setstate__"):
-        obj.__setstate__(state)
-    else:
-        attributes, slots = state if isinstance(state, tuple) else (state, {})
-        attributes_of(obj).update(attributes or {})
-        for name, value in slots.items():
-            object.__setattr__(obj, name, value)
+    set_state(obj, state, setter)
 
 
 def _is_transparent(cls: type) -> bool:
-    """Whether all that an instance holds can be reached from Python."""
-    known = (object, *_REFILLABLE, types.SimpleNamespace)
-    return issubclass(cls, BaseException) or all(
-        base in known or is_written_in_python(base) for base in cls.__mro__
-    )
+    return issubclass(cls, BaseException) or instances.is_transparent(cls)
 
 
 def _become(obj: Any, fresh: Any) -> bool:
@@ -222,48 +254,24 @@ def _become(obj: Any, fresh: Any) -> bool:
         obj.__code__, obj.__defaults__ = fresh.__code__, fresh.__defaults__
     elif not _is_transparent(type(obj)):
         return False
-    _set_class(obj, type(fresh))
+    instances.set_class(obj, type(fresh))
     if isinstance(obj, BaseException):
         obj.args = fresh.args
-    if isinstance(obj, _REFILLABLE):
-        _refill(obj, fresh)
-    _refill(attributes_of(obj), attributes_of(fresh))
-    _copy_slots(obj, fresh)
+    instances.fill(obj, instances.state_of(fresh))
+    if hasattr(type(fresh), "__del__"):
+        _DONORS.append(fresh)
     return True
 
 
-def _set_class(obj: Any, cls: type) -> None:
-    if type(obj) is not cls:
-        object.__setattr__(obj, "__class__", cls)
-
-
-def _base_of(container: Any) -> Any:
-    """Its methods, unlike those of a subclass, do nothing but store."""
-    return next((base for base in _REFILLABLE if isinstance(container, base)), type(container))
+def _native_slots(obj: Any) -> dict[str, Any]:
+    """Such as the factory of a defaultdict, which is no part of the state that pickle sets."""
+    native = instances.slot_descriptors(native_base(type(obj)))
+    return {name: value for name, value in instances.slots_of(obj).items() if name in native}
 
 
 def _clear(container: Any) -> None:
-    if isinstance(container, array.array):
-        del container[:]
+    """By the methods of its built-in base, which do nothing but store."""
+    if (content := instances.content_of(container)) is None:
+        type(container).clear(container)
     else:
-        _base_of(container).clear(container)
-
-
-def _refill(container: Any, content: Any) -> None:
-    base = _base_of(container)
-    pairs: Iterable[Any] = list(base.items(content)) if isinstance(container, dict) else ()
-    _clear(container)
-    if isinstance(container, dict):
-        for key, value in pairs:
-            base.__setitem__(container, key, value)
-    else:
-        (base.update if base is set else base.extend)(container, content)
-
-
-def _copy_slots(obj: Any, source: Any) -> None:
-    for name in copyreg._slotnames(type(obj)):  # type: ignore[attr-defined]
-        try:
-            object.__setattr__(obj, name, object.__getattribute__(source, name))
-        except AttributeError:
-            with contextlib.suppress(AttributeError):
-                object.__delattr__(obj, name)
+        instances.set_content(container, ((), ()) if type(content) is tuple else content[:0])

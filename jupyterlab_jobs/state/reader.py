@@ -12,6 +12,7 @@ from typing import Any
 
 from jupyterlab_jobs.blobs import can_digest, digest_of, map_chunks
 from jupyterlab_jobs.state import rows
+from jupyterlab_jobs.state.kinds.classes import attributes_of
 from jupyterlab_jobs.state.memory import CPU, Segment
 from jupyterlab_jobs.state.parcel import Unit, Unpacker
 from jupyterlab_jobs.state.table import Table
@@ -166,6 +167,8 @@ class _UnitUnpickler(pickle.Unpickler):
         if type(pid) is str:
             return self._reader.fixtures[pid]
         kind, *arguments = pid
+        if kind == "attributes":
+            return attributes_of(self._objects[arguments[0]])
         if kind in ("text", "path"):
             text = arguments[0].decode(errors="surrogatepass")
             return self._reader.relocate(text) if kind == "path" else text

@@ -8,14 +8,12 @@ from typing import Any
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.state import history
 from jupyterlab_jobs.state.baseline import Baseline
-from jupyterlab_jobs.state.digests import Digester
-from jupyterlab_jobs.state.inputs import Input, InputLoader
+from jupyterlab_jobs.state.inputs import Input
 from jupyterlab_jobs.state.kinds.dispatch import is_value
-from jupyterlab_jobs.state.parcel import Unpacker
-from jupyterlab_jobs.state.patches import Patcher, describe
 from jupyterlab_jobs.state.process import own_modules
 from jupyterlab_jobs.state.process.settings import Settings
 from jupyterlab_jobs.state.reader import Reader
+from jupyterlab_jobs.state.restoring import restore
 from jupyterlab_jobs.state.results import Change, Result
 from jupyterlab_jobs.state.writer import Writer
 
@@ -118,7 +116,7 @@ class Tracker:
         return clashing
 
     def _merge(self, number: int, theirs: dict[Any, Any]) -> bool:
-        before, ours = self._origin.dictionary_before(number), self.table.objects[number]
+        before, ours = self._origin.mapping_before(number), self.table.objects[number]
 
         def differing(now: dict[Any, Any]) -> list[Any]:
             same = self._is_same
@@ -155,7 +153,7 @@ class Tracker:
             if any(name in change.holders for change in mutated):
                 keys |= self._reach(name, self._edited | self._applied)
         if keys:
-            self._restore(keys, store, input_ref)
+            restore(self._shell, self.table, keys, store, input_ref)
         self._applied -= keys
         self._edited -= keys
         earlier = [
@@ -163,37 +161,6 @@ class Tracker:
         ]
         for name in {*earlier, *chosen}.difference(result.rebound) & self._units.keys():
             self._namespace[name] = self._bindings[name] = self._submitted[name]
-
-    def _restore(self, keys: set[int], store: BlobStore, input_ref: str) -> None:
-        """Load the input a second time, and patch the notebook's objects to match that copy."""
-        shell, namespace = self._shell, self._namespace
-        copy = InputLoader(shell, namespace, store, input_ref)
-        for index in (~key for key in keys if key < 0):
-            if segment := self.table.segments[index]:
-                copy.reader.restore_segment(index, segment)
-        numbers = sorted(key for key in keys if key >= 0)
-        for number in numbers:
-            copy.reader.object(number)
-        digester = self._origin.digester()
-        shapes = {
-            number: (now, self._origin.shapes[number])
-            for number in numbers
-            if number in self._origin.shapes
-            for now in [
-                digester.shape(self.table.objects[number])
-                or self._origin.shapes[number]._replace(arguments=b"")
-            ]
-        }
-        writer = Writer(shell, namespace, store, copy.table, work_root="")
-        unit = writer.write(describe(numbers, copy.table, writer, shapes))
-        writer.store_memory()
-        reader = Reader(
-            shell, namespace, Unpacker(store, writer.packer.close(None)), self.table.copy()
-        )
-        patcher = Patcher(self.table, Digester(shell, namespace, self.table.numbers))
-        for error in patcher.apply(reader.load(unit)).values():
-            raise error
-        patcher.swap_replaced()
 
     def note_applied(self, keys: Collection[int], names: Collection[str]) -> None:
         self._applied.update(keys)

@@ -9,17 +9,19 @@ import sys
 import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import compress, count, repeat
 from operator import is_not, itemgetter
 from typing import Any
 
 from jupyterlab_jobs.blobs import PORTABLE, BlobStore, digest_of
 from jupyterlab_jobs.state import rows
+from jupyterlab_jobs.state.kinds.classes import attributes_of
 from jupyterlab_jobs.state.kinds.context import READER, Context
 from jupyterlab_jobs.state.kinds.definitions import cell_filename
 from jupyterlab_jobs.state.kinds.dispatch import is_value, reduce_specially
 from jupyterlab_jobs.state.memory import place
 from jupyterlab_jobs.state.parcel import Packer, Parcel, StoredSegment, Unit, chunks_of
+from jupyterlab_jobs.state.probing import Probe
 from jupyterlab_jobs.state.reports import Mentions
 from jupyterlab_jobs.state.table import SCALARS, Table
 
@@ -88,6 +90,9 @@ class Writer(Context):
         self._is_own_module = is_own_module
         self._own: dict[str, bool] = {}
         self._anchors: list[tuple[int | None, Any]] = []
+        self._probe: Probe | None = None
+        self.owners = _owners_of_shared_attributes(table)
+        """By the id of `vars(obj)`, the number of `obj`. The other side has that dictionary."""
 
     def write(self, value: Any, *, numbered: bool = True) -> int:
         return self.commit(self.draft(value), numbered=numbered)
@@ -103,6 +108,8 @@ class Writer(Context):
         except BaseException:
             table.truncate(start)
             raise
+        finally:
+            self._probe = None  # What it holds would not look temporary.
         early = len(table.objects) - start
         table.put(start + early, pickler.take_memo())
         anchors = {id(anchor) for _, anchor in findings.anchors}
@@ -199,6 +206,14 @@ class Writer(Context):
     def leave_unnumbered(self, obj: Any) -> None:
         self.findings.unnumbered.add(id(obj))
 
+    def travels(self, value: Any) -> bool:
+        numbers, fixtures = self.table.numbers, self.fixtures
+        self._probe = self._probe or Probe(self, lambda key: key in numbers or key in fixtures)
+        return self._probe.passes(value)
+
+    def shares_attributes(self, obj: Any, *, ours: int = 0) -> bool:
+        return _holders_of_attributes(obj) > ours and id(attributes_of(obj)) not in self.owners
+
     def note_values(self, values: list[Any]) -> None:
         for value in values[:_MENTIONED_PATHS]:
             if type(value) is str:
@@ -219,6 +234,27 @@ class Writer(Context):
             is_ours = str(name).partition(".")[0] in ("jupyterlab_jobs", "__main__")
             self._own[name] = bool(module and not is_ours and self._is_own_module(module))
         return self._own[name]
+
+
+def _count_references(obj: Any) -> int:
+    return sys.getrefcount(attributes_of(obj))
+
+
+_UNSHARED = _count_references(Findings())
+
+
+def _holders_of_attributes(obj: Any) -> int:
+    """How many references to `vars(obj)` there are, besides that of `obj`."""
+    return _count_references(obj) - _UNSHARED
+
+
+def _owners_of_shared_attributes(table: Table) -> dict[int, int]:
+    objects = table.objects
+    classes = {c for c in set(map(type, objects)) if c.__dictoffset__ and not issubclass(c, type)}
+    numbers = compress(count(), map(classes.__contains__, map(type, objects))) if classes else ()
+    shared = (n for n in numbers if _count_references(objects[n]) > _UNSHARED)
+    found = {id(attributes_of(objects[number])): number for number in shared}
+    return {key: number for key, number in found.items() if key not in table.numbers}
 
 
 class Early:
@@ -242,6 +278,7 @@ class _UnitPickler(pickle.Pickler):
         self._findings = writer.findings
         self._numbers = writer.table.numbers
         self._fixtures = writer.fixtures
+        self._owners = writer.owners
         self._containers: set[int] = set()
 
     def persistent_id(self, obj: Any) -> Any:
@@ -254,6 +291,9 @@ class _UnitPickler(pickle.Pickler):
             return number
         if key in self._fixtures:
             return self._fixtures[key]
+        if key in self._owners:
+            self._findings.borrowed.add(self._owners[key])
+            return "attributes", self._owners[key]
         if (cls is dict or cls is list) and key not in self._containers:
             if cls is list and len(obj) >= rows.LONG and (packed := self._rows_id(obj)):
                 return packed

@@ -10,6 +10,13 @@ Reduced = tuple[Any, ...]
 """What `__reduce__` returns."""
 
 
+def complete(reduced: Reduced) -> Reduced:
+    """All six parts of a reduction, with lists in place of iterators."""
+    maker, arguments, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
+    items, pairs = (None if each is None else list(each) for each in (items, pairs))
+    return maker, arguments, state, items, pairs, setter
+
+
 class _ReaderPlaceholder:
     """As an argument in a reduction, stands for the Reader that will load it."""
 
@@ -47,7 +54,7 @@ class Context:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.namespace = namespace
         # Caches for one pass, during which no user code changes classes or modules.
-        self.plain: dict[type, bool] = {}
+        self.reducers: dict[type, Any] = {}
         self.homeless: set[type] = set()
         self.module_globals: dict[str, dict[int, str]] = {}
         self.foreign_globals: dict[int, dict[str, Any]] = {}
@@ -71,6 +78,14 @@ class Context:
 
     def note_values(self, values: list[Any]) -> None:
         """Plain values travel in bulk."""
+
+    def travels(self, value: Any) -> bool:
+        """Whether to take along a part that the object can do without."""
+        return False
+
+    def shares_attributes(self, obj: Any, *, ours: int = 0) -> bool:
+        """Whether `vars(obj)` travels as an object of its own. The caller holds it `ours` times."""
+        return False
 
     def has_paths(self, values: Iterable[Any]) -> bool:
         strings = filter(str.__instancecheck__, values)

@@ -19,7 +19,6 @@ from weakref import WeakValueDictionary
 from jupyterlab_jobs.state.hints import facts_about
 from jupyterlab_jobs.state.kinds.context import READER, Call, Context, Reduced
 
-_HEAP_TYPE = 1 << 9
 _CODE_FIELDS = [
     name
     for name in (
@@ -52,21 +51,12 @@ def is_importable(obj: Any) -> bool:
     module, qualname = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
     if module == "__main__" or module not in sys.modules or not isinstance(qualname, str):
         return False
+    if type(obj) is types.FunctionType and obj.__globals__.get("__name__") == "__main__":
+        return False  # It wraps a library's function, and may have been put in its place.
     try:
         return functools.reduce(getattr, qualname.split("."), sys.modules[module]) is obj
     except Exception:
         return False
-
-
-def is_written_in_python(cls: type) -> bool:
-    if not cls.__flags__ & _HEAP_TYPE:
-        return False
-    native = types.WrapperDescriptorType | types.MethodDescriptorType | types.BuiltinFunctionType
-    return not any(
-        isinstance(value, native)
-        and cls in (getattr(value, "__objclass__", None), getattr(value, "__self__", None))
-        for value in vars(cls).values()
-    )
 
 
 def reduce_code(code: types.CodeType, context: Context) -> Reduced:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 import enum
 import functools
 import itertools
@@ -14,20 +13,27 @@ import types
 import typing
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from jupyterlab_jobs.state.kinds import arrays, definitions, frames, keras, standard, tensors
+from jupyterlab_jobs.state.kinds import (
+    arrays,
+    definitions,
+    frames,
+    hooks,
+    instances,
+    keras,
+    standard,
+    summaries,
+    tensors,
+)
+from jupyterlab_jobs.state.kinds.classes import attributes_of, is_installed, is_written_in_python
 from jupyterlab_jobs.state.kinds.context import Context, Reduced
-from jupyterlab_jobs.state.kinds.definitions import is_importable, is_written_in_python, lookup
+from jupyterlab_jobs.state.kinds.definitions import is_importable, lookup
 from jupyterlab_jobs.state.table import SCALARS
 
 Reducer = Callable[[Any, Context], Reduced | None]
 
-_PICKLING_METHODS = {
-    *("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"),
-    *("__getnewargs__", "__getnewargs_ex__"),
-}
 _VIEWS = tuple(
     type(getattr(mapping, view)())
     for mapping in (dict[str, str](), OrderedDict[str, str]())
@@ -65,6 +71,8 @@ _REDUCERS: list[tuple[Any, Reducer]] = [
     ("torch.nn.parallel:DistributedDataParallel", tensors.reduce_distributed),
     ("torch.jit:ScriptModule", tensors.reduce_script),
     ("torch.jit:ScriptFunction", tensors.reduce_script),
+    ("torch.utils.tensorboard:SummaryWriter", summaries.reduce_summary_writer),
+    ("tensorboardX:SummaryWriter", summaries.reduce_summary_writer),
     ("pandas:DataFrame", frames.reduce_sealed),
     ("pandas:Series", frames.reduce_sealed),
     ("pandas:Index", frames.reduce_sealed),
@@ -100,7 +108,8 @@ def is_subclass(cls: type, of: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def is_value(cls: Any) -> bool:
-    if cls.__dictoffset__ and not is_importable(cls):
+    can_change = cls.__dictoffset__ or instances.slot_descriptors(cls)
+    if can_change and not (is_installed(cls) and is_importable(cls)):
         return False
     return any(is_subclass(cls, kind) for kind in _VALUES)
 
@@ -109,32 +118,35 @@ def is_value(cls: Any) -> bool:
 def _reducer_for(cls: type) -> Reducer | None:
     if issubclass(cls, enum.Enum) and not is_importable(cls):
         return definitions.reduce_enum_member
-    found = next((reducer for kind, reducer in _REDUCERS if is_subclass(cls, kind)), None)
-    added = [base for base in cls.__mro__[:-1] if base not in standard.CONTAINER_BASES]
-    if (
-        not found
-        and added
-        and issubclass(cls, standard.CONTAINER_BASES)
-        and _adds_only_attributes(added)
-    ):
-        return standard.reduce_container_subclass
-    return found
+    return next((reducer for kind, reducer in _REDUCERS if is_subclass(cls, kind)), None)
 
 
-def _adds_only_attributes(bases: Sequence[type]) -> bool:
-    return all(
-        base not in copyreg.dispatch_table
-        and is_written_in_python(base)
-        and _PICKLING_METHODS.isdisjoint(vars(base))
-        and not vars(base).get("__slots__")
-        for base in bases
-    )
+def has_own_reducer(cls: type) -> bool:
+    return _reducer_for(cls) is not None
 
 
 def is_plain(cls: type) -> bool:
     """Whether an instance is nothing but its `__dict__`."""
-    has_dict = bool(cls.__dictoffset__)
-    return has_dict and not _reducer_for(cls) and _adds_only_attributes(cls.__mro__[:-1])
+    return not _reducer_for(cls) and instances.is_plain(cls)
+
+
+def _general_reducer(cls: type) -> Reducer:
+    if instances.suits_pickle(cls):
+        return _reduce_plain
+    if instances.is_direct(cls):
+        return instances.reduce_instance
+    if by_cloudpickle := _cloudpickle_reducers().get(cls):
+        return lambda obj, _: by_cloudpickle(obj)
+    if cls.__module__.startswith("jupyterlab_jobs.") or not is_written_in_python(cls):
+        return lambda *_: None
+    return hooks.Hooks(cls).reduce
+
+
+def _reduce_plain(obj: Any, context: Context) -> Reduced | None:
+    if context.stores and context.shares_attributes(obj):
+        return instances.reduce_instance(obj, context)
+    context.leave_unnumbered(obj.__dict__)
+    return None
 
 
 def reduce_specially(obj: Any, context: Context) -> Reduced | None:
@@ -150,14 +162,10 @@ def reduce_specially(obj: Any, context: Context) -> Reduced | None:
     if home := _home_of(obj, context):
         context.note_reference(obj, home[0])
         return _module_global, (*home, cls.__name__)
-    if reducer := _reducer_for(cls):
-        return reducer(obj, context)
-    if cls not in context.plain:
-        context.plain[cls] = is_plain(cls)
-    if context.plain[cls]:
-        return standard.reduce_sharing_attributes(obj, context) if context.stores else None
-    by_cloudpickle = _cloudpickle_reducers().get(cls)
-    return by_cloudpickle(obj) if by_cloudpickle else None
+    if cls not in context.reducers:
+        context.reducers[cls] = _reducer_for(cls) or _general_reducer(cls)
+    reducer: Reducer = context.reducers[cls]
+    return reducer(obj, context)
 
 
 def reduce_fully(obj: Any, context: Context) -> Reduced | str:
@@ -208,11 +216,9 @@ def _home_of(obj: Any, context: Context) -> tuple[str, str] | None:
 
 def _claimed_module(obj: Any) -> str:
     """The module of the function that a decorator object stands for."""
-    try:
-        attributes = object.__getattribute__(obj, "__dict__")
-    except AttributeError:
+    if not type(obj).__dictoffset__:
         return str(getattr(obj, "__module__", ""))
-    return str(attributes.get("__module__"))
+    return str(attributes_of(obj).get("__module__"))
 
 
 def _globals_of(module: str, context: Context) -> dict[int, str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import copyreg
 import functools
 import io
 import itertools
@@ -12,13 +11,13 @@ import os
 import sys
 import types
 import weakref
-from collections import OrderedDict
 from importlib import import_module
 from typing import Any
 
-from jupyterlab_jobs.state.kinds.context import Call, CannotTravelError, Context, Reduced
+from jupyterlab_jobs.state.kinds import hooks, instances
+from jupyterlab_jobs.state.kinds.classes import attributes_of, is_installed
+from jupyterlab_jobs.state.kinds.context import CannotTravelError, Context, Reduced
 
-CONTAINER_BASES: tuple[Any, ...] = (OrderedDict, dict, list, set)
 OPEN_IN_THE_CELL = "Open it in the cell that uses it, in a `with` block."
 
 
@@ -38,7 +37,10 @@ def reduce_module(module: types.ModuleType, context: Context) -> Reduced:
 
 def reduce_path(path: os.PathLike[str], context: Context) -> Reduced:
     """As one string, which can be recognised as a path and moved."""
-    return type(path), (os.fspath(path),)
+    reduced = type(path), (os.fspath(path),)
+    if is_installed(type(path)):
+        return reduced
+    return hooks.Hooks(type(path)).amend(path, reduced, dict(attributes_of(path)), context)
 
 
 def reduce_file(file: Any, context: Context) -> Reduced:
@@ -58,12 +60,13 @@ def _closed_file(name: Any, mode: str, encoding: str | None) -> Any:
 def reduce_exception(error: BaseException, context: Context) -> Reduced | None:
     """Without calling `__init__`, whose parameters need not match `args`."""
     cls = type(error)
-    native = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-    if cls.__reduce__ is not native.__reduce__ or cls.__reduce_ex__ is not native.__reduce_ex__:  # type: ignore[comparison-overlap]
-        return None
-    reduced: Any = error.__reduce__()
+    native: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    if cls.__reduce__ is not native.__reduce__ or cls.__reduce_ex__ is not native.__reduce_ex__:
+        return hooks.Hooks(cls).reduce(error, context)
+    reduced: Any = native.__reduce__(error)
     _, arguments, *rest = reduced
     state = {**(rest[0] if rest and rest[0] else {}), "__cause__": error.__cause__}
+    state |= instances.slots_of(error)
     if isinstance(error, AttributeError):
         state.pop("obj", None)
     state["__suppress_context__"] = error.__suppress_context__
@@ -177,52 +180,22 @@ def _match_again(pattern: Any, text: Any, start: int, end: int, groups: Any) -> 
     return next(match for match in found if match and match.regs == groups)
 
 
-def reduce_sharing_attributes(obj: Any, context: Context) -> Reduced | None:
-    """Keep `vars(obj)` the very same dictionary if something else holds it too."""
-    if sys.getrefcount(obj.__dict__) <= _UNSHARED:
-        context.leave_unnumbered(obj.__dict__)
-        return None
-    maker = copyreg.__newobj__  # type: ignore[attr-defined]
-    return maker, (type(obj),), obj.__dict__, None, None, _adopt_attributes
-
-
-def reduce_container_subclass(container: Any, context: Context) -> Reduced:
-    """Pickle would fill it through its own methods, before it has the attributes they need."""
-    base = next(base for base in CONTAINER_BASES if isinstance(container, base))
-    content = list(base.items(container) if issubclass(base, dict) else base.__iter__(container))
-    attributes = getattr(container, "__dict__", {})
-    state = (base, content, attributes if attributes is container else dict(attributes))
-    return _empty_container, (type(container), base), state, None, None, _fill_container
-
-
+# Nothing writes the next three any more, but stored variables name them.
 def _empty_container(cls: type, base: Any) -> Any:
     return base.__new__(cls)
 
 
 def _fill_container(container: Any, state: tuple[Any, list[Any], dict[str, Any]]) -> None:
     base, content, attributes = state
-    base.clear(container)
     if issubclass(base, dict):
-        for key, value in content:
-            base.__setitem__(container, key, value)
-    else:
-        (list.extend if base is list else base.update)(container, content)
-    if attributes is container:
-        _adopt_attributes(container, container)
-    elif attributes:
-        vars(container).update(attributes)
+        content = [[key for key, _ in content], [value for _, value in content]]
+    instances.fill(container, (content, attributes, attributes is container, {}))
 
 
 def _adopt_attributes(obj: Any, attributes: dict[str, Any]) -> None:
-    object.__setattr__(obj, "__dict__", attributes)
+    instances.adopt_attributes(obj, attributes)
 
 
-def _count_unshared() -> int:
-    obj = Call(int)
-    return sys.getrefcount(obj.__dict__)
-
-
-_UNSHARED = _count_unshared()
 FILE_TYPES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 
 

@@ -1,0 +1,211 @@
+"""Objects with pickling hooks, which are written for files and so copy or leave out attributes.
+
+A job stands for a local run, where no hook is called. So the hooks run, to make again what cannot
+travel, and then the attributes are put back as they were.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import enum
+import pickle
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from jupyterlab_jobs.model.secrets import looks_secret
+from jupyterlab_jobs.state.kinds import instances
+from jupyterlab_jobs.state.kinds.classes import (
+    MAKING_HOOKS,
+    REDUCE_HOOKS,
+    added_hooks,
+    attributes_of,
+    definer,
+    is_installed,
+    per_class,
+    users_hooks,
+)
+from jupyterlab_jobs.state.kinds.context import Context, Reduced
+
+# Code that uses these may keep numbers which mean nothing in another process.
+_PROCESS_WORDS = {"id", "hash", "getpid", "get_ident", "fileno", "close", "ctypes", "__del__"}
+
+
+def keeps_attributes(cls: type) -> bool:
+    """Whether all attributes travel. Otherwise a library's hooks are trusted to choose them."""
+    if is_installed(cls) or issubclass(cls, enum.Enum | type):
+        return False
+    library = list(filter(is_installed, cls.__mro__[:-1]))
+    return (
+        bool(users_hooks(cls))
+        or any(not REDUCE_HOOKS.isdisjoint(vars(base)) for base in library)
+        or not any(base.__dictoffset__ for base in library)
+    )
+
+
+class Hooks:
+    """How the instances of one class are taken apart."""
+
+    def __init__(self, cls: type) -> None:
+        self._cls = cls
+        is_users = not is_installed(cls)
+        self._is_left_alone = issubclass(cls, enum.Enum) or not (
+            is_users or instances.is_transparent(cls)
+        )
+        self._keeps_all = keeps_attributes(cls)
+        self._starts_blank = (
+            is_users and instances.has_known_base(cls) and MAKING_HOOKS.isdisjoint(added_hooks(cls))
+        )
+        self._is_made_by_library = is_users and MAKING_HOOKS.isdisjoint(users_hooks(cls))
+        # Pickle would ask the new, empty instance for its __setstate__.
+        self._forwards = definer(cls, "__getattr__") is not object and (
+            definer(cls, "__setstate__") is object
+        )
+
+    def reduce(self, obj: Any, context: Context) -> Reduced | None:
+        if self._is_left_alone:
+            return None
+        attributes = instances.copied(attributes_of(obj))  # First, since a hook may change them.
+        reduced = obj.__reduce_ex__(5)
+        return None if isinstance(reduced, str) else self.amend(obj, reduced, attributes, context)
+
+    def amend(
+        self, obj: Any, reduced: Reduced, attributes: dict[str, Any], context: Context
+    ) -> Reduced:
+        """Add to a reduction what it would lose, and keep the user's constructor from running."""
+        cls, content = self._cls, None
+        maker, arguments, state, items, pairs, setter = reduced + (None,) * (6 - len(reduced))
+        if self._starts_blank:
+            maker, arguments = instances.blank(obj)
+            content, items, pairs = instances.content_of(obj), None, None
+        elif self._is_made_by_library and maker is cls:
+            maker, arguments = instances.construct, (cls, arguments, True)
+        elif self._is_made_by_library and maker is copyreg.__newobj__:  # type: ignore[attr-defined]
+            maker, arguments = instances.construct, (cls, arguments[1:], False)
+        kept = self._kept(obj, attributes, state, context) if context.stores else None
+        if kept or content is not None or self._forwards:
+            state, setter = (content, detached(obj, state), setter, kept), _restore
+        return maker, arguments, state, items, pairs, setter
+
+    def _kept(self, obj: Any, attributes: dict[str, Any], state: Any, context: Context) -> Any:
+        """The attributes to put back, the names of all, and `vars(obj)` if it is shared."""
+        in_state, names = list(map(id, _parts(state))), None
+        if self._keeps_all:
+            attributes |= instances.slots_of(obj)
+            names, going = list(attributes), set(in_state)
+            kept = {
+                name: value
+                for name, value in attributes.items()
+                if id(value) in going
+                or (not _stays_behind(self._cls, name, value) and context.travels(value))
+            }
+        else:
+            saved = state if type(state) is dict else {}
+            kept = {
+                name: value
+                for name, value in attributes.items()
+                if saved.get(name, value) is not value and _is_copy(saved[name], value)
+            }
+        is_shared = context.shares_attributes(obj, ours=in_state.count(id(attributes_of(obj))))
+        if is_shared and (len(kept) == len(names) if names else context.travels(attributes)):
+            return kept, names, attributes_of(obj)
+        return (kept, names, None) if kept or names is not None else None
+
+
+def detached(obj: Any, state: Any) -> Any:
+    """`state` with a copy for `vars(obj)`, which would stand for the other side's own."""
+    own = attributes_of(obj)
+    if type(state) is tuple:
+        return tuple(instances.copied(part) if part is own else part for part in state)
+    return instances.copied(state) if state is own else state
+
+
+def _parts(state: Any) -> Iterator[Any]:
+    for part in state if type(state) is tuple else [state]:
+        yield part
+        if type(part) is dict:
+            yield from part.values()
+
+
+def _is_copy(saved: Any, value: Any) -> bool:
+    """Whether a library's hook saved a container or an array as an equal one."""
+    kinds = (list, dict, set, getattr(sys.modules.get("numpy"), "ndarray", list))
+    if type(saved) is not type(value) or type(value) not in kinds:
+        return False
+    if type(value) is set:
+        return set(map(id, saved)) == set(map(id, value))
+    if type(value) in (list, dict):
+        one, other = ([*x, *x.values()] if type(x) is dict else x for x in (saved, value))
+        return list(map(id, one)) == list(map(id, other))
+    return not value.dtype.hasobject and pickle.dumps(saved) == pickle.dumps(value)
+
+
+def _stays_behind(cls: type, name: str, value: Any) -> bool:
+    """Whether a hook has good reason to leave out an attribute that could travel."""
+    if _holds_secret(name, value):
+        return True
+    numbers = value if type(value) in (dict, set) else [value]
+    return any(type(each) is int for each in numbers) and _knows_its_process(cls)
+
+
+def _holds_secret(name: Any, value: Any) -> bool:
+    if type(value) is dict:
+        return any(type(v) is not dict and _holds_secret(k, v) for k, v in value.items())
+    if type(value) is bytes:
+        value = value[:4096].decode(errors="replace")
+    return type(value) is str and looks_secret(str(name).strip("_"), value[:4096])
+
+
+@per_class
+def _knows_its_process(cls: type) -> bool:
+    members = [item for base in cls.__mro__[:-1] for item in vars(base).items()]
+    functions = [member.fget if type(member) is property else member for _, member in members]
+    codes = [each.__code__ for each in functions if type(each) is types.FunctionType]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if type(constant) is types.CodeType]
+    words = {name for name, _ in members}.union(*(code.co_names for code in codes))
+    return not _PROCESS_WORDS.isdisjoint(words)
+
+
+def _restore(obj: Any, whole: tuple[Any, Any, Any, Any]) -> None:
+    content, state, setter, kept = whole
+    instances.set_content(obj, content)
+    set_state(obj, state, setter)
+    if kept:
+        _put_back(obj, *kept)
+
+
+def _put_back(obj: Any, kept: dict[str, Any], names: list[str] | None, shared: Any) -> None:
+    own = attributes_of(obj)
+    if names is None:
+        own.update(kept)
+    else:
+        made = instances.copied(own) | instances.slots_of(obj)
+        if len(kept) < len(names):
+            # A flag such as `connected` goes with the part that stayed behind.
+            flags = {name: made[name] for name in kept if type(made.get(name)) is bool}
+            kept = made | kept | flags
+        ordered = {name: kept[name] for name in names if name in kept} | kept
+        slots = instances.slot_descriptors(type(obj))
+        instances.set_slots(obj, ordered)
+        if own is not obj and own is not shared:
+            own.clear()
+            own.update({name: value for name, value in ordered.items() if name not in slots})
+    if shared is not None:
+        instances.adopt_attributes(obj, shared)
+
+
+def set_state(obj: Any, state: Any, setter: Any) -> None:
+    """What the unpickler does with the state of a reduction."""
+    if state is None:
+        return
+    if setter:
+        setter(obj, state)
+    elif hasattr(type(obj), "__setstate__"):
+        obj.__setstate__(state)
+    else:
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        attributes_of(obj).update(attributes or {})
+        for name, value in slots.items():
+            object.__setattr__(obj, name, value)

@@ -1,0 +1,206 @@
+"""Instances that are no more than a built-in value with attributes and slots.
+
+They are made from the built-in base and filled directly. Pickle would run the class's own
+`__new__`, `__init__`, `__getattr__` or `__setitem__`, which were written for other uses.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import inspect
+import types
+from collections import OrderedDict, defaultdict, deque
+from typing import Any
+
+from jupyterlab_jobs.state.kinds.classes import (
+    added_hooks,
+    attributes_of,
+    definer,
+    is_installed,
+    is_written_in_python,
+    native_base,
+    per_class,
+)
+from jupyterlab_jobs.state.kinds.context import Context, Reduced
+
+_IMMUTABLE = (tuple, frozenset, str, bytes, int, float, complex)
+_MAPPINGS = (dict, OrderedDict, defaultdict)
+_COLLECTIONS = (list, set, deque, bytearray, array.array)
+_MUTABLE = (object, types.SimpleNamespace, *_MAPPINGS, *_COLLECTIONS)
+
+State = tuple[Any, dict[str, Any], bool, dict[str, Any]]
+"""The content, the attributes, whether those are the very `__dict__`, and the slots."""
+
+
+def has_known_base(cls: type) -> bool:
+    return native_base(cls) in _MUTABLE or native_base(cls) in _IMMUTABLE
+
+
+def is_transparent(cls: type) -> bool:
+    """Whether all that an instance holds can be read and replaced from Python."""
+    return native_base(cls) in _MUTABLE
+
+
+def is_direct(cls: type) -> bool:
+    """Whether instances travel by `reduce_instance`."""
+    return is_written_in_python(cls) and has_known_base(cls) and not added_hooks(cls)
+
+
+def reduce_instance(obj: Any, context: Context) -> Reduced:
+    state = state_of(obj, shared=context.shares_attributes(obj))
+    is_bare = state[0] is None and not (state[1] or state[2] or state[3])
+    return blank(obj) if is_bare else (*blank(obj), state, None, None, fill)
+
+
+def blank(obj: Any) -> Reduced:
+    """What makes `obj` without its attributes, and without content that can change."""
+    cls = type(obj)
+    base = native_base(cls)
+    if base is frozenset:
+        return _make, (cls, base, list(base.__iter__(obj)))
+    if base in _IMMUTABLE:
+        return _make, (cls, base, *base.__getnewargs__(obj))
+    if base is deque:
+        return _make_deque, (cls, base.maxlen.__get__(obj))
+    if base is array.array:
+        return _make, (cls, base, base.typecode.__get__(obj))
+    return _make, (cls, _creator(cls) if base is object else base)
+
+
+@per_class
+def _creator(cls: type) -> type:
+    """A library's `__new__` runs if it can, as under pickle: it may hand out the only instance."""
+    for base in cls.__mro__[:-1]:
+        if "__new__" in vars(base) and is_installed(base):
+            with contextlib.suppress(TypeError, ValueError):
+                inspect.signature(base.__new__).bind(cls)
+                return base
+    return object
+
+
+def _make(cls: type, base: Any, *arguments: Any) -> Any:
+    return base.__new__(cls, *arguments)
+
+
+def _make_deque(cls: type[deque[Any]], maxlen: int | None) -> Any:
+    queue = deque.__new__(cls)
+    deque.__init__(queue, (), maxlen)
+    return queue
+
+
+def construct(cls: type, arguments: tuple[Any, ...], initialise: bool) -> Any:
+    """Make an instance of the user's subclass as its library would make one of its own class."""
+    bases: list[Any] = list(filter(is_installed, cls.__mro__))
+    new, init = (next(b for b in bases if name in vars(b)) for name in ("__new__", "__init__"))
+    obj = object.__new__(cls) if new is object else new.__new__(cls, *arguments)
+    if initialise and init is not object:
+        init.__init__(obj, *arguments)
+    return obj
+
+
+def state_of(obj: Any, *, shared: bool = False) -> State:
+    attributes = attributes_of(obj)
+    return content_of(obj), attributes if shared else copied(attributes), shared, slots_of(obj)
+
+
+def fill(obj: Any, state: State) -> None:
+    content, attributes, shared, slots = state
+    if shared:
+        adopt_attributes(obj, attributes)
+    elif (own := attributes_of(obj)) is not obj:
+        dict.clear(own)
+        dict.update(own, attributes)
+    set_content(obj, content)
+    set_slots(obj, slots)
+
+
+def copied(attributes: dict[str, Any]) -> dict[str, Any]:
+    return attributes.copy() if type(attributes) is dict else dict(dict.items(attributes))
+
+
+def adopt_attributes(obj: Any, attributes: dict[str, Any]) -> None:
+    if attributes_of(obj) is not attributes:
+        try:
+            object.__setattr__(obj, "__dict__", attributes)
+        except AttributeError:  # A SimpleNamespace keeps the one that it was made with.
+            attributes_of(obj).update(attributes)
+
+
+def content_of(obj: Any) -> Any:
+    """What a container holds. None for anything else."""
+    base = native_base(type(obj))
+    if base in _MAPPINGS:
+        return list(base.keys(obj)), list(base.values(obj))
+    if base in (bytearray, array.array):
+        return memoryview(obj).tobytes()
+    return list(base.__iter__(obj)) if base in _COLLECTIONS else None
+
+
+def set_content(obj: Any, content: Any) -> None:
+    if content is None:
+        return
+    base = native_base(type(obj))
+    if base is bytearray:  # Not by clearing it, which a view of it forbids.
+        base.__setitem__(obj, slice(None), content)
+    elif base is array.array:
+        base.__setitem__(obj, slice(None), base(base.typecode.__get__(obj), content))
+    elif base in _COLLECTIONS:
+        base.clear(obj)
+        (base.update if base is set else base.extend)(obj, content)
+    else:
+        base.clear(obj)
+        for key, value in zip(*content, strict=True):
+            base.__setitem__(obj, key, value)
+
+
+@per_class
+def slot_descriptors(cls: type) -> dict[str, Any]:
+    return {
+        name: member
+        for base in reversed(cls.__mro__)
+        if base is defaultdict or is_written_in_python(base)
+        for name, member in vars(base).items()
+        if type(member) is types.MemberDescriptorType and member.__objclass__ is base
+    }
+
+
+def slots_of(obj: Any) -> dict[str, Any]:
+    found = {}
+    for name, member in slot_descriptors(type(obj)).items():
+        with contextlib.suppress(AttributeError):
+            found[name] = member.__get__(obj)
+    return found
+
+
+def set_slots(obj: Any, slots: dict[str, Any]) -> None:
+    """Those that are not given are emptied."""
+    for name, member in slot_descriptors(type(obj)).items():
+        if name in slots:
+            member.__set__(obj, slots[name])
+        else:
+            with contextlib.suppress(AttributeError):
+                member.__delete__(obj)
+
+
+def set_class(obj: Any, cls: type) -> None:
+    if type(obj) is not cls:
+        vars(object)["__class__"].__set__(obj, cls)
+
+
+def is_plain(cls: type) -> bool:
+    """Whether an instance is nothing but its `__dict__`, and `vars` gives that."""
+    return (
+        bool(cls.__dictoffset__)
+        and native_base(cls) is object
+        and is_direct(cls)
+        and not slot_descriptors(cls)
+        and definer(cls, "__getattribute__") is object
+        and type(vars(definer(cls, "__dict__")).get("__dict__")) is types.GetSetDescriptorType
+    )
+
+
+def suits_pickle(cls: type) -> bool:
+    """Whether pickle's own, quicker way runs no code of the class."""
+    watched = ("__new__", "__getattr__", "__class__")
+    return is_plain(cls) and all(definer(cls, name) is object for name in watched)
