@@ -23,6 +23,7 @@ from jupyterlab_jobs.capture.draft import Draft
 from jupyterlab_jobs.capture.options import BUILD_OPTIONS, JOB_OPTIONS, Options
 from jupyterlab_jobs.capture.prebuild import capture_build
 from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.client.bringing import roll_back_unfinished
 from jupyterlab_jobs.client.progress import store_with_progress
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Job as Record
@@ -93,6 +94,7 @@ class Client:
             return self._capture(given, capture)
 
     def _capture(self, options: Options, capture: Capture) -> Draft:
+        roll_back_unfinished(self._service.home, self._tell)
         grant = self._service.grant(options.query)
         with store_with_progress(
             self._service.home.blobs, "Sending", quiet=options.quiet, dry=options.dry_run

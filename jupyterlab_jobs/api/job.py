@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from jupyterlab_jobs.api.keywords import Duration, Location, RestartOptions, read_options
 from jupyterlab_jobs.api.output import text_of
 from jupyterlab_jobs.capture.options import RESTART_OPTIONS
-from jupyterlab_jobs.client.bringing import bring_files
+from jupyterlab_jobs.client.bringing import Delivery, bring_files, undo_files
 from jupyterlab_jobs.client.unsent import failure_hints
 from jupyterlab_jobs.model.errors import ConflictError, InputError, JobFailedError
 from jupyterlab_jobs.model.job import Job as Record
@@ -193,15 +193,24 @@ class Job:
         changes = replace(read_options(options, RESTART_OPTIONS).restart, failed=failed)
         return self._client._announce(self._client._service.restart(self.id, changes))
 
-    def download(self, output_dir: Location | None = None) -> list[Path]:
+    def download(self, output_dir: Location | None = None, *, force: bool = False) -> list[Path]:
         """Bring back the files that it wrote, and return those that are new or changed here.
 
-        They go to the folder that it was submitted from, or to `output_dir`.
+        They go to the folder that it was submitted from, or to `output_dir`. With `force` they
+        also replace files that you have changed since.
         """
         if not (record := self._fetch()).status.ended:
             raise ConflictError(f"{record.summary} Call wait() before download().")
         into = None if output_dir is None else Path(output_dir).expanduser().resolve()
-        return bring_files(self._client._service, record, self._client._tell, into=into, quiet=True)
+        how = Delivery(into, force=force, again=True)
+        return bring_files(self._client._service, record, self._client._tell, how, quiet=True)
+
+    def undo(self) -> list[Path]:
+        """Put back the files that it replaced or deleted here, and remove those that it added.
+
+        Returns those that changed. One that you have changed since is left as it is.
+        """
+        return undo_files(self._client._service, self._fetch(), self._client._tell)
 
     def delete(self, *, force: bool = False) -> None:
         """Delete it, with its log and results, once it has ended."""

@@ -100,6 +100,17 @@ class BlobStore:
             self._on_chunk(len(data))
         return digest
 
+    def keep(self, pieces: Iterable[Bytes]) -> str:
+        """Like `put_pieces`, for what will be the only copy: a chunk that is there is compared."""
+
+        def checked(data: Bytes) -> Bytes:
+            with suppress(FileNotFoundError):
+                if (path := self.path(digest_of(data))).read_bytes() != data:
+                    _write(path, data)
+            return data
+
+        return self.put_pieces(map(checked, pieces))
+
     def put_as(self, ref: str, data: Bytes) -> None:
         """Store a chunk that came under a name, which it must live up to."""
         if self.put_chunk(data, like=ref) != self.path(ref).name:
@@ -121,6 +132,11 @@ class BlobStore:
 
     def pieces(self, ref: str) -> Iterator[bytes]:
         return map(self.read_chunk, self.chunks(ref))
+
+    def head(self, ref: str, size: int) -> bytes:
+        """A blob's first bytes, unchecked."""
+        with _from_chunk(self.path(self.chunks(ref)[0]), lambda found: found.open("rb")) as file:
+            return file.read(size)
 
     def chunks(self, ref: str) -> list[str]:
         """The digests of a blob's chunks, in order."""

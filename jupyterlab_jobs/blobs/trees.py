@@ -30,6 +30,7 @@ class Entry:
     mode: int = 0
     mtime_ns: int = 0
     target: str = ""
+    is_new_file: bool = False  # It took the place of the one before, and was not written into it.
 
 
 Tree = dict[str, Entry]

@@ -13,7 +13,14 @@ from jupyterlab_jobs.cli.spellings import alias, job_argument
 from jupyterlab_jobs.cli.submitting import say_page, submit
 from jupyterlab_jobs.cli.terminal import print_output, say
 from jupyterlab_jobs.client import ServiceClient
-from jupyterlab_jobs.client.bringing import bring_files, sweep_folder
+from jupyterlab_jobs.client.bringing import (
+    Delivery,
+    bring_files,
+    folder_of,
+    sweep_folder,
+    undo_files,
+    undo_summary,
+)
 from jupyterlab_jobs.client.trials import trials_table
 from jupyterlab_jobs.client.unsent import failure_hints
 from jupyterlab_jobs.model.errors import ConflictError, InputError
@@ -123,14 +130,24 @@ def kill(jobs: tuple[str, ...], ids: tuple[str, ...], force: bool, graceful: boo
     type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
     help="Put them here, not in the folder that the job was submitted from.",
 )
-def download_files(job: str, output_dir: Path | None) -> None:
+@click.option("--force", is_flag=True, help="Also replace files that you have changed since.")
+def download_files(job: str, output_dir: Path | None, force: bool) -> None:
     """Bring back the files that a job wrote."""
     client = ServiceClient()
     found = client.get(job)
     if not found.status.ended:
         raise ConflictError(f"{found.summary} Wait for it with `jupyter jobs wait {found.id}`.")
-    if not _bring_files(client, found, into=output_dir, quiet=False):
+    if not _bring_files(client, found, Delivery(output_dir, force=force, again=True), quiet=False):
         say("There are no new files.")
+
+
+@click.command()
+@job_argument
+def undo(job: str) -> None:
+    """Put back the files that a job replaced or deleted here, and remove those that it added."""
+    client = ServiceClient()
+    found = client.get(job)
+    say(undo_summary(found, undo_files(client, found, say)))
 
 
 class Delays:
@@ -174,7 +191,7 @@ def _attach(client: ServiceClient, job: Job, *, quiet: bool) -> None:
         raise click.exceptions.Exit(130) from None
     if job.trials:
         click.echo(trials_table(client.trials(job.id)[1]))
-    _bring_files(client, job, into=None, quiet=quiet)
+    _bring_files(client, job, Delivery(), quiet=quiet)
     if job.status is not Status.COMPLETED or not quiet or (job.trials and job.trials.failed):
         say(job.summary)
     if job.status is Status.FAILED:
@@ -182,10 +199,10 @@ def _attach(client: ServiceClient, job: Job, *, quiet: bool) -> None:
     _exit_as(job)
 
 
-def _bring_files(client: ServiceClient, job: Job, *, into: Path | None, quiet: bool) -> bool:
-    written = bring_files(client, job, say, into=into, quiet=quiet)
+def _bring_files(client: ServiceClient, job: Job, how: Delivery, *, quiet: bool) -> bool:
+    written = bring_files(client, job, say, how, quiet=quiet)
     if written and not quiet:
-        folder = into or (sweep_folder(job) if job.trials else job.folder)
+        folder = how.into or (sweep_folder if job.trials else folder_of)(job)
         say(f"Brought back {counted(len(written), 'file')} to {folder}.")
     return bool(written)
 
@@ -194,4 +211,4 @@ def _exit_as(job: Job) -> None:
     raise click.exceptions.Exit(0 if job.status is Status.COMPLETED else job.exit_code or 1)
 
 
-COMMANDS = (run, attach, wait, kill, alias(kill, "cancel"), download_files)
+COMMANDS = (run, attach, wait, kill, alias(kill, "cancel"), download_files, undo)

@@ -62,6 +62,7 @@ JOB = Verbs(
             click.Argument(["names"], nargs=-1),
             flag("--force", "Also load variables and files that you have changed since."),
         ),
+        _verb("undo", "Put back the files that it replaced or deleted, and remove those it added."),
         _verb("kill", "Stop it.", flag("--force", "Skip the grace period.")),
         _verb(
             "restart",

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.client.bringing import undo_files, undo_summary
 from jupyterlab_jobs.client.trials import refuse_sweep, trials_table
 from jupyterlab_jobs.magics.card import Card
 from jupyterlab_jobs.magics.cell_output import CellOutput
@@ -79,8 +80,13 @@ def pull(session: Session, job: str | None, names: tuple[str, ...], force: bool)
     if found.status is not Status.COMPLETED:
         warn(f"{found.summary} Its results are what it had computed until then.")
     spec = session.client.spec(found.id)
-    loaded = load_results(session, found, spec, results, Pull(force=force, names=wanted or None))
-    print(_report(found, loaded))
+    how = Pull(force=force, names=wanted or None, again=True)
+    print(_report(found, load_results(session, found, spec, results, how)))
+
+
+def undo(session: Session, job: str | None) -> None:
+    found = session.find(job)
+    print(undo_summary(found, undo_files(session.client, found, warn)))
 
 
 def kill(session: Session, job: str | None, force: bool) -> None:
@@ -146,5 +152,5 @@ def _report(job: Job, loaded: Loaded) -> str:
 
 
 VERBS: dict[str, Callable[..., None]] = {
-    verb.__name__: verb for verb in (status, logs, attach, pull, kill, restart)
+    verb.__name__: verb for verb in (status, logs, attach, pull, undo, kill, restart)
 }

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from jupyterlab_jobs import state
 from jupyterlab_jobs.capture.environment import environment_at_start
+from jupyterlab_jobs.client.bringing import Delivery, return_files
 from jupyterlab_jobs.client.progress import store_with_progress
-from jupyterlab_jobs.client.returning import return_files
 from jupyterlab_jobs.client.unsent import unseen_file_warnings
 from jupyterlab_jobs.magics.session import Session, warn
 from jupyterlab_jobs.model.errors import StateError
@@ -38,6 +38,7 @@ class Pull:
     force: bool = False
     names: list[str] | None = None
     quiet: bool = False
+    again: bool = False  # files that came back before, and are missing now
 
 
 def load_results(session: Session, job: Job, spec: JobSpec, results: Results, pull: Pull) -> Loaded:
@@ -52,8 +53,8 @@ def load_results(session: Session, job: Job, spec: JobSpec, results: Results, pu
                 results.cell.error and results.cell.error.builtin_base == "FileNotFoundError"
             ):
                 warn(*unseen_file_warnings(store, job, spec, results.cell.looked_for))
-            returned = return_files(store, job, spec, results, force=pull.force)
-            warn(*returned.notices)
+            how = Delivery(force=pull.force, again=pull.again, in_notebook=True)
+            returned = return_files(session.client.home, store, job, spec, results, warn, how)
             loaded.files, errors = returned.written, returned.errors
         if results.cell and results.cell.state and spec.cell:
             _load_process_state(results.cell, spec, pull)

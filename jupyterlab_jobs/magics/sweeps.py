@@ -105,7 +105,7 @@ class _Source:
     def pull(self, job: str, names: list[str]) -> None:
         found = self._client.get(job)
         parts = (found, self._client.spec(job), self._client.results(found))
-        load_results(self._session, *parts, Pull(force=True, names=names or None))
+        load_results(self._session, *parts, Pull(force=True, names=names or None, again=True))
 
     def rerun_failed(self, sweep: Trials) -> None:
         job = self._client.restart(sweep.job, Restart(failed=True))

@@ -205,6 +205,7 @@ class Job:
     created_at: str
     desc: str = ""
     notebook: str | None = None
+    folder_id: str = ""  # by which its folder is found after a renaming
     detached: bool = False  # whoever started it did not stay to wait
     status: Status = Status.QUEUED
     reason: Reason | None = None

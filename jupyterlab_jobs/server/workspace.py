@@ -20,7 +20,7 @@ from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
 from jupyterlab_jobs.client import ServiceClient
-from jupyterlab_jobs.client.bringing import bring_files
+from jupyterlab_jobs.client.bringing import Delivery, bring_files
 from jupyterlab_jobs.model.errors import InputError, JobsError, NotFoundError
 from jupyterlab_jobs.model.records import from_json
 from jupyterlab_jobs.model.software import PYTHON_PROGRAM
@@ -194,5 +194,6 @@ def _bring(request: SaveRequest, folder: Path) -> dict[str, Any]:
     notices: list[str] = []
     client = ServiceClient()
     job, into = client.get(request.job), folder.resolve()
-    written = bring_files(client, job, notices.append, into=into, quiet=True, only=request.path)
+    how = Delivery(into, request.path, again=True)
+    written = bring_files(client, job, notices.append, how, quiet=True)
     return {"written": [os.path.relpath(path, into) for path in written], "notices": notices}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from jupyterlab_jobs.backends import Backend
+from jupyterlab_jobs.model.folder_id import folder_id
 from jupyterlab_jobs.model.job import Change, Grant, Job, Status, now
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.model.sweep import Tally
@@ -43,12 +45,14 @@ def first_record(
         notices.append("Errors are retried on the node. A lost job is retried by the service.")
     if spec.sweep and spec.sweep.max_parallel and grant.is_remote:
         notices.append("The service starts each later trial, so this machine must stay awake.")
+    inherited_id = parent.folder_id if parent and parent.folder == spec.folder else ""
     return Job(
         id=job_id,
         name=spec.name,
         desc=spec.desc,
         kind="cell" if spec.cell else "lab" if spec.serves else "command",
         folder=spec.folder,
+        folder_id=inherited_id or folder_id(Path(spec.folder)),
         notebook=spec.notebook,
         detached=spec.detached or parent is not None,
         **placed(spec, grant),

@@ -25,11 +25,11 @@ from jupyterlab_jobs.model.host import host_id
 from jupyterlab_jobs.model.layout import HEARTBEAT_SECONDS, Home
 from jupyterlab_jobs.model.limits import REQUEST_BYTES
 from jupyterlab_jobs.model.records import find_record, write_record
+from jupyterlab_jobs.model.reserve import keep_reserve, with_reserve
 from jupyterlab_jobs.service.base_handler import Context
 from jupyterlab_jobs.service.cleaning import Cleaner
 from jupyterlab_jobs.service.desk import Desk
 from jupyterlab_jobs.service.records import JobRecords
-from jupyterlab_jobs.service.reserve import keep_reserve, with_reserve
 from jupyterlab_jobs.service.routes import create_application
 from jupyterlab_jobs.service.schedules import Schedules
 from jupyterlab_jobs.service.supervisor import Supervisor

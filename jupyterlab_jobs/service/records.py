@@ -14,10 +14,10 @@ from jupyterlab_jobs.model.errors import InputError, NotFoundError, StorageError
 from jupyterlab_jobs.model.job import ID_PATTERN, Job
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.records import find_record, read_record, write_folder, write_record
+from jupyterlab_jobs.model.reserve import with_reserve
 from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import JobSpec, Kill, Private
 from jupyterlab_jobs.service.index import Filter, Index
-from jupyterlab_jobs.service.reserve import with_reserve
 from jupyterlab_jobs.service.usage import keep_in_ledger
 
 log = logging.getLogger(__name__)

@@ -78,7 +78,7 @@ class Trials:
         parameters, created = self._sweep.parameters(number), now()
         spec, earlier, job_id = self._spec_of(number), self.latest.get(number), new_id()
         placed = ("backend", "is_remote", "instance", "price_per_hour", "resources", "options")
-        labels = ("kind", "folder", "notebook", "desc")
+        labels = ("kind", "folder", "folder_id", "notebook", "desc")
         shared = (*placed, *labels, "fallbacks", "team", "max_attempts")
         job = Job(
             **{name: getattr(sweep, name) for name in shared},

@@ -1,0 +1,89 @@
+"""The record of what a job's files did to this machine's. A client writes it, and `gc` reads it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jupyterlab_jobs.blobs.trees import Entry, Kind
+from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.records import find_record
+
+ABSENT = Entry(Kind.DELETED)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One path's change. Both versions are among the blobs, so it can be made in reverse."""
+
+    path: str
+    before: Entry = ABSENT
+    after: Entry = ABSENT
+    moved_from: str = ""  # It is only renamed, with all that it holds, and has no versions.
+    linked_to: str = ""  # an earlier step's path, of which this one is a hard link
+    is_database: bool = False  # SQLite writes it, in a transaction
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The steps of one return, or of one undo. All of them are made, or none."""
+
+    folder: str
+    folder_id: str
+    at: float
+    steps: list[Step] = field(default_factory=list)
+    settled: list[str] = field(default_factory=list)  # paths that are not to be changed again
+    is_whole: bool = True  # It dealt with all of the job's files.
+    is_copy: bool = False  # It went to another folder than the job's.
+    is_undo: bool = False
+    is_undone: bool = False
+
+
+@dataclass(frozen=True)
+class Returns:
+    batches: list[Batch] = field(default_factory=list)
+
+    @property
+    def refs(self) -> list[str]:
+        steps = (step for batch in self.batches for step in batch.steps)
+        return [entry.ref for step in steps for entry in (step.before, step.after) if entry.ref]
+
+    @property
+    def in_effect(self) -> list[Batch]:
+        return [batch for batch in self.batches if not (batch.is_undo or batch.is_undone)]
+
+    @property
+    def last_kept_at(self) -> float:
+        """When a file was last replaced or deleted, or 0."""
+        keeping = (b for b in self.in_effect if any(step.before.ref for step in b.steps))
+        return max((batch.at for batch in keeping), default=0)
+
+
+class ReturnFolder:
+    """A new record is written as `planned`, and renamed to `begun` and then to `record`.
+
+    So whoever finds one of the first two knows how far its last batch had come.
+    """
+
+    def __init__(self, home: Home, job_id: str) -> None:
+        self.root = returns_in(home) / job_id
+        self.planned = self.root / "planned.json"
+        self.begun = self.root / "begun.json"
+        self.record = self.root / "record.json"
+        self.scratch = self.root / "scratch"
+        self.lock = locks_in(home) / job_id  # there only during a return, or after a crash
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.planned.exists() or self.begun.exists()
+
+    def read(self) -> Returns:
+        return find_record(Returns, self.record) or Returns()
+
+
+def locks_in(home: Home) -> Path:
+    return returns_in(home) / "locks"
+
+
+def returns_in(home: Home) -> Path:
+    return home.root / "returns"

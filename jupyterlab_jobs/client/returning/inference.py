@@ -1,0 +1,79 @@
+"""What a list of changed files does not say: moves, hard links, and whether a file is whole."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+from collections import Counter, defaultdict
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from jupyterlab_jobs.blobs import CHUNK_SIZE, BlobStore
+from jupyterlab_jobs.blobs.returns import ABSENT
+from jupyterlab_jobs.blobs.trees import Entry, Kind
+from jupyterlab_jobs.client.returning.local_files import Inode
+from jupyterlab_jobs.client.returning.requests import Request
+
+_SAMPLE = 20
+_ZIP_END, _ZIP_END_SIZE = b"PK\5\6", 22
+
+
+class MovedFolders:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def new_name(self, folder: Path) -> Path | None:
+        """Of a deleted folder: the one new folder in which most of its files have turned up."""
+        changes, seen, prefix = self._request.changes, self._request.seen, f"{folder}/"
+        if changes.get(str(folder)) != ABSENT:
+            return None
+        files = (n for n, e in seen.items() if n.startswith(prefix) and e.kind is Kind.FILE)
+        if not (sample := list(islice(files, _SAMPLE))):
+            parent = self.new_name(folder.parent)
+            return parent and parent / folder.name
+        votes = Counter(
+            new.removesuffix(rest)
+            for name in sample
+            for new in self._written[Path(name).name, seen[name].size]
+            if new.endswith(rest := name.removeprefix(str(folder)))
+            and seen[name].ref in ("", changes[new].ref)
+        )
+        found = [
+            name
+            for name, number in votes.items()
+            if 2 * number >= len(sample) and changes.get(name, ABSENT).kind is Kind.FOLDER
+        ]
+        return Path(found[0]) if len(found) == 1 else None
+
+    @cached_property
+    def _written(self) -> dict[tuple[str, int], list[str]]:
+        found = defaultdict(list)
+        for name, entry in self._request.changes.items():
+            if entry.kind is Kind.FILE:
+                found[name.rpartition("/")[2], entry.size].append(name)
+        return found
+
+
+def hard_links_in(top: Path) -> dict[Inode, list[Path]]:
+    found = defaultdict(list)
+    for path in (Path(folder, name) for folder, _, names in os.walk(top) for name in names):
+        with suppress(OSError):
+            if (status := path.lstat()).st_nlink > 1 and stat.S_ISREG(status.st_mode):
+                found[status.st_dev, status.st_ino].append(path)
+    return found
+
+
+def looks_whole(store: BlobStore, entry: Entry) -> bool:
+    """For the formats of checkpoints that mark their own end. torch's and NumPy's are zip files."""
+    start = store.head(entry.ref, 9)
+    end = b"".join(map(store.read_chunk, store.chunks(entry.ref)[-2:]))
+    if start.startswith(b"PK"):
+        return end[-_ZIP_END_SIZE:].startswith(_ZIP_END)
+    if start.startswith(b"\x80"):  # a pickle
+        return end.endswith(b".")
+    with suppress(ValueError, RecursionError):
+        return entry.size <= CHUNK_SIZE and isinstance(json.loads(end), dict | list)
+    return False

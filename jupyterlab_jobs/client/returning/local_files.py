@@ -1,0 +1,128 @@
+"""The files on this machine: what they hold, and who has them open."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from pathlib import Path
+
+from jupyterlab_jobs.blobs import CHUNK_SIZE, BlobStore
+from jupyterlab_jobs.blobs.returns import ABSENT
+from jupyterlab_jobs.blobs.trees import Entry, Kind
+
+Inode = tuple[int, int]
+
+
+class LocalFiles:
+    """Each path is looked at once, so `has_changed` can tell if a plan is out of date."""
+
+    def __init__(self, store: BlobStore) -> None:
+        self._digests = BlobStore(store.root, dry=True)
+        self._statuses: dict[Path, os.stat_result | None] = {}
+        self._refs: dict[tuple[Path, str], str] = {}
+
+    def status(self, path: Path) -> os.stat_result | None:
+        if path not in self._statuses:
+            self._statuses[path] = _status(path)
+        return self._statuses[path]
+
+    def has_changed(self, path: Path) -> bool:
+        return path in self._statuses and _version(self._statuses[path]) != _version(_status(path))
+
+    def entry(self, path: Path) -> Entry:
+        """A file's has no reference yet. A socket or a device counts as a mount."""
+        if not (status := self.status(path)):
+            return ABSENT
+        if stat.S_ISREG(status.st_mode):
+            mode = stat.S_IMODE(status.st_mode)
+            return Entry(Kind.FILE, "", status.st_size, mode, status.st_mtime_ns)
+        if stat.S_ISLNK(status.st_mode):
+            return Entry(Kind.LINK, target=str(path.readlink()))
+        if stat.S_ISDIR(status.st_mode):
+            return Entry(Kind.FOLDER, mode=stat.S_IMODE(status.st_mode))
+        return Entry(Kind.MOUNT)
+
+    def holds(self, path: Path, version: Entry) -> bool:
+        here = self.entry(path)
+        if (here.kind, here.target) != (version.kind, version.target):
+            return False
+        if here.kind is not Kind.FILE:
+            return True
+        if here.size != version.size:
+            return False
+        if not version.ref:
+            return here.mtime_ns == version.mtime_ns
+        if (key := (path, version.ref.partition("-")[0])) not in self._refs:
+            self._refs[key] = self._digests.put_pieces(self.pieces(path), like=version.ref)
+        return self._refs[key] == version.ref
+
+    def pieces(self, path: Path) -> Iterator[bytes]:
+        """Reads through our own descriptor, if any: closing another would drop our file locks."""
+        with ExitStack() as stack:
+            ours = (fd for fd, mode in self._descriptors_of(path) if mode != os.O_WRONLY)
+            if (descriptor := next(ours, None)) is None:
+                descriptor = stack.enter_context(path.open("rb")).fileno()
+            size = os.fstat(descriptor).st_size
+            for at in range(0, size, CHUNK_SIZE):
+                yield os.pread(descriptor, min(CHUNK_SIZE, size - at), at)
+
+    def is_open_in_this_process(self, path: Path, *, for_writing: bool = False) -> bool:
+        return any(mode != os.O_RDONLY or not for_writing for _, mode in self._descriptors_of(path))
+
+    def is_open_elsewhere(self, path: Path, *, for_writing: bool = False) -> bool:
+        writes = self._open_elsewhere.get(inode) if (inode := self.inode(path)) else None
+        return writes is not None and (writes or not for_writing)
+
+    def inode(self, path: Path) -> Inode | None:
+        status = self.status(path)
+        return _inode(status) if status and stat.S_ISREG(status.st_mode) else None
+
+    def _descriptors_of(self, path: Path) -> Iterator[tuple[int, int]]:
+        inode = self.inode(path)
+        for descriptor in self._descriptors.get(inode, ()) if inode else ():
+            with suppress(OSError):
+                if _inode(os.fstat(descriptor)) == inode:  # It may have been closed and reused.
+                    yield descriptor, fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+
+    @cached_property
+    def _descriptors(self) -> dict[Inode, list[int]]:
+        found: dict[Inode, list[int]] = {}
+        for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
+            with suppress(OSError):
+                found.setdefault(_inode(os.fstat(descriptor)), []).append(descriptor)
+        return found
+
+    @cached_property
+    def _open_elsewhere(self) -> dict[Inode, bool]:
+        """Whether for writing, which only Linux tells. Other users' processes may be hidden."""
+        import psutil
+
+        found: dict[Inode, bool] = {}
+        for pid in set(psutil.pids()) - {os.getpid()}:
+            with suppress(psutil.Error, OSError):
+                for file in psutil.Process(pid).open_files():
+                    if status := _status(Path(file.path)):
+                        writes = getattr(file, "mode", "w") != "r"
+                        found[_inode(status)] = writes or found.get(_inode(status), False)
+        return found
+
+
+def _status(path: Path) -> os.stat_result | None:
+    try:
+        return path.lstat()
+    except OSError:
+        return None
+
+
+def _inode(status: os.stat_result) -> Inode:
+    return (status.st_dev, status.st_ino)
+
+
+def _version(status: os.stat_result | None) -> tuple[int, ...] | None:
+    if status and stat.S_ISDIR(status.st_mode):
+        return _inode(status)
+    return status and (*_inode(status), status.st_size, status.st_mtime_ns)

@@ -1,0 +1,65 @@
+"""Where a job's folder is now, if it was renamed or moved since."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from jupyterlab_jobs.blobs.returns import Batch
+from jupyterlab_jobs.model.folder_id import folder_id
+
+
+def find_folder(old: Path, identity: str) -> Path | None:
+    """The same folder if we are in it, else what has its name, else the same under another name."""
+    if identity and folder_id(old) == identity:
+        return old
+    for folder in _around_us() if identity else ():
+        if folder_id(folder) == identity:
+            return folder
+    if old.is_dir():
+        return old
+    return next((f for f in _renamings(old) if identity and folder_id(f) == identity), None)
+
+
+def _around_us() -> Iterator[Path]:
+    with suppress(OSError):
+        yield from (Path.cwd(), *Path.cwd().parents)
+
+
+def _renamings(old: Path) -> Iterator[Path]:
+    """What `old` would be called if the first missing folder on the way to it has a new name."""
+    missing = [step for step in (old, *old.parents) if not step.is_dir()][-1]
+    with suppress(OSError):
+        for other in missing.parent.iterdir():
+            yield other / old.relative_to(missing)
+
+
+class Renaming:
+    """Leads paths from a folder's old name to its new one, with any parents that moved too."""
+
+    def __init__(self, old: Path, new: Path) -> None:
+        while old != new and old.name == new.name and not old.parent.exists():
+            old, new = old.parent, new.parent
+        self._old, self._new = str(old), str(new)
+
+    def __call__(self, path: str) -> str:
+        if self._old != self._new and f"{path}/".startswith(f"{self._old}/"):
+            return os.path.normpath(self._new + path[len(self._old) :])
+        return path
+
+
+def relocated(batch: Batch) -> Batch | None:
+    """With its paths as they are called now. None if its folder is gone."""
+    if not (folder := find_folder(Path(batch.folder), batch.folder_id)):
+        return None
+    if str(folder) == batch.folder:
+        return batch
+    now = Renaming(Path(batch.folder), folder)
+    steps = [
+        replace(s, path=now(s.path), moved_from=now(s.moved_from), linked_to=now(s.linked_to))
+        for s in batch.steps
+    ]
+    return replace(batch, folder=str(folder), steps=steps, settled=list(map(now, batch.settled)))

@@ -1,0 +1,131 @@
+"""What is wanted of the files here: a job's changes, or the reverse of an earlier batch."""
+
+from __future__ import annotations
+
+import glob
+import os
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.blobs.returns import ABSENT, Batch
+from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, read_tree
+from jupyterlab_jobs.client.returning.places import Renaming
+from jupyterlab_jobs.model.errors import NotFoundError
+from jupyterlab_jobs.model.job import Job, Reason, Status, timestamp
+from jupyterlab_jobs.model.results import Results
+from jupyterlab_jobs.model.spec import JobSpec
+
+
+@dataclass
+class Request:
+    """All paths are this machine's."""
+
+    folder: Path
+    mark: str  # in the name of a version that goes beside another
+    since: float  # when the changes began
+    changes: Tree
+    seen: Tree  # the versions that they were made from
+    also_seen: list[Tree] = field(default_factory=list)  # others that they may replace
+    outputs: list[str] = field(default_factory=list)
+    force: bool = False
+    may_be_cut_off: bool = False
+    # For a reverse, which repeats what was done and looks for nothing new.
+    is_reverse: bool = False
+    moves: list[tuple[str, str]] = field(default_factory=list)
+    hard_links: dict[str, list[str]] = field(default_factory=dict)
+
+    def versions_seen(self, path: Path) -> list[Entry]:
+        found = (tree.get(str(path), ABSENT) for tree in (self.seen, *self.also_seen))
+        return [entry for entry in found if entry.kind is not Kind.DELETED]
+
+    def is_output(self, path: Path) -> bool:
+        return bool(self.outputs) and not self._outputs.isdisjoint((path, *path.parents))
+
+    @cached_property
+    def _outputs(self) -> set[Path]:
+        matches = (glob.glob(p, root_dir=self.folder, recursive=True) for p in self.outputs)  # noqa: PTH207
+        names = (*self.outputs, *(name for found in matches for name in found))
+        return {Path(os.path.normpath(self.folder / name)) for name in names}
+
+
+def outside_folder(folder: Path, job_id: str) -> Path:
+    return folder / f"job-{job_id}-outside"
+
+
+def of_job(
+    store: BlobStore,
+    job: Job,
+    spec: JobSpec,
+    results: Results,
+    folder: Path,
+    *,
+    is_confined: bool,
+    only: str | None,
+) -> Request:
+    """`folder` takes the place of the job's. With `is_confined`, nothing lands outside it."""
+    changes, carried = read_tree(store, results.files), read_tree(store, spec.carried)
+    seen = read_tree(store, spec.files) | read_tree(store, results.seen)
+    if only is not None:
+        if (wanted := os.path.normpath(Path(spec.folder, only))) not in changes:
+            raise NotFoundError(f"Job {job.id} wrote no file {only!r}.")
+        changes = {wanted: changes[wanted]}
+    changes = _under_replaced_folders(changes, seen) | changes
+    renamed, own = Renaming(Path(spec.folder), folder), f"{spec.folder.rstrip('/')}/"
+
+    def place(name: str) -> str:
+        """A file may land only in the job's folder, or in one that the job saw."""
+        if f"{name}/".startswith(own):
+            return str(folder / name[len(own) :])
+        if not is_confined and any(str(p) in seen for p in (name, *Path(name).parents)):
+            return renamed(name)
+        return f"{outside_folder(folder, job.id)}{name}"
+
+    def placed(tree: Tree) -> Tree:
+        return {place(name): entry for name, entry in tree.items()}
+
+    return Request(
+        folder,
+        f"job-{job.id}",
+        timestamp(job.created_at),
+        placed(changes),
+        placed(seen),
+        [placed(carried)],
+        spec.outputs,
+        may_be_cut_off=_may_be_cut_off(job, results),
+    )
+
+
+def _under_replaced_folders(changes: Tree, seen: Tree) -> Tree:
+    """What a folder held is gone if a file or a link has taken its name."""
+    folders = tuple(
+        f"{name}/"
+        for name, entry in changes.items()
+        if entry.kind in (Kind.FILE, Kind.LINK) and seen.get(name, ABSENT).kind is Kind.FOLDER
+    )
+    return {name: ABSENT for name in seen if name.startswith(folders)}
+
+
+def _may_be_cut_off(job: Job, results: Results) -> bool:
+    """A cell that raised an error of its own left its files as it would have here."""
+    error = results.cell.error if results.cell and job.reason is Reason.ERROR else None
+    is_own = error and error.builtin_base not in ("OSError", "MemoryError")
+    return job.status is not Status.COMPLETED and not is_own
+
+
+def reverse_of(batches: list[Batch], job_id: str) -> Request:
+    """Back to before the first, or to the user's own version if a later one replaced that."""
+    last = batches[-1]
+    request = Request(Path(last.folder), f"before-job-{job_id}", last.at, {}, {}, is_reverse=True)
+    for step in (step for batch in reversed(batches) for step in batch.steps):
+        if step.moved_from:
+            request.moves.append((step.path, step.moved_from))
+            continue
+        if step.linked_to:
+            request.hard_links.setdefault(step.linked_to, []).append(step.path)
+        later = request.changes.get(step.path)
+        if later is None or later.kind is Kind.DELETED or later.ref == step.after.ref:
+            request.changes[step.path] = replace(step.before, is_new_file=step.after.is_new_file)
+            request.seen.setdefault(step.path, step.after)
+    return request
