@@ -84,6 +84,7 @@ def capture_cell(
             extra=[*options.send, *[GRID_VARIABLE] * bool(grid)],
             skip=[*options.skip, *swept],
             classes_apart=bool(grid),
+            takes_turn=options.detaches and not (grid or options.cron or options.dry_run),
             is_own_module=is_own_module,
         )
     fatal = [

@@ -14,6 +14,7 @@ from jupyterlab_jobs.state.process import own_modules, withheld
 from jupyterlab_jobs.state.process.imports import import_along, output_muted, submodules_named
 from jupyterlab_jobs.state.process.own_modules import Attribute, Place
 from jupyterlab_jobs.state.process.settings import Group
+from jupyterlab_jobs.state.process.turns import Turns
 from jupyterlab_jobs.state.process.withheld import Withheld
 from jupyterlab_jobs.state.reader import Reader
 from jupyterlab_jobs.state.reports import Problem
@@ -51,6 +52,7 @@ class Background:
     cell_numbers: dict[str, int] = field(default_factory=dict)
     names: dict[str, Unsent | None] = field(default_factory=dict)
     """The notebook's variables in their order, with a note on each that was not sent."""
+    turns: Turns = field(default_factory=dict)
 
 
 def with_defaults(stored: Any) -> Any:

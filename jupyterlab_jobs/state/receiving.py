@@ -14,6 +14,7 @@ from jupyterlab_jobs.state.diagnosis import unloadable
 from jupyterlab_jobs.state.inputs import Background, Input, InputLoader, write_needed
 from jupyterlab_jobs.state.process import own_modules
 from jupyterlab_jobs.state.process.adapters import REGISTERED, register_adapter
+from jupyterlab_jobs.state.process.generators import follow_turns
 from jupyterlab_jobs.state.process.imports import import_along
 from jupyterlab_jobs.state.process.settings import Settings
 from jupyterlab_jobs.state.process.withheld import Guards
@@ -81,6 +82,7 @@ def receive(
             register_adapter(reader.load(unit))
         except Exception as error:
             notices.append(str(unloadable("An adapter", error)))
+    follow_turns(loader.background.turns, loader.table.objects)
     settings = Settings(shell, contents.own_modules.__contains__, reader.notify)
     settings.remember_on_import()
     settings.restore(contents.settings, reader)

@@ -13,10 +13,12 @@ from jupyterlab_jobs.model.results import Variable
 from jupyterlab_jobs.state import history
 from jupyterlab_jobs.state.hints import Hints
 from jupyterlab_jobs.state.inputs import Background, Input, write_needed
+from jupyterlab_jobs.state.process import generators
 from jupyterlab_jobs.state.process.adapters import REGISTERED
 from jupyterlab_jobs.state.process.imports import extended_packages
 from jupyterlab_jobs.state.process.settings import Settings, write_adapters
 from jupyterlab_jobs.state.process.shared import write_shared
+from jupyterlab_jobs.state.process.turns import take_turns
 from jupyterlab_jobs.state.reports import Mentions, Problem
 from jupyterlab_jobs.state.table import Table, collector_paused
 from jupyterlab_jobs.state.tracking import Tracker
@@ -59,9 +61,13 @@ def send(
     extra: Collection[str] = (),
     skip: Collection[str] = (),
     classes_apart: bool = False,
+    takes_turn: bool = False,
     is_own_module: Callable[[ModuleType], bool],
 ) -> Sent:
-    """`reads`, `maybe`, `writes` and `hints` are those of the cell. Absent names are ignored."""
+    """`reads`, `maybe`, `writes` and `hints` are those of the cell. Absent names are ignored.
+
+    A job that `takes_turn` draws other random numbers than earlier ones from the same state.
+    """
     namespace, notices = shell.user_ns, list[str]()
     writer = Writer(shell, namespace, store, Table(), is_own_module=is_own_module)
     variables = VariableWriter(shell, writer, follows=True, skip=skip, classes_apart=classes_apart)
@@ -96,6 +102,10 @@ def send(
     listing = list(map(variables.listing, variables.units))
     background = _background(shell, writer, reads)
     background.names = variables.all_names()
+    if takes_turn:
+        sent = {group.adapter for group in contents.settings}
+        modules = [str(each.module) for each in generators.ADAPTERS if each.name in sent]
+        background.turns = take_turns(shell, modules, writer.table.objects)
     return Sent(
         ref=writer.packer.close((contents, background), variables=list(map(astuple, listing))),
         fingerprint=writer.fingerprint(astuple(contents)),

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from jupyterlab_jobs.state.process import turns
 from jupyterlab_jobs.state.process.adapters import Adapter
 
 _WORDS = 624
@@ -22,11 +23,26 @@ _SYSTEMS_SEEDS = 1 << 48  # and above, for torch
 
 _seeded_by_system: set[tuple[int, ...]] = set()
 _passed_over: set[str] = set()
+_turns_due: turns.Turns = {}
 
 
 def keep_unseeded_apart() -> None:
     """For one of many processes: as in a script, they draw alike only after the user's seed."""
     _passed_over.add(_BY_SYSTEM)
+
+
+def follow_turns(taken: turns.Turns, objects: list[Any]) -> None:
+    """In a detached job, before its settings are restored. A global generator waits for those."""
+    for key, turn in taken.items():
+        if isinstance(key, str):
+            _turns_due[key] = turn
+        elif objects[key] is not None:
+            turns.seed_for_turn(objects[key], turn)
+
+
+def _take_turn(module: str) -> None:
+    if module in _turns_due:
+        turns.seed_global(module, _turns_due.pop(module))
 
 
 def note_untouched_random(twister: tuple[int, ...]) -> None:
@@ -36,7 +52,7 @@ def note_untouched_random(twister: tuple[int, ...]) -> None:
 
 
 def _get_python() -> dict[str, Any]:
-    state = sys.modules["random"].getstate()
+    state = turns.unmarked_state("random")
     twister = state[1]
     is_fresh = twister[_WORDS] == _WORDS and twister[0] == _TOP_BIT and _has_long_key(twister)
     return {} if is_fresh or twister[:_WORDS] in _seeded_by_system else {"state": state}
@@ -73,12 +89,13 @@ def _has_long_key(twister: Sequence[int]) -> bool:
 
 def _set_python(settings: dict[str, Any]) -> None:
     sys.modules["random"].setstate(settings["state"])
+    _take_turn("random")
 
 
 def _get_numpy() -> dict[str, Any]:
     random = sys.modules["numpy.random"]
     bits = random.mtrand._rand._bit_generator
-    state = random.get_state(legacy=False)
+    state = turns.unmarked_state("numpy.random")
     if isinstance(bits, random.MT19937) and bits._seed_seq is not None:  # seed() drops it.
         fresh, now = random.MT19937(bits._seed_seq).state["state"], state["state"]
         if fresh["pos"] == now["pos"] and (fresh["key"] == now["key"]).all():
@@ -94,11 +111,12 @@ def _set_numpy(settings: dict[str, Any]) -> None:
     if state["bit_generator"] != random.get_state(legacy=False)["bit_generator"]:
         random.set_bit_generator(getattr(random, state["bit_generator"])())
     random.set_state(state)
+    _take_turn("numpy.random")
 
 
 def _get_torch() -> dict[str, Any]:
     torch = sys.modules["torch"]
-    state, seed = torch.get_rng_state(), torch.initial_seed()
+    state, seed = turns.unmarked_state("torch"), torch.initial_seed()
     tracker = getattr(torch.cuda, "_lazy_seed_tracker", None)
     is_seeded = seed < _SYSTEMS_SEEDS or getattr(tracker, "manual_seed_all_cb", None)
     if not is_seeded and torch.equal(state, torch.Generator().manual_seed(seed).get_state()):
@@ -119,6 +137,7 @@ def _set_torch(settings: dict[str, Any]) -> None:
         torch.set_rng_state(settings["state"])
     if "cuda" in settings:
         torch.cuda.set_rng_state_all(settings["cuda"][: torch.cuda.device_count()])
+    _take_turn("torch")
 
 
 ADAPTERS = [
