@@ -12,9 +12,7 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.state import history
 from jupyterlab_jobs.state.diagnosis import describe_error, unloadable
-from jupyterlab_jobs.state.digests import Digester
 from jupyterlab_jobs.state.parcel import Unpacker
-from jupyterlab_jobs.state.patches import Patcher
 from jupyterlab_jobs.state.process import own_modules
 from jupyterlab_jobs.state.process.adapters import register_adapter
 from jupyterlab_jobs.state.process.imports import output_muted
@@ -23,9 +21,10 @@ from jupyterlab_jobs.state.process.settings import Settings
 from jupyterlab_jobs.state.reader import Reader
 from jupyterlab_jobs.state.rebuilding import Rebuilder
 from jupyterlab_jobs.state.reports import Applied
-from jupyterlab_jobs.state.results import Change, Result
+from jupyterlab_jobs.state.results import Result
 from jupyterlab_jobs.state.sending import Sent
 from jupyterlab_jobs.state.table import Table, collector_paused
+from jupyterlab_jobs.state.updating import Updater
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -59,7 +58,7 @@ def apply(
         raise InputError(unknown("result", name, result.names))
     taken = _TAKEN.setdefault(shell, {})
     is_first = result_ref not in taken
-    application = _Application(shell, unpacker, names, force=force)
+    application = _Application(shell, unpacker, names, (store, input_ref), force=force)
     invalidate_caches()  # The job may have written a module.
     with output_muted():
         if sent:
@@ -77,11 +76,18 @@ def apply(
 
 class _Application:
     def __init__(
-        self, shell: Any, unpacker: Unpacker, names: Collection[str] | None, *, force: bool
+        self,
+        shell: Any,
+        unpacker: Unpacker,
+        names: Collection[str] | None,
+        source: tuple[BlobStore, str],
+        *,
+        force: bool,
     ) -> None:
         self._shell = shell
         self._namespace = shell.user_ns
         self._unpacker = unpacker
+        self._source = source
         self._result: Result = unpacker.contents
         self._whole = names is None
         self._force = force
@@ -125,7 +131,7 @@ class _Application:
 
     def _open(self, table: Table) -> None:
         self._reader = Reader(self._shell, self._namespace, self._unpacker, table.copy())
-        self._patcher = Patcher(table, Digester(self._shell, self._namespace, table.numbers))
+        self._updater = Updater(self._shell, self._reader, table, *self._source)
 
     def _choose(self, conflicts: set[str]) -> None:
         if not self._force:
@@ -142,31 +148,25 @@ class _Application:
             if change.holders & chosen
             or (self._whole and not change.holders and untouchable.isdisjoint(change.keys))
         ]
-        for change in changes:  # First, since loading may copy from a view of this memory.
-            self._write_memory(change)
-        for name in filter(chosen.__contains__, result.bound):
-            try:
-                self._namespace[name] = self._reader.load(result.bound[name])
-            except Exception as error:
-                self._remove(name, str(unloadable(name, error)))
-        self._patch(changes)
+        bound = list(filter(chosen.__contains__, result.bound))
+        outcome = self._updater.take(changes, bound, self._bind, force=self._force)
+        applied.errors += outcome.errors
+        applied.notices += outcome.notices
+        chosen -= outcome.held_back
+        self.chosen = [name for name in self.chosen if name in chosen]
         for name in filter(chosen.__contains__, result.lost):
             self._remove(name, result.lost[name])
         for name in filter(chosen.__contains__, result.deleted):
             self._namespace.pop(name, None)
             applied.deleted.append(name)
-        for kind in dict.fromkeys(self._patcher.swap_replaced()):
-            applied.notices.append(
-                f"A {kind} cannot be changed in place, so it was replaced by the job's. "
-                "Something in the notebook, such as a tuple, still holds the old one."
-            )
-        applied.notices += [
-            f"{name} shared memory with a pandas object that the job changed, and still has the "
-            "old values. If it should have the new ones, take it from that object again."
-            for name in self._patcher.views.stale
-        ]
         applied.loaded += [name for name in self.chosen if name in self._namespace]
-        return [key for change in changes for key in change.keys]
+        return outcome.keys
+
+    def _bind(self, name: str) -> None:
+        try:
+            self._namespace[name] = self._reader.load(self._result.bound[name])
+        except Exception as error:
+            self._remove(name, str(unloadable(name, error)))
 
     def _remove(self, name: str, notice: str) -> None:
         if name in self._namespace and notice:
@@ -174,32 +174,6 @@ class _Application:
         self._namespace.pop(name, None)
         if notice:
             self._applied.notices.append(notice)
-
-    def _write_memory(self, change: Change) -> None:
-        try:
-            change.write_memory(self._reader)
-        except Exception as error:
-            self._report_stale(change, describe_error(error))
-
-    def _patch(self, changes: list[Change]) -> None:
-        patches = []
-        for change in changes:
-            for failure in change.failures:
-                self._report_stale(change, failure)
-            for unit in change.patches:
-                try:
-                    patches.append(self._reader.load(unit))
-                except Exception as error:
-                    self._report_stale(change, describe_error(error))
-        for number, cause in self._patcher.apply(*patches).items():
-            change = next(change for change in changes if number in change.keys)
-            self._report_stale(change, describe_error(cause))
-
-    def _report_stale(self, change: Change, why: str) -> None:
-        names = ", ".join(sorted(change.holders)) or "a module"
-        message = f"A change to {names} did not return. {why}"
-        if message not in self._applied.errors:
-            self._applied.errors.append(message)
 
     def restore_process(self, sent: Sent | None, *, waited: bool) -> None:
         result, notices = self._result, self._applied.notices

@@ -16,10 +16,8 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.results import Variable
 from jupyterlab_jobs.state import history
 from jupyterlab_jobs.state.baseline import Baseline
-from jupyterlab_jobs.state.diagnosis import diagnose
 from jupyterlab_jobs.state.digests import attributes_of
 from jupyterlab_jobs.state.inputs import InputLoader
-from jupyterlab_jobs.state.patches import Patch, describe
 from jupyterlab_jobs.state.process import own_modules
 from jupyterlab_jobs.state.process.adapters import REGISTERED, Adapter
 from jupyterlab_jobs.state.process.imports import submodules_named
@@ -27,6 +25,7 @@ from jupyterlab_jobs.state.process.own_modules import Attribute, Place
 from jupyterlab_jobs.state.process.settings import Settings, write_adapters
 from jupyterlab_jobs.state.process.shared import write_shared
 from jupyterlab_jobs.state.results import Change, Result
+from jupyterlab_jobs.state.salvaging import PatchWriter
 from jupyterlab_jobs.state.variables import (
     VariableWriter,
     belongs_to_shell,
@@ -124,11 +123,12 @@ class Collector:
                     groups[holders | {name}] = groups.pop(holders)
                 elif shared := keys & held:
                     groups[holders | {name}], groups[holders] = shared, keys - shared
+        patches = PatchWriter(self._writer, self._start.baseline, self._start.bindings)
         for holders, keys in groups.items():
             if keys and (only is None or not holders.isdisjoint(only)):
                 change = Change(holders, sorted(keys))
                 self._write_chunks(change)
-                self._write_patches(change, change.keys[bisect_left(change.keys, 0) :])
+                patches.write(change, change.keys[bisect_left(change.keys, 0) :])
                 self._result.changes.append(change)
 
     def _holdings(self, changed: set[int]) -> dict[str, set[int]]:
@@ -157,51 +157,6 @@ class Collector:
                 differs = list(map(operator.ne, now, segment.digests))
                 pieces = self._writer.packer.put_pieces(compress(segment.chunks(), differs))
                 change.chunks[index] = list(zip(compress(count(), differs), pieces, strict=True))
-
-    def _write_patches(self, change: Change, numbers: list[int]) -> None:
-        """All at once if possible. Otherwise by halves, so that a bad object loses only itself."""
-        if not numbers:
-            return
-        try:
-            change.patches.append(self._writer.write(self._describe(numbers)))
-        except Exception as error:
-            if len(numbers) == 1:
-                self._salvage(change, numbers[0], error)
-                return
-        else:
-            return
-        self._write_patches(change, numbers[: len(numbers) // 2])
-        self._write_patches(change, numbers[len(numbers) // 2 :])
-
-    def _describe(self, numbers: list[int]) -> Patch:
-        baseline = self._start.baseline
-        shapes = {n: (baseline.shapes[n], shape) for n, shape in baseline.new_shapes.items()}
-        return describe(numbers, self._writer.table, self._writer, shapes)
-
-    def _salvage(self, change: Change, number: int, error: Exception) -> None:
-        """Name what cannot return, and return the other entries or attributes of its owner."""
-        name = min(change.holders, default="An object of a module")
-        root = self._start.bindings.get(name, self._writer.table.objects[number])
-        change.failures.append(str(diagnose(name, root, error, self._writer)))
-        try:
-            patch = self._describe([number])
-            states = [update.reduced[2] for update in patch.updates]
-            for mapping in [*patch.contents, *(parts[2] for parts in patch.instances), *states]:
-                if type(mapping) is dict and mapping is not attributes_of(
-                    self._writer.table.objects[number]
-                ):
-                    for key in [key for key, child in mapping.items() if not self._travels(child)]:
-                        del mapping[key]
-            change.patches.append(self._writer.write(patch))
-        except Exception:
-            change.keys.remove(number)
-
-    def _travels(self, value: Any) -> bool:
-        try:
-            self._writer.discard(self._writer.draft(value))
-        except Exception:
-            return False
-        return True
 
     def _collect_process(self) -> None:
         start, result, variables = self._start, self._result, self._variables

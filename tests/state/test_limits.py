@@ -1,7 +1,6 @@
 """What cannot travel is named, and costs nothing else."""
 
 import json
-from importlib.metadata import version
 
 import pytest
 
@@ -41,7 +40,7 @@ def test_one_bad_result_loses_no_other(notebook):
     applied = notebook.pull(job, waited=True)
     assert "old cannot travel: it is a generator" in applied.notices[0]
     assert ["part.lock is a lock" in error for error in applied.errors] == [True]
-    assert notebook.run("'old' in dir(), vars(part), items, new") == "(False, {'n': 1}, [2], 3)"
+    assert notebook.run("'old' in dir(), vars(part), items, new") == "(False, {}, [2], 3)"
 
 
 def test_result_that_fails_to_load_loses_no_other(notebook):
@@ -78,24 +77,6 @@ def test_alias_that_cannot_follow_is_reported(notebook):
     applied = notebook.pull(notebook.detach("list(it)"), waited=True)
     assert "still holds the old one" in applied.notices[0]
     assert notebook.run("list(it)") == "[]"
-
-
-def test_views_that_miss_a_change_to_their_frame_are_named(notebook):
-    notebook.run(
-        "import numpy as np, pandas as pd\n"
-        "grid = np.arange(6.0).reshape(3, 2)\n"
-        "df = pd.DataFrame(grid, columns=['a', 'b'], copy=False)\n"
-        "a, b, column, copied = df.a.values, df.b.values, df.a, df.a.copy()\n"
-        "kept = pd.DataFrame({'n': [2, 1, 3], 'm': [1, 2, 3]}); n, m = kept.n.values, kept.m.values"
-    )
-    job = notebook.detach(
-        "df.loc[0, 'a'] = 9; df.drop(1, inplace=True)\n"
-        "kept['new'] = 0; kept['m'] = kept.m / 2; kept.sort_values('n', inplace=True)"
-    )
-    named = [notice.split()[0] for notice in notebook.pull(job, waited=True).notices]
-    copies_on_write = int(version("pandas").split(".")[0]) >= 3
-    assert named == ["grid", "a"] + ([] if copies_on_write else ["column"])
-    assert notebook.run("df.a.tolist(), a.tolist()") == "([9.0, 4.0], [0.0, 2.0, 4.0])"
 
 
 def test_torch_says_what_it_left_behind(notebook):

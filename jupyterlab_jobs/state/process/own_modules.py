@@ -7,6 +7,7 @@ since the module's functions may hold it as a default or in a closure.
 from __future__ import annotations
 
 import abc
+import functools
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 from jupyterlab_jobs.state.baseline import CONTAINERS
 from jupyterlab_jobs.state.diagnosis import diagnose
 from jupyterlab_jobs.state.digests import attributes_of
+from jupyterlab_jobs.state.kinds.classes import is_installed
 from jupyterlab_jobs.state.kinds.context import READER
 from jupyterlab_jobs.state.kinds.definitions import is_importable, lookup
 from jupyterlab_jobs.state.kinds.dispatch import is_plain
@@ -24,6 +26,7 @@ from jupyterlab_jobs.state.variables import VariableWriter
 from jupyterlab_jobs.state.writer import Early
 
 _LOOKS_AT_ITS_CALLER = {"f_globals", "f_locals", "user_ns"}
+_CACHED_FUNCTION = type(functools.cache(int))
 
 
 class Place(NamedTuple):
@@ -51,15 +54,23 @@ def attributes_in(modules: Iterable[str]) -> dict[Place, Any]:
         for name, value in list(attributes_of(sys.modules.get(module)).items()):
             if not _is_definition(value, module, name):
                 found[Place(module, "", name)] = value
-            elif type(value) in (type, abc.ABCMeta) and is_importable(value):
+            elif _is_plain_class(value) and is_importable(value):
                 members = vars(value).items()
                 found |= {Place(module, name, n): v for n, v in members if _is_class_data(n, v)}
     return found
 
 
+def _is_plain_class(value: Any) -> bool:
+    """A library's metaclass keeps its own machinery in the class."""
+    metaclasses = set(type(value).__mro__) - {type, abc.ABCMeta, object}
+    return issubclass(type(value), type) and not any(map(is_installed, metaclasses))
+
+
 def _is_definition(value: Any, module: str, name: str) -> bool:
     if name.startswith("__") and name.endswith("__"):
         return True
+    if type(value) is _CACHED_FUNCTION:  # Its cache is data.
+        return False
     if isinstance(value, type | types.FunctionType):
         claimed = (value.__module__, value.__name__)
     else:
