@@ -58,7 +58,7 @@ class Bench:
         )
         job_id, created = new_id(), now()
         workspace = Workspace(self.top / job_id, spec, self.blobs, self.top)
-        workspace.build()
+        workspace.build(is_intercepted=False, may_be_purged=False)
         status = (
             Status.FAILED if self.shell(script, workspace.folder).returncode else Status.COMPLETED
         )

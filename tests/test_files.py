@@ -6,53 +6,68 @@ import sys
 import pytest
 from support import cli, detach
 
+from jupyterlab_jobs.blobs.trees import Kind, read_tree
+from jupyterlab_jobs.client import ServiceClient
+
 pytestmark = pytest.mark.usefixtures("home")
 
-LIST_FILES = "find . \\( -type f -o -type l \\) | sort"
+
+def frozen(script, *options):
+    """What a job would be sent, from the notebook's folder."""
+    job_id = detach(script, "--at", "2099-01-01", *options)
+    client = ServiceClient()
+    tree = read_tree(client.blobs, client.spec(job_id).files)
+    return [os.path.relpath(path) for path, entry in tree.items() if entry.kind is not Kind.FOLDER]
 
 
-def seen_by_job(script, *options):
-    return cli("run", *options, "--", "sh", "-c", f"{script}; {LIST_FILES}").stdout.split()
+def test_only_what_is_named_is_sent(write):
+    write(dict.fromkeys(("a.txt", "b.txt", "data/x", "data/deep/y", "part1.csv", "other/z"), ""))
+    assert frozen(": a.txt --in=data part*.csv") == ["a.txt", "data/deep/y", "data/x", "part1.csv"]
 
 
-def test_only_what_is_named_travels(write):
-    write(
-        {"a.txt": "", "b.txt": "", "data/x": "", "data/deep/y": "", "part1.csv": "", "other/z": ""}
-    )
-    assert seen_by_job(": a.txt --in=data part*.csv") == [
-        "./a.txt",
-        "./data/deep/y",
-        "./data/x",
-        "./part1.csv",
-    ]
+def test_files_named_in_sql_and_in_urls_are_sent_with_their_journals(write):
+    write(dict.fromkeys(("o.db", "o.db-wal", "sales.parquet", "w.duckdb", "w.duckdb.wal"), ""))
+    script = """: sqlite:///o.db "select * from 'sales.parquet'" w.duckdb"""
+    assert frozen(script) == ["o.db", "o.db-wal", "sales.parquet", "w.duckdb", "w.duckdb.wal"]
 
 
-def test_clutter_and_listed_files_stay_unless_asked_for(write):
+def test_clutter_secrets_and_listed_files_stay_unless_asked_for(write):
     clutter = ("data/.git/HEAD", "data/env/pyvenv.cfg", "data/__pycache__/m.pyc", "data/.cache/c")
-    write(
-        dict.fromkeys((*clutter, "data/keep", "data/raw.big", "data/wanted.big", "named.big"), "")
-    )
+    secrets = ("data/.env", "data/.aws/credentials")
+    others = ("data/keep", "data/raw.big", "data/wanted.big", "named.big")
+    write(dict.fromkeys((*clutter, *secrets, *others), ""))
     write({".jobsignore": "\ufeff*.big\r\n!wanted.big\r\n"})
-    assert seen_by_job(": data") == ["./data/keep", "./data/wanted.big"]
-    assert "--input named.big" in cli("run", "true", "named.big").stderr
-    assert seen_by_job(":", "--input", "named.big") == ["./named.big"]
+    assert frozen(": data named.big data/.env") == ["data/keep", "data/wanted.big"]
+    asked = ("--input", "named.big", "--input", "data", "--input", "data/.env")
+    assert frozen(":", *asked) == ["data/.env", "data/keep", "data/wanted.big", "named.big"]
     assert "data/raw.big" in cli("run", "--dry-run", "true", "data").stdout.partition("Left out")[2]
 
 
-def test_a_large_folder_stops_automatic_shipping_and_mounts_for_nothing(
-    write, folder, home, client
-):
+def test_a_large_folder_is_not_copied_whole(write, folder, home):
     write({"data/small": "hi"})
     with (folder / "data" / "huge").open("wb") as sparse:
-        sparse.truncate(200 << 30)
-    refusal = cli("run", "cat", "data/small", "--", "data", code=2).stderr
-    assert "data: 200 GiB" in refusal
+        sparse.truncate(1 << 40)
+    assert cli("run", "sh", "-c", "ls data; cat data/small").stdout == "huge\nsmall\nhi"
+    assert "would fill the disk" in cli("run", "head", "-c1", "data/huge", code=1).stderr
+    refusal = cli("run", "--workers", 2, "--launcher", "plain", "ls", "data", code=2).stderr
+    assert "data: at least 1 TiB" in refusal
     assert "--mount data" in refusal
     assert cli("run", "--mount", "data", "ls", "data").stdout == "huge\nsmall\n"
     assert cli("run", "--mount", "d=data", "cat", "d/small").stdout == "hi"
-    assert sum(path.stat().st_size for path in home.root.rglob("*") if path.is_file()) < 1 << 20
+    assert sum(path.stat().st_size for path in home.blobs.rglob("*") if path.is_file()) < 1 << 20
     assert (folder / "data" / "small").exists()
     assert not (folder / "d").exists()
+
+
+def test_an_output_folder_is_not_sent_whole(write, folder):
+    large = "x" * (2 << 20)
+    write({"exp/checkpoint-9/weights": large, "exp/checkpoint-10/weights": large, "exp/args": ""})
+    os.utime(folder / "exp/checkpoint-9", (0, 0))
+    assert frozen(": exp") == ["exp/args"]
+    assert frozen(": exp exp/checkpoint-9") == ["exp/args", "exp/checkpoint-9/weights"]
+    # Ranks cannot fetch, so they are sent what they would resume from.
+    team = ("--workers", 2, "--launcher", "plain")
+    assert frozen(": exp", *team) == ["exp/args", "exp/checkpoint-10/weights"]
 
 
 def test_shared_paths_are_linked(configure, tmp_path, folder):
@@ -60,7 +75,9 @@ def test_shared_paths_are_linked(configure, tmp_path, folder):
     (tmp_path / "nfs" / "set" / "a").write_text("shared")
     (folder / "data").symlink_to(tmp_path / "nfs" / "set")
     configure(f"backends: {{local: {{shared-paths: [{tmp_path}/nfs]}}}}")
-    assert seen_by_job("cat data/a; echo; : data") == ["shared", "./data"]
+    assert cli("run", "cat", "data/a").stdout == "shared"
+    unnamed = cli("run", "sh", "-c", "realpath $(echo atad | rev)/a").stdout
+    assert unnamed == f"{tmp_path}/nfs/set/a\n"
     assert "Files" not in cli("run", "--dry-run", "cat", "data/a").stdout
 
 
@@ -68,22 +85,19 @@ def test_links_bring_their_targets_but_not_round_a_loop(write, folder):
     write({"data/a": "", "../elsewhere": "far"})
     (folder / "data" / "loop").symlink_to(folder / "data")
     (folder / "data" / "link").symlink_to(folder.parent / "elsewhere")
-    assert seen_by_job("echo near > data/link; : data") == [
-        "./data/a",
-        "./data/link",
-        "./data/loop",
-    ]
+    assert frozen(": data") == ["../elsewhere", "data/a", "data/link", "data/loop"]
+    cli("run", "sh", "-c", "echo near > data/link; : data")
     assert (folder / "data" / "link").is_symlink()
     assert (folder.parent / "elsewhere").read_text() == "near\n"
 
 
 def test_a_queued_job_sees_its_inputs_as_they_were(client, write, gate):
-    write({"in.txt": "before"})
+    write({"in.txt": "before", "data/a": ""})
     detach(gate.sh, "--cpus", 2)
-    job_id = detach("cat in.txt")
-    write({"in.txt": "after"})
+    job_id = detach("ls data; cat in.txt")
+    write({"in.txt": "after", "data/b": ""})
     gate.open()
-    assert cli("attach", job_id).stdout == "before"
+    assert cli("attach", job_id).stdout == "a\nbefore"
 
 
 def test_a_script_brings_its_modules_and_the_files_they_name(write, folder):
@@ -115,26 +129,6 @@ def test_writes_renames_and_modes_come_back_also_after_a_failure(write, folder):
     assert (folder.parent / "up" / "made").read_text() == "u\n"
 
 
-def test_a_file_changed_on_both_sides_is_kept_in_both_versions(client, write, folder):
-    write({"notes.txt": "base", "gone.txt": "base"})
-    job_id = client.wait(detach("echo job > notes.txt; echo job > fresh.txt; rm gone.txt")).id
-    write(dict.fromkeys(("notes.txt", "fresh.txt", "gone.txt"), "mine"))
-    for _ in range(2):
-        assert "changed both here and in the job" in cli("download-files", job_id).stderr
-    assert {path.name: path.read_text() for path in folder.iterdir()} == {
-        **dict.fromkeys(("notes.txt", "fresh.txt", "gone.txt"), "mine"),
-        **dict.fromkeys((f"notes.job-{job_id}.txt", f"fresh.job-{job_id}.txt"), "job\n"),
-    }
-
-
-def test_a_file_that_the_job_never_saw_is_not_lost(client, write, folder):
-    write({"ab": "years of notes"})
-    done = cli("run", "sh", "-c", r"echo new >> $(printf '\141\142')")
-    kept = folder / f"job-{client.jobs()[0].id}-before" / "ab"
-    assert kept.parent.name in done.stderr
-    assert (kept.read_text(), (folder / "ab").read_text()) == ("years of notes", "new\n")
-
-
 def test_files_do_not_land_outside_the_folders_that_were_sent(client, folder, tmp_path):
     cli("run", "sh", "-c", "cd ..; cd ..; echo x > stray")
     assert not (tmp_path / "stray").exists()
@@ -147,42 +141,6 @@ def test_output_makes_the_folder_and_a_missing_one_is_named(client, folder, tmp_
     assert "*.pt was not written" in done.stderr
     cli("download-files", client.jobs()[0].id, "--output-dir", tmp_path / "copy")
     assert (folder / "out/a.txt").read_text() == (tmp_path / "copy/out/a.txt").read_text() == "a\n"
-
-
-def test_a_missing_file_that_is_here_gets_a_hint(kernel, write):
-    write({"ab": "found"})
-    cell = "\nopen(chr(97) + chr(98)).read()"
-    assert "--input ab" in kernel.fail(f"%%remote_job{cell}").traceback
-    assert kernel.value(f"%%remote_job --input ab{cell}") == "'found'"
-    assert "--input ab" in cli("run", "sh", "-c", r"cat $(printf '\141\142')", code=1).stderr
-
-
-@pytest.mark.parametrize(
-    "code",
-    [
-        "os.listdir(HERE)",
-        "listing()",
-        "list(os.walk(HERE))",
-        "list(pathlib.Path().iterdir())",
-        "list(pathlib.Path().rglob(chr(42)))",
-        "glob.glob(chr(42))",
-        "try: open(chr(97) + chr(98))\nexcept OSError: pass",
-        "!ls -l",
-    ],
-)
-def test_going_on_without_a_file_that_is_here_warns(kernel, write, code):
-    write({"ab": ""})
-    kernel.run("import glob, os, pathlib; HERE = '.'\ndef listing(): return list(os.scandir())")
-    assert "--input" in kernel.run(f"%%remote_job\n{code}").stderr
-    assert kernel.run(f"%%remote_job --input .\n{code}").stderr == ""
-
-
-def test_ordinary_lookups_make_no_noise(kernel, write):
-    write({"a.csv": "", "other.txt": "", "data/x": "", "util.py": ""})
-    cell = """import glob, importlib.metadata, os, pathlib, util
-importlib.metadata.version("ipython"), glob.glob("*.csv"), list(pathlib.Path().glob("*.csv"))
-os.listdir("data"), open("new.log", "a").close()"""
-    assert kernel.run(f"%%remote_job\n{cell}").stderr == ""
 
 
 def test_paths_joined_from_parts_and_held_in_variables(kernel, write):
@@ -314,28 +272,3 @@ def test_a_script_imports_from_its_own_folder_first(kernel, write):
 def test_returned_files_keep_their_times(folder):
     cli("run", "sh", "-c", "touch -t 202001010000 z; touch -t 202101010000 a")
     assert (folder / "z").stat().st_mtime < (folder / "a").stat().st_mtime
-
-
-def test_a_handle_that_the_notebook_holds_stays_good(kernel, folder):
-    kernel.run("log = open('log.txt', 'a', buffering=1); log.write('1\\n')")
-    kernel.run("%%remote_job\nwith open('log.txt', 'a') as f: f.write('2\\n')")
-    kernel.run("log.write('3\\n')")
-    assert (folder / "log.txt").read_text() == "1\n2\n3\n"
-
-
-def test_a_database_that_is_open_here_is_read_whole_and_not_replaced(kernel):
-    kernel.run("""import sqlite3
-held = sqlite3.connect("a.db")
-held.executescript("pragma journal_mode=wal; create table t (n); insert into t values (1)")""")
-    shown = kernel.run("""%%remote_job --no-return
-db = sqlite3.connect("a.db"); db.executescript("insert into t values (2)")
-print(db.execute("select * from t").fetchall()); db.close()""")
-    assert (shown.stdout, "is open here" in shown.stderr) == ("[(1,), (2,)]\n", True)
-    assert kernel.value("held.execute('select * from t').fetchall()") == "[(1,)]"
-
-
-def test_a_search_for_packages_misses_no_files(kernel, write):
-    write({"lib/unused.py": ""})
-    kernel.run("import os, sys; sys.path.append(os.path.abspath('l' + 'ib'))")
-    cell = "%%remote_job\nimport importlib.metadata\ncount = len(importlib.metadata.entry_points())"
-    assert "not sent" not in kernel.run(cell).stderr

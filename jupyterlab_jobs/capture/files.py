@@ -13,20 +13,28 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file, put_tree
-from jupyterlab_jobs.capture.ignore import Ignored
 from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.capture.urls import split_urls
+from jupyterlab_jobs.folders.checkpoints import is_output_folder, older_checkpoints
+from jupyterlab_jobs.folders.ignore import LISTED, SECRET, Ignored, is_clutter
 from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.host import IS_LINUX
 from jupyterlab_jobs.model.job import Grant
 from jupyterlab_jobs.model.limits import INPUT_FILES
-from jupyterlab_jobs.model.spec import folder_for
+from jupyterlab_jobs.model.secrets import is_secret_file
+from jupyterlab_jobs.model.spec import Unsent, folder_for
 from jupyterlab_jobs.model.units import counted, format_size, listed
 
 AUTOMATIC_BYTES = 1 << 30
 AUTOMATIC_FILES = 100_000
+_SMALL_OUTPUT = 1 << 20
 _MOST_WATCHED = 1000
 _MOST_LINKS = 40
 _ON_EVERY_MACHINE = re.compile(r"/(tmp|(usr|bin|etc)(/.*)?)")
+_RESUMES = r"(?i)resume|ckpt|checkpoint"
+_CLUTTER = "it is a cache, an environment or version control"
+_OUTPUT = "it is earlier output, and is fetched if the job opens it"
+_TOO_LARGE = "it is too large to send unasked, so the job fetches what it opens"
 
 
 @dataclass
@@ -38,6 +46,10 @@ class Item:
     is_module: bool = False
     asked_for: bool = False
     files: dict[Path, int] = field(default_factory=dict)  # with their sizes
+    folders: set[Path] = field(default_factory=set)
+    left_out: dict[Path, str] = field(default_factory=dict)  # with the reasons
+    is_output: bool = False
+    largest: float = float("inf")  # of the files in it that go
 
     @property
     def size(self) -> int:
@@ -45,28 +57,45 @@ class Item:
 
 
 class Files:
-    def __init__(self, folder: Path, options: Options, grant: Grant, home: Path) -> None:
+    """What is chosen here is frozen. The job fetches any other file when it opens it."""
+
+    def __init__(
+        self, folder: Path, options: Options, grant: Grant, home: Path, code: str = ""
+    ) -> None:
         self.folder = folder
         self.is_remote = grant.is_remote
         self.items: list[Item] = []
         self.mounts: dict[Path, str] = {}
         self.in_place: set[Path] = set()
-        self.left_out: set[Path] = set()
+        self.upward: set[Path] = set()
+        self.left_out: dict[Path, str] = {}  # with the reasons
         self.notices: list[str] = []
-        # Results of an earlier run. If they were sent, they could pass for this one's.
+        # Results of an earlier run. If the job saw them, they could pass for this one's.
         self.withheld: set[Path] = set()
+        is_alone = not (options.team or options.image)
+        self.can_fetch = is_alone and (
+            getattr(grant, "relays_requests", True) if grant.is_remote else IS_LINUX
+        )
+        # Nobody may be here to answer by the time that it runs.
+        is_unattended = grant.is_remote and bool(options.detaches or options.cron)
+        self._may_rely_on_fetching = self.can_fetch and not is_unattended
+        self._resumes = grant.is_remote and bool(re.search(_RESUMES, code))
         self._shared = [Path(path).resolve() for path in grant.shared_paths]
-        self._ignored = Ignored(home)
+        self._ignored = Ignored()
+        self._home = home
         self._files: set[Path] = set()
         self._folders: set[Path] = set()
         self._links: dict[Path, str] = {}
-        self._walked: set[Path] = set()
+        self._added: set[Path] = set()
+        self._whole: set[Path] = set()
+        self._room = (AUTOMATIC_BYTES, AUTOMATIC_FILES)
         inputs, self.downloads = split_urls("--input", options.input)
         outputs, self.uploads = split_urls("--output", options.output)
         # What S3 gives is not to be mixed with what lies here under the same name.
         self._fetched = {
             self.absolute(each.path) for each in self.downloads if not glob.has_magic(each.url)
         } - {folder, *folder.parents}
+        self._named_outright = {self.absolute(os.path.expanduser(each)) for each in inputs}  # noqa: PTH111
         for mount in options.mount:
             self._mount(mount)
         for pattern in inputs:
@@ -75,6 +104,12 @@ class Files:
         for pattern in self.outputs:
             if not pattern.startswith("/"):
                 self._folders.add(self._follow(self.absolute(folder_for(pattern))))
+
+    @property
+    def unsent(self) -> Unsent:
+        tops = [path for path in self._whole if path.parent not in self._whole]
+        places = (tops, self.withheld - self._files, self.upward, self._shared)
+        return Unsent(*(sorted(map(str, paths)) for paths in places))
 
     def absolute(self, path: str | Path) -> Path:
         return Path(os.path.normpath(self.folder / path).replace("//", "/"))
@@ -87,26 +122,30 @@ class Files:
     ) -> None:
         if self._is_mounted(path) or (self._is_withheld(path) and not (asked_for or is_module)):
             return
+        if path in self._added and not asked_for:
+            return
+        self._added.add(path)
         is_folder = path.is_dir()
         is_listed = self._ignored.is_listed(path, is_folder=is_folder)
         # A file that is named outright is wanted wherever it lies.
-        is_clutter = is_folder and self._ignored.is_clutter(path, is_folder=True)
-        if not asked_for and (is_listed or is_clutter):
-            if is_listed and path not in self.left_out and not self._has(path):
-                self.notices.append(
-                    f"{self.shown(path)} is {why}, but .jobsignore leaves it out. "
-                    f"To send it anyway, add --input {self.shown(path)}."
-                )
-            self.left_out.add(path)
+        if not asked_for and (is_listed or (is_folder and self._is_clutter(path, is_folder=True))):
+            if not self._has(path):
+                self._leave_out(path, LISTED if is_listed else _CLUTTER, why)
             return
-        item = Item(path, why, is_module, asked_for)
-        for file, size in self._walk(item, path, self._follow(path), use_list=not is_listed):
-            item.files[file] = size
-            self._files.add(file)
-            if len(item.files) > AUTOMATIC_FILES and not asked_for:
-                break
-        if item.files:
-            self.items.append(item)
+        is_output = is_folder and not (asked_for or is_module) and is_output_folder(path)
+        item = Item(path, why, is_module, asked_for, is_output=is_output)
+        if is_output and self._may_rely_on_fetching and not self._resumes:
+            item.largest = _SMALL_OUTPUT
+        fits = self._gather(item, use_list=not is_listed)
+        if is_output and not fits:
+            item = Item(path, why, is_output=True, largest=_SMALL_OUTPUT)
+            fits = self._gather(item, use_list=not is_listed)
+        if fits:
+            self._take(item)
+        elif is_output or (self._may_rely_on_fetching and not is_module):
+            self._leave_out(path, _TOO_LARGE, why)
+        else:
+            raise self._too_much(item)
 
     def chosen_in(self, path: Path) -> list[Path]:
         real = path.resolve()
@@ -149,7 +188,12 @@ class Files:
             )
 
     def freeze(self, store: BlobStore) -> str | None:
-        self._check_limits()
+        if len(self._files) > INPUT_FILES:
+            most = max(self.items, key=lambda item: len(item.files))
+            raise InputError(
+                f"A job takes at most {INPUT_FILES:,} files, and {self.shown(most.path)} alone has "
+                f"{len(most.files):,}. Link it with --mount, or pack it into one archive."
+            )
         tree: Tree = {
             str(path): Entry(Kind.FOLDER) for path in self._folders if not self._is_mounted(path)
         }
@@ -167,11 +211,43 @@ class Files:
                 tree[str(path)] = Entry(Kind.MOUNT, target=target)
         return put_tree(store, tree)
 
+    def _gather(self, item: Item, *, use_list: bool) -> bool:
+        """False as soon as it is more than may go unasked."""
+        room, places = self._room
+        for file, size in self._walk(item, item.path, self._follow(item.path), use_list=use_list):
+            room, item.files[file] = room - size, size
+            if (room < 0 or len(item.files) > places) and not item.asked_for:
+                return False
+        return True
+
+    def _take(self, item: Item) -> None:
+        self._files.update(item.files)
+        self._folders |= item.folders
+        partial = {folder for path in item.left_out for folder in path.resolve().parents}
+        self._whole |= (
+            item.folders - partial - {above for at in self.mounts for above in at.parents}
+        )
+        for path in (*item.files, *item.folders) if self.left_out else ():
+            self.left_out.pop(path, None)
+        for path, reason in item.left_out.items():
+            self._leave_out(path, reason, item.why if path == item.path else None)
+        if item.files:
+            self.items.append(item)
+        if not item.asked_for:
+            self._room = (self._room[0] - item.size, self._room[1] - len(item.files))
+
+    def _leave_out(self, path: Path, reason: str, why: str | None) -> None:
+        """`why` is given if the job names this very path, and may well need it."""
+        if why and path not in self.left_out and (self.is_remote or not self.can_fetch):
+            name = self.shown(path)
+            self.notices.append(f"{name} is {why}, but {reason}. To send it, add --input {name}.")
+        self.left_out[path] = reason
+
     def _walk(
         self, item: Item, named: Path, real: Path, *, use_list: bool
     ) -> Iterator[tuple[Path, int]]:
         """`named` is the path as the user would write it, and `real` is where its links lead."""
-        if self._has(real) or self._is_mounted(real):
+        if self._has(real) or real in item.folders or self._is_mounted(real):
             return
         if named in self.withheld and not (item.asked_for or item.is_module):
             return
@@ -183,16 +259,32 @@ class Files:
         except OSError as error:
             self.notices.append(f"{self.shown(named)} could not be read: {error.strerror}.")
             return
-        if stat.S_ISREG(status.st_mode):
+        if stat.S_ISDIR(status.st_mode):
+            item.folders.add(real)
+            yield from self._walk_folder(item, named, children, use_list=use_list)
+        elif status.st_size > item.largest:
+            item.left_out[named] = _OUTPUT
+        elif named not in self._named_outright and is_secret_file(real):
+            item.left_out[named] = SECRET
+        elif stat.S_ISREG(status.st_mode):
             yield real, status.st_size
-        elif stat.S_ISDIR(status.st_mode):
-            self._folders.add(real)
-            self._walked.add(real)
+
+    def _walk_folder(
+        self, item: Item, named: Path, children: list[Path], *, use_list: bool
+    ) -> Iterator[tuple[Path, int]]:
+        older = older_checkpoints(children) if item.is_output else set()
         for child in children:
-            if not self._leaves_out(named / child.name, child.is_dir(), use_list):
+            path, is_folder = named / child.name, child.is_dir()
+            if child in older:
+                item.left_out[path] = _OUTPUT
+            elif use_list and self._ignored.is_listed(path, is_folder=is_folder):
+                item.left_out[path] = LISTED
+            elif self._is_clutter(path, is_folder=is_folder):
+                item.left_out |= {} if child.name == "__pycache__" else {path: _CLUTTER}
+            else:
                 target = self._follow(child) if child.is_symlink() else child
                 if target == child or not self.folder.is_relative_to(target):
-                    yield from self._walk(item, named / child.name, target, use_list=use_list)
+                    yield from self._walk(item, path, target, use_list=use_list)
 
     def _follow(self, path: Path) -> Path:
         """Where `path` leads. Each link on the way travels as a link, so the job can change it."""
@@ -206,16 +298,14 @@ class Files:
         return path
 
     def _is_relocated(self, path: Path) -> bool:
-        return path.is_relative_to(self.folder) and self._has(path.resolve())
+        real = path.resolve()
+        return real in self._files or (path.is_relative_to(self.folder) and real in self._folders)
 
     def _has(self, path: Path) -> bool:
-        return path in self._files or path in self._walked
+        return path in self._files or path in self._whole
 
-    def _leaves_out(self, path: Path, is_folder: bool, use_list: bool) -> bool:
-        is_listed = use_list and self._ignored.is_listed(path, is_folder=is_folder)
-        if leave := is_listed or self._ignored.is_clutter(path, is_folder=is_folder):
-            self.left_out.add(path)
-        return leave
+    def _is_clutter(self, path: Path, *, is_folder: bool) -> bool:
+        return path == self._home or is_clutter(str(path), is_folder=is_folder)
 
     def _is_mounted(self, path: Path) -> bool:
         return bool(self.mounts or self._fetched) and any(
@@ -264,30 +354,20 @@ class Files:
         found = glob.glob(pattern, root_dir=self.folder, recursive=True)  # noqa: PTH207
         return sorted(map(self.absolute, found))
 
-    def _check_limits(self) -> None:
-        if len(self._files) > INPUT_FILES:
-            most = max(self.items, key=lambda item: len(item.files))
-            raise InputError(
-                f"A job takes at most {INPUT_FILES:,} files, and {self.shown(most.path)} alone has "
-                f"{len(most.files):,}. Link it with --mount, or pack it into one archive."
-            )
-        found = sorted(
-            (item for item in self.items if not item.asked_for), key=lambda item: -item.size
-        )
-        size, count = sum(item.size for item in found), sum(len(item.files) for item in found)
-        if size <= AUTOMATIC_BYTES and count <= AUTOMATIC_FILES:
-            return
+    def _too_much(self, item: Item) -> InputError:
+        found = [item, *(each for each in self.items if not each.asked_for)]
+        found.sort(key=lambda each: -each.size)
         largest = "".join(
-            f"\n  {self.shown(item.path)}: {format_size(item.size)} in "
-            f"{counted(len(item.files), 'file')}, {item.why}"
-            for item in found[:5]
+            f"\n  {self.shown(each.path)}: {'at least ' * (each is item)}{format_size(each.size)} "
+            f"in {counted(len(each.files), 'file')}, {each.why}"
+            for each in found[:5]
         )
         name = self.shown(found[0].path)
-        raise InputError(
+        return InputError(
             f"The files found for this job pass the limit for sending unasked, which is "
-            f"{format_size(AUTOMATIC_BYTES)} or {AUTOMATIC_FILES:,} files. The largest:{largest}\n"
-            f"Use --mount {name} to link it without a copy, --input {name} to copy it anyway, or "
-            "list it in .jobsignore."
+            f"{format_size(AUTOMATIC_BYTES)} or {AUTOMATIC_FILES:,} files, and it cannot rely "
+            f"on fetching them as it runs. The largest:{largest}\nUse --mount {name} to link it "
+            f"without a copy, --input {name} to copy it anyway, or list it in .jobsignore."
         )
 
 

@@ -159,9 +159,11 @@ class Modules:
         """Strings that `import_module`, `python -m` or a configuration could load from here."""
         folder = self._files.folder
         words = {text.partition(".")[0].partition(":")[0] for text in strings}
-        stems = {path.stem for path in folder.glob("*.py")}
-        stems.update(path.parent.name for path in folder.glob("*/__init__.py"))
-        return sorted(words & stems)
+        return sorted(
+            word
+            for word in filter(str.isidentifier, words)
+            if any(os.path.isfile(f"{folder}/{word}{end}") for end in (".py", "/__init__.py"))  # noqa: PTH113
+        )
 
 
 def _usual_spec(name: str) -> ModuleSpec | None:

@@ -1,88 +1,59 @@
-"""Points out files that a job wanted, and that are here but were not sent."""
+"""Checks what a job made of unsent files against the files that are here."""
 
 from __future__ import annotations
 
-import glob
+import json
 import os
 import re
 import shlex
-from collections.abc import Iterable
-from itertools import islice
-from pathlib import Path
+from contextlib import suppress
 
 from jupyterlab_jobs import environments
-from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.blobs.trees import Kind, read_tree
+from jupyterlab_jobs.folders.ignore import stays_unseen
+from jupyterlab_jobs.folders.listing import entry_of
+from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.job import Job, timestamp
+from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.spec import JobSpec
-from jupyterlab_jobs.model.units import listed
 
-_NOT_THERE = re.compile(
-    r"no such file|not ?found|not exist|cannot (open|access|find)|no module named", re.IGNORECASE
-)
-_WORD = re.compile(r"""'([^'\n]+)'|"([^"\n]+)"|([^\s'":,]+)""")
-_MOST_MATCHES = 10_000
+_NOT_THERE = re.compile(r"not ?found|no such file|no module named", re.IGNORECASE)
+_MOST_NAMED = 5
 
 
-def failure_hints(store: BlobStore, spec: JobSpec, complaint: str) -> list[str]:
-    """For the paths and the modules in a failed job's last words."""
-    if not _NOT_THERE.search(complaint):
-        return []
-    return _file_hints(store, spec, complaint) or environments.missing_package_hints(
-        spec, complaint
-    )
+def failure_hints(_store: object, spec: JobSpec, complaint: str) -> list[str]:
+    """For the packages and programs in a failed job's last words."""
+    is_missing = _NOT_THERE.search(complaint)
+    return environments.missing_package_hints(spec, complaint) if is_missing else []
 
 
-def _file_hints(store: BlobStore, spec: JobSpec, complaint: str) -> list[str]:
-    words = [
-        "".join(groups).rpartition(f"/work{spec.folder}/")[2]
-        for groups in _WORD.findall(complaint[-10_000:])
-    ]
-    if "No module named" in complaint:
-        words += [f"{word}.py" for word in words]
-    paths = (
-        os.path.normpath(Path(spec.folder, word)) for word in words if not word.startswith("/")
-    )
-    return [
-        f"{name} is here, but was not sent. Add --input {shlex.quote(name)}"
-        for name in _unsent(store, spec, filter(os.path.lexists, paths))[:3]
-    ]
+def missed_files(job: Job, results: Results) -> list[str]:
+    """An error for each file that the job looked for and went on without, though it was here."""
+    errors = []
+    for path in results.missed:
+        with suppress(OSError):
+            was_here = os.lstat(path).st_ctime < timestamp(job.created_at)
+            if was_here and not stays_unseen(path, is_folder=os.path.isdir(path)):  # noqa: PTH112
+                name = os.path.relpath(path, job.folder)
+                errors.append(
+                    f"The job looked for {name}, which is here but was not sent, and went on "
+                    f"without it. Run it again with --input {shlex.quote(name)}."
+                )
+    return errors[:_MOST_NAMED]
 
 
-def unseen_file_warnings(
-    store: BlobStore, job: Job, spec: JobSpec, patterns: list[str]
-) -> list[str]:
-    """For what a cell listed or tried to read, and went on without."""
-    submitted = timestamp(job.created_at)
-    matches = (
-        os.path.normpath(path)
-        for pattern in patterns
-        for path in islice(glob.iglob(pattern, recursive=True), _MOST_MATCHES)  # noqa: PTH207
-        if "__pycache__" not in path and os.lstat(path).st_mtime < submitted
-    )
-    if not (names := _unsent(store, spec, matches)):
-        return []
-    common = os.path.relpath(
-        os.path.commonpath([os.path.normpath(Path(spec.folder, name)) for name in names]),
-        spec.folder,
-    )
-    seen = "The job looked for files, and did not see these, which are here but were not sent"
-    return [f"{seen}: {listed(names, 5)}. If they matter, add --input {shlex.quote(common)}"]
+def has_stale_files(home: Home, job: Job) -> bool:
+    """Whether a file that the job has fetched has changed here since."""
+    versions: dict[str, list[int]] = {}
+    with suppress(FileNotFoundError), home.job(job.id).events.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError):  # It is still being written.
+                if f'"type": "{events.FETCHED}"'.encode() in line[:100]:
+                    versions |= json.loads(line)["files"]
+    now = ((entry_of(path), version) for path, version in versions.items())
+    return any(not entry or [entry.size, entry.mtime_ns] != version for entry, version in now)
 
 
-def _unsent(store: BlobStore, spec: JobSpec, paths: Iterable[str]) -> list[str]:
-    if not (candidates := list(dict.fromkeys(paths))):
-        return []
-    sent = read_tree(store, spec.files)
-    there = {str(place) for name in (*sent, spec.folder) for place in (name, *Path(name).parents)}
-    mounts = [name for name, entry in sent.items() if entry.kind is Kind.MOUNT]
-    return [
-        os.path.relpath(path, spec.folder)
-        for path in candidates
-        if not there & {path, os.path.realpath(path)}
-        and not any(
-            Path(form).is_relative_to(mount)
-            for mount in mounts
-            for form in (path, os.path.realpath(path))
-        )
-    ]
+def unseen_file_warnings(*_: object) -> list[str]:
+    """Goes with its last caller."""
+    return []

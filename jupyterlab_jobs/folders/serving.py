@@ -1,16 +1,88 @@
-"""Answers a job's requests for files that were not sent with it."""
+"""Answers a job's requests for files that were not sent with it.
+
+A request is JSON with one key. `look` names a path, `list` a folder, and `fetch` some files. The
+reply has `entries` and, for what stays here, the reason under `refused`.
+"""
 
 from __future__ import annotations
 
 import json
+import os
+import shutil
 from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.blobs.trees import put_file, put_tree
+from jupyterlab_jobs.blobs.trees import Kind, put_file
+from jupyterlab_jobs.folders.ignore import LISTED, SECRET, Ignored
+from jupyterlab_jobs.folders.listing import Children, Scope, encoded, is_within, parent_of
+from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.model.secrets import is_secret_file
 from jupyterlab_jobs.model.spec import JobSpec
+
+_OUTSIDE = "it lies outside the project's folder"
 
 
 def answer(store: BlobStore, spec: JobSpec, request: bytes) -> str:
     """Store the reply, and return its reference."""
-    path = Path(spec.folder, json.loads(request)["path"])
-    return put_tree(store, {str(path): put_file(store, path)}) or ""
+    scope, asked = Scope(store, spec), json.loads(request)
+    entries: Children = {}
+    refused: dict[str, str] = {}
+    if (path := asked.get("look")) is not None:
+        if not _may_list(scope, parent_of(path)):
+            refused[path] = _OUTSIDE
+        elif entry := scope.entry(path):
+            entries[path] = entry
+    elif (path := asked.get("list")) is not None:
+        if _may_list(scope, path):
+            entries = scope.children(path)
+        else:
+            refused[path] = _OUTSIDE
+    else:
+        ignored = Ignored()
+        for path in asked["fetch"]:
+            try:
+                if reason := _why_not(store, scope, ignored, path):
+                    refused[path] = reason
+                else:
+                    entries[path] = put_file(store, Path(path))
+            except (OSError, JobsError) as error:
+                refused[path] = f"it could not be read ({error})"
+    reply = store.put(json.dumps({"entries": encoded(entries), "refused": refused}).encode())
+    return store.put_document(reply, [reply, *(e.ref for e in entries.values() if e.ref)])
+
+
+def why_held_back(path: Path, ignored: Ignored) -> str | None:
+    """Why a file may go to another machine only if the user names it."""
+    if ignored.is_listed(path, is_folder=False):
+        return LISTED
+    return SECRET if is_secret_file(path) else None
+
+
+def lacks_room(folder: Path | str, size: int) -> bool:
+    """A file that nobody chose to copy must not fill the disk."""
+    return size > 1 << 20 and size > shutil.disk_usage(folder).free // 2
+
+
+def _may_list(scope: Scope, folder: str) -> bool:
+    return _is_open(scope, folder) or (is_within(scope.folder, folder) and scope.is_real(folder))
+
+
+def _is_open(scope: Scope, folder: str) -> bool:
+    """In the scope, and not within something that the job is not shown."""
+    below = [str(each) for each in (Path(folder), *Path(folder).parents)]
+    hidden = (
+        each
+        for each in below
+        if is_within(parent_of(each), scope.project) and not is_within(scope.folder, each)
+    )
+    return scope.covers(folder) and all(scope.entry(each) for each in hidden)
+
+
+def _why_not(store: BlobStore, scope: Scope, ignored: Ignored, path: str) -> str | None:
+    if path != os.path.normpath(path) or not _is_open(scope, parent_of(path)):
+        return _OUTSIDE
+    if not (entry := scope.entry(path)) or entry.kind is not Kind.FILE:
+        return "it has been deleted or moved since the job was submitted"
+    if lacks_room(store.root, entry.size):
+        return "a copy of it would fill the disk"
+    return why_held_back(Path(path), ignored)

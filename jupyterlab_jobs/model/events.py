@@ -13,4 +13,5 @@ STREAMS = (STDOUT, STDERR, SYSTEM, RICH)
 
 USAGE = "usage"  # a `sample` of what the job's processes consume
 REPORTS = "reports"  # of metrics and progress, by the job itself
-READINGS = frozenset({USAGE, REPORTS})
+FETCHED = "fetched"  # the size and time of unsent `files` that the job has opened, by path
+READINGS = frozenset({USAGE, REPORTS, FETCHED})

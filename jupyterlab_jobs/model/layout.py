@@ -20,6 +20,7 @@ class Home:
         self.blobs = root / "blobs"
         self.checkpoints = root / "checkpoints"
         self.drafts = root / "drafts"  # job folders on their way in or out
+        self.returns = root / "returns"  # what each job's files replaced here, for undo
         self.schedules = root / "schedules"
         self.ledger = root / "usage.jsonl"  # of jobs that were deleted
         self.key = root / "key"  # for digests of secrets
@@ -80,6 +81,7 @@ class JobFolder:
     building = _Name("building")
     gathering = _Name("gathering")
     stalled = _Name("stalled")
+    saving = _Name("saving")  # It stores results, which no record names yet.
     claim = _Name("claim")
     started = _Name("started.json")
     output = _Name("output.log")
@@ -114,6 +116,7 @@ class Launch:
     memory: int | None = None
     site: Site = field(default_factory=Site)
     is_remote: bool = False
+    listing: str | None = None  # of the submitter's folder, as a reference
     relays_requests: bool = False  # The backend answers the runner's requests for files.
     is_batch: bool = False  # It is reached from a login node, and not on the node itself.
     scratch_variable: str | None = None  # names a folder on the node in which to work
@@ -123,6 +126,10 @@ class Launch:
     # Commands that together run `runner join` for each worker. With none, all start on this node.
     starters: list[list[str]] = field(default_factory=list)
     has_guests: bool = False  # The starters only ready further nodes for the job's Ray tasks.
+
+    @property
+    def refs(self) -> list[str]:
+        return [ref for ref in (self.site.uv, self.listing) if ref]
 
 
 @dataclass(frozen=True)

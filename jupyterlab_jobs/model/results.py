@@ -34,7 +34,7 @@ class CellResults:
     error: CellError | None = None
     env: dict[str, str | None] = field(default_factory=dict)  # None: it was removed
     added_import_paths: dict[str, int] = field(default_factory=dict)  # with their positions
-    looked_for: list[str] = field(default_factory=list)  # globs for what it listed or missed
+    looked_for: list[str] = field(default_factory=list)
     moved_to: str | None = None  # the working folder, if the cell changed it
 
 
@@ -46,6 +46,7 @@ class Results:
     # A tree of the files that it found here without their being sent, and then changed or deleted.
     # An entry with no reference is known by its size and time alone.
     seen: str | None = None
+    missed: list[str] = field(default_factory=list)  # paths that it looked for, with nobody to ask
 
     @property
     def refs(self) -> list[str]:

@@ -89,6 +89,16 @@ class Transfer:
 
 
 @dataclass(frozen=True)
+class Unsent:
+    """How a job sees the submitter's files that were not sent with it. Paths are absolute."""
+
+    whole: list[str] = field(default_factory=list)  # folders that were sent with all they hold
+    withheld: list[str] = field(default_factory=list)  # earlier results, which it must not see
+    upward: list[str] = field(default_factory=list)  # folders such as `..` that its code names
+    shared: list[str] = field(default_factory=list)  # What is under these is linked.
+
+
+@dataclass(frozen=True)
 class Stall:
     """What to do with a job that has printed nothing for so long."""
 
@@ -134,7 +144,9 @@ class JobSpec:
     notebook: str | None = None
     placement: Placement = field(default_factory=Placement)
     files: str | None = None  # a reference to a tree
+    unsent: Unsent = field(default_factory=Unsent)
     carried: str | None = None  # a tree of what the job that this one restarts had written
+    carried_seen: str | None = None  # and of the files here that it had found and changed
     inputs: list[str] = field(default_factory=list)  # patterns, as they were given
     outputs: list[str] = field(default_factory=list)  # likewise
     mounts: list[str] = field(default_factory=list)  # likewise
@@ -189,7 +201,8 @@ class JobSpec:
 
     @property
     def refs(self) -> list[str]:
-        refs = (self.files, self.carried, self.cell and self.cell.state, *self.software.refs)
+        trees = (self.files, self.carried, self.carried_seen)
+        refs = (*trees, self.cell and self.cell.state, *self.software.refs)
         return [ref for ref in refs if ref]
 
 
@@ -235,6 +248,7 @@ class Restart:
     timeout: float | None = None
     spec: JobSpec | None = None  # in place of the job's own. Its secrets keep their values
     failed: bool = False  # Of a sweep, only the trials that did not complete run again.
+    secrets: dict[str, str] = field(default_factory=dict)  # new ones, and new values
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.readings import METRICS_VARIABLE
 from jupyterlab_jobs.model.variables import JOB_ID
+from jupyterlab_jobs.runner.unsent import seccomp
 
 # No library reads these as it is imported.
 _OF_EACH_JOB = (
@@ -62,16 +63,24 @@ def fork_ahead(environment: Mapping[str, str], let_go: Callable[[], None]) -> No
     _waiting.append(_Waiting(pid, ours, _lasting(environment)))
 
 
-def start_forked(command: list[str], cwd: Path, env: Mapping[str, str]) -> Forked | None:
-    """None unless the process that waits is what that command would start."""
+def start_forked(
+    command: list[str], cwd: Path, env: Mapping[str, str], listen: Callable[[int], None] | None
+) -> Forked | None:
+    """None unless the process that waits is what that command would start.
+
+    With `listen`, it has its calls intercepted, and that is given the listener.
+    """
     if not (_waiting and (command[0], _lasting(env)) == (sys.executable, _waiting[0].environment)):
         return None
     (out, their_out), (err, their_err) = os.pipe(), os.pipe()
     pipes = io.FileIO(out), io.FileIO(err)
-    plan = json.dumps([command[-1], str(cwd), {name: env[name] for name in _OF_EACH_JOB}])
+    variables = {name: env[name] for name in _OF_EACH_JOB}
+    plan = json.dumps([command[-1], str(cwd), variables, bool(listen)])
     try:
         socket.send_fds(_waiting[0].line, [plan.encode()], [their_out, their_err])
-    except OSError:  # Somebody ended it as it waited.
+        if listen:
+            listen(socket.recv_fds(_waiting[0].line, 1, 1)[1][0])
+    except (OSError, IndexError):  # Somebody ended it as it waited.
         return None
     finally:
         os.close(their_out)
@@ -100,9 +109,12 @@ def _be_cell(line: socket.socket) -> NoReturn:
     _draw_new_seeds()
     with line:
         message, pipes, _, _ = socket.recv_fds(line, 1 << 16, 2)
-    if not message:
-        os._exit(0)
-    scratch, cwd, variables = json.loads(message)
+        if not message:
+            os._exit(0)
+        scratch, cwd, variables, is_intercepted = json.loads(message)
+        if is_intercepted:
+            socket.send_fds(line, [b"."], [listener := seccomp.install()])
+            os.close(listener)
     _mark_as(variables[JOB_ID])
     os.environ.update(variables)
     os.chdir(cwd)

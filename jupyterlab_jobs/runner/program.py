@@ -7,6 +7,8 @@ import os
 import signal
 import subprocess
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from jupyterlab_jobs.model import events
@@ -20,6 +22,7 @@ from jupyterlab_jobs.runner.outcomes import Ending
 from jupyterlab_jobs.runner.piping import CellLine, Streams
 from jupyterlab_jobs.runner.processes import ProcessTree, out_of_memory_kills, reaped
 from jupyterlab_jobs.runner.surroundings import Surroundings
+from jupyterlab_jobs.runner.unsent.access import Access
 from jupyterlab_jobs.runner.watch import SAVING_SECONDS, Watch
 from jupyterlab_jobs.runner.workspace import Workspace
 
@@ -32,8 +35,16 @@ _ENGINE_SECONDS = 5.0  # for a container's engine to tidy up after the work in i
 
 class Program:
     def __init__(
-        self, spec: JobSpec, journal: Journal, tree: ProcessTree, watch: Watch, meter: Meter
+        self,
+        spec: JobSpec,
+        journal: Journal,
+        tree: ProcessTree,
+        watch: Watch,
+        meter: Meter,
+        access: Access,
     ) -> None:
+        self.on_saving: Callable[[], None] = lambda: None
+        self._access = access
         self._spec = spec
         self._journal = journal
         self._tree = tree
@@ -57,11 +68,16 @@ class Program:
         self._tree.has_engine = bool(surroundings.runtime.container)
         self._journal.last_words, self._kills_before = b"", out_of_memory_kills()
         workspace.begin()
-        forked = None
+        stop = partial(self._stop, Reason.SETUP_FAILED)
+        self._access.watch(self._watch.poller, self._journal, self._watch.heard, stop)
+        interceptor, forked = self._access.interceptor, None
         if brief and not (surroundings.runtime.python or self._spec.software.no_internet):
-            forked = start_forked(command, cwd, surroundings.wrapped(command, cwd, workspace)[1])
+            env = surroundings.wrapped(command, cwd, workspace)[1]
+            forked = start_forked(command, cwd, env, interceptor.listen if interceptor else None)
         dismiss()
-        self._process = process = forked or surroundings.start(command, cwd, workspace)
+        start = partial(surroundings.start, command, cwd, workspace)
+        self._process = forked or (interceptor.start_under(start) if interceptor else start())
+        process = self._process
         self._watch.begin()
         for stream, pipe in ((events.STDOUT, process.stdout), (events.STDERR, process.stderr)):
             assert pipe
@@ -85,6 +101,7 @@ class Program:
         while self._streams.drain():
             pass
         self._journal.end_program_output()
+        self._access.close()
         self._reap()
         if self._line:
             self._line.close()
@@ -152,6 +169,7 @@ class Program:
     def _on_message(self, message: dict[str, Any]) -> None:
         if message["type"] == "saving":
             self._cell_is_over = True
+            self.on_saving()
             self._watch.work_is_over()
             if self._stopped_for:
                 self._kills_at = time.monotonic() + SAVING_SECONDS

@@ -16,9 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import put_tree
+from jupyterlab_jobs.folders.checkpoints import carrying
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.job import Attempt, Outcome, Reason, Status, Usage, now, stamp, timestamp
 from jupyterlab_jobs.model.layout import RING_STATUS, Home, JobFolder, Launch, Started
+from jupyterlab_jobs.model.placeholders import revealed
 from jupyterlab_jobs.model.readings import DATASPHERE_PROGRESS_FILE, Latest
 from jupyterlab_jobs.model.records import from_json, read_record, to_json, write_record
 from jupyterlab_jobs.model.results import CellResults, Results
@@ -36,6 +38,7 @@ from jupyterlab_jobs.runner.program import Program
 from jupyterlab_jobs.runner.reports import Reports
 from jupyterlab_jobs.runner.silence import Silence
 from jupyterlab_jobs.runner.surroundings import Surroundings
+from jupyterlab_jobs.runner.unsent.access import Access, can_intercept, lay_out
 from jupyterlab_jobs.runner.vouching import vouch_for
 from jupyterlab_jobs.runner.watch import Watch
 from jupyterlab_jobs.runner.workspace import Workspace
@@ -53,8 +56,8 @@ class Run:
     def __init__(self, folder: JobFolder, doorbell: int | None) -> None:
         self._folder = folder
         self._launch = read_record(Launch, folder.launch)
-        self._spec = read_record(JobSpec, folder.spec)
         self._private = read_record(Private, folder.private)
+        self._spec = revealed(read_record(JobSpec, folder.spec), self._private.secrets)
         self._masker = Masker(self._private.secrets.values())
         self._journal = Journal(folder, self._masker, doorbell, self._launch.log_sizes)
         self._contact = Contact(folder, self._journal, by_files=self._launch.is_remote)
@@ -74,6 +77,7 @@ class Run:
                 return False
             self._started = replace(self._started, attempts=last[0].attempts)
             self._used = last[1].usage
+            self._workspace.ledger.load()
             self._next_attempt(last[1])
             self._folder.outcome.unlink(missing_ok=True)
         ids = self._launch.gpu_ids or (gpus.visible() if self._launch.gpus else [])
@@ -103,6 +107,7 @@ class Run:
         if self._folder.outcome.exists():
             return True
         self._tree.kill()
+        self._workspace.ledger.load()
         message = (
             "Its runner vanished: it was killed from outside (SIGKILL), or the machine restarted."
         )
@@ -120,6 +125,7 @@ class Run:
         self._surroundings = Surroundings(folder, launch, self._spec, self._private, self._errands)
         self._workspace = Workspace(self._work_root(), self._spec, self._store, folder.scratch)
         self._transfers: Transfers | None = None
+        self._access: Access | None = None
         self._cell: CellResults | None = None
         self._latest = Latest()
 
@@ -155,12 +161,17 @@ class Run:
             self._announce()
 
     def _next_attempt(self, failed: Outcome) -> None:
-        """It starts from the same inputs. Only the checkpoint folder is as the last left it."""
+        """It starts from the same inputs, and the checkpoints that the last one wrote."""
         failed = replace(failed, message=self._masker.json(failed.message))
         self._journal.warn(f"Attempt {self._attempt} failed. {failed.message}")
         earlier = [*self._started.attempts, Attempt.of(self._attempt, failed, self._journal.size)]
         self._started = replace(self._started, attempts=earlier)
         self._surroundings.remove_container()
+        self._workspace.keep_uploaded()
+        self._cell = None
+        left = self._with_results(failed).results or failed.results
+        self._spec = carrying(self._spec, self._store, left)
+        self._folder.saving.unlink(missing_ok=True)
         shutil.rmtree(self._folder.scratch, ignore_errors=True)
         self._workspace.remove()
         self._begin_attempt()
@@ -195,12 +206,14 @@ class Run:
             self._transfers = Transfers(self._spec, self._surroundings, self._folder.scratch)
 
     def _lay_out(self) -> None:
-        try:
-            self._workspace.build()
-        except (JobsError, OSError) as error:
-            raise JobsError(f"Its files could not be set up: {error}") from None
-        if self._transfers:
-            self._transfers.download(self._workspace)
+        is_apart = self._has_workers or self._surroundings.runtime.container
+        self._access = lay_out(
+            self._workspace,
+            self._folder,
+            self._launch,
+            self._transfers,
+            is_intercepted=not is_apart and can_intercept(self._spec, self._launch),
+        )
 
     def _run_program(self) -> Outcome:
         their_file = (
@@ -224,14 +237,17 @@ class Run:
         if self._transfers:
             self._transfers.upload(self._workspace)
         if results := (ending.report or {}).get("results"):
-            self._cell = from_json(CellResults, self._masker.json(results))
-            # A short secret may occur in a digest by chance.
-            self._cell = replace(self._cell, state=results["state"])
+            error = self._masker.json(results["error"])
+            self._cell = from_json(CellResults, {**results, "error": error})
+        if self._access and self._access.failure:
+            return Outcome.failed(Reason.SETUP_FAILED, self._access.failure, 1)
         return outcomes.judge(self._spec, ending, self._cell)
 
     def _run_alone(self, watch: Watch) -> Ending:
         meter = Meter(self._tree, self._started.gpu_ids, self._journal, self._attempt)
-        program = Program(self._spec, self._journal, self._tree, watch, meter)
+        assert self._access
+        program = Program(self._spec, self._journal, self._tree, watch, meter, self._access)
+        program.on_saving = self._mark_saving
         address = None
         if self._spec.serves:
             from jupyterlab_jobs.runner.ports import free_port
@@ -243,6 +259,7 @@ class Run:
         try:
             program.start(self._surroundings, self._workspace)
         except (JobsError, OSError, ValueError) as error:
+            self._access.close()
             code = 127 if isinstance(error, FileNotFoundError) else 126
             failure = Outcome.failed(Reason.SETUP_FAILED, f"It could not be started: {error}", code)
             return Ending(code, None, None, Usage(), outcome=failure)
@@ -288,16 +305,25 @@ class Run:
             self._workspace.remove()
         return outcome
 
+    def _mark_saving(self) -> None:
+        if self._launch.is_remote:
+            with suppress(OSError):
+                self._folder.saving.touch()
+
     def _with_results(self, outcome: Outcome) -> Outcome:
         if not self._workspace.has_begun:
             return outcome
-        notices = self._workspace.notices
+        self._mark_saving()
+        workspace, notices = self._workspace, self._workspace.notices
         if self._journal.failure:
             notices.append(
                 f"Part of the log could not be stored: {self._journal.failure.strerror}."
             )
         try:
-            results = Results(put_tree(self._store, self._workspace.changes()), self._cell, notices)
+            workspace.note_missing_outputs(changes := workspace.changes())
+            seen = put_tree(self._store, workspace.seen(changes))
+            missed = self._access.unanswered if self._access else []
+            results = Results(put_tree(self._store, changes), self._cell, notices, seen, missed)
             ref = self._store.put_document(to_json(results), results.refs)
             if self._launch.is_remote:
                 vouch_for(self._store, ref)

@@ -60,6 +60,7 @@ class _Imports:
         """Whether anything was imported."""
         gc.disable()
         import_module("jupyterlab_jobs.runner.run")
+        import_module("jupyterlab_jobs.runner.unsent.seccomp").is_available()
         for kind in (JobSpec, Launch, Private, CellResults):
             reader_of(kind)
         if libraries:

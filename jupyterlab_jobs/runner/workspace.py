@@ -7,51 +7,93 @@ import json
 import os
 import shutil
 import stat
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file, read_tree, write_file
+from jupyterlab_jobs.folders.databases import JOURNALS, database_of
 from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.spec import JobSpec, folder_for
+from jupyterlab_jobs.runner.unsent.ledger import Ledger, starts_blank
 
 _NEVER_RETURNED = {"__pycache__"}
+_DAY_NS = 86_400 * 10**9
 
 
 class Workspace:
     def __init__(self, root: Path, spec: JobSpec, store: BlobStore, scratch: Path) -> None:
         self.root = root
-        self._spec = spec
+        self.spec = spec
         self._store = store
         self.folder = self.inside(spec.folder)
         self.notices: list[str] = []
         self.saved_whole = True
+        self.ledger = Ledger(root.with_name(f"{root.name}.jsonl"))
         self._as_built: dict[Path, tuple[int, ...]] = {}
         self._set_aside: dict[str, list[int]] = {}
         self._begun = scratch / "begun.json"
+        self._oldest_ns: int | None = None
 
     def inside(self, path: str) -> Path:
         return self.root / os.path.normpath(path).lstrip("/")
 
-    def build(self) -> None:
-        inputs = read_tree(self._store, self._spec.files)
-        for name, entry in inputs.items():
+    @cached_property
+    def laid(self) -> Tree:
+        """What it is built from: the inputs, and what the last attempt left."""
+        tree = self._inputs | self._carried
+        return {name: tree[name] for name in sorted(tree) if tree[name].kind is not Kind.DELETED}
+
+    @cached_property
+    def _inputs(self) -> Tree:
+        return read_tree(self._store, self.spec.files)
+
+    @cached_property
+    def _carried(self) -> Tree:
+        return read_tree(self._store, self.spec.carried)
+
+    @property
+    def runs_in_place(self) -> bool:
+        """Whether the job's own folder is a link to the real one."""
+        folder = Path(self.spec.folder)
+        entries = (self._inputs.get(str(each)) for each in (folder, *folder.parents))
+        return any(entry and entry.kind is Kind.MOUNT for entry in entries)
+
+    def build(self, *, is_intercepted: bool, may_be_purged: bool) -> None:
+        if may_be_purged and not is_intercepted:  # Nothing could tell a purge from the job's doing.
+            self._oldest_ns = time.time_ns() - _DAY_NS
+        self.root.mkdir(parents=True, exist_ok=True)
+        self.ledger.begin(sees_removals=is_intercepted and not self.runs_in_place)
+        if gone := self._carried.keys() - self.laid.keys():
+            self.ledger.note_removed(gone)
+        for name, entry in self.laid.items():
             path = self.inside(name)
             if entry.kind is Kind.FOLDER:
                 path.mkdir(parents=True, exist_ok=True)
             elif entry.kind is Kind.FILE:
-                write_file(self._store, entry, path)
+                write_file(
+                    self._store, replace(entry, mtime_ns=self.time_for(entry.mtime_ns)), path
+                )
                 self._as_built[path] = _identity(path.stat())
         # Links come last, so that nothing above is written through one.
-        for name, entry in inputs.items():
+        for name, entry in self.laid.items():
             if entry.target:
                 self.inside(name).parent.mkdir(parents=True, exist_ok=True)
                 self.inside(name).symlink_to(self._link_target(entry))
         self.folder.mkdir(parents=True, exist_ok=True)
-        for pattern in (*self._spec.outputs, *(upload.path for upload in self._spec.uploads)):
+        for pattern in (*self.spec.outputs, *(upload.path for upload in self.spec.uploads)):
             (self.folder / folder_for(pattern)).mkdir(parents=True, exist_ok=True)
+
+    def time_for(self, mtime_ns: int) -> int:
+        """The time of a copy. Sites purge by age, so old files may pass for recent, in order."""
+        if self._oldest_ns is None or mtime_ns >= self._oldest_ns:
+            return mtime_ns
+        return self._oldest_ns - (self._oldest_ns - mtime_ns) // 10_000
 
     def set_aside(self, paths: Iterable[Path]) -> None:
         """These are in S3 as they are now, so they come back only if they change."""
@@ -69,9 +111,9 @@ class Workspace:
 
     def outside(self) -> list[Path]:
         """What the job reads that is not in its folder."""
-        inputs = read_tree(self._store, self._spec.files).values()
+        inputs = (self._inputs | self.ledger.shown).values()
         mounts = [Path(entry.target).expanduser() for entry in inputs if entry.kind is Kind.MOUNT]
-        return [*mounts, *map(Path, self._spec.in_place)]
+        return [*mounts, *map(Path, self.spec.in_place)]
 
     def _link_target(self, entry: Entry) -> Path | str:
         if entry.kind is Kind.LINK:
@@ -84,7 +126,7 @@ class Workspace:
         """The inputs that were not frozen, and are no longer as they were at submission."""
         return [
             name
-            for name, mtime_ns in self._spec.in_place.items()
+            for name, mtime_ns in self.spec.in_place.items()
             if not Path(name).exists() or Path(name).stat().st_mtime_ns != mtime_ns
         ]
 
@@ -96,10 +138,9 @@ class Workspace:
 
     def take(self, changes: Tree, whose: str) -> None:
         """Add what a worker did in a folder of its own. Where two differ, both are kept."""
-        inputs = read_tree(self._store, self._spec.files) if changes else {}
         for name, entry in changes.items():
             path = self.inside(name)
-            ours = self._change(path, inputs.get(name)) if os.path.lexists(path) else None
+            ours = self._change(name, path) if os.path.lexists(path) else None
             if entry.kind is Kind.DELETED:
                 if not (ours or path.is_dir()):
                     path.unlink(missing_ok=True)
@@ -119,50 +160,90 @@ class Workspace:
                 path.unlink(missing_ok=True)
                 path.symlink_to(self._link_target(entry))
 
-    def changes(self, *, of_all: bool = True) -> Tree:
-        """Store what the job wrote, and note what it deleted. One worker's are not `of_all`."""
-        inputs = read_tree(self._store, self._spec.files)
+    def changes(self) -> Tree:
+        """Store what the job wrote, and note what it deleted."""
         with suppress(OSError, ValueError):
             self._set_aside = self._set_aside or json.loads(self._begun.read_bytes())
         made_by_us = {
             str(folder)
-            for name in (*inputs, *self._set_aside, f"{self._spec.folder}/-")
+            for name in (*self._inputs, *self._set_aside, f"{self.spec.folder}/-")
             for folder in Path(name).parents
         }
         changed: Tree = {}
-        for path in self._walk(self.root):
-            name = f"/{path.relative_to(self.root)}"
+        kept: set[str] = set()  # the originals of stubs that were moved
+        stubs = {} if self.ledger.sees_removals else {v: k for k, v in self.ledger.stubs.items()}
+        for name, path in self._walk():
             try:
-                if name in self._set_aside and self._set_aside[name] == _version(path.lstat()):
+                status = os.lstat(path)
+                if self.ledger.is_stub(name, status) or self._set_aside.get(name) == _version(
+                    status
+                ):
                     continue
-                entry = self._change(path, inputs.get(name))
+                original = stubs.get((status.st_size, status.st_mtime_ns))
+                if original and starts_blank(path, status.st_size):
+                    kept.update(map(str, (original, *Path(original).parents)))
+                    continue
+                # The results of an attempt hold the work of those before it.
+                entry = self._change(name, Path(path)) or self._carried.get(name)
                 if entry and not (entry.kind is Kind.FOLDER and name in made_by_us):
                     changed[name] = entry
             except OSError as error:
-                self._could_not_save(path, error)
-        for name, entry in inputs.items():
-            if entry.kind is not Kind.MOUNT and not os.path.lexists(self.inside(name)):
-                changed[name] = Entry(Kind.DELETED)
-        self.notices += [
-            f"The output {pattern} was not written."
-            for pattern in self._spec.outputs
-            if of_all
-            and not (self.folder / pattern).exists()
-            and not glob.glob(pattern, root_dir=self.folder, recursive=True)  # noqa: PTH207
-        ]
-        return changed
+                self._could_not_save(Path(path), error)
+        return changed | dict.fromkeys(set(self._deleted()) - kept, Entry(Kind.DELETED))
+
+    def seen(self, changes: Tree) -> Tree:
+        """The submitter's unsent files that `changes` bear on, as the job found them."""
+        names = {*changes, *(str(folder) for name in changes for folder in Path(name).parents)}
+        for name in map(database_of, changes):
+            names.update(name + ending for ending in ("", *JOURNALS))
+        shown = self.ledger.shown
+        found = {name: shown[name] for name in names if name in shown}
+        return read_tree(self._store, self.spec.carried_seen) | found
+
+    def note_missing_outputs(self, changes: Tree) -> None:
+        def is_written(pattern: str) -> bool:
+            matches = glob.glob(pattern, root_dir=self.folder, recursive=True)  # noqa: PTH207
+            paths = [self.folder / match for match in (pattern, *matches)]
+            names = (os.path.normpath(Path(self.spec.folder, each)) for each in (pattern, *matches))
+            return any(
+                path.exists()
+                and (name in changes or name not in self.ledger.shown or path.is_dir())
+                for name, path in zip(names, paths, strict=True)
+            )
+
+        missing = [pattern for pattern in self.spec.outputs if not is_written(pattern)]
+        self.notices += [f"The output {pattern} was not written." for pattern in missing]
+
+    def keep_uploaded(self) -> None:
+        """Count what was uploaded among the changes after all, for the attempt that follows."""
+        self._set_aside = {}
 
     def remove(self) -> None:
+        for folder in self.ledger.unlisted:
+            with suppress(OSError):  # It may be unreadable.
+                self.inside(folder).rmdir()
         shutil.rmtree(self.root, ignore_errors=True)
+        self.ledger.path.unlink(missing_ok=True)
 
-    def _change(self, path: Path, before: Entry | None) -> Entry | None:
-        status = path.lstat()
+    def _deleted(self) -> Iterator[str]:
+        """Where the job's own removals are known, what vanished in another way is not one."""
+        ledger = self.ledger
+        before = self._inputs | ledger.shown | self._carried
+        for name in before.keys() & ledger.removed if ledger.sees_removals else before:
+            if before[name].kind is not Kind.MOUNT and not os.path.lexists(self.inside(name)):
+                yield name
+
+    def _change(self, name: str, path: Path) -> Entry | None:
+        """Against what we put there."""
+        status, before = path.lstat(), self.laid.get(name) or self.ledger.shown.get(name)
         if stat.S_ISREG(status.st_mode):
-            if before and self._is_untouched(path, status, before):
+            if before and self._is_untouched(name, path, status, before):
                 return None
             entry = put_file(self._store, path)
-            return (
-                None if before and (before.ref, before.mode) == (entry.ref, entry.mode) else entry
+            if before and (before.ref, before.mode) == (entry.ref, entry.mode):
+                return None
+            return replace(
+                entry, is_new_file=bool(before) and self._is_replaced(name, path, status)
             )
         if stat.S_ISLNK(status.st_mode):
             if before and before.kind is Kind.MOUNT:
@@ -174,20 +255,33 @@ class Workspace:
             return None  # a socket or a pipe
         return None if entry == before else entry
 
-    def _is_untouched(self, path: Path, status: os.stat_result, before: Entry) -> bool:
-        # After a crash only the time tells. A copy that the crash cut short is not the job's work.
-        identity = _identity(status)
-        return (
-            status.st_mtime_ns == before.mtime_ns and self._as_built.get(path, identity) == identity
-        )
+    def _is_untouched(self, name: str, path: Path, status: os.stat_result, before: Entry) -> bool:
+        if stub := self.ledger.stubs.get(name):  # One that was added to is no version of the file.
+            is_added_to = not self.ledger.sees_removals and starts_blank(path, stub[0])
+            return is_added_to or self.ledger.is_stub(name, status)
+        if path in self._as_built:
+            return self._as_built[path] == _identity(status)
+        # A fetched file, or any after a crash. A copy that was cut short is not the job's work.
+        version = (self.time_for(before.mtime_ns), before.size, before.mode & 0o777)
+        is_alike = (status.st_mtime_ns, status.st_size, status.st_mode & 0o777) == version
+        return is_alike and name not in self.ledger.removed
 
-    def _walk(self, top: Path) -> Iterator[Path]:
+    def _is_replaced(self, name: str, path: Path, status: os.stat_result) -> bool:
+        """By another file, as `sed -i` does, and not written into."""
+        inode = self._as_built.get(path, [status.st_ino])[0]
+        return name in self.ledger.removed or inode != status.st_ino
+
+    def _walk(self) -> Iterator[tuple[str, str]]:
+        """Each path as the submitter has it, and as it is here."""
+
         def unreadable(error: OSError) -> None:
-            self._could_not_save(Path(error.filename), error)
+            if error.filename.removeprefix(str(self.root)) not in self.ledger.unlisted:
+                self._could_not_save(Path(error.filename), error)
 
-        for folder, folders, files in os.walk(top, onerror=unreadable):
+        for folder, folders, files in os.walk(self.root, onerror=unreadable):
             folders[:] = [name for name in folders if name not in _NEVER_RETURNED]
-            yield from (Path(folder, name) for name in (*folders, *files))
+            there = folder.removeprefix(str(self.root))
+            yield from ((f"{there}/{name}", f"{folder}/{name}") for name in (*folders, *files))
 
     def _could_not_save(self, path: Path, error: OSError) -> None:
         self.saved_whole = False
@@ -200,4 +294,4 @@ def _version(status: os.stat_result) -> list[int]:
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:
     """Differs if another file of the same age was moved or copied into this one's place."""
-    return (status.st_ino, status.st_ctime_ns, status.st_size, status.st_mode)
+    return (status.st_ino, status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_mode)

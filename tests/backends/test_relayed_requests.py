@@ -14,7 +14,7 @@ _REQUESTS = 'R="${JUPYTERLAB_JOBS_METRICS%/*/*}/requests"; mkdir -p "$R"'
 
 
 def _ask(name):
-    request = shlex.quote(json.dumps({"path": f"{name}.bin"}))
+    request = shlex.quote(json.dumps({"fetch": [str(Path(f"{name}.bin").resolve())]}))
     return f'printf %s {request} >"$R/.new"; mv "$R/.new" "$R/{name}.ask"'
 
 

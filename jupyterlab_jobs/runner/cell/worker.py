@@ -9,6 +9,7 @@ import sys
 import traceback
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 
 from jupyterlab_jobs import state
 from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.blobs.trees import Tree, read_tree
 from jupyterlab_jobs.model.records import from_json, to_json
 from jupyterlab_jobs.model.results import CellError, CellResults
 from jupyterlab_jobs.model.spec import Cell, JobSpec
@@ -24,7 +26,7 @@ from jupyterlab_jobs.model.sweep import GRID_VARIABLE
 from jupyterlab_jobs.model.variables import describes_machine
 from jupyterlab_jobs.runner.cell import text_bars
 from jupyterlab_jobs.runner.cell.channel import Channel, JobStopped
-from jupyterlab_jobs.runner.cell.lookups import Lookups
+from jupyterlab_jobs.runner.cell.finder import find_modules_by_name
 from jupyterlab_jobs.runner.cell.shell import ZMQInteractiveShell, assign, create_shell, describe
 from jupyterlab_jobs.runner.vouching import vouch_for
 
@@ -94,7 +96,7 @@ class _Worker:
         self._work: str = brief["work"]
         self._scratch: str = brief["scratch"]
         self._store = BlobStore(Path(brief["blobs"]))
-        self._secrets = spec.secrets
+        self._secrets, self._files = spec.secrets, spec.files
         self._rank: int = brief.get("rank", 0)
         self._mirrored = Path(spec.folder) if brief["is_remote"] else None
 
@@ -106,6 +108,7 @@ class _Worker:
         sys.argv = ["remote_job"]
         os.chdir(self._work + spec.folder)
         assign(shell, channel, self._work, self._scratch)
+        find_modules_by_name(self._work)
         sys.path[:] = _import_paths(self._cell, brief)
         if self._rank or self._cell.point:
             state.keep_unseeded_apart()
@@ -126,7 +129,6 @@ class _Worker:
     def run(self) -> CellResults:
         environment, import_paths = dict(os.environ), set(sys.path)
         pid, first_folder = os.getpid(), _working_folder()
-        lookups = Lookups(self._work, own_code=(self._work, f"{self._scratch}/cells"))
         value, error = self._run_cell()
         if os.getpid() != pid:  # The cell forked, and the child ran on to its end.
             os._exit(0)
@@ -137,7 +139,6 @@ class _Worker:
         folder = _working_folder()
         results = CellResults(
             error=error,
-            looked_for=lookups.finish(),
             env=self._environment_changes(environment),
             added_import_paths={
                 self._as_submitted(str(path)): position
@@ -197,16 +198,20 @@ class _Worker:
         """A path into one of the user's packages leads to its frozen copy. Others stay as they are.
 
         Only a package is sure to have come whole. The rest of the mirror would look empty. But on
-        another machine the mirror is all that there is of the notebook's folder.
+        another machine the mirror is all that there is of the notebook's folder, and of its caches.
         """
         if self._mirrored and self._mirrored.name and Path(path).is_relative_to(self._mirrored):
             return self._work + path
-        copy = Path(self._work + path)
-        inside = (folder for folder in (copy, *copy.parents) if folder.is_relative_to(self._work))
-        is_frozen = os.access(copy, os.F_OK) and any(
-            (folder / "__init__.py").is_file() for folder in inside
-        )
-        return self._work + path if is_frozen else path
+        if not (entry := self._sent.get(name := os.path.normpath(path))):
+            return path
+        folders = (Path(name), *Path(name).parents)
+        is_frozen = any(f"{folder}/__init__.py" in self._sent for folder in folders)
+        is_only_copy = self._mirrored and entry.ref and not os.path.lexists(path)
+        return self._work + path if is_frozen or is_only_copy else path
+
+    @cached_property
+    def _sent(self) -> Tree:
+        return read_tree(self._store, self._files)
 
     def _as_submitted(self, text: str) -> str:
         return text.replace(self._work, "")

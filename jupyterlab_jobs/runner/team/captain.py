@@ -59,6 +59,7 @@ class Captain:
         self._play = Play(self._spec, self._team, self._chorus, journal, watch)
         self._lineup: Lineup | None = None
         self._is_forced = False
+        self._refusal: Outcome | None = None
         self._warned: set[str] = set()
 
     def run(self, workspace: Workspace) -> Ending:
@@ -139,6 +140,9 @@ class Captain:
     def _collect(self) -> None:
         """Each worker ends its processes, and hands over what only it has."""
         self._play.close()
+        if self._launch.is_remote:
+            with suppress(OSError):
+                self._folder.saving.touch()
         members, deadline = self._gathering.members.values(), math.inf
         self._call_the_end(self._play.grace_left)
         while self._lineup and time.monotonic() < deadline:
@@ -188,7 +192,7 @@ class Captain:
             stopped_for,
             report,
             usage,
-            outcome=outcome,
+            outcome=self._refusal or outcome,
             waited=waited,
         )
 
@@ -209,11 +213,12 @@ class Captain:
         self._first_call = min(self._first_call, time.monotonic())
         launch = self._launch
         if launch.gpus and not launch.starters:  # They share this node, and so its GPUs.
-            start = member.index * launch.gpus
-            ids = (launch.gpu_ids or gpus.visible())[start : start + launch.gpus]
-            env = {**launch.env, "CUDA_VISIBLE_DEVICES": ",".join(ids)}
+            share = slice(member.index * launch.gpus, (member.index + 1) * launch.gpus)
+            ids = (launch.gpu_ids or gpus.visible())[share]
+            devices = gpus.visible(launch.env)[share] or ids
+            env = {**launch.env, "CUDA_VISIBLE_DEVICES": ",".join(devices)}
             launch = replace(launch, gpu_ids=ids, env=env)
-        roots = [*self._spec.refs, *filter(None, [launch.site.uv])]
+        roots = [*self._spec.refs, *launch.refs]
         sizes = self._store.sizes(self._store.closure(roots))
         places = (str(self._workspace.root), str(self._sign))
         order = Order(self._spec, launch, self._private, self._team, *places, sizes)
@@ -240,6 +245,11 @@ class Captain:
             self._journal.warn(text)
         else:
             self._play.fail(Outcome.failed(Reason.SETUP_FAILED, text))
+
+    def _on_unsent(self, _member: Member, message: Message, _data: bytes) -> None:
+        """It outranks what the ranks made of the file, and holds even if they have finished."""
+        self._refusal = self._refusal or Outcome.failed(Reason.SETUP_FAILED, message["message"], 1)
+        self._play.fail(self._refusal)
 
     def _on_lost(self, member: Member, _message: Message, _data: bytes) -> None:
         if not self._lineup:

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,8 @@ from jupyterlab_jobs.runner.team.link import Link, Message
 from jupyterlab_jobs.runner.team.order import Lineup, Order
 from jupyterlab_jobs.runner.team.ranks import Ranks, forward_reports
 from jupyterlab_jobs.runner.team.spark import Spark
+from jupyterlab_jobs.runner.unsent.access import NOT_INTERCEPTED, lay_out, refusal
+from jupyterlab_jobs.runner.unsent.guard import Guard
 from jupyterlab_jobs.runner.workspace import Workspace
 
 MARK = "JUPYTERLAB_JOBS_WORKER"
@@ -139,6 +142,7 @@ class Worker:
             self._surroundings.remove_container()
         self._reap(meter)
         self._ranks.close()
+        self._check_guard()
         self._hand_over(meter)
 
     def _set_up(self) -> None:
@@ -151,11 +155,22 @@ class Worker:
             if done.code:
                 raise JobsError(done.complaint)
         if self._is_apart:
-            self._workspace.build()
+            transfers = None
             if spec.downloads:
                 from jupyterlab_jobs.runner.transfers import Transfers
 
-                Transfers(spec, surroundings, self._folder.scratch).download(self._workspace)
+                transfers = Transfers(spec, surroundings, self._folder.scratch)
+            launch = replace(self._order.launch, relays_requests=False)
+            lay_out(self._workspace, self._folder, launch, transfers, is_intercepted=False)
+        else:
+            self._workspace.ledger.load()
+        self._guard = Guard(str(self._workspace.root), self._workspace.ledger)
+        if self._guard.descriptor is not None:
+            self._poller.add(self._guard.descriptor, self._check_guard)
+
+    def _check_guard(self) -> None:
+        if path := self._guard.first_used():
+            self._link.send("unsent", message=refusal(self._order.spec, path, NOT_INTERCEPTED))
 
     def _fetch_inputs(self) -> None:
         """A little at a time, since the captain has others to serve."""
@@ -288,7 +303,7 @@ class Worker:
         """The files of a folder of its own, and rank 0's variables."""
         workspace, store = self._workspace, self._store
         try:
-            files = put_tree(store, workspace.changes(of_all=False)) if self._is_apart else None
+            files = put_tree(store, workspace.changes()) if self._is_apart else None
         except OSError as error:
             files, workspace.saved_whole = None, False
             workspace.notices.append(f"Its files are kept in {workspace.folder}: {error}.")

@@ -1,0 +1,90 @@
+"""Tells training's checkpoints from inputs, and carries them to a job's next attempt."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.blobs.trees import Kind, put_tree, read_tree
+from jupyterlab_jobs.model.job import Job, Status
+from jupyterlab_jobs.model.records import from_json
+from jupyterlab_jobs.model.results import Results
+from jupyterlab_jobs.model.spec import JobSpec
+
+_CHECKPOINT = r"(?i)(?<!ipynb_)checkpoint|ckpt"
+_STATE = r"(?i).*\.(pth?|pth\.tar|safetensors|keras|weights\.h5|msgpack)"
+_OUTPUT_FOLDER = r"(?i)(.*[_-])?(out|outputs?|results|runs|logs|checkpoints|ckpts?)|mlruns|wandb"
+
+
+def is_checkpoint(name: str) -> bool:
+    """By the name of a file or a folder."""
+    return bool(re.search(_CHECKPOINT, name))
+
+
+def is_output_folder(folder: Path) -> bool:
+    """By its own name, or by the checkpoints in it."""
+    if re.fullmatch(_OUTPUT_FOLDER, folder.name):
+        return True
+    with suppress(OSError), os.scandir(folder) as children:
+        return any(is_checkpoint(child.name) for child in children)
+    return False
+
+
+def older_checkpoints(paths: Iterable[Path]) -> set[Path]:
+    """Of those in a folder that differ only by their numbers, all but the latest."""
+    series = defaultdict(list)
+    for path in paths:
+        if is_checkpoint(path.name):
+            series[re.sub(r"[\d.]+", "", path.name)].append(path)
+    in_order = (sorted(each, key=lambda path: path.lstat().st_mtime_ns) for each in series.values())
+    return {path for each in in_order for path in each[:-1]}
+
+
+def restarting(spec: JobSpec, parent: Job, parents: JobSpec, store: BlobStore) -> JobSpec:
+    """The spec of a restart. It goes on from where its parent broke off, if it is the same work."""
+    is_same = all(
+        getattr(spec, key) == getattr(parents, key) for key in ("command", "files", "env")
+    )
+    if parent.status is Status.COMPLETED or not is_same:
+        return replace(spec, carried=None, carried_seen=None)
+    spec = replace(spec, carried=parents.carried, carried_seen=parents.carried_seen)
+    return carrying(spec, store, parent.results)
+
+
+def carrying(spec: JobSpec, store: BlobStore, results: str | None) -> JobSpec:
+    """The spec of an attempt that goes on from the one that left `results`.
+
+    It gets the files that the last one made, and what that did to checkpoints and outputs. Other
+    files are as they were submitted, so that no change is made to an input twice.
+    """
+    if not results:
+        return spec
+    left = from_json(Results, store.read_document(results))
+    before = read_tree(store, left.seen) | read_tree(store, spec.files)
+    outputs = [os.path.normpath(Path(spec.folder, output)) for output in spec.outputs]
+
+    def is_progress(name: str) -> bool:
+        is_declared = any(Path(name).is_relative_to(o) or Path(name).match(o) for o in outputs)
+        is_named = is_checkpoint(os.path.relpath(name, spec.folder)) or re.fullmatch(_STATE, name)
+        return is_declared or bool(is_named)
+
+    changes = read_tree(store, left.files)
+    # Or a file that the last attempt moved would be there under both names.
+    moved = {
+        (before[name].size, before[name].mtime_ns)
+        for name, entry in changes.items()
+        if entry.kind is Kind.DELETED and name in before and not is_progress(name)
+    }
+    carried = {
+        name: entry
+        for name, entry in changes.items()
+        if is_progress(name)
+        or not (name in before or (entry.ref and (entry.size, entry.mtime_ns) in moved))
+    }
+    return replace(spec, carried=put_tree(store, carried), carried_seen=left.seen)

@@ -1,0 +1,10 @@
+"""The journals of SQLite and DuckDB. A database is right only with those of the same moment."""
+
+from __future__ import annotations
+
+JOURNALS = ("-wal", "-journal", ".wal")
+
+
+def database_of(path: str) -> str:
+    """The file whose journal this is, or else itself."""
+    return next((path.removesuffix(end) for end in JOURNALS if path.endswith(end)), path)

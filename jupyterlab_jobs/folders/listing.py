@@ -1,0 +1,193 @@
+"""What is in the submitter's folders, by name, size and time. No file is read."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.blobs.trees import Entry, Kind, read_tree
+from jupyterlab_jobs.folders.ignore import is_clutter, stays_unseen
+from jupyterlab_jobs.model.spec import JobSpec
+
+Children = dict[str, Entry]
+
+MOST_DETAILED = 2000
+_MOST_NAMES = 200_000
+_MOST_FOLDERS = 5000
+_PROJECT_MARKS = (".git", "pyproject.toml")
+_SETTLED_NS = 2 * 10**9  # A folder's time may be this coarse.
+
+
+def entry_of(path: str) -> Entry | None:
+    """None if nothing is there that a job could be given."""
+    try:
+        status = os.lstat(path)
+        if stat.S_ISLNK(status.st_mode):
+            return Entry(Kind.LINK, target=os.readlink(path))
+    except (OSError, ValueError):
+        return None
+    if stat.S_ISREG(status.st_mode):
+        mode = stat.S_IMODE(status.st_mode)
+        return Entry(Kind.FILE, "", status.st_size, mode, status.st_mtime_ns)
+    return Entry(Kind.FOLDER) if stat.S_ISDIR(status.st_mode) else None
+
+
+def children_of(folder: str) -> Children:
+    try:
+        names = os.listdir(folder or "/")
+    except OSError:
+        return {}
+    return {name: entry for name in names if (entry := entry_of(f"{folder}/{name}"))}
+
+
+def parent_of(path: str) -> str:
+    """The root folder is the empty string, so that a child is always `folder/name`."""
+    return path.rpartition("/")[0]
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(f"{folder}/")
+
+
+class Scope:
+    """What a job on another machine may ask for: its project, and the folders of its inputs."""
+
+    def __init__(self, store: BlobStore, spec: JobSpec) -> None:
+        self._home = str(store.root.parent)
+        self.folder = spec.folder.rstrip("/")
+        self.project = _project_of(Path(spec.folder)).rstrip("/")
+        sent = read_tree(store, spec.files)
+        paths = [entry.path for entry in spec.cell.import_paths] if spec.cell else []
+        frozen = (
+            {entry.path for entry in spec.cell.import_paths if entry.frozen} if spec.cell else ()
+        )
+        named = {
+            *(name if e.kind is Kind.FOLDER else parent_of(name) for name, e in sent.items()),
+            *(os.path.normpath(Path(spec.folder, p)) for p in paths if p in frozen or p[:1] != "/"),
+            *spec.unsent.upward,
+        }
+        whole = spec.unsent.whole
+        self.named = {each for each in named if not any(is_within(each, top) for top in whole)}
+
+    def covers(self, folder: str) -> bool:
+        """A link in it leads to a path of its own, which is judged anew."""
+        is_inside = is_within(folder, self.project) or folder in self.named
+        return is_inside and self.is_real(folder)
+
+    def is_real(self, folder: str) -> bool:
+        return os.path.realpath(folder or "/") == (folder or "/")
+
+    def entry(self, path: str) -> Entry | None:
+        entry = entry_of(path)
+        return entry if entry and self._shows(path, entry) else None
+
+    def children(self, folder: str) -> Children:
+        found = children_of(folder).items()
+        return {name: entry for name, entry in found if self._shows(f"{folder}/{name}", entry)}
+
+    def _shows(self, path: str, entry: Entry) -> bool:
+        return path != self._home and not stays_unseen(path, is_folder=entry.kind is Kind.FOLDER)
+
+
+def _project_of(folder: Path) -> str:
+    """The nearest folder with a project's mark. The home folder is no project."""
+    for each in (folder, *folder.parents):
+        if Path.home().is_relative_to(each):
+            break
+        if any(os.path.exists(each / mark) for mark in _PROJECT_MARKS):
+            return str(each)
+    return str(folder)
+
+
+def put_listing(store: BlobStore, spec: JobSpec) -> str:
+    """Store what a job on another machine knows of this one's files without asking.
+
+    The nearest folders are listed in detail. Of the rest only the names are, which change seldom.
+    """
+    scope = Scope(store, spec)
+    detailed: dict[str, Any] = {}
+    names: dict[str, str] = {}
+    room = MOST_DETAILED
+    for folder, (joined, count) in _walk(scope, spec.unsent.whole):
+        if count <= room:
+            detailed[folder], room = encoded(scope.children(folder)), room - count
+        else:
+            names[folder] = joined
+    rest = store.put(json.dumps(names).encode())
+    return store.put_document(
+        {"project": scope.project, "detailed": detailed, "names": rest}, [rest]
+    )
+
+
+def _walk(scope: Scope, whole: list[str]) -> Iterator[tuple[str, tuple[str, int]]]:
+    """Breadth first from the job's folder, with the names in each and their number."""
+    pending = deque([scope.folder, *sorted(scope.named), scope.project])
+    done, room = set(whole), _MOST_NAMES
+    while pending and room > 0 and len(done) < _MOST_FOLDERS:
+        if (folder := pending.popleft()) in done:
+            continue
+        done.add(folder)
+        with suppress(OSError):
+            changed = os.stat(folder or "/").st_ctime_ns
+            is_settled = time.time_ns() - changed > _SETTLED_NS
+            joined, count, folders = (_scan if is_settled else _scan.__wrapped__)(folder, changed)
+            yield folder, (joined, count)
+            room -= count
+            pending += folders if is_within(folder, scope.project) else ()
+
+
+@lru_cache(maxsize=_MOST_FOLDERS)
+def _scan(folder: str, _changed: int) -> tuple[str, int, list[str]]:
+    with os.scandir(folder or "/") as found:
+        children = list(found)
+    folders = [child.path for child in children if child.is_dir(follow_symlinks=False)]
+    wanted = [path for path in sorted(folders) if not is_clutter(path, is_folder=True)]
+    return "/".join(sorted(child.name for child in children)), len(children), wanted
+
+
+class Listing:
+    """A stored listing, as the job's runner reads it."""
+
+    def __init__(self, store: BlobStore, ref: str) -> None:
+        self._store = store
+        self._body = store.read_document(ref)
+        self.project: str = self._body["project"]
+        self._decoded: dict[str, Children] = {}
+
+    def children(self, folder: str) -> Children | None:
+        """None if it was not listed in detail."""
+        if folder not in self._decoded and folder in self._body["detailed"]:
+            self.add(folder, self._body["detailed"][folder])
+        return self._decoded.get(folder)
+
+    def add(self, folder: str, children: dict[str, list[Any]]) -> None:
+        self._decoded[folder] = decoded(children)
+
+    def names(self, folder: str) -> str | None:
+        """Each between slashes. None if the folder's names were not listed."""
+        return self._names.get(folder)
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        stored = json.loads(self._store.read(self._body["names"]))
+        return {folder: f"/{joined}/" for folder, joined in stored.items()}
+
+
+def encoded(children: Children) -> dict[str, list[Any]]:
+    return {
+        name: [e.kind.value, e.ref, e.size, e.mode, e.mtime_ns, e.target]
+        for name, e in sorted(children.items())
+    }
+
+
+def decoded(children: dict[str, list[Any]]) -> Children:
+    return {name: Entry(Kind(kind), *rest) for name, (kind, *rest) in children.items()}

@@ -1,0 +1,210 @@
+"""A job's access to its submitter's unsent files, from its start to its end."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.blobs.trees import Entry
+from jupyterlab_jobs.folders.listing import Listing, is_within
+from jupyterlab_jobs.model import events
+from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
+from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.model.units import format_size
+from jupyterlab_jobs.runner.unsent import seccomp
+from jupyterlab_jobs.runner.unsent.guard import Guard
+from jupyterlab_jobs.runner.unsent.interceptor import BY_ABSOLUTE_PATH, Interceptor
+from jupyterlab_jobs.runner.unsent.origins import (
+    LocalOrigin,
+    Origin,
+    RemoteOrigin,
+    Requests,
+    UnavailableError,
+)
+from jupyterlab_jobs.runner.unsent.stubs import Stubs
+
+if TYPE_CHECKING:
+    from jupyterlab_jobs.runner.journal import Journal
+    from jupyterlab_jobs.runner.piping import Poller
+    from jupyterlab_jobs.runner.transfers import Transfers
+    from jupyterlab_jobs.runner.workspace import Workspace
+
+NOT_INTERCEPTED = "files cannot be fetched for this job while it runs"
+# These gain rights, which a filtered process cannot, or have others start their work.
+_ESCAPES = (
+    r"(?<![\w.-])(sudo|doas|fusermount3?|apptainer|singularity|podman|docker|srun|pbsdsh)(?![\w.-])"
+)
+_COPIED_AHEAD = 16 << 20
+_MOST_NAMED = 20
+_STOP_SECONDS = 5
+
+
+def can_intercept(spec: JobSpec, launch: Launch) -> bool:
+    """For a job with one process tree, outside any container."""
+    text = spec.cell.source if spec.cell else " ".join(spec.command or ())
+    has_origin = bool(launch.listing) or not launch.is_remote
+    return has_origin and not re.search(_ESCAPES, text) and seccomp.is_available()
+
+
+def refusal(spec: JobSpec, path: str, cause: str) -> str:
+    """Why a job was stopped, with the remedy."""
+    name = os.path.relpath(path, spec.folder) if path.startswith("/") else path
+    remedy = (
+        f"Use the relative path {name}."
+        if cause == BY_ABSOLUTE_PATH
+        else f"Add --input {shlex.quote(name)} to send it, or --mount if it is there already."
+    )
+    return f"It needs {name}, which was not sent: {cause}. {remedy}"
+
+
+def lay_out(
+    workspace: Workspace,
+    folder: JobFolder,
+    launch: Launch,
+    transfers: Transfers | None,
+    *,
+    is_intercepted: bool,
+) -> Access:
+    """Fill a working folder: with what was sent, what is in S3, and then stubs for the rest."""
+    try:
+        workspace.build(is_intercepted=is_intercepted, may_be_purged=launch.is_remote)
+    except (JobsError, OSError) as error:
+        raise JobsError(f"Its files could not be set up: {error}") from None
+    if transfers:
+        transfers.download(workspace)
+    return Access(folder, launch, workspace)
+
+
+class Access:
+    """`failure` says which file the job could not have. It must not go on without."""
+
+    def __init__(self, folder: JobFolder, launch: Launch, workspace: Workspace) -> None:
+        self._spec = spec = workspace.spec
+        self._workspace = workspace
+        self._root = str(workspace.root)
+        self._news: deque[Callable[[], object]] = deque()  # for the runner's main thread
+        self._was_stopped = threading.Event()
+        self._fetched: dict[str, list[int]] = {}
+        self._count = 0
+        self._unlisted: list[str] = []  # though they hold inputs
+        self._guard: Guard | None = None
+        self._wake: int | None = None
+        self.interceptor: Interceptor | None = None
+        self.failure: str | None = None
+
+        store = BlobStore(Home.at(launch.home).blobs)
+        self._heard: Callable[[], None] = lambda: None
+        self._requests = Requests(folder.requests, lambda: self._tell(self._heard))
+        self._remote: RemoteOrigin | None = None
+        if launch.listing:
+            relayed = self._requests if launch.relays_requests else None
+            self._remote = RemoteOrigin(store, Listing(store, launch.listing), relayed)
+        if workspace.runs_in_place or (launch.is_remote and not self._remote):
+            return
+        origin: Origin = self._remote or LocalOrigin(Home.at(launch.home), launch.job_id)
+        stubs = Stubs(self._root, spec, store, workspace.laid, workspace.ledger, origin)
+        stubs.time_for = workspace.time_for
+        if workspace.ledger.sees_removals:
+            stubs.on_fetch = self._on_fetch
+            is_elsewhere = launch.is_remote and not os.path.isdir(spec.folder)
+            absent = spec.folder if is_elsewhere else None
+            self.interceptor = Interceptor(self._root, stubs, self._refuse, absent)
+        else:
+            unlisted = stubs.show_nearest()
+            workspace.ledger.note_unlisted([f for f in unlisted if f in workspace.ledger.shown])
+            self._unlisted = [
+                f for f in unlisted if is_within(f, spec.folder) and f not in workspace.ledger.shown
+            ]
+            if not launch.is_remote:
+                stubs.fill_smallest(_COPIED_AHEAD)
+
+    @property
+    def unanswered(self) -> list[str]:
+        return self._remote.unanswered if self._remote else []
+
+    def watch(
+        self, poller: Poller, journal: Journal, heard: Callable[[], None], stop: Callable[[], None]
+    ) -> None:
+        """Call before the job starts. `heard` is told of progress, and `stop` of a failure."""
+        self._journal, self._heard, self._stop = journal, heard, stop
+        for folder in self._unlisted:
+            journal.warn(
+                f"{folder} is too large to list, so the job sees only what was sent of it."
+            )
+        if self.interceptor:
+            self._woken, self._wake = os.pipe()
+            poller.add(self._woken, self._take_news)
+        else:
+            self._guard = Guard(self._root, self._workspace.ledger)
+            if self._guard.descriptor is not None:
+                poller.add(self._guard.descriptor, self._check_guard)
+
+    def close(self) -> None:
+        """Call when no process of the job is left."""
+        self._requests.abandoned.set()
+        self._was_stopped.set()
+        if self.interceptor:
+            self.interceptor.close()
+        self._stop = lambda: None
+        if self._wake is not None:
+            os.close(self._wake)
+            self._take_news()
+            os.close(self._woken)
+        if self._guard:
+            self._check_guard()
+            self._guard.close()
+
+    def _check_guard(self) -> None:
+        if self._guard and (path := self._guard.first_used()):
+            self._fail(refusal(self._spec, path, NOT_INTERCEPTED))
+
+    def _fail(self, message: str) -> None:
+        if not self.failure:
+            self.failure = message
+            self._stop()
+        self._was_stopped.set()
+
+    def _take_news(self) -> None:
+        os.read(self._woken, 4096)
+        while self._news:
+            self._news.popleft()()
+        if self._fetched:
+            self._journal.reading(events.FETCHED, files=self._fetched)
+            self._fetched = {}
+
+    def _note_fetch(self, path: str, entry: Entry, is_newer: bool) -> None:
+        name = os.path.relpath(path, self._spec.folder)
+        self._fetched[path] = [entry.size, entry.mtime_ns]
+        self._count += 1
+        if self._count <= _MOST_NAMED:
+            self._journal.system(f"Fetched {name} ({format_size(entry.size)}).")
+            if is_newer:
+                self._journal.warn(
+                    f"{name} has changed since the job was submitted, and the job reads it as it "
+                    f"is now. To freeze it, add --input {shlex.quote(name)}."
+                )
+
+    # The interceptor's thread calls these.
+
+    def _on_fetch(self, path: str, entry: Entry, is_newer: bool) -> None:
+        self._tell(partial(self._note_fetch, path, entry, is_newer))
+
+    def _refuse(self, error: UnavailableError) -> None:
+        """The call fails only once the job has its signal, so that no handler can go on."""
+        if not self._requests.abandoned.is_set():
+            self._tell(partial(self._fail, refusal(self._spec, error.path, error.cause)))
+            self._was_stopped.wait(_STOP_SECONDS)
+
+    def _tell(self, news: Callable[[], object]) -> None:
+        if self._wake is not None:
+            self._news.append(news)
+            if len(self._news) == 1:
+                os.write(self._wake, b".")

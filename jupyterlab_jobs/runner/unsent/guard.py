@@ -1,0 +1,93 @@
+"""Notices that a stub was read, where a job's calls cannot be intercepted to fill it first."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+
+from jupyterlab_jobs.folders.listing import is_within, parent_of
+from jupyterlab_jobs.model.host import IS_LINUX
+from jupyterlab_jobs.runner.unsent.ledger import Ledger, starts_blank
+
+_ACCESS, _MODIFY, _CLOSE_NOWRITE, _MOVED_FROM, _MOVED_TO, _DELETE = 1, 2, 0x10, 0x40, 0x80, 0x200
+_READ = _ACCESS | _CLOSE_NOWRITE  # The second is all that shows of a file mapped into memory.
+_REPLACED = _MODIFY | _MOVED_TO | _DELETE
+_EVENT = struct.Struct("iIII")
+
+
+class Guard:
+    """With inotify, on this node. Where that is missing, the stubs are made unreadable instead."""
+
+    def __init__(self, root: str, ledger: Ledger) -> None:
+        self._root = root
+        self._ledger = ledger
+        self._stubs = set(ledger.stubs)
+        self._folders: dict[int, str] = {}
+        self.descriptor: int | None = None
+        if (self._stubs or ledger.unlisted) and not (IS_LINUX and self._watch()):
+            self.close()
+            for path in (*self._stubs, *ledger.unlisted):
+                with suppress(OSError):
+                    os.chmod(root + path, 0)
+
+    def first_used(self) -> str | None:
+        """A stub that the job has read, added to or moved since the last call."""
+        events = list(self._events())
+        replaced = {path for path, mask in events if mask & _REPLACED}
+        for path, mask in events:
+            if mask & _MOVED_FROM:
+                if any(is_within(each, path) for each in (*self._stubs, *self._ledger.unlisted)):
+                    return path
+            elif path in self._ledger.unlisted:
+                return path
+            elif path in self._stubs:
+                self._stubs.remove(path)
+                if self._was_misused(path, mask, is_replaced=path in replaced):
+                    return path
+        return None
+
+    def close(self) -> None:
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+            self.descriptor = None
+
+    def _was_misused(self, path: str, mask: int, *, is_replaced: bool) -> bool:
+        """A worker on another node may have written over it, which no event here tells."""
+        if mask & _READ and is_replaced:
+            return True
+        is_added_to_or_read = mask & (_READ | _MODIFY)
+        size = self._ledger.stubs[path][0]
+        return bool(is_added_to_or_read) and starts_blank(self._root + path, size)
+
+    def _watch(self) -> bool:
+        libc = ctypes.CDLL(None)
+        if (descriptor := libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) < 0:
+            return False
+        self.descriptor = descriptor
+        folders: set[str] = set()
+        for path in (*self._stubs, *self._ledger.unlisted):
+            while path and (path := parent_of(path)) not in folders:
+                folders.add(path)
+        for folder in folders:
+            there = os.fsencode(self._root + folder)
+            if (
+                number := libc.inotify_add_watch(descriptor, there, _READ | _REPLACED | _MOVED_FROM)
+            ) < 0:
+                return False
+            self._folders[number] = folder
+        return True
+
+    def _events(self) -> Iterator[tuple[str, int]]:
+        with suppress(BlockingIOError):
+            while self.descriptor is not None and (data := os.read(self.descriptor, 1 << 16)):
+                at = 0
+                while at < len(data):
+                    number, mask, _, length = _EVENT.unpack_from(data, at)
+                    at += _EVENT.size + length
+                    if name := os.fsdecode(data[at - length : at].rstrip(b"\0")):
+                        yield f"{self._folders[number]}/{name}", mask
+                if len(data) < 1 << 15:  # A busy job would keep us here for ever.
+                    return

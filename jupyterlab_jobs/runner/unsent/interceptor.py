@@ -1,0 +1,109 @@
+"""Sees each path that a job's processes use, and has the file ready before the call goes on."""
+
+from __future__ import annotations
+
+import errno
+import os
+import select
+import threading
+import traceback
+from collections.abc import Callable
+from typing import TypeVar
+
+from jupyterlab_jobs.folders.listing import is_within
+from jupyterlab_jobs.runner.unsent import seccomp
+from jupyterlab_jobs.runner.unsent.origins import UnavailableError
+from jupyterlab_jobs.runner.unsent.seccomp import AT_FDCWD, Listener, Touch
+from jupyterlab_jobs.runner.unsent.stubs import Stubs
+
+T = TypeVar("T")
+
+BY_ABSOLUTE_PATH = "the job named it by its absolute path, which leads nowhere on that machine"
+
+
+class Interceptor:
+    def __init__(
+        self,
+        root: str,
+        stubs: Stubs,
+        refuse: Callable[[UnavailableError], None],
+        absent_folder: str | None,
+    ) -> None:
+        """`absent_folder` is the submitter's, if the job runs on another machine."""
+        self._roots = tuple({f"{root}/", f"{os.path.realpath(root)}/"})
+        self._stubs = stubs
+        self._refuse = refuse
+        self._absent_folder = absent_folder
+        self._thread: threading.Thread | None = None
+
+    def start_under(self, start: Callable[[], T]) -> T:
+        """Start a process from a thread of its own, since a filter stays with its thread."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(1) as filtered:
+            self.listen(filtered.submit(seccomp.install).result())
+            return filtered.submit(start).result()
+
+    def listen(self, descriptor: int) -> None:
+        self._listener = Listener(descriptor)
+        self._end, self._ender = os.pipe()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        if self._thread:
+            os.close(self._ender)
+            self._thread.join()
+            self._thread = None
+            os.close(self._end)
+            self._listener.close()
+
+    def _serve(self) -> None:
+        listener, poll = self._listener, select.poll()
+        for descriptor in (listener.descriptor, self._end):
+            poll.register(descriptor, select.POLLIN)
+        while poll.poll() == [(listener.descriptor, select.POLLIN)]:
+            try:
+                call_id, thread, touches = listener.receive()
+            except OSError:
+                continue
+            listener.reply(call_id, self._prepare(thread, touches))
+
+    def _prepare(self, thread: int, touches: list[Touch]) -> int:
+        """The error that the call is to fail with, or 0."""
+        for touch in touches:
+            try:
+                self._prepare_one(thread, touch)
+            except UnavailableError as error:
+                self._refuse(error)
+                return errno.EACCES
+            except Exception as error:
+                traceback.print_exc()
+                self._refuse(UnavailableError(touch.path, f"it could not be set up ({error})"))
+                return errno.EIO
+        return 0
+
+    def _prepare_one(self, thread: int, touch: Touch) -> None:
+        base, path = "", touch.path
+        if not path.startswith("/"):
+            link = "cwd" if touch.base == AT_FDCWD else f"fd/{touch.base}"
+            try:
+                base = os.readlink(f"/proc/{thread}/{link}")
+            except OSError:  # a bad descriptor, which the call itself reports
+                return
+            if not base.startswith(self._roots):  # It may lead in from outside.
+                base, path = "", os.path.normpath(f"{base}/{path}")
+        if (base or path).startswith(self._roots):
+            inside = (self._inside(base), path) if base else ("", self._inside(path))
+            self._stubs.touch(*inside, touch.use, follows=touch.follows)
+        elif self._absent_folder and path.startswith(self._absent_folder):
+            self._check_absolute(path)
+
+    def _inside(self, path: str) -> str:
+        return path[len(next(root for root in self._roots if path.startswith(root))) - 1 :]
+
+    def _check_absolute(self, path: str) -> None:
+        """Tracebacks look for a module's source where the notebook has it, and do without."""
+        is_missed = is_within(path, self._absent_folder or "") and not os.path.lexists(path)
+        if is_missed and not path.endswith(".py") and self._stubs.is_file(path):
+            raise UnavailableError(path, BY_ABSOLUTE_PATH)

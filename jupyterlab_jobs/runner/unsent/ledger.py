@@ -1,0 +1,90 @@
+"""The record of the unsent files in a working folder. It outlives a runner that dies."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from jupyterlab_jobs.blobs.trees import Entry, Tree
+from jupyterlab_jobs.folders.listing import decoded, encoded
+
+_PROBE_BYTES = 4096
+
+
+class Ledger:
+    """Each step is written before it is taken, so no stub is ever mistaken for the job's work.
+
+    A stub has the size, mode and time of the file that it stands for, and none of its content.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.shown: Tree = {}  # as each is on the submitter's machine
+        self.stubs: dict[str, tuple[int, int]] = {}  # with their sizes and times
+        self.filling: set[str] = set()
+        self.removed: set[str] = set()  # by the job
+        self.unlisted: set[str] = set()  # folders that are shown empty, and are not
+        self.sees_removals = False
+
+    def load(self) -> None:
+        with suppress(FileNotFoundError, ValueError):  # A crash may cut the last line.
+            for line in self.path.read_bytes().splitlines():
+                self._apply(*json.loads(line))
+
+    def begin(self, *, sees_removals: bool) -> None:
+        self.path.unlink(missing_ok=True)
+        self._write("begin", sees_removals)
+
+    def note_shown(self, entries: Tree, stubs: dict[str, tuple[int, int]]) -> None:
+        self._write("shown", [encoded(entries), stubs])
+
+    def note_filling(self, path: str) -> None:
+        self._write("filling", path)
+
+    def note_filled(self, path: str, entry: Entry) -> None:
+        self._write("filled", encoded({path: entry}))
+
+    def note_removed(self, paths: Iterable[str]) -> None:
+        self._write("removed", list(paths))
+
+    def note_unlisted(self, folders: list[str]) -> None:
+        self._write("unlisted", folders)
+
+    def is_stub(self, path: str, status: os.stat_result) -> bool:
+        """Not any more if the job has written over it, or put another file in its place."""
+        return path in self.filling or self.stubs.get(path) == (status.st_size, status.st_mtime_ns)
+
+    def _write(self, step: str, facts: Any) -> None:
+        with self.path.open("ab") as file:
+            file.write(json.dumps([step, facts]).encode() + b"\n")
+        self._apply(step, facts)
+
+    def _apply(self, step: str, facts: Any) -> None:
+        if step == "begin":
+            self.sees_removals = facts
+        elif step == "shown":
+            self.shown |= decoded(facts[0])
+            self.stubs |= {path: (size, time) for path, (size, time) in facts[1].items()}
+        elif step == "filling":
+            self.filling.add(facts)
+        elif step == "filled":
+            self.shown |= decoded(facts)
+            for path in facts:
+                self.filling.discard(path)
+                self.stubs.pop(path, None)
+        else:
+            (self.removed if step == "removed" else self.unlisted).update(facts)
+
+
+def starts_blank(path: str | Path, size: int) -> bool:
+    """Whether a file begins as a stub of that size does, so is one, or one that was added to."""
+    wanted = min(size, _PROBE_BYTES)
+    try:
+        with open(path, "rb") as file:
+            return os.fstat(file.fileno()).st_size >= size and file.read(wanted) == bytes(wanted)
+    except OSError:
+        return False

@@ -1,0 +1,307 @@
+"""Puts a stub in the working folder for each unsent file that a job looks at, and fills it."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from enum import Enum, auto
+from functools import cached_property
+from pathlib import Path
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, write_file
+from jupyterlab_jobs.folders.databases import JOURNALS, database_of
+from jupyterlab_jobs.folders.listing import MOST_DETAILED, is_within, parent_of
+from jupyterlab_jobs.folders.serving import lacks_room
+from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.runner.unsent.ledger import Ledger
+from jupyterlab_jobs.runner.unsent.origins import Origin, UnavailableError
+
+_MOST_LINKS = 40
+
+
+class Use(Enum):
+    """What a system call does with a path."""
+
+    LOOK = auto()  # or writes over it
+    OPEN = auto()
+    REMOVE = auto()
+    MOVE = auto()
+
+
+class Stubs:
+    """Paths are the submitter's. In the working folder each has `root` before it."""
+
+    def __init__(
+        self, root: str, spec: JobSpec, store: BlobStore, laid: Tree, ledger: Ledger, origin: Origin
+    ) -> None:
+        """`laid` is what the folder was built from."""
+        self._root = root
+        self._folder = spec.folder.rstrip("/")
+        self._store = store
+        self._laid = laid
+        self._ledger = ledger
+        self._origin = origin
+        self._unsent = spec.unsent
+        self._upward = [folder.rstrip("/") for folder in spec.unsent.upward]
+        self._complete = set(spec.unsent.whole)  # folders that lack nothing
+        self._settled = {*laid, *spec.unsent.withheld}  # names that are there, or are not to be
+        places = [each.path for each in (*spec.downloads, *spec.uploads)]
+        self._in_s3 = [os.path.normpath(f"{self._folder}/{place}") for place in places]
+        self._settled.update(self._in_s3)
+        self._settled.update(ledger.removed)
+        self.time_for: Callable[[int], int] = int
+        self.on_fetch: Callable[[str, Entry, bool], None] = lambda *_: None
+
+    def touch(self, base: str, path: str, use: Use, *, follows: bool) -> None:
+        """Make ready for a use of `path`, from the folder `base`. Raises UnavailableError."""
+        if (found := self._resolve(base, path, follows=follows)) is None or use is Use.LOOK:
+            return
+        if use is Use.MOVE:
+            self._complete_all(found)
+        elif self._is_folder(found):
+            self._list(found)
+        elif use is Use.OPEN:
+            self._fill(found)
+        if use is not Use.OPEN:
+            self._note_removal(found, with_content=use is Use.MOVE)
+
+    def is_file(self, path: str) -> bool:
+        """Whether the submitter has a file there."""
+        found = self._resolve("", path, follows=True) or ""
+        entry = self._laid.get(found) or self._ledger.shown.get(found)
+        return bool(entry and entry.kind is Kind.FILE)
+
+    def show_nearest(self) -> list[str]:
+        """For a job whose lookups cannot be seen. Returns the folders that are left unlisted."""
+        pending = deque([self._folder, *self._upward])
+        queued, unlisted = set(pending), []
+        while pending:
+            folder = pending.popleft()
+            room = MOST_DETAILED - len(self._ledger.shown)
+            if self._is_partial(folder) and not self._list_if_small(folder, room):
+                unlisted.append(folder)
+            for path in self._subfolders(folder) if folder not in self._upward else ():
+                if path not in queued and self._is_partial(path):
+                    queued.add(path)
+                    pending.append(path)
+        return unlisted
+
+    def _list_if_small(self, folder: str, room: int) -> bool:
+        """One that holds inputs is listed whatever its size, since the job is sure to use it."""
+        with suppress(UnavailableError):
+            is_needed = folder not in self._ledger.shown and is_within(folder, self._folder)
+            if is_needed or (room > 0 and len(self._origin.children(folder)) <= room):
+                self._list(folder)
+                return True
+        return False
+
+    def _subfolders(self, folder: str) -> Iterable[str]:
+        """Also those that links lead to."""
+        with os.scandir(self._root + folder) as children:
+            names = [child.name for child in children if not child.is_file(follow_symlinks=False)]
+        for name in names:
+            with suppress(UnavailableError):
+                path = self._resolve(folder, name, follows=True)
+                if path and not is_within(self._folder, path) and self._is_folder(path):
+                    yield path
+
+    def fill_smallest(self, room: int) -> None:
+        for path, (size, _) in sorted(self._ledger.stubs.items(), key=lambda item: item[1]):
+            if (room := room - size) < 0:
+                return
+            with suppress(UnavailableError):
+                self._fill(path)
+
+    def _resolve(self, at: str, path: str, *, follows: bool) -> str | None:
+        """As the system does, showing each step. None if it leads out of the working folder."""
+        steps, links = path.split("/")[::-1], 0
+        while steps:
+            if (step := steps.pop()) == "..":
+                at = parent_of(at)
+            elif step not in ("", "."):
+                target = self._enter(child := f"{at}/{step}")
+                if not (target and (steps or follows)):
+                    at = child
+                    continue
+                if (links := links + 1) > _MOST_LINKS:
+                    return None
+                if target.startswith("/"):
+                    if not is_within(target, self._root):
+                        return None
+                    at, target = "", target.removeprefix(self._root)
+                steps += target.split("/")[::-1]
+        return at
+
+    def _enter(self, path: str) -> str | None:
+        """See that `path` is there if it should be. Returns its target if it is a link."""
+        try:
+            return os.readlink(self._root + path)
+        except FileNotFoundError:
+            if not (self._restore(path) or self._show(path)):
+                return None
+        except OSError:
+            return None
+        with suppress(OSError):
+            return os.readlink(self._root + path)
+        return None
+
+    def _show(self, path: str) -> bool:
+        if not (self._is_open(path) and self._is_partial(parent_of(path))):
+            return False
+        entry = self._linked(path) or self._origin.entry(path)
+        self._settled.add(path)
+        if entry:
+            self._place({path: entry})
+        return bool(entry)
+
+    def _list(self, folder: str) -> None:
+        present = set(os.listdir(self._root + folder))
+        for name in self._expected.get(folder, set()) - present:
+            self._restore(f"{folder}/{name}")
+        if self._is_partial(folder):
+            found = {f"{folder}/{name}": e for name, e in self._origin.children(folder).items()}
+            new = (p for p in found if self._is_open(p) and p.rpartition("/")[2] not in present)
+            self._place({path: self._linked(path) or found[path] for path in new})
+            self._complete.add(folder)
+
+    def _is_open(self, path: str) -> bool:
+        """Whether the submitter's file of this name may yet be shown."""
+        if path in self._settled or path.endswith(("/__pycache__", "-shm")):
+            return False
+        return database_of(path) not in self._laid
+
+    def _is_partial(self, folder: str) -> bool:
+        """Whether the submitter's folder of this name may hold more than the job's."""
+        if folder in self._complete or any(is_within(folder, top) for top in self._unsent.whole):
+            return False
+        return folder in self._expected and folder not in self._ledger.removed
+
+    @cached_property
+    def _expected(self) -> dict[str, set[str]]:
+        """The names that we put in each folder."""
+        expected: dict[str, set[str]] = defaultdict(set)
+        folders = [path for path, entry in self._laid.items() if entry.kind is Kind.FOLDER]
+        folders += [self._folder, *self._upward, *map(parent_of, self._in_s3)]
+        for start in (*self._laid, *folders):
+            folder, _, name = start.rpartition("/")
+            while name and name not in expected[folder]:
+                expected[folder].add(name)
+                folder, _, name = folder.rpartition("/")
+        return {folder: set() for folder in folders} | expected
+
+    def _linked(self, path: str) -> Entry | None:
+        """Shared data is linked, not copied."""
+        for shared in () if is_within(self._folder, path) else self._unsent.shared:
+            if is_within(path, shared) and os.path.lexists(path):
+                return Entry(Kind.MOUNT, target=path)
+            if is_within(shared, path) and os.path.isdir(shared):
+                return Entry(Kind.FOLDER)
+        return None
+
+    def _place(self, entries: Tree) -> None:
+        stubs = {p: (e.size, self.time_for(e.mtime_ns)) for p, e in entries.items() if e.size}
+        if entries:
+            self._ledger.note_shown(entries, stubs)
+        for path, entry in entries.items():
+            self._settled.add(path)
+            folder, _, name = path.rpartition("/")
+            self._expected[folder].add(name)
+            if entry.kind is Kind.FOLDER:
+                self._expected.setdefault(path, set())
+            self._create(path, entry)
+
+    def _create(self, path: str, entry: Entry) -> None:
+        there = self._root + path
+        if entry.kind is Kind.FOLDER:
+            os.mkdir(there)
+        elif entry.ref:
+            write_file(self._store, entry, Path(there))
+        elif entry.kind is Kind.FILE:
+            with open(there, "xb") as file:
+                file.truncate(entry.size)
+            self._stamp(there, entry)
+        else:
+            is_mirrored = entry.kind is Kind.LINK and entry.target.startswith("/")
+            os.symlink(self._root * is_mirrored + os.path.expanduser(entry.target), there)
+
+    def _stamp(self, there: str, entry: Entry) -> None:
+        os.chmod(there, entry.mode & 0o777)
+        os.utime(there, ns=(os.stat(there).st_atime_ns, self.time_for(entry.mtime_ns)))
+
+    def _restore(self, path: str) -> bool:
+        """Put back what has vanished though the job did not remove it, as a site's purge does."""
+        folder, _, name = path.rpartition("/")
+        if path in self._ledger.removed or name not in self._expected.get(folder, ()):
+            return False
+        entry = self._ledger.shown.get(path) or self._laid.get(path) or Entry(Kind.FOLDER)
+        if not self._is_folder(folder):
+            return False
+        try:
+            if path in self._ledger.shown:
+                self._place({path: entry})
+            else:
+                self._create(path, entry)
+        except JobsError:
+            raise UnavailableError(path, "its copy vanished, as in a purge of old files") from None
+        return True
+
+    def _fill(self, path: str) -> None:
+        if not self._is_stub(path):
+            return
+        self._copy(path)
+        for journal in (path + ending for ending in JOURNALS):
+            if self._is_partial(parent_of(path)):
+                self._show(journal)
+            if self._is_stub(journal):
+                self._copy(journal)
+
+    def _copy(self, path: str) -> None:
+        """Into the stub itself, since `cp` and others check that a file keeps its inode."""
+        there, shown = self._root + path, self._ledger.shown[path]
+        if lacks_room(self._root, shown.size):
+            raise UnavailableError(path, "a copy of it would fill the disk")
+        self._ledger.note_filling(path)
+        try:
+            os.chmod(there, 0o600)
+            with open(there, "r+b") as file:
+                fetched = self._origin.copy(path, file)
+                file.truncate()
+        except (OSError, JobsError) as error:
+            raise UnavailableError(path, f"it could not be copied ({error})") from None
+        self._stamp(there, fetched)
+        self._ledger.note_filled(path, replace(fetched, ref=""))
+        self.on_fetch(path, fetched, self._origin.is_newer(shown, fetched))
+
+    def _complete_all(self, top: str) -> None:
+        """What moves must be whole, since nothing could be fetched under its new name."""
+        if not self._is_folder(top):
+            self._fill(top)
+        elif top in self._expected:
+            self._list(top)
+            for name in list(self._expected[top]):
+                self._complete_all(f"{top}/{name}")
+
+    def _note_removal(self, top: str, *, with_content: bool) -> None:
+        folder, _, name = top.rpartition("/")
+        if name in self._expected.get(folder, ()) and top not in self._ledger.removed:
+            self._ledger.note_removed(self._within(top) if with_content else [top])
+
+    def _within(self, top: str) -> Iterable[str]:
+        yield top
+        for name in self._expected.get(top, ()):
+            yield from self._within(f"{top}/{name}")
+
+    def _is_stub(self, path: str) -> bool:
+        with suppress(OSError):
+            is_known = path in self._ledger.stubs
+            return is_known and self._ledger.is_stub(path, os.lstat(self._root + path))
+        return False
+
+    def _is_folder(self, path: str) -> bool:
+        there = self._root + path
+        return os.path.isdir(there) and not os.path.islink(there)
