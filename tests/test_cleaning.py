@@ -4,9 +4,14 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 from support import cli, cli_json, detach, until, until_logged
 
+from jupyterlab_jobs.backends import settings_class
 from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.blobs.returns import ReturnFolder
+from jupyterlab_jobs.config.settings import load_settings
+from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Job, stamp
 from jupyterlab_jobs.model.records import write_record
 from jupyterlab_jobs.model.spec import JobSpec, Private
@@ -113,3 +118,86 @@ def test_many_jobs_are_deleted_at_once(client):
     assert "Either name jobs" in cli("delete", jobs[2], "--dry-run", code=2).stderr
     cli("delete", "--all", "--unpulled")
     assert client.jobs() == []
+
+
+def test_a_sweep_stays_until_every_trial_is_pulled(client):
+    sweeps = [
+        client.wait(detach(f"echo $n > out; exit {code}", "--sweep", "n=1,2")).id for code in (0, 1)
+    ]
+    cli("download-files", client.trials(sweeps[0])[1][0]["id"])
+    assert client.clean(Cleaning(older_than=0)).spared == sorted(sweeps)
+    cli("download-files", sweeps[1])
+    assert client.clean(Cleaning(older_than=0)).deleted == sweeps[1:]
+
+
+def test_replaced_files_are_kept_for_the_whole_age_and_undone_results_count_as_unpulled(
+    client, write, folder
+):
+    write({"a.txt": "before"})
+    job = client.wait(detach("echo after > a.txt"))
+    age(client, 10)
+    cli("download-files", job.id)
+    assert client.clean(Cleaning(older_than=86400)).spared == [job.id]
+    cli("undo", job.id)
+    assert (folder / "a.txt").read_text() == "before"
+    assert client.clean(Cleaning(older_than=0)).spared == [job.id]
+
+
+def test_a_deleted_jobs_data_goes_at_once_unless_another_needs_it(client, write, home):
+    write({"shared.txt": "shared-secret"})
+    first, second = (client.wait(detach(f"tr a-z A-Z < shared.txt > {n}")).id for n in "ab")
+    cli("download-files", second)
+    client.delete(second)
+    assert b"shared-secret" in stored(client)
+    about_to_be_submitted = client.blobs.put(b"new")
+    client.delete(first)
+    until(lambda: stored(client) == b"new")
+    assert client.blobs.has(about_to_be_submitted)
+    assert not ReturnFolder(home, second).root.exists()
+
+
+def test_a_damaged_record_is_listed_and_deleted_and_stops_no_cleaning(client, write, home, folder):
+    write({"hurt.txt": "hurt-data", "old.txt": "old-data"})
+    hurt, unknown, old = (
+        client.wait(detach(script)).id for script in ("rev hurt.txt > out", "true", "cat old.txt")
+    )
+    age(client, 10)
+    home.job(hurt).record.write_text('{"format": 1, "id')
+    assert f"{hurt}  (damaged)" in cli("list").stdout
+    home.job(unknown).spec.write_text("")
+    (doubt,) = client.clean(Cleaning()).doubts
+    assert f"jupyter jobs delete {unknown}" in doubt
+    client.delete(unknown)
+    cli("service", "stop")
+    home.index.unlink()
+    cleaned = client.clean(Cleaning(older_than=0))
+    assert (cleaned.deleted, cleaned.spared, cleaned.doubts) == ([old], [hurt], [])
+    assert b"old-data" not in stored(client)
+    cli("download-files", hurt)
+    assert (folder / "out").read_text().strip() == "atad-truh"
+    client.delete(hurt)
+    assert client.jobs() == []
+
+
+def test_output_is_shown_though_its_events_are_cut(client, home):
+    job_id = client.wait(detach("echo one; echo two >&2")).id
+    events = home.job(job_id).events
+    whole = events.read_bytes()
+    assert "damaged" not in str(list(client.output(job_id)))
+    for size in (whole.index(b"\n") + 9, whole.index(b"\n") + 1, 0):
+        events.write_bytes(whole[:size])
+        assert {"one", "two"} <= set(client.last_lines(job_id, 9).split())
+    events.unlink()
+    shown = cli("attach", job_id)
+    assert ("one\n" in shown.stdout, "events.jsonl is damaged" in shown.stderr) == (True, True)
+
+
+def test_an_age_needs_a_unit_that_cannot_be_misread(configure):
+    for text, remedy in (("30", "30d or 30s"), ("6m", "180d or 6min"), ("0", "such as 30d")):
+        configure(f"retention: {text}")
+        with pytest.raises(InputError, match=remedy):
+            load_settings(settings_class)
+    configure("retention: 30")
+    done = cli("doctor", code=None)
+    assert (bool(done.returncode), "30d or 30s" in done.stdout + done.stderr) == (True, True)
+    assert "7d or 7s" in cli("gc", "--older-than", 7, code=2).stderr

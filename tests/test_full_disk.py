@@ -72,11 +72,35 @@ def test_a_running_job_goes_on_and_says_what_it_could_not_store(disk, client, ga
     assert log_of(client, job_id).startswith("up\n1\n2\n")
 
 
-def test_a_cell_whose_results_do_not_fit_fails_and_changes_nothing(disk, kernel):
-    kernel.run("import os\na = 1")
-    shown = kernel.fail("%%remote_job\na = 2\nbig = os.urandom(16 << 20)")
-    assert FULL in shown.traceback + shown.stderr
-    assert kernel.value("a, 'big' in dir()") == "(1, False)"
+def test_results_that_do_not_fit_are_named_and_cost_no_others_and_no_room(disk, kernel, home):
+    kernel.run("import os, numpy as np\na, seen = 1, []")
+    large = "big = os.urandom(16 << 20); grid = np.random.rand(2 << 20)"
+    shown = kernel.fail(f"%%remote_job\na = 2; seen.append(3); {large}")
+    assert all(word in shown.traceback for word in (FULL, "big (16 MiB)", "grid (16 MiB)"))
+    assert shown.stderr == ""
+    assert kernel.value("a, seen, 'big' in dir()") == "(2, [3], False)"
+    assert sum(path.stat().st_size for path in home.blobs.glob("*/*")) < 1 << 20
+    assert kernel.value("%%remote_job\nfits = os.urandom(5 << 20); a") == "2"
+
+
+def test_a_file_cut_off_by_a_full_home_does_not_replace_the_good_one(disk, write, folder):
+    write({"data.csv": (rows := "a row of data\n" * 40_000)})
+    cut_off = "cat /dev/zero > big; yes 'a row of data' | head -30000 > data.csv; rm big; exit 1"
+    cli("run", "--", "sh", "-c", cut_off, code=1)
+    assert (folder / "data.csv").read_text() == rows
+
+
+def test_a_full_folder_keeps_every_file_as_it_was(client, folder):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "small", folder], check=True)
+    try:
+        os.chdir(folder)
+        (folder / "m.txt").write_bytes(data := os.urandom(600 << 10))
+        done = cli("run", "--", "sh", "-c", "mv m.txt n.txt; echo more >> n.txt", code=1)
+        assert FULL in done.stderr
+        assert {path.name: path.read_bytes() for path in folder.iterdir()} == {"m.txt": data}
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+        os.chdir(folder)
 
 
 def test_a_queued_job_waits_for_room_and_a_running_one_can_be_killed(disk, client, home):

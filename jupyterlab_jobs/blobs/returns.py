@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from jupyterlab_jobs.blobs.trees import Entry, Kind
+from jupyterlab_jobs.model.job import ID_PATTERN
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.records import find_record
 
@@ -79,6 +80,10 @@ class ReturnFolder:
 
     def read(self) -> Returns:
         return find_record(Returns, self.record) or Returns()
+
+
+def returned_ids(home: Home) -> list[str]:
+    return [path.name for path in returns_in(home).glob("*") if ID_PATTERN.fullmatch(path.name)]
 
 
 def locks_in(home: Home) -> Path:

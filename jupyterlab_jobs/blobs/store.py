@@ -17,14 +17,14 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from jupyterlab_jobs.blobs.parallel import map_chunks
 from jupyterlab_jobs.model.disk import exists_now, replacing, sync_path
-from jupyterlab_jobs.model.errors import InputError, StorageError
+from jupyterlab_jobs.model.errors import InputError, StorageError, is_disk_full
 
 CHUNK_SIZE = 4 << 20
 
@@ -70,6 +70,17 @@ class BlobStore:
         self._dry = dry
         self._on_chunk = on_chunk
 
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[BlobStore]:
+        """A store whose new chunks go again if the disk fills, even if the block went on."""
+        attempt = _Attempt(self.root, dry=self._dry, on_chunk=self._on_chunk)
+        try:
+            yield attempt
+        finally:
+            if attempt.failure:
+                attempt.take_back()
+                raise attempt.failure
+
     def put(self, data: Bytes) -> str:
         """Store contiguous bytes without copying them."""
         view = memoryview(data)
@@ -77,8 +88,8 @@ class BlobStore:
         return self.put_pieces(view[at : at + CHUNK_SIZE] for at in range(0, len(view), CHUNK_SIZE))
 
     def put_file(self, path: Path, *, like: str = _FASTEST) -> str:
-        with path.open("rb") as file:
-            return self.put_pieces(_pieces_of(file), like=like)
+        with path.open("rb") as file, self.all_or_nothing() as store:
+            return store.put_pieces(_pieces_of(file), like=like)
 
     def put_pieces(self, pieces: Iterable[Bytes], *, like: str = _FASTEST) -> str:
         """Store a blob whose pieces are all `CHUNK_SIZE` long, but for the last."""
@@ -94,8 +105,8 @@ class BlobStore:
 
     def put_chunk(self, data: Bytes, *, like: str = _FASTEST) -> str:
         digest = digest_of(data, like=like)
-        if not self._dry and not self._reuse(digest, len(data)):
-            _write(self.path(digest), data)
+        if not self._dry:
+            self._add(digest, data)
         if self._on_chunk:
             self._on_chunk(len(data))
         return digest
@@ -186,7 +197,11 @@ class BlobStore:
         while pending:
             if (ref := pending.pop()) not in seen:
                 seen.add(ref)
-                pending += self._parts(ref) if "." in ref and self.has(ref) else ()
+                try:
+                    pending += self._parts(ref) if "." in ref and self.has(ref) else ()
+                except StorageError:
+                    if self.has(ref):  # A damaged one has been set aside by now.
+                        raise
         return {self.path(ref).name for ref in seen}
 
     def _parts(self, ref: str) -> list[str]:
@@ -223,12 +238,49 @@ class BlobStore:
             raise InputError(f"{ref!r} is not a reference to stored data.")
         return self.root / f"{match[3][:2]}/{match[1]}"
 
+    def _add(self, digest: str, data: Bytes) -> bool:
+        """Whether the chunk is new."""
+        if is_new := not self._reuse(digest, len(data)):
+            _write(self.path(digest), data)
+        return is_new
+
     def _reuse(self, digest: str, size: int) -> bool:
         """Whether the chunk is there whole. Its time then shows that it is still in use."""
         with suppress(FileNotFoundError):
             os.utime(path := self.path(digest))
             return path.stat().st_size == size
         return False
+
+
+class _Attempt(BlobStore):
+    def __init__(self, root: Path, *, dry: bool, on_chunk: Callable[[int], None] | None) -> None:
+        super().__init__(root, dry=dry, on_chunk=on_chunk)
+        self.failure: OSError | None = None
+        self._added: dict[str, os.stat_result] = {}
+
+    def take_back(self) -> None:
+        for digest, status in self._added.items():
+            with suppress(OSError):
+                remove_unless_touched(self.path(digest), status)
+
+    def _add(self, digest: str, data: Bytes) -> bool:
+        try:
+            if is_new := digest not in self._added and super()._add(digest, data):
+                self._added[digest] = self.path(digest).stat()
+        except OSError as error:
+            self.failure = error if is_disk_full(error) else self.failure
+            raise
+        return is_new
+
+
+def remove_unless_touched(path: Path, seen: os.stat_result) -> bool:
+    """Whoever reuses a chunk touches it. Once it is aside, they write it anew instead."""
+    aside = path.rename(path.with_name(f".{path.name}.gone"))
+    if aside.stat().st_mtime != seen.st_mtime:
+        aside.rename(path)
+        return False
+    aside.unlink()
+    return True
 
 
 def _pieces_of(file: BinaryIO) -> Iterator[bytes]:

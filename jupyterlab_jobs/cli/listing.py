@@ -10,6 +10,7 @@ from jupyterlab_jobs.cli.terminal import print_json, print_output, say
 from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.client.pages import page_url
 from jupyterlab_jobs.client.trials import refuse_sweep, trials_table
+from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.tables import JOB_COLUMNS, format_table, job_details, job_row
 
 _TABLE_ROWS = 50
@@ -57,6 +58,8 @@ def get(job: str, as_json: bool) -> None:
         click.echo(job_details(found, page_url(client.home, found.id)))
         if found.trials:
             click.echo(f"\n{trials_table(client.trials(found.id)[1])}")
+    if found.is_damaged:
+        raise StorageError(f"The record of job {found.id} is damaged, so this may be incomplete.")
 
 
 @click.command(params=[RANK_OPTION])

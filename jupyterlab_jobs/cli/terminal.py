@@ -30,3 +30,5 @@ def print_output(item: dict[str, Any]) -> None:
         target = (sys.stderr if is_error else sys.stdout).buffer
         target.write(base64.b64decode(item["data"]))
         target.flush()
+    elif item["type"] == "notice":
+        say(item["message"])

@@ -12,7 +12,7 @@ from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Status, timestamp
 from jupyterlab_jobs.model.tables import format_table, schedule_summary, zoned_time
-from jupyterlab_jobs.model.units import counted, format_size, listed, parse_duration
+from jupyterlab_jobs.model.units import counted, format_size, listed, parse_age
 from jupyterlab_jobs.model.upkeep import GROUPINGS, Cleaned, Cleaning, Total
 
 _KINDS = {
@@ -25,7 +25,7 @@ _ENDED = [status.value for status in Status if status.ended]
 _names = click.argument("names", metavar="SCHEDULE...", nargs=-1, required=True)
 _older_than = click.option(
     "--older-than",
-    type=Parsed(parse_duration),
+    type=Parsed(parse_age),
     metavar="TIME",
     help="Jobs that ended this long ago.",
 )
@@ -84,7 +84,7 @@ def _past_moment(text: str) -> int:
     except ValueError:
         pass
     try:
-        return int(time.time() - parse_duration(text))
+        return int(time.time() - parse_age(text))
     except InputError:
         raise InputError(
             f"{text!r} is neither a date, such as 2027-01-31, nor an age: 30d."
@@ -175,7 +175,10 @@ def _report(cleaned: Cleaned, *, dry_run: bool) -> None:
     say(f"{verbs[0]} {jobs}, and {verbs[1]} {format_size(cleaned.freed)}.")
     if cleaned.spared:
         names = listed(cleaned.spared, 10)
-        say(f"Kept, since nobody has taken their results: {names}. --unpulled deletes them too.")
+        why = "nobody has taken their results, or their files came back only lately"
+        say(f"Kept, since {why}: {names}. --unpulled deletes them too.")
+    if cleaned.doubts:
+        say("No stored data is removed while it is unknown what these need:", *cleaned.doubts)
     if cleaned.recent:
         say(
             f"{format_size(cleaned.recent)} that no job needs was used in the last hour, and waits."

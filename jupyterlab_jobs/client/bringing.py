@@ -114,6 +114,8 @@ def bring_files(
         for number, trial in _trials_of(service, job):
             into = folder / str(number)
             written += bring_files(service, trial, tell, replace(how, into=into), quiet=True)
+        if job.kind != "cell" and how.only is None:
+            service.mark_pulled(job)
         return written
     results, spec = service.results(job), service.spec(job.id)
     with store_with_progress(service.home.blobs, "Receiving", quiet=quiet) as store:

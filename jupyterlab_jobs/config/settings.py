@@ -15,7 +15,13 @@ from jupyterlab_jobs.model.backends import Traits
 from jupyterlab_jobs.model.catalogue import BUILT_IN
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.job import Instance, Resources
-from jupyterlab_jobs.model.settings import BackendSettings, Count, Size, whole_number
+from jupyterlab_jobs.model.settings import (
+    BackendSettings,
+    Count,
+    Size,
+    parse_lifetime,
+    whole_number,
+)
 from jupyterlab_jobs.model.spec import Placement
 from jupyterlab_jobs.model.units import parse_duration, parse_price
 
@@ -123,7 +129,7 @@ def load_settings(settings_class: SettingsClass) -> Settings:
     if idle := sections.scalars.get("idle-exit"):
         settings.idle_exit = idle.parsed(parse_duration)
     if retention := sections.scalars.get("retention"):
-        settings.retention = retention.parsed(parse_duration)
+        settings.retention = retention.parsed(parse_lifetime)
     if webhook := sections.scalars.get("webhook"):
         settings.webhook = webhook.parsed(_web_address)
     settings.data = {name: value.text() for name, value in sections.data.items()}

@@ -70,6 +70,8 @@ class CellOutput:
             self._card.update(item["job"])
         elif kind == "job" and item["job"].is_out_of_sight:
             print(item["job"].summary, file=sys.stderr)
+        elif kind == "notice":
+            print(item["message"], file=sys.stderr)
         elif kind == "error":
             self.errors.append(item["traceback"])
         elif kind == "result":

@@ -248,6 +248,8 @@ class Job:
     results: str | None = None
     results_held: bool = False
     pulled: bool = False
+    events_size: int = 0  # when it ended, so that a later loss shows
+    is_damaged: bool = False  # Its record cannot be read, and this is pieced together.
     # Derived when the job is served, so what a stored record says of them is never used.
     queue_position: int | None = None
     children: list[str] = field(default_factory=list)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Annotated
 
 from jupyterlab_jobs.model.errors import InputError, unknown
-from jupyterlab_jobs.model.units import parse_duration, parse_size
+from jupyterlab_jobs.model.units import parse_age, parse_duration, parse_size
 
 
 def whole_number(least: int) -> Callable[[str], int]:
@@ -41,6 +41,12 @@ def absolute_path(text: str) -> str:
     return os.path.normpath(path)
 
 
+def parse_lifetime(text: str) -> float:
+    if not (seconds := parse_age(text)) and not text.endswith("s"):
+        raise InputError(f"{text!r} would delete things at once. Give an age, such as 30d.")
+    return seconds
+
+
 def _switch(text: str) -> bool:
     return one_of("true", "false", "yes", "no")(text.lower()) in ("true", "yes")
 
@@ -48,6 +54,7 @@ def _switch(text: str) -> bool:
 Count = Annotated[int, whole_number(1)]
 Size = Annotated[int, parse_size]
 Seconds = Annotated[float, parse_duration]
+Lifetime = Annotated[float, parse_lifetime]
 Switch = Annotated[bool, _switch]
 AbsolutePath = Annotated[str, absolute_path]
 

@@ -39,6 +39,18 @@ def parse_duration(text: str) -> float:
     raise InputError(f"{text!r} is not a duration. Write it like 45s, 20m, 1h30m or 1:30:00.")
 
 
+def parse_age(text: str) -> float:
+    """A duration after which something is deleted, so none that may be meant as a longer one."""
+    if match := re.fullmatch(rf"({_NUMBER})\s*(m?)", text.strip().lower()):
+        number, guess = match[1], "months or minutes" if match[2] else "days or seconds"
+        if float(number):
+            examples = (
+                f"{float(number) * 30:g}d or {number}min" if match[2] else f"{number}d or {number}s"
+            )
+            raise InputError(f"{text!r} could mean {guess}. Write {examples}.")
+    return parse_duration(text)
+
+
 def parse_price(text: str) -> float:
     if not re.fullmatch(_NUMBER, text):
         raise InputError(f"{text!r} is not a price. Write a number, such as 2.40.")

@@ -37,3 +37,4 @@ class Cleaned:
     freed: int
     recent: int  # bytes that no job needs, but that a submission under way may
     occupied: dict[str, int]  # by kind, before the cleaning
+    doubts: list[str] = field(default_factory=list)  # damaged records, for which all data was kept

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import json
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from jupyterlab_jobs.backends import Backend, Listener, backend_class, settings_class
@@ -48,10 +48,17 @@ class Backends:
     def of(self, job: Job) -> Backend[Any]:
         """The one that the job was given to, even if the configuration has moved or lost it."""
         path = self._home.job(job.id).backend
-        if not path.exists():
-            return self.named(job.backend)
-        stored = read_record(settings_class(json.loads(path.read_bytes())["type"]), path)
-        current = self.settings.backends.get(job.backend)
+        return self._stored_at(path) if path.exists() else self.named(job.backend)
+
+    def resume_discarding(self) -> None:
+        """Go on with removing deleted jobs' data from backends that did not answer then."""
+        for path in self._home.service.glob("discards/*/backend.json"):
+            with suppress(JobsError, OSError):
+                self._stored_at(path).resume_discarding()
+
+    def _stored_at(self, path: Path) -> Backend[Any]:
+        stored = read_record(settings_class(read_record(BackendSettings, path).type), path)
+        current = self.settings.backends.get(stored.name)
         return self._with(current if current and _key(current) == _key(stored) else stored)
 
     async def instances(self) -> list[Instance]:

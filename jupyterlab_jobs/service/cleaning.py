@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import os
+import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.blobs.returns import ReturnFolder, returned_ids
 from jupyterlab_jobs.model.errors import ConflictError, StorageError
-from jupyterlab_jobs.model.job import Job, Outcome, Status, timestamp
-from jupyterlab_jobs.model.layout import Home, JobFolder
-from jupyterlab_jobs.model.records import find_record, from_json, read_record
+from jupyterlab_jobs.model.job import Job, Reason, Status, timestamp
+from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.records import from_json
 from jupyterlab_jobs.model.results import Results
-from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.model.upkeep import Cleaned, Cleaning
 from jupyterlab_jobs.service.desk import Desk
 from jupyterlab_jobs.service.index import Filter
 from jupyterlab_jobs.service.records import JobRecords
-from jupyterlab_jobs.service.schedules import Stored
 from jupyterlab_jobs.service.supervisor import Supervisor
+from jupyterlab_jobs.service.unused_data import LastUses, Swept, UnusedData
 
 _DAY = 86400
 _RECENT_SECONDS = 3600  # A client stores a job's data before it submits the job.
-_ENVIRONMENT_SECONDS = 30 * _DAY
+_ENVIRONMENT_SECONDS = _STRAY_SECONDS = 30 * _DAY
+_PATIENCE_SECONDS = 2
 
 log = logging.getLogger(__name__)
 
@@ -46,112 +49,135 @@ class Cleaner:
         self._desk = desk
         self._clock = clock
         self._store = BlobStore(home.blobs)
+        self._unused = UnusedData(home)
         self._turn = asyncio.Lock()
+        self._last_uses: LastUses = {}  # Another job may still need these, and be deleted next.
+        self._is_sweep_due = False
+        self._sweeper: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
         """Once a day, however often the service starts. A new home's first is after a day."""
         stamp = self._home.service / "cleaned"
+        self._supervisor.backends.resume_discarding()
         while True:
             try:
                 is_due = stamp.exists() and self._clock() - stamp.stat().st_mtime > _DAY
                 if is_due or not stamp.exists():
                     stamp.touch()
                 if is_due:
-                    await self.clean(Cleaning())
+                    for doubt in (await self.clean(Cleaning())).doubts:
+                        log.warning("Stored data is not cleaned up: %s", doubt)
             except Exception:
                 log.exception("Could not clean up")
             await asyncio.sleep(_RECENT_SECONDS)
+
+    async def delete(self, job: Job, *, force: bool) -> None:
+        """With its data, which may hold secrets. In a large home that goes on after the reply."""
+        uses = await asyncio.to_thread(self._unused.last_uses, self._desk.with_trials(job))
+        await self._desk.delete(job, force=force)
+        self._last_uses = _latest(self._last_uses, uses)
+        self._is_sweep_due = self._is_sweep_due or bool(uses)
+        if not self._sweeper or self._sweeper.done():
+            self._sweeper = asyncio.create_task(self._sweep_while_due())
+            await asyncio.wait([self._sweeper], timeout=_PATIENCE_SECONDS)
 
     async def clean(self, request: Cleaning) -> Cleaned:
         async with self._turn:
             retention = self._supervisor.backends.reload().retention
             age = retention if request.older_than is None else request.older_than
-            ids = (
-                self._records.index.find(Filter(active=False, sweep="")) if age is not None else []
-            )
-            doomed, spared = await asyncio.to_thread(self._choose, ids, age or 0, request)
-            awaited = self._supervisor.awaited_ids()
-            sweeps = (job for job in doomed if job.trials and not request.unpulled)
-            spared += (unsaved := [job.id for job in sweeps if self._has_unsaved_trial(job)])
-            doomed = [job for job in doomed if job.id not in awaited and job.id not in unsaved]
+            doomed, spared = ({}, []) if age is None else await self._choose(age, request)
             occupied = await asyncio.to_thread(self._occupied)
-            trials = (self._supervisor.sweeping.ids_of(job) for job in doomed if job.trials)
-            all_ids = {job.id for job in doomed}.union(*trials)
-            freed = await asyncio.to_thread(_size, *(self._home.job(each).root for each in all_ids))
-            for job in [] if request.dry_run else doomed:
-                with suppress(ConflictError, FileNotFoundError):  # It is awaited or gone by now.
-                    await self._desk.delete(job)
-            gone = all_ids if request.dry_run else set()
-            since = self._recent_since()
-            unneeded, recent = await asyncio.to_thread(self._sweep, gone, since, request.dry_run)
+            jobs = [job for family in doomed.values() for job in family]
+            freed = await asyncio.to_thread(_size, *(self._home.job(job.id).root for job in jobs))
+            uses = _latest(self._last_uses, await asyncio.to_thread(self._unused.last_uses, jobs))
+            if not request.dry_run:
+                self._supervisor.backends.resume_discarding()
+                await asyncio.to_thread(self._remove_stray_returns)
+                for job, *_ in doomed.values():
+                    with suppress(ConflictError, FileNotFoundError):  # It is awaited or gone now.
+                        await self._desk.delete(job)
+            gone = {job.id for job in jobs if request.dry_run}
+            swept = await self._sweep(uses, gone, dry_run=request.dry_run)
             if not (request.dry_run or self._supervisor.active_count):
                 freed += await asyncio.to_thread(self._remove_environments)
-            return Cleaned([job.id for job in doomed], spared, freed + unneeded, recent, occupied)
+            freed += swept.freed
+            return Cleaned(list(doomed), spared, freed, swept.recent, occupied, swept.doubts)
 
-    def _choose(self, ids: list[str], age: float, request: Cleaning) -> tuple[list[Job], list[str]]:
-        old = [
-            job
-            for job in self._records.read_each(ids)
+    async def _choose(self, age: float, wanted: Cleaning) -> tuple[dict[str, list[Job]], list[str]]:
+        """The jobs that are to go, each with its trials, and those spared for their results."""
+        ids = self._records.index.find(Filter(active=False, sweep=""))
+        ended = await asyncio.to_thread(self._records.read_all, ids, damaged_too=True)
+        awaited = self._supervisor.awaited_ids()
+        families = [
+            self._desk.with_trials(job)
+            for job in ended
             if self._clock() - timestamp(job.finished_at or job.created_at) >= age
-            and (not request.statuses or job.status in request.statuses)
+            and (not wanted.statuses or job.status in wanted.statuses)
+            and job.id not in awaited
         ]
-        spared = {job.id for job in old if not request.unpulled and self._is_unpulled(job)}
-        return [job for job in old if job.id not in spared], sorted(spared)
 
-    def _has_unsaved_trial(self, sweep: Job) -> bool:
-        return any(self._home.job(i).work.exists() for i in self._supervisor.sweeping.ids_of(sweep))
+        def sort_out() -> tuple[dict[str, list[Job]], list[str]]:
+            doomed, spared = {}, []
+            for family in families:
+                if not wanted.unpulled and any(self._is_needed(job, age) for job in family):
+                    spared.append(family[0].id)
+                else:
+                    doomed[family[0].id] = family
+            return doomed, sorted(spared)
 
-    def _is_unpulled(self, job: Job) -> bool:
+        return await asyncio.to_thread(sort_out)
+
+    def _is_needed(self, job: Job, age: float) -> bool:
+        """It has the only copy of its results, or of files that it replaced here not long ago."""
         if job.status is not Status.COMPLETED and self._home.job(job.id).work.exists():
-            return True  # Its runner could not store these files, so they are the only copy.
-        if job.trials:
-            return bool(job.trials.completed) and not job.pulled
-        if job.pulled or not job.results:
-            return False
+            return True  # Its runner could not store these files.
         try:
+            returns = (folder := ReturnFolder(self._home, job.id)).read()
+            if job.is_damaged or folder.is_unfinished or self._clock() - returns.last_kept_at < age:
+                return True
+            is_undone = returns.batches and not returns.in_effect
+            if (job.pulled and not is_undone) or not job.results:
+                return False
             return job.results_held or bool(
                 from_json(Results, self._store.read_document(job.results)).refs
             )
         except StorageError:
             return True
 
-    def _recent_since(self) -> float:
+    async def _sweep_while_due(self) -> None:
+        while self._is_sweep_due:
+            async with self._turn:
+                self._is_sweep_due = False
+                try:
+                    await self._sweep(dict(self._last_uses))
+                except Exception:
+                    log.exception("Could not remove the data of deleted jobs")
+
+    async def _sweep(
+        self, uses: LastUses, gone: Collection[str] = (), *, dry_run: bool = False
+    ) -> Swept:
         """A runner here may store its results for hours before its exit record names them."""
-        here = (job for job in self._supervisor.live_jobs() if not job.is_remote)
-        starts = [timestamp(job.started_at) for job in here if job.started_at]
-        return min([self._clock() - _RECENT_SECONDS, *starts])
+        live, recent = self._supervisor.live_jobs(), self._clock() - _RECENT_SECONDS
+        starts = [timestamp(j.started_at) for j in live if j.started_at and not j.is_remote]
+        starts += [recent for job in live if job.reason is Reason.TRANSFER]
+        latest = min(starts, default=math.inf)
 
-    def _sweep(self, gone: set[str], since: float, dry_run: bool) -> tuple[int, int]:
-        """The bytes that were freed, and those that were kept only for being recent."""
-        freed = recent = 0
-        try:
-            held = self._store.names_needed_by(self._roots(gone))
-        except StorageError as error:  # With any doubt about what is in use, nothing goes.
-            log.warning("Stored data is not cleaned up: %s", error)
-            return 0, 0
-        for path in self._home.blobs.glob("*/*"):
-            with suppress(FileNotFoundError):
-                if path.name in held:
-                    continue
-                status = path.stat()
-                if status.st_mtime >= since:
-                    recent += status.st_size
-                elif dry_run or _remove_unless_touched(path, status):
-                    freed += status.st_size
-        return freed, recent
+        def last_use(name: str) -> float:
+            return min(latest, max(recent, uses.get(name, 0)))
 
-    def _roots(self, gone: set[str]) -> Iterator[str]:
-        for path in self._home.schedules.glob("*.json"):
-            with suppress(FileNotFoundError):
-                yield from read_record(Stored, path).spec.refs
-        for folder in (JobFolder(p) for p in self._home.jobs.iterdir() if p.name not in gone):
-            with suppress(FileNotFoundError):
-                yield from read_record(JobSpec, folder.spec).refs
-                for record in (
-                    read_record(Job, folder.record),
-                    find_record(Outcome, folder.outcome),
-                ):
-                    yield from filter(None, [record and record.results])
+        swept = await asyncio.to_thread(self._unused.sweep, last_use, gone, dry_run=dry_run)
+        if not dry_run:
+            remembered = _latest(self._last_uses, uses)
+            self._last_uses = {name: at for name, at in remembered.items() if at > recent}
+        return swept
+
+    def _remove_stray_returns(self) -> None:
+        """Those of jobs that another machine's service keeps, or that were deleted meanwhile."""
+        for job_id in returned_ids(self._home):
+            folder = ReturnFolder(self._home, job_id)
+            is_stray = not self._home.job(job_id).root.exists()
+            if is_stray and self._clock() - folder.root.stat().st_mtime > _STRAY_SECONDS:
+                shutil.rmtree(folder.root, ignore_errors=True)
 
     def _remove_environments(self) -> int:
         from jupyterlab_jobs.environments.shelf import remove_unused
@@ -165,14 +191,8 @@ class Cleaner:
         return {kind: _size(self._home.root / kind) for kind in kinds}
 
 
-def _remove_unless_touched(path: Path, seen: os.stat_result) -> bool:
-    """Whoever reuses a chunk touches it. Once it is aside, they write it anew instead."""
-    aside = path.rename(path.with_name(f".{path.name}.gone"))
-    if aside.stat().st_mtime != seen.st_mtime:
-        aside.rename(path)
-        return False
-    aside.unlink()
-    return True
+def _latest(ours: LastUses, theirs: LastUses) -> LastUses:
+    return ours | {name: max(at, ours.get(name, 0)) for name, at in theirs.items()}
 
 
 def _size(*folders: Path) -> int:

@@ -14,6 +14,7 @@ from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import JobSpec, PlacementQuery, Private, Restart, Submission
 from jupyterlab_jobs.service.admission import first_record, placed
+from jupyterlab_jobs.service.damaged import may_be_running
 from jupyterlab_jobs.service.placement import place
 from jupyterlab_jobs.service.records import JobRecords
 from jupyterlab_jobs.service.supervisor import Supervisor
@@ -94,12 +95,14 @@ class Desk:
         return job
 
     def mark_pulled(self, job: Job) -> Job:
-        if job.trial and (sweep := self._records.read(job.trial.sweep)):
-            self.mark_pulled(sweep)
         if job.status.ended and not job.pulled:
             self._records.save(job := replace(job, pulled=True))
             self._updates.publish("job", job.id)
         return job
+
+    def with_trials(self, job: Job) -> list[Job]:
+        ids = self._sweeping.ids_of(job) if job.trials or job.is_damaged else ()
+        return [job, *self._records.read_all(ids, damaged_too=True)]
 
     async def delete(self, job: Job, *, force: bool = False) -> None:
         if job.trial and self._records.read(job.trial.sweep) and not force:
@@ -113,13 +116,18 @@ class Desk:
                 f"Job {job.id} may still be running on {job.backend}, which does not answer. "
                 "To forget it without stopping it, add --force."
             )
-        for trial in self._records.read_all(self._sweeping.ids_of(job) if job.trials else ()):
+        if job.is_damaged and not force and may_be_running(self._home.job(job.id)):
+            raise ConflictError(
+                f"Job {job.id} may still be running, and with its record damaged it cannot be "
+                "stopped from here. To forget it all the same, add --force."
+            )
+        for trial in self.with_trials(job)[1:]:
             await self.delete(trial, force=True)
         if self._supervisor.live(job.id):
             await self._supervisor.abandon(job.id)
-        elif not job.trials:
+        if not job.trials:
             with suppress(JobsError):  # A cluster that is gone must not keep its jobs listed.
-                last = self._records.is_last_of_lineage(job)
+                last = self._records.is_last_of_lineage(job, job.backend)
                 await self._backends.of(job).discard(job, checkpoints=last)
         await self._records.delete(job)
         self._updates.publish("deleted", job.id)

@@ -45,11 +45,6 @@ class Filter:
     search: str | None = None  # words that must all occur, in any case
 
 
-def position_of(job: Job) -> str:
-    """Sorts by age, and is the cursor of a page."""
-    return f"{job.created_at}{job.id}"
-
-
 class Index:
     def __init__(self, path: Path) -> None:
         """Opens empty if the file is missing, damaged or of another version."""
@@ -65,7 +60,7 @@ class Index:
     def put(self, jobs: Iterable[Job]) -> None:
         rows = (
             (
-                *(job.id, position_of(job), not job.status.ended),
+                *(job.id, f"{job.created_at}{job.id}", not job.status.ended),
                 *map(_as_bytes, (job.name, job.notebook, job.folder)),
                 *(job.parent, job.lineage, job.status.value, job.backend, _as_bytes(_words(job))),
                 job.trial.sweep if job.trial else "",
@@ -95,6 +90,12 @@ class Index:
         where = " AND ".join(test for test, _ in tests) or "1"
         query = f"SELECT id FROM jobs WHERE {where} ORDER BY position DESC LIMIT ?"
         return [row[0] for row in self._db.execute(query, (*(value for _, value in tests), limit))]
+
+    def position_of(self, job_id: str) -> str:
+        """Sorts by age, and is the cursor of a page."""
+        return str(
+            self._db.execute("SELECT position FROM jobs WHERE id = ?", [job_id]).fetchone()[0]
+        )
 
     def starting_with(self, prefix: str, limit: int) -> list[str]:
         query = "SELECT id FROM jobs WHERE id >= ? AND id < ? LIMIT ?"

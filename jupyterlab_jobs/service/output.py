@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import json
 import re
 import sys
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 from jupyterlab_jobs.model import events
@@ -63,9 +64,12 @@ class OutputReader:
         self._time: float | None = None
         self.most_at_once = 1 << 18
         self.cursor = Cursor()
+        self._events_size: int | None = None  # once the job has ended
+        self.has_lost_events = False
 
     def keep_to(self, job: Job, attempt: str) -> None:
         """An attempt's number, `last` (and whatever follows it) or `all`."""
+        self._events_size = job.events_size if job.status.ended else None
         number = int(attempt) if attempt.isdecimal() else job.attempt if attempt == "last" else 0
         if attempt == "all":
             return
@@ -104,20 +108,22 @@ class OutputReader:
         with ExitStack() as files:
             try:
                 log = files.enter_context(self._folder.output.open("rb"))
-                lines = files.enter_context(self._folder.events.open("rb"))
             except FileNotFoundError:
                 return
+            lines = files.enter_context(self._events())
             lines.seek(self.cursor.event_at)
-            while (event := _next_event(lines)) and event["offset"] < self._end:
+            while (event := _next_event(lines, self._note_loss)) and event["offset"] < self._end:
                 yield from self._text(log, event["offset"])
                 self.cursor = Cursor.after(event, lines.tell(), self.cursor.offset)
                 self._time = event.get("time")
                 if event["type"] != "text" and self._rank in (None, event.get("rank")):
                     yield event
+            if not event and self.cursor.offset < size and self._is_cut(lines):
+                self._note_loss()
             yield from self._text(log, size)
 
     def event_at(self, place: int) -> dict[str, Any] | None:
-        with suppress(FileNotFoundError), self._folder.events.open("rb") as lines:
+        with self._events() as lines:
             lines.seek(max(0, place - 1))
             if not place or lines.read(1) == b"\n":
                 return _next_event(lines)
@@ -128,7 +134,7 @@ class OutputReader:
         self.cursor = Cursor()
         if (offset := max(offset, self.start)) <= 0:
             return
-        with self._folder.events.open("rb") as lines:
+        with self._events() as lines:
             low, high = 0, lines.seek(0, 2)
             while low < high:
                 middle = (low + high) // 2
@@ -168,6 +174,25 @@ class OutputReader:
                 return
             window = min(8 * window, most_bytes)
 
+    def _events(self) -> BinaryIO:
+        try:
+            return self._folder.events.open("rb")
+        except FileNotFoundError:
+            return io.BytesIO()
+
+    def _is_cut(self, lines: BinaryIO) -> bool:
+        if self._events_size is None:
+            return False
+        size = lines.seek(0, io.SEEK_END)
+        lines.seek(max(0, size - 1))
+        return size < self._events_size or lines.read(1) != b"\n"
+
+    def _note_loss(self) -> None:
+        """The stream of the next bytes is unknown now, so they must not pass for a hidden one's."""
+        self.has_lost_events = True
+        if self.cursor.stream in (events.SYSTEM, events.RICH):
+            self.cursor = replace(self.cursor, stream=events.STDOUT)
+
     def _text(self, log: BinaryIO, end: int) -> Iterator[Text]:
         while (start := self.cursor).offset < end:
             if start.stream not in self._streams or self._rank not in (None, start.rank):
@@ -180,11 +205,13 @@ class OutputReader:
             yield Text(start.stream, start.offset, data, self._time)
 
 
-def _next_event(lines: BinaryIO) -> dict[str, Any] | None:
+def _next_event(
+    lines: BinaryIO, on_torn: Callable[[], None] = lambda: None
+) -> dict[str, Any] | None:
     """Passes over a line that a crash tore, and stops at one that is still being written."""
     while (line := lines.readline()).endswith(b"\n"):
-        try:
-            return dict(json.loads(line))
-        except ValueError:
-            continue
+        with suppress(ValueError, TypeError):
+            if {"offset", "type"} <= (event := dict(json.loads(line))).keys():
+                return event
+        on_torn()
     return None

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-import logging
+import errno
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from jupyterlab_jobs.blobs.returns import ReturnFolder
 from jupyterlab_jobs.model.errors import InputError, NotFoundError, StorageError
-from jupyterlab_jobs.model.job import ID_PATTERN, Job
+from jupyterlab_jobs.model.job import ID_PATTERN, Job, timestamp
 from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import find_record, read_record, write_folder, write_record
+from jupyterlab_jobs.model.records import read_record, write_folder, write_record
 from jupyterlab_jobs.model.reserve import with_reserve
 from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import JobSpec, Kill, Private
+from jupyterlab_jobs.service.damaged import stand_in
 from jupyterlab_jobs.service.index import Filter, Index
 from jupyterlab_jobs.service.usage import keep_in_ledger
-
-log = logging.getLogger(__name__)
 
 
 class JobRecords:
@@ -33,7 +33,8 @@ class JobRecords:
         stored = set(os.listdir(home.jobs))  # noqa: PTH208 - there may be 100,000
         indexed = set(self.index.find(Filter()))
         self.index.remove(indexed - stored)
-        self.index.put(self.read_each({*self.index.find(Filter(active=True)), *stored - indexed}))
+        doubtful = {*self.index.find(Filter(active=True)), *stored - indexed}
+        self.index.put(self.read_each(doubtful, damaged_too=True))
 
     async def create(
         self, job: Job, spec: JobSpec, private: Private, remote: BackendSettings | None
@@ -54,6 +55,9 @@ class JobRecords:
             folder.backend.unlink(missing_ok=True)
 
     def save(self, job: Job) -> None:
+        if job.is_damaged:  # What is left of its record may still be mended.
+            return
+
         def write() -> None:
             write_record(self._home.job(job.id).record, job, sync=True)
             self.index.put([job])
@@ -61,20 +65,28 @@ class JobRecords:
         with_reserve(self._home, write)
 
     def read(self, job_id: str) -> Job | None:
-        is_id = ID_PATTERN.fullmatch(job_id)
-        return find_record(Job, self._home.job(job_id).record) if is_id else None
+        """One damaged record must not harm the others, so something stands in for it."""
+        if not ID_PATTERN.fullmatch(job_id):
+            return None
+        folder = self._home.job(job_id)
+        try:
+            job = read_record(Job, folder.record)
+            for moment in filter(None, (job.created_at, job.started_at, job.finished_at)):
+                timestamp(moment)
+        except (StorageError, OSError, ValueError) as error:
+            if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+                raise
+            with suppress(FileNotFoundError):
+                return stand_in(folder, error)
+            return None
+        return job
 
-    def read_all(self, ids: Iterable[str]) -> list[Job]:
-        return list(self.read_each(ids))
+    def read_all(self, ids: Iterable[str], *, damaged_too: bool = False) -> list[Job]:
+        return list(self.read_each(ids, damaged_too=damaged_too))
 
-    def read_each(self, ids: Iterable[str]) -> Iterator[Job]:
-        """One damaged record must not hide the others."""
-        for job_id in ids:
-            try:
-                if job := self.read(job_id):
-                    yield job
-            except (StorageError, OSError) as error:
-                log.warning("Passing over a job: %s", error)
+    def read_each(self, ids: Iterable[str], *, damaged_too: bool = False) -> Iterator[Job]:
+        jobs = map(self.read, ids)
+        return (job for job in jobs if job and (damaged_too or not job.is_damaged))
 
     def spec(self, job_id: str) -> JobSpec:
         return read_record(JobSpec, self._home.job(job_id).spec)
@@ -106,14 +118,16 @@ class JobRecords:
             return job
         raise NotFoundError(f"No job has the id or name {text!r}. `jupyter jobs list` shows them.")
 
-    def is_last_of_lineage(self, job: Job) -> bool:
-        return self.index.find(Filter(lineage=job.lineage), limit=2) == [job.id]
+    def is_last_of_lineage(self, job: Job, backend: str | None = None) -> bool:
+        return self.index.find(Filter(lineage=job.lineage, backend=backend), limit=2) == [job.id]
 
     async def delete(self, job: Job) -> None:
         is_counted = keep_in_ledger(self._home, job)
         doomed = [self._home.job(job.id).root.rename(self._draft())]
         if job.lineage and self.is_last_of_lineage(job):
             doomed.append(self._home.checkpoints / job.lineage)
+        if not (returns := ReturnFolder(self._home, job.id)).is_unfinished:
+            doomed.append(returns.root)
         self.index.remove([job.id])
         for folder in doomed:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)

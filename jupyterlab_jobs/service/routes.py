@@ -12,7 +12,7 @@ from jupyterlab_jobs.model.errors import InputError, NotFoundError, unknown
 from jupyterlab_jobs.model.job import Job, Status
 from jupyterlab_jobs.model.spec import Kill, PlacementQuery, Private, Restart, Submission
 from jupyterlab_jobs.service.base_handler import BaseHandler, Context, UnknownRoute
-from jupyterlab_jobs.service.index import Filter, position_of
+from jupyterlab_jobs.service.index import Filter
 from jupyterlab_jobs.service.page_routes import PAGE_ROUTES
 from jupyterlab_jobs.service.placement import place
 from jupyterlab_jobs.service.streams import LogHandler, OutputHandler, UpdatesHandler
@@ -114,10 +114,9 @@ class JobsHandler(_JobRoute):
         ids = self.context.records.index.find(
             wanted, before=self.text_argument("cursor"), limit=limit + 1
         )
-        jobs = [
-            self.context.supervisor.view(job) for job in self.context.records.read_all(ids[:limit])
-        ]
-        self.reply({"jobs": jobs, "next": position_of(jobs[-1]) if jobs and ids[limit:] else None})
+        found = self.context.records.read_all(ids[:limit], damaged_too=True)
+        cursor = self.context.records.index.position_of(ids[limit - 1]) if ids[limit:] else None
+        self.reply({"jobs": list(map(self.context.supervisor.view, found)), "next": cursor})
 
     async def post(self) -> None:
         submission = self.body(Submission)
@@ -131,7 +130,7 @@ class JobHandler(_JobRoute):
 
     async def delete(self, name: str) -> None:
         job = self.context.records.resolve(name)
-        await self.context.desk.delete(job, force=self.flag("force"))
+        await self.context.cleaner.delete(job, force=self.flag("force"))
         self.set_status(204)
 
 

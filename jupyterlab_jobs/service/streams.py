@@ -23,6 +23,10 @@ _PING_SECONDS = 15
 _LULL_SECONDS = 1
 _FLUSH_BYTES = 1 << 18
 _UPDATE_SECONDS = 0.02
+_LOST_EVENTS = (
+    "This job's events.jsonl is damaged. Its text is all here, but stdout, stderr and the runner's "
+    "lines may be mixed, and rich outputs and metrics may be missing."
+)
 
 
 class Stream(BaseHandler):
@@ -120,6 +124,8 @@ class OutputHandler(Stream):
                     job = self.context.supervisor.current(job_id)
         size = reader.size()
         behind = max(0, size - reader.cursor.offset)
+        if reader.has_lost_events:
+            await self._send("notice", message=_LOST_EVENTS)
         await self._send(
             "end", size=size, skipped=skipped, behind=behind, finished=ended and caught_up
         )

@@ -62,6 +62,7 @@ class Supervisor:
         return len(self._live)
 
     def view(self, job: Job) -> Job:
+        job = self._live.get(job.id, job) if job.is_damaged else job
         children = self._records.index.find(Filter(parent=job.id))[::-1]
         seen = self._seen.get(job.id) if job.status is Status.QUEUED else None
         position = seen.queue_position if seen else None
@@ -274,6 +275,8 @@ class Supervisor:
         if not outcome.metrics and outcome.progress is None:  # Its runner may not have lived.
             outcome = replace(outcome, metrics=job.metrics, progress=job.progress)
         totals = {"usage": job.usage.plus(outcome.usage), "results": outcome.results or job.results}
+        with suppress(OSError):
+            facts["events_size"] = self._home.job(job_id).events.stat().st_size
         self._update(job_id, **{**vars(outcome), **totals}, **facts)
         self._forget(job_id)
 

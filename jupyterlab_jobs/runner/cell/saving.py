@@ -1,0 +1,62 @@
+"""Saves a cell's variables. If the disk lacks room for all, the largest are left out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.errors import is_disk_full
+from jupyterlab_jobs.model.results import Variable
+from jupyterlab_jobs.model.units import format_size, listed
+
+
+def save_what_fits(
+    collect: Callable[..., str], store: BlobStore, value: object, only: list[str] | None
+) -> tuple[str | None, str | None]:
+    """Their reference, and what to tell the user if some or all are missing."""
+    variables: list[Variable] | None = None
+    left_out: list[Variable] = []
+    problem = None
+    while True:
+        try:
+            with store.all_or_nothing() as attempt:
+                return collect(attempt, value=value, only=only), problem
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            cause = error.strerror
+        if value is not None:
+            value = None  # It has been displayed, and was never assigned.
+            continue
+        if variables is None:
+            collect(measure := _Measure(store), only=only)
+            variables = sorted(measure.variables, key=lambda variable: -variable.size)
+        if not variables:
+            return None, _complaint(cause, store, left_out)
+        most = variables[0].size // 2
+        left_out += [variable for variable in variables if variable.size >= most]
+        variables = [variable for variable in variables if variable.size < most]
+        only = [variable.name for variable in variables]
+        problem = _complaint(cause, store, left_out)
+
+
+def _complaint(cause: str | None, store: BlobStore, left_out: list[Variable]) -> str:
+    names = listed([f"{each.name} ({format_size(each.size)})" for each in left_out], 10)
+    return (
+        f"The cell ran, but {store.root.parent} has no room for {names or 'its results'}: {cause}. "
+        "Other variables have come back. Free some room (`jupyter jobs gc --dry-run` shows what "
+        "jobs take up), or name those that you need with --return."
+    )
+
+
+class _Measure(BlobStore):
+    """Stores nothing, and notes the sizes that a result lists."""
+
+    def __init__(self, store: BlobStore) -> None:
+        super().__init__(store.root, dry=True)
+        self.variables: list[Variable] = []
+
+    def put_document(self, body: Any, refs: Iterable[str]) -> str:
+        self.variables = Variable.listed_in(body)
+        return super().put_document(body, refs)
