@@ -9,7 +9,7 @@ import sys
 import traceback
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from jupyterlab_jobs.model.variables import describes_machine
 from jupyterlab_jobs.runner.cell import text_bars
 from jupyterlab_jobs.runner.cell.channel import Channel, JobStopped
 from jupyterlab_jobs.runner.cell.finder import find_modules_by_name
+from jupyterlab_jobs.runner.cell.saving import save_what_fits
 from jupyterlab_jobs.runner.cell.shell import ZMQInteractiveShell, assign, create_shell, describe
 from jupyterlab_jobs.runner.vouching import vouch_for
 
@@ -148,16 +149,18 @@ class _Worker:
             moved_to=self._as_submitted(folder) if folder and folder != first_folder else None,
         )
         try:
-            saved = self._received.collect(
-                self._store, value=value, only=self._returns(), work_root=self._work
-            )
-            if self._mirrored:
+            collect = partial(self._received.collect, work_root=self._work)
+            saved, problem = save_what_fits(collect, self._store, value, self._returns())
+            if saved and self._mirrored:
                 vouch_for(self._store, saved)
         except Exception as cause:
             traceback.print_exc()
-            message = f"The cell ran, but its variables could not be saved: {cause}"
-            return replace(results, error=error or CellError("StateError", message, [message]))
-        return replace(results, state=saved)
+            saved, problem = None, f"The cell ran, but its variables could not be saved: {cause}"
+        if problem and error:
+            print(problem, file=sys.stderr)
+        elif problem:
+            error = CellError("StateError", problem, [problem])
+        return replace(results, state=saved, error=error)
 
     def _run_cell(self) -> tuple[object, CellError | None]:
         self._shell.execution_count = self._cell.execution_count
