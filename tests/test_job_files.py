@@ -130,7 +130,6 @@ def test_a_value_stays_text_in_and_out_of_quotes(cmd, value):
         ("env:\n  python: {root-path: [a]}", "3: .* Did you mean 'root-paths'"),
         ("env:\n  vars: [NOT_SET_ANYWHERE]", "3: NOT_SET_ANYWHERE is not set here"),
         ("env:\n  vars: [A=1]", "3: Write a variable as"),
-        ("env: {python: {pip: {index-url: 'http://a:b@localhost'}}}", "2: .* holds a password"),
         ("output-datasets: [{name: a}]", "2: `output-datasets` cannot be honoured"),
         ("spark: {connector: a}", "2: `spark` cannot be honoured"),
         ("flags: [attach-disk]", "2: .* Did you mean 'attach-project-disk'"),
@@ -260,3 +259,29 @@ def test_a_script_for_datasphere_needs_few_changes(gate, client):
     cli("cancel", "--id", job_id, "-g")
     assert client.get(job_id).status is Status.STOPPED
     assert "saved" in client.last_lines(job_id, 5)
+
+
+def test_a_dry_run_shows_all_that_takes_effect(write, home):
+    text = """
+cmd: cat ${DATA}/* > ${OUT}; echo ${DAY} "on ${DAY}"
+args: {DAY: 3 Feb}
+inputs: [data: DATA]
+outputs: [runs/all.txt: OUT]
+env: {vars: {SEED: 7}}
+graceful-shutdown: {signal: SIGINT, timeout: 30s}
+retries: 2
+cron: 0 3 * * *
+timezone: Europe/Prague
+"""
+    write({"job.yaml": text, **{f"data/sub/{number}.csv": "" for number in range(30)}})
+    shown = cli("execute", "-c", "job.yaml", "--dry-run").stdout
+    lines = {" ".join(line.split()) for line in shown.splitlines()}
+    assert lines >= {
+        """cat data/* > runs/all.txt; echo '3 Feb' "on 3 Feb\"""",
+        "graceful-shutdown SIGINT, and SIGKILL after 30s",
+        "retries 2",
+        "cron 0 3 * * * in Europe/Prague",
+        "runs/all.txt",
+        "SEED 7 --env",
+        *(f"data/sub/{number}.csv 0 B" for number in range(30)),
+    }

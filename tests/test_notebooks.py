@@ -60,12 +60,24 @@ def test_a_notebook_runs_in_its_folder_with_its_parameters_modules_and_files(wri
     [
         ("raise ValueError('bad')", 1, "Cell 2 failed: ValueError: bad", "ValueError"),
         ("import os; os.kill(os.getpid(), 9)", 137, "kernel died of signal 9", "KernelDied"),
+        ("import os; os._exit(0)", 1, "kernel died with code 0", "KernelDied"),
+        ("exit(3)\nprint('never')", 3, "Cell 2 failed: SystemExit: 3", "SystemExit"),
+        ("%%capture\nquit('no data')", 1, "Cell 2 failed: SystemExit: no data", "SystemExit"),
+        ("exit()", 0, "Cell 2 of 3 ended the notebook", "SystemExit"),
     ],
 )
 def test_a_failed_notebook_comes_back_as_far_as_it_got(source, code, said, shown):
     notebook("print('one')", source, "print('never')")
     assert said in cli("run", "nb.ipynb", "--output", "runs/a.ipynb", code=code).stderr
     assert outputs("runs/a.ipynb") == [["one\n"], [shown], []]
+
+
+def test_a_notebook_that_prints_into_widgets_ends():
+    interact = "@w.interact(x=3)\ndef show(x): print('x is', x)"
+    printing = "with out:\n  for i in range(20): display(i)"
+    notebook("import ipywidgets as w; out = w.Output()", *[interact, printing] * 3, "print('end')")
+    said = cli("run", "nb.ipynb", "--timeout", "1m").stdout
+    assert (said.count("x is 3\n"), said.count("\n19\n"), said[-4:]) == (3, 3, "end\n")
 
 
 @pytest.mark.parametrize("force", [False, True])
@@ -97,7 +109,7 @@ def test_output_is_live_and_survives_a_kill(client, gate, home, folder, force):
 )
 def test_a_value_is_typed_by_its_look_and_its_default(default, given, value):
     found = inject(read_notebook(notebook(f"#parameters\nx = {default}")), {"x": Untyped(given)})
-    assert (found.source.splitlines()[1], found.notices) == (f"x = {value}", [])
+    assert (found.codes, found.notices) == ({"x": value}, [])
 
 
 @pytest.mark.parametrize(

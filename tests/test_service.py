@@ -104,7 +104,7 @@ def test_the_index_is_rebuilt_from_the_folders(client, home, content):
 def test_one_damaged_record_hides_no_other_job(client, home):
     damaged, whole = (client.wait(detach("true")).id for _ in range(2))
     home.job(damaged).record.write_text("{")
-    assert [job.id for job in client.jobs()] == [whole]
+    assert [job.id for job in client.jobs()] == [whole, damaged]
     assert "damaged" in cli("get", damaged, code=1).stderr
 
 
@@ -231,8 +231,6 @@ def test_a_secret_reaches_the_job_and_nothing_else(client, api, home, monkeypatc
         assert "xyzzy" not in api.get(route).text
     files = [path for path in home.root.rglob("*") if path.is_file()]
     assert [path for path in files if b"xyzzy" in path.read_bytes()] == [home.job(job_id).private]
-    assert (
-        "is written out"
-        in cli("run", "--secret", "MY_TOKEN", "echo", "hunter2-xyzzy", code=2).stderr
-    )
+    written = cli("run", "--secret", "MY_TOKEN", "--dry-run", "echo", "hunter2-xyzzy").stdout
+    assert "echo '<secret.MY_TOKEN>'" in written
     assert len(cli_json("list")) == 1

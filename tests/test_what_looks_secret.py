@@ -105,7 +105,8 @@ ORDINARY_FILES = {
     "ner.json": '[{"token": "Paris", "key": "city"}]',
     "review.txt": "The secret: nobody knows the password: swordfish.",
     "secrets.py": 'import os\nTOKEN = os.environ["TOKEN"]\nf(\n  password=password)',
-    "db.py": '"""Takes postgres://user:password@host."""\nURL = f"x://{user}:{word}@{host}"\n',
+    "db.py": '"""Takes postgres://scott:tiger@host."""\nURL = f"x://{user}:{word}@{host}"\n',
+    "names.py": 'SCORE_KEY = "score"\nAUTH_RESOURCE = "api"\nHEX_PAT = "[0-9a-f]"\n',
     "weights.bin": HF,
 }
 

@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 
     Capture = Callable[[Grant, BlobStore], Draft]
 
-_NAME_LENGTH = 60
-
 
 @dataclass
 class JobFile:
@@ -66,12 +64,10 @@ def planned(
         options = Options(**given)
         yield options, partial(capture_notebook, Path(work.path), work.parameters, options)
     else:
-        from jupyterlab_jobs.capture.command import capture_command
+        from jupyterlab_jobs.capture.command import Beyond, capture_command
 
-        if isinstance(work, str) and not given["name"]:
-            given = given | {"name": " ".join(work.split())[:_NAME_LENGTH]}
-        options = Options(**given)
-        yield options, partial(capture_command, _command(work), options)
+        options, beyond = Options(**given), Beyond(name=work if isinstance(work, str) else "")
+        yield options, partial(capture_command, _command(work), options, beyond=beyond)
 
 
 def _command(work: object) -> list[str]:

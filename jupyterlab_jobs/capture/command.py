@@ -13,9 +13,9 @@ from jupyterlab_jobs.capture.draft import Draft, build_spec
 from jupyterlab_jobs.capture.environment import capture_environment, shell_variables
 from jupyterlab_jobs.capture.files import Files
 from jupyterlab_jobs.capture.grid import read_grid
+from jupyterlab_jobs.capture.hiding import Secrets
 from jupyterlab_jobs.capture.modules import Modules
 from jupyterlab_jobs.capture.options import Options
-from jupyterlab_jobs.capture.paths import warn_of_listing
 from jupyterlab_jobs.capture.software import (
     asked_for,
     interpreter_for,
@@ -39,6 +39,8 @@ class Beyond:
     words: set[str] = field(default_factory=set)  # of its shell commands
     folders: list[Path] = field(default_factory=list)  # where it imports from, or runs
     results: list[str] = field(default_factory=list)  # not sent, unless they are asked for
+    name: str = ""  # the job's, unless --name gives one
+    secrets: list[str] = field(default_factory=list)  # that are written in it
 
 
 def capture_command(
@@ -51,8 +53,9 @@ def capture_command(
     _check_program(command[0])
     beyond = beyond or Beyond()
     software = asked_for(options, grant, store)
-    environment = capture_environment(options, at_start=os.environ, texts=command)
-    files = Files(Path.cwd(), options, grant, store.root.parent)
+    environment = capture_environment(options, at_start=os.environ)
+    Secrets(environment.private.secrets).keep(beyond.secrets)
+    files = Files(Path.cwd(), options, grant, store.root.parent, " ".join(command))
     results = {files.absolute(path) for path in beyond.results}
     files.withheld = results - {files.folder, *files.folder.parents}
     # An argument may itself be a script, as after `sh -c` or `python -c`.
@@ -98,12 +101,11 @@ def capture_command(
         named = modules.strings | shell_variables(text) | s3_variables(files)
         environment.prepare_for_another_machine(named)
         files.notices += environment.held_back()
-    warn_of_listing(files, " ; ".join(command[1:]) if "-c" in command else shlex.join(command))
-    name = shlex.join([Path(command[0]).name, *command[1:]])
+    name = beyond.name or shlex.join([Path(command[0]).name, *command[1:]])
     spec = build_spec(
         options, name, files, environment, store, command=command, software=software, sweep=sweep
     )
-    return Draft(spec, grant, files, environment)
+    return Draft(spec, grant, files, environment, options=options)
 
 
 def _check_program(program: str) -> None:

@@ -1,23 +1,20 @@
-"""A job that is captured and not yet submitted, and what `--dry-run` shows of it."""
+"""A job that is captured and not yet submitted."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.capture.environment import Environment
 from jupyterlab_jobs.capture.files import Files
+from jupyterlab_jobs.capture.hiding import Secrets
 from jupyterlab_jobs.capture.options import Options
-from jupyterlab_jobs.capture.software import package_rows, software_rows
 from jupyterlab_jobs.model.job import Grant
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.spec import JobSpec
-from jupyterlab_jobs.model.tables import describe_team, format_table
-from jupyterlab_jobs.model.units import counted, format_size, listed
 
 _NAME_LENGTH = 60
-_MOST_LEFT_OUT = 20
 
 
 @dataclass
@@ -28,64 +25,12 @@ class Draft:
     environment: Environment
     variables: list[list[str]] = field(default_factory=list)  # rows of the preview
     settings: list[str] = field(default_factory=list)
+    options: Options = field(default_factory=Options)
 
     def preview(self) -> str:
-        files, environment = self.files, self.environment
-        items: dict[bool, list[list[str]]] = {True: [], False: []}
-        for item in files.items:
-            extent = counted(len(item.files), "file")
-            items[item.is_module].append(
-                [files.shown(item.path), extent, format_size(item.size), item.why]
-            )
-        software, team, sweep = self.spec.software, self.spec.team, self.spec.sweep
-        left_out = sorted(map(files.shown, files.left_out))
-        if more := left_out[_MOST_LEFT_OUT:]:
-            left_out[_MOST_LEFT_OUT:] = [f"and {len(more):,} more"]
-        sections = {
-            "Workers": [[describe_team(team.on(self.grant.resources.gpus))]] if team else [],
-            f"Sweep of {counted(len(sweep.points) if sweep else 0, 'trial')}": [
-                [name, listed(values, _MOST_LEFT_OUT)]
-                for name, values in (sweep.values if sweep else {}).items()
-            ],
-            "Variables": self.variables,
-            "Library settings": [[", ".join(self.settings)]] if self.settings else [],
-            "Modules": items[True],
-            "Files": items[False],
-            "In S3": [
-                *([each.path, f"from {each.url}"] for each in files.downloads),
-                *([each.path, f"to {each.url}"] for each in files.uploads),
-            ],
-            "Software": software_rows(software),
-            "Packages": package_rows(software),
-            "Linked, not copied": [
-                [files.shown(path), f"to {to}"] for path, to in files.mounts.items()
-            ],
-            "Used in place, by absolute path": [[str(path)] for path in sorted(files.in_place)],
-            "Left out": [[name] for name in left_out],
-            "Environment variables": [
-                *(
-                    [name, format_size(len(environment.values[name])), why]
-                    for name, why in environment.why.items()
-                ),
-                *([name, "", "--secret, masked"] for name in environment.private.secrets),
-                *(
-                    [name, "", "looks secret, so it stays on this machine without --secret"]
-                    for name in environment.secret_looking
-                ),
-                *(
-                    [name, "", "describes this machine, so it stays"]
-                    for name in environment.left_behind
-                ),
-            ],
-        }
-        where = " on ".join(filter(None, (self.grant.instance, self.grant.backend)))
-        parts = [f"Dry run of {self.spec.name!r} for {where}. Nothing was submitted."]
-        parts += [
-            f"{title}\n{format_table(rows, indent='  ')}"
-            for title, rows in sections.items()
-            if rows
-        ]
-        return "\n\n".join(parts)
+        from jupyterlab_jobs.capture.preview import preview_of
+
+        return preview_of(self)
 
 
 def build_spec(
@@ -97,11 +42,8 @@ def build_spec(
     **work: Any,
 ) -> JobSpec:
     """The keys that cells and commands share. `work` holds the rest."""
-    short_name = " ".join(default_name.split())
-    if len(short_name) > _NAME_LENGTH:
-        short_name = f"{short_name[: _NAME_LENGTH - 1]}…"
-    return JobSpec(
-        name=options.name or short_name,
+    spec = JobSpec(
+        name=options.name or default_name,
         desc=options.desc or "",
         detached=options.detaches,
         folder=str(files.folder),
@@ -113,6 +55,7 @@ def build_spec(
         after=options.after,
         team=options.team,
         files=files.freeze(store),
+        unsent=files.unsent,
         inputs=options.input,
         outputs=files.outputs,
         mounts=options.mount,
@@ -120,7 +63,19 @@ def build_spec(
         uploads=files.uploads,
         in_place=files.versions_in_place(),
         env=environment.values,
-        secrets=sorted(environment.private.secrets),
-        private_digest=environment.private_digest(Home(store.root.parent)),
         **work,
     )
+    spec = without_secrets(spec, environment, store)
+    # Only now, since the start of a secret that was cut would not be known for one.
+    return spec if options.name else replace(spec, name=_shortened(spec.name))
+
+
+def without_secrets(spec: JobSpec, environment: Environment, store: BlobStore) -> JobSpec:
+    """They join the environment's. Whoever changes the text of a spec calls this again."""
+    spec = Secrets(environment.private.secrets).hidden_in(spec)
+    return replace(spec, private_digest=environment.private_digest(Home(store.root.parent)))
+
+
+def _shortened(name: str) -> str:
+    name = " ".join(name.split())
+    return f"{name[: _NAME_LENGTH - 1]}…" if len(name) > _NAME_LENGTH else name

@@ -12,6 +12,7 @@ from jupyterlab_jobs.capture.options import Options, pairs
 from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.placeholders import pattern_of
 from jupyterlab_jobs.model.secrets import looks_secret
 from jupyterlab_jobs.model.spec import Private
 from jupyterlab_jobs.model.variables import (
@@ -41,10 +42,19 @@ class Environment:
 
     def add(self, name: str, why: str) -> None:
         value = os.environ[name]
-        if looks_secret(name, value) or any(s in value for s in self.private.secrets.values()):
+        if self._is_secret(name, value):
             self.secret_looking.append(name)
         else:
             self.values[name], self.why[name] = value, why
+
+    def give(self, name: str, value: str) -> None:
+        """For --env. To give a secret so is to name it."""
+        if name in self.private.secrets:
+            raise InputError(f"{name} is given to both --env and --secret. Give it to one.")
+        if self._is_secret(name, value):
+            self.private.secrets[name] = value
+        else:
+            self.values[name], self.why[name] = value, "--env"
 
     def held_back(self) -> list[str]:
         """The notice for a job on another machine."""
@@ -55,8 +65,9 @@ class Environment:
 
     def private_digest(self, home: Home) -> str:
         """Keyed, so that the record does not let anyone test guesses of a password."""
-        names = sorted((*self.private.secrets, *self.secret_looking, "CUDA_VISIBLE_DEVICES"))
-        if not (values := [(name, os.environ[name]) for name in names if name in os.environ]):
+        names = os.environ.keys() & {*self.secret_looking, "CUDA_VISIBLE_DEVICES"}
+        inherited = {name: os.environ[name] for name in names}
+        if not (values := sorted((inherited | self.private.secrets).items())):
             return ""
         if not home.key.exists():
             home.create()
@@ -64,14 +75,15 @@ class Environment:
                 file.write(os.urandom(32))
         return hmac.new(home.key.read_bytes(), ascii(values).encode(), "sha256").hexdigest()
 
+    def _is_secret(self, name: str, value: str) -> bool:
+        known = pattern_of(self.private.secrets.values())
+        return looks_secret(name, value) or bool(known and re.search(known, value))
+
 
 def capture_environment(
-    options: Options, *, at_start: Mapping[str, str], texts: Iterable[str]
+    options: Options, *, at_start: Mapping[str, str], texts: Iterable[str] = ()
 ) -> Environment:
-    """`at_start` is the environment before the notebook set any of it.
-
-    `texts` are what the job's record will show, where no secret may stand.
-    """
+    """`at_start` is the environment before the notebook set any of it."""
     base = {name: value for name, value in os.environ.items() if not edits_stay_behind(name)}
     base |= {name: value for name, value in at_start.items() if edits_stay_behind(name)}
     secrets = {name: _secret(name) for name in options.secret}
@@ -85,14 +97,7 @@ def capture_environment(
         else:
             found.add(name, "set in the notebook")
     for name, value in pairs("--env", options.env).items():
-        found.values[name], found.why[name] = value, "--env"
-    shown = [*texts, *options.env, options.name or "", options.desc or ""]
-    for name, secret in secrets.items():
-        if any(secret in text for text in shown):
-            raise InputError(
-                f"The value of the secret {name} is written out in the job's code or options, "
-                f"which its record shows. Read it from the environment variable {name} instead."
-            )
+        found.give(name, value)
     return found
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.capture import job_file_keys as keys
 from jupyterlab_jobs.capture.command import Beyond, capture_command
-from jupyterlab_jobs.capture.draft import Draft
+from jupyterlab_jobs.capture.draft import Draft, without_secrets
 from jupyterlab_jobs.capture.job_file_env import Python, read_env
 from jupyterlab_jobs.capture.job_file_held import Data, Held, Image
 from jupyterlab_jobs.capture.job_file_options import Gathered, existing, from_here, section
@@ -105,7 +105,7 @@ def capture_job_file(file: JobFile, grant: Grant, store: BlobStore) -> Draft:
     draft.files.notices[:0] = gathered.notices
     if python.index != Index() and not software.is_pinned:
         draft.files.notices.append("`env.python.pip` has no effect here: nothing is installed.")
-    draft.spec = replace(
+    spec = replace(
         draft.spec,
         command=command_of(template),
         template=template,
@@ -113,6 +113,7 @@ def capture_job_file(file: JobFile, grant: Grant, store: BlobStore) -> Draft:
         attached=held.attached,
         **file.stopping,
     )
+    draft.spec = without_secrets(spec, draft.environment, store)
     return draft
 
 

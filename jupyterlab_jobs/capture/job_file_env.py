@@ -16,9 +16,6 @@ from jupyterlab_jobs.model.secrets import looks_secret
 from jupyterlab_jobs.model.settings import Switch, one_of
 from jupyterlab_jobs.model.software import Index, is_version, minor_version
 
-# To mask such a value would garble the log, and hide nothing.
-_NO_SECRET = re.compile(r"\d{0,3}|true|false|yes|no", re.IGNORECASE)
-
 
 @dataclass(frozen=True)
 class Python:
@@ -59,11 +56,6 @@ def _read_variables(place: Value, gathered: Gathered) -> None:
             seen.add(name)
             if value:
                 gathered.set_variable(name, value.verbatim())
-                if _is_secret(name, value.verbatim()):
-                    remedy = (
-                        "To keep it private, set it in the environment and list its name alone."
-                    )
-                    gathered.notice(value, f"The job's record will show {name}. {remedy}")
             elif not any(pair.startswith(f"{name}=") for pair in gathered.overrides.get("env", ())):
                 _copy_variable(name, item, gathered)
 
@@ -71,14 +63,10 @@ def _read_variables(place: Value, gathered: Gathered) -> None:
 def _copy_variable(name: str, place: Value, gathered: Gathered) -> None:
     if name not in os.environ:
         raise place.error(f"{name} is not set here. Set it, or write `{name}: value`.")
-    if _is_secret(name, os.environ[name]):
+    if looks_secret(name, os.environ[name]):
         gathered.read("secret", place)
     else:
         gathered.set_variable(name, os.environ[name])
-
-
-def _is_secret(name: str, value: str) -> bool:
-    return looks_secret(name, value) and not _NO_SECRET.fullmatch(value)
 
 
 def _read_image(place: Value, gathered: Gathered, *, is_base: bool) -> Image:

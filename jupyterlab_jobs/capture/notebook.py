@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import sys
 from collections.abc import Mapping
@@ -13,14 +12,14 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.capture.command import Beyond, capture_command
-from jupyterlab_jobs.capture.draft import Draft
-from jupyterlab_jobs.capture.environment import capture_environment
+from jupyterlab_jobs.capture.draft import Draft, without_secrets
 from jupyterlab_jobs.capture.grid import read_grid
 from jupyterlab_jobs.capture.job_file_options import existing, from_here
 from jupyterlab_jobs.capture.notebook_code import Notebook, read_notebook, uses_of
 from jupyterlab_jobs.capture.options import Options
-from jupyterlab_jobs.capture.parameters import as_argument, inject, literal
+from jupyterlab_jobs.capture.parameters import as_argument, inject
 from jupyterlab_jobs.capture.sources import read_code
+from jupyterlab_jobs.capture.written_secrets import secrets_in_argument, secrets_in_cell
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant
 
@@ -48,40 +47,47 @@ def capture_notebook(
     swept = read_grid(options, None).values if options.sweep else {}
     if both := swept.keys() & parameters.keys():
         raise InputError(f"{min(both)} is given to both --param and --sweep. Give it to one.")
-    injection = inject(notebook, {**parameters, **{name: each[0] for name, each in swept.items()}})
-    capture_environment(options, at_start=os.environ, texts=[injection.source])  # shows no secret
+    injection = inject(notebook, parameters, swept)
     executed, outputs = _outputs(path, options.output)
     code, words = uses_of(notebook)
     code.imports |= {"nbclient", "ipykernel"}
-    code.strings |= read_code(injection.source).strings
-    name = " ".join([path.name, *(f"{key}={value}" for key, value in parameters.items())])
+    code.strings |= read_code("\n".join(injection.codes.values())).strings
+    arguments = {name: str(as_argument(value)) for name, value in parameters.items()}
+    name = " ".join([path.name, *(f"{key}={text}" for key, text in arguments.items())])
     options = replace(
         options, name=options.name or name, input=[str(path), *options.input], output=outputs
     )
-    beyond = Beyond("by the notebook", code, words, [path.absolute().parent], [executed])
+    # Those in its cells are not in the record, but a traceback would put them in the log.
+    secrets = [each for cell in notebook.cells for each in secrets_in_cell(cell.source)]
+    secrets += [each for pair in arguments.items() for each in secrets_in_argument(*pair)]
+    folders = [path.absolute().parent]
+    beyond = Beyond("by the notebook", code, words, folders, [executed], secrets=secrets)
     draft = capture_command([sys.executable], options, grant, store, beyond)
     plan = {
         "notebook": str(path),
         "executed": executed,
-        "parameters": injection.source,
+        "parameters": injection.codes,
+        "untyped": injection.untyped,
+        "typing": _text_of("capture/parameter_types.py") if injection.untyped else "",
         "after": injection.after,
         "rewrites": _REWRITES,
+        "secrets": draft.spec.secrets,
     }
-    driver = files("jupyterlab_jobs").joinpath("runner/notebook.py").read_text(encoding="utf-8")
-    draft.spec = replace(
+    sweep = draft.spec.sweep
+    spec = replace(
         draft.spec,
-        command=[sys.executable, "-c", _START, driver, json.dumps(plan)],
-        notebook_arguments=[
-            str(path),
-            *(f"--param={k}={as_argument(v)}" for k, v in parameters.items()),
-        ],
+        command=[sys.executable, "-c", _START, _text_of("runner/notebook.py"), json.dumps(plan)],
+        notebook_arguments=[str(path), *(f"--param={k}={text}" for k, text in arguments.items())],
         software=replace(draft.spec.software, runs_notebook=True),
+        sweep=sweep and replace(sweep, literals=injection.swept),
     )
-    if sweep := draft.spec.sweep:
-        literals = {name: [literal(name, value) for value in each] for name, each in swept.items()}
-        draft.spec = replace(draft.spec, sweep=replace(sweep, literals=literals))
+    draft.spec = without_secrets(spec, draft.environment, store)
     draft.files.notices += [*notices, *injection.notices]
     return draft
+
+
+def _text_of(module: str) -> str:
+    return files("jupyterlab_jobs").joinpath(module).read_text(encoding="utf-8")
 
 
 def _outputs(path: Path, given: list[str]) -> tuple[str, list[str]]:

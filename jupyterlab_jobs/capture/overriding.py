@@ -9,12 +9,14 @@ from pathlib import Path
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import put_tree, read_tree
 from jupyterlab_jobs.capture.files import Files
+from jupyterlab_jobs.capture.hiding import Secrets
 from jupyterlab_jobs.capture.job_file_options import existing, from_here
 from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.capture.paths import add_named
 from jupyterlab_jobs.capture.template import command_of
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.job import Grant
+from jupyterlab_jobs.model.secrets import looks_secret
 from jupyterlab_jobs.model.spec import JobSpec, Template
 
 
@@ -29,12 +31,20 @@ class Overrides:
 
 def overridden(
     spec: JobSpec, changes: Overrides, grant: Grant, store: BlobStore
-) -> tuple[JobSpec, list[str]]:
-    """Returns notices too. Of the job's files, only those that `changes` name are read anew."""
-    if secret := changes.env.keys() & spec.secrets:
-        raise InputError(f"{min(secret)} is a secret of the job, so --env cannot set it.")
+) -> tuple[JobSpec, dict[str, str], list[str]]:
+    """Returns the secrets among the changes, and notices, too."""
+    secrets = {k: v for k, v in changes.env.items() if k in spec.secrets or looks_secret(k, v)}
+    env = {k: v for k, v in (spec.env | changes.env).items() if k not in secrets}
     name, desc = changes.name or spec.name, changes.desc or spec.desc
-    spec = replace(spec, env=spec.env | changes.env, name=name, desc=desc)
+    spec = replace(spec, env=env, name=name, desc=desc)
+    spec, notices = _with_arguments_and_paths(spec, changes, grant, store)
+    return Secrets(secrets, taken=spec.secrets).hidden_in(spec), secrets, notices
+
+
+def _with_arguments_and_paths(
+    spec: JobSpec, changes: Overrides, grant: Grant, store: BlobStore
+) -> tuple[JobSpec, list[str]]:
+    """Of the job's files, only those that `changes` name are read anew."""
     if not (changes.args or changes.paths):
         return spec, []
     if not (old := spec.template):
@@ -51,8 +61,15 @@ def overridden(
         for path, entry in read_tree(store, spec.files).items()
         if not any(Path(path).is_relative_to(p) for each in fresh for p in (each, each.resolve()))
     }
+    unsent = replace(
+        spec.unsent,
+        whole=[top for top in spec.unsent.whole if not any(p.is_relative_to(top) for p in fresh)],
+        # What an output's new place holds now must not pass for this job's result.
+        withheld=[*spec.unsent.withheld, *(str(files.absolute(p)) for p in moved.values())],
+    )
     spec = replace(
         spec,
+        unsent=unsent,
         template=new,
         command=command_of(new),
         files=put_tree(store, read_tree(store, files.freeze(store)) | kept),

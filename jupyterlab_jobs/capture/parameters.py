@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import ast
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from jupyterlab_jobs.capture.notebook_code import CodeCell, Notebook
+from jupyterlab_jobs.capture.parameter_types import MisfitError, code_for, literal_of
+from jupyterlab_jobs.capture.written_secrets import secrets_in_argument
 from jupyterlab_jobs.model.errors import InputError, unknown
 
 _INJECTED = "injected-parameters"
 _WORDS = {"true": True, "false": False}
+_COMPUTED = object()
 
 
 class Untyped(str):
@@ -22,31 +26,43 @@ class Untyped(str):
 
 @dataclass(frozen=True)
 class Injection:
-    source: str = ""
+    codes: dict[str, str] = field(default_factory=dict)  # of each parameter's value
+    # Of those whose type only the kernel can tell: their annotation, and the text that was given.
+    untyped: dict[str, dict[str, str]] = field(default_factory=dict)
     after: int = 0  # the index of the tagged cell
     notices: list[str] = field(default_factory=list)
+    swept: dict[str, list[str]] = field(default_factory=dict)  # the codes of each one's values
 
 
-def inject(notebook: Notebook, parameters: Mapping[str, object]) -> Injection:
+def inject(
+    notebook: Notebook,
+    parameters: Mapping[str, object],
+    swept: Mapping[str, list[object]] | None = None,
+) -> Injection:
     """Refuses whatever the notebook would not see, since it would then run on its defaults."""
-    if not parameters:
+    swept = swept or {}
+    given = {**{name: [value] for name, value in parameters.items()}, **swept}
+    if not given:
         return Injection()
     trees = {cell.index: _parsed(cell) for cell in notebook.cells if _INJECTED not in cell.tags}
     tagged = next((cell.index for cell in notebook.cells if "parameters" in cell.tags), -1)
     settable = {
         name for i, tree in trees.items() if i <= tagged for name in _names(tree, ast.Store)
     }
-    lines, notices = ["# Parameters"], []
-    for name, given in parameters.items():
+    found = Injection(after=tagged)
+    for name, values in given.items():
         if name not in settable:
             raise InputError(_refusal(notebook, name, trees, settable))
-        default = _default(name, [tree for index, tree in trees.items() if index <= tagged])
-        value = _typed(name, given, default) if isinstance(given, Untyped) else given
-        lines.append(f"{name} = {literal(name, value)}")
-        if None not in (default, value) and _sort(default) is not _sort(value):
-            notices.append(f"{name} is {value!r}, of another type than its default, {default!r}.")
-        notices += _pitfalls(name, trees, tagged, parameters)
-    return Injection("\n".join(lines), tagged, notices)
+        default, annotation = _default(name, [tree for at, tree in trees.items() if at <= tagged])
+        codes = [_code(name, value, default, found.notices) for value in values]
+        found.codes[name] = codes[0]
+        if name in swept:
+            found.swept[name] = codes
+        if default is _COMPUTED or (default is None and annotation):
+            text = {"text": str(values[0])} if isinstance(values[0], Untyped) else {}
+            found.untyped[name] = {"annotation": annotation, **text}
+        found.notices.extend(_pitfalls(name, trees, tagged, given))
+    return found
 
 
 def as_argument(value: object) -> str:
@@ -84,42 +100,60 @@ def _pitfalls(
     return found
 
 
-def _typed(name: str, text: str, default: object) -> object:
-    value: object = _WORDS.get(text.lower(), str(text))
-    for parse in (ast.literal_eval, int, float):
+def _code(name: str, given: object, default: object, notices: list[str]) -> str:
+    text = as_argument(given)
+    value = _by_its_look(text) if isinstance(given, Untyped) else given
+    try:
+        if default is _COMPUTED or (isinstance(default, str) and not isinstance(given, Untyped)):
+            code = literal_of(value)
+        else:
+            code = code_for(value, str(text), default, name)
+    except MisfitError as error:
+        raise InputError(f"{name} {error}") from None
+    except (ValueError, TypeError):
+        raise InputError(
+            f"The parameter {name} must be a number, text, or a list or dict of those. "
+            "Text takes the type of its default, such as a date or a path."
+        ) from None
+    with suppress(ValueError):
+        value = ast.literal_eval(code)
+        if (
+            default not in (None, _COMPUTED)
+            and value is not None
+            and _sort(default) != _sort(value)
+        ):
+            shown = f"{value!r}, of another type than its default, {default!r}"
+            is_secret = any(secrets_in_argument(name, text))
+            notices.append(f"{name} is {'not of the type of its default' if is_secret else shown}.")
+    return code
+
+
+def _by_its_look(text: str) -> object:
+    for parse in (ast.literal_eval, json.loads, int, float):
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            value = parse(text)
-            break
-    if isinstance(default, str) and not isinstance(value, str | None):
-        return str(text)  # so that 007 and 3.10 stay as typed
-    if isinstance(default, bool) and isinstance(value, str):  # "no" would count as true
-        raise InputError(f"{name} is True or False, not {text!r}.")
-    return value
+            return parse(text)
+    return _WORDS.get(text.lower(), str(text))
 
 
-def literal(name: str, value: object) -> str:
-    if isinstance(value, float) and str(value) in ("inf", "-inf", "nan"):
-        return f"float({str(value)!r})"
-    with suppress(ValueError, SyntaxError):
-        if ast.literal_eval(repr(value)) == value:
-            return repr(value)
-    raise InputError(f"The parameter {name} must be a number, text, or a list or dict of those.")
-
-
-def _default(name: str, trees: list[ast.Module]) -> object:
-    """None if it is not written out."""
-    default = None
+def _default(name: str, trees: list[ast.Module]) -> tuple[object, str]:
+    """With its annotation. It is `_COMPUTED` if it is not written out."""
+    default, annotation = _COMPUTED, ""
     for statement in (statement for tree in trees for statement in tree.body):
+        if name not in _names(statement, ast.Store):
+            continue
+        default = _COMPUTED
+        if isinstance(statement, ast.AnnAssign):
+            annotation = ast.unparse(statement.annotation)
         if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
             targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
             if name in map(ast.unparse, targets):
                 with suppress(ValueError, TypeError):
                     default = ast.literal_eval(statement.value)
-    return default
+    return default, annotation
 
 
 def _sort(value: object) -> type:
-    return {int: float, tuple: list}.get(type(value), type(value))
+    return float if type(value) is int else type(value)
 
 
 def _names(tree: ast.AST, use: type[ast.expr_context]) -> set[str]:

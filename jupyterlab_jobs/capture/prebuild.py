@@ -32,7 +32,7 @@ def capture_build(file: Path | None, options: Options, grant: Grant, store: Blob
         )
     if not (file or software.adds_packages or software.image):
         raise InputError("Say what to build: a script, a notebook, --pip or --image.")
-    environment = capture_environment(options, at_start=os.environ, texts=[])
+    environment = capture_environment(options, at_start=os.environ)
     folder, home = Path.cwd(), store.root.parent
     is_notebook = bool(file and file.suffix == ".ipynb")
     imports = uses_of(read_notebook(file))[0].imports if file and is_notebook else set()
@@ -49,4 +49,4 @@ def capture_build(file: Path | None, options: Options, grant: Grant, store: Blob
     name = f"build {file.name}" if file else "build"
     nothing = ["/bin/sh", "-c", ":"]
     spec = build_spec(options, name, files, environment, store, command=nothing, software=software)
-    return Draft(spec, grant, files, environment)
+    return Draft(spec, grant, files, environment, options=options)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.secrets import looks_secret
 from jupyterlab_jobs.model.software import Index
 from jupyterlab_jobs.model.text import read_text
 
@@ -23,11 +22,6 @@ def read_requirements(given: list[str], folder: Path) -> Iterator[str | Path | I
 
 
 def index_address(text: str) -> str:
-    if looks_secret("", text):
-        raise InputError(
-            "The index's URL holds a password, which the job's record would show. Put the URL in "
-            "the variable UV_INDEX instead, and add --secret UV_INDEX."
-        )
     if not re.fullmatch(r"(https?|file)://\S+", text):
         raise InputError(f"{text!r} is not the URL of an index. It starts with https://.")
     return text
@@ -78,11 +72,6 @@ def _lines(file: Path) -> Iterator[tuple[int, str]]:
 def _requirement(text: str, where: str) -> str:
     from packaging.requirements import InvalidRequirement, Requirement
 
-    if looks_secret("", re.sub(r":\$\{\w+\}@", "@", text)):
-        raise InputError(
-            f"{where} a URL with a password, which the job's record would show. Write ${{NAME}} "
-            "in its place, and add --secret NAME."
-        )
     if text.startswith((".", "/", "~", "-e ")) or "file://" in text:
         raise InputError(
             f"{where} {text!r}, which is a folder or an archive. Give a wheel, or install it here: "

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Mapping
 
 from jupyterlab_jobs.model.errors import InputError, unknown
+from jupyterlab_jobs.model.placeholders import PLACEHOLDER
 from jupyterlab_jobs.model.readings import DATASPHERE_PROGRESS_FILE
 from jupyterlab_jobs.model.spec import PROJECT_HOME, Template
 
@@ -30,8 +31,11 @@ def command_of(template: Template) -> list[str]:
     return ["sh", "-c", _SHELL, script]
 
 
-def script_of(template: Template) -> str:
-    """A value with special characters goes by way of a shell variable, which is never parsed."""
+def script_of(template: Template, *, to_read: bool = False) -> str:
+    """A value with special characters goes by way of a shell variable, which is never parsed.
+
+    `to_read` puts each value in its place, for a preview.
+    """
     values = template.args | template.inputs | template.outputs | template.data
     script, opened = "", [""]
     held: list[str] = []
@@ -43,6 +47,8 @@ def script_of(template: Template) -> str:
             script += " " if token[0] == "\xa0" and opened[-1] in ("", "(") else token[0]
         elif _PLAIN.fullmatch(values[name]) and not re.search(r"\$\w*\Z", script):
             script += values[name]
+        elif to_read:
+            script += values[name] if opened[-1] in ("'", '"') else shlex.quote(values[name])
         elif reread := _REREAD.search(script):
             raise InputError(
                 f"${{{name}}} is {values[name]!r}, which might not stay text after "
@@ -50,12 +56,17 @@ def script_of(template: Template) -> str:
             )
         else:
             variable = f"_value{len(held) + 1}"
-            held.append(f"{variable}={shlex.quote(values[name])}; ")
+            held.append(f"{variable}={_quoted(values[name])}; ")
             form = {'"': "${%s}", "'": "'\"${%s}\"'"}.get(opened[-1], '"${%s}"')
             script += form % variable
     if opened[-1] in ("'", '"') and not _REREAD.search(script):
         raise InputError(f"A {opened[-1]} in the command is never closed. Add the other.")
     return "".join(held) + script
+
+
+def _quoted(value: str) -> str:
+    """An earlier job's secret, of which only the name is known here, is read from its variable."""
+    return re.sub(PLACEHOLDER, r"""'"$\1"'""", shlex.quote(value))
 
 
 def _is_the_shells(name: str, values: Mapping[str, str]) -> bool:

@@ -30,9 +30,12 @@ def follow_mlflow(
 ) -> list[str]:
     """`source` is a cell's, and `is_many` is for a sweep. Returns notices."""
     is_used = any(name.partition(".")[0] == "mlflow" for name in modules)
-    if not (is_used or _URI in os.environ) or environment.why.get(_URI) == "--env":
-        return []
     uri = os.environ.get(_URI)
+    is_given = environment.why.get(_URI) == "--env" or (
+        environment.private.secrets.get(_URI, uri) != uri
+    )
+    if not (is_used or _URI in os.environ) or is_given:
+        return []
     if uri and not _path_of(uri):
         named = (name for name in os.environ if name.startswith("MLFLOW_"))
         given = {*environment.values, *environment.private.secrets, *environment.secret_looking}

@@ -26,6 +26,7 @@ from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.client.progress import store_with_progress
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Job
+from jupyterlab_jobs.model.records import find_record
 from jupyterlab_jobs.model.spec import JobSpec, PlacementQuery, Private
 
 _id_file_option = file_option('Write {"job_id": ID} to this file.')
@@ -89,7 +90,8 @@ def restart(job: str, arg: tuple[str, ...], var: tuple[str, ...], **given: Any) 
     client, options = ServiceClient(), Options(**given)
     changes, found = options.restart, client.get(job)
     if arg or var or options.env or options.name or options.desc:
-        changes = replace(changes, spec=_changed(client, found, options, arg, var))
+        spec, secrets = _changed(client, found, options, arg, var)
+        changes = replace(changes, spec=spec, secrets=secrets)
     child = client.restart(found.id, changes)
     say(*child.notices)
     if arg or var or options.env:
@@ -108,10 +110,12 @@ def fork(
     from jupyterlab_jobs.capture.environment import capture_environment
 
     client, options = ServiceClient(), Options(**given)
-    spec = _changed(client, client.get(job), options, arg, var)
-    environment = capture_environment(
-        Options(secret=spec.secrets), at_start=os.environ, texts=[*arg, *options.env]
-    )
+    found = client.get(job)
+    spec, secrets = _changed(client, found, options, arg, var)
+    secrets = _written_secrets(client, found) | secrets
+    named = Options(secret=[name for name in spec.secrets if name not in secrets])
+    environment = capture_environment(named, at_start=os.environ)
+    environment.private.secrets.update(secrets)
     digest = environment.private_digest(client.home)
     spec = replace(spec, start_at=None, after=[], private_digest=digest, detached=options.detach)
     copy = client.submit(spec, environment.private)
@@ -125,7 +129,8 @@ def fork(
 
 def _changed(
     client: ServiceClient, job: Job, options: Options, arg: tuple[str, ...], var: tuple[str, ...]
-) -> JobSpec:
+) -> tuple[JobSpec, dict[str, str]]:
+    """With the secrets that are new."""
     from jupyterlab_jobs.capture.overriding import Overrides, overridden
 
     values = (pairs("--arg", list(arg)), pairs("--var", list(var)), pairs("--env", options.env))
@@ -136,9 +141,16 @@ def _changed(
     )
     with store_with_progress(client.home.blobs, "Sending", quiet=options.quiet) as store:
         changes = Overrides(*values, options.name, options.desc)
-        spec, notices = overridden(spec, changes, grant, store)
+        spec, secrets, notices = overridden(spec, changes, grant, store)
     say(*notices)
-    return replace(spec, placement=placement, timeout=timeout)
+    return replace(spec, placement=placement, timeout=timeout), secrets
+
+
+def _written_secrets(client: ServiceClient, job: Job) -> dict[str, str]:
+    """Those that were given with the job, and not read from the environment that it had."""
+    private = find_record(Private, client.home.job(job.id).private) or Private()
+    environment = private.environment or {}
+    return {name: text for name, text in private.secrets.items() if environment.get(name) != text}
 
 
 def _note(file: Path | None, job: Job) -> None:

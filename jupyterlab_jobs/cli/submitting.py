@@ -11,6 +11,7 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.cli.terminal import say
 from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.client.bringing import roll_back_unfinished
 from jupyterlab_jobs.client.pages import page_url
 from jupyterlab_jobs.client.progress import store_with_progress
 from jupyterlab_jobs.model.job import Grant, Job
@@ -29,6 +30,7 @@ def submit(
     query: PlacementQuery | None = None,
 ) -> Job | None:
     """Returns the job if it is to be waited for."""
+    roll_back_unfinished(client.home, say)
     grant = client.grant(query or options.query)
     with store_with_progress(
         client.home.blobs, "Sending", quiet=options.quiet, dry=options.dry_run

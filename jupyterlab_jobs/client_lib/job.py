@@ -23,7 +23,6 @@ from jupyterlab_jobs.client_lib.recovery import JobHealthParams, recovery_option
 from jupyterlab_jobs.client_lib.regions import backend_of, placement, smallest_of, traits_of
 from jupyterlab_jobs.model.backends import Traits
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.secrets import looks_secret
 from jupyterlab_jobs.model.spec import PlacementQuery, Restart
 
 _IN_THE_INSTANCE = "Set the backend's own equivalent in the instance's `options`."
@@ -39,8 +38,6 @@ _WITHOUT_EFFECT = {
     "preflight_check": "`jupyter jobs doctor` checks a backend.",
     "forbid_s3": "internet=False cuts off S3 along with the rest.",
 }
-# Masking a value such as 1 or true would garble the log.
-_SHORTEST_SECRET = 8
 
 
 @dataclass(eq=False)
@@ -138,11 +135,6 @@ class Job(_Submitted):
         command = launching.command(self, places, team)
         env = launching.variables(self, team)
         places.show(self.conda_env or "", *env.values())
-        secrets = {
-            key: env.pop(key)
-            for key, value in list(env.items())
-            if looks_secret(key, value) and len(value) >= _SHORTEST_SECRET
-        }
         options: JobOptions = {
             "name": name,
             "desc": self.job_desc or os.fspath(self.script),
@@ -155,11 +147,9 @@ class Job(_Submitted):
         image = Image.named(self.base_image)
         with image.options(client, traits, self.conda_env or None) as software:
             own = {**passed_on, **cast("dict[str, str]", software.get("option", {}))}
-            draft = client._draft(
+            return client._draft(
                 command, {**options, **software, **recovery, **team, "option": own}
             )
-        draft.environment.private.secrets.update(secrets)
-        return replace(draft, spec=replace(draft.spec, secrets=sorted(secrets)))
 
     def _backends_own(self, traits: Traits) -> dict[str, str]:
         options = {}

@@ -69,6 +69,8 @@ class Installer:
         own = dict(self.own)
         if url := self._index.url or self._site.index_url:
             own["UV_DEFAULT_INDEX"] = url  # It may hold a password, so it is not an argument.
+        if self._index.extra_urls:
+            own["UV_EXTRA_INDEX_URL"] = " ".join(self._index.extra_urls)
         offline = ["--offline"] if self._is_offline else []
         command = [self.uv, "--color=never", "--no-progress", *offline, *arguments]
         return self.errands.run(*runtime.wrap(command, self.inherited, own), logged=logged)
@@ -87,7 +89,6 @@ class Installer:
         arguments = [*options, *["--no-index"] * self._is_offline, *["--no-deps"] * index.no_deps]
         arguments += [f"--allow-insecure-host={host}" for host in index.trusted_hosts]
         if index.extra_urls:  # These are pip's words, and pip takes the best version from any.
-            arguments += [f"--extra-index-url={url}" for url in index.extra_urls]
             arguments.append("--index-strategy=unsafe-best-match")
         if self.wheels:
             arguments.append(f"--find-links={self.wheels.absolute().as_uri()}")

@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jupyterlab_jobs.model.records import from_json, to_json
 from jupyterlab_jobs.model.spec import JobSpec
 
 PLACEHOLDER = r"<secret\.(\w+)>"
+_SHORT = 5
 
 
 def placeholder(name: str) -> str:
     return f"<secret.{name}>"
+
+
+def pattern_of(secrets: Iterable[str]) -> str:
+    """Matches any of them. A short one must stand as a word, since chance puts it in others."""
+    longest_first = sorted(secrets, key=len, reverse=True)  # One may hold another.
+    return "|".join(
+        re.escape(each) if len(each) > _SHORT else rf"(?<![^\W_]){re.escape(each)}(?![^\W_])"
+        for each in longest_first
+    )
 
 
 def revealed(spec: JobSpec, secrets: Mapping[str, str]) -> JobSpec:

@@ -12,7 +12,7 @@ from pathlib import Path
 _TOKEN = (
     r"(?<![A-Za-z0-9])(?:"
     r"(?:hf|gsk|npm|r8|gh[pousr]|[sr]k_live)_[A-Za-z0-9]{20,}|github_pat_\w{20,}|wandb_v1_\w{20,}"
-    r"|(?:sk|glpat|xox[abeprs])-(?=[\w-]*[A-Z0-9])(?=[\w-]*[A-Za-z0-9]{12})[\w-]{20,}"
+    r"|(?:sk|glpat|xox[abeprs])-(?=[\w-]{0,60}[A-Z0-9])(?=[\w-]{0,60}[A-Za-z0-9]{12})[\w-]{20,}"
     r"|A[KS]IA[A-Z0-9]{16}(?![A-Za-z0-9])|AIza[\w-]{35}(?![\w-])|dapi[0-9a-f]{32}"
     r"|(?:pypi-AgE|ya29\.|y0_|AQVN)[\w-]{32,}|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}"
     r"|https://(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/[\w/-]{20,})"
@@ -20,12 +20,15 @@ _TOKEN = (
 )
 _IN_URL = r"://(?:[^/\s:@'\"]*:([^/\s'\"]+)|(\w{20,}))@"
 _IN_QUERY = r"[?&]([\w-]+)=([^&\s'\"#]+)"
-_IN_CONNECTION = r"(?i)(?:;\s*|\w=\S+ )(password|pwd|\w*(?:account|access)key)=([^;\s'\"]+)"
+_IN_CONNECTION = r"(?i)(?:;\s*|\w=\S{1,200} )(password|pwd|\w*(?:account|access)key)=([^;\s'\"]+)"
 _IN_HEADER = (
     r"(?i:authorization['\"]?\s*[:=]\s*['\"]?(?:bearer|basic|token|api-?key|oauth) +)"
     r"([\w.~+/=-]+)|\bBearer +((?=\S*\d)[\w.~+/=-]{8,})"
 )
-_SETTING = r"""(?<![\w.-])([\w.-]{1,80})(['"]?)[ \t]*[:=][ \t]*(?:"(.*?)"|'(.*?)'|([^\s,;'"]+))"""
+_SETTING = (
+    r"""(?<![\w.-])([\w.-]{1,80})(['"]?)\]?(?:: ?str)? *[:=][ \t]*"""
+    r"""(?:"(.*?)"|'(.*?)'|([^\s,;'"]+))"""
+)
 
 _PASSWORDS = r"secret|password|passwd|passphrase|credentials?|(api|access|secret|private)key"
 _GRANTS = (
@@ -44,12 +47,13 @@ _ABOUT = (
     r"file|path|dir|folder|name|names|type|length|len|size|count|limit|budget|ids?|index|idx|env"
     r"|var|field|column|col|pattern|prefix|format|mode|method|backend|provider|enabled|required"
     r"|stdin|prompt|helper|endpoint|ur[il]|host|port|sock|timeout|ttl|rate|level|dim|dropout|at"
+    r"|header|regex|re"
 )
 _NO_VALUE = (
     r"(?i)[-+]?\d{0,3}(\.\d+)?|true|false|yes|no|on|off|none|null|nil|auto|\*+|\.+|[\[{(|>~]"
-    r"|\$\{.*\}|\$(?-i:[A-Z_][A-Z0-9_]*)|\$\(.*|\{[\w.{} ]*\}|%(\(\w+\))?s|<.*>|\[\w*\]"
+    r"|\$\{.*\}|\$(?-i:[A-Z_][A-Z0-9_]*|[a-z_]+)|\$\(.*|\{[\w.{} ]*\}|%(\(\w+\))?s|<.*>|\[\w*\]"
 )
-_EXAMPLE = r"(?i)pass(word|wd)?|pwd|secret|token|x+|changeme|(your|my)[_-].*|.*[_-]here|.*\.\.\."
+_EXAMPLE = r"(?i)pass(word|wd)?|pwd|secret|token|x+|changeme|your[_-].*|.*([_-]here|\.\.\.|example)"
 
 _SECRET_FOLDERS = {".aws", ".ssh", ".gnupg", ".kube", ".azure", ".kaggle", ".secrets"}
 _SECRET_FILE = (
@@ -65,11 +69,13 @@ _LARGEST = {
     **dict.fromkeys((*_SETTINGS, *_SOURCES, ".pem", ".key"), 1 << 16),
     **dict.fromkeys((".txt", ".csv", ".xml", ".token", ".secret", ".asc", ".p8", ".bak"), 1 << 13),
 }
-# Every pattern needs one of these, in any case, and most data has none.
-_HINTS = b"key token secret pass pwd auth bearer credential :// hf_ sk- k_ _pat pat- xox".split()
-_HINTS += (
-    b"ghp_ gho_ ghs_ ghu_ ghr_ npm_ r8_ _v1_ akia asia aiza dapi pypi- ya29 y0_ aqvn eyj".split()
+# Every pattern needs one of these, and most text has none.
+_TOKEN_STARTS = (
+    *("hf_", "gsk_", "npm_", "r8_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "k_live_", "_pat_"),
+    *("_v1_", "sk-", "glpat-", "xox", "AKIA", "ASIA", "AIza", "dapi", "pypi-", "ya29.", "y0_"),
+    *("AQVN", "eyJ", "hooks", "PRIVATE KEY"),
 )
+_HINTS = ("key", "token", "secret", "pass", "pwd", "auth", "bearer", "credential", "://", "sig=")
 
 
 def looks_secret(name: str, value: str) -> bool:
@@ -96,13 +102,32 @@ def is_secret_setting(name: str, value: str) -> bool:
     return False
 
 
+def is_secret_argument(name: str, value: str) -> bool:
+    """Of an option or a parameter, where a bare `token` is never a word of some text."""
+    name = name.lstrip("-+")
+    return is_secret_setting(name.upper() if name in ("token", "pass") else name, value)
+
+
+def is_example(value: str) -> bool:
+    """Whether it only shows where a secret would go."""
+    return bool(re.fullmatch(_EXAMPLE, value))
+
+
+def may_hold_secret(text: str) -> bool:
+    return any(map(text.lower().__contains__, _HINTS)) or any(map(text.__contains__, _TOKEN_STARTS))
+
+
 def secrets_in(text: str) -> Iterator[str]:
     """Those that show by their form: known tokens, and passwords in URLs, headers and the like."""
-    if len(text) < 8:
+    if not may_hold_secret(text):
         return
-    yield from (match[0] for match in re.finditer(_TOKEN, text))
-    found = [m[1] or m[2] for form in (_IN_URL, _IN_HEADER) for m in re.finditer(form, text)]
-    found += [match[2] for match in re.finditer(_IN_CONNECTION, text)]
+    yield from _tokens_in(text)
+    lowered = text.lower()
+    found = [match[1] or match[2] for match in re.finditer(_IN_URL, text)]
+    if "authorization" in lowered or "bearer" in lowered:
+        found += [match[1] or match[2] for match in re.finditer(_IN_HEADER, text)]
+    if any(name in lowered for name in ("password=", "pwd=", "key=")):
+        found += [match[2] for match in re.finditer(_IN_CONNECTION, text)]
     found += re.findall(r"(?i)^(?:password|pwd)=([^;\s'\"]+);", text)
     found += [
         value
@@ -114,10 +139,19 @@ def secrets_in(text: str) -> Iterator[str]:
 
 def secret_settings_in(text: str, *, quoted_only: bool = False) -> Iterator[str]:
     """The values of `password = "x"`, `api_key: x` and the like. In code, only text is a value."""
+    if not may_hold_secret(text):
+        return
+    text = re.sub(r"""(setdefault|putenv)\((.\w+.),""", r" \2=", text)
     for name, name_quote, double, single, bare in re.findall(_SETTING, text):
         # In JSON a bare value is a number, such as a word's place in a vocabulary.
         value = double or single or ("" if quoted_only or name_quote else bare)
-        if is_secret_setting(name, value) and " " not in value and value.lower() != name.lower():
+        # In code, a name in capitals is a constant, such as SCORE_KEY, and seldom a variable.
+        is_constant = quoted_only and not re.fullmatch(r"(?=.*\d)[\w.+/=-]+", value)
+        # A value that repeats its name is a label, or the name of a header.
+        is_word = value and " " not in value and not _words(name).endswith(_words(value))
+        if is_word and is_secret_setting(
+            name.lower() if is_constant and name.isupper() else name, value
+        ):
             yield value
 
 
@@ -135,22 +169,33 @@ def is_secret_file(path: Path) -> bool:
         return b"PRIVATE KEY" in data or not (is_public or data.startswith((b"PK", b"<?xml")))
     if b"\0" in data:
         return False
-    text, lowered = data.decode(errors="replace").strip(), data.lower()
+    text = data.decode(errors="replace").strip()
     if suffix not in _SOURCES and re.fullmatch(r"[^\s{\[]{6,}", text):
         # One word alone, as in api_key.txt.
         is_kept_as_secret = path.parent.name in ("secrets", "credentials")
         if is_kept_as_secret or is_secret_setting(name.removesuffix(".txt"), text):
             return True
-    if not any(hint in lowered for hint in _HINTS):
+    if not may_hold_secret(text):
         return False
-    found = [*secrets_in(text)]
+    found = [*_tokens_in(text)]
+    # Comments and docstrings show made-up passwords.
+    text = re.sub(r'(?ms)^[ \t]*(#[^\n]*|r?""".*?""")', "", text)
+    found += secrets_in(text)
     if suffix in _SETTINGS:
-        found += secret_settings_in(re.sub(r"(?m)^\s*#.*", "", text))
+        found += secret_settings_in(text)
         found += re.findall(r'(?:client-key-data:|"auth":)\s*"?([\w+/=]{16,})', text)
     elif suffix in _SOURCES:
         constants = "\n".join(re.findall(r"(?m)^(?:export )?\w+ ?=.*", text))
         found += secret_settings_in(constants, quoted_only=suffix != ".sh")
-    return any(not re.fullmatch(_EXAMPLE, each) for each in found)
+    return not all(map(is_example, found))
+
+
+def _words(text: str) -> str:
+    return re.sub(r"[\W_]+", " ", f" {text.lower()}")
+
+
+def _tokens_in(text: str) -> list[str]:
+    return re.findall(_TOKEN, text) if any(map(text.__contains__, _TOKEN_STARTS)) else []
 
 
 def _read_small(path: Path, largest: int) -> bytes:
@@ -164,9 +209,9 @@ def _read_small(path: Path, largest: int) -> bytes:
 
 def _looks_random(value: str, shortest: int) -> bool:
     """Unlike a word, a column's name or a path."""
-    is_mixed = re.search(r"\d", value) and re.search(r"[A-Za-z]", value)
+    is_mixed = re.search(r"\d.*\d", value) and re.search(r"[A-Za-z]", value)
     has_run = re.search(rf"[A-Za-z0-9+=]{{{shortest * 3 // 4}}}", value)
-    return bool(len(value) >= shortest and is_mixed and has_run and not re.search(r"\s", value))
+    return bool(len(value) >= shortest and is_mixed and has_run and not re.search(r"[\s\\]", value))
 
 
 def _is_path(value: str) -> bool:

@@ -8,6 +8,7 @@ Its text is a job's command, so it imports nothing of ours.
 
 from __future__ import annotations
 
+import ast
 import asyncio
 import json
 import os
@@ -24,6 +25,7 @@ from typing import IO, Any
 sys.modules["rfc3987_syntax"] = None  # type: ignore[assignment]
 
 import nbformat
+import zmq
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
@@ -37,6 +39,12 @@ _EXIT_SECONDS = 120  # for the kernel's threads and exit handlers, which may sti
 _LAST_WORDS = 2000
 # ipykernel 7 hangs at its exit if it closes its output before its control thread has ended.
 _EXIT_IN_ORDER = "__import__('atexit').register(get_ipython().kernel.control_thread.join, 5)"
+# IPython's own `exit` and `quit` take no exit code, and let the cell run on.
+_EXIT_AS_A_SCRIPT = """
+type(get_ipython().exiter).__call__ = lambda _, code=None, **__: __import__("sys").exit(code)
+__import__("warnings").filterwarnings("ignore", "To exit: use")"""
+_MASK = "********"
+_NO_TEXT = ("output_type", "image/png", "image/jpeg", "image/gif", "application/pdf")
 
 
 def say(line: str) -> None:
@@ -48,14 +56,21 @@ def report_progress(share: float) -> None:
         file.write(json.dumps({"progress": share}) + "\n")
 
 
+def parameters_of(plan: dict[str, Any]) -> dict[str, str]:
+    """The code of each value. A sweep gives a trial its own."""
+    return {**plan["parameters"], **json.loads(os.environ.get("JUPYTERLAB_JOBS_PARAMETERS", "{}"))}
+
+
+def source_of(parameters: dict[str, str]) -> str:
+    return "\n".join(["# Parameters", *(f"{name} = {code}" for name, code in parameters.items())])
+
+
 def prepared(plan: dict[str, Any]) -> Any:
     """With the parameters, and without outputs that could pass for this run's."""
     text = Path(plan["notebook"]).read_bytes()
     notebook = nbformat.v4.to_notebook(json.loads(text))
     if plan["parameters"]:
-        swept = json.loads(os.environ.get("JUPYTERLAB_JOBS_PARAMETERS", "{}"))
-        lines = [line for line in plan["parameters"].split("\n") if line.split(" ")[0] not in swept]
-        source = "\n".join([*lines, *(f"{name} = {code}" for name, code in swept.items())])
+        source = source_of(parameters_of(plan))
         injected = nbformat.v4.new_code_cell(source, metadata={"tags": [_INJECTED]})
         if notebook.get("nbformat_minor", 0) < 5:
             del injected["id"]
@@ -73,6 +88,20 @@ def _tags(cell: Any) -> list[str]:
     return list(cell.setdefault("metadata", nbformat.NotebookNode()).get("tags", []))
 
 
+def _add_error(cell: Any, name: str, what: str) -> None:
+    error = {"ename": name, "evalue": what, "traceback": [f"{name}: {what}"]}
+    cell.outputs.append(nbformat.v4.new_output("error", **error))
+
+
+def _forms(secret: str) -> tuple[str, str]:
+    return secret, repr(secret)[1:-1]
+
+
+def _pattern(secret: str) -> str:
+    """As the runner masks the log: a short one only where it stands as a word."""
+    return re.escape(secret) if len(secret) > 5 else rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])"
+
+
 class Driver(NotebookClient):
     def __init__(self, plan: dict[str, Any], sockets: str) -> None:
         # With no kernels to choose from, the manager starts one of this very Python.
@@ -88,6 +117,9 @@ class Driver(NotebookClient):
         self._is_saved = False
         self._redrawn_at = 0.0
         self._stopped_by = 0
+        self._exit: str | None = None  # what a cell gave to `exit`
+        secrets = {form for name in plan["secrets"] for form in _forms(os.environ.get(name, ""))}
+        self._secrets = "|".join(map(_pattern, sorted(secrets - {""}, key=len, reverse=True)))
         self.on_cell_execute = self._before_sending
         self.on_cell_complete = self._after_sending
 
@@ -103,10 +135,7 @@ class Driver(NotebookClient):
             async with self.async_setup_kernel(cleanup_kc=True, env=env, **start):
                 for number in (signal.SIGTERM, signal.SIGINT):
                     asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
-                assert self.kc
-                # ipykernel 7.0 to 7.3 can miss a request that comes while it is replying.
-                request = self.kc.execute(_EXIT_IN_ORDER, silent=True, stop_on_error=False)
-                await self.async_wait_for_reply(request)
+                await self._ask(f"{_EXIT_AS_A_SCRIPT}\n{_EXIT_IN_ORDER}")
                 code = await self._run_cells(log)
                 self._save()
                 ended = time.monotonic()
@@ -116,37 +145,78 @@ class Driver(NotebookClient):
             say("Threads that the notebook left running were ended with the job. Join them in it.")
         return code
 
+    async def _ask(self, code: str, **expressions: str) -> Any:
+        """Run our own code in the kernel. Returns what it says of `expressions`."""
+        assert self.kc
+        request = self.kc.execute(
+            code, silent=True, stop_on_error=False, user_expressions=expressions
+        )
+        # ipykernel 7.0 to 7.3 can miss a request that comes while it is replying.
+        reply = await self.async_wait_for_reply(request)
+        return reply and reply["content"].get("user_expressions")
+
     async def _run_cells(self, log: IO[bytes]) -> int:
         for index, cell in enumerate(self.nb.cells):
             if self._stopped_by:
                 return 128 + self._stopped_by
             try:
+                if _INJECTED in _tags(cell) and not await self._type_parameters(cell):
+                    return 1
                 await self.async_execute_cell(cell, index, self.code_cells_executed + 1)
-                report_progress((index + 1) / len(self.nb.cells))
             except CellExecutionError as error:
-                if error.ename == "SystemExit" and error.evalue in ("", "0", "None"):
-                    say(f"Cell {index + 1} ended the notebook with sys.exit.")
-                    return 0
-                say(f"Cell {index + 1} failed: {error.ename}: {error.evalue}")
-                return 1
+                if error.ename != "SystemExit":
+                    say(f"Cell {index + 1} failed: {error.ename}: {error.evalue}")
+                    return 1
+                return self._report_exit(error.evalue, index)
             except DeadKernelError:
                 return self._report_death(cell, index, log)
+            # %%capture, %run and an Output widget show an exit, and then let the cell succeed.
+            if self._exit is not None and "raises-exception" not in _tags(cell):
+                return self._report_exit(self._exit, index)
+            self._exit = None
+            report_progress((index + 1) / len(self.nb.cells))
+        return 0
+
+    async def _type_parameters(self, cell: Any) -> bool:
+        """Give the values the types of the defaults that have just been computed."""
+        if not (untyped := self._plan["untyped"]):
+            return True
+        codes = parameters_of(self._plan)
+        request = json.dumps({name: {**untyped[name], "code": codes[name]} for name in untyped})
+        call = f"own['codes_in_kernel']({request!r}, get_ipython().user_ns)"
+        question = f"(lambda own: exec({self._plan['typing']!r}, own) or {call})({{}})"
+        said = (await self._ask("", answer=question))["answer"]
+        if said["status"] == "ok":
+            answer = json.loads(ast.literal_eval(said["data"]["text/plain"]))
+        else:
+            answer = {"codes": {}, "errors": [f"The parameters cannot be set: {said['evalue']}"]}
+        cell.source = source_of(codes | answer["codes"])
+        for notice in answer.get("notices", ()):
+            say(notice)
+        for error in answer["errors"]:
+            _add_error(cell, "ParameterError", error)
+            say(error)
+        return not answer["errors"]
+
+    def _report_exit(self, given: str, index: int) -> int:
+        if given not in ("", "0", "None", "False"):
+            say(f"Cell {index + 1} failed: SystemExit: {given}")
+            return int(given) if given.isdecimal() and 0 < int(given) < 126 else 1
+        say(f"Cell {index + 1} of {len(self.nb.cells)} ended the notebook with exit code 0.")
         return 0
 
     def _report_death(self, cell: Any, index: int, log: IO[bytes]) -> int:
         process = getattr(self.km and self.km.provisioner, "process", None)
-        code = int(getattr(process, "returncode", None) or 1)
+        code = int(getattr(process, "returncode", None) or 0)
         how = f"of signal {-code}" if code < 0 else f"with code {code}"
         name, what = ("Stopped", "the job was stopped") if self._stopped_by else ("KernelDied", "")
         what = what or f"the kernel died {how}"
-        cell.outputs.append(
-            nbformat.v4.new_output("error", ename=name, evalue=what, traceback=[f"{name}: {what}"])
-        )
+        _add_error(cell, name, what)
         if not self._stopped_by:
             log.seek(max(0, log.seek(0, os.SEEK_END) - _LAST_WORDS))
             sys.stderr.write(log.read().decode(errors="replace"))
         say(f"Cell {index + 1} did not finish: {what}.")
-        return 128 - code if code < 0 else code
+        return 128 - code if code < 0 else code or 1
 
     def _stop(self, number: int) -> None:
         """The kernel got the signal too, and may be using its grace period."""
@@ -155,7 +225,7 @@ class Driver(NotebookClient):
 
     def _before_sending(self, cell: Any, cell_index: int) -> None:
         title = next(line for line in cell.source.splitlines() if line.strip())
-        say(f"Cell {cell_index + 1}/{len(self.nb.cells)}: {title[:70]}")
+        say(f"Cell {cell_index + 1}/{len(self.nb.cells)}: {self._masked(title)[:70]}")
         self._source = cell.source
         for pattern, replacement in self._plan["rewrites"].items():
             cell.source = re.sub(pattern, replacement, cell.source)
@@ -166,7 +236,13 @@ class Driver(NotebookClient):
     def process_message(self, msg: dict[str, Any], cell: Any, cell_index: int) -> Any:
         self._is_saved = False
         self._show(msg["msg_type"], msg["content"])
+        if msg["msg_type"] == "error" and msg["content"]["ename"] == "SystemExit":
+            self._exit = msg["content"]["evalue"]
         output = super().process_message(msg, cell, cell_index)
+        # For an Output widget, that has sent to the kernel behind asyncio's back. A send uses up
+        # ZeroMQ's one signal that the cell's reply has come, and this makes asyncio look again.
+        assert self.kc
+        self.kc.shell_channel.socket.get(zmq.EVENTS)
         # A progress bar would otherwise leave an output for each step.
         last = cell.outputs[-2:]
         is_stream = output and output.output_type == "stream"
@@ -187,7 +263,7 @@ class Driver(NotebookClient):
             data = content["data"]
             text = str(data.get("text/plain") or data.get("state", {}).get("value", ""))
             self._redrawn_at = time.monotonic() + _REDRAW_SECONDS
-            say(f"A display was updated. {text[:200]}".strip())
+            say(f"A display was updated. {self._masked(text)[:200]}".strip())
 
     async def _keep_saving(self) -> None:
         """So that little is lost even to SIGKILL. A large notebook is saved less often."""
@@ -204,9 +280,28 @@ class Driver(NotebookClient):
         self.set_widgets_metadata()
         path = Path(self._plan["executed"])
         draft = path.with_name(f".{path.name}.part")
-        draft.write_text(f"{nbformat.v4.writes(self.nb)}\n", encoding="utf-8", errors="replace")
+        text = nbformat.v4.writes(self._without_secrets() if self._secrets else self.nb)
+        draft.write_text(f"{text}\n", encoding="utf-8", errors="replace")
         draft.replace(path)
         self._is_saved = True
+
+    def _without_secrets(self) -> Any:
+        """What the run added is masked. The user's own cells stay as they are."""
+        copy = nbformat.from_dict(self.nb)
+        if widgets := copy.metadata.get("widgets"):
+            copy.metadata.widgets = self._masked(widgets)
+        for cell in copy.cells:
+            for key in cell.keys() & {"outputs", *["source"] * (_INJECTED in _tags(cell))}:
+                cell[key] = nbformat.from_dict(self._masked(cell[key]))
+        return copy
+
+    def _masked(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(self._masked, value))
+        if isinstance(value, dict):
+            return {k: v if k.startswith(_NO_TEXT) else self._masked(v) for k, v in value.items()}
+        is_text = self._secrets and isinstance(value, str)
+        return re.sub(self._secrets, _MASK, value) if is_text else value
 
 
 def main() -> int:

@@ -1,0 +1,99 @@
+"""Moves the secrets that are written in a spec to `Private`, and leaves placeholders."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import count
+
+from jupyterlab_jobs.capture.written_secrets import secrets_written_in
+from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.placeholders import (
+    PLACEHOLDER,
+    pattern_of,
+    placeholder,
+    with_texts_changed,
+)
+from jupyterlab_jobs.model.records import from_json, to_json
+from jupyterlab_jobs.model.secrets import secrets_in
+from jupyterlab_jobs.model.spec import JobSpec
+
+# The user's free text, by its place in a spec. Only the runner acts on it.
+_TEXTS = (
+    *("name", "desc", "command", "notebook_arguments", "cell.source", "template.cmd"),
+    *("template.args", "sweep.values", "sweep.given", "sweep.literals", "software.index.url"),
+    "software.index.extra_urls",
+)
+
+
+class Secrets:
+    """`values` are a job's secrets by name, and this adds to them. Each is a variable there."""
+
+    def __init__(self, values: dict[str, str], taken: Iterable[str] = ()) -> None:
+        self._values = values
+        self._taken = set(taken)
+
+    def keep(self, found: Iterable[str]) -> None:
+        for value in found:
+            if value and not re.search(PLACEHOLDER, value):
+                self._name_of(value)
+
+    def hidden_in(self, spec: JobSpec) -> JobSpec:
+        for name, value in spec.placement.options.items():
+            if any(secrets_in(value)):
+                raise InputError(
+                    f"--option {name} holds a secret, which the backend and the job's record "
+                    "would show. Pass it in a variable, with --secret NAME."
+                )
+        self.keep(secrets_written_in(spec))
+        if not self._values:
+            return spec
+        data = to_json(spec)
+        for place in _TEXTS:
+            *outer, key = place.split(".")
+            part = data
+            for step in outer:
+                part = part[step]
+            if part:
+                part[key] = with_texts_changed(part[key], self.hide)
+        # uv fills in these itself, so that the lists kept with an environment hold no password.
+        software = data["software"]
+        software["pip"] = list(map(self._as_variable, software["pip"]))
+        for package in software["packages"]:
+            package["url"] = package["url"] and self._as_variable(package["url"])
+        return replace(from_json(JobSpec, data), secrets=sorted({*self._values, *self._taken}))
+
+    def hide(self, text: str) -> str:
+        forms = {form for value in self._values.values() for form in _forms(value) if form in text}
+        if not forms:
+            return text
+        return re.sub(
+            f"(?P<kept>{PLACEHOLDER})|{pattern_of(forms)}",
+            lambda found: found["kept"] or placeholder(self._name_of(found[0])),
+            text,
+        )
+
+    def _as_variable(self, requirement: str) -> str:
+        return (
+            re.sub(PLACEHOLDER, r"${\1}", self.hide(requirement))
+            if "://" in requirement
+            else requirement
+        )
+
+    def _name_of(self, value: str) -> str:
+        for name, known in self._values.items():
+            if known == value and re.fullmatch(r"[A-Z0-9_]+", name):  # as uv needs it
+                return name
+        names = (f"JOB_SECRET_{number}" for number in count(1))
+        name = next(name for name in names if name not in {*self._values, *self._taken})
+        self._values[name] = value
+        return name
+
+
+def _forms(value: str) -> set[str]:
+    """As it is, and as it stands within the quotes of a shell, of Python and of JSON."""
+    in_python = {repr(value)[1:-1], repr(f'"{value}')[2:-1]}
+    in_json = {json.dumps(each)[1:-1] for each in in_python}
+    return {value, value.replace("'", "'\"'\"'"), *in_python, *in_json}
