@@ -67,7 +67,7 @@ class ReturnFolder:
     """
 
     def __init__(self, home: Home, job_id: str) -> None:
-        self.root = returns_in(home) / job_id
+        self.root = home.returns / job_id
         self.planned = self.root / "planned.json"
         self.begun = self.root / "begun.json"
         self.record = self.root / "record.json"
@@ -83,12 +83,8 @@ class ReturnFolder:
 
 
 def returned_ids(home: Home) -> list[str]:
-    return [path.name for path in returns_in(home).glob("*") if ID_PATTERN.fullmatch(path.name)]
+    return [path.name for path in home.returns.glob("*") if ID_PATTERN.fullmatch(path.name)]
 
 
 def locks_in(home: Home) -> Path:
-    return returns_in(home) / "locks"
-
-
-def returns_in(home: Home) -> Path:
-    return home.root / "returns"
+    return home.returns / "locks"

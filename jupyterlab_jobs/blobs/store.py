@@ -20,8 +20,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
+from jupyterlab_jobs.blobs.open_files import OpenFiles
 from jupyterlab_jobs.blobs.parallel import map_chunks
 from jupyterlab_jobs.model.disk import exists_now, replacing, sync_path
 from jupyterlab_jobs.model.errors import InputError, StorageError, is_disk_full
@@ -69,6 +70,7 @@ class BlobStore:
         self.root = root
         self._dry = dry
         self._on_chunk = on_chunk
+        self._open_files = OpenFiles()
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[BlobStore]:
@@ -88,8 +90,8 @@ class BlobStore:
         return self.put_pieces(view[at : at + CHUNK_SIZE] for at in range(0, len(view), CHUNK_SIZE))
 
     def put_file(self, path: Path, *, like: str = _FASTEST) -> str:
-        with path.open("rb") as file, self.all_or_nothing() as store:
-            return store.put_pieces(_pieces_of(file), like=like)
+        with self.all_or_nothing() as store:
+            return store.put_pieces(self._open_files.pieces(path, CHUNK_SIZE), like=like)
 
     def put_pieces(self, pieces: Iterable[Bytes], *, like: str = _FASTEST) -> str:
         """Store a blob whose pieces are all `CHUNK_SIZE` long, but for the last."""
@@ -281,16 +283,6 @@ def remove_unless_touched(path: Path, seen: os.stat_result) -> bool:
         return False
     aside.unlink()
     return True
-
-
-def _pieces_of(file: BinaryIO) -> Iterator[bytes]:
-    """To ask for a whole chunk costs more than to read a small file."""
-    asked = min(os.fstat(file.fileno()).st_size + 1, CHUNK_SIZE)
-    if len(first := file.read(asked)) < asked:
-        yield first
-        return
-    yield first + file.read(CHUNK_SIZE - asked)
-    yield from iter(lambda: file.read(CHUNK_SIZE), b"")
 
 
 def _from_chunk(path: Path, get: Callable[[Path], T]) -> T:

@@ -15,7 +15,14 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ReturnFolder, locks_in
 from jupyterlab_jobs.client.progress import store_with_progress
 from jupyterlab_jobs.client.service_client import ServiceClient
-from jupyterlab_jobs.model.errors import ConflictError, JobsError, StorageError, explained
+from jupyterlab_jobs.client.unsent import missed_files
+from jupyterlab_jobs.model.errors import (
+    ConflictError,
+    JobFailedError,
+    JobsError,
+    StorageError,
+    explained,
+)
 from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.results import Results
@@ -42,6 +49,7 @@ class Delivery:
 class Returned:
     written: list[Path] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    missed: list[str] = field(default_factory=list)  # errors too: it went on without these files
 
 
 def return_files(
@@ -63,7 +71,7 @@ def return_files(
             returned = Returned(errors=[explained(error)])
     for notice in results.notices:
         tell(notice)
-    return returned
+    return replace(returned, missed=missed_files(job, results))
 
 
 def _return(
@@ -110,10 +118,15 @@ def bring_files(
 ) -> list[Path]:
     """A sweep's trials each have a folder of their own, since all write the same names."""
     if job.trials:
-        folder, written = how.into or sweep_folder(job), []
+        folder, written, errors = how.into or sweep_folder(job), [], []
         for number, trial in _trials_of(service, job):
             into = folder / str(number)
-            written += bring_files(service, trial, tell, replace(how, into=into), quiet=True)
+            try:
+                written += bring_files(service, trial, tell, replace(how, into=into), quiet=True)
+            except (StorageError, JobFailedError) as error:  # The others still come back.
+                errors.append(error)
+        if errors:
+            raise type(errors[0])("\n".join(dict.fromkeys(map(str, errors))))
         if job.kind != "cell" and how.only is None:
             service.mark_pulled(job)
         return written
@@ -128,6 +141,8 @@ def bring_files(
     # A cell's variables are still to be pulled.
     if how.only is None and not (results.cell and results.cell.state):
         service.mark_pulled(job)
+    if returned.missed:
+        raise JobFailedError("\n".join(returned.missed))
     return returned.written
 
 

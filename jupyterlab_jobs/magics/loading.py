@@ -14,9 +14,8 @@ from pathlib import Path
 
 from jupyterlab_jobs import state
 from jupyterlab_jobs.capture.environment import environment_at_start
-from jupyterlab_jobs.client.bringing import Delivery, return_files
+from jupyterlab_jobs.client.bringing import Delivery, Returned, return_files
 from jupyterlab_jobs.client.progress import store_with_progress
-from jupyterlab_jobs.client.unsent import unseen_file_warnings
 from jupyterlab_jobs.magics.session import Session, warn
 from jupyterlab_jobs.model.errors import StateError
 from jupyterlab_jobs.model.job import Job, Status
@@ -43,19 +42,15 @@ class Pull:
 
 def load_results(session: Session, job: Job, spec: JobSpec, results: Results, pull: Pull) -> Loaded:
     """Loads all that can be loaded, and only then raises for what could not."""
-    loaded, errors = Loaded(), []
+    loaded, returned, errors = Loaded(), Returned(), []
     with (
         _interrupt_held(),
         store_with_progress(session.client.home.blobs, "Receiving", quiet=pull.quiet) as store,
     ):
         if pull.names is None:
-            if results.cell and not (
-                results.cell.error and results.cell.error.builtin_base == "FileNotFoundError"
-            ):
-                warn(*unseen_file_warnings(store, job, spec, results.cell.looked_for))
             how = Delivery(force=pull.force, again=pull.again, in_notebook=True)
             returned = return_files(session.client.home, store, job, spec, results, warn, how)
-            loaded.files, errors = returned.written, returned.errors
+            loaded.files, errors = returned.written, list(returned.errors)
         if results.cell and results.cell.state and spec.cell:
             _load_process_state(results.cell, spec, pull)
             sent = session.sent.pop(job.lineage) if pull.waited else session.sent.get(job.lineage)
@@ -75,6 +70,8 @@ def load_results(session: Session, job: Job, spec: JobSpec, results: Results, pu
             errors += applied.errors
     if errors:
         raise StateError("\n".join((f"Not all results of job {job.id} came back.", *errors)))
+    if returned.missed:
+        raise StateError("\n".join(returned.missed))
     if pull.names is None and not loaded.skipped:
         session.client.mark_pulled(job)
     return loaded

@@ -66,11 +66,13 @@ class Desk:
             placement=spec.placement.changed(changes.placement),
             timeout=spec.timeout if changes.timeout is None else changes.timeout,
         )
+        if parent.trials and changes.secrets:
+            raise InputError("A sweep keeps its secrets. To run it with others, use `fork`.")
         if parent.trials:
             return await self._rerun(parent, spec, changes)
         if changes.failed:
             raise InputError(f"--failed is for a sweep, and job {parent.label} is none.")
-        submission = Submission(changes.id or new_id(), spec, self._records.private(parent.id))
+        submission = Submission(changes.id or new_id(), spec, self.private_after(parent, changes))
         child = await self.submit(submission, parent)
         if child.trial and (sweep := self._records.read(child.trial.sweep)) and sweep.status.ended:
             self._sweeping.begin_rerun(sweep, Rerun([], now()))
@@ -82,6 +84,10 @@ class Desk:
             while (live := self._supervisor.live(parent.id)) and not live.is_out_of_sight:
                 await changed.next(_PATIENCE_SECONDS)
         return self._supervisor.live(child.id) or self._records.read(child.id) or child
+
+    def private_after(self, job: Job, changes: Restart) -> Private:
+        private = self._records.private(job.id)
+        return replace(private, secrets=private.secrets | changes.secrets)
 
     async def fetch_held(self, job: Job, private: Private) -> Job:
         """Bring home results that the far side could not return when the job ended."""

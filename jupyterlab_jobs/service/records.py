@@ -10,7 +10,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ReturnFolder
+from jupyterlab_jobs.folders.checkpoints import carrying, restarting
 from jupyterlab_jobs.model.errors import InputError, NotFoundError, StorageError
 from jupyterlab_jobs.model.job import ID_PATTERN, Job, timestamp
 from jupyterlab_jobs.model.layout import Home
@@ -53,6 +55,19 @@ class JobRecords:
             write_record(folder.backend, remote, sync=True)
         else:
             folder.backend.unlink(missing_ok=True)
+
+    def carry_over(self, job: Job) -> None:
+        """Give a restart, or an attempt that is queued again, the checkpoints of the last."""
+        spec, store = self.spec(job.id), BlobStore(self._home.blobs)
+        if job.results:
+            new = carrying(spec, store, job.results)
+        elif job.parent and (parent := self.read(job.parent)):
+            new = restarting(spec, parent, self.spec(parent.id), store)
+        else:
+            return
+        if new != spec:
+            store.sync(filter(None, [new.carried]))
+            write_record(self._home.job(job.id).spec, new, sync=True)
 
     def save(self, job: Job) -> None:
         if job.is_damaged:  # What is left of its record may still be mended.

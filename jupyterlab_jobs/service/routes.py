@@ -150,7 +150,7 @@ class RestartHandler(_JobRoute):
         job = self.context.records.resolve(name)
         changes = self.body(Restart)
         if changes.spec:
-            self.check_complete(changes.spec, self.context.records.private(job.id))
+            self.check_complete(changes.spec, self.context.desk.private_after(job, changes))
         self.reply_with(await self.context.desk.restart(job, changes))
 
 

@@ -218,6 +218,8 @@ class Supervisor:
         try:
             backend = self.backends.of(job)
             if not (hold := self._hold(job, backend)):
+                if (job.parent or job.results) and not self._home.job(job.id).launch.exists():
+                    await asyncio.to_thread(self._records.carry_over, job)
                 await backend.launch(self._live[job.id])
                 self._launched[job.id] = backend
             elif job.id in self._to_cancel:

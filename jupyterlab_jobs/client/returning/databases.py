@@ -16,6 +16,7 @@ from jupyterlab_jobs.blobs.returns import ABSENT, Step
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file
 from jupyterlab_jobs.client.returning.local_files import LocalFiles
 from jupyterlab_jobs.client.returning.requests import Request
+from jupyterlab_jobs.folders.databases import database_of
 from jupyterlab_jobs.model.errors import StorageError
 
 Parts = dict[str, Entry]  # a database's files, by what they add to its name
@@ -29,12 +30,7 @@ _SMALLEST = 512
 def databases_in(
     store: BlobStore, here: LocalFiles, request: Request, scratch: Path
 ) -> Iterator[Database]:
-    endings = (*_SQLITE[1:], *_DUCKDB[1:], _INDEX)
-    names = (
-        next((name.removesuffix(end) for end in endings if name.endswith(end)), name)
-        for name in request.changes
-    )
-    for name in dict.fromkeys(names):
+    for name in dict.fromkeys(database_of(name.removesuffix(_INDEX)) for name in request.changes):
         header = b""
         with suppress(OSError, StorageError):  # It is reported as any other file is.
             header = _header(store, here, request, name)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from jupyterlab_jobs.blobs import CHUNK_SIZE, BlobStore
+from jupyterlab_jobs.blobs.open_files import OpenFiles
 from jupyterlab_jobs.blobs.returns import ABSENT
 from jupyterlab_jobs.blobs.trees import Entry, Kind
 
@@ -22,6 +22,7 @@ class LocalFiles:
 
     def __init__(self, store: BlobStore) -> None:
         self._digests = BlobStore(store.root, dry=True)
+        self._open_files = OpenFiles()
         self._statuses: dict[Path, os.stat_result | None] = {}
         self._refs: dict[tuple[Path, str], str] = {}
 
@@ -61,17 +62,11 @@ class LocalFiles:
         return self._refs[key] == version.ref
 
     def pieces(self, path: Path) -> Iterator[bytes]:
-        """Reads through our own descriptor, if any: closing another would drop our file locks."""
-        with ExitStack() as stack:
-            ours = (fd for fd, mode in self._descriptors_of(path) if mode != os.O_WRONLY)
-            if (descriptor := next(ours, None)) is None:
-                descriptor = stack.enter_context(path.open("rb")).fileno()
-            size = os.fstat(descriptor).st_size
-            for at in range(0, size, CHUNK_SIZE):
-                yield os.pread(descriptor, min(CHUNK_SIZE, size - at), at)
+        return self._open_files.pieces(path, CHUNK_SIZE)
 
     def is_open_in_this_process(self, path: Path, *, for_writing: bool = False) -> bool:
-        return any(mode != os.O_RDONLY or not for_writing for _, mode in self._descriptors_of(path))
+        modes = self._open_files.modes(status).values() if (status := self.status(path)) else ()
+        return any(mode != os.O_RDONLY or not for_writing for mode in modes)
 
     def is_open_elsewhere(self, path: Path, *, for_writing: bool = False) -> bool:
         writes = self._open_elsewhere.get(inode) if (inode := self.inode(path)) else None
@@ -80,21 +75,6 @@ class LocalFiles:
     def inode(self, path: Path) -> Inode | None:
         status = self.status(path)
         return _inode(status) if status and stat.S_ISREG(status.st_mode) else None
-
-    def _descriptors_of(self, path: Path) -> Iterator[tuple[int, int]]:
-        inode = self.inode(path)
-        for descriptor in self._descriptors.get(inode, ()) if inode else ():
-            with suppress(OSError):
-                if _inode(os.fstat(descriptor)) == inode:  # It may have been closed and reused.
-                    yield descriptor, fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
-
-    @cached_property
-    def _descriptors(self) -> dict[Inode, list[int]]:
-        found: dict[Inode, list[int]] = {}
-        for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
-            with suppress(OSError):
-                found.setdefault(_inode(os.fstat(descriptor)), []).append(descriptor)
-        return found
 
     @cached_property
     def _open_elsewhere(self) -> dict[Inode, bool]:

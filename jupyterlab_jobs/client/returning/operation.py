@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.blobs.returns import Batch, ReturnFolder, Returns, returns_in
+from jupyterlab_jobs.blobs.returns import Batch, ReturnFolder, Returns
 from jupyterlab_jobs.blobs.trees import Kind
 from jupyterlab_jobs.client.returning import requests
 from jupyterlab_jobs.client.returning.applying import Applier, OutdatedError, remove_drafts
@@ -50,7 +50,7 @@ class Operation:
     def locked(self, *, wait: bool = True) -> Iterator[bool]:
         """Whether it has the lock. The lock's file stays if a roll-back is still due."""
         path = self._folder.lock
-        for folder in (self.home.root, returns_in(self.home), path.parent):
+        for folder in (self.home.root, self.home.returns, path.parent):
             with_reserve(self.home, partial(folder.mkdir, 0o700, parents=True, exist_ok=True))
         while (held := lock(path, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))) is not None:
             with suppress(FileNotFoundError):
@@ -199,7 +199,7 @@ def new_batch(folder: Path) -> Batch:
 @contextmanager
 def _one_at_a_time(home: Home) -> Iterator[None]:
     """Two jobs may return the same file."""
-    held = lock(returns_in(home) / "renaming.lock", fcntl.LOCK_EX)
+    held = lock(home.returns / "renaming.lock", fcntl.LOCK_EX)
     assert held is not None
     try:
         yield
