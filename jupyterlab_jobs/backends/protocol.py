@@ -32,6 +32,7 @@ class Request:
     team: Team | None = None
     brings_software: bool = False  # The job names its own image, Python or packages.
     instance: str | None = None  # its name, for an engine that has a catalogue
+    variables: dict[str, str] = field(default_factory=dict)  # for the scheduler's commands
 
     @property
     def workers(self) -> int:

@@ -155,6 +155,8 @@ def test_a_scheduler_from_a_setup_line_gets_its_variables(
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "shell").mkdir()
     (tmp_path / "shell/sh").symlink_to("/bin/sh")
+    # The system's profile would lead to a Slurm that this machine may have.
+    (tmp_path / ".profile").write_text(f"PATH={tmp_path}/shell")
     setup = [f"export PATH={commands.folder}:$PATH SLURM_CONF=/site.conf", f"{gate.sh} &"]
     try:
         assert "/site.conf" in scheduler(setup=setup).states(["7"])["7"].message

@@ -11,8 +11,9 @@ from typing import Any
 
 from jupyterlab_jobs.backends.checks import folder_check
 from jupyterlab_jobs.backends.protocol import Request
-from jupyterlab_jobs.backends.schedulers.base import Scheduler, ShellSettings, run_after_setup
+from jupyterlab_jobs.backends.schedulers.base import Scheduler, ShellSettings
 from jupyterlab_jobs.backends.schedulers.host import Host
+from jupyterlab_jobs.backends.schedulers.login import run_after_setup
 from jupyterlab_jobs.model.backends import Check
 from jupyterlab_jobs.model.errors import InputError, JobsError
 from jupyterlab_jobs.model.units import counted

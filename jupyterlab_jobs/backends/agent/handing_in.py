@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from jupyterlab_jobs.backends.schedulers.base import Scheduler
 from jupyterlab_jobs.model.disk import exists_now, replacing
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
 from jupyterlab_jobs.model.job import Job, Outcome, Reason
-from jupyterlab_jobs.model.layout import JobFolder
+from jupyterlab_jobs.model.layout import JobFolder, Launch
 from jupyterlab_jobs.model.records import find_record, read_record, write_record
 from jupyterlab_jobs.model.spec import JobSpec
 
@@ -95,6 +95,8 @@ def _hand_in(scheduler: Scheduler[Any], folder: JobFolder, job: Job) -> None:
             request = Request(
                 job.resources, job.options, spec.timeout, *waits, job.max_attempts > 1, job.team
             )
+            launch = find_record(Launch, folder.launch)
+            request = replace(request, variables=launch.env if launch else {})
             found = scheduler.submit(folder, script, request)
     except InputError as error:
         write_record(folder.outcome, refusal(job, str(error)), sync=True)

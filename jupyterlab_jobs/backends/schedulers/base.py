@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import math
-import os
 import re
 import shutil
 import subprocess
-import sys
-import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import cached_property
 from pathlib import Path
 from typing import Annotated, ClassVar, Generic, TypeVar
 
 from jupyterlab_jobs.backends.protocol import Request
-from jupyterlab_jobs.backends.remote.script import after_setup, our_command
+from jupyterlab_jobs.backends.remote.script import our_command
 from jupyterlab_jobs.backends.remote.settings import RemoteSettings
+from jupyterlab_jobs.backends.schedulers.login import COMMAND_SECONDS, LoginShell, run_after_setup
 from jupyterlab_jobs.environments.launchers import probe
 from jupyterlab_jobs.model.backends import Node
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
@@ -33,14 +28,13 @@ from jupyterlab_jobs.model.units import format_duration
 
 # The engine's limit leaves the runner time to set up, to stop the job itself, and to save.
 _MARGIN_SECONDS = 600
-_COMMAND_SECONDS = 100
 # Inside a job of the scheduler, such as Jupyter's own, the first two would shape the new one.
-# The others are a user's defaults for reading, which could hide a job from us.
+# The next are a user's defaults for reading, which could hide a job from us. The last would make
+# sbatch wait, start many jobs, or divert the log.
 _MISLEADING = re.compile(
     r"SLURMD?_(?!CONF|CLUSTERS|JWT).*|PBS_(?!CONF|DEFAULT|SERVER|EXEC).*"
-    r"|S(QUEUE|CANCEL|INFO|ACCT)_.*"
+    r"|S(QUEUE|CANCEL|INFO|ACCT)_.*|SBATCH_(WAIT|ARRAY_INX|ERROR)"
 )
-_PRINT_VARIABLES = "import json, os; print(); print(json.dumps(dict(os.environ)))"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +100,7 @@ class Scheduler(ABC, Generic[S]):
     def __init__(self, settings: S, home: Home) -> None:
         self.settings = settings
         self.home = home
+        self.shell = LoginShell(settings.setup, is_submitters_machine=not settings.ssh)
 
     @property
     @abstractmethod
@@ -152,21 +147,28 @@ class Scheduler(ABC, Generic[S]):
         """From what the engine printed into a job that it has since forgotten."""
         return None
 
-    def call(self, program: str, *arguments: str) -> subprocess.CompletedProcess[str]:
-        variables = os.environ if shutil.which(program) else self._login_variables
-        if not (path := shutil.which(program, path=variables.get("PATH"))):
+    def call(
+        self, program: str, *arguments: str, request: Request | None = None
+    ) -> subprocess.CompletedProcess[str]:
+        """Runs it as the user's own shell would. `request` is the job that it submits."""
+        shell = self.shell
+        login = shell.for_submitting(request.variables) if request else shell.for_asking()
+        if not (path := shutil.which(program, path=login.variables.get("PATH"))):
             raise InputError(
-                f"There is no {program} on {self.settings.ssh or 'this machine'}. Name the login "
-                f"node of the {self.title} cluster as `ssh`, or put it on PATH in a `setup` line."
+                f"{self.title}'s commands could not be looked for: {login.failure}"
+                if login.failure
+                else f"There is no {program} on {self.settings.ssh or 'this machine'}. Name the "
+                f"login node of the {self.title} cluster as `ssh`, or put it on PATH in a `setup` "
+                "line."
             )
-        env = {k: v for k, v in variables.items() if not _MISLEADING.fullmatch(k)}
+        env = {k: v for k, v in login.variables.items() if not _MISLEADING.fullmatch(k)}
         try:
             return subprocess.run(
                 [path, *arguments],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 errors="replace",
-                timeout=_COMMAND_SECONDS,
+                timeout=COMMAND_SECONDS,
                 env=env,
                 check=False,
             )
@@ -178,35 +180,6 @@ class Scheduler(ABC, Generic[S]):
         if done.returncode:
             raise UnreachableError(f"{self.title} does not answer: {complaint(done)}.")
         return done.stdout
-
-    @cached_property
-    def _login_variables(self) -> dict[str, str]:
-        """Many sites add their scheduler in a login shell, with its libraries and SLURM_CONF."""
-        program = [sys.executable, "-I", "-S", "-c", _PRINT_VARIABLES]
-        is_run, said = run_after_setup(self.settings.setup, program)
-        if not is_run:
-            raise InputError(f"{self.title}'s commands could not be looked for: {said}")
-        return dict(json.loads(said))
-
-
-def run_after_setup(setup: list[str], command: list[str]) -> tuple[bool, str]:
-    """Whether it succeeded, with its last line if so, and the end of its errors if not."""
-    # Files, not pipes: what a setup line leaves running would hold a pipe open.
-    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-        code = None
-        with suppress(subprocess.TimeoutExpired):
-            code = subprocess.call(
-                after_setup(setup, command, login=True),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=errors,
-                timeout=_COMMAND_SECONDS,
-            )
-        if code is None:
-            raise UnreachableError(f"A login shell takes more than {_COMMAND_SECONDS} seconds.")
-        (file := errors if code else output).seek(0)
-        said = file.read().decode(errors="replace").strip()
-    return not code, said[-500:] if code else said.rpartition("\n")[2]
 
 
 def join_command(folder: JobFolder, index: int) -> list[str]:

@@ -108,7 +108,7 @@ class Pbs(Scheduler[PbsSettings]):
             ours += ["-a", time.strftime("%Y%m%d%H%M.%S", time.localtime(time.time() + delay + 1))]
         if request.depends_on:
             ours += ["-W", f"depend=afterok:{':'.join(request.depends_on)}"]
-        done = self.call("qsub", *self._arguments(request), *ours, str(script))
+        done = self.call("qsub", *self._arguments(request), *ours, str(script), request=request)
         if done.returncode and _PASSING.search(done.stderr):
             raise UnreachableError(f"PBS does not take the job now: {complaint(done)}.")
         if done.returncode:

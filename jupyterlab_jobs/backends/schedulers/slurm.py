@@ -166,7 +166,7 @@ class Slurm(Scheduler[SlurmSettings]):
         return list(found.values())
 
     def _sbatch(self, request: Request, *arguments: str) -> str:
-        done = self.call("sbatch", *self._flags(request), *arguments)
+        done = self.call("sbatch", *self._flags(request), *arguments, request=request)
         if done.returncode and _PASSING.search(done.stderr):
             raise UnreachableError(f"Slurm does not take the job now: {complaint(done)}.")
         if done.returncode:
@@ -179,7 +179,13 @@ class Slurm(Scheduler[SlurmSettings]):
     def _options(self, request: Request) -> dict[str, str]:
         settings = self.settings
         named = {"partition": settings.partition, "account": settings.account, "qos": settings.qos}
-        return {k: v for k, v in named.items() if v} | settings.options | request.options
+        # sbatch would read these by itself, but our own checks depend on them too.
+        variables = self.shell.for_submitting(request.variables).variables
+        usual = {
+            name: variables.get(f"SBATCH_{name.upper()}") for name in ("partition", "clusters")
+        }
+        chosen = {k: v for each in (usual, named) for k, v in each.items() if v}
+        return chosen | settings.options | request.options
 
     def _flags(self, request: Request) -> Iterator[str]:
         wanted, options = request.resources, self._options(request)

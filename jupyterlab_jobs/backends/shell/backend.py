@@ -26,7 +26,7 @@ from jupyterlab_jobs.model.backends import Check, Node, SignIn
 from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Status
 from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import from_json, write_record
+from jupyterlab_jobs.model.records import from_json, read_record, write_record
 from jupyterlab_jobs.model.spec import Private
 
 _VETTED_SECONDS = 300
@@ -50,6 +50,7 @@ class ShellBackend(RemoteBackend[ShellSettings]):
         self._connector = self._new_connector()
 
     async def vet(self, request: Request) -> None:
+        request = replace(request, variables=self._connector.defaults_of(self.environment))
         link, _ = await self._connect(now=True)
         if time.monotonic() > self._vetted.get(repr(request), 0):
             await link.ask("vet", request=request)
@@ -143,6 +144,8 @@ class ShellBackend(RemoteBackend[ShellSettings]):
         await upload(link, self.store, charge.job.id, cargo.sizes, progress)
         scratch = hello.scratch_variable if charge.job.resources.disk else None
         launch = replace(cargo.launch, scratch_variable=scratch, relays_requests=True)
+        submitters = read_record(Private, charge.folder.private).environment
+        launch = replace(launch, env=self._connector.defaults_of(submitters) | launch.env)
         write_record(charge.folder.launch, launch, sync=True)
         order = Order(charge.job, charge.spec, cargo.private, launch)
         await self.hand_over(charge, link.ask("submit", order=order))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from jupyterlab_jobs.backends.remote.wire import Hello
 from jupyterlab_jobs.backends.schedulers.base import ShellSettings
+from jupyterlab_jobs.backends.schedulers.login import submission_defaults
 from jupyterlab_jobs.backends.shell import bootstrap
 from jupyterlab_jobs.backends.shell.link import Link
 from jupyterlab_jobs.backends.shell.ssh import Ssh, never_connected, quiet_environment, was_refused
@@ -56,6 +57,10 @@ class Connector:
             self._attempt = asyncio.create_task(self._open(environment))
         assert self._attempt
         return await asyncio.shield(self._attempt)
+
+    def defaults_of(self, submitters: Mapping[str, str] | None) -> dict[str, str]:
+        """The submitter's variables for the scheduler. Another machine has its own."""
+        return {} if self.ssh else submission_defaults(submitters or {})
 
     def forget_refusal(self) -> None:
         self._refusal.unlink(missing_ok=True)
