@@ -74,10 +74,10 @@ def test_gpus_come_from_the_driver_and_what_the_submitter_sees(configure, tmp_pa
     stand_in.chmod(0o755)
     monkeypatch.setenv("PATH", f"{stand_in.parent}:{os.environ['PATH']}")
     show = ["--", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES"]
-    assert cli("run", "--gpus", 3, *show).stdout == "0,1,2\n"
+    assert cli("run", "--gpus", 3, *show).stdout == "GPU-aa,GPU-bb,GPU-cc\n"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-cc,1")
     done = cli("run", "--gpus", 3, *show)
-    assert done.stdout == "1,2\n"
+    assert done.stdout == "GPU-bb,GPU-cc\n"
     assert "asks for 3 GPUs; on local it runs with 2 GPUs" in done.stderr
     assert cli("run", *show).stdout == "GPU-cc,1\n"
 

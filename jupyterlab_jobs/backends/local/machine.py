@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import socket
-import subprocess
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jupyterlab_jobs.backends.local.queue import Need, Room
+from jupyterlab_jobs.environments.cards import ask_driver, uuid_of, visible_uuids
 from jupyterlab_jobs.model.backends import Node
-from jupyterlab_jobs.model.errors import InputError, ServiceError
+from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.host import cpu_count, memory_size
 from jupyterlab_jobs.model.job import Resources
 from jupyterlab_jobs.model.settings import BackendSettings, Count, Size
@@ -30,7 +31,7 @@ _THREAD_LIMITS = (
 
 
 class Gpu(NamedTuple):
-    uuid: str = ""
+    uuid: str
     model: str = ""
 
 
@@ -55,23 +56,14 @@ class Machine:
     def usable_gpus(self, environment: Mapping[str, str], gpu_type: str | None = None) -> list[str]:
         """The GPUs that are on offer, visible to the submitter, and of that model."""
         configured = self._settings.gpu_ids
-        offered = installed_gpus() if configured is None else dict.fromkeys(configured, Gpu())
+        offered = list(installed_gpus()) if configured is None else configured
         if gpu_type:
-            models = {key: gpu.model.lower() for key, gpu in installed_gpus().items()}
-            offered = {
-                k: gpu for k, gpu in offered.items() if gpu_type.lower() in models.get(k, "")
-            }
-        if "CUDA_VISIBLE_DEVICES" not in environment:
+            offered = [gpu for gpu in offered if gpu_type.lower() in _known(gpu).model.lower()]
+        if "CUDA_VISIBLE_DEVICES" not in environment or not offered:
             return list(offered)
-        visible = [word.strip() for word in environment["CUDA_VISIBLE_DEVICES"].split(",")]
-        slices = [
-            word for word in visible if word.startswith("MIG-") and offered and not configured
-        ]
-        return slices + [
-            index
-            for index, gpu in offered.items()
-            if any(w == index or (w.startswith("GPU-") and gpu.uuid.startswith(w)) for w in visible)
-        ]
+        visible = visible_uuids({**environment, "PATH": os.environ.get("PATH", os.defpath)})
+        slices = [word for word in visible if word.startswith("MIG-") and not configured]
+        return slices + [gpu for gpu in offered if _known(gpu).uuid in visible]
 
     def at_most(self, wanted: Resources, environment: Mapping[str, str], folder: Path) -> Resources:
         """As much of a request as there is, to a job that works in `folder`."""
@@ -101,8 +93,7 @@ class Machine:
 
     def node(self, running: Iterable[Need]) -> Node:
         needs, gpus = list(running), self.usable_gpus({})
-        known = installed_gpus() if gpus else {}
-        models = ", ".join(sorted({known.get(index, Gpu()).model for index in gpus}))
+        models = ", ".join(sorted({_known(gpu).model for gpu in gpus}))
         free = Resources(
             max(0, self.cpus - sum(need.cpus for need in needs)),
             max(0, self.memory - sum(need.memory for need in needs)),
@@ -116,7 +107,11 @@ def limits(granted: Resources, gpu_ids: list[str]) -> dict[str, str]:
     """The variables that keep a job to its share."""
     env = {}
     if granted.gpus is not None:
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
+        # By UUID, since CUDA does not number a machine's GPUs as nvidia-smi does.
+        devices = [_known(gpu).uuid for gpu in gpu_ids]
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+        if any(map(str.isdigit, devices)):  # There is no nvidia-smi to tell their UUIDs.
+            env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     if granted.cpus and granted.cpus < cpu_count():
         env |= dict.fromkeys(_THREAD_LIMITS, str(granted.cpus))
     return env
@@ -125,23 +120,18 @@ def limits(granted: Resources, gpu_ids: list[str]) -> dict[str, str]:
 @cache
 def installed_gpus() -> dict[str, Gpu]:
     """By index. A driver that hangs is not remembered as "no GPUs": that raises."""
-    return {index: Gpu(*facts[:2]) for index, facts in _ask_driver("uuid,name").items()}
+    return {index: Gpu(*facts) for index, facts in ask_driver("uuid,name").items()}
 
 
 def least_used_first(gpu_ids: list[str]) -> list[str]:
     """On a shared machine, other people's work holds GPUs that no queue of ours knows of."""
-    rows = _ask_driver("memory.used") if gpu_ids[1:] else {}
-    gibibytes = {i: int(row[0]) // 1024 for i, row in rows.items() if row and row[0].isdigit()}
+    rows = ask_driver("memory.used") if gpu_ids[1:] else {}
+    gibibytes = {i: int(row[0]) // 1024 for i, row in rows.items() if row[0].isdigit()}
     return sorted(gpu_ids, key=lambda index: gibibytes.get(index, 0))
 
 
-def _ask_driver(columns: str) -> dict[str, list[str]]:
-    command = ["nvidia-smi", f"--query-gpu=index,{columns}", "--format=csv,noheader,nounits"]
-    try:
-        listing = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
-    except subprocess.TimeoutExpired:
-        raise ServiceError("nvidia-smi does not answer. Check the GPU driver.") from None
-    except (OSError, subprocess.CalledProcessError):
-        return {}
-    rows = ([word.strip() for word in line.split(",")] for line in listing.stdout.splitlines())
-    return {index: facts for index, *facts in rows if index.isdigit()}
+def _known(gpu: str) -> Gpu:
+    """By its index or its UUID. One that the driver does not list keeps its name."""
+    installed = installed_gpus()
+    uuid = uuid_of(gpu, {index: each.uuid for index, each in installed.items()})
+    return next((each for each in installed.values() if each.uuid == uuid), Gpu(uuid))

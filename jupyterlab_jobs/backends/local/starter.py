@@ -11,6 +11,7 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path
 
+from jupyterlab_jobs.environments.tasks import inheritable
 from jupyterlab_jobs.model.host import IS_LINUX
 from jupyterlab_jobs.model.layout import JobFolder, Launch
 from jupyterlab_jobs.model.records import to_json
@@ -35,7 +36,7 @@ class Warmth:
             return PLAIN
         if is_apart or could_break_us or spec.team:
             return PLAIN
-        inherited = {k: v for k, v in private.environment.items() if not k.startswith("JPY_")}
+        inherited = inheritable(private.environment)
         own = {"PYTHONUNBUFFERED": "1", **launch.env, **spec.env, **private.secrets}
         # The cell's process writes its job's id over this.
         return cls({**inherited, **own, JOB_ID: "-" * len(launch.job_id)}, cell.libraries)

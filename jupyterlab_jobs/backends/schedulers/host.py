@@ -199,12 +199,13 @@ class Host(Scheduler[HostSettings]):
 
     def _start(self, path: Path, entry: _Entry) -> None:
         folder, running = self.home.job(path.stem), path.with_suffix(".running")
+        env = limits(entry.resources, entry.gpu_ids)  # First, since the driver may not answer.
         write_record(running, entry)
         path.unlink()
         recover = our_command("runner", "recover", folder.root)
         paths = map(str, (entry.script, running, folder.outcome, folder.claim))
         command = ["sh", "-c", _RUN_THEN_TIDY, *paths]
-        pid = _start_holding(running, command + recover, limits(entry.resources, entry.gpu_ids))
+        pid = _start_holding(running, command + recover, env)
         with suppress(FileNotFoundError):  # The job was deleted as it waited.
             (folder.root / self._queue.name).write_text(str(pid))
 

@@ -11,6 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from jupyterlab_jobs.environments.tasks import SLURM_RANK
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.readings import METRICS_VARIABLE
 from jupyterlab_jobs.runner.piping import CellLine, Poller, Streams, named_pipe
@@ -115,13 +116,16 @@ class Ranks:
         """Returns the script that is a rank."""
         order, here = self._seat.order, shlex.quote(str(self._folder))
         is_numbered = order.spec.team and order.team.launcher != "spark"
+        numbers = 'RANK="$rank" LOCAL_RANK="$seat"' if is_numbered else ""
+        if is_numbered and order.launch.is_batch and "SLURM_JOB_ID" in os.environ:
+            numbers += f" {SLURM_RANK}"
         text = _SCRIPT.format(
             here=here,
             launcher=launcher,
             mark=_MARK,
             job_id=order.launch.job_id,
             metrics=METRICS_VARIABLE,
-            numbers='RANK="$rank" LOCAL_RANK="$seat"' if is_numbered else "",
+            numbers=numbers,
             cwd=shlex.quote(str(cwd)),
             command=shlex.join(launcher.command(command)) + (' "$own"' if self._brief else ""),
         )
