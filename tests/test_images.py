@@ -6,6 +6,7 @@ import sys
 
 import clusters
 import pytest
+from gpus import V100, uuid, write_driver
 from software import configuration, last_log, make_wheel, or_skip, run
 from support import cli, until_logged
 
@@ -104,12 +105,12 @@ if sys.argv[1] == "run":
 
 @pytest.mark.parametrize(
     ("engine", "gpu_option"),
-    [("docker", '--gpus="device=3"'), ("podman", "--device=nvidia.com/gpu=3")],
+    [("docker", f'--gpus="device={uuid(1)}"'), ("podman", f"--device=nvidia.com/gpu={uuid(1)}")],
 )
 def test_what_an_engine_is_asked(engine, gpu_option, tmp_path, configure, client, monkeypatch):
     """The stand-in passes on no variable and no descriptor, as the real ones do not."""
-    configure("backends: {local: {gpu-ids: ['3']}}")
-    (programs := tmp_path / "bin").mkdir()
+    configure("backends: {local: {gpu-ids: ['1']}}")
+    write_driver(programs := tmp_path / "bin", V100, V100)
     monkeypatch.setenv("TOKEN", "s3cr3t-value")
     env = {**os.environ, "PATH": str(programs), "XDG_CACHE_HOME": str(tmp_path / "caches")}
     assert "none is on PATH" in run("--image", "a", "true", code=1, env=env).stderr

@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from jupyterlab_jobs.environments.interpreter import Interpreter
 
 _PROGRAM_NAME = re.compile(r"[\w][\w.+-]{0,60}")
+_SETTING_UP = {
+    "activate", "module", "conda", "mamba", "micromamba", "uv", "poetry", "pipenv", "pixi",
+    "apptainer", "singularity", "docker", "podman",
+}  # fmt: skip
 _INSTALLS = (
     "The job seems to run `pip install`, which would change an environment that other jobs share. "
     "Give the packages to --pip instead."
@@ -113,17 +117,26 @@ def with_uses(
     imports = {m for m in modules.foreign if m.partition(".")[0] not in sys.stdlib_module_names}
     imports.update(modules.own)  # An editable install has dependencies.
     software = replace(software, interpreter=python, imports=sorted(imports), programs=programs)
+    software = replace(software, sets_itself_up=not (cell or _SETTING_UP.isdisjoint(names)))
     if team:
         from jupyterlab_jobs.capture.team import for_team
 
         software = for_team(team, software, grant, program)
-    if not must_pin(software, grant):
+    if not (must_pin(software, grant) or (grant.resources.gpus and (imports or programs))):
         return software, []
+    from jupyterlab_jobs.environments.frameworks import find_frameworks
+    from jupyterlab_jobs.environments.installed import Installed
     from jupyterlab_jobs.environments.interpreter import this_interpreter
     from jupyterlab_jobs.environments.pinning import pin
 
     described = this_interpreter() if cell and python == sys.executable else _described(python)
-    pinned = pin(software, described, store, is_cell=cell, own=modules.own, plugins=plugins)
+    own, strings = modules.own, modules.strings
+    if not must_pin(software, grant):
+        found = find_frameworks(software, Installed(described.path), strings, own)
+        return replace(software, frameworks=found), []
+    pinned = pin(
+        software, described, store, is_cell=cell, own=own, plugins=plugins, strings=strings
+    )
     return pinned.software, [*pinned.notices, *[_INSTALLS] * ({"pip", "install"} <= names)]
 
 
@@ -148,14 +161,18 @@ def package_rows(software: Software) -> list[list[str]]:
 
 
 def _reason(package: Package) -> str:
+    from jupyterlab_jobs.environments.builds import framework_of
+
     label = package.version.partition("+")[2]
+    is_fitted = bool(framework_of(package.name)) and not (package.wheel or package.url)
     notes = [
         package.why,
         package.role is Role.OPTIONAL and "optional",
         package.is_from_conda and "from conda",
         package.wheel and "sent from here",
         package.url and f"from {package.url}",
-        label and not package.wheel and f"installed without +{label}",
+        label and not (package.wheel or is_fitted) and f"installed without +{label}",
+        is_fitted and "in the build that suits the node",
     ]
     return ", ".join(note for note in notes if note)
 

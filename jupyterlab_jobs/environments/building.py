@@ -9,18 +9,23 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from jupyterlab_jobs.environments.builds import Build, framework_of
 from jupyterlab_jobs.environments.errands import Done
-from jupyterlab_jobs.environments.installer import Installer, names_asked_for, versions_in
-from jupyterlab_jobs.environments.runtime import Runtime
+from jupyterlab_jobs.environments.fitting import Fitting, torch_options
+from jupyterlab_jobs.environments.installer import (
+    UNREACHABLE,
+    Installer,
+    names_asked_for,
+    versions_in,
+)
+from jupyterlab_jobs.environments.runtime import MISLEADING, Runtime
+from jupyterlab_jobs.environments.targets import Target
 from jupyterlab_jobs.model.errors import JobsError, StorageError
 from jupyterlab_jobs.model.records import read_record, to_json, write_record
 from jupyterlab_jobs.model.software import Package, Role, Software
 from jupyterlab_jobs.model.units import listed
 
 _RECORD = "built.json"
-_UNREACHABLE = re.compile(r"Failed to fetch|Request failed|error sending request|No space left")
-# A module that the site loaded would put its own packages before the pinned ones.
-MISLEADING = ("PYTHONPATH", "PYTHONHOME")
 
 
 @dataclass(frozen=True)
@@ -30,17 +35,28 @@ class Built:
 
 
 def environment(
-    installer: Installer, software: Software, version: str, *, what: str, has_gpu: bool = False
+    installer: Installer, software: Software, version: str, target: Target, *, what: str
 ) -> tuple[Path, Built]:
-    has_gpu = has_gpu and any(package.version.endswith("+cpu") for package in software.packages)
-    pins = [replace(package, why="") for package in software.packages]
-    asked = to_json([pins, software.pip, software.pip_wheels])
-    recipe = [sys.platform, platform.machine(), version, has_gpu, asked, installer.sources()]
+    has_framework = any(framework_of(package.name) for package in software.packages)
+    refuses_cpu = target.needs_gpu and any(p.version.endswith("+cpu") for p in software.packages)
+
+    def pins(build: Build) -> list[Package]:
+        has_gpu = bool(target.card) or not has_framework or software.index.no_deps
+        kept = (p for p in software.packages if not build.displaces(p, has_gpu=has_gpu))
+        return [replace(package, why="") for package in kept]
+
+    def recipe(build: Build) -> list[object]:
+        asked = to_json([pins(build), software.pip, software.pip_wheels])
+        system = [sys.platform, platform.machine(), version, refuses_cpu]
+        return [*system, asked, installer.sources(), build.lines, build.torch_index]
 
     def make(folder: Path) -> None:
-        _Build(installer, software, folder, has_gpu).make(version)
+        fitted = replace(software, packages=pins(chosen))
+        _Installation(installer, fitted, folder, chosen, refuses_cpu).make(version)
 
-    folder = installer.shelf.get(what, recipe, make, _is_as_built)
+    fitting = Fitting(installer, software, version, target)
+    chosen = fitting.choose(lambda build: _is_as_built(installer.shelf.place(recipe(build))))
+    folder = installer.shelf.get(what, recipe(chosen), make, _is_as_built)
     return folder / "venv", read_record(Built, folder / _RECORD)
 
 
@@ -57,11 +73,19 @@ def _is_as_built(folder: Path) -> bool:
     return False
 
 
-class _Build:
-    def __init__(self, installer: Installer, software: Software, folder: Path, gpu: bool) -> None:
+class _Installation:
+    def __init__(
+        self,
+        installer: Installer,
+        software: Software,
+        folder: Path,
+        build: Build,
+        refuses_cpu: bool,
+    ) -> None:
         self._installer = installer
         self._folder = folder
-        self._has_gpu = gpu
+        self._build = build
+        self._refuses_cpu = refuses_cpu
         self._runtime = Runtime(hidden=MISLEADING)
         # With no dependencies to follow, uv would never reach the indirect ones.
         self._required_roles = [Role.USED, Role.SHELL, *[Role.INDIRECT] * software.index.no_deps]
@@ -69,10 +93,12 @@ class _Build:
         self._packages = [package for package in software.packages if package.name not in named]
         self._asked = installer.asked_for(software, folder)
         self._lines = {package.name: self._line(package) for package in self._packages}
+        self._added = [line for name, line in build.lines.items() if name not in self._lines]
+        self._lines |= build.lines
 
     def make(self, version: str) -> None:
         self._create(version)
-        required = [*self._asked, *self._with_role(*self._required_roles).values()]
+        required = [*self._asked, *self._added, *self._with_role(*self._required_roles).values()]
         optional, left_out = self._with_role(Role.OPTIONAL), []
         if self._install([*required, *optional.values()], exact=True).code:
             say = self._installer.errands.say
@@ -109,19 +135,20 @@ class _Build:
         """If not `exact`, uv chooses the versions of what the job does not use itself."""
         if not requirements:
             return Done(0, "", "")
-        pins = [self._lines[p.name] for p in self._packages if exact or p.wheel or p.url]
+        fixed = [p.name for p in self._packages if exact or p.wheel or p.url]
+        pins = [self._lines[name] for name in dict.fromkeys((*fixed, *self._build.lines))]
         # Overrides reproduce even a set of versions that their own metadata forbids. But they
         # would also silence what a package from --pip needs.
         done = self._installer.install(
             self._runtime,
             self._folder,
-            ["--python=venv"],
+            ["--python=venv", *torch_options(self._build.torch_index)],
             logged=logged,
             requirements=requirements,
             constraints=pins if self._asked else [],
             overrides=[] if self._asked else pins,
         )
-        if done.code and _UNREACHABLE.search(done.stderr):
+        if done.code and UNREACHABLE.search(done.stderr):
             # Going on would keep an environment that lacks things for a passing reason.
             raise JobsError(
                 f"Its packages could not be fetched: {done.complaint} If the index is out of "
@@ -136,11 +163,11 @@ class _Build:
             return f"{package.name}{extras} @ {url}{marker}"
         if package.url:
             return f"{package.name}{extras} @ {package.url}{marker}"
-        # An index has no builds with a label such as +cpu, and its plain one serves GPUs.
+        # An index may have no builds with a label such as +cpu, and its plain one serves GPUs.
         public, _, label = package.version.partition("+")
         if package.is_from_conda:  # conda-forge numbers its variants of a release in this way.
             public = re.sub(r"\.post\d{3}$", "", public)
-        unfit = f",!={package.version}" if label == "cpu" and self._has_gpu else ""
+        unfit = f",!={package.version}" if label == "cpu" and self._refuses_cpu else ""
         return f"{package.name}{extras}=={public}{unfit}{marker}"
 
     def _error(self, failure: Done) -> JobsError:

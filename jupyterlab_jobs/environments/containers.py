@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from jupyterlab_jobs.environments.caches import cache_folders
+from jupyterlab_jobs.environments.cards import has_amd_gpu
 from jupyterlab_jobs.environments.errands import Errands
 from jupyterlab_jobs.environments.shelf import Shelf, having
 from jupyterlab_jobs.model.disk import replacing
@@ -21,8 +22,9 @@ from jupyterlab_jobs.model.errors import JobsError
 # Of the node's variables, those that still mean something in an image.
 _PASSED_IN = re.compile(
     r"(SLURM|PBS|HF|UV|AWS|NCCL)_\w+|(?i:(https?|no|all)_proxy)|\w+_NUM_THREADS|TZ|TERM"
-    r"|CUDA_VISIBLE_DEVICES"
+    r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER"
 )
+_NVIDIAS_DEVICE = Path("/dev/nvidiactl")
 _TRANSPORT = re.compile(r"\w+://|(docker|oci)-(archive|daemon):")
 
 
@@ -95,7 +97,7 @@ class Container:
 
     @property
     def _has_gpus(self) -> bool:
-        return Path("/dev/nvidiactl").exists() if self._gpus is None else bool(self._gpus)
+        return _NVIDIAS_DEVICE.exists() if self._gpus is None else bool(self._gpus)
 
 
 class Apptainer(Container):
@@ -116,7 +118,8 @@ class Apptainer(Container):
         self.image = str(folder / "image.sif")
 
     def _start(self, mounts: list[str], *, is_job: bool) -> list[str]:
-        options = ["--nv"] if is_job and self._has_gpus else []
+        vendor = "--rocm" if has_amd_gpu() and not _NVIDIAS_DEVICE.exists() else "--nv"
+        options = [vendor] if is_job and self._has_gpus else []
         options += ["--net", "--network=none"] if self.no_internet else []
         # Without FUSE it cannot mount an image, but it can unpack one.
         can_mount = os.access("/dev/fuse", os.W_OK) or Path(self.image).is_dir()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from jupyterlab_jobs.environments.builds import framework_of
 from jupyterlab_jobs.environments.errands import Errands
 from jupyterlab_jobs.environments.installer import names_asked_for
 from jupyterlab_jobs.model.software import Role, Software
@@ -24,7 +25,8 @@ def report_differences(
         if not found or _public(found) != _public(package.version):
             state = f"is {found}, not {package.version}" if found else "is missing"
             (used if package.role is Role.USED else others).append(f"{name} {state}")
-        if has_gpu and found and found.endswith("+cpu"):
+        # A framework is tried on the card itself.
+        if has_gpu and found and found.endswith("+cpu") and not framework_of(name):
             errands.warn(f"{name} in {where} is {found}, which cannot use the job's GPU.")
     if used:
         errands.warn(

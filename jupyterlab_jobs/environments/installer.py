@@ -20,6 +20,8 @@ from jupyterlab_jobs.model.software import Index, Site, Software, Wheel, canonic
 
 # These say where packages come from, so an environment built under others is another one.
 _SOURCES = re.compile(r"UV_(.*INDEX(_URL)?|FIND_LINKS|TORCH_BACKEND|EXCLUDE_NEWER|CONSTRAINT)")
+_REPLACING = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_NO_INDEX")
+UNREACHABLE = re.compile(r"Failed to fetch|Request failed|error sending request|No space left")
 
 
 class Installer:
@@ -58,9 +60,24 @@ class Installer:
                 f"The backend's wheel folder {self.wheels} cannot be read: {error.strerror}. "
                 "Correct `wheels:` in the configuration."
             ) from None
+        return [self._site.index_url, names, self.source_variables, to_json(self._index)]
+
+    @property
+    def source_variables(self) -> dict[str, str]:
         variables = {**self.inherited, **self.own}.items()
-        chosen = {k: v for k, v in variables if _SOURCES.fullmatch(k)}
-        return [self._site.index_url, names, chosen, to_json(self._index)]
+        return {name: value for name, value in variables if _SOURCES.fullmatch(name)}
+
+    @property
+    def index_urls(self) -> list[str]:
+        urls = (self._site.index_url, self._index.url, *self._index.extra_urls)
+        return [url for url in urls if url]
+
+    @property
+    def has_own_index(self) -> bool:
+        """Whether the job or its site has named what takes the place of the public indexes."""
+        is_named = self._site.index_url or self._index.url or self._is_offline
+        variables = {**self.inherited, **self.own}
+        return bool(is_named or any(map(variables.get, _REPLACING)))
 
     def run(self, runtime: Runtime, command: list[str], *, logged: bool = False) -> Done:
         return self.errands.run(*runtime.wrap(command, self.inherited, self.own), logged=logged)
@@ -114,8 +131,7 @@ class Installer:
 
     @property
     def _is_offline(self) -> bool:
-        has_index = self._site.index_url or self._index.url or self._index.extra_urls
-        return bool(self.wheels and not has_index)
+        return bool(self.wheels and not self.index_urls)
 
 
 def versions_in(site: Path) -> dict[str, str]:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import platform
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+from jupyterlab_jobs.environments.builds import Build
+from jupyterlab_jobs.environments.fitting import Fitting, torch_options
 from jupyterlab_jobs.environments.installer import Installer
 from jupyterlab_jobs.environments.interpreter import Interpreter, probe_command
 from jupyterlab_jobs.environments.probe import PLACEHOLDER
 from jupyterlab_jobs.environments.runtime import Runtime
 from jupyterlab_jobs.environments.shelf import having
+from jupyterlab_jobs.environments.targets import Target
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.records import to_json
 from jupyterlab_jobs.model.software import Software
@@ -26,7 +30,7 @@ VENDOR = Path(__file__).resolve().parents[2] / "vendor"
 
 
 def layer(
-    installer: Installer, software: Software, runtime: Runtime, base: Interpreter
+    installer: Installer, software: Software, runtime: Runtime, base: Interpreter, target: Target
 ) -> Path | None:
     """A folder with just what the base lacks, or has in a version that will not do."""
     work = "lab" if software.runs_lab else "notebook" if software.runs_notebook else "cell"
@@ -35,7 +39,10 @@ def layer(
         return None
     asked = to_json([shell, software.pip, software.pip_wheels])
     image = runtime.container and runtime.container.image
-    recipe = [platform.machine(), image, base.executable, base.version, base.packages, asked]
+
+    def recipe(build: Build) -> list[object]:
+        system = [platform.machine(), image, base.executable, base.version, base.packages]
+        return [*system, asked, installer.sources(), build.lines, build.torch_index]
 
     def make(folder: Path) -> None:
         needs = f" A {work} needs {', '.join(shell)} there." if shell else ""
@@ -46,23 +53,28 @@ def layer(
         if runtime.container:
             runtime.container.show(uv, installer.wheels)
         # uv takes these for the packages themselves, so it keeps each one that will do.
-        target = folder / "packages"
-        target.mkdir()
-        done = installer.run(runtime, [*probe_command(base.executable), str(target)])
+        packages = folder / "packages"
+        packages.mkdir()
+        done = installer.run(runtime, [*probe_command(base.executable), str(packages)])
         if not done.code:
-            options = [f"--python={base.executable}", f"--target={target}"]
-            wanted = [*shell, *installer.asked_for(software, folder)]
+            options = [f"--python={base.executable}", f"--target={packages}"]
+            options += torch_options(chosen.torch_index)
+            wanted = [*shell, *installer.asked_for(software, folder), *chosen.lines.values()]
             done = installer.install(runtime, folder, options, requirements=wanted)
         if done.code:
             raise JobsError(
                 f"Packages could not be added to {image or base.executable}: {done.complaint}"
                 f"{needs} Check the names, and the backend's `index-url:` or `wheels:`."
             )
-        for mark in list(target.glob(f"*.dist-info/{PLACEHOLDER}")):
+        for mark in list(packages.glob(f"*.dist-info/{PLACEHOLDER}")):
             shutil.rmtree(mark.parent)
 
-    recipe.append(installer.sources())
-    return installer.shelf.get("the added packages", recipe, make, having("packages")) / "packages"
+    shelf, is_whole = installer.shelf, having("packages")
+    fitting = Fitting(
+        installer, replace(software, packages=[]), base.version, target, base.packages
+    )
+    chosen = fitting.choose(lambda build: is_whole(shelf.place(recipe(build))))
+    return shelf.get("the added packages", recipe(chosen), make, is_whole) / "packages"
 
 
 def _lacking(base: Interpreter, needed: dict[str, int]) -> list[str]:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from packaging.requirements import Requirement
 
 from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.environments.builds import GPU_LIBRARY
+from jupyterlab_jobs.environments.frameworks import find_frameworks
 from jupyterlab_jobs.environments.installed import Distribution, Installed
 from jupyterlab_jobs.environments.interpreter import Interpreter, describe
 from jupyterlab_jobs.environments.repacking import is_pure, repack
@@ -41,8 +44,6 @@ _UNDECLARED = {
     "nbclient": ("ipykernel",),
     "nbconvert": ("ipykernel",),
 }
-# These go with one build of a framework, so the build that is chosen must choose them.
-_GPU_LIBRARY = re.compile(r"nvidia-.*|cuda-.*|(pytorch-)?triton(-.*)?")
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,12 @@ def pin(
     is_cell: bool,
     own: Collection[str] = (),
     plugins: Iterable[str] = (),
+    strings: Collection[str] = (),
 ) -> Pinned:
-    """`own` names the user's modules, which travel as source. `plugins` may be imported too."""
+    """`own` names the user's modules, which travel as source. `plugins` may be imported too.
+
+    `strings` are those in the job's code.
+    """
     installed = Installed(python.path)
     pins = _Pins(installed, python.version, store, own)
     unowned = set()
@@ -81,7 +86,7 @@ def pin(
     for module, owners in installed.owners(plugins).items():
         pins.add_named([owner.name for owner in owners], Role.OPTIONAL, f"gives {module}")
     for name in roots:
-        pins.add_named(pins.on_demand(name), Role.OPTIONAL, f"{name} may load it")
+        pins.add_on_demand(name)
     pins.close()
 
     uses_python = (
@@ -94,6 +99,7 @@ def pin(
     pinned = replace(
         software,
         is_pinned=True,
+        frameworks=software.frameworks or find_frameworks(software, installed, strings, own),
         python_version=minor_version(python.version) if uses_python else None,
         packages=sorted(pins.packages.values(), key=lambda package: package.name),
     )
@@ -150,17 +156,23 @@ class _Pins:
         for found in filter(None, map(self._installed.get, names)):
             self.add(found, role, why)
 
-    def on_demand(self, name: str) -> list[str]:
-        """What a package's extras name, but for those that only its developers use."""
+    def add_on_demand(self, name: str) -> None:
+        """Adds what a package's extras name, but for those that only its developers use."""
         found = self._installed.get(name)
         assert found
         groups: dict[str, set[str]] = {"use": set(), "all": set(), "development": set()}
+        extras: dict[str, set[str]] = defaultdict(set)
         for need in found.requirements:
             for extra in re.findall(r'extra == "([^"]+)"', str(need.marker)):
                 group = "development" if _FOR_DEVELOPERS.fullmatch(canonical(extra)) else "use"
                 if self._holds(need, extra, {}) or self._holds(need, extra, _LINUX):
                     groups["all" if extra in _EVERYTHING else group].add(canonical(need.name))
-        return sorted(groups["use"] | (groups["all"] - groups["development"]))
+                    extras[canonical(need.name)] |= need.extras if group == "use" else set()
+        wanted = sorted((groups["use"] | (groups["all"] - groups["development"])) - {name})
+        for each in filter(None, map(self._installed.get, wanted)):
+            self.add(each, Role.OPTIONAL, f"{name} may load it")
+            if each.name != _US:
+                self._add_extras(each, {e for e in extras[each.name] if self._has_extra(each, e)})
 
     def close(self) -> None:
         """Add all that the packages depend on, here or on Linux."""
@@ -170,14 +182,22 @@ class _Pins:
                 on_linux, found = self._holds(need, extra, _LINUX), self._installed.get(need.name)
                 if not (found and (on_linux or self._holds(need, extra, {}))) or found.name == _US:
                     continue
-                if "+" in parent.version and _GPU_LIBRARY.fullmatch(found.name):
+                if "+" in parent.version and GPU_LIBRARY.fullmatch(found.name):
                     continue
                 platform = self.packages[parent.name].platform if on_linux else sys.platform
                 self.add(found, Role.INDIRECT, f"needed by {parent.name}", platform)
-                known = self.packages[found.name]
-                if fresh := sorted(need.extras - set(known.extras)):
-                    self.packages[found.name] = replace(known, extras=[*known.extras, *fresh])
-                    self._pending += [(found, each) for each in fresh]
+                self._add_extras(found, need.extras)
+
+    def _add_extras(self, found: Distribution, extras: set[str]) -> None:
+        known = self.packages[found.name]
+        if fresh := sorted(extras - set(known.extras)):
+            self.packages[found.name] = replace(known, extras=[*known.extras, *fresh])
+            self._pending += [(found, each) for each in fresh]
+
+    def _has_extra(self, found: Distribution, extra: str) -> bool:
+        """Whether all that it names is installed."""
+        needs = [n for n in found.requirements if self._holds(n, extra, {})]
+        return all(self._installed.get(need.name) for need in needs)
 
     def _holds(self, need: Requirement, extra: str, system: dict[str, str]) -> bool:
         if not need.marker:

@@ -10,12 +10,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from jupyterlab_jobs.environments import building, conda, layering
+from jupyterlab_jobs.environments.builds import framework_of
 from jupyterlab_jobs.environments.choice import Choice
 from jupyterlab_jobs.environments.containers import Container
 from jupyterlab_jobs.environments.differences import report_differences
 from jupyterlab_jobs.environments.installer import Installer, versions_in
 from jupyterlab_jobs.environments.interpreter import Interpreter, probe_command
-from jupyterlab_jobs.environments.runtime import Runtime
+from jupyterlab_jobs.environments.runtime import MISLEADING, Runtime
+from jupyterlab_jobs.environments.targets import Target
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.software import Software, minor_version
 
@@ -25,12 +27,11 @@ def prepare(
     software: Software,
     choice: Choice,
     container: Container | None,
-    *,
-    has_gpu: bool,
+    target: Target,
 ) -> Runtime:
     installer = installer.using(software.index)
     if choice.version:
-        return _built(installer, software, choice.version, has_gpu)
+        return _built(installer, software, choice.version, target)
     runtime = Runtime(container=container)
     python = choice.interpreter and os.path.expanduser(choice.interpreter)  # noqa: PTH111
     if container:
@@ -43,7 +44,7 @@ def prepare(
         python = f"{runtime.env['CONDA_PREFIX']}/bin/python"
     if software.python_version:
         where = choice.image or choice.conda_env or str(choice.interpreter)
-        _use_existing(installer, software, runtime, python, where, has_gpu)
+        _use_existing(installer, software, runtime, python, where, target)
     return runtime
 
 
@@ -57,22 +58,28 @@ def python_with_s3fs(installer: Installer, job: Runtime) -> tuple[Runtime, str]:
             return job, job.python
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
     tools = Software(pip=["s3fs>=2024.2"])
-    folder, _ = building.environment(installer, tools, version, what="the tools for S3")
-    return Runtime(hidden=building.MISLEADING), str(folder / "bin/python")
+    folder, _ = building.environment(installer, tools, version, Target(), what="the tools for S3")
+    return Runtime(hidden=MISLEADING), str(folder / "bin/python")
 
 
-def _built(installer: Installer, software: Software, version: str, has_gpu: bool) -> Runtime:
+def _built(installer: Installer, software: Software, version: str, target: Target) -> Runtime:
     _check_version(software, version, "the environment that was asked for")
     folder, built = building.environment(
-        installer, software, version, what="the environment", has_gpu=has_gpu
+        installer, software, version, target, what="the environment"
     )
     errands = installer.errands
+    if builds := [f"{n} {v}" for n, v in built.packages.items() if framework_of(n)]:
+        errands.say(
+            f"For {target.card or 'a job with no GPU'}, it has {', '.join(sorted(builds))}."
+        )
     if built.left_out:
         errands.say(f"These are optional, and could not be had: {', '.join(built.left_out)}.")
     present = [package for package in software.packages if package.name in built.packages]
     got = replace(software, packages=present)
-    report_differences(got, built.packages, "the job's environment", errands, has_gpu=has_gpu)
-    runtime = Runtime(str(folder / "bin/python"), hidden=building.MISLEADING)
+    report_differences(
+        got, built.packages, "the job's environment", errands, has_gpu=target.needs_gpu
+    )
+    runtime = Runtime(str(folder / "bin/python"), hidden=MISLEADING)
     runtime.env["VIRTUAL_ENV"] = str(folder)
     runtime.put_first("PATH", str(folder / "bin"))
     return runtime
@@ -84,7 +91,7 @@ def _use_existing(
     runtime: Runtime,
     python: str | None,
     where: str,
-    has_gpu: bool,
+    target: Target,
 ) -> None:
     try:
         base = _describe(installer, runtime, python, where)
@@ -99,12 +106,12 @@ def _use_existing(
     folder = str(Path(base.executable).parent)
     if folder not in ("/usr/bin", "/bin"):
         runtime.put_first("PATH", folder)
-    if layer := layering.layer(installer, software, runtime, base):
+    if layer := layering.layer(installer, software, runtime, base, target):
         runtime.layer = str(layer)
         runtime.put_first("PYTHONPATH", str(layer))
         runtime.put_first("PATH", str(layer / "bin"))
         versions |= versions_in(layer)
-    report_differences(software, versions, where, installer.errands, has_gpu=has_gpu)
+    report_differences(software, versions, where, installer.errands, has_gpu=target.needs_gpu)
 
 
 def _describe(

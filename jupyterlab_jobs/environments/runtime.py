@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from jupyterlab_jobs.environments.containers import Container
 
+# A module that the site loaded would put its own packages before the pinned ones.
+MISLEADING = ("PYTHONPATH", "PYTHONHOME")
+
 
 @dataclass
 class Runtime:

@@ -37,10 +37,14 @@ class Shelf:
         self.root = home / _FOLDER
         self._errands = errands
 
+    def place(self, recipe: object) -> Path:
+        """Where the folder for `recipe` is, if it has been made."""
+        text = json.dumps(recipe, sort_keys=True)
+        return self.root / hashlib.sha256(text.encode()).hexdigest()[:20]
+
     def get(self, what: str, recipe: object, make: Callable[[Path], None], is_sound: Check) -> Path:
         """The folder for `recipe`, which is JSON. It is made again if it is no longer sound."""
-        key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:20]
-        link = self.root / key
+        link = self.place(recipe)
         if not is_sound(link):
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self._errands.building(what), self._turn(link):

@@ -76,6 +76,8 @@ class Software:
     interpreter: str | None = None
     imports: list[str] = field(default_factory=list)
     programs: list[str] = field(default_factory=list)
+    frameworks: list[str] | None = None  # that it computes with, if that was looked into
+    sets_itself_up: bool = False  # Its script seems to choose a Python or libraries of its own.
     # What pinning adds.
     is_pinned: bool = False
     python_version: str | None = None  # None if the job uses no Python

@@ -16,6 +16,7 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.environments.caches import moved_caches
 from jupyterlab_jobs.environments.choice import choose
 from jupyterlab_jobs.environments.runtime import Runtime
+from jupyterlab_jobs.environments.tasks import inheritable
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
 from jupyterlab_jobs.model.readings import METRICS_VARIABLE
@@ -23,13 +24,13 @@ from jupyterlab_jobs.model.records import to_json
 from jupyterlab_jobs.model.software import PYTHON_PROGRAM
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.model.variables import JOB_ID
-from jupyterlab_jobs.runner import gpus
 from jupyterlab_jobs.runner.errands import JobErrands
 from jupyterlab_jobs.runner.processes import set_apart
 from jupyterlab_jobs.runner.workspace import Workspace
 
 if TYPE_CHECKING:
     from jupyterlab_jobs.environments.containers import Container
+    from jupyterlab_jobs.environments.errands import Done
     from jupyterlab_jobs.environments.installer import Installer
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -55,8 +56,7 @@ class Surroundings:
         self._checkpoints = self._home.checkpoints / launch.lineage
         self._choice = choose(spec.software, launch.site, is_remote=launch.is_remote)
         base = os.environ if private.environment is None else private.environment
-        # A kernel ends itself when the process that one of these names is gone.
-        self._inherited = {k: v for k, v in base.items() if not k.startswith("JPY_")}
+        self._inherited = inheritable(base)
         self._own = {
             "PYTHONUNBUFFERED": "1",
             **moved_caches(launch.site.cache, base),
@@ -78,13 +78,21 @@ class Surroundings:
         return Installer(store, self._launch.site, self._errands, self._inherited, self._own)
 
     def prepare(self) -> None:
-        if not any(self._choice):
-            return
-        from jupyterlab_jobs.environments.preparing import prepare
+        """Builds the job's software and, on the node that runs it, tries that on its GPUs."""
+        software, is_ahead = self._spec.software, self._errands.is_rehearsal
+        if any(self._choice):
+            from jupyterlab_jobs.environments.preparing import prepare
+            from jupyterlab_jobs.environments.targets import find_targets
 
-        software, has_gpu = self._spec.software, bool(self._launch.gpus)
-        container = self._container()
-        self.runtime = prepare(self.installer, software, self._choice, container, has_gpu=has_gpu)
+            container = self._container()
+            for target in find_targets(software, self._launch, self._variables, is_ahead=is_ahead):
+                self.runtime = prepare(self.installer, software, self._choice, container, target)
+        # On a node that only serves Ray's tasks, the GPUs are theirs.
+        is_guest = self._launch.has_guests and not self._variables.get("CUDA_VISIBLE_DEVICES")
+        if self._launch.gpus and not (is_ahead or is_guest):
+            from jupyterlab_jobs.environments.gpu_check import check_gpus
+
+            check_gpus(software, self._variables, self._run_python, self._errands)
 
     @property
     def python(self) -> str:
@@ -101,7 +109,7 @@ class Surroundings:
     def remove_container(self) -> None:
         """An engine's daemon keeps one running when its client is killed."""
         with suppress(JobsError, OSError, subprocess.SubprocessError):
-            if (container := self._container()) and (command := container.removal()):
+            if (container := self._container(has_gpus=False)) and (command := container.removal()):
                 subprocess.run(
                     command, env=self._inherited, capture_output=True, timeout=30, check=False
                 )
@@ -184,15 +192,28 @@ class Surroundings:
             "scratch": str(self._scratch),
         }
 
-    def _container(self) -> Container | None:
+    def _run_python(self, arguments: list[str]) -> Done:
+        # Through a shell, which reports a missing program as an image's engine does.
+        command = ["/bin/sh", "-c", 'exec "$@"', "sh", self.python, *arguments]
+        wrapped = self.runtime.wrap(command, self._inherited, self._own, is_job=True)
+        return self._errands.run(*wrapped)
+
+    def _container(self, *, has_gpus: bool = True) -> Container | None:
         if not self._choice.image:
             return None
+        from jupyterlab_jobs.environments.cards import visible_uuids
         from jupyterlab_jobs.environments.containers import find_container
 
-        launch = self._launch
-        ids = [] if launch.gpus == 0 else launch.gpu_ids or gpus.visible(self._inherited) or None
-        env = {**self._inherited, **self._own}
+        env, ids = self._variables, None
+        if self._launch.gpus == 0 or not has_gpus:
+            ids = []
+        elif "CUDA_VISIBLE_DEVICES" in env:  # A scheduler's numbers are not the engine's.
+            ids = visible_uuids(env)
         return find_container(self._choice.image, env, self._name, self._scratch, ids)
+
+    @property
+    def _variables(self) -> dict[str, str]:
+        return {**self._inherited, **self._own}
 
     def _aliases(self, python: str) -> str:
         """So that a script's `python` is the job's, whatever that one is called."""

@@ -1,0 +1,241 @@
+"""Which build of torch, JAX or TensorFlow a job gets."""
+
+import os
+
+import pytest
+from gpus import A100, B200, H100, V100, make_torch, write_driver
+from software import PYTHON, Venv, last_log, make_wheel, run
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.environments.builds import builds_for
+from jupyterlab_jobs.environments.cards import Card
+from jupyterlab_jobs.environments.errands import Done
+from jupyterlab_jobs.environments.fitting import Fitting
+from jupyterlab_jobs.environments.installer import Installer
+from jupyterlab_jobs.environments.targets import Target
+from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.model.software import Index, Package, Role, Site, Software
+
+LIST = "import importlib.metadata as m; print(*sorted(f'{d.name}={d.version}' for d in m.distributions()))"  # noqa: E501
+ALL = ("torch", "jax", "tensorflow")
+
+
+def label(build):
+    line = build.lines["torch"]
+    return "PyPI" if "!=" in line else line.partition("+")[2]
+
+
+@pytest.mark.parametrize(
+    ("version", "card", "labels"),
+    [
+        ("2.13.0+cpu", Card("V100", 70, 535), "cu126"),
+        ("2.13.0", Card("V100", 70, 580), "cu126"),
+        ("2.13.0+cu130", Card("P100", 60, 580), "cu126"),
+        ("2.13.0", Card("A100", 80, 550), "cu126 cu129"),
+        ("2.13.0+cpu", Card("H100", 90, 580), "PyPI cu130 cu126 cu132 cu129"),
+        ("2.13.0+cu126", Card("H100", 90, 580), "cu126 cu130 cu132 cu129 PyPI"),
+        ("2.13.0+cu126", Card("B200", 100, 580), "PyPI cu130 cu132 cu129"),
+        ("2.11.0", Card("RTX 5090", 120, 570), "cu128"),
+        ("2.10.0", Card("V100", 70, 535), "PyPI cu128 cu126"),
+        ("2.11.0", Card("V100", 70, 535), "cu126"),
+        ("2.8.0", Card("P100", 60, 535), "cu126"),
+        ("2.7.1", Card("T4", None, 470), "cu118"),
+        ("2.5.1+rocm6.2", Card("A100", 80, 535), "PyPI cu124 cu121 cu118"),
+        ("2.6.0", Card("B200", 100, 580), ""),
+        ("2.13.0", Card("T4", 75, 470), ""),
+        ("2.15.0", Card("V100", 70, 580), ""),
+        ("2.19.1", Card("H100", 90, 590), "PyPI cu132 cu130"),
+        ("2.13.0+cu126", Card(is_amd=True), "rocm7.2"),
+        ("2.13.0", Card(), "cu126"),
+        ("2.13.0", Card(capability=100), "PyPI cu130 cu132 cu129"),
+        ("2.13.0+cu126", None, "cpu PyPI"),
+        ("2.16.0.dev20261201+cu132", Card("H100", 90, 580), ""),
+    ],
+)
+def test_the_builds_of_torch_that_suit_a_card(version, card, labels):
+    builds = builds_for({"torch": version}, card, used=ALL, may_ask_pytorch=False)
+    assert [label(build) for build in builds if build.suits] == labels.split()
+    assert not any(build.torch_index for build in builds)
+
+
+def test_pypis_torch_for_arm_had_no_cuda():
+    builds = builds_for({"torch": "2.9.0"}, Card("GH200", 90, 570), used=ALL, machine="aarch64")
+    assert {label(build) for build in builds if build.suits} == {"cu128", "cu126"}
+
+
+JAX, TENSORFLOW = {"jaxlib": "0.10.2"}, {"tensorflow": "2.22.1"}
+JAX_12, AND_CUDA = "jax-cuda12-plugin[with-cuda]==0.10.2", "tensorflow[and-cuda]==2.22.1"
+
+
+@pytest.mark.parametrize(
+    ("versions", "card", "lines"),
+    [
+        (JAX, Card("V100", 70, 580), [JAX_12]),
+        (JAX, Card(is_amd=True), ["jax-rocm7-plugin==0.10.2.*"]),
+        (JAX, Card("T4", 75, 470), None),
+        (JAX | TENSORFLOW, None, None),
+        ({"tensorflow-cpu": "2.22.1"}, Card("A100", 80, 535), [AND_CUDA]),
+        ({"tensorflow-macos": "2.15.0"}, None, ["tensorflow==2.15.0"]),
+        (
+            JAX | {"torch": "2.13.0+cu130", "torchaudio": "2.11.0"},
+            Card("H100", 90, 580),
+            [
+                "torch==2.13.0+cu130",
+                "torchaudio==2.11.0+cu130",
+                "jax-cuda13-plugin[with-cuda]==0.10.2",
+            ],
+        ),
+        (
+            JAX | TENSORFLOW | {"torch": "2.13.0"},
+            Card("H100", 90, 580),
+            ["torch==2.13.0+cu126", JAX_12, AND_CUDA],
+        ),
+    ],
+)
+def test_jax_and_tensorflow_get_libraries_of_the_same_cuda_as_torch(versions, card, lines):
+    builds = builds_for(versions, card, used=ALL)
+    assert (list(builds[0].lines.values()) if builds else None) == lines
+
+
+def test_a_framework_that_only_may_be_loaded_gets_no_gpu_libraries():
+    assert not builds_for(JAX | TENSORFLOW, Card("H100", 90, 580), used=["torch"])
+
+
+class Indexes:
+    """In the place of uv, which would have to reach PyTorch's index."""
+
+    def __init__(self, pytorchs_answer=""):
+        self.asked, self._pytorchs_answer = [], pytorchs_answer
+
+    def run(self, command, env, logged=False):
+        options = dict(word.partition("=")[::2] for word in command)
+        if backend := options.get("--torch-backend"):
+            self.asked.append(backend)
+            return Done(bool(self._pytorchs_answer), "", self._pytorchs_answer)
+        with open(f"{options['--directory']}/requirements.txt") as lines:  # noqa: PTH123
+            return Done("!=" not in lines.read(), "", "")
+
+    def say(self, message):
+        pass
+
+
+def choose(tmp_path, uv, target, site=None, index=None, **variables):
+    installer = Installer(BlobStore(tmp_path / "blobs"), site or Site(), uv, {}, variables)
+    software = Software(packages=[Package("torch", "2.13.0", Role.USED)], index=index or Index())
+    return Fitting(installer.using(software.index), software, PYTHON, target).choose(
+        lambda _: False
+    )
+
+
+def test_pytorchs_index_is_asked_unless_another_is_named(tmp_path):
+    v100 = Target(Card("V100", 70, 535))
+    for target, wanted in ((v100, "cu126"), (Target(), "cpu")):
+        build = choose(tmp_path, Indexes(), target)
+        assert (label(build), build.torch_index) == (wanted, wanted)
+    private = Index(extra_urls=["http://127.0.0.1/private"])
+    assert choose(tmp_path, Indexes(), v100, index=private).torch_index == "cu126"
+
+    uv, mirror = Indexes(), "http://127.0.0.1/simple"
+    assert label(choose(tmp_path, uv, v100, Site(index_url=mirror))) == "PyPI"
+    assert label(choose(tmp_path, uv, v100, UV_DEFAULT_INDEX=mirror)) == "PyPI"
+    assert not choose(tmp_path, uv, v100, UV_TORCH_BACKEND="cu118").lines
+    assert not choose(tmp_path, uv, v100, index=Index(extra_urls=[f"{mirror}/whl/cu118"])).lines
+    assert not uv.asked
+
+
+def test_an_index_that_is_out_of_reach_is_asked_once(tmp_path):
+    uv, a100 = Indexes("error: Failed to fetch"), Card("A100", 80, 550)
+    assert label(choose(tmp_path, uv, Target(a100))) == "PyPI"
+    assert uv.asked == ["cu126"]
+    with pytest.raises(JobsError, match="Submit it again: the login node now knows the card"):
+        choose(tmp_path, uv, Target(a100, is_unforeseen=True))
+
+
+@pytest.fixture
+def wheels(tmp_path, home, monkeypatch):
+    folder = tmp_path / "wheels"
+    folder.mkdir()
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    monkeypatch.setenv("UV_FIND_LINKS", folder.as_uri())
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
+    return folder
+
+
+@pytest.fixture
+def laptop(tmp_path, wheels, configure, monkeypatch):
+    venv = Venv(tmp_path / "venv", wheels)
+    configure("")
+    write_driver(tmp_path / "driver", V100)
+    monkeypatch.setenv("PATH", f"{venv.folder}/bin:{tmp_path}/driver:{os.environ['PATH']}")
+    return venv
+
+
+def installed(modules, *options, python=("--python", PYTHON)):
+    return run(*python, *options, "python", "-c", f"import {modules}; {LIST}").stdout.split()
+
+
+def test_torch_is_installed_for_the_card_and_kept_by_that_choice(laptop, wheels, client, tmp_path):
+    make_torch(wheels, "")
+    laptop.install("torchvision")
+    make_torch(wheels, "cpu", "cu126")
+    old = ["nvidia-cudnn-cu12=1.0", "torch=2.13.0+cu126", "torchvision=0.28.0+cu126"]
+    assert installed("torchvision", "--gpus", 1) == old
+    assert "For Tesla V100-SXM2-32GB (compute capability 7.0, driver 535)" in last_log(client)
+    assert installed("torchvision", "--gpus", 0) == ["torch=2.13.0+cpu", "torchvision=0.28.0+cpu"]
+
+    write_driver(tmp_path / "driver", H100)
+    assert installed("torchvision") == old  # It sees the GPU without asking for it.
+    assert "Building" not in last_log(client)
+    write_driver(tmp_path / "driver", B200)
+    new = ["nvidia-cudnn-cu13=1.0", "torch=2.13.0", "torchvision=0.28.0"]
+    assert installed("torchvision", "--gpus", 1) == new
+    assert "torch=2.13.0+cpu" in installed("torch", "--pip", "torch==2.13.0+cpu")
+
+
+def test_a_torch_that_pip_brings_suits_the_card_too(laptop, wheels):
+    make_torch(wheels, "", "cpu", "cu126", "cu130")
+    make_wheel(wheels, "trainer", needs=["torch"])
+    for python in (("--python", PYTHON), ()):
+        assert "torch=2.13.0+cu126" in installed("sys", "--pip", "trainer", python=python)
+    laptop.install("torch==2.13.0+cpu")
+    assert "torch=2.13.0+cpu" in installed("sys", "--pip", "trainer", python=())
+
+
+def test_a_site_with_no_build_for_the_card_says_which_to_get(laptop, wheels, tmp_path):
+    make_torch(wheels, "")
+    laptop.install("torch")
+    for card, cause in (
+        (A100, "the driver is too old for CUDA 13.0"),
+        ((V100[0], "580.65.06", "7.0"), "has no kernels for the card"),
+    ):
+        write_driver(tmp_path / "driver", card)
+        code = "import torch; print('ran')"
+        done = run("--python", PYTHON, "--gpus", 1, "python", "-c", code, code=1)
+        assert not done.stdout
+        assert cause in done.stderr
+        assert "Use torch 2.13.0+cu126" in done.stderr
+
+
+def test_jax_and_tensorflow_get_their_gpu_libraries_only_with_a_gpu(laptop, wheels):
+    for name in ("nvidia-cublas-cu12", "nvidia-cublas", "jaxlib", "tensorflow-cpu"):
+        make_wheel(wheels, name, files={"tensorflow.py": ""} if "flow" in name else None)
+    make_wheel(wheels, "tensorflow", needs=["nvidia-cublas-cu12; extra == 'and-cuda'"])
+    for major, library in ((12, "nvidia-cublas-cu12"), (13, "nvidia-cublas")):
+        make_wheel(wheels, f"jax-cuda{major}-plugin", needs=[f"{library}; extra == 'with-cuda'"])
+    make_wheel(wheels, "jax", needs=["jaxlib", "jax-cuda13-plugin[with-cuda]; extra == 'cuda13'"])
+    laptop.install("jax[cuda13]", "tensorflow-cpu")
+    assert installed("jax, tensorflow", "--gpus", 1) == [
+        f"{name}=1.0"
+        for name in ("jax-cuda12-plugin", "jax", "jaxlib", "nvidia-cublas-cu12", "tensorflow")
+    ]
+    assert installed("jax", "--gpus", 0) == ["jax=1.0", "jaxlib=1.0"]
+
+
+def test_an_optional_requirement_keeps_the_extras_that_are_installed(laptop, wheels):
+    needs = ["plugin[fast]; extra == 'a'", "plugin[huge]; extra == 'b'"]
+    make_wheel(wheels, "app", needs=needs)
+    make_wheel(wheels, "plugin", needs=["speed; extra == 'fast'", "bulk; extra == 'huge'"])
+    for name in ("speed", "bulk"):
+        make_wheel(wheels, name)
+    laptop.install("app[a]")
+    assert installed("app") == ["app=1.0", "plugin=1.0", "speed=1.0"]
