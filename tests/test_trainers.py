@@ -70,3 +70,36 @@ def test_a_lightning_trainer_fits_in_a_job(kernel):
     kernel.run("here = trainer.validate(model, loader)[0]['loss']")
     kernel.run("%%remote_job\nthere = trainer.validate(model, loader)[0]['loss']")
     assert kernel.value("here < 0.01, there < 0.01") == "(True, True)"
+
+
+def test_a_hugging_face_trainer_takes_the_device_of_the_job(kernel):
+    """With no GPU here, accelerate is told that the job's best device is another CPU."""
+    pytest.importorskip("accelerate")
+    kernel.run(HUGGING_FACE)
+    shown = kernel.run(
+        "%%remote_job --env ACCELERATE_TORCH_DEVICE=cpu:1\n"
+        "trainer.train(); print(args.device, trainer.accelerator.device)"
+    )
+    assert shown.stdout.endswith("cpu:1 cpu:1\n")
+    assert kernel.value("str(args.device), trainer.evaluate()['eval_accuracy']") == "('cpu', 1.0)"
+
+
+def test_a_hugging_face_trainer_joins_the_ranks_of_a_job(kernel):
+    pytest.importorskip("accelerate")
+    kernel.run(HUGGING_FACE.replace('"out",', '"out", use_cpu=True, bf16=True,'))
+    kernel.run(
+        "%%remote_job --launcher torchrun --processes-per-worker 2\ntrainer.train(); ranks = args.world_size"
+    )
+    assert kernel.value("ranks, trainer.state.global_step, args.world_size") == "(2, 10, 1)"
+    assert kernel.value("trainer.evaluate()['eval_loss'] < before['eval_loss']") == "True"
+
+
+def test_a_lightning_trainer_made_for_the_cpu_is_not_sent_to_a_gpu(kernel, configure):
+    pytest.importorskip("lightning")
+    configure("backends: {local: {cpus: 8, gpu-ids: [0, 1]}}")
+    kernel.run(LIGHTNING)
+    shown = kernel.fail("%%remote_job --gpus 1\ntrainer.fit(model, loader)")
+    assert "`trainer = L.Trainer(max_epochs=5)`" in shown.error["evalue"]
+    assert "Nothing was submitted" in shown.error["evalue"]
+    kernel.run("trainer = L.Trainer(accelerator='cpu')")
+    kernel.run("%%remote_job --gpus 1 --dry-run\ntrainer.fit(model, loader)")

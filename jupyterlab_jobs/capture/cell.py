@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -25,7 +24,6 @@ from jupyterlab_jobs.capture.grid import read_grid
 from jupyterlab_jobs.capture.modules import Modules, is_own_module
 from jupyterlab_jobs.capture.names import CellNames
 from jupyterlab_jobs.capture.options import Options
-from jupyterlab_jobs.capture.paths import warn_of_listing
 from jupyterlab_jobs.capture.software import asked_for, with_uses
 from jupyterlab_jobs.capture.tracking import follow_mlflow
 from jupyterlab_jobs.capture.urls import s3_variables
@@ -69,7 +67,7 @@ def capture_cell(
     software = asked_for(options, grant, store)
     _check_python(software)
     environment = capture_environment(options, at_start=environment_at_start(), texts=[cell.source])
-    files = Files(Path.cwd(), options, grant, store.root.parent)
+    files = Files(Path.cwd(), options, grant, store.root.parent, cell.source)
     names = cell.names
     grid = read_grid(options, shell.user_ns) if options.sweep else None
     swept = grid.values if grid else {}
@@ -85,6 +83,7 @@ def capture_cell(
             skip=[*options.skip, *swept],
             classes_apart=bool(grid),
             takes_turn=options.detaches and not (grid or options.cron or options.dry_run),
+            gpus=grant.resources.gpus,
             is_own_module=is_own_module,
         )
     fatal = [
@@ -103,7 +102,6 @@ def capture_cell(
     strings = {*sent.mentions.strings, *names.mentions.strings, *environment.values.values()}
     modules.follow(sent.mentions.modules, strings, "by a variable or a function")
     modules.foreign |= _unmentioned_modules(shell, sent)
-    warn_of_listing(files, "\n".join(re.findall(r"(?m)^\s*[!%].*", cell.source)))
     files.notices += follow_mlflow(
         environment,
         modules.foreign,
@@ -158,7 +156,7 @@ def capture_cell(
     warnings = [*map(str, sent.problems), *sent.notices, *files.notices, *modules.edit_warnings()]
     warnings += [*notices, *_idle_parameters(swept, names, sent)]
     if grant.is_remote:
-        warnings += [*environment.held_back(), *_devices_chosen_here(shell, sent, grant)]
+        warnings += environment.held_back()
     return CapturedCell(Draft(spec, grant, files, environment, rows, sent.settings), sent, warnings)
 
 
@@ -244,17 +242,6 @@ def _check_python(software: Software) -> None:
             f"The notebook runs Python {ours}, and its variables cannot travel to Python "
             f"{software.python}. Leave --python out, or run a script with `jupyter jobs run`."
         )
-
-
-def _devices_chosen_here(shell: InteractiveShell, sent: state.Sent, grant: Grant) -> list[str]:
-    """`device = "cuda" if available else "cpu"`, run on a laptop, would leave the GPU idle."""
-    values = {variable.name: shell.user_ns.get(variable.name) for variable in sent.variables}
-    return [
-        f"{name} is {value!r}, and stays so in the job, which has a GPU. Set it in this cell."
-        for name, value in values.items()
-        if grant.resources.gpus and type(value).__name__ in ("str", "device")
-        if str(value) == "cpu"
-    ]
 
 
 def _default_name(cell: CellInNotebook) -> str:

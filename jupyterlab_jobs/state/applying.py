@@ -12,6 +12,9 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.state import history
 from jupyterlab_jobs.state.diagnosis import describe_error, unloadable
+from jupyterlab_jobs.state.hardware.expressions import best_device
+from jupyterlab_jobs.state.hardware.following import Follower
+from jupyterlab_jobs.state.hardware.planning import Planner
 from jupyterlab_jobs.state.parcel import Unpacker
 from jupyterlab_jobs.state.process import own_modules
 from jupyterlab_jobs.state.process.adapters import register_adapter
@@ -25,6 +28,7 @@ from jupyterlab_jobs.state.results import Result
 from jupyterlab_jobs.state.sending import Sent
 from jupyterlab_jobs.state.table import Table, collector_paused
 from jupyterlab_jobs.state.updating import Updater
+from jupyterlab_jobs.state.user_code import is_users_module
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -71,6 +75,7 @@ def apply(
     now = dict.fromkeys(application.chosen, history.position(shell))
     taken.setdefault(result_ref, {}).update(now)
     history.remember_job_cell(shell, result.source)
+    application.follow_hardware()
     return applied
 
 
@@ -204,6 +209,18 @@ class _Application:
             result.settings, self._reader, keep
         )
         reopen_log_files()
+
+    def follow_hardware(self) -> None:
+        """Devices that the job chose for its machine are chosen again for this one."""
+        try:
+            plan = Planner(self._shell, is_users_module).devices_of(self._applied.loaded)
+            if plan.placements and self._result.device in (None, best_device()):
+                plan.placements = []
+            Follower(self._shell).follow(plan, self._reader.table.objects, is_back=True)
+        except Exception as error:
+            self._applied.notices.append(
+                f"The results are still set up for the job's hardware: {describe_error(error)}"
+            )
 
     def finish(self) -> Applied:
         applied, result = self._applied, self._result

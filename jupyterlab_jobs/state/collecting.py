@@ -17,6 +17,7 @@ from jupyterlab_jobs.model.results import Variable
 from jupyterlab_jobs.state import history
 from jupyterlab_jobs.state.baseline import Baseline
 from jupyterlab_jobs.state.digests import attributes_of
+from jupyterlab_jobs.state.hardware.expressions import best_device
 from jupyterlab_jobs.state.inputs import InputLoader
 from jupyterlab_jobs.state.process import own_modules
 from jupyterlab_jobs.state.process.adapters import REGISTERED, Adapter
@@ -83,6 +84,7 @@ class Collector:
             except Exception:
                 result.value = None  # It has been displayed, and was never assigned.
         self._writer.store_memory()
+        result.device = best_device() if "torch" in sys.modules else None
         result.notices += notices()
         listing = [astuple(self._listing(name)) for name in result.names]
         return self._writer.packer.close(result, variables=listing)

@@ -221,8 +221,8 @@ def _facts_about(code: CodeType, filename: str) -> CodeFacts:
     steps = [step for each in nested for step in dis.get_instructions(each)]
     reads = dict.fromkeys(step.argval for step in steps if step.opname in _GLOBAL_READS)
     writes = dict.fromkeys(step.argval for step in steps if step.opname == "STORE_GLOBAL")
-    definitions = _definitions_in("".join(linecache.getlines(filename))).get(code.co_firstlineno)
-    hints = hints_in(ast.Module(list(definitions or ()), []))
+    definitions = body_of(code)
+    hints = hints_in(ast.Module(definitions, []))
     if not definitions:
         for constant in (c for each in nested for c in each.co_consts if isinstance(c, str)):
             hints.add_string(constant)
@@ -232,6 +232,12 @@ def _facts_about(code: CodeType, filename: str) -> CodeFacts:
         s.argval in _MAGIC_CALLS for s in _named(steps)
     )
     return CodeFacts(tuple(reads), tuple(writes), hints)
+
+
+def body_of(code: CodeType) -> list[ast.stmt]:
+    """The statements of a function, or none if its source is unknown."""
+    source = "".join(linecache.getlines(code.co_filename))
+    return _definitions_in(source).get(code.co_firstlineno, [])
 
 
 def _named(steps: Iterable[dis.Instruction]) -> Iterator[dis.Instruction]:

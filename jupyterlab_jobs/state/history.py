@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
+import re
 import sys
 import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from jupyterlab_jobs.blobs import PORTABLE, digest_of
@@ -54,19 +55,58 @@ def statements(shell: Any, since: int = 0, *, of_jobs: bool = True) -> list[Stat
 
 @lru_cache(maxsize=4096)
 def statements_of(cell: str) -> list[Statement]:
+    return list(map(read_statement, _nodes_of(cell)))
+
+
+@lru_cache(maxsize=4096)
+def _nodes_of(cell: str) -> list[ast.stmt]:
     found = []
     for node in parse_quietly(cell).body:
         match node:
             case ast.Expr(
                 ast.Call(ast.Attribute(_, "run_cell_magic" | "run_line_magic"), [magic, *_, body])
             ) if getattr(magic, "value", None) in _RUNS_ITS_BODY:
-                found += statements_of(str(getattr(body, "value", "")))
+                found += _nodes_of(str(getattr(body, "value", "")))
             case _:
-                found.append(_read(node))
+                found.append(node)
     return found
 
 
-def _read(root: ast.stmt) -> Statement:
+class Run(NamedTuple):
+    """A cell, up to where it failed if IPython has a record of that."""
+
+    position: int
+    source: str
+    nodes: list[ast.stmt]
+    is_job: bool
+
+
+def runs(shell: Any) -> list[Run]:
+    """The cells in the order in which they took effect, those of jobs among them."""
+    cells = shell.history_manager.input_hist_parsed
+    failures = getattr(shell.history_manager, "exceptions", {})
+    found = []
+    for at, source in enumerate(cells):
+        nodes, number = _nodes_of(source), at + shell.execution_count - len(cells)
+        if number in failures:
+            nodes = _before_failure(nodes, str(failures[number].get("traceback")))
+        found.append(Run(at, source, nodes, is_job=False))
+    found += [Run(at, cell, _nodes_of(cell), is_job=True) for at, cell in _JOB_CELLS.get(shell, ())]
+    return sorted(found, key=lambda run: run.position)
+
+
+def _before_failure(nodes: list[ast.stmt], traceback: str) -> list[ast.stmt]:
+    """A loop or another block that failed has run in part."""
+    marked = re.search(r"-> (\d+)", re.sub(r"\\x1b\[[\d;]*m", "", traceback))
+    line = int(marked[1]) if marked else sys.maxsize
+    return [
+        node
+        for node in nodes
+        if (node.lineno if hasattr(node, "body") else node.end_lineno or 0) < line
+    ]
+
+
+def read_statement(root: ast.stmt) -> Statement:
     digest = digest_of(ast.dump(root).encode(errors="replace"), like=PORTABLE)
     statement = Statement(digest[-16:], _names(root))
     for node in _executed(root):

@@ -9,6 +9,7 @@ from typing import Any
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.state.diagnosis import unloadable
+from jupyterlab_jobs.state.hardware.plans import Plan
 from jupyterlab_jobs.state.parcel import Unpacker
 from jupyterlab_jobs.state.process import own_modules, withheld
 from jupyterlab_jobs.state.process.imports import import_along, output_muted, submodules_named
@@ -40,6 +41,7 @@ class Input:
     certain: list[str] = field(default_factory=list)
     guessed: list[str] = field(default_factory=list)
     withheld: list[Withheld] = field(default_factory=list)
+    hardware: Plan = field(default_factory=Plan)
 
 
 @dataclass

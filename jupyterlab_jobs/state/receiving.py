@@ -11,6 +11,7 @@ from jupyterlab_jobs.model.errors import StateError
 from jupyterlab_jobs.state.baseline import Baseline
 from jupyterlab_jobs.state.collecting import Collector, Start
 from jupyterlab_jobs.state.diagnosis import unloadable
+from jupyterlab_jobs.state.hardware.following import Follower
 from jupyterlab_jobs.state.inputs import Background, Input, InputLoader, write_needed
 from jupyterlab_jobs.state.process import own_modules
 from jupyterlab_jobs.state.process.adapters import REGISTERED, register_adapter
@@ -31,6 +32,9 @@ if TYPE_CHECKING:
 class Received:
     def __init__(self, start: Start, notices: list[str]) -> None:
         contents = start.loader.contents
+        self._hardware = Follower(start.shell)
+        self._hardware.follow(contents.hardware, start.loader.table.objects)
+        bind_placeholders(start.shell.user_ns, start.loader.background.names)
         self._guards = Guards(contents.withheld, contents.own_modules)
         self.notices = notices
         self._start = start
@@ -48,6 +52,7 @@ class Received:
         """Store what the cell changed, and its last expression. Paths lose `work_root`."""
         remove_placeholders(self._start.shell.user_ns)
         self._guards.remove(self.notices.append)
+        self._hardware.undo()
         return Collector(self._start, store, work_root).collect(value, only, self._later_notices)
 
     def _later_notices(self) -> list[str]:
@@ -98,7 +103,6 @@ def receive(
         settings=settings,
         adapters=dict(REGISTERED),
     )
-    bind_placeholders(namespace, loader.background.names)
     return Received(start, notices)
 
 

@@ -43,6 +43,8 @@ class Result:
     imports: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     value: int | None = None
+    device: str | None = None
+    """The best that torch found, if the job used it."""
 
     @property
     def rebound(self) -> list[str]:

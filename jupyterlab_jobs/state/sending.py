@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.results import Variable
 from jupyterlab_jobs.state import history
+from jupyterlab_jobs.state.hardware.checking import refuse_doubts
+from jupyterlab_jobs.state.hardware.planning import write_plan
 from jupyterlab_jobs.state.hints import Hints
 from jupyterlab_jobs.state.inputs import Background, Input, write_needed
 from jupyterlab_jobs.state.process import generators
@@ -62,11 +64,13 @@ def send(
     skip: Collection[str] = (),
     classes_apart: bool = False,
     takes_turn: bool = False,
+    gpus: int | None = None,
     is_own_module: Callable[[ModuleType], bool],
 ) -> Sent:
     """`reads`, `maybe`, `writes` and `hints` are those of the cell. Absent names are ignored.
 
     A job that `takes_turn` draws other random numbers than earlier ones from the same state.
+    Raises StateError if the job cannot be given what the notebook would have with its `gpus`.
     """
     namespace, notices = shell.user_ns, list[str]()
     writer = Writer(shell, namespace, store, Table(), is_own_module=is_own_module)
@@ -83,6 +87,8 @@ def send(
     settings = Settings(shell, writer.is_own, notices.append)
     contents.adapters = write_adapters(REGISTERED, variables, notices.append)
     write_needed(shell, variables, contents)
+    write_plan(shell, variables, contents, as_they_are=extra)
+    refuse_doubts(contents.hardware, gpus)
     # Libraries that the job may never import do not make it need their modules.
     needed = set(variables.hints.mentions.modules)
     values = settings.current()

@@ -128,6 +128,10 @@ class VariableWriter:
         size = self.writer.size_of(self.units[name])
         return Variable(name, type_name(self._namespace[name]), size, self.reasons[name])
 
+    def needed(self) -> set[str]:
+        """What was written, and what the code reads although the notebook lacks it."""
+        return self.units.keys() | (self.wanted - self._namespace.keys()).difference(self._skip)
+
     def all_names(self) -> dict[str, Unsent | None]:
         """The user's variables, with what a job is to know of each that it will not get."""
         names: dict[str, Unsent | None] = {}

@@ -10,7 +10,7 @@ import abc
 import functools
 import sys
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from jupyterlab_jobs.state.baseline import CONTAINERS
@@ -22,6 +22,7 @@ from jupyterlab_jobs.state.kinds.definitions import is_importable, lookup
 from jupyterlab_jobs.state.kinds.dispatch import is_plain
 from jupyterlab_jobs.state.patches import describe, fill_simple
 from jupyterlab_jobs.state.reader import Reader
+from jupyterlab_jobs.state.user_code import functions_of
 from jupyterlab_jobs.state.variables import VariableWriter
 from jupyterlab_jobs.state.writer import Early
 
@@ -95,24 +96,9 @@ def reached(variables: VariableWriter, done: set[str]) -> list[str]:
 def note_code_of(module: str, variables: VariableWriter) -> None:
     """A module's functions may import further ones, or evaluate names in their caller's scope."""
     values = list(attributes_of(sys.modules[module]).values())
-    for code in (code for value in values for code in code_of(value, [module])):
+    for code in (f.__code__ for value in values for f in functions_of(value, [module])):
         variables.hints.evaluates |= not _LOOKS_AT_ITS_CALLER.isdisjoint(code.co_names)
         variables.hints.mentions.modules.update(filter(variables.writer.is_own, code.co_names))
-
-
-def code_of(definition: Any, modules: Collection[str]) -> Iterator[types.CodeType]:
-    """That of a function or of the methods of a class, if one of the modules defines it."""
-    members = [definition]
-    if issubclass(type(definition), type):
-        bases = (base for base in definition.__mro__ if base.__module__ in modules)
-        members = [member for base in bases for member in vars(base).values()]
-    for member in members:
-        wrapped = attributes_of(member).get("__wrapped__")
-        if type(member) in (property, staticmethod, classmethod):
-            wrapped = member.fget if type(member) is property else member.__func__
-        for function in (member, wrapped):
-            if type(function) is types.FunctionType and function.__module__ in modules:
-                yield function.__code__
 
 
 def write_attributes(

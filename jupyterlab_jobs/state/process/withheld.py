@@ -16,9 +16,10 @@ from jupyterlab_jobs.blobs import PORTABLE, digest_of
 from jupyterlab_jobs.state.digests import attributes_of
 from jupyterlab_jobs.state.hints import Hints, with_nested
 from jupyterlab_jobs.state.kinds.definitions import lookup
-from jupyterlab_jobs.state.process.own_modules import Place, code_of
+from jupyterlab_jobs.state.process.own_modules import Place
 from jupyterlab_jobs.state.table import SCALARS
 from jupyterlab_jobs.state.unsent import Placeholder, Unsent
+from jupyterlab_jobs.state.user_code import functions_of
 
 _DEPTH = 4
 
@@ -47,7 +48,8 @@ def names_read(hints: Hints, modules: Collection[str]) -> set[str]:
     definitions: dict[str, list[types.CodeType]] = {}
     for module in modules:
         for name, value in list(attributes_of(sys.modules.get(module)).items()):
-            definitions.setdefault(name, []).extend(code_of(value, modules))
+            functions = functions_of(value, modules)
+            definitions.setdefault(name, []).extend(each.__code__ for each in functions)
     names = {part for chain in hints.chains for part in chain.split(".")} | hints.reads
     # Pickle writes the name of a function or a class as a string.
     pending = list((names | hints.mentions.strings) & definitions.keys())

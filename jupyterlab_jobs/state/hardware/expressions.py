@@ -1,0 +1,138 @@
+"""Which expressions ask about the hardware, and which can be evaluated again with no effect."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+import sys
+import types
+from collections.abc import Collection
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from jupyterlab_jobs.state.hints import body_of, dotted_name
+from jupyterlab_jobs.state.kinds.dispatch import is_subclass
+from jupyterlab_jobs.state.process.imports import output_muted
+from jupyterlab_jobs.state.user_code import ABSENT, functions_of, resolve
+
+BEST_DEVICE = "_best_device()"
+
+_QUESTIONS = (
+    r"is_available|device_count|is_bf16_supported|current_accelerator|get_device_capability"
+    r"|get_device_properties|is_torch_(?:cuda|mps|bf16_gpu)_available|is_cuda_available|has_mps"
+    r"|list_(?:physical|logical)_devices|gpu_device_name|is_gpu_available|default_backend"
+    r"|(?:local_)?devices|local_device_count|getDeviceCount"
+)
+_PROBE = (
+    r"(?:torch|tensorflow|jax|cupy|numba|transformers|accelerate)\.(?!distributed)(?:\w+\.)*"
+    rf"(?:{_QUESTIONS})|torch\.version\.cuda|torch\.backends\.\w+\.is_built"
+)
+_PROBING_TEXTS = ("CUDA_VISIBLE_DEVICES", "nvidia-smi")
+_ANY_SIGN = "|".join((_QUESTIONS, "cuda", *_PROBING_TEXTS))
+_DEVICE = r"/?(?:device:)?(cpu|cuda|gpu|mps|xpu)(?::(\d+))?"
+_HARMLESS_CALLS = {
+    *("str", "int", "float", "bool", "len", "min", "max", "round", "abs", "any", "all", "print"),
+    *("dict", "list", "tuple", "range", "hasattr", "getattr", "isinstance", "__import__"),
+    *("torch.device", "os.getenv", "os.cpu_count", "shutil.which", "jax.device_get"),
+}
+_HARMLESS_METHODS = {
+    *("get", "startswith", "endswith", "lower", "upper", "strip", "split", "join", "format"),
+    *("get_device_name", "current_device", "memory_allocated", "mem_get_info"),
+    *("debug", "info", "warning", "warn"),
+}
+_HARMLESS_STATEMENTS = (
+    *(ast.Return, ast.If, ast.Try, ast.Assign, ast.AnnAssign, ast.Expr, ast.Pass, ast.Raise),
+    *(ast.Assert, ast.Import, ast.ImportFrom),
+)
+
+
+@lru_cache(maxsize=4096)
+def may_probe(source: str) -> bool:
+    """A quick test, which spares most notebooks all the rest."""
+    return bool(re.search(_ANY_SIGN, source))
+
+
+def is_probe(node: ast.AST, namespace: dict[str, Any]) -> bool:
+    if isinstance(node, ast.Constant):
+        return node.value in _PROBING_TEXTS
+    last = getattr(node, "attr", None) or getattr(node, "id", "")
+    name = full_name(node, namespace) if last == "is_built" or may_probe(last) else ""
+    return bool(re.fullmatch(_PROBE, name))
+
+
+def full_name(node: ast.AST, namespace: dict[str, Any]) -> str:
+    """A dotted name, with the name of a library's module or function in place of its alias."""
+    root, dot, rest = (dotted_name(node) or "").partition(".")
+    value = namespace.get(root)
+    if issubclass(type(value), types.ModuleType):
+        root = value.__name__  # type: ignore[union-attr]
+    elif type(value) is types.FunctionType or is_subclass(type(value), type):
+        root = f"{value.__module__}.{value.__name__}"  # type: ignore[union-attr]
+    return root + dot + rest
+
+
+def is_harmless(
+    root: ast.AST, namespace: dict[str, Any], modules: Collection[str], depth: int = 4
+) -> bool:
+    """Whether it only computes and prints. It may call such functions of the user's `modules`."""
+    for node in ast.walk(root):
+        is_store = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
+        if (
+            (is_store and not isinstance(node, ast.Name | ast.Tuple))
+            or (isinstance(node, ast.stmt) and not isinstance(node, _HARMLESS_STATEMENTS))
+            or isinstance(node, ast.Await | ast.Yield | ast.YieldFrom | ast.NamedExpr | ast.Lambda)
+            or (isinstance(node, ast.Call) and not _calls_harmless(node, namespace, modules, depth))
+        ):
+            return False
+    return True
+
+
+def _calls_harmless(
+    call: ast.Call, namespace: dict[str, Any], modules: Collection[str], depth: int
+) -> bool:
+    callee = resolve(call.func, namespace)
+    if functions := list(functions_of(callee, modules)):
+        bodies = [(body_of(each.__code__), each.__globals__) for each in functions]
+        return bool(depth and not isinstance(callee, type)) and all(
+            body and all(is_harmless(node, scope, modules, depth - 1) for node in body)
+            for body, scope in bodies
+        )
+    return (
+        is_probe(call.func, namespace)
+        or full_name(call.func, namespace) in _HARMLESS_CALLS
+        or getattr(call.func, "attr", None) in _HARMLESS_METHODS
+    )
+
+
+def evaluate(expression: str, namespace: dict[str, Any]) -> Any:
+    """Its value on this machine, or ABSENT if it has none."""
+    try:
+        with output_muted():
+            return eval(expression, namespace, {"_best_device": best_device})
+    except Exception:
+        return ABSENT
+
+
+def best_device() -> str:
+    """What most code would choose here."""
+    if torch := sys.modules.get("torch"):
+        found = (kind for kind in ("cuda", "mps") if getattr(torch, kind).is_available())
+        return next(found, "cpu")
+    is_visible = os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+    return "cuda" if is_visible and Path("/dev/nvidiactl").exists() else "cpu"
+
+
+def answer_to(expression: str, namespace: dict[str, Any]) -> str:
+    value = evaluate(expression, namespace)
+    return "" if value is ABSENT else repr(value)
+
+
+def device_named(value: Any) -> str | None:
+    """The same text for all spellings of a device, and None for anything else."""
+    is_device = is_subclass(type(value), "torch:device")
+    if not is_device and (type(value) is not str or len(value) > 20):
+        return None
+    match = re.fullmatch(_DEVICE, str(value).lower())
+    return match and f"{match[1]}:{match[2] or 0}"

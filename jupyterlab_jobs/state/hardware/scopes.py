@@ -1,0 +1,148 @@
+"""Which parts of the user's code depend on the hardware, given the choices found so far."""
+
+from __future__ import annotations
+
+import ast
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jupyterlab_jobs.state.digests import attributes_of
+from jupyterlab_jobs.state.hardware.expressions import (
+    BEST_DEVICE,
+    device_named,
+    evaluate,
+    is_harmless,
+    is_probe,
+)
+from jupyterlab_jobs.state.hardware.plans import Doubt
+from jupyterlab_jobs.state.hardware.syntax import (
+    calls_in,
+    names_a_gpu,
+    names_in,
+    parsed,
+)
+from jupyterlab_jobs.state.hints import body_of
+from jupyterlab_jobs.state.user_code import ABSENT, functions_of, resolve, root_of
+
+
+class Scope:
+    """The globals of the notebook or of one module. `scopes` holds it, and all the others."""
+
+    def __init__(self, name: str, namespace: dict[str, Any], scopes: Mapping[str, Scope]) -> None:
+        self.name, self.namespace, self._scopes = name, namespace, scopes
+        self.choices: dict[str, str] = {}
+        """The expression of each target that depends on it, such as `config.device`."""
+        self.doubts: dict[str, Doubt] = {}
+
+    def _answers(self, node: ast.AST, keyword: str = "") -> Iterator[tuple[str, ast.expr]]:
+        """Its largest harmless parts that depend on the hardware, each with its keyword."""
+        for child in ast.iter_child_nodes(node):
+            if isinstance(child, ast.keyword):
+                yield from self._answers(child, child.arg or "")
+            elif isinstance(child, ast.expr) and self._is_answer(child, node):
+                yield keyword, child
+            else:
+                yield from self._answers(child)
+
+    def _is_answer(self, node: ast.expr, parent: ast.AST) -> bool:
+        is_callee = isinstance(parent, ast.Call) and node is parent.func
+        return (
+            not is_callee
+            and self._depends(node)
+            and self._is_harmless(node)
+            and evaluate(ast.unparse(node), self.namespace) is not ABSENT
+            and not isinstance(node, ast.Dict | ast.List | ast.Tuple | ast.Starred)
+        )
+
+    def _devices_within(self, node: ast.AST) -> Iterator[tuple[Scope, str]]:
+        """The devices that the user's functions choose or read, and that its settings hold."""
+        for target in [t for t in self.choices if root_of(parsed(t)) in names_in(node) - {t}]:
+            is_whole = target not in ast.unparse(node) and self._is_passed(target, node)
+            if is_whole and device_named(evaluate(target, self.namespace)):
+                yield self, target
+        for function in self._functions(node):
+            scope, body = self._scope_of(function), ast.Module(body_of(function.__code__), [])
+            own = set(function.__code__.co_varnames)
+            parts = [p for _, p in scope._answers(body) if own.isdisjoint(names_in(p))]
+            devices = [
+                text
+                for text in map(ast.unparse, parts)
+                if device_named(evaluate(text, scope.namespace))
+            ]
+            if devices or (scope._depends(body) and names_a_gpu(body)):
+                yield scope, devices[0] if devices else BEST_DEVICE
+
+    def _is_passed(self, target: str, node: ast.AST) -> bool:
+        """Whether the object that holds `target` is handed on, and not just some other part."""
+        owners = {
+            id(n.value) for n in ast.walk(node) if isinstance(n, ast.Attribute | ast.Subscript)
+        }
+        root = root_of(parsed(target))
+        return any(getattr(n, "id", None) == root and id(n) not in owners for n in ast.walk(node))
+
+    def _depends(self, root: ast.AST) -> bool:
+        bodies = [
+            (
+                self._scope_of(each),
+                ast.Module(body_of(each.__code__), []),
+                each.__code__.co_varnames,
+            )
+            for each in self._functions(root)
+        ]
+        return any(
+            scope._is_source(node) and root_of(node) not in own
+            for scope, body, own in [(self, root, ()), *bodies]
+            for node in ast.walk(body)
+        )
+
+    def _is_source(self, node: ast.AST) -> bool:
+        if is_probe(node, self.namespace):
+            return True
+        if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+            return False
+        root = root_of(node)
+        is_module = issubclass(type(self.namespace.get(root)), types.ModuleType)
+        if not is_module and not any(target.startswith(root) for target in self.choices):
+            return False
+        scope, target = self._owner_of(ast.unparse(node))
+        return not isinstance(node.ctx, ast.Store) and target in scope.choices
+
+    def _owner_of(self, target: str) -> tuple[Scope, str]:
+        """For `config.DEVICE`, the scope of that module and `DEVICE`."""
+        root, _, rest = target.partition(".")
+        module = self.namespace.get(root)
+        is_module = rest and issubclass(type(module), types.ModuleType)
+        scope = self._scopes.get(module.__name__) if is_module else None  # type: ignore[union-attr]
+        return scope._owner_of(rest) if scope else (self, target)
+
+    def _functions(self, root: ast.AST) -> list[types.FunctionType]:
+        """The user's functions that it may call, directly or not."""
+        found: dict[types.FunctionType, None] = {}
+        pending = [(root, self.namespace)]
+        while pending:
+            tree, namespace = pending.pop()
+            for call in calls_in(tree):
+                callee = resolve(call.func, namespace)
+                callee = (
+                    attributes_of(callee).get("__init__") if isinstance(callee, type) else callee
+                )
+                for function in functions_of(callee, self._scopes):
+                    if function not in found:
+                        found[function] = None
+                        body = ast.Module(body_of(function.__code__), [])
+                        pending.append((body, function.__globals__))
+        return list(found)
+
+    def _bodies(self, root: ast.AST) -> list[ast.AST]:
+        return [ast.Module(body_of(each.__code__), []) for each in self._functions(root)]
+
+    def _scope_of(self, function: types.FunctionType) -> Scope:
+        return self._scopes[function.__module__]
+
+    def _is_harmless(self, node: ast.AST) -> bool:
+        return is_harmless(node, self.namespace, self._scopes)
+
+    def _library(self, name: str) -> bool:
+        value = self.namespace.get(name)
+        return issubclass(type(value), types.ModuleType) and value.__name__ not in self._scopes  # type: ignore[union-attr]
