@@ -100,6 +100,12 @@ def test_a_backends_option_with_a_secret_is_refused():
         found_in(command=["a"], placement=Placement(options={"comment": "x://me:hunter2@y"}))
 
 
+def test_a_message_hides_secrets_that_nobody_named():
+    masker = Masker([], {"MY_TOKEN": "inherited", "USER": "me"}, None)
+    said = masker.message("me cannot use inherited at Server=x;Password=hunter2")
+    assert said == "me cannot use ******** at Server=x;Password=********"
+
+
 def test_a_short_secret_is_masked_only_as_a_word():
     masker = Masker(["abc"])
     assert masker.stream("out", b"abc, abcd, =abc\n") == b"********, abcd, =********\n"

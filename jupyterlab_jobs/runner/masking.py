@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jupyterlab_jobs.model.placeholders import pattern_of, with_texts_changed
@@ -13,7 +13,8 @@ _MASK = "********"
 
 
 class Masker:
-    def __init__(self, secrets: Iterable[str]) -> None:
+    def __init__(self, secrets: Iterable[str], *inherited: Mapping[str, str] | None) -> None:
+        self._inherited = inherited
         # repr() is how a cell's value shows one.
         forms = {form for secret in secrets if secret for form in (secret, repr(secret)[1:-1])}
         self._pattern = pattern_of(forms)
@@ -34,6 +35,19 @@ class Masker:
 
     def release(self, name: str) -> bytes:
         return self._held.pop(name, b"")
+
+    def message(self, text: str | None) -> str | None:
+        """A job's last words are listed and posted, so whatever looks secret in them is masked."""
+        if not text:
+            return text
+        from jupyterlab_jobs.model.secrets import is_secret_setting, secrets_in
+
+        variables = (pair for each in self._inherited for pair in (each or {}).items())
+        named = [
+            value for name, value in variables if value in text and is_secret_setting(name, value)
+        ]
+        text = self.json(text)
+        return str(Masker([*named, *secrets_in(str(text))]).json(text))
 
     def json(self, value: Any) -> Any:
         if not self._pattern:
