@@ -8,6 +8,7 @@ import sys
 import zipfile
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from returning_support import Bench, snapshot, texts
@@ -288,6 +289,29 @@ def test_a_connection_here_sees_the_jobs_rows_unless_both_wrote(bench, folder, m
         assert [n for (n,) in held.execute("select n from t")] == [1, 2, 4]
     assert rows(f"a.job-{second.id}.db") == [1, 3]
     assert not list(folder.glob(f"*{reader.id}*"))
+
+
+@pytest.mark.parametrize("end", ["db.close()", "os._exit(1)"])
+def test_a_journal_never_meets_another_version_of_its_database(bench, tmp_path, end):
+    bench.shell(in_sqlite(WAL, "os._exit(0)"))
+    job = bench.run(
+        in_sqlite("insert into t values (2); pragma wal_checkpoint; insert into t values (3)", end)
+    )
+    job.bring(into=tmp_path / "copy").bring(into=tmp_path / "one", only="a.db")
+    assert rows(tmp_path / "copy/a.db") == rows(tmp_path / "one/a.db") == [1, 2, 3]
+    for how in ({}, {"again": True}, {"force": True}):
+        job.bring(**how)
+        assert rows() == [1, 2, 3]
+    job.undo()
+    assert (rows(), os.listdir()) == ([1], ["a.db"])  # noqa: PTH208
+
+
+def test_reading_an_open_database_here_leaves_its_lock(bench):
+    with closing(sqlite3.connect("a.db")) as held:
+        held.executescript(WAL)
+        bench.run(in_sqlite("insert into t values (2)")).bring()
+        bench.shell(in_sqlite("select * from t"))  # The last to close would remove the log.
+        assert Path("a.db-wal").exists()
 
 
 def test_a_database_that_the_job_never_saw_is_not_emptied(bench):

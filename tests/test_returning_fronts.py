@@ -6,7 +6,7 @@ import pytest
 from returning_support import texts
 from support import cli, is_running, until
 
-from jupyterlab_jobs import Client
+from jupyterlab_jobs import Client, JobsWarning
 
 pytestmark = pytest.mark.usefixtures("home")
 
@@ -69,7 +69,8 @@ def test_a_command_deletes_once_and_both_fronts_undo_it(write, folder):
     assert "a.txt" in cli("undo", job.id).stderr
     cli("attach", job.id)
     assert texts(folder) == files
-    job.download()
+    with pytest.warns(JobsWarning, match="deleted a.txt"):
+        job.download()
     assert texts(folder) == {}
     assert job.undo() == [folder / "a.txt"]
     assert texts(folder) == files

@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
+from pathlib import Path
 from typing import TypeVar
 
+from jupyterlab_jobs.model.disk import sync_path
 from jupyterlab_jobs.model.host import cpu_count
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _MOST_THREADS = 4
+_SYNCS_AT_ONCE = 32
 
 
 def map_chunks(work: Callable[[T], R], chunks: Iterable[T]) -> list[R]:
@@ -32,3 +35,15 @@ def map_chunks(work: Callable[[T], R], chunks: Iterable[T]) -> list[R]:
             if len(pending) > threads + 1:
                 done.append(pending.popleft().result())
         return done + [each.result() for each in pending]
+
+
+def sync_paths(paths: list[Path]) -> None:
+    """A file system commits in one go all that is flushed at the same time."""
+    if len(paths) <= _SYNCS_AT_ONCE:
+        for path in paths:
+            sync_path(path)
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+        list(pool.map(sync_path, paths))

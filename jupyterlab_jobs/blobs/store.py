@@ -23,8 +23,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jupyterlab_jobs.blobs.open_files import OpenFiles
-from jupyterlab_jobs.blobs.parallel import map_chunks
-from jupyterlab_jobs.model.disk import exists_now, replacing, sync_path
+from jupyterlab_jobs.blobs.parallel import map_chunks, sync_paths
+from jupyterlab_jobs.model.disk import exists_now, replacing
 from jupyterlab_jobs.model.errors import InputError, StorageError, is_disk_full
 
 CHUNK_SIZE = 4 << 20
@@ -122,7 +122,8 @@ class BlobStore:
                     _write(path, data)
             return data
 
-        return self.put_pieces(map(checked, pieces))
+        with self.all_or_nothing() as store:
+            return store.put_pieces(map(checked, pieces))
 
     def put_as(self, ref: str, data: Bytes) -> None:
         """Store a chunk that came under a name, which it must live up to."""
@@ -214,8 +215,7 @@ class BlobStore:
     def sync(self, refs: Iterable[str]) -> None:
         """Flush `refs` and all they need to disk."""
         paths = {self.path(ref) for ref in self.closure(refs)}
-        for path in (*paths, *{path.parent for path in paths}, self.root):
-            sync_path(path)
+        sync_paths([*paths, *{path.parent for path in paths}, self.root])
 
     def sizes(self, refs: Iterable[str]) -> dict[str, int]:
         return {ref: _from_chunk(self.path(ref), Path.stat).st_size for ref in refs}

@@ -11,13 +11,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from jupyterlab_jobs.blobs import BlobStore, map_chunks
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.blobs.parallel import sync_paths
 from jupyterlab_jobs.blobs.returns import Step
 from jupyterlab_jobs.blobs.trees import Kind
 from jupyterlab_jobs.client.returning.databases import write_database
 from jupyterlab_jobs.client.returning.local_files import LocalFiles
 from jupyterlab_jobs.client.returning.plan import Plan
-from jupyterlab_jobs.model.disk import sync_path
 from jupyterlab_jobs.model.errors import ConflictError, StorageError, is_disk_full
 
 
@@ -63,7 +63,7 @@ class Applier:
             self._plan.keep_to_additions()
         # What replaces a file must survive a power failure. The rest can be brought again.
         replacing = (s for s in self._plan.steps if s.before.ref and s.after.ref)
-        map_chunks(sync_path, (self._drafts[s.path] for s in replacing if s.path in self._drafts))
+        sync_paths([self._drafts[s.path] for s in replacing if s.path in self._drafts])
 
     def check(self) -> None:
         for step in self._plan.steps:

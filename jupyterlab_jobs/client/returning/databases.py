@@ -15,13 +15,11 @@ from jupyterlab_jobs.blobs import CHUNK_SIZE, BlobStore
 from jupyterlab_jobs.blobs.returns import ABSENT, Step
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file
 from jupyterlab_jobs.client.returning.local_files import LocalFiles
-from jupyterlab_jobs.client.returning.requests import Request
-from jupyterlab_jobs.folders.databases import database_of
+from jupyterlab_jobs.client.returning.requests import SQLITE_INDEX, Request, main_file
 from jupyterlab_jobs.model.errors import StorageError
 
 Parts = dict[str, Entry]  # a database's files, by what they add to its name
 
-_INDEX = "-shm"  # SQLite makes it anew from the log.
 _SQLITE, _DUCKDB = ("", "-wal", "-journal"), ("", ".wal")
 _HEADER_SIZE = 100
 _SMALLEST = 512
@@ -30,7 +28,7 @@ _SMALLEST = 512
 def databases_in(
     store: BlobStore, here: LocalFiles, request: Request, scratch: Path
 ) -> Iterator[Database]:
-    for name in dict.fromkeys(database_of(name.removesuffix(_INDEX)) for name in request.changes):
+    for name in dict.fromkeys(map(main_file, request.changes)):
         header = b""
         with suppress(OSError, StorageError):  # It is reported as any other file is.
             header = _header(store, here, request, name)
@@ -60,7 +58,7 @@ class Database:
 
     @property
     def paths(self) -> list[Path]:
-        return [self._member(suffix) for suffix in (*self._suffixes, _INDEX)]
+        return [self._member(suffix) for suffix in (*self._suffixes, SQLITE_INDEX)]
 
     @cached_property
     def is_open(self) -> bool:

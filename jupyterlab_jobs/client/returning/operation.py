@@ -15,7 +15,6 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import Batch, ReturnFolder, Returns
-from jupyterlab_jobs.blobs.trees import Kind
 from jupyterlab_jobs.client.returning import requests
 from jupyterlab_jobs.client.returning.applying import Applier, OutdatedError, remove_drafts
 from jupyterlab_jobs.client.returning.local_files import LocalFiles
@@ -76,15 +75,7 @@ class Operation:
         if not (again or request.force) and any(each.is_whole for each in earlier):
             return Plan()
         settled = {name for each in earlier for name in each.settled}
-        request.changes = {
-            name: entry
-            for name, entry in request.changes.items()
-            if (name not in settled and not (batch.is_copy and entry.kind is Kind.DELETED))
-            or (
-                entry.kind is not Kind.DELETED
-                and (request.force or (again and not os.path.lexists(name)))
-            )
-        }
+        request.leave_out(settled, unless_missing=again, and_deletions=batch.is_copy)
         if not request.changes and earlier:
             return Plan()
         plan = self._run(request, returns.batches, batch)

@@ -73,6 +73,10 @@ class Planner:
         here = ABSENT if self._is_behind_a_link(path) else self._entry(path)
         if here.kind is Kind.DELETED:
             return
+        if respelled := self._respelled(path):
+            if respelled.name != path.name:
+                self._plan.steps.append(Step(str(respelled), moved_from=str(path)))
+            return
         if here.kind is Kind.FOLDER:
             self._move_what_is_left(path)
             may_go = self._is_emptied(path)
@@ -274,6 +278,18 @@ class Planner:
             str(folder) in self._request.changes and self._here.entry(folder).kind is Kind.LINK
             for folder in path.parents
         )
+
+    def _respelled(self, path: Path) -> Path | None:
+        """A name that the job wrote, and that is this very file where case does not count."""
+        other = self._written_in_any_case.get(str(path).casefold())
+        ours, theirs = self._here.status(path), self._here.status(other) if other else None
+        is_same = ours and theirs and os.path.samestat(ours, theirs)
+        return other if is_same and self._link_count(path) == 1 else None
+
+    @cached_property
+    def _written_in_any_case(self) -> dict[str, Path]:
+        changes = self._request.changes.items()
+        return {name.casefold(): Path(name) for name, e in changes if e.kind is not Kind.DELETED}
 
     def _link_count(self, path: Path) -> int:
         status = self._here.status(path)

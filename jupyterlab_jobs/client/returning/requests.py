@@ -12,10 +12,13 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ABSENT, Batch
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, read_tree
 from jupyterlab_jobs.client.returning.places import Renaming
+from jupyterlab_jobs.folders.databases import database_of
 from jupyterlab_jobs.model.errors import NotFoundError
 from jupyterlab_jobs.model.job import Job, Reason, Status, timestamp
 from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.spec import JobSpec
+
+SQLITE_INDEX = "-shm"  # It is made anew from the log.
 
 
 @dataclass
@@ -40,6 +43,20 @@ class Request:
         found = (tree.get(str(path), ABSENT) for tree in (self.seen, *self.also_seen))
         return [entry for entry in found if entry.kind is not Kind.DELETED]
 
+    def leave_out(self, settled: set[str], *, unless_missing: bool, and_deletions: bool) -> None:
+        """Drops the changes that were made before. A journal's goes as its database's does."""
+
+        def is_due(name: str) -> bool:
+            main = main_file(name)
+            if main != name and main in self.changes:
+                return is_due(main)
+            if self.changes[name].kind is Kind.DELETED:
+                return not (and_deletions or name in settled)
+            is_missing = unless_missing and not (os.path.lexists(name) or os.path.lexists(main))
+            return name not in settled or self.force or is_missing
+
+        self.changes = {name: entry for name, entry in self.changes.items() if is_due(name)}
+
     def is_output(self, path: Path) -> bool:
         return bool(self.outputs) and not self._outputs.isdisjoint((path, *path.parents))
 
@@ -48,6 +65,11 @@ class Request:
         matches = (glob.glob(p, root_dir=self.folder, recursive=True) for p in self.outputs)  # noqa: PTH207
         names = (*self.outputs, *(name for found in matches for name in found))
         return {Path(os.path.normpath(self.folder / name)) for name in names}
+
+
+def main_file(name: str) -> str:
+    """The database whose journal or index this is, or else itself."""
+    return database_of(name.removesuffix(SQLITE_INDEX))
 
 
 def outside_folder(folder: Path, job_id: str) -> Path:
@@ -70,7 +92,7 @@ def of_job(
     if only is not None:
         if (wanted := os.path.normpath(Path(spec.folder, only))) not in changes:
             raise NotFoundError(f"Job {job.id} wrote no file {only!r}.")
-        changes = {wanted: changes[wanted]}
+        changes = {name: e for name, e in changes.items() if wanted in (name, main_file(name))}
     changes = _under_replaced_folders(changes, seen) | changes
     renamed, own = Renaming(Path(spec.folder), folder), f"{spec.folder.rstrip('/')}/"
 
