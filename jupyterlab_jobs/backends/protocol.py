@@ -99,6 +99,7 @@ class Backend(ABC, Generic[S]):
     requeues: ClassVar[bool] = False  # Its engine starts a preempted job again.
     runs_teams: ClassVar[bool] = False  # It gives a job several workers, or several processes.
     reaches_ports: ClassVar[bool] = False  # `connect` leads to where a job listens.
+    relays_requests: ClassVar[bool] = False  # It fetches unsent files for a running job.
     falls_back: ClassVar[bool] = False  # Its engine tries a job's `fallbacks` when it has no room.
     attaches: ClassVar[tuple[str, ...]] = ()  # its options that a spec's `attached` may hold
 

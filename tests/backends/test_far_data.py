@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support import cli, until
+from support import cli, until, until_logged
 
 MIB = 1 << 20
 VALUES = """
@@ -72,6 +72,29 @@ def test_a_deleted_jobs_data_goes_but_for_what_another_job_has(site, client, wri
     until(lambda: not site.sh(f"find {shlex.quote(site.dir)}/blobs -type f"))
     assert not site.files("jobs")
     assert not site.sh(f"ls /tmp/ray/session_2*/logs/job-driver-jobs-{second.id}-*")
+
+
+@pytest.mark.on("host")
+def test_data_goes_later_if_the_backend_does_not_answer(site, client, write):
+    ended, forgotten, gate = os.urandom(8).hex(), os.urandom(8).hex(), site.gate()
+    write({"ended.txt": ended})
+    site.run("cat ended.txt")
+    Path("ended.txt").unlink()
+    write({"live.txt": forgotten})
+    marker = gate.path.with_suffix(".ran")
+    live = site.detach(f"echo up; {gate.sh}; cp live.txt {marker}")
+    until_logged(client, live, "up")
+    site.cluster.cut_link()
+    until(lambda: client.get(live).is_out_of_sight)
+    cli("delete", "--force", *(job.id for job in client.jobs()))
+    cli("service", "stop")
+    assert copies_of(site, ended)
+    site.cluster.restore_link()
+    cli("service", "start")
+    until(lambda: not copies_of(site, ended))
+    gate.open()
+    until(lambda: not copies_of(site, forgotten))
+    assert marker.read_text() == forgotten
 
 
 @pytest.mark.on("datasphere")

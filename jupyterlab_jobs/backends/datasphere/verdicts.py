@@ -113,5 +113,6 @@ def _whole_part(store: BlobStore, ref: str) -> tuple[str | None, list[str]]:
     if results.cell and results.cell.state and not is_whole(results.cell.state):
         results = replace(results, cell=replace(results.cell, state=None))
         missing.insert(0, "the cell's variables")
-    results = replace(results, files=put_tree(store, kept))
+    seen = results.seen if results.seen and is_whole(results.seen) else None
+    results = replace(results, files=put_tree(store, kept), seen=seen)
     return store.put_document(to_json(results), results.refs), missing

@@ -19,6 +19,7 @@ from jupyterlab_jobs.backends.remote.discarding import Discarder
 from jupyterlab_jobs.backends.remote.settings import RemoteSettings
 from jupyterlab_jobs.backends.remote.wire import Remains
 from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.folders.listing import put_listing
 from jupyterlab_jobs.model.errors import (
     InputError,
     JobsError,
@@ -214,6 +215,7 @@ class RemoteBackend(Backend[S]):
         if environments.needs_uv(charge.spec, site):
             uv = await asyncio.to_thread(environments.uv_blob, self.store, platform)
             site = replace(site, uv=uv)
+        listing = await asyncio.to_thread(put_listing, self.store, charge.spec)
         launch = Launch(
             job.id,
             job.attempt,
@@ -225,12 +227,14 @@ class RemoteBackend(Backend[S]):
             memory=job.resources.memory,
             site=site,
             is_remote=True,
+            listing=listing,
+            relays_requests=self.relays_requests,
             earlier=job.attempts,
             seconds_used=job.usage.seconds,
             log_sizes=list(journal.sizes(charge.folder)),
         )
         private = Private(None, read_record(Private, charge.folder.private).secrets)
-        roots = [*charge.spec.refs, *filter(None, [site.uv])]
+        roots = [*charge.spec.refs, *launch.refs]
         sizes = await asyncio.to_thread(self.store.sizes, self.store.closure(roots))
         return Cargo(launch, private, sizes)
 

@@ -38,7 +38,7 @@ def named_in(home: Home, folder: JobFolder) -> set[str]:
     if not (spec and launch):
         return set()
     outcome = find_record(Outcome, folder.outcome)
-    roots = (*spec.refs, launch.site.uv, outcome and outcome.results)
+    roots = (*spec.refs, *launch.refs, outcome and outcome.results)
     return BlobStore(home.blobs).names_needed_by(ref for ref in roots if ref)
 
 
@@ -100,7 +100,7 @@ def _held_by_others(home: Home, job_ids: Collection[str]) -> set[str]:
 def _is_any_saving(home: Home) -> bool:
     """A job that stores its results reuses chunks, which no record names until it has ended."""
     folders = (JobFolder(path) for path in home.jobs.iterdir() if path.is_dir())
-    return any(exists_now(f.root / "saving") and is_beating(f) for f in folders)
+    return any(exists_now(f.saving) and is_beating(f) for f in folders)
 
 
 def _files_of(store: BlobStore, name: str) -> list[Path]:

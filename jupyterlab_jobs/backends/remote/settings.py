@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.settings import BackendSettings, Seconds
+from jupyterlab_jobs.model.settings import BackendSettings, Lifetime
 from jupyterlab_jobs.model.software import Site, is_version
 
 _DAY = 86400
@@ -14,7 +14,7 @@ _DAY = 86400
 @dataclass(frozen=True, kw_only=True)
 class RemoteSettings(BackendSettings):
     dir: str = "~/.jupyterlab-jobs"
-    keep: Seconds = 14 * _DAY  # for inputs that no job has used since
+    keep: Lifetime = 14 * _DAY  # for inputs that no job has used since
     setup: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     python: str | None = None

@@ -34,7 +34,7 @@ _BREATH_SECONDS = 0.01
 
 
 class ShellBackend(RemoteBackend[ShellSettings]):
-    defers = runs_teams = reaches_ports = True
+    defers = runs_teams = reaches_ports = relays_requests = True
 
     def __init__(self, settings: ShellSettings, home: Home, listener: Listener) -> None:
         super().__init__(settings, home, listener)
@@ -143,7 +143,7 @@ class ShellBackend(RemoteBackend[ShellSettings]):
         progress = partial(self.progress, charge, "Sending")
         await upload(link, self.store, charge.job.id, cargo.sizes, progress)
         scratch = hello.scratch_variable if charge.job.resources.disk else None
-        launch = replace(cargo.launch, scratch_variable=scratch, relays_requests=True)
+        launch = replace(cargo.launch, scratch_variable=scratch)
         submitters = read_record(Private, charge.folder.private).environment
         launch = replace(launch, env=self._connector.defaults_of(submitters) | launch.env)
         write_record(charge.folder.launch, launch, sync=True)
