@@ -1,5 +1,12 @@
 """Stand-ins for NVIDIA's driver and for the builds of torch, since the tests have no GPU."""
 
+import ssl
+import subprocess
+import threading
+from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
 from software import make_wheel
 
 V100 = ("Tesla V100-SXM2-32GB", "535.183.01", "7.0")
@@ -56,6 +63,49 @@ def write_driver(folder, *cards):
         '#!/bin/sh\nASKED=$1 exec /usr/bin/awk -f "${0%/*}/cards.awk"'
     )
     (folder / "nvidia-smi").chmod(0o755)
+
+
+class _Tunnel(SimpleHTTPRequestHandler):
+    """A proxy that passes nothing on. It answers for every host itself, from a folder."""
+
+    protocol_version = "HTTP/1.1"
+
+    def do_CONNECT(self):
+        self.send_response(200)
+        self.end_headers()
+        self.request = self.server.tls.wrap_socket(self.request, server_side=True)
+        self.setup()
+        self.close_connection = False
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def pytorchs_index(folder):
+    """Gives the variables under which uv takes `folder` for PyTorch's server and for PyPI."""
+    key, certificate, authority = (folder / name for name in ("key", "server.pem", "ca.pem"))
+    new = ["openssl", "req", "-x509", "-days", "2", "-nodes"]
+    for arguments in (
+        ["-newkey", "rsa:2048", "-keyout", key, "-subj", "/CN=test", "-out", authority],
+        [
+            *("-key", key, "-CA", authority, "-CAkey", key, "-subj", "/CN=index"),
+            *("-addext", "subjectAltName=DNS:download.pytorch.org,DNS:pypi.org"),
+            *("-addext", "basicConstraints=CA:FALSE", "-out", certificate),
+        ],
+    ):
+        subprocess.run([*new, *arguments], check=True, capture_output=True)
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(_Tunnel, directory=folder)) as server:
+        server.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        server.tls.load_cert_chain(certificate, key)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        proxy = f"http://127.0.0.1:{server.server_port}"
+        try:
+            names = ("HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy")
+            direct = dict.fromkeys(("NO_PROXY", "no_proxy"), "127.0.0.1")
+            yield {**dict.fromkeys(names, proxy), **direct, "SSL_CERT_FILE": str(authority)}
+        finally:
+            server.shutdown()
 
 
 def make_torch(folder, *labels):

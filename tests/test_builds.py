@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from gpus import A100, B200, H100, V100, make_torch, write_driver
+from gpus import A100, B200, H100, V100, make_torch, pytorchs_index, write_driver
 from software import PYTHON, Venv, last_log, make_wheel, run
 
 from jupyterlab_jobs.blobs import BlobStore
@@ -190,6 +190,27 @@ def test_torch_is_installed_for_the_card_and_kept_by_that_choice(laptop, wheels,
     new = ["nvidia-cudnn-cu13=1.0", "torch=2.13.0", "torchvision=0.28.0"]
     assert installed("torchvision", "--gpus", 1) == new
     assert "torch=2.13.0+cpu" in installed("torch", "--pip", "torch==2.13.0+cpu")
+
+
+def test_a_build_that_pypi_lacks_comes_from_pytorchs_index(
+    laptop, wheels, tmp_path, monkeypatch, need
+):
+    need("openssl", "openssl")
+    make_torch(wheels, "")
+    laptop.install("torchvision")
+    make_torch(served := tmp_path / "served", "cu126")
+    for wheel in served.glob("*.whl"):
+        name = wheel.name.partition("-")[0].replace("_", "-")
+        project = served / ("whl/cu126" if "torch" in name else "simple") / name
+        project.mkdir(parents=True)
+        wheel.rename(project / wheel.name)
+    monkeypatch.delenv("UV_OFFLINE")
+    with pytorchs_index(served) as variables:
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("UV_HTTP_RETRIES", "0")
+        found = installed("torchvision", "--gpus", 1)
+    assert found == ["nvidia-cudnn-cu12=1.0", "torch=2.13.0+cu126", "torchvision=0.28.0+cu126"]
 
 
 def test_a_torch_that_pip_brings_suits_the_card_too(laptop, wheels):

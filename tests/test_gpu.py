@@ -1,8 +1,10 @@
 """These need an NVIDIA GPU, and a build of torch that can use it."""
 
 import shutil
+import subprocess
 
 import pytest
+from software import PYTHON
 from support import cli, cli_json, detach, log_of, until
 
 from jupyterlab_jobs.model.job import Reason
@@ -82,4 +84,33 @@ def test_a_gpu_is_given_to_one_job_at_a_time_and_measured(client, write, gate):
     assert job.usage.gpu_percent > 20 / count
     assert job.usage.peak_gpu_memory > 256 << 20
     client.wait(waiter)
-    assert log_of(client, waiter) == "0\n"
+    assert log_of(client, waiter).startswith("GPU-")
+
+
+def test_torch_gets_the_card_that_the_job_was_given(client):
+    code = "import torch; print(torch.cuda.get_device_properties(0).uuid)"
+    seen = cli("run", "--quiet", "--gpus", 1, "--", "python", "-c", code).stdout.strip()
+    asked = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    given = subprocess.check_output([*asked, f"--id={client.jobs()[0].gpu_ids[0]}"], text=True)
+    assert given.strip() == f"GPU-{seen}"
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    ("package", "code"),
+    [
+        ("torch", "import torch; print(torch.ones(2).cuda().sum().device.type == 'cuda')"),
+        ("jax", "import jax; print(jax.numpy.ones(2).sum().device.platform == 'gpu')"),
+        ("tensorflow", "import tensorflow as tf; print('GPU' in (tf.ones(2) + 1).device)"),
+    ],
+)
+def test_the_build_that_is_chosen_computes_on_the_card(package, code):
+    """It downloads several gigabytes for each."""
+    options = ("--python", PYTHON, "--pip", package, "--gpus", 1)
+    assert cli("run", "--quiet", *options, "--", "python", "-c", code).stdout == "True\n"
+
+
+def test_a_build_without_cuda_fails_before_the_code_runs():
+    options = ("--python", PYTHON, "--pip", "tensorflow-cpu", "--gpus", 1)
+    done = cli("run", *options, "--", "python", "-c", "import tensorflow; print('ran')", code=1)
+    assert (done.stdout, "a build without CUDA" in done.stderr) == ("", True)

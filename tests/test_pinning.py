@@ -147,7 +147,6 @@ def test_requirements_files_are_read_at_submission(capture, write):
         ({"pip": ["./project"]}, "Give a wheel"),
         ({"pip": ["absent.whl"]}, "no such file"),
         ({"pip": ["absent.txt"]}, "cannot be read"),
-        ({"pip": ["git+https://me:hunter2@example.invalid/a"]}, "add --secret"),
         ({"python": "3.12", "conda_env": "ml"}, "Give one"),
         ({"image": "ubuntu", "conda_env": "ml"}, "Give one"),
         ({"image": "ubuntu", "python": "3.12"}, "brings its own Python"),

@@ -21,28 +21,28 @@ GPU_LIBRARY = re.compile(r"nvidia-.*|cuda-.*|(pytorch-)?triton(-.*)?")
 
 class _Release(NamedTuple):
     usual: str  # what PyPI's wheel, which has no label, is for
-    cuda: tuple[str, ...]  # the best first
+    cuda: str  # the labels of its builds, the best first
     rocm: str
 
 
 # From PyTorch's RELEASE.md. A later release is taken to be like the last.
 _TORCH = {
-    (2, 0): _Release("cu117", ("cu118", "cu117"), "rocm5.4.2"),
-    (2, 1): _Release("cu121", ("cu121", "cu118"), "rocm5.6"),
-    (2, 2): _Release("cu121", ("cu121", "cu118"), "rocm5.7"),
-    (2, 3): _Release("cu121", ("cu121", "cu118"), "rocm6.0"),
-    (2, 4): _Release("cu121", ("cu124", "cu121", "cu118"), "rocm6.1"),
-    (2, 5): _Release("cu124", ("cu124", "cu121", "cu118"), "rocm6.2"),
-    (2, 6): _Release("cu124", ("cu126", "cu124", "cu118"), "rocm6.2.4"),
-    (2, 7): _Release("cu126", ("cu128", "cu126", "cu118"), "rocm6.3"),
-    (2, 8): _Release("cu128", ("cu128", "cu126", "cu129"), "rocm6.4"),
-    (2, 9): _Release("cu128", ("cu130", "cu128", "cu126"), "rocm6.4"),
-    (2, 10): _Release("cu128", ("cu130", "cu128", "cu126"), "rocm7.1"),
-    (2, 11): _Release("cu130", ("cu130", "cu128", "cu126"), "rocm7.2"),
-    (2, 12): _Release("cu130", ("cu130", "cu126", "cu132"), "rocm7.2"),
-    (2, 13): _Release("cu130", ("cu130", "cu126", "cu132", "cu129"), "rocm7.2"),
-    (2, 14): _Release("cu132", ("cu130", "cu126", "cu132"), "rocm7.14"),
-    (2, 15): _Release("cu132", ("cu132", "cu130"), "rocm7.14"),
+    (2, 0): _Release("cu117", "cu118 cu117", "rocm5.4.2"),
+    (2, 1): _Release("cu121", "cu121 cu118", "rocm5.6"),
+    (2, 2): _Release("cu121", "cu121 cu118", "rocm5.7"),
+    (2, 3): _Release("cu121", "cu121 cu118", "rocm6.0"),
+    (2, 4): _Release("cu121", "cu124 cu121 cu118", "rocm6.1"),
+    (2, 5): _Release("cu124", "cu124 cu121 cu118", "rocm6.2"),
+    (2, 6): _Release("cu124", "cu126 cu124 cu118", "rocm6.2.4"),
+    (2, 7): _Release("cu126", "cu128 cu126 cu118", "rocm6.3"),
+    (2, 8): _Release("cu128", "cu128 cu126 cu129", "rocm6.4"),
+    (2, 9): _Release("cu128", "cu130 cu128 cu126", "rocm6.4"),
+    (2, 10): _Release("cu128", "cu130 cu128 cu126", "rocm7.1"),
+    (2, 11): _Release("cu130", "cu130 cu128 cu126", "rocm7.2"),
+    (2, 12): _Release("cu130", "cu130 cu126 cu132", "rocm7.2"),
+    (2, 13): _Release("cu130", "cu130 cu126 cu132 cu129", "rocm7.2"),
+    (2, 14): _Release("cu132", "cu130 cu126 cu132", "rocm7.2 rocm7.14"),
+    (2, 15): _Release("cu132", "cu132 cu130", "rocm7.2 rocm7.14"),
 }
 # By CUDA's major version. Any driver of that series runs all its minor versions.
 _LEAST_DRIVER = {11: 450, 12: 525, 13: 580}
@@ -131,8 +131,8 @@ def torch_labels(version: str, card: Card, machine: str = "x86_64") -> list[str]
     if not (release := _release(version)):
         return []
     if card.is_amd:
-        return [release.rocm]
-    return [label for label in release.cuda if _torch_runs(label, version, card, machine)]
+        return release.rocm.split()
+    return [label for label in release.cuda.split() if _torch_runs(label, version, card, machine)]
 
 
 def newest_torch(card: Card, machine: str = "x86_64") -> str | None:
@@ -163,7 +163,7 @@ def _torches(
     has_cuda = machine == "x86_64" or _numbers(version) >= (2, 11)
     usual_suits = not card or (has_cuda and release.usual in labels)
     # Beside labelled wheels, a bare version would mean the label that sorts last.
-    others = "".join(f",!={{0}}+{label}" for label in ("cpu", *release.cuda, release.rocm))
+    others = "".join(f",!={{0}}+{label}" for label in f"cpu {release.cuda} {release.rocm}".split())
     usual = _Torch(
         _torch_lines(versions, f"=={{0}}{others}"), _major(release.usual), suits=usual_suits
     )

@@ -29,6 +29,10 @@ _MENTION = re.compile(r"torch|jax|tensorflow|lightning", re.IGNORECASE)
 _RESOLVED = "resolved.txt"
 
 
+class UnforeseenCardError(JobsError):
+    """Nothing was built ahead for this node's GPU, and the node has no network."""
+
+
 class _UnresolvedError(Exception):
     pass
 
@@ -59,7 +63,7 @@ class Fitting:
         out_of_reach: set[bool] = set()  # by whether it is PyTorch's
         for build in builds:
             if out_of_reach and self._target.is_unforeseen and not build.suits:
-                raise JobsError(
+                raise UnforeseenCardError(
                     f"Its node has {self._target.card}, and the packages for that could not be "
                     "fetched there. Submit it again: the login node now knows the card, and "
                     "builds for it ahead."
@@ -82,9 +86,12 @@ class Fitting:
         pins = [package for package in software.packages if framework_of(package.name)]
         versions = {package.name: package.version for package in pins}
         kept = {package.name for package in pins if package.role is Role.USED} - named
-        for name, version in self._added(versions).items():
+        for name, version in (added := self._added(versions)).items():
             if name not in kept and versions.get(name, "").partition("+")[0] != version:
                 versions[name] = version
+                if name == "torch":  # The other pins of its family are for the old version.
+                    stale = set(TORCH_FAMILY[1:]) - kept - added.keys()
+                    versions = {k: v for k, v in versions.items() if k not in stale}
         fixed = self._chosen_by_user() | {framework_of(p.name) for p in pins if p.wheel or p.url}
         # An interpreter keeps its own build, unless --pip asks for another version.
         fixed |= {framework_of(name) for name in self._present.keys() - self._replaced()}

@@ -14,6 +14,7 @@ from jupyterlab_jobs.environments.builds import framework_of
 from jupyterlab_jobs.environments.choice import Choice
 from jupyterlab_jobs.environments.containers import Container
 from jupyterlab_jobs.environments.differences import report_differences
+from jupyterlab_jobs.environments.fitting import UnforeseenCardError
 from jupyterlab_jobs.environments.installer import Installer, versions_in
 from jupyterlab_jobs.environments.interpreter import Interpreter, probe_command
 from jupyterlab_jobs.environments.runtime import MISLEADING, Runtime
@@ -31,7 +32,16 @@ def prepare(
 ) -> Runtime:
     installer = installer.using(software.index)
     if choice.version:
-        return _built(installer, software, choice.version, target)
+        try:
+            return _built(installer, software, choice.version, target)
+        except UnforeseenCardError:
+            if target.needs_gpu:
+                raise
+        installer.errands.warn(
+            f"It sees {target.card}, but runs with packages for the CPU, since no others could be "
+            "fetched on its node. To use the GPU, ask for it with --gpus."
+        )
+        return _built(installer, software, choice.version, replace(target, card=None))
     runtime = Runtime(container=container)
     python = choice.interpreter and os.path.expanduser(choice.interpreter)  # noqa: PTH111
     if container:

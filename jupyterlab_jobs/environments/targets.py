@@ -45,11 +45,12 @@ def find_targets(
     home = Home.at(launch.home)
     job = find_record(Job, home.job(launch.job_id).record) if launch.is_batch else None
     if is_ahead and job:
-        return [replace(target, card=card) for card in _expected(home, job)] or [target]
+        expected = [replace(target, card=card) for card in _expected(home, job)]
+        return expected if launch.gpus else [target, *expected]
     if not (cards := _cards_here(launch, env)):
-        if not launch.gpus:
-            return [target]
-        return [replace(target, card=_expected(home, job)[0] if job else Card())]
+        # No driver answers, so it takes what was built ahead. The check that follows says more.
+        guesses = (*(_expected(home, job) if job else ()), Card())
+        return [replace(target, card=guesses[0]) if launch.gpus else target]
     card = min(cards, key=lambda each: each.capability or 0)
     return [replace(target, card=card, is_unforeseen=bool(job and _remember(home, job, card)))]
 
@@ -57,14 +58,11 @@ def find_targets(
 def _cards_here(launch: Launch, env: Mapping[str, str]) -> list[Card]:
     if launch.has_guests:  # Ray gives each of the job's tasks its GPUs later.
         return visible_cards({k: v for k, v in env.items() if k != "CUDA_VISIBLE_DEVICES"})
-    is_given_none = (
-        launch.is_batch
-        and "SLURM_JOB_ID" in env
-        and not (launch.gpus or visible_ids(env) or env.get("SLURM_JOB_GPUS"))
-    )
-    return (
-        [] if is_given_none or (launch.gpus == 0 and not visible_ids(env)) else visible_cards(env)
-    )
+    if visible_ids(env) or launch.gpus or env.get("SLURM_JOB_GPUS"):
+        return visible_cards(env)
+    # Slurm says when it gives GPUs, though a node may show those of other jobs.
+    is_given_none = launch.gpus == 0 or (launch.is_batch and "SLURM_JOB_ID" in env)
+    return [] if is_given_none else visible_cards(env)
 
 
 def _expected(home: Home, job: Job) -> list[Card]:

@@ -89,7 +89,8 @@ class Surroundings:
                 self.runtime = prepare(self.installer, software, self._choice, container, target)
         # On a node that only serves Ray's tasks, the GPUs are theirs.
         is_guest = self._launch.has_guests and not self._variables.get("CUDA_VISIBLE_DEVICES")
-        if self._launch.gpus and not (is_ahead or is_guest):
+        is_given = self._launch.is_batch and "SLURM_JOB_GPUS" in self._inherited  # by an --option
+        if (self._launch.gpus or is_given) and not (is_ahead or is_guest):
             from jupyterlab_jobs.environments.gpu_check import check_gpus
 
             check_gpus(software, self._variables, self._run_python, self._errands)
