@@ -13,7 +13,8 @@ from operator import is_, is_not
 from typing import Any
 
 from jupyterlab_jobs.state.digests import Digester, Shape
-from jupyterlab_jobs.state.kinds.dispatch import is_plain
+from jupyterlab_jobs.state.kinds.dispatch import is_frame, is_plain
+from jupyterlab_jobs.state.kinds.frame_memory import sharing_of
 from jupyterlab_jobs.state.table import Table
 
 CONTAINERS = (dict, list, set)
@@ -95,11 +96,38 @@ class Baseline:
         for number in numbers_of(present.difference(self._plain, CONTAINERS, _IMMUTABLE)):
             if shape := digester.shape(table.objects[number]):
                 self.shapes[number] = shape
+        self._frames = numbers_of(set(filter(is_frame, present)))
+        self._sharing = self._how_frames_share()
 
     def digester(self) -> Digester:
         return Digester(*self._where, self.table.numbers)
 
     def changed(self) -> set[int]:
+        """In the job: the objects and the memory that the notebook must be given."""
+        keys = self._different()
+        # A frame that was viewed or lazily copied must share its memory there as it does here.
+        for number, sharing in self._how_frames_share().items():
+            if sharing != self._sharing[number] and number in self.shapes:
+                keys.add(number)
+                self.new_shapes[number] = None
+        return keys
+
+    def edited(self) -> set[int]:
+        """In the kernel: what the user has changed, or must not have written to any more."""
+        keys = self._different() - self.unsteady
+        now = self._how_frames_share()
+        copied = {
+            self.table.numbers.get(key)
+            for number, (_, copying) in self._sharing.items()
+            for key in now[number][1] - copying
+        }
+        segments = enumerate(self.table.segments if copied else ())
+        return keys | {~i for i, each in segments if each and not copied.isdisjoint(each.members)}
+
+    def _how_frames_share(self) -> dict[int, tuple[set[int], set[int]]]:
+        return {number: sharing_of(self.table.objects[number]) for number in self._frames}
+
+    def _different(self) -> set[int]:
         batches = chain.from_iterable(self._batches.values())
         keys = set(chain.from_iterable(map(_Batch.changed, batches)))
         digester = self.digester()

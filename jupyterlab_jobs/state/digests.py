@@ -12,9 +12,11 @@ from jupyterlab_jobs.blobs import digest_of
 from jupyterlab_jobs.state.kinds.classes import attributes_of as attributes_of
 from jupyterlab_jobs.state.kinds.context import READER, Context, complete
 from jupyterlab_jobs.state.kinds.dispatch import reduce_fully, reduce_specially
+from jupyterlab_jobs.state.kinds.frame_memory import arrays_in
 from jupyterlab_jobs.state.kinds.frames import is_sealed
-from jupyterlab_jobs.state.kinds.hooks import keeps_attributes
-from jupyterlab_jobs.state.kinds.instances import is_direct, slots_of
+from jupyterlab_jobs.state.kinds.hooks import keeps_attributes, users_slots
+from jupyterlab_jobs.state.kinds.instances import is_direct
+from jupyterlab_jobs.state.kinds.texts import holds_text
 from jupyterlab_jobs.state.memory import Segment, extent_of
 from jupyterlab_jobs.state.probing import Probe
 from jupyterlab_jobs.state.table import SCALARS
@@ -65,7 +67,7 @@ class Digester(Context):
         if cls not in self._keeping:
             self._keeping[cls] = keeps_attributes(cls) and not is_direct(cls)
         if self._keeping[cls]:
-            return [*attributes_of(obj).values(), *chain.from_iterable(slots_of(obj).items())]
+            return [*attributes_of(obj).values(), *chain.from_iterable(users_slots(obj).items())]
         # What __setstate__ derives, such as an index.
         if not parts[5] and type(getattr(cls, "__setstate__", None)) is FunctionType:
             return list(filterfalse(self._is_evident, attributes_of(obj).values()))
@@ -89,8 +91,12 @@ class Digester(Context):
     def shares_attributes(self, obj: Any, *, ours: int = 0) -> bool:
         return id(attributes_of(obj)) in self.numbers
 
+    def viewed_arrays(self, frame: Any) -> list[Any]:
+        return [array for array in arrays_in(frame) if id(array) in self.numbers]
+
     def span(self, owner: Any, anchor: Any) -> object:
-        if owner is self._subject:  # Its content is watched as a segment.
+        # Its content is watched as a segment, unless it has paths and so came as a list.
+        if owner is self._subject and not holds_text(getattr(anchor, "dtype", None)):
             return tuple(extent_of(anchor))
         return [digest_of(chunk) for chunk in Segment.around(anchor).chunks()]
 

@@ -6,11 +6,11 @@ import contextlib
 import gc
 import sys
 import types
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import compress
-from operator import itemgetter
+from operator import itemgetter, sub
 from typing import Any, NamedTuple
 
 from jupyterlab_jobs.state import rows
@@ -27,7 +27,6 @@ from jupyterlab_jobs.state.kinds.dispatch import (
 )
 from jupyterlab_jobs.state.kinds.hooks import detached, set_state
 from jupyterlab_jobs.state.table import Table
-from jupyterlab_jobs.state.views import Views
 
 # Each gave its attributes to the notebook's object, and its `__del__` would release them.
 _DONORS: list[Any] = []
@@ -136,7 +135,6 @@ class Patcher:
         self._table = table
         self._digester = digester
         self._replacements: dict[int, Any] = {}
-        self.views = Views(digester.namespace)
 
     def apply(self, *patches: Patch) -> dict[int, Exception]:
         """Returns the error of each object that could not be updated."""
@@ -162,8 +160,6 @@ class Patcher:
         maker, arguments, *rest = update.reduced
         fresh = maker(*arguments)
         _finish(fresh, *rest)
-        if frames.is_sealed(update.reduced):
-            self.views.note_change(obj, fresh)
         if fresh is not obj and not _become(obj, fresh):
             self._replacements[update.number] = fresh
 
@@ -216,7 +212,8 @@ class Patcher:
             _swap_within(holder, fresh)
         _swap_within(self._digester.namespace, fresh)
         alone = max(map(sys.getrefcount, (object(),)))
-        counts = list(map(sys.getrefcount, olds))
+        anchors = Counter(id(a) for s in self._table.segments if s for a, _, _ in s.anchors)
+        counts = list(map(sub, map(sys.getrefcount, olds), map(anchors.__getitem__, fresh)))
         return [type(old).__name__ for old, n in zip(olds, counts, strict=True) if n > alone]
 
 

@@ -13,8 +13,10 @@ from typing import Any
 from jupyterlab_jobs.blobs import can_digest, digest_of, map_chunks
 from jupyterlab_jobs.state import rows
 from jupyterlab_jobs.state.kinds.classes import attributes_of
+from jupyterlab_jobs.state.kinds.context import Context
 from jupyterlab_jobs.state.memory import CPU, Segment
 from jupyterlab_jobs.state.parcel import Unit, Unpacker
+from jupyterlab_jobs.state.probing import Probe
 from jupyterlab_jobs.state.table import Table
 from jupyterlab_jobs.state.writer import fixtures
 
@@ -145,6 +147,11 @@ class Reader:
         if filename not in linecache.cache:
             register_source(filename, text)
         return filename
+
+    def travels(self, value: Any) -> bool:
+        """Whether a value of this side could have come from the other."""
+        context, own = Context(self.fixtures["namespace"]), set(map(id, self.fixtures.values()))
+        return Probe(context, lambda key: key in own or key in self.table.numbers).passes(value)
 
     def notify(self, notice: str) -> None:
         if notice not in self.notices:

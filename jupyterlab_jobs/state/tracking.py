@@ -50,7 +50,7 @@ class Tracker:
 
     def conflicts(self, result: Result, reader: Reader) -> tuple[set[str], set[int]]:
         """The names, and the keys, that a result cannot change without loss to the user."""
-        self._edited |= self._latest.changed() - self._latest.unsteady
+        self._edited |= self._latest.edited()
         run = history.statements(self._shell, self._position, of_jobs=False)
         stored = set().union(*(statement.stores for statement in run))
         clashing = {

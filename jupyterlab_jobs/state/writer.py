@@ -15,6 +15,7 @@ from typing import Any
 
 from jupyterlab_jobs.blobs import PORTABLE, BlobStore, digest_of
 from jupyterlab_jobs.state import rows
+from jupyterlab_jobs.state.kinds import frame_memory
 from jupyterlab_jobs.state.kinds.classes import attributes_of
 from jupyterlab_jobs.state.kinds.context import READER, Context
 from jupyterlab_jobs.state.kinds.definitions import cell_filename
@@ -91,6 +92,7 @@ class Writer(Context):
         self._own: dict[str, bool] = {}
         self._anchors: list[tuple[int | None, Any]] = []
         self._probe: Probe | None = None
+        self._viewed: dict[int, bool] = {}
         self.owners = _owners_of_shared_attributes(table)
         """By the id of `vars(obj)`, the number of `obj`. The other side has that dictionary."""
 
@@ -200,6 +202,9 @@ class Writer(Context):
 
     def note_reference(self, obj: Any, module: str) -> None:
         self.leave_unnumbered(obj)
+        self.note_module(module)
+
+    def note_module(self, module: str) -> None:
         if module.partition(".")[0] != "jupyterlab_jobs":
             self.findings.mentions.modules.add(module)
 
@@ -213,6 +218,9 @@ class Writer(Context):
 
     def shares_attributes(self, obj: Any, *, ours: int = 0) -> bool:
         return _holders_of_attributes(obj) > ours and id(attributes_of(obj)) not in self.owners
+
+    def viewed_arrays(self, frame: Any) -> list[Any]:
+        return frame_memory.viewed_arrays(frame, self._viewed)
 
     def note_values(self, values: list[Any]) -> None:
         for value in values[:_MENTIONED_PATHS]:

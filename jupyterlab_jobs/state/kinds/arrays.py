@@ -6,7 +6,10 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from jupyterlab_jobs.state.kinds import texts
+from jupyterlab_jobs.state.kinds.classes import attributes_of
 from jupyterlab_jobs.state.kinds.context import READER, Context, Reduced
+from jupyterlab_jobs.state.kinds.definitions import lookup
 from jupyterlab_jobs.state.memory import extent_of, first_element_offset
 
 if TYPE_CHECKING:
@@ -30,6 +33,8 @@ def reduce_array(array: Any, context: Context) -> Reduced | None:
         return _reduce_object_array(array, plain, state)
     if not plain.nbytes:
         return _make_empty, (cls, plain.shape, plain.dtype, "C"), state, None, None, _finish
+    if texts.holds_text(plain.dtype) and (moved := texts.reduce_array(array, plain, context)):
+        return *moved, state, None, None, _finish
     layout = (plain.shape, plain.dtype, first_element_offset(plain), plain.strides)
     arguments = (READER, context.span(array, plain), cls, layout, array.flags.owndata)
     return _make_array, arguments, state, None, None, _finish
@@ -132,6 +137,8 @@ def _map_file(path: str, mode: str, start: int, size: int, layout: Any) -> Any:
 def become(array: Any, fresh: Any) -> bool:
     """Give `array` the layout and content of `fresh`, if NumPy allows that in place."""
     np = sys.modules["numpy"]
+    if array.dtype != fresh.dtype and texts.fits(fresh, array.dtype):
+        fresh = fresh.astype(array.dtype)
     if array.nbytes != fresh.nbytes or not (array.flags.forc or array.shape == fresh.shape):
         return False
     shares_memory = extent_of(array) == extent_of(fresh)
@@ -146,3 +153,16 @@ def become(array: Any, fresh: Any) -> bool:
         return False
     _finish(array, (fresh.flags.writeable, getattr(fresh, "__dict__", {})))
     return bool(not shares_memory or array.strides == fresh.strides)
+
+
+def reduce_ufunc(ufunc: Any, context: Context) -> Reduced | None:
+    """Pickle would ask each module for the name, and one of torch's claims to have any."""
+    name = ufunc.__name__
+    for module, holder in list(sys.modules.items()):  # In the order in which imports finished.
+        if module not in ("__main__", "__mp_main__") and attributes_of(holder).get(name) is ufunc:
+            # The private module that defines it may have another name in another version.
+            public = module.partition("._")[0]
+            home = public if attributes_of(sys.modules.get(public)).get(name) is ufunc else module
+            context.note_reference(ufunc, home)
+            return lookup, (home, name)
+    return None

@@ -6,7 +6,7 @@ import copyreg
 import functools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 STATE_HOOKS = frozenset({"__getstate__", "__setstate__"})
@@ -23,6 +23,16 @@ _FAITHFUL_MODULES = ("collections", "dataclasses")
 def per_class(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
     """Remember the answers to a question about what never changes in a class."""
     return functools.lru_cache(maxsize=4096)(function)
+
+
+def all_classes() -> Iterator[type]:
+    pending: list[type] = [object]
+    while pending:
+        cls = pending.pop()
+        yield cls
+        # Each class once, under the base that it extends.
+        subclasses: list[type] = type.__subclasses__(cls)
+        pending += (subclass for subclass in subclasses if subclass.__base__ is cls)
 
 
 def is_written_in_python(cls: type) -> bool:

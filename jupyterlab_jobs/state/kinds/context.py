@@ -73,6 +73,9 @@ class Context:
     def note_reference(self, obj: Any, module: str) -> None:
         """An object travels as its name in a module."""
 
+    def note_module(self, module: str) -> None:
+        """Loading will import a module."""
+
     def leave_unnumbered(self, obj: Any) -> None:
         """An object is only ever seen as a part of its owner."""
 
@@ -86,6 +89,10 @@ class Context:
     def shares_attributes(self, obj: Any, *, ours: int = 0) -> bool:
         """Whether `vars(obj)` travels as an object of its own. The caller holds it `ours` times."""
         return False
+
+    def viewed_arrays(self, frame: Any) -> list[Any]:
+        """Those arrays inside a pandas object that travel as objects of their own."""
+        return []
 
     def has_paths(self, values: Iterable[Any]) -> bool:
         strings = filter(str.__instancecheck__, values)

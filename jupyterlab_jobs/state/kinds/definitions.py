@@ -17,6 +17,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from jupyterlab_jobs.state.hints import facts_about
+from jupyterlab_jobs.state.kinds.classes import all_classes
 from jupyterlab_jobs.state.kinds.context import READER, Call, Context, Reduced
 
 _CODE_FIELDS = [
@@ -89,13 +90,7 @@ def _class_with(dictionary: dict[Any, Any]) -> type | None:
     if "__module__" not in dictionary or "__doc__" not in dictionary:
         return None
     if id(dictionary) not in _CLASS_BY_DICTIONARY:
-        pending: list[type] = [object]
-        while pending:
-            cls: type = pending.pop()
-            _CLASS_BY_DICTIONARY[id(_dictionary_of(cls))] = cls
-            # Each class once, under the base that it extends.
-            subclasses: list[type] = type.__subclasses__(cls)
-            pending += (subclass for subclass in subclasses if subclass.__base__ is cls)
+        _CLASS_BY_DICTIONARY.update((id(_dictionary_of(cls)), cls) for cls in all_classes())
     return _CLASS_BY_DICTIONARY.get(id(dictionary))
 
 
@@ -147,11 +142,6 @@ def _fill_function(function: types.FunctionType, state: tuple[dict[str, Any], ..
         setattr(function, name, value)
     vars(function).update(attributes)
     function.__globals__.update(used)
-
-
-def reduce_cached_function(cached: Any, context: Context) -> Reduced:
-    attributes = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
-    return _make_cached_function, (cached.__wrapped__, cached.cache_parameters()), attributes
 
 
 def _make_cached_function(function: Any, parameters: dict[str, Any]) -> Any:

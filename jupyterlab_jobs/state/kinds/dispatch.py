@@ -18,16 +18,26 @@ from typing import Any
 
 from jupyterlab_jobs.state.kinds import (
     arrays,
+    boosting,
+    caches,
+    declarative,
     definitions,
     frames,
+    generics,
     hooks,
     instances,
     keras,
     standard,
     summaries,
     tensors,
+    texts,
 )
-from jupyterlab_jobs.state.kinds.classes import attributes_of, is_installed, is_written_in_python
+from jupyterlab_jobs.state.kinds.classes import (
+    attributes_of,
+    definer,
+    is_installed,
+    is_written_in_python,
+)
 from jupyterlab_jobs.state.kinds.context import Context, Reduced
 from jupyterlab_jobs.state.kinds.definitions import is_importable, lookup
 from jupyterlab_jobs.state.table import SCALARS
@@ -47,7 +57,7 @@ _TF = "tensorflow.python"
 _REDUCERS: list[tuple[Any, Reducer]] = [
     (types.CodeType, definitions.reduce_code),
     (types.CellType, definitions.reduce_cell),
-    (type(functools.cache(int)), definitions.reduce_cached_function),
+    (caches.CACHED, caches.reduce_cached_function),
     ((typing.TypeVar, typing.ParamSpec), definitions.reduce_type_variable),
     ("typing:TypeVarTuple", definitions.reduce_type_variable),
     ("typing:TypeAliasType", definitions.reduce_type_alias),
@@ -66,6 +76,15 @@ _REDUCERS: list[tuple[Any, Reducer]] = [
     (itertools.count, standard.reduce_count),
     (re.Match, standard.reduce_match),
     ("numpy:ndarray", arrays.reduce_array),
+    ("numpy:str_", texts.reduce_scalar),
+    ("numpy:ufunc", arrays.reduce_ufunc),
+    ("pyarrow:Array", texts.reduce_arrow),
+    ("polars:Series", texts.reduce_polars),
+    ("polars:DataFrame", texts.reduce_polars),
+    ("lightgbm:Dataset", boosting.reduce_dataset),
+    ("xgboost:DMatrix", boosting.reduce_matrix),
+    ("sqlalchemy:MetaData", declarative.reduce_metadata),
+    ("sqlalchemy:Table", declarative.reduce_table),
     ("torch:Tensor", tensors.reduce_tensor),
     ("torch.optim:Optimizer", tensors.reduce_optimizer),
     ("torch.nn.parallel:DistributedDataParallel", tensors.reduce_distributed),
@@ -125,6 +144,10 @@ def has_own_reducer(cls: type) -> bool:
     return _reducer_for(cls) is not None
 
 
+def is_frame(cls: type) -> bool:
+    return is_subclass(cls, "pandas.core.generic:NDFrame")
+
+
 def is_plain(cls: type) -> bool:
     """Whether an instance is nothing but its `__dict__`."""
     return not _reducer_for(cls) and instances.is_plain(cls)
@@ -133,13 +156,23 @@ def is_plain(cls: type) -> bool:
 def _general_reducer(cls: type) -> Reducer:
     if instances.suits_pickle(cls):
         return _reduce_plain
-    if instances.is_direct(cls):
+    if instances.is_direct(cls) or _has_needless_hooks(cls):
         return instances.reduce_instance
     if by_cloudpickle := _cloudpickle_reducers().get(cls):
         return lambda obj, _: by_cloudpickle(obj)
     if cls.__module__.startswith("jupyterlab_jobs.") or not is_written_in_python(cls):
         return lambda *_: None
     return hooks.Hooks(cls).reduce
+
+
+def _has_needless_hooks(cls: type) -> bool:
+    """Whether its hooks only get round a class made at run time, which here travels too.
+
+    torch refuses to pickle a parametrized module, and pint moves a quantity to another registry.
+    """
+    if is_subclass(cls, "torch.nn:Module"):
+        return definer(cls, "__getstate__").__module__ == "torch.nn.utils.parametrize"
+    return is_subclass(cls, "pint.util:SharedRegistryObject") and hasattr(cls, "_REGISTRY")
 
 
 def _reduce_plain(obj: Any, context: Context) -> Reduced | None:
@@ -189,7 +222,11 @@ def _reduce_class(cls: type, context: Context) -> Reduced | None:
     if cls.__module__ != "__main__" and (name := _globals_of(cls.__module__, context).get(id(cls))):
         context.note_reference(cls, cls.__module__)
         return lookup, (cls.__module__, name)
-    return definitions.reduce_class(cls, context) if is_written_in_python(cls) else None
+    if not is_written_in_python(cls):
+        return None
+    if declarative.is_model(cls):
+        return declarative.reduce_model(cls, context)
+    return generics.amend(cls, definitions.reduce_class(cls, context), context)
 
 
 def _home_of(obj: Any, context: Context) -> tuple[str, str] | None:
@@ -197,7 +234,7 @@ def _home_of(obj: Any, context: Context) -> tuple[str, str] | None:
     cls: Any = type(obj)
     if cls is object:
         modules = [name for name in sorted(sys.modules) if name not in ("__main__", "__mp_main__")]
-    elif cls in context.homeless:
+    elif cls in context.homeless or (cls is caches.CACHED and not is_installed(obj)):
         return None
     elif (callable(obj) or cls.__module__ == "typing") and not context.is_users(cls):
         modules = [cls.__module__, _claimed_module(obj)]

@@ -1,7 +1,8 @@
 """pandas objects, which travel sealed: nothing inside has a number or shares memory.
 
 Under copy-on-write, frames share memory until one is written to. Writing a frame's bytes back
-in place would change the others too, so a changed frame is given new insides instead.
+in place would change the others too, so a changed frame is given new insides instead. The exception
+is an array that something outside pandas looks into. It travels as any array, by address.
 """
 
 from __future__ import annotations
@@ -10,10 +11,12 @@ import io
 import pickle
 import sys
 import types
+from collections.abc import Iterable
 from contextvars import ContextVar
 from importlib import import_module
 from typing import Any
 
+from jupyterlab_jobs.state.kinds import frame_memory, texts
 from jupyterlab_jobs.state.kinds.context import Context, Reduced
 from jupyterlab_jobs.state.kinds.definitions import is_importable
 from jupyterlab_jobs.state.table import SCALARS
@@ -23,18 +26,32 @@ _OUTSIDE: ContextVar[list[Any]] = ContextVar("outside")
 
 def reduce_sealed(value: Any, context: Context) -> Reduced:
     file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    pickler = _SealingPickler(file, context, buffers)
+    viewed = context.viewed_arrays(value)
+    pickler = _SealingPickler(file, context, buffers, set(map(id, viewed)))
     pickler.dump(value)
     attributes = getattr(value, "__dict__", {})
     added = {name: item for name, item in attributes.items() if not name.startswith("_")}
-    return _unseal, (pickle.PickleBuffer(file.getbuffer()), buffers, pickler.outside, added)
+    copying = frame_memory.copying_blocks(value, viewed) if context.stores else []
+    return _unseal, (
+        pickle.PickleBuffer(file.getbuffer()),
+        buffers,
+        pickler.outside,
+        added,
+        copying,
+    )
 
 
 def is_sealed(reduced: Reduced) -> bool:
     return reduced[0] is _unseal
 
 
-def _unseal(data: Any, buffers: list[Any], outside: list[Any], added: dict[str, Any]) -> Any:
+def _unseal(
+    data: Any,
+    buffers: list[Any],
+    outside: list[Any],
+    added: dict[str, Any],
+    copying: Iterable[int] = (),
+) -> Any:
     token = _OUTSIDE.set(outside)
     try:
         value = pickle.loads(data, buffers=buffers)
@@ -42,21 +59,27 @@ def _unseal(data: Any, buffers: list[Any], outside: list[Any], added: dict[str, 
         _OUTSIDE.reset(token)
     if added:
         vars(value).update(added)
+    frame_memory.copy_before_writing(value, copying)
     return value
 
 
 class _SealingPickler(pickle.Pickler):
     """Leaves the user's own objects, such as lists in cells, to the pickler outside."""
 
-    def __init__(self, file: io.BytesIO, context: Context, buffers: list[Any]) -> None:
+    def __init__(
+        self, file: io.BytesIO, context: Context, buffers: list[Any], viewed: set[int]
+    ) -> None:
         super().__init__(file, 5, buffer_callback=buffers.append)
         self.outside: list[Any] = []
         self._context = context
+        self._viewed = viewed
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type | types.FunctionType):
             if is_importable(obj):
                 return NotImplemented
+            return _from_outside, (self._put_outside(obj),)
+        if id(obj) in self._viewed or texts.is_arrow_with_paths(obj, self._context):
             return _from_outside, (self._put_outside(obj),)
         if type(obj) is not sys.modules["numpy"].ndarray:
             return NotImplemented

@@ -92,7 +92,7 @@ class Hooks:
         """The attributes to put back, the names of all, and `vars(obj)` if it is shared."""
         in_state, names = list(map(id, _parts(state))), None
         if self._keeps_all:
-            attributes |= instances.slots_of(obj)
+            attributes |= users_slots(obj)
             names, going = list(attributes), set(in_state)
             kept = {
                 name: value
@@ -111,6 +111,13 @@ class Hooks:
         if is_shared and (len(kept) == len(names) if names else context.travels(attributes)):
             return kept, names, attributes_of(obj)
         return (kept, names, None) if kept or names is not None else None
+
+
+def users_slots(obj: Any) -> dict[str, Any]:
+    """A library's hooks see to those of its own classes."""
+    members = instances.slot_descriptors(type(obj))
+    filled = instances.slots_of(obj).items()
+    return {name: value for name, value in filled if not is_installed(members[name].__objclass__)}
 
 
 def detached(obj: Any, state: Any) -> Any:
@@ -146,7 +153,7 @@ def _stays_behind(cls: type, name: str, value: Any) -> bool:
     if _holds_secret(name, value):
         return True
     numbers = value if type(value) in (dict, set) else [value]
-    return any(type(each) is int for each in numbers) and _knows_its_process(cls)
+    return name in _used_with_process(cls) and any(type(each) is int for each in numbers)
 
 
 def _holds_secret(name: Any, value: Any) -> bool:
@@ -158,14 +165,18 @@ def _holds_secret(name: Any, value: Any) -> bool:
 
 
 @per_class
-def _knows_its_process(cls: type) -> bool:
-    members = [item for base in cls.__mro__[:-1] for item in vars(base).items()]
-    functions = [member.fget if type(member) is property else member for _, member in members]
-    codes = [each.__code__ for each in functions if type(each) is types.FunctionType]
-    for code in codes:
-        codes += [constant for constant in code.co_consts if type(constant) is types.CodeType]
-    words = {name for name, _ in members}.union(*(code.co_names for code in codes))
-    return not _PROCESS_WORDS.isdisjoint(words)
+def _used_with_process(cls: type) -> set[str]:
+    """The names in those of its methods that deal in addresses, hashes or file descriptors."""
+    found = set()
+    for name, member in (item for base in cls.__mro__[:-1] for item in vars(base).items()):
+        function = member.fget if type(member) is property else member
+        codes = [function.__code__] if type(function) is types.FunctionType else []
+        for code in codes:
+            codes += [constant for constant in code.co_consts if type(constant) is types.CodeType]
+        words = {name}.union(*(code.co_names for code in codes))
+        if words & _PROCESS_WORDS:
+            found |= words
+    return found
 
 
 def _restore(obj: Any, whole: tuple[Any, Any, Any, Any]) -> None:
@@ -181,14 +192,15 @@ def _put_back(obj: Any, kept: dict[str, Any], names: list[str] | None, shared: A
     if names is None:
         own.update(kept)
     else:
-        made = instances.copied(own) | instances.slots_of(obj)
+        made = instances.copied(own) | users_slots(obj)
         if len(kept) < len(names):
             # A flag such as `connected` goes with the part that stayed behind.
             flags = {name: made[name] for name in kept if type(made.get(name)) is bool}
             kept = made | kept | flags
         ordered = {name: kept[name] for name in names if name in kept} | kept
         slots = instances.slot_descriptors(type(obj))
-        instances.set_slots(obj, ordered)
+        of_library = {n: v for n, v in instances.slots_of(obj).items() if n not in made}
+        instances.set_slots(obj, of_library | ordered)
         if own is not obj and own is not shared:
             own.clear()
             own.update({name: value for name, value in ordered.items() if name not in slots})

@@ -1,0 +1,189 @@
+"""SQLAlchemy's declarative models, which are made again by running their `class` statement.
+
+A mapped class is tied into registries and event tables all over the library, and only its
+statement makes those ties.
+"""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from jupyterlab_jobs.state.kinds.classes import all_classes
+from jupyterlab_jobs.state.kinds.context import CannotTravelError, Context, Reduced
+
+_FILENAME = "<model>"
+_SOURCES: WeakKeyDictionary[type, str] = WeakKeyDictionary()
+
+
+def is_model(cls: type) -> bool:
+    """Whether it is a declarative base, or derives from one."""
+    return "sqlalchemy.orm" in sys.modules and any("_sa_registry" in vars(b) for b in cls.__mro__)
+
+
+def reduce_model(cls: Any, context: Context) -> Reduced:
+    # The models of one base name one another in strings, and are created together.
+    family = _family(cls) if "_sa_registry" in vars(cls) else []
+    if cls.__module__.startswith("sqlalchemy."):  # Made by declarative_base().
+        options = (cls.__name__, cls.__bases__[0], *_metadata_options(cls.metadata))
+        return _make_base, options, family, None, None, _ignore
+    source, namespace = _statement_of(cls, context), context.namespace
+    code = _compiled(source, is_lazy=_is_lazy(cls))
+    context.note_definition(types.FunctionType(code, namespace, cls.__name__))
+    read = {n: namespace[n] for n in _read_at_once(source) - {cls.__name__} if n in namespace}
+    arguments = (source, _is_lazy(cls), cls.__bases__, namespace, dict(sorted(read.items())))
+    return _define, arguments, family, None, None, _ignore
+
+
+def _family(base: Any) -> list[Any]:
+    models = [mapper.class_ for mapper in base._sa_registry.mappers]
+    tables = base.metadata.tables.values()
+    order = {id(table): position for position, table in enumerate(tables)}
+    models.sort(key=lambda cls: (order.get(id(cls.__table__), -1), cls.__name__))
+    mapped = {id(cls.__table__) for cls in models}
+    return [*(table for table in tables if id(table) not in mapped), *models]
+
+
+def _ignore(*_: Any) -> None:
+    """The state only had to be loaded."""
+
+
+def _metadata_options(metadata: Any) -> tuple[Any, ...]:
+    return metadata.schema, dict(metadata.naming_convention)
+
+
+def _make_base(name: str, parent: type, schema: Any, convention: dict[str, Any]) -> Any:
+    import sqlalchemy.orm
+
+    metadata = sqlalchemy.MetaData(schema, naming_convention=convention)
+    return sqlalchemy.orm.declarative_base(metadata=metadata, cls=parent, name=name)
+
+
+def _statement_of(cls: type, context: Context) -> str:
+    """The latest statement that fits. Running one again often fails, and leaves the old class."""
+    if cls not in _SOURCES:
+        cells = reversed(context.namespace.get("_ih", ()))
+        for statement in (each for cell in cells for each in _statements(cell, cls.__name__)):
+            if _assigned_in(statement) <= {*dir(cls), *getattr(cls, "__annotations__", ())}:
+                _SOURCES[cls] = ast.unparse(statement)
+                break
+    if cls not in _SOURCES or cls.__qualname__ != cls.__name__:
+        raise CannotTravelError(
+            "is a SQLAlchemy model that no `class` statement at the top of a cell defines",
+            "Define it so, or in a module.",
+        )
+    return _SOURCES[cls]
+
+
+def _statements(cell: str, name: str) -> Iterator[ast.ClassDef]:
+    try:
+        nodes = list(ast.walk(ast.parse(cell))) if name in cell else []
+    except SyntaxError:
+        return
+    yield from (n for n in reversed(nodes) if isinstance(n, ast.ClassDef) and n.name == name)
+
+
+def _assigned_in(statement: ast.ClassDef) -> set[str]:
+    targets = [
+        target
+        for node in statement.body
+        for target in getattr(node, "targets", [getattr(node, "target", None)])
+    ]
+    names = {target.id for target in targets if isinstance(target, ast.Name)}
+    return {name for name in names if not name.startswith("__")}
+
+
+def _read_at_once(source: str) -> set[str]:
+    """The names that the statement reads while it runs, unlike those in its functions."""
+    pending: list[ast.AST] = [ast.parse(source)]
+    for node in pending:
+        is_function = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
+        body = getattr(node, "body", None) if is_function else None
+        later = body if isinstance(body, list) else [body]
+        pending += [child for child in ast.iter_child_nodes(node) if child not in later]
+    # An annotation may name a model that is defined later.
+    annotations = [getattr(node, "annotation", None) for node in pending]
+    named = {id(node) for each in filter(None, annotations) for node in ast.walk(each)}
+    return {
+        node.id
+        for node in pending
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
+        if id(node) not in named or not _is_model_named(node.id)
+    }
+
+
+def _is_model_named(name: str) -> bool:
+    value = vars(sys.modules["__main__"]).get(name)
+    return isinstance(value, type) and is_model(value)
+
+
+def _is_lazy(cls: type) -> bool:
+    """Whether it was defined under `from __future__ import annotations`."""
+    annotations = vars(cls).get("__annotations__") or {}
+    return bool(annotations) and all(type(each) is str for each in annotations.values())
+
+
+def _compiled(source: str, *, is_lazy: bool) -> types.CodeType:
+    flags = __future__.annotations.compiler_flag if is_lazy else 0
+    code: types.CodeType = compile(source, _FILENAME, "exec", flags, dont_inherit=True)
+    return code
+
+
+def _define(
+    source: str,
+    is_lazy: bool,
+    bases: tuple[type, ...],
+    namespace: dict[str, Any],
+    read: dict[str, Any],
+) -> Any:
+    # Its base may have brought it along already.
+    parent: Any = next((base for base in bases if is_model(base)), None)
+    for sibling in parent.__subclasses__() if parent else ():
+        if _SOURCES.get(sibling) == source:
+            return sibling
+    before, made = {name: namespace[name] for name in read if name in namespace}, dict[str, Any]()
+    namespace.update(read)
+    try:
+        exec(_compiled(source, is_lazy=is_lazy), namespace, made)
+    finally:
+        for name in read:
+            del namespace[name]
+        namespace.update(before)
+    (cls,) = made.values()
+    _SOURCES[cls] = source
+    return cls
+
+
+def _base_with(metadata: Any) -> Any:
+    classes: Any = all_classes() if "sqlalchemy.orm" in sys.modules else ()
+    bases = (cls for cls in classes if "_sa_registry" in vars(cls))
+    return next((base for base in bases if base.metadata is metadata), None)
+
+
+def reduce_metadata(metadata: Any, context: Context) -> Reduced | None:
+    base = _base_with(metadata)
+    return (getattr, (base, "metadata")) if base else None
+
+
+def reduce_table(table: Any, context: Context) -> Reduced | None:
+    """A table of a declarative base is the one that the other side's base has."""
+    base = _base_with(table.metadata)
+    if not base:
+        return None
+    models = [
+        m.class_ for m in base._sa_registry.mappers if m.local_table is table and not m.single
+    ]
+    if models:
+        return getattr, (models[0], "__table__")
+    alone = table.to_metadata(type(table.metadata)(), schema=table.schema)
+    return _add_table, (base, table.key, alone)
+
+
+def _add_table(base: Any, key: str, alone: Any) -> Any:
+    known = base.metadata.tables.get(key)
+    return alone.to_metadata(base.metadata) if known is None else known
