@@ -1,7 +1,5 @@
 """Each case must print, show and raise the same with its marked cells run as jobs as without."""
 
-from importlib.metadata import version
-
 import pytest
 from compare_cells import read_cases, verdicts
 from support import ROOT, fresh_home
@@ -15,17 +13,13 @@ CASES = {
 }
 
 
-_SHARED_COLUMN = pytest.mark.xfail(
-    int(version("pandas").split(".")[0]) < 3,
-    reason="Before pandas 3, a column held elsewhere is a view. See docs/variables.md.",
-    strict=True,
-)
 MARKS = {
     "state: TorchScript and numba": pytest.mark.on_demand,
     "in_place: torch scheduler": pytest.mark.on_demand,
-    "in_place: frame changed in place while a column is held": _SHARED_COLUMN,
-    "in_place: two frames that share memory both travel": _SHARED_COLUMN,
-    "in_place: frame index renamed only, one value set only": _SHARED_COLUMN,
+    "objects: pint registry and quantities": pytest.mark.on_demand,
+    "native_objects: XGBoost": pytest.mark.on_demand,
+    "native_objects: Optuna": pytest.mark.on_demand,
+    "native_objects: paths in Arrow and polars": pytest.mark.on_demand,
 }
 
 

@@ -45,6 +45,8 @@ class Update(NamedTuple):
     reduced: Reduced
     same_arguments: bool
     removed: list[str]
+    order: tuple[str, ...] = ()
+    """Of its attributes."""
 
 
 class Patch(NamedTuple):
@@ -93,7 +95,9 @@ def describe(
                 pairs,
                 setter,
             )
-            patch.updates.append(Update(number, reduced, same, removed))
+            patch.updates.append(
+                Update(number, reduced, same, removed, here.attributes if here else ())
+            )
     return patch
 
 
@@ -156,6 +160,7 @@ class Patcher:
 
     def _update(self, obj: Any, update: Update) -> None:
         if update.same_arguments and self._restate(obj, update):
+            _reorder(attributes_of(obj), update.order)
             return
         maker, arguments, *rest = update.reduced
         fresh = maker(*arguments)
@@ -208,9 +213,14 @@ class Patcher:
             del numbers[id(objects[number])]
             numbers[id(new)] = number
         self._replacements = {}
-        for holder in gc.get_referrers(*olds):
+        # The collector does not know a dictionary that holds nothing but numbers and arrays.
+        namespace = self._digester.namespace
+        near = [namespace, *namespace.values(), *objects]
+        near += map(attributes_of, filter(gc.is_tracked, near.copy()))
+        hidden = [each for each in near if type(each) is dict and not gc.is_tracked(each)]
+        del near
+        for holder in (*gc.get_referrers(*olds), *hidden):
             _swap_within(holder, fresh)
-        _swap_within(self._digester.namespace, fresh)
         alone = max(map(sys.getrefcount, (object(),)))
         anchors = Counter(id(a) for s in self._table.segments if s for a, _, _ in s.anchors)
         counts = list(map(sub, map(sys.getrefcount, olds), map(anchors.__getitem__, fresh)))
@@ -237,6 +247,12 @@ def _finish(obj: Any, state: Any, items: Any, pairs: Any, setter: Any) -> None:
     for key, value in pairs or ():
         obj[key] = value
     set_state(obj, state, setter)
+
+
+def _reorder(attributes: Any, order: tuple[str, ...]) -> None:
+    if type(attributes) is dict and tuple(attributes) != order:
+        for name in filter(attributes.__contains__, order):
+            attributes[name] = attributes.pop(name)
 
 
 def _is_transparent(cls: type) -> bool:

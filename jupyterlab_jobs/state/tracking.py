@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Collection
 from typing import Any
 
@@ -34,8 +35,11 @@ class Tracker:
         self._is_watching = False
         self._position = history.position(shell)
         # Other variables are known only by id, so that they can be freed while the job runs.
-        self._submitted = {name: namespace.get(name, _ABSENT) for name in (*self._units, *writes)}
-        self._bindings = dict(self._submitted)
+        # Ordered, since the collector may not know a plain dict, and replacing asks it for holders.
+        self._submitted = OrderedDict(
+            (n, namespace.get(n, _ABSENT)) for n in (*self._units, *writes)
+        )
+        self._bindings = self._submitted.copy()
         self._ids = {name: id(value) for name, value in namespace.items()}
         self._sizes = {name: _size(namespace.get(name)) for name in writes - self._units.keys()}
         self._edited: set[int] = set()

@@ -263,6 +263,6 @@
     - df.iloc[1, 0] = 6.0; holder, df
 - name: resized array
   cells:
-    - import numpy as np; a = np.arange(3); holder = [a]
-    - remote: a.resize(5, refcheck=False); a[4] = 1
-    - holder, holder[0] is a
+    - import numpy as np; a, b = np.arange(3), np.arange(2); holder = dict(a=a)
+    - remote: a.resize(5, refcheck=False); a[4] = b[1]
+    - b.resize(3); holder, holder["a"] is a, b
