@@ -113,8 +113,11 @@ class Baseline:
         return keys
 
     def edited(self) -> set[int]:
-        """In the kernel: what the user has changed, or must not have written to any more."""
-        keys = self._different() - self.unsteady
+        """In the kernel: what the user has changed."""
+        return self._different() - self.unsteady
+
+    def lazily_copied(self) -> set[int]:
+        """The memory of frames that newer frames use too, and expect to stay as it is."""
         now = self._how_frames_share()
         copied = {
             self.table.numbers.get(key)
@@ -122,7 +125,7 @@ class Baseline:
             for key in now[number][1] - copying
         }
         segments = enumerate(self.table.segments if copied else ())
-        return keys | {~i for i, each in segments if each and not copied.isdisjoint(each.members)}
+        return {~i for i, each in segments if each and not copied.isdisjoint(each.members)}
 
     def _how_frames_share(self) -> dict[int, tuple[set[int], set[int]]]:
         return {number: sharing_of(self.table.objects[number]) for number in self._frames}

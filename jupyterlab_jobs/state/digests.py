@@ -57,7 +57,9 @@ class Digester(Context):
         hidden = self._hidden(obj, parts)
         state = digests[1] + b"".join(map(self.value, hidden))
         children = pickler.children + [self.numbers[id(v)] for v in hidden if id(v) in self.numbers]
-        return Shape(digests[0], state, tuple(attributes_of(obj)), tuple(children))
+        # Pickling an instance leaves this one on its class.
+        names = tuple(name for name in attributes_of(obj) if name != "__slotnames__")
+        return Shape(digests[0], state, names, tuple(children))
 
     def _hidden(self, obj: Any, parts: tuple[Any, ...]) -> list[Any]:
         """What a reduction may leave out, though a change to it counts."""

@@ -61,6 +61,8 @@ class Tracker:
             key for key in self._edited if key < 0 or type(self.table.objects[key]) is not dict
         }
         clashing |= self._edited & self._applied
+        if copied := self._origin.lazily_copied():
+            clashing |= copied & {key for change in result.changes for key in change.keys}
         for change in result.changes:
             clashing |= self._merge_dictionaries(change, reader)
         found = set()

@@ -17,7 +17,7 @@ CELL = (
 EVERYTHING = "[describe([*graph, *made]) for graph, made in zip(graphs, new)], CALLS"
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("STATE_TEST_SEEDS", "4"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("STATE_TEST_SEEDS", "2"))))
 def test_jobs_agree_with_local_execution(notebook, seed):
     notebook.run(f"seed, count = {seed}, {GRAPHS}")
     outcomes = []

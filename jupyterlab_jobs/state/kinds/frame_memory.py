@@ -10,6 +10,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterable
+from itertools import product, starmap
 from typing import Any
 
 from jupyterlab_jobs.state.kinds.classes import attributes_of
@@ -48,6 +49,18 @@ def copy_before_writing(value: Any, positions: Iterable[int]) -> None:
     """The frames that share these blocks may be on the other side, and must not see a write."""
     for position in positions:
         value._mgr.blocks[position].refs.referenced_blocks.append(weakref.ref(_OtherSide))
+
+
+def inherit_copying(fresh: Any, old: Any) -> None:
+    """Where `fresh` lies in the memory of `old`, it must spare the lazy copies of `old` too."""
+    blocks, overlap = _blocks_of(old), sys.modules["numpy"].may_share_memory
+    used = [a for at in copying_blocks(old, arrays_in(old)) for a in _arrays_of(blocks[at].values)]
+    positions = [
+        position
+        for position, block in enumerate(_blocks_of(fresh) if used else ())
+        if any(starmap(overlap, product(_arrays_of(block.values), used)))
+    ]
+    copy_before_writing(fresh, positions)
 
 
 class _OtherSide:

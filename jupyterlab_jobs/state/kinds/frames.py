@@ -115,6 +115,7 @@ def become(value: Any, fresh: Any) -> bool:
     pandas = sys.modules["pandas"]
     if type(value) is not type(fresh):
         return False
+    frame_memory.inherit_copying(fresh, value)
     vars(value).clear()
     vars(value).update(vars(fresh))
     # This also points the frame's flags at `value`, and sets fields that are not attributes.

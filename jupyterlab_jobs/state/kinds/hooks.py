@@ -85,7 +85,10 @@ class Hooks:
             maker, arguments = instances.construct, (cls, arguments[1:], False)
         kept = self._kept(obj, attributes, state, context) if context.stores else None
         if kept or content is not None or self._forwards:
-            state, setter = (content, detached(obj, state), setter, kept), _restore
+            state, setter = (
+                (content, detached(obj, state), setter, kept or ({}, None, None)),
+                _restore,
+            )
         return maker, arguments, state, items, pairs, setter
 
     def _kept(self, obj: Any, attributes: dict[str, Any], state: Any, context: Context) -> Any:
@@ -180,32 +183,43 @@ def _used_with_process(cls: type) -> set[str]:
 
 
 def _restore(obj: Any, whole: tuple[Any, Any, Any, Any]) -> None:
-    content, state, setter, kept = whole
+    content, state, setter, (kept, names, shared) = whole
+    before = instances.copied(attributes_of(obj))
     instances.set_content(obj, content)
     set_state(obj, state, setter)
-    if kept:
-        _put_back(obj, *kept)
-
-
-def _put_back(obj: Any, kept: dict[str, Any], names: list[str] | None, shared: Any) -> None:
-    own = attributes_of(obj)
     if names is None:
-        own.update(kept)
+        attributes_of(obj).update(kept)
     else:
-        made = instances.copied(own) | users_slots(obj)
-        if len(kept) < len(names):
-            # A flag such as `connected` goes with the part that stayed behind.
-            flags = {name: made[name] for name in kept if type(made.get(name)) is bool}
-            kept = made | kept | flags
-        ordered = {name: kept[name] for name in names if name in kept} | kept
-        slots = instances.slot_descriptors(type(obj))
-        of_library = {n: v for n, v in instances.slots_of(obj).items() if n not in made}
-        instances.set_slots(obj, of_library | ordered)
-        if own is not obj and own is not shared:
-            own.clear()
-            own.update({name: value for name, value in ordered.items() if name not in slots})
+        _put_back(obj, kept, names, before, shared)
     if shared is not None:
         instances.adopt_attributes(obj, shared)
+
+
+def _put_back(
+    obj: Any, kept: dict[str, Any], names: list[str], before: dict[str, Any], shared: Any
+) -> None:
+    own, slots = attributes_of(obj), instances.slot_descriptors(type(obj))
+    made = instances.copied(own) | users_slots(obj)
+    if len(kept) < len(names):
+        # A flag such as `connected` goes with the part that stayed behind.
+        flags = {name: made[name] for name in kept if type(made.get(name)) is bool}
+        kept = made | kept | flags
+    # What this side never sent. The other has nothing in its place, or a hook's blank.
+    unsent = {
+        name: value
+        for name, value in before.items()
+        if name not in names or (_holds_secret(name, value) and _is_blank(kept.get(name)))
+    }
+    ordered = {name: kept[name] for name in names if name in kept} | kept | unsent
+    of_library = {n: v for n, v in instances.slots_of(obj).items() if n not in made}
+    instances.set_slots(obj, of_library | ordered)
+    if own is not obj and own is not shared:
+        own.clear()
+        own.update({name: value for name, value in ordered.items() if name not in slots})
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (type(value) in (str, bytes, dict) and not value)
 
 
 def set_state(obj: Any, state: Any, setter: Any) -> None:
