@@ -63,6 +63,7 @@ class Program:
         command, cwd = surroundings.command(workspace)
         if brief := surroundings.brief(workspace):
             command = [*command, brief["scratch"]]
+            brief["is_intercepted"] = bool(self._access.interceptor)
             self._line = CellLine(self._watch.poller, self._streams, brief, self._on_message)
             self._journal.mirror_root = str(workspace.root)
         self._tree.has_engine = bool(surroundings.runtime.container)

@@ -68,11 +68,26 @@ held.execute("create table t as select 1 n; checkpoint; insert into t values (2)
 def name(backwards): return backwards[::-1]""")
     cell = """%%remote_job
 with duckdb.connect(name("bdkcud.w")) as db:
-    rows = db.sql("select count(*) from t").fetchall(), db.sql(f"from '{name('teuqrap.*')}'").fetchall()
+    queries = ["select count(*) from t", f"from '{name('teuqrap.*')}'"]
+    rows = tuple(db.sql(query).fetchall() for query in queries)
 rows, sorted(os.listdir())"""
     assert kernel.value(cell).startswith("(([(3,)], [(5,)]), ['sales.parquet', 'w.duckdb'")
     assert kernel.value("held.sql('select count(*) from t').fetchall()") == "[(3,)]"
     assert not list(folder.glob("*job-*"))
+
+
+@pytest.mark.on("local")
+def test_a_signal_never_makes_a_file_seem_absent(site, kernel, write):
+    write({"ab": ""})
+    cell = """%%remote_job
+import os, signal
+signal.signal(signal.SIGALRM, lambda *_: None); signal.setitimer(signal.ITIMER_REAL, 2e-4, 2e-4)
+missed = sum(not os.path.exists("ba"[::-1]) for _ in range(3000))
+signal.setitimer(signal.ITIMER_REAL, 0)
+kept = os.stat
+missed"""
+    assert kernel.value(cell) == "0"
+    assert kernel.value("kept is os.stat") == "True"
 
 
 @pytest.mark.on("local")
@@ -193,7 +208,7 @@ def test_retries_and_restarts_go_on_from_the_last_checkpoint(site, write, client
     until_logged(client, first, "step 2 after 1")
     cli("kill", first)
     cli("download-files", client.wait(first).id)
-    second = cli_json("restart", first)["id"]
+    second = cli("restart", first).stdout.strip()
     assert cli("attach", second).stdout == "step 3 after 2\n"
     assert sorted(
         str(path.relative_to(folder))

@@ -24,9 +24,8 @@ from jupyterlab_jobs.model.results import CellError, CellResults
 from jupyterlab_jobs.model.spec import Cell, JobSpec
 from jupyterlab_jobs.model.sweep import GRID_VARIABLE
 from jupyterlab_jobs.model.variables import describes_machine
-from jupyterlab_jobs.runner.cell import text_bars
+from jupyterlab_jobs.runner.cell import intercepted, text_bars
 from jupyterlab_jobs.runner.cell.channel import Channel, JobStopped
-from jupyterlab_jobs.runner.cell.finder import find_modules_by_name
 from jupyterlab_jobs.runner.cell.saving import save_what_fits
 from jupyterlab_jobs.runner.cell.shell import ZMQInteractiveShell, assign, create_shell, describe
 from jupyterlab_jobs.runner.vouching import vouch_for
@@ -109,7 +108,8 @@ class _Worker:
         sys.argv = ["remote_job"]
         os.chdir(self._work + spec.folder)
         assign(shell, channel, self._work, self._scratch)
-        find_modules_by_name(self._work)
+        if brief.get("is_intercepted"):
+            intercepted.adapt(self._work)
         sys.path[:] = _import_paths(self._cell, brief)
         if self._rank or self._cell.point:
             state.keep_unseeded_apart()
