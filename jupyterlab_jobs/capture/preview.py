@@ -136,10 +136,7 @@ def _other_files(files: Files) -> str:
 
 def _environment(draft: Draft) -> Rows:
     environment = draft.environment
-    if draft.grant.is_remote:
-        held = "looks secret, so it stays on this machine without --secret"
-    else:
-        held = "looks secret, so it is inherited, and not recorded"
+    held = "looks secret, so it stays on this machine without --secret"
     return [
         *([name, _brief(environment.values[name]), why] for name, why in environment.why.items()),
         *([name, "", "a secret: private, and masked"] for name in environment.private.secrets),
