@@ -11,6 +11,7 @@ from jupyterlab_jobs.model.records import to_json
 from jupyterlab_jobs.model.software import Index, Software
 from jupyterlab_jobs.model.spec import Cell, JobSpec, Placement
 from jupyterlab_jobs.model.sweep import Sweep
+from jupyterlab_jobs.model.written_secrets import masked_cell
 from jupyterlab_jobs.runner.masking import Masker
 
 
@@ -98,6 +99,12 @@ def test_swept_values_that_are_not_drawn_are_hidden_too():
 def test_a_backends_option_with_a_secret_is_refused():
     with pytest.raises(InputError, match="--option comment holds a secret"):
         found_in(command=["a"], placement=Placement(options={"comment": "x://me:hunter2@y"}))
+
+
+def test_an_earlier_cell_keeps_its_code_and_loses_its_secrets():
+    source = "password = '1234'\n%env MY_TOKEN=abc\ndef f():\n    return 1234\n"
+    masked = "password = '********'\n%env MY_TOKEN=********\ndef f():\n    return 1234\n"
+    assert masked_cell(source) == masked
 
 
 def test_a_message_hides_secrets_that_nobody_named():

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import count
 
-from jupyterlab_jobs.capture.written_secrets import secrets_written_in
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.placeholders import (
     PLACEHOLDER,
@@ -19,6 +18,7 @@ from jupyterlab_jobs.model.placeholders import (
 from jupyterlab_jobs.model.records import from_json, to_json
 from jupyterlab_jobs.model.secrets import secrets_in
 from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.model.written_secrets import secrets_written_in
 
 # The user's free text, by its place in a spec. Only the runner acts on it.
 _TEXTS = (

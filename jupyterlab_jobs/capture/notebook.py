@@ -19,9 +19,9 @@ from jupyterlab_jobs.capture.notebook_code import Notebook, read_notebook, uses_
 from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.capture.parameters import as_argument, inject
 from jupyterlab_jobs.capture.sources import read_code
-from jupyterlab_jobs.capture.written_secrets import secrets_in_argument, secrets_in_cell
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant
+from jupyterlab_jobs.model.written_secrets import secrets_in_argument, secrets_in_cell
 
 _REMOTE_JOB = r"\A\s*%%remote_job\b(.*)"
 # The notebook is a job already, so its own use of jobs falls away.

@@ -10,6 +10,7 @@ from jupyterlab_jobs.model.records import from_json, to_json
 from jupyterlab_jobs.model.spec import JobSpec
 
 PLACEHOLDER = r"<secret\.(\w+)>"
+MASK = "********"
 _SHORT = 5
 
 

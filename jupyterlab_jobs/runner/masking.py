@@ -7,9 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jupyterlab_jobs.model.placeholders import pattern_of, with_texts_changed
-
-_MASK = "********"
+from jupyterlab_jobs.model.placeholders import MASK, pattern_of, with_texts_changed
 
 
 class Masker:
@@ -25,7 +23,7 @@ class Masker:
         """Mask a stream's next bytes. An end that may begin a secret waits for what follows."""
         if not self._bytes:
             return data
-        data = re.sub(os.fsencode(self._pattern), _MASK.encode(), self._held.get(name, b"") + data)
+        data = re.sub(os.fsencode(self._pattern), MASK.encode(), self._held.get(name, b"") + data)
         first = max(0, len(data) - max(map(len, self._bytes)) + 1)
         for at in range(first, len(data) + 1):
             if any(secret.startswith(data[at:]) for secret in self._bytes):
@@ -52,4 +50,4 @@ class Masker:
     def json(self, value: Any) -> Any:
         if not self._pattern:
             return value
-        return with_texts_changed(value, lambda text: re.sub(self._pattern, _MASK, text))
+        return with_texts_changed(value, lambda text: re.sub(self._pattern, MASK, text))

@@ -6,8 +6,10 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from itertools import pairwise
 
+from jupyterlab_jobs.model.placeholders import MASK, pattern_of
 from jupyterlab_jobs.model.secrets import (
     is_example,
     is_secret_argument,
@@ -25,6 +27,7 @@ _UNNAMED = (
     r"\b(?:sshpass|(?:docker|podman) login(?: .*)?) -p (.+)",
     r"\bwandb login (?:--relogin )?(\w+)",
 )
+_UNMISTAKABLE = 12
 _VALUE_OF = "VALUEOF{}X"
 
 
@@ -68,6 +71,21 @@ def secrets_in_cell(source: str) -> Iterator[str]:
         [source] if is_script else re.findall(r"(?m)^(?:[\w, \t]*=)?[ \t]*[!%](.*)", source)
     ):
         yield from _secrets_in_script(re.sub(r"^(?:set_)?env (\w+) ", r"\1=", line))
+
+
+@lru_cache(maxsize=256)
+def masked_cell(source: str) -> str:
+    """For the text of an earlier cell, which travels only so that its functions can be shown."""
+    if not (found := set(secrets_in_cell(source))):
+        return source
+    # Line by line, so that the lines keep their numbers. A short secret may be code elsewhere.
+    pieces = {piece.strip() for secret in found for piece in secret.splitlines()} - {""}
+    long = {piece for piece in pieces if len(piece) >= _UNMISTAKABLE}
+    lines = []
+    for line in source.splitlines(keepends=True):
+        pattern = pattern_of(pieces if may_hold_secret(line) or "!" in line else long)
+        lines.append(re.sub(pattern, MASK, line) if pattern else line)
+    return "".join(lines)
 
 
 def _secrets_in_code(text: str) -> Iterator[str]:
