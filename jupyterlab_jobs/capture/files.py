@@ -67,7 +67,7 @@ class Files:
         self.items: list[Item] = []
         self.mounts: dict[Path, str] = {}
         self.in_place: set[Path] = set()
-        self.upward: set[Path] = set()
+        self.searched: set[Path] = set()
         self.left_out: dict[Path, str] = {}  # with the reasons
         self.notices: list[str] = []
         # Results of an earlier run. If the job saw them, they could pass for this one's.
@@ -108,7 +108,9 @@ class Files:
     @property
     def unsent(self) -> Unsent:
         tops = [path for path in self._whole if path.parent not in self._whole]
-        places = (tops, self.withheld - self._files, self.upward, self._shared)
+        real = {path.resolve() for path in self.searched} - {self.folder}
+        searched = [path for path in real if not self._is_mounted(path)]
+        places = (tops, self.withheld - self._files, searched, self._shared)
         return Unsent(*(sorted(map(str, paths)) for paths in places))
 
     def absolute(self, path: str | Path) -> Path:

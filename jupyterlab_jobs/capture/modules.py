@@ -120,7 +120,10 @@ class Modules:
         reachable = {os.path.abspath(entry) for entry in entries}  # noqa: PTH100
         roots = {str(place.parent) for places in self._importable_here.values() for place in places}
         entries += sorted(roots - reachable)
-        return [ImportPath(entry, is_frozen(entry)) for entry in entries]
+        paths = [ImportPath(entry, is_frozen(entry)) for entry in entries]
+        mirrored = (each.path for each in paths if each.frozen or not each.path.startswith("/"))
+        self._files.searched.update(filter(Path.is_dir, map(self._files.absolute, mirrored)))
+        return paths
 
     def edit_warnings(self) -> list[str]:
         """The job imports a module's file, while the notebook runs what it imported earlier."""

@@ -42,7 +42,7 @@ def add_named(
         for text in usable
         if re.match(r"~?/(?!(proc|sys|dev)/)\w", text) and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
     )
-    files.upward.update(upward := upward_folders(files, usable))
+    files.searched.update(upward := upward_folders(files, usable))
     named = []
     for base in (files.folder, *bases, *upward) if usable else ():
         for path, pattern in _candidates(files, base, usable):
@@ -63,10 +63,6 @@ def add_named(
         for companion in filter(os.path.isfile, _companions(path)):
             files.add(companion, f"read along with {path.name}")
     return named
-
-
-def warn_of_listing(files: Files, script: str) -> None:
-    """Goes with its last caller."""
 
 
 def _is_cached(path: Path) -> bool:

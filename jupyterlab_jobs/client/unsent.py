@@ -52,8 +52,3 @@ def has_stale_files(home: Home, job: Job) -> bool:
                     versions |= json.loads(line)["files"]
     now = ((entry_of(path), version) for path, version in versions.items())
     return any(not entry or [entry.size, entry.mtime_ns] != version for entry, version in now)
-
-
-def unseen_file_warnings(*_: object) -> list[str]:
-    """Goes with its last caller."""
-    return []

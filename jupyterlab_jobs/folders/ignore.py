@@ -17,11 +17,16 @@ LISTED = ".jobsignore lists it"
 SECRET = "it looks secret"
 
 _OF_THIS_MACHINE = re.compile(r"\.(git|hg|svn|tox|nox)|__pycache__")
+_PACKAGE_RECORDS = (".egg-info", ".dist-info")
 _CACHES = re.compile(r"\.(ipynb_checkpoints|cache|\w+_cache|DS_Store)|node_modules")
 
 
 def stays_unseen(path: str, *, is_folder: bool) -> bool:
     """Version control and environments, which libraries probe, and no other machine is shown."""
+    return path.endswith(_PACKAGE_RECORDS) or _is_of_this_machine(path, is_folder=is_folder)
+
+
+def _is_of_this_machine(path: str, *, is_folder: bool) -> bool:
     if _OF_THIS_MACHINE.fullmatch(path.rpartition("/")[2]):
         return True
     signs = ("pyvenv.cfg", "conda-meta")
@@ -29,9 +34,9 @@ def stays_unseen(path: str, *, is_folder: bool) -> bool:
 
 
 def is_clutter(path: str, *, is_folder: bool) -> bool:
-    """What is left out of a folder that is sent: those, and caches."""
+    """What is left out of a folder that is sent: version control, environments and caches."""
     is_cache = _CACHES.fullmatch(path.rpartition("/")[2])
-    return bool(is_cache) or stays_unseen(path, is_folder=is_folder)
+    return bool(is_cache) or _is_of_this_machine(path, is_folder=is_folder)
 
 
 class Ignored:

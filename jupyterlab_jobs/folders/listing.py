@@ -54,6 +54,17 @@ def parent_of(path: str) -> str:
     return path.rpartition("/")[0]
 
 
+def folders_of(names: Iterable[str]) -> set[str]:
+    """All that lead to these paths, but for the root."""
+    folders: set[str] = set()
+    for name in names:
+        folder = parent_of(name)
+        while folder and folder not in folders:
+            folders.add(folder)
+            folder = parent_of(folder)
+    return folders
+
+
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(f"{folder}/")
 
@@ -66,14 +77,9 @@ class Scope:
         self.folder = spec.folder.rstrip("/")
         self.project = _project_of(Path(spec.folder)).rstrip("/")
         sent = read_tree(store, spec.files)
-        paths = [entry.path for entry in spec.cell.import_paths] if spec.cell else []
-        frozen = (
-            {entry.path for entry in spec.cell.import_paths if entry.frozen} if spec.cell else ()
-        )
         named = {
             *(name if e.kind is Kind.FOLDER else parent_of(name) for name, e in sent.items()),
-            *(os.path.normpath(Path(spec.folder, p)) for p in paths if p in frozen or p[:1] != "/"),
-            *spec.unsent.upward,
+            *spec.unsent.searched,
         }
         whole = spec.unsent.whole
         self.named = {each for each in named if not any(is_within(each, top) for top in whole)}
@@ -82,6 +88,10 @@ class Scope:
         """A link in it leads to a path of its own, which is judged anew."""
         is_inside = is_within(folder, self.project) or folder in self.named
         return is_inside and self.is_real(folder)
+
+    def leads_in(self, path: str) -> bool:
+        """Whether it is on the way to the job's folder, or to another that the job names."""
+        return any(is_within(folder, path) for folder in (self.folder, *self.named))
 
     def is_real(self, folder: str) -> bool:
         return os.path.realpath(folder or "/") == (folder or "/")

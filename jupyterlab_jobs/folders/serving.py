@@ -64,7 +64,7 @@ def lacks_room(folder: Path | str, size: int) -> bool:
 
 
 def _may_list(scope: Scope, folder: str) -> bool:
-    return _is_open(scope, folder) or (is_within(scope.folder, folder) and scope.is_real(folder))
+    return _is_open(scope, folder) or (scope.leads_in(folder) and scope.is_real(folder))
 
 
 def _is_open(scope: Scope, folder: str) -> bool:

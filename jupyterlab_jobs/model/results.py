@@ -34,7 +34,6 @@ class CellResults:
     error: CellError | None = None
     env: dict[str, str | None] = field(default_factory=dict)  # None: it was removed
     added_import_paths: dict[str, int] = field(default_factory=dict)  # with their positions
-    looked_for: list[str] = field(default_factory=list)
     moved_to: str | None = None  # the working folder, if the cell changed it
 
 

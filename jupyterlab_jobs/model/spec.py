@@ -94,7 +94,7 @@ class Unsent:
 
     whole: list[str] = field(default_factory=list)  # folders that were sent with all they hold
     withheld: list[str] = field(default_factory=list)  # earlier results, which it must not see
-    upward: list[str] = field(default_factory=list)  # folders such as `..` that its code names
+    searched: list[str] = field(default_factory=list)  # import paths, and `..` if its code has it
     shared: list[str] = field(default_factory=list)  # What is under these is linked.
 
 

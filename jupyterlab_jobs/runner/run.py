@@ -58,7 +58,9 @@ class Run:
         self._launch = read_record(Launch, folder.launch)
         self._private = read_record(Private, folder.private)
         self._spec = revealed(read_record(JobSpec, folder.spec), self._private.secrets)
-        self._masker = Masker(self._private.secrets.values())
+        self._masker = Masker(
+            self._private.secrets.values(), self._private.environment, self._launch.env
+        )
         self._journal = Journal(folder, self._masker, doorbell, self._launch.log_sizes)
         self._contact = Contact(folder, self._journal, by_files=self._launch.is_remote)
         self._errands = JobErrands(folder, self._journal, self._contact)
@@ -162,7 +164,7 @@ class Run:
 
     def _next_attempt(self, failed: Outcome) -> None:
         """It starts from the same inputs, and the checkpoints that the last one wrote."""
-        failed = replace(failed, message=self._masker.json(failed.message))
+        failed = replace(failed, message=self._masker.message(failed.message))
         self._journal.warn(f"Attempt {self._attempt} failed. {failed.message}")
         earlier = [*self._started.attempts, Attempt.of(self._attempt, failed, self._journal.size)]
         self._started = replace(self._started, attempts=earlier)
@@ -294,7 +296,7 @@ class Run:
             mark.unlink(missing_ok=True)
         self._contact.beat_from_now_on()
         outcome = self._with_results(outcome)
-        outcome = replace(outcome, message=self._masker.json(outcome.message), finished_at=now())
+        outcome = replace(outcome, message=self._masker.message(outcome.message), finished_at=now())
         self._folder.claim.write_bytes(b"")
         self._journal.system(f"Job {outcome.status.value}. {outcome.message or ''}".strip())
         self._journal.sync()

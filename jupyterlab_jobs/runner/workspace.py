@@ -17,6 +17,7 @@ from pathlib import Path
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file, read_tree, write_file
 from jupyterlab_jobs.folders.databases import JOURNALS, database_of
+from jupyterlab_jobs.folders.listing import folders_of
 from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.spec import JobSpec, folder_for
@@ -85,7 +86,8 @@ class Workspace:
             if entry.target:
                 self.inside(name).parent.mkdir(parents=True, exist_ok=True)
                 self.inside(name).symlink_to(self._link_target(entry))
-        self.folder.mkdir(parents=True, exist_ok=True)
+        for folder in (self.spec.folder, *self.spec.unsent.searched):
+            self.inside(folder).mkdir(parents=True, exist_ok=True)
         for pattern in (*self.spec.outputs, *(upload.path for upload in self.spec.uploads)):
             (self.folder / folder_for(pattern)).mkdir(parents=True, exist_ok=True)
 
@@ -164,11 +166,8 @@ class Workspace:
         """Store what the job wrote, and note what it deleted."""
         with suppress(OSError, ValueError):
             self._set_aside = self._set_aside or json.loads(self._begun.read_bytes())
-        made_by_us = {
-            str(folder)
-            for name in (*self._inputs, *self._set_aside, f"{self.spec.folder}/-")
-            for folder in Path(name).parents
-        }
+        ours = (self.spec.folder, *self.spec.unsent.searched)
+        made_by_us = folders_of((*self._inputs, *self._set_aside)) | folders_of(ours) | {*ours}
         changed: Tree = {}
         kept: set[str] = set()  # the originals of stubs that were moved
         stubs = {} if self.ledger.sees_removals else {v: k for k, v in self.ledger.stubs.items()}
@@ -181,7 +180,7 @@ class Workspace:
                     continue
                 original = stubs.get((status.st_size, status.st_mtime_ns))
                 if original and starts_blank(path, status.st_size):
-                    kept.update(map(str, (original, *Path(original).parents)))
+                    kept |= {original, *folders_of([original])}
                     continue
                 # The results of an attempt hold the work of those before it.
                 entry = self._change(name, Path(path)) or self._carried.get(name)
@@ -193,7 +192,7 @@ class Workspace:
 
     def seen(self, changes: Tree) -> Tree:
         """The submitter's unsent files that `changes` bear on, as the job found them."""
-        names = {*changes, *(str(folder) for name in changes for folder in Path(name).parents)}
+        names = {*changes, *folders_of(changes)}
         for name in map(database_of, changes):
             names.update(name + ending for ending in ("", *JOURNALS))
         shown = self.ledger.shown

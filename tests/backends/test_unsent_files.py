@@ -118,6 +118,7 @@ def test_what_may_not_leave_is_named_and_stops_the_job(site, write, folder):
     absolute = site.run(f"test -e {computed(f'{folder}/x')} || echo absent", code=1)
     assert (absolute.stdout, "Use the relative path x." in absolute.stderr) == ("", True)
     assert not {secret, "huge", "private"} & set(stored_there(site).splitlines())
+    assert site.run("cat data/.aws/*", "--mount", "data/.aws/credentials=/dev/null").stdout == ""
     assert site.run("cat data/.aws/*", "--input", "data/.aws/credentials").stdout == secret
 
 

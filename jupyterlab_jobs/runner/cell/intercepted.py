@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
 from contextlib import suppress
-from functools import update_wrapper
+from functools import wraps
 from importlib import machinery
 from typing import Any
 
@@ -46,27 +45,18 @@ def _find_modules_by_name(work_root: str) -> None:
     sys.path_hooks.insert(0, hook)  # type: ignore[arg-type]
 
 
-class _Repeating:
-    """No function, since a builtin that is kept in a class does not become a method."""
-
-    def __init__(self, call: Callable[..., Any]) -> None:
-        self._call = call
-        update_wrapper(self, call)
-        self.__module__ = "os"
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        while True:
-            with suppress(InterruptedError):
-                return self._call(*arguments, **keywords)
-
-    def __reduce__(self) -> str:
-        return self._call.__name__
-
-
 def _repeat_if_interrupted(name: str) -> None:
     """A signal can interrupt a paused call, and `os.path.exists` would take that for absence."""
     call = getattr(os, name)
-    setattr(os, name, repeating := _Repeating(call))
+
+    @wraps(call)
+    def repeating(*arguments: Any, **keywords: Any) -> Any:
+        while True:
+            with suppress(InterruptedError):
+                return call(*arguments, **keywords)
+
+    repeating.__module__ = "os"  # so that it travels by its name
+    setattr(os, name, repeating)
     for abilities in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
         if call in abilities:
             abilities.add(repeating)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry
+from jupyterlab_jobs.folders.ignore import SECRET
 from jupyterlab_jobs.folders.listing import Listing, is_within
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.errors import JobsError
@@ -57,11 +58,12 @@ def can_intercept(spec: JobSpec, launch: Launch) -> bool:
 def refusal(spec: JobSpec, path: str, cause: str) -> str:
     """Why a job was stopped, with the remedy."""
     name = os.path.relpath(path, spec.folder) if path.startswith("/") else path
-    remedy = (
-        f"Use the relative path {name}."
-        if cause == BY_ABSOLUTE_PATH
-        else f"Add --input {shlex.quote(name)} to send it, or --mount if it is there already."
-    )
+    word = shlex.quote(name)
+    remedy = f"Add --input {word} to send it, or --mount {word} if it is there already."
+    if cause == BY_ABSOLUTE_PATH:
+        remedy = f"Use the relative path {name}."
+    elif cause == SECRET:
+        remedy = f"Add --input {word} to send it, or --mount {word}=/dev/null to do without."
     return f"It needs {name}, which was not sent: {cause}. {remedy}"
 
 

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import suppress
 
-from jupyterlab_jobs.folders.listing import is_within, parent_of
+from jupyterlab_jobs.folders.listing import folders_of, is_within
 from jupyterlab_jobs.model.host import IS_LINUX
 from jupyterlab_jobs.runner.unsent.ledger import Ledger, starts_blank
 
@@ -67,11 +67,7 @@ class Guard:
         if (descriptor := libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) < 0:
             return False
         self.descriptor = descriptor
-        folders: set[str] = set()
-        for path in (*self._stubs, *self._ledger.unlisted):
-            while path and (path := parent_of(path)) not in folders:
-                folders.add(path)
-        for folder in folders:
+        for folder in folders_of((*self._stubs, *self._ledger.unlisted)):
             there = os.fsencode(self._root + folder)
             if (
                 number := libc.inotify_add_watch(descriptor, there, _READ | _REPLACED | _MOVED_FROM)

@@ -47,7 +47,7 @@ class Stubs:
         self._ledger = ledger
         self._origin = origin
         self._unsent = spec.unsent
-        self._upward = [folder.rstrip("/") for folder in spec.unsent.upward]
+        self._searched = [folder.rstrip("/") for folder in spec.unsent.searched]
         self._complete = set(spec.unsent.whole)  # folders that lack nothing
         self._settled = {*laid, *spec.unsent.withheld}  # names that are there, or are not to be
         places = [each.path for each in (*spec.downloads, *spec.uploads)]
@@ -78,14 +78,14 @@ class Stubs:
 
     def show_nearest(self) -> list[str]:
         """For a job whose lookups cannot be seen. Returns the folders that are left unlisted."""
-        pending = deque([self._folder, *self._upward])
+        pending = deque([self._folder, *self._searched])
         queued, unlisted = set(pending), []
         while pending:
             folder = pending.popleft()
             room = MOST_DETAILED - len(self._ledger.shown)
             if self._is_partial(folder) and not self._list_if_small(folder, room):
                 unlisted.append(folder)
-            for path in self._subfolders(folder) if folder not in self._upward else ():
+            for path in self._subfolders(folder) if folder not in self._searched else ():
                 if path not in queued and self._is_partial(path):
                     queued.add(path)
                     pending.append(path)
@@ -186,7 +186,7 @@ class Stubs:
         """The names that we put in each folder."""
         expected: dict[str, set[str]] = defaultdict(set)
         folders = [path for path, entry in self._laid.items() if entry.kind is Kind.FOLDER]
-        folders += [self._folder, *self._upward, *map(parent_of, self._in_s3)]
+        folders += [self._folder, *self._searched, *map(parent_of, self._in_s3)]
         for start in (*self._laid, *folders):
             folder, _, name = start.rpartition("/")
             while name and name not in expected[folder]:
