@@ -33,7 +33,7 @@ def random_script(rng):
         ["echo more >> held", "echo > held"],
         ["mv d d2", "rm -r d/e; echo file > d/e", "echo more >> d/e/b; rm d/a"],
         ["rm link; cp -r f link", "ln -sfn d link", "true"],
-        ["echo more >> twin", "true"],
+        ["echo more >> twin", "mv twin twin2", "true"],
     )
     return "; ".join(map(rng.choice, groups))
 

@@ -200,9 +200,6 @@ def test_hard_links_follow_a_file_that_was_written_into(bench, write, folder):
     for name, link in (("a", "b"), ("edited", "backup"), ("shared", "../far")):
         os.link(name, link)
     job = bench.run("printf 2 >> a; printf 2 >> shared; sed -i s/1/2/ edited")
-    changes = read_tree(bench.blobs, job.results.files)
-    changes[f"{folder}/edited"] = replace(changes[f"{folder}/edited"], is_new_file=True)
-    job.results = replace(job.results, files=put_tree(bench.blobs, changes))
     job.bring()
     assert texts(folder) == {"a": "12", "b": "12", "edited": "2", "backup": "1", "shared": "12"}
     assert (folder / "a").samefile("b")
@@ -210,6 +207,10 @@ def test_hard_links_follow_a_file_that_was_written_into(bench, write, folder):
     job.undo()
     assert set(texts(folder).values()) == {"1"}
     assert (folder / "a").samefile("b")
+    job = bench.run("mkdir new; mv a new/c").bring()
+    assert ((folder / "new/c").samefile("b"), (folder / "a").exists()) == (True, False)
+    job.undo()
+    assert ((folder / "a").samefile("b"), (folder / "new").exists()) == (True, False)
 
 
 def test_a_moved_folder_takes_along_what_the_job_never_saw(bench, write, folder):

@@ -67,6 +67,8 @@ class Cleaner:
                 if is_due:
                     for doubt in (await self.clean(Cleaning())).doubts:
                         log.warning("Stored data is not cleaned up: %s", doubt)
+                self._is_sweep_due = bool(self._last_uses)  # Some may have had to wait.
+                await self._sweep_while_due()
             except Exception:
                 log.exception("Could not clean up")
             await asyncio.sleep(_RECENT_SECONDS)

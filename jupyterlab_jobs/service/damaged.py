@@ -13,6 +13,8 @@ from jupyterlab_jobs.model.records import read_record
 from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import JobSpec
 
+MARK = "(damaged)"
+
 
 def stand_in(folder: JobFolder, error: Exception) -> Job:
     """By which the job is listed, fetched and deleted. It is never saved."""
@@ -30,7 +32,7 @@ def stand_in(folder: JobFolder, error: Exception) -> Job:
     with suppress(StorageError, OSError):
         job = replace(job, **vars(read_record(Outcome, folder.outcome)))
     message = f"{error}. `jupyter jobs delete {job_id}` deletes the job."
-    return replace(job, name=f"(damaged) {job.name}".strip(), created_at=created, message=message)
+    return replace(job, name=f"{MARK} {job.name}".strip(), created_at=created, message=message)
 
 
 def may_be_running(folder: JobFolder) -> bool:

@@ -20,7 +20,7 @@ from jupyterlab_jobs.model.records import read_record, write_folder, write_recor
 from jupyterlab_jobs.model.reserve import with_reserve
 from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import JobSpec, Kill, Private
-from jupyterlab_jobs.service.damaged import stand_in
+from jupyterlab_jobs.service.damaged import MARK, stand_in
 from jupyterlab_jobs.service.index import Filter, Index
 from jupyterlab_jobs.service.usage import keep_in_ledger
 
@@ -36,6 +36,7 @@ class JobRecords:
         indexed = set(self.index.find(Filter()))
         self.index.remove(indexed - stored)
         doubtful = {*self.index.find(Filter(active=True)), *stored - indexed}
+        doubtful.update(self.index.find(Filter(search=MARK)))  # It may have been mended.
         self.index.put(self.read_each(doubtful, damaged_too=True))
 
     async def create(

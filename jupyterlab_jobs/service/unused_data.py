@@ -103,7 +103,7 @@ def _of_job(folder: JobFolder) -> list[str]:
     try:
         refs = read_record(JobSpec, folder.spec).refs
     except FileNotFoundError:
-        if folder.record.exists():
+        if results and folder.root.exists():
             raise StorageError(f"{folder.spec} is missing") from None
         raise
     if not results and (folder.claim.exists() or folder.accepted.exists()):

@@ -21,7 +21,7 @@ _SAMPLE = 20
 _ZIP_END, _ZIP_END_SIZE = b"PK\5\6", 22
 
 
-class MovedFolders:
+class Moves:
     def __init__(self, request: Request) -> None:
         self._request = request
 
@@ -47,6 +47,18 @@ class MovedFolders:
             if 2 * number >= len(sample) and changes.get(name, ABSENT).kind is Kind.FOLDER
         ]
         return Path(found[0]) if len(found) == 1 else None
+
+    def files_like(self, old: Entry) -> list[tuple[Path, Entry]]:
+        """Those written with its size and time, which a renaming keeps."""
+        return self._by_version[old.size, old.mtime_ns]
+
+    @cached_property
+    def _by_version(self) -> dict[tuple[int, int], list[tuple[Path, Entry]]]:
+        found = defaultdict(list)
+        for name, entry in self._request.changes.items():
+            if entry.kind is Kind.FILE:
+                found[entry.size, entry.mtime_ns].append((Path(name), entry))
+        return found
 
     @cached_property
     def _written(self) -> dict[tuple[str, int], list[str]]:

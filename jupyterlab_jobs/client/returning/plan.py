@@ -61,7 +61,8 @@ class Plan:
 
     @property
     def written(self) -> list[Path]:
-        return [Path(s.path) for s in self.steps if s.after.kind in (Kind.FILE, Kind.LINK)]
+        kinds = (Kind.FILE, Kind.LINK)
+        return [Path(s.path) for s in self.steps if s.after.kind in kinds or s.moved_from]
 
     @property
     def changed(self) -> list[Path]:

@@ -15,7 +15,7 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ABSENT, Step
 from jupyterlab_jobs.blobs.trees import Entry, Kind
 from jupyterlab_jobs.client.returning.databases import Database, databases_in
-from jupyterlab_jobs.client.returning.inference import MovedFolders, hard_links_in, looks_whole
+from jupyterlab_jobs.client.returning.inference import Moves, hard_links_in, looks_whole
 from jupyterlab_jobs.client.returning.local_files import Inode, LocalFiles
 from jupyterlab_jobs.client.returning.plan import Case, Plan
 from jupyterlab_jobs.client.returning.requests import Request
@@ -35,7 +35,7 @@ class Planner:
         self._new_folders: set[Path] = set()
         self._gone: set[Path] = set()
         self._linked: set[Path] = set()
-        self._moved_folders = MovedFolders(request)
+        self._moved = Moves(request)
 
     def plan(self) -> Plan:
         changes = {Path(name): entry for name, entry in sorted(self._request.changes.items())}
@@ -83,7 +83,14 @@ class Planner:
         else:
             is_open = self._here.is_open_elsewhere(path, for_writing=True)
             may_go = self._is_as_seen(path) and not is_open
-        if may_go:
+        if may_go and (new := self._new_name_of_link(path)):
+            self._plan.steps.append(
+                Step(str(self._folder(new.parent) / new.name), moved_from=str(path))
+            )
+            self._plan.settled.append(str(new))
+            self._gone.add(path)
+            self._linked.add(new)
+        elif may_go:
             self._remove(path)
         elif not any(kept.is_relative_to(path) for kept in self._plan.cases[Case.KEPT][-1:]):
             self._plan.cases[Case.KEPT].append(path)
@@ -100,9 +107,24 @@ class Planner:
         if self._link_count(path) > 1:
             self._plan.cases[Case.UNLINKED].append(path)
 
+    def _new_name_of_link(self, path: Path) -> Path | None:
+        """A file with other hard links that the job renamed is renamed here, and keeps them."""
+        if self._link_count(path) == 1 or self._request.is_reverse:
+            return None
+        return next(
+            (
+                new
+                for new, entry in self._moved.files_like(self._entry(path))
+                if new not in self._linked
+                and not self._here.status(new)
+                and self._here.holds(path, entry)
+            ),
+            None,
+        )
+
     def _move_what_is_left(self, folder: Path) -> None:
         left = [path for path in folder.iterdir() if str(path) not in self._request.changes]
-        if left and not self._request.is_reverse and (new := self._moved_folders.new_name(folder)):
+        if left and not self._request.is_reverse and (new := self._moved.new_name(folder)):
             for path in left:
                 self._move(path, new / path.name)
 
