@@ -115,6 +115,7 @@ class Grant:
     has_own_python: bool = False  # The backend names an interpreter or an image.
     attaches: list[str] = field(default_factory=list)  # what a spec's `attached` may hold there
     fallbacks: list[Instance] = field(default_factory=list)  # for the engine to try next
+    relays_requests: bool = False  # A running job can fetch this machine's files.
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,7 @@ async def _grant(choice: Choice, query: PlacementQuery, backends: Backends) -> G
         choice.price_per_hour,
         settings.has_own_python,
         list(backend.attaches),
+        relays_requests=backend.relays_requests,
     )
 
 

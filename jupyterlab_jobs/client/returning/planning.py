@@ -34,7 +34,7 @@ class Planner:
         self._places: dict[Path, Path] = {}  # of folders, which may have to go beside a file
         self._new_folders: set[Path] = set()
         self._gone: set[Path] = set()
-        self._linked: set[Path] = set()
+        self._dealt_with: set[Path] = set()  # files that have their step
         self._moved = Moves(request)
 
     def plan(self) -> Plan:
@@ -55,7 +55,7 @@ class Planner:
                 if entry.kind is Kind.FOLDER:
                     self._folder(path)
                     self._plan.settled.append(str(path))
-                elif entry.kind is not Kind.DELETED and path not in self._linked:
+                elif entry.kind is not Kind.DELETED and path not in self._dealt_with:
                     self._write(path, entry)
         return self._plan
 
@@ -89,7 +89,7 @@ class Planner:
             )
             self._plan.settled.append(str(new))
             self._gone.add(path)
-            self._linked.add(new)
+            self._dealt_with.add(new)
         elif may_go:
             self._remove(path)
         elif not any(kept.is_relative_to(path) for kept in self._plan.cases[Case.KEPT][-1:]):
@@ -115,7 +115,7 @@ class Planner:
             (
                 new
                 for new, entry in self._moved.files_like(self._entry(path))
-                if new not in self._linked
+                if new not in self._dealt_with
                 and not self._here.status(new)
                 and self._here.holds(path, entry)
             ),
@@ -135,6 +135,8 @@ class Planner:
             self._plan.steps.append(Step(str(target), moved_from=str(source)))
             self._plan.cases[Case.MOVED].append(target)
             self._gone.add(source)
+        elif self._request.is_reverse and self._here.status(source):
+            self._plan.cases[Case.KEPT].append(source)
 
     def _folder(self, path: Path) -> Path:
         """Where a folder will be. It is made if need be, as are its parents."""
@@ -190,6 +192,7 @@ class Planner:
 
     def _relink(self, path: Path, entry: Entry) -> None:
         """A file that was written into changes under all its names."""
+        self._dealt_with.add(path)
         if entry.kind is not Kind.FILE or entry.is_new_file:
             return
         if self._request.is_reverse:
@@ -208,7 +211,8 @@ class Planner:
                 self._plan.cases[Case.UNLINKED].append(path)
         else:
             return
-        self._linked.update(names)
+        names = [name for name in dict.fromkeys(names) if name not in self._dealt_with]
+        self._dealt_with.update(names)
         self._plan.settled += map(str, names)
         self._plan.steps += [
             Step(str(n), self._entry(n), entry, linked_to=str(path)) for n in names

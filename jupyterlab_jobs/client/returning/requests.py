@@ -145,7 +145,9 @@ def reverse_of(batches: list[Batch], job_id: str) -> Request:
             request.moves.append((step.path, step.moved_from))
             continue
         if step.linked_to:
-            request.hard_links.setdefault(step.linked_to, []).append(step.path)
+            names = request.hard_links.setdefault(step.linked_to, [step.linked_to])
+            names.append(step.path)
+            request.hard_links[step.path] = names
         later = request.changes.get(step.path)
         if later is None or later.kind is Kind.DELETED or later.ref == step.after.ref:
             request.changes[step.path] = replace(step.before, is_new_file=step.after.is_new_file)
