@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from jupyterlab_jobs.state.memory import Lens, Span
 FORMAT = 1
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _PACKED_BELOW = 256 << 10
+_USUAL_PACK = 1 << 20
 
 
 class Piece(NamedTuple):
@@ -102,6 +104,10 @@ class Packer:
             self._flush()
         piece = Piece(len(self._parcel.packs), len(self._pack), len(data))
         self._pack += data
+        # The content says where a pack ends, so that a value has the same packs whatever goes
+        # before it, and is not sent again.
+        if zlib.crc32(data) % _USUAL_PACK < len(data):
+            self._flush()
         return piece
 
     def close(self, contents: object, **summary: Any) -> str:

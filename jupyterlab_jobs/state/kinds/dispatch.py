@@ -192,6 +192,8 @@ def reduce_specially(obj: Any, context: Context) -> Reduced | None:
             context.note_reference(obj, obj.__module__)
             return None
         return tensors.reduce_compiled(obj) or definitions.reduce_function(obj, context)
+    if cls is types.MethodType and _is_of_the_process(obj, context):
+        return _method_of, (obj.__self__, obj.__name__)
     if home := _home_of(obj, context):
         context.note_reference(obj, home[0])
         return _module_global, (*home, cls.__name__)
@@ -227,6 +229,19 @@ def _reduce_class(cls: type, context: Context) -> Reduced | None:
     if declarative.is_model(cls):
         return declarative.reduce_model(cls, context)
     return generics.amend(cls, definitions.reduce_class(cls, context), context)
+
+
+def _is_of_the_process(method: Any, context: Context) -> bool:
+    """Whether it is a method of the shell or of a standard stream, whose class differs in a job."""
+    owner = method.__self__
+    shell = getattr(context.namespace.get("get_ipython"), "__self__", None)
+    is_own = any(owner is each for each in (sys.stdout, sys.stderr, sys.stdin, shell))
+    return is_own and getattr(type(owner), method.__name__, None) is method.__func__
+
+
+def _method_of(owner: Any, name: str) -> Any:
+    """That of its class, since an attribute of a stream may stand in for it just now."""
+    return getattr(type(owner), name).__get__(owner)
 
 
 def _home_of(obj: Any, context: Context) -> tuple[str, str] | None:
