@@ -21,6 +21,7 @@ from jupyterlab_jobs.runner.overflow import Overflow, Run
 
 _MARK_SECONDS = 1.0
 _LAST_WORDS = 4096
+_MOST_WITH_ZEROS = 1 << 18  # in one write, which a reader must get in one piece
 _WRITE_BACK_BYTES = 16 << 20
 _LINE_START = re.compile(rb"(?s)(?<=\n)(?=[^\r])|(?<=\r)(?=[^\r\n])")
 
@@ -168,10 +169,18 @@ class Journal:
         self._write(events.STDERR, f"{chr(10) * self._mid_line}{text}\n".encode(), None)
 
     def _write(self, stream: str, data: bytes, rank: int | None) -> None:
+        has_zeros = 0 in data
+        if has_zeros and len(data) > _MOST_WITH_ZEROS:
+            for at in range(0, len(data), _MOST_WITH_ZEROS):
+                self._write(stream, data[at : at + _MOST_WITH_ZEROS], rank)
+            return
         self._writer = (stream, rank)
-        if self._writer != self._run or time.monotonic() - self._marked_at > _MARK_SECONDS:
+        is_due = time.monotonic() - self._marked_at > _MARK_SECONDS
+        if self._writer != self._run or is_due or has_zeros:
             whose = {} if rank is None else {"rank": rank}
-            if not self._event({"type": "text", "stream": stream, **whose}):
+            # A reader on another node tells these from the zeros of bytes not yet flushed.
+            zeros = {"zeros": [len(data), data.count(0)]} if has_zeros else {}
+            if not self._event({"type": "text", "stream": stream, **whose, **zeros}):
                 return
             self._run, self._marked_at = self._writer, time.monotonic()
         self._offset += self._append(self._output, data)

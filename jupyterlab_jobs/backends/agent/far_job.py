@@ -19,6 +19,7 @@ from jupyterlab_jobs.backends.protocol import Observation
 from jupyterlab_jobs.backends.remote import endings
 from jupyterlab_jobs.backends.remote.holds import is_beating
 from jupyterlab_jobs.backends.remote.script import our_command
+from jupyterlab_jobs.backends.remote.unflushed import FlushedReader
 from jupyterlab_jobs.backends.schedulers.base import EngineState, Phase, Scheduler
 from jupyterlab_jobs.model.disk import exists_now
 from jupyterlab_jobs.model.errors import StorageError, UnreachableError
@@ -34,6 +35,7 @@ _VERDICT_SECONDS = 180  # for an engine to say why it ended a job
 class FarJob:
     def __init__(self, folder: JobFolder, scheduler: Scheduler[Any], statuses: Statuses) -> None:
         self.folder = folder
+        self.journal = FlushedReader(folder)
         self.engine_id: str | None = None
         self.has_asked = False  # for a file that was not sent
         self._scheduler = scheduler

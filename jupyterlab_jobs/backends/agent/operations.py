@@ -136,5 +136,6 @@ class Operations:
 
 def _glance(job: FarJob, at: journal.Sizes) -> tuple[Observation, journal.Piece, list[str]]:
     """The status comes first, so that an ended job's output is whole."""
-    seen, piece = job.look(), journal.read_piece(job.folder, at)
+    seen = job.look()
+    piece = job.journal.read(at, has_ended=bool(seen.outcome))
     return seen, piece, requests.unanswered(job.folder) if job.has_asked else []

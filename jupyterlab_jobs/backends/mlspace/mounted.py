@@ -9,6 +9,7 @@ import shutil
 import zipfile
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from jupyterlab_jobs.backends.remote.base import Charge, each_at_once
 from jupyterlab_jobs.backends.remote.bundle import bundle
 from jupyterlab_jobs.backends.remote.endings import last_words
 from jupyterlab_jobs.backends.remote.renaming import add_name
+from jupyterlab_jobs.backends.remote.unflushed import FlushedReader
 from jupyterlab_jobs.backends.remote.wire import Order, Remains
 from jupyterlab_jobs.blobs import PORTABLE, BlobStore, digest_of
 from jupyterlab_jobs.model.backends import Check
@@ -76,7 +78,7 @@ class Mounted(Passage):
 
     async def look(self, charge: Charge, tag: str, *, is_last: bool) -> Sight:
         folder, at = self._home.job(charge.job.id), journal.sizes(charge.folder)
-        sight, piece = await asyncio.to_thread(self._glance, folder, at, charge.stop)
+        sight, piece = await asyncio.to_thread(self._glance, folder, at, charge.stop, is_last)
         self._backend.mirror(charge, at, piece)
         if piece.size:
             return Sight(sight.seen, has_news=True)
@@ -92,6 +94,7 @@ class Mounted(Passage):
         return sight
 
     def tidy(self, job: Job, tag: str) -> None:
+        self._readers.pop(job.id, None)
         self._remove_start(tag)
         far_home.remove_job(self._home, job.id, job.lineage)
         far_home.sweep(self._home, self._backend.settings.keep)
@@ -111,6 +114,10 @@ class Mounted(Passage):
     def _check_mount(self) -> None:
         if not exists_now(self._here(_STARTS)):
             raise StorageError(f"{self._here(FAR_HOME)} seems not to be mounted.")
+
+    @cached_property
+    def _readers(self) -> dict[str, FlushedReader]:
+        return {}
 
     @property
     def _home(self) -> Home:
@@ -148,7 +155,7 @@ class Mounted(Passage):
             file.write(self._start_script(code))
 
     def _glance(
-        self, folder: JobFolder, at: journal.Sizes, stop: Kill | None
+        self, folder: JobFolder, at: journal.Sizes, stop: Kill | None, is_last: bool
     ) -> tuple[Sight, journal.Piece]:
         """The outcome comes first, so that an ended job's output is whole."""
         if not exists_now(folder.launch):
@@ -160,17 +167,12 @@ class Mounted(Passage):
         outcome = find_record(Outcome, folder.outcome)
         started = find_record(Started, folder.started)
         seen = Observation.under_way(folder, started) if started else None
-        return Sight(seen, outcome), journal.read_piece(folder, at)
+        reader = self._readers.setdefault(folder.root.name, FlushedReader(folder))
+        return Sight(seen, outcome), reader.read(at, has_ended=is_last or bool(outcome))
 
     async def _fetch(self, charge: Charge, results: str) -> None:
-        ours, theirs = self._backend.store, BlobStore(self._home.blobs)
-
-        async def receive(ref: str) -> None:
-            await asyncio.to_thread(lambda: ours.put_as(ref, theirs.path(ref).read_bytes()))
-            count(sizes[ref])
-
+        theirs = BlobStore(self._home.blobs)
         sizes = await asyncio.to_thread(theirs.sizes, theirs.closure([results]))
-        missing = await asyncio.to_thread(ours.lacking, sizes)
-        total = sum(map(sizes.__getitem__, missing))
-        count = self._backend.progress(charge, "Receiving results", total)
-        await each_at_once(receive, missing)
+        await self._backend.receive(
+            charge, sizes, lambda ref: asyncio.to_thread(theirs.path(ref).read_bytes)
+        )

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import hashlib
 import logging
 import os
+import shutil
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import suppress
@@ -26,6 +28,8 @@ from jupyterlab_jobs.model.errors import (
     SignInError,
     StorageError,
     UnreachableError,
+    explained,
+    is_disk_full,
 )
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Resources, Status
 from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
@@ -210,6 +214,23 @@ class RemoteBackend(Backend[S]):
 
         return add
 
+    async def receive(
+        self, charge: Charge, sizes: dict[str, int], get: Callable[[str], Awaitable[bytes]]
+    ) -> None:
+        """Bring home the missing chunks of results. If they do not fit, they wait there."""
+        missing = await asyncio.to_thread(self.store.lacking, sizes)
+        total = sum(map(sizes.__getitem__, missing))
+        if total > shutil.disk_usage(self.home.blobs).free:
+            raise OSError(errno.ENOSPC, f"{format_size(total)} do not fit in {self.home.root}")
+        count = self.progress(charge, "Receiving results", total)
+
+        async def fetch(ref: str) -> None:
+            await asyncio.to_thread(store.put_as, ref, data := await get(ref))
+            count(len(data))
+
+        with self.store.all_or_nothing() as store:
+            await each_at_once(fetch, missing)
+
     async def pack(self, charge: Charge, far_home: str, platform: str) -> Cargo:
         job, site = charge.job, self.settings.site
         if environments.needs_uv(charge.spec, site):
@@ -281,6 +302,8 @@ class RemoteBackend(Backend[S]):
     def _show_trouble(self, charge: Charge, error: Exception) -> None:
         reason = Reason.NEEDS_SIGN_IN if isinstance(error, SignInError) else Reason.UNREACHABLE
         message = str(error) if isinstance(error, JobsError) else f"It cannot be followed: {error}."
+        if is_disk_full(error):
+            message = f"There is no room here for its output or results. {explained(error)}"
         if charge.folder.accepted.exists():
             message += " This does not stop the job."
         status = charge.seen.status if charge.seen.status is not Status.STOPPING else Status.RUNNING

@@ -44,7 +44,7 @@ def read_piece(folder: JobFolder, at: Sizes) -> Piece:
         with folder.events.open("rb") as file:
             file.seek(at.events)
             while (line := file.readline()).endswith(b"\n"):
-                offset = _offset(line)
+                offset = offset_of(line)
                 if offset > end:
                     break
                 if size >= _MOST and offset >= 0:
@@ -94,7 +94,7 @@ def _read(path: Path, start: int) -> bytes:
         return b""
 
 
-def _offset(line: bytes) -> int:
+def offset_of(line: bytes) -> int:
     """Negative for a line that a crash tore."""
     try:
         return int(json.loads(line)["offset"])

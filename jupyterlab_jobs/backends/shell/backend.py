@@ -21,7 +21,7 @@ from jupyterlab_jobs.backends.shell.connector import Connected, Connector
 from jupyterlab_jobs.backends.shell.link import Link
 from jupyterlab_jobs.backends.shell.relaying import RequestRelay
 from jupyterlab_jobs.backends.shell.ssh import quiet_environment
-from jupyterlab_jobs.backends.shell.transfers import download, upload
+from jupyterlab_jobs.backends.shell.uploading import upload
 from jupyterlab_jobs.model.backends import Check, Node, SignIn
 from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Status
@@ -119,8 +119,8 @@ class ShellBackend(RemoteBackend[ShellSettings]):
             outcome = await self._follow(link, charge, relay)
         try:
             if outcome.results:
-                progress = partial(self.progress, charge, "Receiving results")
-                await download(link, self.store, outcome.results, progress)
+                sizes = await link.ask("closure", ref=outcome.results)
+                await self.receive(charge, sizes, partial(_get, link))
         except StorageError as error:
             return Outcome.failed(Reason.LOST, f"It ended, but its results are lost. {error}")
         return outcome
@@ -171,6 +171,10 @@ class ShellBackend(RemoteBackend[ShellSettings]):
             if not data:
                 charge.folder.runner_log.write_text(news["said"], errors="replace")
                 return seen.outcome
+
+
+async def _get(link: Link, ref: str) -> bytes:
+    return (await link.call("get", ref=ref))[1]
 
 
 class HostBackend(ShellBackend):

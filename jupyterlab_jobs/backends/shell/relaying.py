@@ -7,7 +7,7 @@ import logging
 
 from jupyterlab_jobs.backends.remote.base import Charge
 from jupyterlab_jobs.backends.shell.link import Link
-from jupyterlab_jobs.backends.shell.transfers import upload
+from jupyterlab_jobs.backends.shell.uploading import upload
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.folders import serving
 from jupyterlab_jobs.model.errors import JobsError

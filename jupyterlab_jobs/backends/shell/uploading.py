@@ -1,4 +1,4 @@
-"""Copies chunks between the blob store here and the agent's, each only if it is missing."""
+"""Copies to the agent's blob store the chunks that it lacks."""
 
 from __future__ import annotations
 
@@ -33,16 +33,3 @@ async def upload(
             count(len(data))
 
     await each_at_once(send, missing)
-
-
-async def download(link: Link, store: BlobStore, root: str, progress: Progress) -> None:
-    sizes = await link.ask("closure", ref=root)
-    missing = await asyncio.to_thread(store.lacking, sizes)
-    count = progress(sum(map(sizes.__getitem__, missing)))
-
-    async def receive(ref: str) -> None:
-        _, data = await link.call("get", ref=ref)
-        await asyncio.to_thread(store.put_as, ref, data)
-        count(len(data))
-
-    await each_at_once(receive, missing)
