@@ -192,6 +192,7 @@ def test_torch_is_installed_for_the_card_and_kept_by_that_choice(laptop, wheels,
     assert "torch=2.13.0+cpu" in installed("torch", "--pip", "torch==2.13.0+cpu")
 
 
+@pytest.mark.on_demand
 def test_a_build_that_pypi_lacks_comes_from_pytorchs_index(
     laptop, wheels, tmp_path, monkeypatch, need
 ):
@@ -243,13 +244,23 @@ def test_jax_and_tensorflow_get_their_gpu_libraries_only_with_a_gpu(laptop, whee
     make_wheel(wheels, "tensorflow", needs=["nvidia-cublas-cu12; extra == 'and-cuda'"])
     for major, library in ((12, "nvidia-cublas-cu12"), (13, "nvidia-cublas")):
         make_wheel(wheels, f"jax-cuda{major}-plugin", needs=[f"{library}; extra == 'with-cuda'"])
-    make_wheel(wheels, "jax", needs=["jaxlib", "jax-cuda13-plugin[with-cuda]; extra == 'cuda13'"])
-    laptop.install("jax[cuda13]", "tensorflow-cpu")
+    make_wheel(
+        wheels,
+        "jax",
+        needs=[
+            "jaxlib",
+            "jax-cuda13-plugin[with-cuda]; extra == 'cuda13'",
+            "torch; extra == 'data'",
+        ],
+    )
+    make_torch(wheels, "")  # JAX may load it, and its CUDA 13 would displace the others' 12.
+    laptop.install("jax[cuda13]", "tensorflow-cpu", "torch")
     assert installed("jax, tensorflow", "--gpus", 1) == [
         f"{name}=1.0"
         for name in ("jax-cuda12-plugin", "jax", "jaxlib", "nvidia-cublas-cu12", "tensorflow")
     ]
-    assert installed("jax", "--gpus", 0) == ["jax=1.0", "jaxlib=1.0"]
+    make_torch(wheels, "cpu")
+    assert installed("jax", "--gpus", 0) == ["jax=1.0", "jaxlib=1.0", "torch=2.13.0+cpu"]
 
 
 def test_an_optional_requirement_keeps_the_extras_that_are_installed(laptop, wheels):

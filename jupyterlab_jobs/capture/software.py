@@ -118,26 +118,31 @@ def with_uses(
     imports.update(modules.own)  # An editable install has dependencies.
     software = replace(software, interpreter=python, imports=sorted(imports), programs=programs)
     software = replace(software, sets_itself_up=not (cell or _SETTING_UP.isdisjoint(names)))
+    if grant.resources.gpus and (imports or programs):
+        # Before a launcher is added, since torchrun does not make it a job of torch.
+        software = _with_frameworks(software, modules, cell=cell)
     if team:
         from jupyterlab_jobs.capture.team import for_team
 
         software = for_team(team, software, grant, program)
-    if not (must_pin(software, grant) or (grant.resources.gpus and (imports or programs))):
+    if not must_pin(software, grant):
         return software, []
-    from jupyterlab_jobs.environments.frameworks import find_frameworks
-    from jupyterlab_jobs.environments.installed import Installed
-    from jupyterlab_jobs.environments.interpreter import this_interpreter
     from jupyterlab_jobs.environments.pinning import pin
 
-    described = this_interpreter() if cell and python == sys.executable else _described(python)
-    own, strings = modules.own, modules.strings
-    if not must_pin(software, grant):
-        found = find_frameworks(software, Installed(described.path), strings, own)
-        return replace(software, frameworks=found), []
-    pinned = pin(
-        software, described, store, is_cell=cell, own=own, plugins=plugins, strings=strings
-    )
+    described = _described_for(python, cell=cell)
+    pinned = pin(software, described, store, is_cell=cell, own=modules.own, plugins=plugins)
     return pinned.software, [*pinned.notices, *[_INSTALLS] * ({"pip", "install"} <= names)]
+
+
+def _with_frameworks(software: Software, modules: Modules, *, cell: bool) -> Software:
+    from jupyterlab_jobs.environments.frameworks import find_frameworks
+    from jupyterlab_jobs.environments.installed import Installed
+
+    path = []
+    with suppress(InputError):  # A command may have no use for the Python that is on PATH.
+        path = _described_for(software.interpreter or sys.executable, cell=cell).path
+    found = find_frameworks(software, Installed(path), modules.strings, modules.own)
+    return replace(software, frameworks=found)
 
 
 def software_rows(software: Software) -> list[list[str]]:
@@ -175,6 +180,12 @@ def _reason(package: Package) -> str:
         is_fitted and "in the build that suits the node",
     ]
     return ", ".join(note for note in notes if note)
+
+
+def _described_for(python: str, *, cell: bool) -> Interpreter:
+    from jupyterlab_jobs.environments.interpreter import this_interpreter
+
+    return this_interpreter() if cell and python == sys.executable else _described(python)
 
 
 @lru_cache(maxsize=1)

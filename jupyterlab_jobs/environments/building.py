@@ -7,6 +7,8 @@ import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 
 from jupyterlab_jobs.environments.builds import Build, framework_of
@@ -37,12 +39,12 @@ class Built:
 def environment(
     installer: Installer, software: Software, version: str, target: Target, *, what: str
 ) -> tuple[Path, Built]:
-    has_framework = any(framework_of(package.name) for package in software.packages)
-    refuses_cpu = target.needs_gpu and any(p.version.endswith("+cpu") for p in software.packages)
+    is_fitted = any(framework_of(p.name) for p in software.packages) and not software.index.no_deps
+    refuses_cpu = target.needs_gpu and any(map(_is_cpu_build, software.packages))
 
     def pins(build: Build) -> list[Package]:
-        has_gpu = bool(target.card) or not has_framework or software.index.no_deps
-        kept = (p for p in software.packages if not build.displaces(p, has_gpu=has_gpu))
+        is_displaced = partial(build.displaces, has_gpu=bool(target.card))
+        kept = filterfalse(is_displaced, software.packages) if is_fitted else software.packages
         return [replace(package, why="") for package in kept]
 
     def recipe(build: Build) -> list[object]:
@@ -58,6 +60,11 @@ def environment(
     chosen = fitting.choose(lambda build: _is_as_built(installer.shelf.place(recipe(build))))
     folder = installer.shelf.get(what, recipe(chosen), make, _is_as_built)
     return folder / "venv", read_record(Built, folder / _RECORD)
+
+
+def _is_cpu_build(package: Package) -> bool:
+    """A framework does not count, since trying it on the card gives a better error."""
+    return package.version.endswith("+cpu") and not framework_of(package.name)
 
 
 def _versions(folder: Path) -> dict[str, str]:
@@ -164,10 +171,10 @@ class _Installation:
         if package.url:
             return f"{package.name}{extras} @ {package.url}{marker}"
         # An index may have no builds with a label such as +cpu, and its plain one serves GPUs.
-        public, _, label = package.version.partition("+")
+        public = package.version.partition("+")[0]
         if package.is_from_conda:  # conda-forge numbers its variants of a release in this way.
             public = re.sub(r"\.post\d{3}$", "", public)
-        unfit = f",!={package.version}" if label == "cpu" and self._refuses_cpu else ""
+        unfit = f",!={package.version}" if self._refuses_cpu and _is_cpu_build(package) else ""
         return f"{package.name}{extras}=={public}{unfit}{marker}"
 
     def _error(self, failure: Done) -> JobsError:

@@ -58,6 +58,7 @@ class Build:
 
     lines: dict[str, str] = field(default_factory=dict)
     torch_index: str | None = None  # which of PyTorch's own indexes they need
+    drops_torch: bool = False
     suits: bool = field(default=False, compare=False)  # as far as is known
 
     def displaces(self, package: Package, *, has_gpu: bool) -> bool:
@@ -67,9 +68,12 @@ class Build:
             return "tensorflow" in self.lines
         if package.role is Role.USED:
             return False
+        if name in TORCH_FAMILY:
+            return self.drops_torch and package.role is Role.OPTIONAL
         if _JAX_PLUGIN.fullmatch(name):
             return not has_gpu or any(map(_JAX_PLUGIN.fullmatch, self.lines))
-        return bool(GPU_LIBRARY.fullmatch(name) and (self.lines or not has_gpu))
+        is_spare = package.role is Role.INDIRECT or self.lines or not has_gpu
+        return bool(is_spare and GPU_LIBRARY.fullmatch(name))
 
 
 class _Torch(NamedTuple):
@@ -110,8 +114,12 @@ def builds_for(
     for torch in _torches(versions, card, machine, may_ask_pytorch):
         lines = renamed | torch.lines
         additions = list(_additions(others, card, torch.cuda)) if card and others else [{}]
-        whole += (Build(lines | added, torch.torch_index, torch.suits) for added in additions)
+        whole += (Build(lines | added, torch.torch_index, suits=torch.suits) for added in additions)
         partial.append(Build(lines, torch.torch_index))
+    if card and "torch" in versions and "torch" not in used:
+        # A torch that only may be loaded must not cost the others their GPU.
+        alone = _additions(others, card, None) if others else ()
+        whole += (Build(renamed | added, suits=True, drops_torch=True) for added in alone)
     found: list[Build] = []
     for build in (*sorted(whole, key=lambda each: not each.suits), *partial):
         if build.lines and build not in found:

@@ -18,6 +18,7 @@ from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.software import Software
 
 SWITCH = "JUPYTERLAB_JOBS_GPU_CHECK"
+_LOGGED_LINES = 30
 _OLD_DRIVER = re.compile(r"driver.{0,40}(too old|insufficient)|INSUFFICIENT_DRIVER", re.IGNORECASE)
 _NO_KERNELS = re.compile(r"no kernel image|NO_BINARY_FOR_GPU|invalid device function|ARCH_MISMATCH")
 _BUSY = re.compile(r"out.of.memory|busy or unavailable|ALLOC_FAILED", re.IGNORECASE)
@@ -51,11 +52,13 @@ def check_gpus(
     judged = [trial for trial in trials if trial.is_judged]
     if not (failed := [trial for trial in judged if trial.error]):
         return
+    for line in (line for trial in failed for line in trial.said.splitlines()[-_LOGGED_LINES:]):
+        errands.say(f"  {line}")
     card = next(iter(visible_cards(env)), None)
     message = " ".join(explain(trial, card, env, platform.machine()) for trial in failed)
     if len(failed) < len(judged) or OTHER in used:
         errands.warn(f"{message} The job goes on, since another of its libraries uses the GPU.")
-    elif software.sets_itself_up:
+    elif software.sets_itself_up and not software.runs_notebook:
         errands.warn(f"{message} The job goes on, since its script may choose other software.")
     else:
         raise JobsError(f"{message} To run the job all the same, add --env {SWITCH}=0.")
@@ -99,6 +102,7 @@ def explain(trial: Trial, card: Card | None, env: Mapping[str, str], machine: st
         cause = f"CUDA's libraries are missing ({detail})"
     else:
         cause = detail
+        remedy = "`jupyter jobs logs --verbose` has what it printed. Check the driver on that node."
     what = f"{trial.name} {trial.version}".strip()
     return f"{what} cannot use the job's GPU{f', {card}' if card else ''}: {cause}. {remedy}"
 

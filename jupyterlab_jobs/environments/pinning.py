@@ -60,12 +60,8 @@ def pin(
     is_cell: bool,
     own: Collection[str] = (),
     plugins: Iterable[str] = (),
-    strings: Collection[str] = (),
 ) -> Pinned:
-    """`own` names the user's modules, which travel as source. `plugins` may be imported too.
-
-    `strings` are those in the job's code.
-    """
+    """`own` names the user's modules, which travel as source. `plugins` may be imported too."""
     installed = Installed(python.path)
     pins = _Pins(installed, python.version, store, own)
     unowned = set()
@@ -89,6 +85,8 @@ def pin(
         pins.add_on_demand(name)
     pins.close()
 
+    if software.frameworks is None:  # It asks for no GPU, but may see one.
+        software = replace(software, frameworks=find_frameworks(software, installed, (), own))
     uses_python = (
         is_cell
         or roots
@@ -99,7 +97,6 @@ def pin(
     pinned = replace(
         software,
         is_pinned=True,
-        frameworks=software.frameworks or find_frameworks(software, installed, strings, own),
         python_version=minor_version(python.version) if uses_python else None,
         packages=sorted(pins.packages.values(), key=lambda package: package.name),
     )

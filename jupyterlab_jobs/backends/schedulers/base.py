@@ -17,7 +17,12 @@ from typing import Annotated, ClassVar, Generic, TypeVar
 from jupyterlab_jobs.backends.protocol import Request
 from jupyterlab_jobs.backends.remote.script import our_command
 from jupyterlab_jobs.backends.remote.settings import RemoteSettings
-from jupyterlab_jobs.backends.schedulers.login import COMMAND_SECONDS, LoginShell, run_after_setup
+from jupyterlab_jobs.backends.schedulers.login import (
+    COMMAND_SECONDS,
+    Login,
+    LoginShell,
+    run_after_setup,
+)
 from jupyterlab_jobs.environments.launchers import probe
 from jupyterlab_jobs.model.backends import Node
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
@@ -100,7 +105,7 @@ class Scheduler(ABC, Generic[S]):
     def __init__(self, settings: S, home: Home) -> None:
         self.settings = settings
         self.home = home
-        self.shell = LoginShell(settings.setup, is_submitters_machine=not settings.ssh)
+        self._shell = LoginShell(settings.setup, is_submitters_machine=not settings.ssh)
 
     @property
     @abstractmethod
@@ -147,12 +152,14 @@ class Scheduler(ABC, Generic[S]):
         """From what the engine printed into a job that it has since forgotten."""
         return None
 
+    def login_for(self, request: Request) -> Login:
+        return self._shell.for_submitting(request.variables | self.settings.env)
+
     def call(
         self, program: str, *arguments: str, request: Request | None = None
     ) -> subprocess.CompletedProcess[str]:
         """Runs it as the user's own shell would. `request` is the job that it submits."""
-        shell = self.shell
-        login = shell.for_submitting(request.variables) if request else shell.for_asking()
+        login = self.login_for(request) if request else self._shell.for_asking()
         if not (path := shutil.which(program, path=login.variables.get("PATH"))):
             raise InputError(
                 f"{self.title}'s commands could not be looked for: {login.failure}"

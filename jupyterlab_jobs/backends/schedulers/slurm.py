@@ -180,7 +180,7 @@ class Slurm(Scheduler[SlurmSettings]):
         settings = self.settings
         named = {"partition": settings.partition, "account": settings.account, "qos": settings.qos}
         # sbatch would read these by itself, but our own checks depend on them too.
-        variables = self.shell.for_submitting(request.variables).variables
+        variables = self.login_for(request).variables
         usual = {
             name: variables.get(f"SBATCH_{name.upper()}") for name in ("partition", "clusters")
         }
