@@ -66,7 +66,7 @@ def capture_cell(
     _check_names(shell, options, cell.names.writes)
     software = asked_for(options, grant, store)
     _check_python(software)
-    environment = capture_environment(options, at_start=environment_at_start(), texts=[cell.source])
+    environment = capture_environment(options, at_start=environment_at_start())
     files = Files(Path.cwd(), options, grant, store.root.parent, cell.source)
     names = cell.names
     grid = read_grid(options, shell.user_ns) if options.sweep else None
@@ -157,7 +157,9 @@ def capture_cell(
     warnings += [*notices, *_idle_parameters(swept, names, sent)]
     if grant.is_remote:
         warnings += environment.held_back()
-    return CapturedCell(Draft(spec, grant, files, environment, rows, sent.settings), sent, warnings)
+    return CapturedCell(
+        Draft(spec, grant, files, environment, rows, sent.settings, options=options), sent, warnings
+    )
 
 
 def notebook_path(shell: InteractiveShell) -> str | None:

@@ -205,7 +205,7 @@ class _Application:
             except Exception as error:
                 notices.append(str(unloadable("An adapter", error)))
         keep = guarded.settings.changed().keys() if guarded else set()
-        Settings(self._shell, lambda _: False, notices.append).restore(
+        Settings(self._shell, is_users_module, notices.append).restore(
             result.settings, self._reader, keep
         )
         reopen_log_files()

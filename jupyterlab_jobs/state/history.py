@@ -27,12 +27,12 @@ class Statement:
     uses: set[str] = field(default_factory=set)
     stores: set[str] = field(default_factory=set)
     """Names that it binds, deletes or assigns into."""
+    binds: set[str] = field(default_factory=set)
+    """Those among them that it binds or deletes."""
     calls: list[tuple[str, set[str]]] = field(default_factory=list)
     """The dotted name of what it calls, with the names in the arguments."""
     imports: list[tuple[str, str]] = field(default_factory=list)
     """A module, and the name that the import binds."""
-    attributes: list[str] = field(default_factory=list)
-    """Dotted names that it assigns to."""
     handles: set[str] = field(default_factory=set)
     """Names bound by `with ... as`."""
 
@@ -106,16 +106,16 @@ def _before_failure(nodes: list[ast.stmt], traceback: str) -> list[ast.stmt]:
     ]
 
 
+@lru_cache(maxsize=16384)
 def read_statement(root: ast.stmt) -> Statement:
     digest = digest_of(ast.dump(root).encode(errors="replace"), like=PORTABLE)
     statement = Statement(digest[-16:], _names(root))
     for node in _executed(root):
         if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
             statement.stores.update(_root_name(node))
-            if isinstance(node, ast.Attribute) and (dotted := dotted_name(node)):
-                statement.attributes.append(dotted)
+            statement.binds.update([node.id] if isinstance(node, ast.Name) else [])
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            statement.stores.add(node.name)
+            statement.binds.add(node.name)
         elif isinstance(node, ast.Call):
             callee = dotted_name(node.func) or "".join(f"{n}." for n in _root_name(node.func))
             statement.calls.append((callee, _names(*node.args, *node.keywords)))
@@ -123,7 +123,8 @@ def read_statement(root: ast.stmt) -> Statement:
             statement.imports += _imports(node)
         elif isinstance(node, ast.withitem) and node.optional_vars:
             statement.handles |= _names(node.optional_vars)
-    statement.stores.update(name for _, name in statement.imports)
+    statement.binds.update(name for _, name in statement.imports)
+    statement.stores |= statement.binds
     return statement
 
 

@@ -13,6 +13,7 @@ from jupyterlab_jobs.state.collecting import Collector, Start
 from jupyterlab_jobs.state.diagnosis import unloadable
 from jupyterlab_jobs.state.hardware.following import Follower
 from jupyterlab_jobs.state.inputs import Background, Input, InputLoader, write_needed
+from jupyterlab_jobs.state.libraries.changes import reading_of
 from jupyterlab_jobs.state.process import own_modules
 from jupyterlab_jobs.state.process.adapters import REGISTERED, register_adapter
 from jupyterlab_jobs.state.process.generators import follow_turns
@@ -22,6 +23,7 @@ from jupyterlab_jobs.state.process.withheld import Guards
 from jupyterlab_jobs.state.process.workers import support_spawning
 from jupyterlab_jobs.state.table import Table, collector_paused
 from jupyterlab_jobs.state.unsent import Placeholder, bind_placeholders, remove_placeholders
+from jupyterlab_jobs.state.user_code import is_users_module
 from jupyterlab_jobs.state.variables import VariableWriter, definitions_first
 from jupyterlab_jobs.state.writer import Writer
 
@@ -88,7 +90,8 @@ def receive(
         except Exception as error:
             notices.append(str(unloadable("An adapter", error)))
     follow_turns(loader.background.turns, loader.table.objects)
-    settings = Settings(shell, contents.own_modules.__contains__, reader.notify)
+    reading_of(shell).is_job = True
+    settings = Settings(shell, is_users_module, reader.notify)
     settings.remember_on_import()
     settings.restore(contents.settings, reader)
 

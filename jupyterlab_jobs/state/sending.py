@@ -15,6 +15,7 @@ from jupyterlab_jobs.state.hardware.checking import refuse_doubts
 from jupyterlab_jobs.state.hardware.planning import write_plan
 from jupyterlab_jobs.state.hints import Hints
 from jupyterlab_jobs.state.inputs import Background, Input, write_needed
+from jupyterlab_jobs.state.libraries.choosing import Relevance
 from jupyterlab_jobs.state.process import generators
 from jupyterlab_jobs.state.process.adapters import REGISTERED
 from jupyterlab_jobs.state.process.imports import extended_packages
@@ -92,7 +93,12 @@ def send(
     # Libraries that the job may never import do not make it need their modules.
     needed = set(variables.hints.mentions.modules)
     values = settings.current()
-    contents.settings = settings.write(values, variables)
+    spelled = {*reads, *(part for chain in hints.chains for part in chain.split("."))}
+    relevance = Relevance({*needed, *hints.mentions.modules, *_modules_of(writer)}, spelled)
+    needed |= (further := relevance.further_modules(values))
+    variables.hints.mentions.modules |= further
+    contents.settings = settings.write(relevance.choose(values), variables)
+    relevance.check(settings.libraries.ledger, settings.failures)
     settings.remember(values)
     mentions = variables.hints.mentions
     mentions.modules = {name for name in mentions.modules if name in needed or writer.is_own(name)}
@@ -127,6 +133,11 @@ def send(
         wanted=variables.wanted | variables.hints.possible_names(),
         tracker=Tracker(shell, writer, contents, settings, {*writes, *variables.global_writes}),
     )
+
+
+def _modules_of(writer: Writer) -> set[str]:
+    """Arrays and frames travel in ways that mention no module."""
+    return {str(cls.__module__) for cls in set(map(type, writer.table.objects))}
 
 
 def _background(shell: Any, writer: Writer, reads: Iterable[str]) -> Background:

@@ -55,8 +55,8 @@ def test_result_that_fails_to_load_loses_no_other(notebook):
 
 def test_input_that_fails_to_load_is_named(notebook):
     notebook.run(
-        "class Node:\n    def __hash__(self): return hash(self.key)\n"
-        "node = Node(); node.key = 1; node.peers = {node}"
+        "class Node:\n    def __hash__(self): return hash(tuple(self.key))\n"
+        "node = Node(); node.key = [1]; node.peers = {node}"
     )
     with pytest.raises(notebook.error, match=r"node cannot travel.*a cycle through a set"):
         notebook.detach("node")

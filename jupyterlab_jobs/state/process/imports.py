@@ -100,14 +100,16 @@ def import_quietly(module: str) -> None:
 def output_muted() -> Iterator[None]:
     """What modules print on import was already seen on the other side.
 
-    The stream stays the same object, since a module may keep it for its logger.
+    The stream stays the same object, since a module may keep it, or its `write`, for a logger.
     """
     attributes = attributes_of(sys.stdout)
     shadowed = attributes.get("write")
-    attributes["write"] = len
+    write, is_muted = sys.stdout.write, True
+    attributes["write"] = lambda text: len(text) if is_muted else write(text)
     try:
         yield
     finally:
+        is_muted = False
         attributes.pop("write", None)
         if shadowed:
             attributes["write"] = shadowed

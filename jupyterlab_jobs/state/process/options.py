@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import sys
-import types
 import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from jupyterlab_jobs.state import history
-from jupyterlab_jobs.state.digests import attributes_of
 from jupyterlab_jobs.state.kinds.definitions import is_importable, lookup
 from jupyterlab_jobs.state.process.adapters import Adapter
 
@@ -201,41 +198,7 @@ def _set_filters(filters: list[tuple[Any, ...]]) -> None:
     warnings.filters.extend(usable_filters)  # type: ignore[attr-defined]
 
 
-class _AssignedAttributes(Adapter):
-    """What cells assigned to installed modules and their classes, as in `openai.timeout = 5`."""
-
-    def module_for(self, setting: str) -> str | None:
-        return setting.partition(":")[0]
-
-
-def _get_assigned(shell: Any, is_own: Callable[[str], bool]) -> dict[str, Any]:
-    settings = {}
-    for dotted in (name for s in history.statements(shell) for name in s.attributes):
-        root, *steps, name = dotted.split(".")
-        owner = shell.user_ns.get(root)
-        for step in steps:
-            owner = attributes_of(owner).get(step) if _home_of(owner) else None
-        home = _home_of(owner)
-        if home and home[0] != "sys" and not is_own(home[0]) and name in attributes_of(owner):
-            settings[":".join((*home, name))] = attributes_of(owner)[name]
-    return settings
-
-
-def _home_of(owner: Any) -> tuple[str, str] | None:
-    if issubclass(type(owner), types.ModuleType):
-        name = owner.__name__
-        return (name, "") if sys.modules.get(name) is owner else None
-    return _full_name(owner) if issubclass(type(owner), type) and is_importable(owner) else None
-
-
-def _set_assigned(settings: dict[str, Any]) -> None:
-    for key, value in settings.items():
-        module, qualname, name = key.split(":")
-        setattr(lookup(module, qualname), name, value)
-
-
-def adapters_for(shell: Any, is_own: Callable[[str], bool]) -> list[Adapter]:
-    assigned = partial(_get_assigned, shell, is_own)
+def adapters_for(shell: Any) -> list[Adapter]:
     return [
         _from_accessors("sys", _python),
         _from_accessors("warnings", lambda _: {"filters": (_get_filters, _set_filters)}),
@@ -251,5 +214,4 @@ def adapters_for(shell: Any, is_own: Callable[[str], bool]) -> list[Adapter]:
         _from_accessors("torch", _torch),
         _from_accessors("tensorflow", _tensorflow),
         _from_accessors("keras", _keras),
-        _AssignedAttributes("attributes", get=assigned, set=_set_assigned),
     ]

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+from jupyterlab_jobs.model.errors import StateError
 from jupyterlab_jobs.state.diagnosis import describe_error, diagnose
 from jupyterlab_jobs.state.digests import Digester
+from jupyterlab_jobs.state.libraries.changes import LibraryChanges
 from jupyterlab_jobs.state.process import generators, loggers, options, shell_additions
 from jupyterlab_jobs.state.process.adapters import REGISTERED, Adapter
 from jupyterlab_jobs.state.process.imports import when_imported
@@ -33,10 +36,13 @@ class Settings:
         self, shell: Any, is_own: Callable[[str], bool], notify: Callable[[str], object]
     ) -> None:
         self._shell = shell
+        self.libraries = LibraryChanges(shell, is_own, self._kept)
+        self.failures: dict[Key, str] = {}
         self._built_in = [
+            *self.libraries.adapters,
             *generators.ADAPTERS,
             *shell_additions.adapters_for(shell),
-            *options.adapters_for(shell, is_own),
+            *options.adapters_for(shell),
             loggers.ADAPTER,
         ]
         self._notify = notify
@@ -85,7 +91,8 @@ class Settings:
             if len(settings) == 1:
                 ((name, value),) = settings.items()
                 label = f"The {adapter} setting {name!r}"
-                self._notify(str(diagnose(label, value, error, variables.writer)))
+                self.failures[adapter, name] = str(diagnose(label, value, error, variables.writer))
+                self._notify(self.failures[adapter, name])
                 return []
         singles = ({name: value} for name, value in settings.items())
         write = partial(self._write_group, adapter, variables=variables, numbered=numbered)
@@ -109,8 +116,28 @@ class Settings:
                 now = {key: value for key, value in self._read(adapter).items() if key in differing}
                 before |= self._digests(now)
             self._before |= before
+        except StateError:
+            raise
         except Exception as error:
             self._notify(f"The {group.adapter} settings were not applied: {describe_error(error)}")
+
+    @contextmanager
+    def _kept(self) -> Iterator[None]:
+        """Settings travel as they ended, so a call that is made again must not change them."""
+        adapters = [
+            each
+            for each in self.adapters.values()
+            if each not in self.libraries.adapters
+            and (not each.module or each.module in sys.modules)
+        ]
+        before = list(map(self._read, adapters))
+        try:
+            yield
+        finally:
+            for adapter, values in zip(adapters, before, strict=True):
+                then, now = self._digests(values), self._digests(self._read(adapter))
+                if changed := {k[1]: v for k, v in values.items() if then[k] != now.get(k)}:
+                    adapter.set(changed)
 
     def _remember_adapter(self, adapter: Adapter) -> None:
         self.remember(self._read(adapter))

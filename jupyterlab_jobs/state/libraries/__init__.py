@@ -1,0 +1,1 @@
+"""Carries what cells did to a library: its registrations, settings and patches."""
