@@ -7,7 +7,7 @@ from jupyterlab_jobs.state.process.adapters import Adapter, register_adapter
 from jupyterlab_jobs.state.process.generators import keep_unseeded_apart, note_untouched_random
 from jupyterlab_jobs.state.receiving import Received, receive
 from jupyterlab_jobs.state.reports import Applied, Mentions, Problem
-from jupyterlab_jobs.state.results import changed_names
+from jupyterlab_jobs.state.results import changed_names, withheld_names
 from jupyterlab_jobs.state.sending import Sent, send
 
 __all__ = [
@@ -28,4 +28,5 @@ __all__ = [
     "receive",
     "register_adapter",
     "send",
+    "withheld_names",
 ]

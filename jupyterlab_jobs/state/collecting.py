@@ -67,6 +67,7 @@ class Collector:
             work_root=self._work_root,
         )
         self._variables = VariableWriter(shell, self._writer, follows=False)
+        self._withheld: tuple[list[str], list[str]] = ([], [])  # assigned, and changed in place
         self._result = Result(source=shell.history_manager.input_hist_parsed[-1])
 
     def collect(
@@ -87,7 +88,7 @@ class Collector:
         result.device = best_device() if "torch" in sys.modules else None
         result.notices += notices()
         listing = [astuple(self._listing(name)) for name in result.names]
-        return self._writer.packer.close(result, variables=listing)
+        return self._writer.packer.close(result, variables=listing, withheld=self._withheld)
 
     def _is_own_module(self, module: types.ModuleType) -> bool:
         attributes = attributes_of(module)
@@ -98,15 +99,18 @@ class Collector:
     def _collect_names(self, only: Collection[str] | None) -> None:
         before, now, result = self._start.bindings, dict(self._namespace), self._result
 
-        def is_wanted(name: Any) -> bool:
+        def is_users(name: Any) -> bool:
             return (
                 isinstance(name, str)
-                and (only is None or name in only)
                 and not belongs_to_shell(name, self._shell)
                 and not is_output(name, self._shell)
             )
 
+        def is_wanted(name: Any) -> bool:
+            return is_users(name) and (only is None or name in only)
+
         rebound = [name for name in now if before.get(name, _ABSENT) is not now[name]]
+        self._withheld[0].extend(n for n in rebound if is_users(n) and not is_wanted(n))
         for name in definitions_first(filter(is_wanted, rebound), now):
             self._variables.want(name, "assigned")
         self._variables.run()
@@ -132,6 +136,8 @@ class Collector:
                 self._write_chunks(change)
                 patches.write(change, change.keys[bisect_left(change.keys, 0) :])
                 self._result.changes.append(change)
+            elif keys:
+                self._withheld[1].extend(sorted(holders))
 
     def _holdings(self, changed: set[int]) -> dict[str, set[int]]:
         """The changed objects that each variable held at the start, or holds now."""

@@ -63,6 +63,12 @@ class Result:
         return found
 
 
+def withheld_names(ref: str, store: BlobStore) -> tuple[list[str], list[str]]:
+    """What a job assigned, and what it changed in place, but was told not to return."""
+    assigned, changed = store.read_document(ref).get("withheld", ([], []))
+    return assigned, changed
+
+
 def changed_names(ref: str, store: BlobStore) -> list[Variable]:
     """What a result binds, deletes or changes. Nothing is unpickled."""
     return Variable.listed_in(store.read_document(ref))

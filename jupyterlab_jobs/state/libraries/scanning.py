@@ -14,7 +14,14 @@ from functools import partial
 from typing import Any
 
 from jupyterlab_jobs.state.hints import dotted_name
-from jupyterlab_jobs.state.libraries.frames import UNKNOWN, Frame, Lazy, Routine, UnknownError, known
+from jupyterlab_jobs.state.libraries.frames import (
+    UNKNOWN,
+    Frame,
+    Lazy,
+    Routine,
+    UnknownError,
+    known,
+)
 from jupyterlab_jobs.state.libraries.recording import Recorder
 from jupyterlab_jobs.state.user_code import ABSENT, attribute
 

@@ -141,6 +141,7 @@ def _ipython(shell: Any, _module: Any) -> Accessors:
 
     return {
         "inline": (lambda: dict(shell.config.get("InlineBackend", {})), configure_inline),
+        "xmode": (lambda: shell.InteractiveTB.mode, shell.InteractiveTB.set_mode),
         **_attributes(shell, "ast_node_interactivity"),
         **_attributes(text, "float_precision", "pprint", "max_width", "max_seq_length"),
     }
