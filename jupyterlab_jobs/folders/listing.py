@@ -177,6 +177,8 @@ class Listing:
         """None if it was not listed in detail."""
         if folder not in self._decoded and folder in self._body["detailed"]:
             self.add(folder, self._body["detailed"][folder])
+        elif folder not in self._decoded and self._lacks(folder):
+            return {}
         return self._decoded.get(folder)
 
     def add(self, folder: str, children: dict[str, list[Any]]) -> None:
@@ -185,6 +187,15 @@ class Listing:
     def names(self, folder: str) -> str | None:
         """Each between slashes. None if the folder's names were not listed."""
         return self._names.get(folder)
+
+    def _lacks(self, folder: str) -> bool:
+        """Whether the listing above shows that there is no such folder, as when a job made it."""
+        parent, slash, name = folder.rpartition("/")
+        if not slash or self.names(folder) is not None:
+            return False
+        if (siblings := self.children(parent)) is not None:
+            return name not in siblings or siblings[name].kind is not Kind.FOLDER
+        return f"/{name}/" not in (self.names(parent) or f"/{name}/")
 
     @cached_property
     def _names(self) -> dict[str, str]:

@@ -14,7 +14,14 @@ from pathlib import Path
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Kind, put_file
 from jupyterlab_jobs.folders.ignore import LISTED, SECRET, Ignored
-from jupyterlab_jobs.folders.listing import Children, Scope, encoded, is_within, parent_of
+from jupyterlab_jobs.folders.listing import (
+    Children,
+    Scope,
+    encoded,
+    folders_of,
+    is_within,
+    parent_of,
+)
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.secrets import is_secret_file
 from jupyterlab_jobs.model.spec import JobSpec
@@ -69,13 +76,9 @@ def _may_list(scope: Scope, folder: str) -> bool:
 
 def _is_open(scope: Scope, folder: str) -> bool:
     """In the scope, and not within something that the job is not shown."""
-    below = [str(each) for each in (Path(folder), *Path(folder).parents)]
-    hidden = (
-        each
-        for each in below
-        if is_within(parent_of(each), scope.project) and not is_within(scope.folder, each)
-    )
-    return scope.covers(folder) and all(scope.entry(each) for each in hidden)
+    within = (each for each in {folder, *folders_of([folder])} if not is_within(scope.folder, each))
+    is_hidden = any(os.path.lexists(each) and not scope.entry(each) for each in within)
+    return scope.covers(folder) and not is_hidden
 
 
 def _why_not(store: BlobStore, scope: Scope, ignored: Ignored, path: str) -> str | None:
