@@ -1,5 +1,7 @@
 """Each case must print, show and raise the same with its marked cells run as jobs as without."""
 
+from importlib.metadata import version
+
 import pytest
 from compare_cells import read_cases, verdicts
 from support import ROOT, fresh_home
@@ -14,6 +16,11 @@ CASES = {
 
 
 MARKS = {
+    "in_place: frame changed in place while a column is held": pytest.mark.xfail(
+        int(version("pandas").split(".")[0]) < 3,
+        reason="Before pandas 3, a column shares its frame's very index. See docs/objects.md.",
+        strict=True,
+    ),
     "state: TorchScript and numba": pytest.mark.on_demand,
     "in_place: torch scheduler": pytest.mark.on_demand,
     "objects: pint registry and quantities": pytest.mark.on_demand,

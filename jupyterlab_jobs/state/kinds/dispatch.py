@@ -166,10 +166,13 @@ def _general_reducer(cls: type) -> Reducer:
 
 
 def _has_needless_hooks(cls: type) -> bool:
-    """Whether its hooks only get round a class made at run time, which here travels too.
+    """Whether its hooks only get round classes and functions made at run time, which here travel.
 
-    torch refuses to pickle a parametrized module, and pint moves a quantity to another registry.
+    torch refuses to pickle a parametrized module and accelerate one in mixed precision, and pint
+    moves a quantity to another registry.
     """
+    if is_subclass(cls, "accelerate.utils.operations:ConvertOutputsToFp32"):
+        return True
     if is_subclass(cls, "torch.nn:Module"):
         return definer(cls, "__getstate__").__module__ == "torch.nn.utils.parametrize"
     return is_subclass(cls, "pint.util:SharedRegistryObject") and hasattr(cls, "_REGISTRY")
