@@ -152,6 +152,7 @@ def delete(
 ) -> None:
     """Delete jobs that have ended, with their logs, results and checkpoints.
 
+    What a job did to your files can no longer be undone then.
     Name them, or choose many with --all, --status or --older-than.
     """
     client, is_bulk = ServiceClient(), everything or bool(status) or older_than is not None

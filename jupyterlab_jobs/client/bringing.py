@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ReturnFolder, locks_in
@@ -28,6 +29,9 @@ from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.model.units import listed
+
+if TYPE_CHECKING:
+    from jupyterlab_jobs.client.returning.requests import Request
 
 _MOST_NAMED = 12
 
@@ -66,7 +70,8 @@ def return_files(
     if results.files or how.only is not None:
         roll_back_unfinished(home, tell)
         try:
-            returned = _return(home, store, job, spec, results, tell, how)
+            request = _request(store, job, spec, results, how)
+            returned = _bring(home, store, tell, job, request, how)
         except (OSError, StorageError, ConflictError) as error:
             returned = Returned(errors=[explained(error)])
     for notice in results.notices:
@@ -74,24 +79,21 @@ def return_files(
     return replace(returned, missed=missed_files(job, results))
 
 
-def _return(
-    home: Home,
-    store: BlobStore,
-    job: Job,
-    spec: JobSpec,
-    results: Results,
-    tell: Tell,
-    how: Delivery,
+def _request(store: BlobStore, job: Job, spec: JobSpec, results: Results, how: Delivery) -> Request:
+    from jupyterlab_jobs.client.returning.requests import of_job
+
+    folder = how.into or folder_of(job)
+    request = of_job(store, job, spec, results, folder, is_confined=bool(how.into), only=how.only)
+    return replace(request, force=how.force)
+
+
+def _bring(
+    home: Home, store: BlobStore, tell: Tell, job: Job, request: Request, how: Delivery
 ) -> Returned:
-    from jupyterlab_jobs.client.returning import requests
     from jupyterlab_jobs.client.returning.operation import Operation, new_batch
     from jupyterlab_jobs.client.returning.places import find_folder
 
-    folder = how.into or folder_of(job)
-    request = requests.of_job(
-        store, job, spec, results, folder, is_confined=bool(how.into), only=how.only
-    )
-    request.force = how.force
+    folder = request.folder
     if job.parent:  # Such as an earlier run of a trial, in the same folder of the sweep.
         with suppress(StorageError):
             batches = ReturnFolder(home, job.parent).read().in_effect

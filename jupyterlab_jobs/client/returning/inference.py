@@ -1,10 +1,8 @@
-"""What a list of changed files does not say: moves, hard links, and whether a file is whole."""
+"""What a list of changed files does not say: which folders moved, and whether a file is whole."""
 
 from __future__ import annotations
 
 import json
-import os
-import stat
 from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import cached_property
@@ -14,14 +12,13 @@ from pathlib import Path
 from jupyterlab_jobs.blobs import CHUNK_SIZE, BlobStore
 from jupyterlab_jobs.blobs.returns import ABSENT
 from jupyterlab_jobs.blobs.trees import Entry, Kind
-from jupyterlab_jobs.client.returning.local_files import Inode
 from jupyterlab_jobs.client.returning.requests import Request
 
 _SAMPLE = 20
 _ZIP_END, _ZIP_END_SIZE = b"PK\5\6", 22
 
 
-class Moves:
+class MovedFolders:
     def __init__(self, request: Request) -> None:
         self._request = request
 
@@ -48,18 +45,6 @@ class Moves:
         ]
         return Path(found[0]) if len(found) == 1 else None
 
-    def files_like(self, old: Entry) -> list[tuple[Path, Entry]]:
-        """Those written with its size and time, which a renaming keeps."""
-        return self._by_version[old.size, old.mtime_ns]
-
-    @cached_property
-    def _by_version(self) -> dict[tuple[int, int], list[tuple[Path, Entry]]]:
-        found = defaultdict(list)
-        for name, entry in self._request.changes.items():
-            if entry.kind is Kind.FILE:
-                found[entry.size, entry.mtime_ns].append((Path(name), entry))
-        return found
-
     @cached_property
     def _written(self) -> dict[tuple[str, int], list[str]]:
         found = defaultdict(list)
@@ -67,15 +52,6 @@ class Moves:
             if entry.kind is Kind.FILE:
                 found[name.rpartition("/")[2], entry.size].append(name)
         return found
-
-
-def hard_links_in(top: Path) -> dict[Inode, list[Path]]:
-    found = defaultdict(list)
-    for path in (Path(folder, name) for folder, _, names in os.walk(top) for name in names):
-        with suppress(OSError):
-            if (status := path.lstat()).st_nlink > 1 and stat.S_ISREG(status.st_mode):
-                found[status.st_dev, status.st_ino].append(path)
-    return found
 
 
 def looks_whole(store: BlobStore, entry: Entry) -> bool:

@@ -7,7 +7,6 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from itertools import chain, count
 from pathlib import Path
 
@@ -15,8 +14,9 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ABSENT, Step
 from jupyterlab_jobs.blobs.trees import Entry, Kind
 from jupyterlab_jobs.client.returning.databases import Database, databases_in
-from jupyterlab_jobs.client.returning.inference import Moves, hard_links_in, looks_whole
-from jupyterlab_jobs.client.returning.local_files import Inode, LocalFiles
+from jupyterlab_jobs.client.returning.inference import MovedFolders, looks_whole
+from jupyterlab_jobs.client.returning.local_files import LocalFiles
+from jupyterlab_jobs.client.returning.other_names import OtherNames
 from jupyterlab_jobs.client.returning.plan import Case, Plan
 from jupyterlab_jobs.client.returning.requests import Request
 from jupyterlab_jobs.model.errors import StorageError, is_disk_full
@@ -35,7 +35,8 @@ class Planner:
         self._new_folders: set[Path] = set()
         self._gone: set[Path] = set()
         self._dealt_with: set[Path] = set()  # files that have their step
-        self._moved = Moves(request)
+        self._moved_folders = MovedFolders(request)
+        self._names = OtherNames(here, request)
 
     def plan(self) -> Plan:
         changes = {Path(name): entry for name, entry in sorted(self._request.changes.items())}
@@ -73,7 +74,7 @@ class Planner:
         here = ABSENT if self._is_behind_a_link(path) else self._entry(path)
         if here.kind is Kind.DELETED:
             return
-        if respelled := self._respelled(path):
+        if respelled := self._names.respelled(path):
             if respelled.name != path.name:
                 self._plan.steps.append(Step(str(respelled), moved_from=str(path)))
             return
@@ -83,12 +84,10 @@ class Planner:
         else:
             is_open = self._here.is_open_elsewhere(path, for_writing=True)
             may_go = self._is_as_seen(path) and not is_open
-        if may_go and (new := self._new_name_of_link(path)):
-            self._plan.steps.append(
-                Step(str(self._folder(new.parent) / new.name), moved_from=str(path))
-            )
+        new_names = (n for n in self._names.renamed_to(path) if n not in self._dealt_with)
+        if may_go and (new := next(new_names, None)):  # A copy would lose its hard links.
+            self._rename(path, new)
             self._plan.settled.append(str(new))
-            self._gone.add(path)
             self._dealt_with.add(new)
         elif may_go:
             self._remove(path)
@@ -104,39 +103,27 @@ class Planner:
         while named and named[-1].parent == path:  # A folder stands for all that it held.
             named.pop()
         named.append(path)
-        if self._link_count(path) > 1:
+        if self._names.link_count(path) > 1:
             self._plan.cases[Case.UNLINKED].append(path)
-
-    def _new_name_of_link(self, path: Path) -> Path | None:
-        """A file with other hard links that the job renamed is renamed here, and keeps them."""
-        if self._link_count(path) == 1 or self._request.is_reverse:
-            return None
-        return next(
-            (
-                new
-                for new, entry in self._moved.files_like(self._entry(path))
-                if new not in self._dealt_with
-                and not self._here.status(new)
-                and self._here.holds(path, entry)
-            ),
-            None,
-        )
 
     def _move_what_is_left(self, folder: Path) -> None:
         left = [path for path in folder.iterdir() if str(path) not in self._request.changes]
-        if left and not self._request.is_reverse and (new := self._moved.new_name(folder)):
+        if left and not self._request.is_reverse and (new := self._moved_folders.new_name(folder)):
             for path in left:
                 self._move(path, new / path.name)
 
     def _move(self, source: Path, target: Path) -> None:
         is_taken = str(target) in self._request.changes or self._here.status(target)
         if self._here.status(source) and not is_taken:
-            target = self._folder(target.parent) / target.name
-            self._plan.steps.append(Step(str(target), moved_from=str(source)))
+            self._rename(source, target)
             self._plan.cases[Case.MOVED].append(target)
-            self._gone.add(source)
         elif self._request.is_reverse and self._here.status(source):
             self._plan.cases[Case.KEPT].append(source)
+
+    def _rename(self, source: Path, target: Path) -> None:
+        place = self._folder(target.parent) / target.name
+        self._plan.steps.append(Step(str(place), moved_from=str(source)))
+        self._gone.add(source)
 
     def _folder(self, path: Path) -> Path:
         """Where a folder will be. It is made if need be, as are its parents."""
@@ -195,23 +182,11 @@ class Planner:
         self._dealt_with.add(path)
         if entry.kind is not Kind.FILE or entry.is_new_file:
             return
-        if self._request.is_reverse:
-            names = [
-                name
-                for name in map(Path, self._request.hard_links.get(str(path), ()))
-                if self._is_as_seen(name) or self._here.holds(name, entry)
-            ]
-        elif self._link_count(path) > 1:
-            names = [
-                name
-                for name in self._hard_links.get(self._here.inode(path) or (0, 0), ())
-                if name != path and self._request.changes.get(str(name), entry).ref == entry.ref
-            ]
-            if len(names) + 1 < self._link_count(path):
-                self._plan.cases[Case.UNLINKED].append(path)
-        else:
-            return
-        names = [name for name in dict.fromkeys(names) if name not in self._dealt_with]
+        names = [
+            name for name in self._names.following(path, entry) if name not in self._dealt_with
+        ]
+        if len(names) + 1 < self._names.link_count(path):
+            self._plan.cases[Case.UNLINKED].append(path)
         self._dealt_with.update(names)
         self._plan.settled += map(str, names)
         self._plan.steps += [
@@ -304,23 +279,3 @@ class Planner:
             str(folder) in self._request.changes and self._here.entry(folder).kind is Kind.LINK
             for folder in path.parents
         )
-
-    def _respelled(self, path: Path) -> Path | None:
-        """A name that the job wrote, and that is this very file where case does not count."""
-        other = self._written_in_any_case.get(str(path).casefold())
-        ours, theirs = self._here.status(path), self._here.status(other) if other else None
-        is_same = ours and theirs and os.path.samestat(ours, theirs)
-        return other if is_same and self._link_count(path) == 1 else None
-
-    @cached_property
-    def _written_in_any_case(self) -> dict[str, Path]:
-        changes = self._request.changes.items()
-        return {name.casefold(): Path(name) for name, e in changes if e.kind is not Kind.DELETED}
-
-    def _link_count(self, path: Path) -> int:
-        status = self._here.status(path)
-        return status.st_nlink if status and self._here.inode(path) else 1
-
-    @cached_property
-    def _hard_links(self) -> dict[Inode, list[Path]]:
-        return hard_links_in(self._request.folder)
