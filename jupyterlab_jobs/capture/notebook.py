@@ -21,7 +21,7 @@ from jupyterlab_jobs.capture.parameters import as_argument, inject
 from jupyterlab_jobs.capture.sources import read_code
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant
-from jupyterlab_jobs.model.written_secrets import secrets_in_argument, secrets_in_cell
+from jupyterlab_jobs.model.written_secrets import masked_cell, secrets_in_argument, secrets_in_cell
 
 _REMOTE_JOB = r"\A\s*%%remote_job\b(.*)"
 # The notebook is a job already, so its own use of jobs falls away.
@@ -116,5 +116,5 @@ def _notices(notebook: Notebook, options: Options) -> list[str]:
         f"Cell {cell.index + 1} runs within this job, so its `{magic[1].strip()}` does not apply. "
         "Give what it needs to the whole job."
         for cell in notebook.cells
-        if (magic := re.match(_REMOTE_JOB, cell.source)) and magic[1].strip()
+        if (magic := re.match(_REMOTE_JOB, masked_cell(cell.source))) and magic[1].strip()
     ]

@@ -131,18 +131,30 @@ dict(api_key="d{MARK}")["no such key"]"""
     assert set().union(*map(holders, others)) == {"private.json"}
 
 
+def test_what_an_earlier_cell_set_is_neither_sent_with_its_functions_nor_listed(kernel, api, home):
+    kernel.run(f"""import os
+os.environ["DB_CONN"] = "Server=x;Password=a{MARK}"
+def connect(): raise OSError(os.environ["DB_CONN"])""")
+    kernel.run("%%remote_job\nconnect.__name__")
+    assert holders(home.root) == {"private.json"}
+    kernel.start("%%remote_job\nconnect()")
+    assert kernel.read().error["ename"] == "OSError"
+    assert_no_reply_holds_one(api)
+
+
 def test_a_notebook_gets_its_secret_parameter_and_its_copy_hides_it(write, api, home):
     cells = [
         v4.new_code_cell("api_key = ''", metadata={"tags": ["parameters"]}),
-        v4.new_code_cell("print(api_key, len(api_key))"),
+        v4.new_code_cell(f"%%remote_job --env MY_TOKEN=a{MARK}\nprint(api_key, len(api_key))"),
     ]
     write({"nb.ipynb": v4.writes(v4.new_notebook(cells=cells))})
     done = cli("run", "nb.ipynb", "--param", f"api_key={AWKWARD}")
     assert done.stdout == f"******** {len(AWKWARD)}\n"
     nbformat.validate(nbformat.read("nb.out.ipynb", as_version=4))
-    assert MARK not in done.stderr + Path("nb.out.ipynb").read_text()
+    assert MARK not in done.stderr
+    assert Path("nb.out.ipynb").read_text().count(MARK) == 1  # where the user wrote it
     assert_no_reply_holds_one(api)
-    assert holders(home.root) == {"private.json"}
+    assert holders(home.jobs) == {"private.json"}
 
 
 def test_packages_come_from_behind_a_password(tmp_path, write, api, home, monkeypatch):
