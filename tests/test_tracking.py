@@ -30,7 +30,7 @@ def test_cells_and_trials_log_to_the_notebooks_store(kernel):
 def followed(monkeypatch, variables, *, is_remote):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    environment = capture_environment(Options(), at_start=os.environ, texts=[])
+    environment = capture_environment(Options(), at_start=os.environ)
     grant = Grant("far", None, Resources(), is_remote=is_remote)
     return environment, follow_mlflow(environment, ["mlflow"], grant, "false", is_dry=True)
 

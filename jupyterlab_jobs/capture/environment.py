@@ -80,9 +80,7 @@ class Environment:
         return looks_secret(name, value) or bool(known and re.search(known, value))
 
 
-def capture_environment(
-    options: Options, *, at_start: Mapping[str, str], texts: Iterable[str] = ()
-) -> Environment:
+def capture_environment(options: Options, *, at_start: Mapping[str, str]) -> Environment:
     """`at_start` is the environment before the notebook set any of it."""
     base = {name: value for name, value in os.environ.items() if not edits_stay_behind(name)}
     base |= {name: value for name, value in at_start.items() if edits_stay_behind(name)}
