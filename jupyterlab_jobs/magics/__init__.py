@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import click
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from jupyterlab_jobs.capture.options import Options, usage_message
 from jupyterlab_jobs.magics import grammar
@@ -39,10 +39,13 @@ class JobMagics(Magics):
     def completion(self) -> Completion:
         return Completion(self.shell, lambda: self.session.client)
 
+    @no_var_expand
     @cell_magic
     def remote_job(self, line: str, cell: str) -> None:
         from jupyterlab_jobs.magics.remote_cell import run_remote_cell
+        from jupyterlab_jobs.magics.scope import expanded
 
+        line = expanded(line, self.shell.user_ns)
         if (given := _parse(grammar.REMOTE_JOB, line)) is not None:
             run_remote_cell(self.session, cell, Options(**given))
 

@@ -7,15 +7,19 @@ from contextlib import suppress
 from dataclasses import replace
 from difflib import SequenceMatcher
 from functools import partial
+from types import FunctionType
 
 from jupyterlab_jobs.capture.cell import CellInNotebook, capture_cell, notebook_path
 from jupyterlab_jobs.capture.draft import Draft
 from jupyterlab_jobs.capture.names import read_cell
 from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.client.bringing import roll_back_unfinished
 from jupyterlab_jobs.client.progress import store_with_progress
+from jupyterlab_jobs.client.unsent import has_stale_files
 from jupyterlab_jobs.magics.card import Card
 from jupyterlab_jobs.magics.errors import as_raised
 from jupyterlab_jobs.magics.loading import Pull
+from jupyterlab_jobs.magics.scope import Scope
 from jupyterlab_jobs.magics.session import Session, warn
 from jupyterlab_jobs.magics.waiting import detached, wait_in_cell
 from jupyterlab_jobs.model.errors import InputError, JobsError
@@ -23,17 +27,27 @@ from jupyterlab_jobs.model.job import Job, Status, new_id
 from jupyterlab_jobs.model.results import CellError
 from jupyterlab_jobs.model.spec import Cell, JobSpec, Libraries
 from jupyterlab_jobs.model.tables import schedule_summary
+from jupyterlab_jobs.state import Sent
+from jupyterlab_jobs.state.hints import facts_about
 
 _ALIKE = 0.5
 
 
 def run_remote_cell(session: Session, source: str, options: Options) -> None:
     client, cell = session.client, _read(session, source)
+    scope = Scope.of_caller(
+        session.shell.user_ns, source, cell.names, [*options.send, *options.sweep]
+    )
+    roll_back_unfinished(client.home, warn)
     grant = client.grant(options.query)
-    with store_with_progress(
-        client.home.blobs, "Sending", quiet=options.quiet, dry=options.dry_run
-    ) as store:
+    with (
+        scope.lent(),
+        store_with_progress(
+            client.home.blobs, "Sending", quiet=options.quiet, dry=options.dry_run
+        ) as store,
+    ):
         captured = capture_cell(session.shell, cell, options, grant, store)
+        _check_inputs(session, cell, options, scope, captured.sent)
     draft = captured.draft
     warn(*grant.notices, *captured.warnings)
     if options.dry_run:
@@ -43,7 +57,7 @@ def run_remote_cell(session: Session, source: str, options: Options) -> None:
     if options.cron:
         _schedule(session, draft, options, options.cron)
         return
-    job = None if options.new else _live_twin(session, draft.spec)
+    job = None if options.new else _live_twin(session, draft.spec, scope)
     job_id = job.id if job else new_id()
     try:
         job = job or client.submit(draft.spec, draft.environment.private, job_id)
@@ -53,14 +67,15 @@ def run_remote_cell(session: Session, source: str, options: Options) -> None:
         raise
     warn(*(notice for notice in job.notices if notice not in grant.notices))
     session.spec_of(job, draft.spec)
+    session.met_in_this_run.add(job.id)
     if job.trials:
         session.unpulled.add(job, [options.into or "sweep"])
     else:
         session.sent[job.lineage] = captured.sent
-        session.unpulled.add(job, [] if options.no_return else options.returns or cell.names.writes)
+        session.unpulled.add(job, cell.names.writes, draft.spec.cell)
     try:
         if not options.detaches:
-            wait_in_cell(session, job, Pull(waited=True, quiet=options.quiet))
+            wait_in_cell(session, job, Pull(waited=True, quiet=options.quiet), scope)
             return
         if not options.quiet:
             Card(session, job, detached=True).show()
@@ -68,7 +83,8 @@ def run_remote_cell(session: Session, source: str, options: Options) -> None:
     finally:
         # Out of the session until it is watched, so that a second interrupt spoils nothing.
         if sent := session.sent.pop(job.lineage, None):
-            sent.watch()
+            with scope.lent():
+                sent.watch()
             session.sent[job.lineage] = sent
 
 
@@ -106,11 +122,31 @@ def _read(session: Session, source: str) -> CellInNotebook:
     except SyntaxError as error:
         lines = "".join(traceback.format_exception_only(error)).splitlines()
         raise as_raised(CellError(type(error).__name__, str(error), lines)) from None
-    request = shell.get_parent() if hasattr(shell, "get_parent") else {}
-    cell_id = (request or {}).get("metadata", {}).get("cellId")
+    cell_id = session.request.get("metadata", {}).get("cellId")
     return CellInNotebook(
         source, names, notebook_path(shell), cell_id, shell.displayhook.prompt_count
     )
+
+
+def _check_inputs(
+    session: Session, cell: CellInNotebook, options: Options, scope: Scope, sent: Sent
+) -> None:
+    """Refuse a cell that would get another value than the one it means."""
+    withheld, names = session.unpulled.withheld, cell.names
+    if not (scope.hiding or withheld):
+        return
+    facts = [
+        facts_about(each.__code__)
+        for each in sent.tracker.table.objects
+        if type(each) is FunctionType and each.__globals__ is session.shell.user_ns
+    ]
+    scope.refuse_if_hidden({name for each in facts for name in (*each.reads, *each.writes)})
+    assigned = {*names.writes, *(name for each in facts for name in each.writes)}
+    indirect = {name for each in facts for name in each.reads} - assigned
+    reads = {*names.reads, *indirect}.difference(options.send, options.skip)
+    if not options.dry_run:
+        withheld.refuse(reads.difference(names.maybe), cell.source)
+    warn(*withheld.warnings(reads, cell.source))
 
 
 def _name_variables_left_behind(session: Session, names: list[str]) -> None:
@@ -122,20 +158,24 @@ def _name_variables_left_behind(session: Session, names: list[str]) -> None:
         )
 
 
-def _live_twin(session: Session, spec: JobSpec) -> Job | None:
-    """The live job that would do just the same. Warns of those from an earlier form of the cell."""
-    earlier = []
+def _live_twin(session: Session, spec: JobSpec, scope: Scope) -> Job | None:
+    """The live job that would do just the same. Warns of those from an earlier form of the cell.
+
+    A loop or a function means to start several jobs, so its own are neither.
+    """
+    earlier, met = [], session.met_in_this_run
     for job in session.own_jobs(active=True):
-        if job.kind != "cell" or job.status is Status.STOPPING:
+        if job.kind != "cell" or job.status is Status.STOPPING or job.id in met:
             continue
         other = session.spec_of(job)
-        if _essence(other) == _essence(spec):
+        if _essence(other) == _essence(spec) and not has_stale_files(session.client.home, job):
             warn(
                 f"Job {job.id} already runs this cell on the same inputs, so it is attached "
                 "to. --new starts another."
             )
             return job
-        if _is_same_cell(spec, other):
+        is_another_call = scope.has_variables and _source(other) == _source(spec)
+        if _is_same_cell(spec, other) and not (is_another_call or met):
             earlier.append(job)
     for job in earlier[:3]:
         warn(
@@ -145,11 +185,17 @@ def _live_twin(session: Session, spec: JobSpec) -> Job | None:
     return None
 
 
+def _source(spec: JobSpec) -> str | None:
+    return spec.cell.source if spec.cell else None
+
+
 def _essence(spec: JobSpec) -> JobSpec:
     assert spec.cell
     cell = replace(spec.cell, state="", send=[], skip=[], execution_count=0, cell_id=None)
     cell = replace(cell, libraries=Libraries())
-    return replace(spec, cell=cell, detached=False, inputs=[], mounts=[])
+    return replace(
+        spec, cell=cell, detached=False, inputs=[], mounts=[], carried=None, carried_seen=None
+    )
 
 
 def _is_same_cell(spec: JobSpec, other: JobSpec) -> bool:

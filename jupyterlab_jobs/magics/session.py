@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jupyterlab_jobs.capture.cell import notebook_path
 from jupyterlab_jobs.client import ServiceClient
@@ -30,11 +30,26 @@ class Session:
         self.unpulled = Unpulled(shell, self.client)
         self._specs: dict[str, JobSpec] = {}
         self.named_as_left_behind: set[str] = set()
+        self._run: object = None
+        self._met: set[str] = set()
         self.close_table: Callable[[], None] = lambda: None
 
     @property
     def has_rich_front_end(self) -> bool:
         return getattr(self.shell, "kernel", None) is not None
+
+    @property
+    def met_in_this_run(self) -> set[str]:
+        """The jobs that the cell now running has submitted or attached to."""
+        run = self.request.get("header", {}).get("msg_id") or self.shell.execution_count
+        if run != self._run:
+            self._run, self._met = run, set()
+        return self._met
+
+    @property
+    def request(self) -> dict[str, Any]:
+        """The front end's message that the kernel is answering, if there is one."""
+        return (self.shell.get_parent() if hasattr(self.shell, "get_parent") else None) or {}
 
     def own_jobs(self, *, limit: int | None = None, active: bool = False) -> list[Job]:
         """This notebook's, or with no notebook, this folder's."""

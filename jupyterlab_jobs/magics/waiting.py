@@ -7,6 +7,7 @@ from jupyterlab_jobs.magics.card import Card
 from jupyterlab_jobs.magics.cell_output import CellOutput
 from jupyterlab_jobs.magics.errors import as_raised, interrupted
 from jupyterlab_jobs.magics.loading import Pull, load_results
+from jupyterlab_jobs.magics.scope import Scope
 from jupyterlab_jobs.magics.session import Session, warn
 from jupyterlab_jobs.model.errors import JobFailedError
 from jupyterlab_jobs.model.job import Job, Reason, Status
@@ -14,7 +15,7 @@ from jupyterlab_jobs.model.results import CellError
 from jupyterlab_jobs.model.spec import JobSpec
 
 
-def wait_in_cell(session: Session, job: Job, pull: Pull) -> None:
+def wait_in_cell(session: Session, job: Job, pull: Pull, scope: Scope | None = None) -> None:
     if job.trials:
         _wait_for_sweep(session, job, quiet=pull.quiet)
         return
@@ -23,11 +24,13 @@ def wait_in_cell(session: Session, job: Job, pull: Pull) -> None:
     error = results.cell.error if results.cell else None
     # The cell's own error is shown by raising it. Any others it only printed.
     warn(*("\n".join(lines) for lines in tracebacks if not error or lines != error.traceback))
+    has_raised = error and job.reason is Reason.ERROR
+    if job.status is Status.COMPLETED or has_raised:
+        with (scope := scope or Scope({})).lent():
+            scope.assign(load_results(session, job, spec, results, pull).variables)
     if job.status is Status.COMPLETED:
-        load_results(session, job, spec, results, pull)
         return
-    if error and job.reason is Reason.ERROR:
-        load_results(session, job, spec, results, pull)
+    if error and has_raised:
         raise as_raised(error, _hints(session, spec, error))
     has_variables = results.cell and results.cell.state
     offer = (
@@ -80,6 +83,8 @@ def _follow(session: Session, job: Job, *, quiet: bool) -> tuple[Job, list[list[
 
 def _hints(session: Session, spec: JobSpec, error: CellError) -> list[str]:
     name = error.missing_name
+    if name and (stayed := session.unpulled.withheld.warnings([name], "")):
+        return stayed
     if name and name in session.shell.user_ns:
         return [f"The notebook has {name!r}, but it did not travel. To send it, add --send {name}."]
     return failure_hints(session.client.blobs, spec, f"{error.ename}: {error.evalue}")
