@@ -55,6 +55,7 @@ class Received:
         remove_placeholders(self._start.shell.user_ns)
         self._guards.remove(self.notices.append)
         self._hardware.undo()
+        reading_of(self._start.shell).is_paused = False
         return Collector(self._start, store, work_root).collect(value, only, self._later_notices)
 
     def _later_notices(self) -> list[str]:
@@ -90,7 +91,7 @@ def receive(
         except Exception as error:
             notices.append(str(unloadable("An adapter", error)))
     follow_turns(loader.background.turns, loader.table.objects)
-    reading_of(shell).is_job = True
+    reading_of(shell).is_job = reading_of(shell).is_paused = True
     settings = Settings(shell, is_users_module, reader.notify)
     settings.remember_on_import()
     settings.restore(contents.settings, reader)

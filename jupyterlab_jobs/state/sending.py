@@ -97,7 +97,7 @@ def send(
     relevance = Relevance({*needed, *hints.mentions.modules, *_modules_of(writer)}, spelled)
     needed |= (further := relevance.further_modules(values))
     variables.hints.mentions.modules |= further
-    contents.settings = settings.write(relevance.choose(values), variables)
+    contents.settings = settings.write(relevance.choose(values), variables, relevance.is_used)
     relevance.check(settings.libraries.ledger, settings.failures)
     settings.remember(values)
     mentions = variables.hints.mentions

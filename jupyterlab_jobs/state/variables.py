@@ -115,13 +115,13 @@ class VariableWriter:
         while self._queue or self._want_guesses():
             self._write_variable(self._queue.popleft())
 
-    def write(self, value: Any, *, numbered: bool = True) -> int:
+    def write(self, value: Any, *, numbered: bool = True, guess: bool = False) -> int:
         """Write a value that is not a variable, after the variables that it needs."""
-        draft = self._draft(value)
+        draft = self._draft(value, guess=guess)
         if self._queue:
             self.writer.discard(draft)
             self.run()
-            draft = self._draft(value)
+            draft = self._draft(value, guess=guess)
         return self.writer.commit(draft, numbered=numbered)
 
     def listing(self, name: str) -> Variable:

@@ -42,6 +42,8 @@
     yaml.add_constructor(tag, lambda loader, node: 2 * int(node.value), Loader=yaml.SafeLoader)
     tag = "!other"
     class Point: pass
+    class Pet(yaml.YAMLObject):
+        yaml_tag, yaml_loader = "!Pet", yaml.SafeLoader
     copyreg.pickle(Point, lambda p: (str, ("a point",)))
     numbers.Number.register(Point)
     @shapes.describe.register
@@ -71,7 +73,7 @@
       print(pickle.loads(pickle.dumps(Point())), isinstance(Point(), numbers.Number))
       print([shapes.describe(x) for x in (1, "a", 1.0)], "é".encode("ascii", "stars"))
       print(mimetypes.guess_type("a.mine")[0], statistics.mean([1]), statistics.median([1]))
-      print(fractions.Fraction(1).half())
+      print(fractions.Fraction(1).half(), yaml.safe_load("!Pet {legs: 4}").legs)
       csv.field_size_limit(5)
       setattr(string, "digits", "01")
   - print(csv.field_size_limit(), string.digits); csv.field_size_limit(6)

@@ -59,13 +59,18 @@ settings = Settings()
 class Agent:
     def __init__(self): self.device = "cuda" if torch.cuda.is_available() else "cpu"
 agent = Agent()
+def set_up():
+    global seeded
+    seeded = True
+    return "cuda" if torch.cuda.is_available() else "cpu"
+prepared = set_up(); workers = 4 if prepared == "cuda" and agent.device == "cuda" else 0
 def predict(x=1, device=plain): return device
 literal = "cuda" if torch.cuda.is_available() else "cpu"
 literal = "cpu"
 """
 REPORT = """(plain, wrapped, branched, defaulted, size, flagged, helped, get_device(), table,
     CFG.device, settings, Settings(), agent.device, predict(), literal, imported, config.HALF,
-    config.where())"""
+    config.where(), prepared, workers)"""
 
 
 @pytest.fixture

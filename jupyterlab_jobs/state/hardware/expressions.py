@@ -7,11 +7,12 @@ import os
 import re
 import sys
 import types
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from jupyterlab_jobs.state.digests import attributes_of
 from jupyterlab_jobs.state.hints import body_of, dotted_name
 from jupyterlab_jobs.state.kinds.dispatch import is_subclass
 from jupyterlab_jobs.state.process.imports import output_muted
@@ -57,6 +58,9 @@ def may_probe(source: str) -> bool:
 def is_probe(node: ast.AST, namespace: dict[str, Any]) -> bool:
     if isinstance(node, ast.Constant):
         return node.value in _PROBING_TEXTS
+    if isinstance(node, ast.Attribute) and node.attr in ("is_available", "device_count"):
+        if isinstance(node.value, ast.Call) and "torch" in ast.unparse(node.value):
+            return True
     last = getattr(node, "attr", None) or getattr(node, "id", "")
     name = full_name(node, namespace) if last == "is_built" or may_probe(last) else ""
     return bool(re.fullmatch(_PROBE, name))
@@ -71,6 +75,16 @@ def full_name(node: ast.AST, namespace: dict[str, Any]) -> str:
     elif type(value) is types.FunctionType or is_subclass(type(value), type):
         root = f"{value.__module__}.{value.__name__}"  # type: ignore[union-attr]
     return root + dot + rest
+
+
+def callees_in(root: ast.AST, namespace: dict[str, Any]) -> Iterator[Any]:
+    """What it calls, as far as names show: functions, `__init__` methods and properties."""
+    for node in ast.walk(root):
+        if isinstance(node, ast.Call):
+            callee = resolve(node.func, namespace)
+            yield attributes_of(callee).get("__init__") if issubclass(type(callee), type) else callee
+        elif isinstance(node, ast.Attribute) and type(found := resolve(node, namespace)) is property:
+            yield found
 
 
 def is_harmless(
@@ -103,6 +117,7 @@ def _calls_harmless(
         is_probe(call.func, namespace)
         or full_name(call.func, namespace) in _HARMLESS_CALLS
         or getattr(call.func, "attr", None) in _HARMLESS_METHODS
+        or (dotted_name(call.func) == "next" and isinstance(call.args[0], ast.GeneratorExp))
     )
 
 

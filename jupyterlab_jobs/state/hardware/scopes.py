@@ -10,6 +10,7 @@ from typing import Any
 from jupyterlab_jobs.state.digests import attributes_of
 from jupyterlab_jobs.state.hardware.expressions import (
     BEST_DEVICE,
+    callees_in,
     device_named,
     evaluate,
     is_harmless,
@@ -18,7 +19,7 @@ from jupyterlab_jobs.state.hardware.expressions import (
 from jupyterlab_jobs.state.hardware.plans import Doubt
 from jupyterlab_jobs.state.hardware.syntax import (
     calls_in,
-    names_a_gpu,
+    names_a_gpu, tries_a_gpu,
     names_in,
     parsed,
 )
@@ -70,8 +71,32 @@ class Scope:
                 for text in map(ast.unparse, parts)
                 if device_named(evaluate(text, scope.namespace))
             ]
-            if devices or (scope._depends(body) and names_a_gpu(body)):
+            is_tried = any(map(tries_a_gpu, ast.walk(body)))
+            if devices or is_tried or (scope._depends(body) and names_a_gpu(body)):
                 yield scope, devices[0] if devices else BEST_DEVICE
+
+    def _fields_of(self, name: str) -> Iterator[tuple[str, str]]:
+        """The attributes that a class gives its instances by the hardware, with their expressions."""
+        cls = resolve(parsed(name), self.namespace)
+        if not issubclass(type(cls), type):
+            return
+        scope = self._scopes.get(cls.__module__, self)
+        for owner, _, field in [each.rpartition(".") for each in scope.choices]:
+            if owner == cls.__qualname__:
+                yield field, self._from_scope(scope, f"{owner}.{field}")
+        for function in functions_of(vars(cls).get("__init__"), self._scopes):
+            for node in body_of(function.__code__):
+                match node:
+                    case ast.Assign([ast.Attribute(ast.Name("self"), field)], value):
+                        is_closed = names_in(value).isdisjoint(function.__code__.co_varnames)
+                        if is_closed and scope._depends(value) and scope._is_harmless(value):
+                            yield field, self._from_scope(scope, ast.unparse(value))
+
+    def _from_scope(self, scope: Scope, expression: str) -> str:
+        """An expression of another scope, as one of this."""
+        if scope is self or expression == BEST_DEVICE:
+            return expression
+        return f"eval({expression!r}, vars(__import__('sys').modules[{scope.name!r}]))"
 
     def _is_passed(self, target: str, node: ast.AST) -> bool:
         """Whether the object that holds `target` is handed on, and not just some other part."""
@@ -122,11 +147,7 @@ class Scope:
         pending = [(root, self.namespace)]
         while pending:
             tree, namespace = pending.pop()
-            for call in calls_in(tree):
-                callee = resolve(call.func, namespace)
-                callee = (
-                    attributes_of(callee).get("__init__") if isinstance(callee, type) else callee
-                )
+            for callee in callees_in(tree, namespace):
                 for function in functions_of(callee, self._scopes):
                     if function not in found:
                         found[function] = None

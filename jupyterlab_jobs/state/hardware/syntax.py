@@ -78,6 +78,13 @@ def names_a_gpu(body: ast.AST) -> bool:
     return any(literal_devices(body)) or any(str(text).startswith("cuda") for text in texts)
 
 
+def tries_a_gpu(node: ast.AST) -> bool:
+    """As in `try: torch.zeros(1).cuda(); device = "cuda"`, with the CPU in its `except`."""
+    if not isinstance(node, ast.Try) or not names_a_gpu(ast.Module(node.body, [])):
+        return False
+    return any("'cpu'" in ast.unparse(handler) for handler in node.handlers)
+
+
 def entries_of(node: ast.expr) -> list[tuple[ast.expr, ast.expr]]:
     """The keys and values of a dictionary that is written out, or nothing."""
     match node:

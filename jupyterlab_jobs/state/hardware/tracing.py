@@ -27,6 +27,7 @@ from jupyterlab_jobs.state.hardware.syntax import (
     places,
     renamed,
     stored,
+    tries_a_gpu,
 )
 from jupyterlab_jobs.state.hints import dotted_name
 from jupyterlab_jobs.state.kinds.dispatch import is_subclass
@@ -84,6 +85,8 @@ class Tracer(Scope):
                 self._block(getattr(node, "body", ()))
                 for handler in getattr(node, "handlers", ()):
                     self._block(handler.body, may_not_run=True)
+                for name in stored(node) if tries_a_gpu(node) else ():
+                    self._choose_device(name, self, BEST_DEVICE)
 
     def _block(self, nodes: Iterable[ast.stmt], *, may_not_run: bool = False) -> None:
         before, self._may_not_run = self._may_not_run, self._may_not_run or may_not_run
@@ -196,7 +199,7 @@ class Tracer(Scope):
                 expression = renamed(value, loads={**known, text: self._previous(text)})
                 self._choose(text, self._conditional(expression, self._previous(text)))
             return
-        placed = next(filter(None, map(self.placements.get, names_in(value))), None)
+        placed = next(filter(None, map(self.placements.get, sorted(names_in(value)))), None)
         is_update = root in names_in(value)
         if not (self._conditions or self._may_not_run):
             self._forget(text, keeps_placement=is_update and not leaves_device(value))
@@ -204,8 +207,9 @@ class Tracer(Scope):
                 self._plain[text] = ast.unparse(value)
         self._inherits_doubt(root, value)
         now = resolve(target, self.namespace)
-        if placed and (device_named(now) or _is_model(now)) and not self._ends_on_cpu(value):
-            self.placements[root] = placed._replace(name=root)
+        is_told = any(getattr(node, "attr", "") == "device" for node in ast.walk(value))
+        if placed and (is_told or (_is_model(now) and not self._ends_on_cpu(value))):
+            self._place(root, self._scopes[placed.scope], placed.expression, value)
         self._use([root], value, text)
 
     def _call(self, call: ast.Call) -> None:
@@ -250,10 +254,9 @@ class Tracer(Scope):
                 self._place(name, scope, expression, value)
         if isinstance(value, ast.Call) and (cls := dotted_name(value.func)) and target:
             given = {keyword.arg for keyword in value.keywords}
-            for member in [each for each in self.choices if each.rpartition(".")[0] == cls]:
-                field = member.rpartition(".")[2]
-                if field not in given and self._is_field(target, field):
-                    self._choose(f"{target}.{field}", member)
+            for field, expression in self._fields_of(cls):
+                if field not in given and field in attributes_of(resolve(parsed(target), self.namespace)):
+                    self._choose(f"{target}.{field}", expression)
 
     def _is_field(self, target: str, name: str) -> bool:
         """Whether `target` is a record of settings, which derives nothing from this one."""
@@ -293,6 +296,19 @@ class Tracer(Scope):
             moves_tensors=not self._ends_on_cpu(value),
             moves_datasets=places(value),
         )
+        members = attributes_of(self.namespace.get(name))
+        for target in (name, *(f"{name}.{key}" for key in members if "dev" in str(key).lower())):
+            if target not in self.choices and target.replace(".", "_").isidentifier():
+                self._choose_device(target, scope, expression)
+
+    def _choose_device(self, target: str, scope: Scope, expression: str) -> None:
+        """If `target` holds the device that the expression gives, so that its uses are followed."""
+        now = resolve(parsed(target), self.namespace)
+        kind = "str" if type(now) is str else "__import__('torch').device"
+        typed = f"{kind}({self._from_scope(scope, expression)})"
+        is_its_own = root_of(parsed(target)) in names_in(parsed(typed))
+        if device_named(now) and not is_its_own and evaluate(typed, self.namespace) == now:
+            self._choose(target, typed)
 
     def _doubt(self, name: str, expression: str) -> None:
         if not self._is_job:  # What a job computed is a result.
@@ -310,6 +326,8 @@ class Tracer(Scope):
         is_holder = sources and any(
             each is self.namespace.get(source) for source in sources for each in _parts(now)
         )
+        unpacked = (k.value for c in calls_in(value) for k in c.keywords if not k.arg)
+        is_holder = is_holder or any(root_of(each) in sources for each in unpacked)
         if is_holder or (sources and device_named(now)):
             self.doubts[name] = self.doubts[sources[0]]._replace(name=name)
         return bool(is_holder)

@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from jupyterlab_jobs.model.errors import StateError
+from jupyterlab_jobs.state import history
 from jupyterlab_jobs.state.diagnosis import describe_error
 from jupyterlab_jobs.state.digests import attributes_of
 from jupyterlab_jobs.state.libraries.guard import SideEffect, isolated
@@ -38,10 +39,13 @@ class LibraryChanges:
         shell: Any,
         is_own: Callable[[str], bool],
         keeping_settings: Callable[[], AbstractContextManager[None]],
+        notify: Callable[[str], object],
     ) -> None:
         """`keeping_settings` undoes what a call does to the settings of other adapters."""
         self._shell, self._is_own, self._keeping_settings = shell, is_own, keeping_settings
+        self._notify = notify
         self._reading = reading_of(shell)
+        self._read_at = -1
         self.adapters: list[Adapter] = [
             _ByModule(CALLS, get=self._get_calls, set=self._set_calls),
             _ByModule(ATTRIBUTES, get=self._get_attributes, set=self._set_attributes),
@@ -49,7 +53,9 @@ class LibraryChanges:
 
     @property
     def ledger(self) -> Ledger:
-        self._reading.catch_up(self._shell, self._is_own)
+        if not self._reading.is_paused and self._read_at != history.position(self._shell):
+            self._read_at = history.position(self._shell)
+            self._reading.catch_up(self._shell, self._is_own)
         return self._reading.ledger
 
     def _get_calls(self) -> dict[str, Any]:
@@ -82,9 +88,9 @@ class LibraryChanges:
             why = f"it {error}" if isinstance(error, SideEffect) else describe_error(error)
             if call.is_optional:
                 return
-            if self._reading.is_job:
+            if self._reading.is_job and not call.is_guess:
                 raise StateError(refusal(call.statement, f"cannot be repeated ({why})")) from None
-            raise RuntimeError(f"`{call.statement}` cannot be repeated here ({why}).") from None
+            self._notify(f"`{call.statement}` was not repeated in this process ({why}).")
 
     def _get_attributes(self) -> dict[str, Any]:
         ledger, settings = self.ledger, {}

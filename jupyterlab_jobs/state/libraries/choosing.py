@@ -20,11 +20,14 @@ class Relevance:
         self._modules, self._names = modules, names
         self._packages = {module.partition(".")[0] for module in modules}
 
+    def is_used(self, module: str) -> bool:
+        return _package(module) in self._packages
+
     def choose(self, values: Mapping[Key, Any]) -> dict[Key, Any]:
         """Without secrets for libraries that the job does not use, or what its imports do."""
         chosen = {}
         for (adapter, name), value in values.items():
-            is_used = _package(name) in self._packages
+            is_used = self.is_used(name)
             if adapter == CALLS:
                 given = {**value.keywords, value.home.path: value.arguments}
                 if value.importer in self._modules or (not is_used and holds_secret("", given)):
@@ -50,7 +53,7 @@ class Relevance:
         refused += [
             f"{problem} It is a change to {_package(name)}, so make it in the job's cell too."
             for (adapter, name), problem in failures.items()
-            if adapter in (CALLS, ATTRIBUTES) and _package(name) in self._packages
+            if adapter in (CALLS, ATTRIBUTES) and self.is_used(name)
             if _last(name.partition("(")[0]) not in self._names
         ]
         if refused:

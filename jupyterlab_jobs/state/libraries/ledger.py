@@ -24,6 +24,9 @@ class Call:
     is_optional: bool = False
     """Whether a job may go on if it fails there."""
 
+    is_guess: bool = False
+    """Whether only its source suggests a change, and not its name. Failing is then reported."""
+
     def __call__(self) -> None:
         result = self.home.get()(*self.arguments, **self.keywords)
         for definition in self.decorated:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import ast
 import functools
-import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jupyterlab_jobs.state import history
@@ -21,18 +20,14 @@ from jupyterlab_jobs.state.user_code import own_modules, source_of, statements_i
 class Reading:
     def __init__(self) -> None:
         self.ledger = Ledger()
-        self.is_job = False
+        self.is_job = self.is_paused = False
+        """A job's cell is read only once it has ended."""
         self.repeated: set[str] = set()
         """The calls of the notebook that this job has made."""
         self._position = 0
-        self._last: tuple[int, int] | None = None
         self._modules: set[str] = set()
 
     def catch_up(self, shell: Any, is_own: Callable[[str], bool]) -> None:
-        now = (history.position(shell), 0 if self.is_job else len(sys.modules))
-        if now == self._last:
-            return
-        self._last = now
         runs = [run for run in history.runs(shell) if not run.is_job]
         imported = list(dict.fromkeys(m for s in history.statements(shell) for m, _ in s.imports))
         modules = own_modules(is_own) if self.is_job or any(map(is_own, imported)) else []
@@ -51,14 +46,22 @@ class Reading:
                 read(vars(sys.modules[module]), statements_in(source_of(module)), 0)
         # The last cell is still running, and is read again when it has ended.
         ended = [node for run in runs[:-1] for node in run.nodes]
-        running = itertools.takewhile(_submits_nothing, runs[-1].nodes if runs else ())
+        running = _until_submission(runs[-1].nodes if runs else [])
         first = sum(len(run.nodes) for run in runs[: self._position])
         read(shell.user_ns, [*ended, *running], first)
         self._position = len(runs) - 1
 
 
-def _submits_nothing(node: ast.stmt) -> bool:
-    return not (isinstance(node, ast.Expr) and "'remote_job'" in ast.unparse(node))
+def _until_submission(nodes: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Of a loop that submits jobs, the present round."""
+    for node in nodes:
+        is_block = isinstance(node, ast.For | ast.While | ast.With | ast.If | ast.Try)
+        if (is_block or isinstance(node, ast.Expr)) and any(
+            getattr(part, "value", None) == "remote_job" for part in ast.walk(node)
+        ):
+            yield from _until_submission(getattr(node, "body", []))
+            return
+        yield node
 
 
 def _read(

@@ -9,11 +9,12 @@ import re
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, MutableSequence
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from jupyterlab_jobs.state.digests import attributes_of
 from jupyterlab_jobs.state.hints import dotted_name, parse_quietly
-from jupyterlab_jobs.state.kinds.definitions import is_importable, lookup
+from jupyterlab_jobs.state.kinds.definitions import is_importable
 from jupyterlab_jobs.state.table import SCALARS
 from jupyterlab_jobs.state.user_code import root_of
 
@@ -53,7 +54,11 @@ class Home(NamedTuple):
         return Home(self.module, f"{self.path}.{name}".lstrip("."))
 
     def get(self) -> Any:
-        return lookup(*self)
+        """A step such as `get_registry()` is called."""
+        found: Any = import_module(self.module)
+        for step in filter(None, self.path.split(".")):
+            found = getattr(found, step[:-2])() if step.endswith("()") else getattr(found, step)
+        return found
 
     @property
     def package(self) -> str:
@@ -114,15 +119,52 @@ def changes_library(home: Home, *, is_result_used: bool) -> bool:
     if is_result_used:
         return registers(home) or name.startswith(("set_", "field_size_limit"))
     function = _function_of(callee)
-    if registers(home) or re.fullmatch(_SETS, name) or is_on_container(home):
+    if is_named_as_change(home):
         return True
     return bool(function and _returns_nothing(function) and _changed_packages(function))
 
 
+def is_named_as_change(home: Home) -> bool:
+    name = str(home).rpartition(".")[2]
+    return registers(home) or bool(re.fullmatch(_SETS, name)) or is_on_container(home)
+
+
 def decorates_for_effect(home: Home) -> bool:
-    function = _function_of(home.get())
-    is_found = registers(home) or (function and _changed_packages(function))
-    return bool(is_found) and not is_carried_otherwise(home)
+    is_found = registers(home) or _fills_registry(_function_of(home.get()), "self")
+    return is_found and not is_carried_otherwise(home)
+
+
+def registering_hook(cls: type, is_library: Callable[[Any], object]) -> tuple[Any, ...]:
+    """If a library noted the class as it was defined: the owner, path and arguments of its hook."""
+    metaclass: type = type(cls)
+    hook = _function_of(vars(metaclass).get("__init__")) if is_library(metaclass) else None
+    calls = (node for node in _nodes(hook) if isinstance(node, ast.Call))
+    if any(re.match("register|add_", getattr(call.func, "attr", "")) for call in calls):
+        members = {name: value for name, value in vars(cls).items() if not name.startswith("__")}
+        return metaclass, "__init__", (cls, cls.__name__, cls.__bases__, members)
+    for base in filter(is_library, cls.__mro__[1:]):
+        if _fills_registry(_function_of(vars(base).get("__init_subclass__")), "cls"):
+            return base, "__init_subclass__.__func__", (cls,)
+    return ()
+
+
+def _fills_registry(function: types.FunctionType | None, owner: str) -> bool:
+    """Whether it adds an item to a table of its module, or of its first parameter `owner`."""
+    for node in _nodes(function):
+        match node:
+            case ast.Subscript(table, _, ast.Store()) | ast.Call(ast.Attribute(table, "append")):
+                assert function
+                root = root_of(table)
+                is_global = (
+                    root in function.__globals__ and root not in function.__code__.co_varnames
+                )
+                if is_global or (root == owner and "regist" in ast.unparse(table).lower()):
+                    return True
+    return False
+
+
+def _nodes(function: types.FunctionType | None) -> list[ast.AST]:
+    return list(ast.walk(ast.Module(_body(function), []))) if function else []
 
 
 def packages_changed_by(home: Home) -> list[str]:
@@ -168,7 +210,7 @@ def _returns_nothing(function: types.FunctionType) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _changed_packages(function: types.FunctionType) -> frozenset[str]:
     """Those whose globals or classes its own statements assign to."""
-    nodes = list(ast.walk(ast.Module(_body(function), [])))
+    nodes = _nodes(function)
     own = str(function.__globals__.get("__name__"))
     owners = {"cls": own}
     for node in nodes:

@@ -50,6 +50,10 @@ class Recorder:
         """The place in a library that a dotted name stands for."""
         if isinstance(node, ast.Attribute) and (owner := self.locate(node.value, frame)):
             return owner.child(node.attr)
+        if isinstance(node, ast.Call) and not (node.args or node.keywords):
+            getter = self.locate(node.func, frame)
+            is_getter = getter and str(getter).rpartition(".")[2].startswith("get_")
+            return getter._replace(path=f"{getter.path}()") if getter and is_getter else None
         value = frame.peek(node)
         is_held = isinstance(node, ast.Attribute) and not inspect.ismodule(frame.peek(node.value))
         return None if is_held else self.home_of(value)
@@ -80,6 +84,8 @@ class Recorder:
             self._record(method, ast.Call(target, arguments, []), frame, node)
 
     def definition(self, node: ast.FunctionDef | ast.ClassDef, frame: Frame) -> None:
+        if isinstance(node, ast.ClassDef) and node.bases and not self.is_dry:
+            self._subclass(node.name, frame.namespace.get(node.name))
         for decorator in node.decorator_list:
             call = decorator if isinstance(decorator, ast.Call) else None
             home = self.locate(call.func if call else decorator, frame)
@@ -93,6 +99,13 @@ class Recorder:
                 if routine:
                     inner = [each for part in routine.body for each in ast.walk(part)]
                     self._note_owners(inner, routine.frame)
+
+    def _subclass(self, name: str, cls: Any) -> None:
+        hook = recognising.registering_hook(cls, self.home_of) if inspect.isclass(cls) else ()
+        if hook and (owner := self.home_of(hook[0])):
+            call = Call(owner.child(hook[1]), hook[2], {}, f"class {name}", [owner.package])
+            call.importer, call.is_optional = self.importer, True
+            self._ledger.add(f"{call.home}({name})", call)
 
     def _note_owners(self, nodes: list[ast.AST], frame: Frame) -> None:
         for value in map(frame.peek, nodes):
@@ -142,7 +155,7 @@ class Recorder:
         labels = map(_label, (*arguments, *keywords.items(), *decorated))
         key = f"{home}({', '.join(labels)})"
         made = Call(home, arguments, keywords, _shown(node), packages, decorated, self.importer)
-        made.is_optional = self.is_optional
+        made.is_optional, made.is_guess = self.is_optional, not recognising.is_named_as_change(home)
         self._seen[key] += not _is_repeat(self._ledger.calls.get(f"{key} {self._seen[key]}"), made)
         self._ledger.add(f"{key} {max(self._seen[key], 1)}", made)
 

@@ -36,7 +36,7 @@ class Settings:
         self, shell: Any, is_own: Callable[[str], bool], notify: Callable[[str], object]
     ) -> None:
         self._shell = shell
-        self.libraries = LibraryChanges(shell, is_own, self._kept)
+        self.libraries = LibraryChanges(shell, is_own, self._kept, notify)
         self.failures: dict[Key, str] = {}
         self._built_in = [
             *self.libraries.adapters,
@@ -70,23 +70,35 @@ class Settings:
             key: value for key, value in values.items() if digests[key] != self._before.get(key)
         }
 
-    def write(self, values: dict[Key, Any], variables: VariableWriter) -> list[Group]:
+    def write(
+        self,
+        values: dict[Key, Any],
+        variables: VariableWriter,
+        is_used: Callable[[str], bool] = bool,
+    ) -> list[Group]:
+        """What the functions among a module's settings read is a guess, unless it `is_used`."""
         grouped: dict[tuple[str, str | None], dict[str, Any]] = defaultdict(dict)
         adapters = self.adapters
         for (adapter, name), value in values.items():
             grouped[adapter, adapters[adapter].module_for(name)][name] = value
-        return [
-            Group(adapter, module, unit)
-            for (adapter, module), settings in grouped.items()
-            for unit in self._write_group(adapter, settings, variables, numbered=module is None)
-        ]
+        groups: list[Group] = []
+        for (adapter, module), settings in grouped.items():
+            guess = bool(module and not is_used(module))
+            # A group that loads late, or never, cannot lend its objects to other units.
+            write = partial(variables.write, numbered=module is None, guess=guess)
+            units = self._write_group(adapter, settings, variables, write)
+            groups += (Group(adapter, module, unit) for unit in units)
+        return groups
 
     def _write_group(
-        self, adapter: str, settings: dict[str, Any], variables: VariableWriter, *, numbered: bool
+        self,
+        adapter: str,
+        settings: dict[str, Any],
+        variables: VariableWriter,
+        write: Callable[[Any], int],
     ) -> list[int]:
-        """A group that loads late, or never, cannot lend its objects to other units."""
         try:
-            return [variables.write(settings, numbered=numbered)]
+            return [write(settings)]
         except Exception as error:
             if len(settings) == 1:
                 ((name, value),) = settings.items()
@@ -95,8 +107,9 @@ class Settings:
                 self._notify(self.failures[adapter, name])
                 return []
         singles = ({name: value} for name, value in settings.items())
-        write = partial(self._write_group, adapter, variables=variables, numbered=numbered)
-        return [unit for single in singles for unit in write(single)]
+        return [
+            unit for one in singles for unit in self._write_group(adapter, one, variables, write)
+        ]
 
     def restore(self, groups: Iterable[Group], reader: Reader, keep: Collection[Key] = ()) -> None:
         for group in groups:

@@ -1,0 +1,69 @@
+"""Changes to libraries that need care. tests/cases/libraries.yaml has the ordinary ones."""
+
+import pytest
+
+LIBRARY = """
+TABLE, LEVEL, key = {}, 0, None
+def tune(level):
+    global LEVEL
+    LEVEL = level
+def plugin(name):
+    def add(function):
+        TABLE[name] = function
+        return function
+    return add
+def register_file(name):
+    open(name, "a").write("x")
+def set_weight(graph, weight):
+    graph.weight += weight
+"""
+
+
+@pytest.fixture(autouse=True)
+def _installed(notebook):
+    folder = notebook.root / "site-packages"
+    folder.mkdir()
+    (folder / "shop.py").write_text(LIBRARY)
+    notebook.run(f"import sys; sys.path.insert(0, {str(folder)!r}); import shop")
+
+
+def test_a_change_is_known_by_its_source_and_data_is_left_alone(notebook):
+    notebook.run(
+        "shop.tune(3)\n@shop.plugin('a')\ndef a(): return 1\n"
+        "class Graph: weight = 0\ngraph = Graph(); shop.set_weight(graph, 2)"
+    )
+    job = notebook.remote("print(shop.LEVEL, shop.TABLE['a'](), graph.weight); shop.tune(4)")
+    assert (job.stdout, notebook.run("shop.LEVEL")) == ("3 1 2\n", "4")
+
+
+def test_a_write_is_never_repeated(notebook):
+    notebook.run("shop.register_file('log')")
+    with pytest.raises(notebook.error, match=r"register_file\('log'\).*it writes a file.*Put that"):
+        notebook.detach("shop.LEVEL")
+    assert notebook.remote("1 + 1").value == "2"
+    assert (notebook.folder / "log").read_text() == "x"
+
+
+def test_a_change_that_cannot_be_told_stops_only_jobs_that_use_its_library(notebook):
+    notebook.run("levels = iter([1, 2])\nshop.tune(next(levels))")
+    with pytest.raises(notebook.error, match=r"(?s)`shop.tune\(next\(levels\)\)`.*Nothing was sub"):
+        notebook.send("shop.LEVEL")
+    assert notebook.remote("shop.tune(1); shop.LEVEL").value == "1"
+    assert notebook.run("list(levels)") == "[2]"
+
+
+def test_a_secret_goes_only_to_a_job_that_uses_its_library(notebook):
+    token = "hf_" + "a1B2" * 9
+    notebook.run(f"token = shop.key = {token!r}; shop.TABLE['f'] = lambda: token")
+    notebook.send("1 + 1")
+    stored = b"".join(path.read_bytes() for path in (notebook.root / "blobs").glob("*/*"))
+    assert token.encode() not in stored
+    assert notebook.remote("shop.key == shop.TABLE['f']()").value == "True"
+
+
+def test_a_loop_that_submits_jobs_gives_each_its_own_round(kernel):
+    shown = kernel.run(
+        "import csv\nfor limit in (5, 6):\n    csv.field_size_limit(limit)\n"
+        "    get_ipython().run_cell_magic('remote_job', '', 'print(csv.field_size_limit())')"
+    )
+    assert shown.stdout.split() == ["5", "6"]
