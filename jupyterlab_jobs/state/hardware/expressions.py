@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import logging
 import os
 import re
 import sys
@@ -36,10 +37,10 @@ _DEVICE = r"/?(?:device:)?(cpu|cuda|gpu|mps|xpu)(?::(\d+))?"
 _HARMLESS_CALLS = {
     *("str", "int", "float", "bool", "len", "min", "max", "round", "abs", "any", "all", "print"),
     *("dict", "list", "tuple", "range", "hasattr", "getattr", "isinstance", "__import__"),
-    *("torch.device", "os.getenv", "os.cpu_count", "shutil.which", "jax.device_get"),
+    *("torch.device", "os.getenv", "os.cpu_count", "shutil.which", "os.environ.get"),
 }
 _HARMLESS_METHODS = {
-    *("get", "startswith", "endswith", "lower", "upper", "strip", "split", "join", "format"),
+    *("startswith", "endswith", "lower", "upper", "strip", "split", "format"),
     *("get_device_name", "current_device", "memory_allocated", "mem_get_info"),
     *("debug", "info", "warning", "warn"),
 }
@@ -58,9 +59,9 @@ def may_probe(source: str) -> bool:
 def is_probe(node: ast.AST, namespace: dict[str, Any]) -> bool:
     if isinstance(node, ast.Constant):
         return node.value in _PROBING_TEXTS
-    if isinstance(node, ast.Attribute) and node.attr in ("is_available", "device_count"):
-        if isinstance(node.value, ast.Call) and "torch" in ast.unparse(node.value):
-            return True
+    match node:
+        case ast.Attribute(ast.Call() as owner, "is_available" | "device_count"):
+            return "torch" in ast.unparse(owner)
     last = getattr(node, "attr", None) or getattr(node, "id", "")
     name = full_name(node, namespace) if last == "is_built" or may_probe(last) else ""
     return bool(re.fullmatch(_PROBE, name))
@@ -82,8 +83,12 @@ def callees_in(root: ast.AST, namespace: dict[str, Any]) -> Iterator[Any]:
     for node in ast.walk(root):
         if isinstance(node, ast.Call):
             callee = resolve(node.func, namespace)
-            yield attributes_of(callee).get("__init__") if issubclass(type(callee), type) else callee
-        elif isinstance(node, ast.Attribute) and type(found := resolve(node, namespace)) is property:
+            yield (
+                attributes_of(callee).get("__init__") if issubclass(type(callee), type) else callee
+            )
+        elif (
+            isinstance(node, ast.Attribute) and type(found := resolve(node, namespace)) is property
+        ):
             yield found
 
 
@@ -117,17 +122,22 @@ def _calls_harmless(
         is_probe(call.func, namespace)
         or full_name(call.func, namespace) in _HARMLESS_CALLS
         or getattr(call.func, "attr", None) in _HARMLESS_METHODS
+        or callee is dict.get
         or (dotted_name(call.func) == "next" and isinstance(call.args[0], ast.GeneratorExp))
     )
 
 
 def evaluate(expression: str, namespace: dict[str, Any]) -> Any:
     """Its value on this machine, or ABSENT if it has none."""
+    level = logging.root.manager.disable
     try:
+        logging.disable()
         with output_muted():
             return eval(expression, namespace, {"_best_device": best_device})
     except Exception:
         return ABSENT
+    finally:
+        logging.disable(level)
 
 
 def best_device() -> str:

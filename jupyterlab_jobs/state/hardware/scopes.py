@@ -7,7 +7,6 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jupyterlab_jobs.state.digests import attributes_of
 from jupyterlab_jobs.state.hardware.expressions import (
     BEST_DEVICE,
     callees_in,
@@ -18,10 +17,10 @@ from jupyterlab_jobs.state.hardware.expressions import (
 )
 from jupyterlab_jobs.state.hardware.plans import Doubt
 from jupyterlab_jobs.state.hardware.syntax import (
-    calls_in,
-    names_a_gpu, tries_a_gpu,
+    names_a_gpu,
     names_in,
     parsed,
+    tries_a_gpu,
 )
 from jupyterlab_jobs.state.hints import body_of
 from jupyterlab_jobs.state.user_code import ABSENT, functions_of, resolve, root_of
@@ -35,6 +34,8 @@ class Scope:
         self.choices: dict[str, str] = {}
         """The expression of each target that depends on it, such as `config.device`."""
         self.doubts: dict[str, Doubt] = {}
+        self._callees: dict[types.FunctionType, list[types.FunctionType]] = {}
+        self._readers: dict[tuple[object, ...], bool] = {}
 
     def _answers(self, node: ast.AST, keyword: str = "") -> Iterator[tuple[str, ast.expr]]:
         """Its largest harmless parts that depend on the hardware, each with its keyword."""
@@ -65,7 +66,8 @@ class Scope:
         for function in self._functions(node):
             scope, body = self._scope_of(function), ast.Module(body_of(function.__code__), [])
             own = set(function.__code__.co_varnames)
-            parts = [p for _, p in scope._answers(body) if own.isdisjoint(names_in(p))]
+            answers = scope._answers(body) if scope._depends(body) else ()
+            parts = [p for _, p in answers if own.isdisjoint(names_in(p))]
             devices = [
                 text
                 for text in map(ast.unparse, parts)
@@ -76,7 +78,7 @@ class Scope:
                 yield scope, devices[0] if devices else BEST_DEVICE
 
     def _fields_of(self, name: str) -> Iterator[tuple[str, str]]:
-        """The attributes that a class gives its instances by the hardware, with their expressions."""
+        """What a class gives its instances by the hardware: each name, with its expression."""
         cls = resolve(parsed(name), self.namespace)
         if not issubclass(type(cls), type):
             return
@@ -107,19 +109,17 @@ class Scope:
         return any(getattr(n, "id", None) == root and id(n) not in owners for n in ast.walk(node))
 
     def _depends(self, root: ast.AST) -> bool:
-        bodies = [
-            (
-                self._scope_of(each),
-                ast.Module(body_of(each.__code__), []),
-                each.__code__.co_varnames,
-            )
-            for each in self._functions(root)
-        ]
-        return any(
-            scope._is_source(node) and root_of(node) not in own
-            for scope, body, own in [(self, root, ()), *bodies]
-            for node in ast.walk(body)
+        return any(map(self._is_source, ast.walk(root))) or any(
+            self._scope_of(each)._reads_source(each) for each in self._functions(root)
         )
+
+    def _reads_source(self, function: types.FunctionType) -> bool:
+        key = (function, *self.choices)
+        if key not in self._readers:
+            nodes = (node for part in body_of(function.__code__) for node in ast.walk(part))
+            own = function.__code__.co_varnames
+            self._readers[key] = any(self._is_source(n) and root_of(n) not in own for n in nodes)
+        return self._readers[key]
 
     def _is_source(self, node: ast.AST) -> bool:
         if is_probe(node, self.namespace):
@@ -143,17 +143,17 @@ class Scope:
 
     def _functions(self, root: ast.AST) -> list[types.FunctionType]:
         """The user's functions that it may call, directly or not."""
-        found: dict[types.FunctionType, None] = {}
-        pending = [(root, self.namespace)]
-        while pending:
-            tree, namespace = pending.pop()
-            for callee in callees_in(tree, namespace):
-                for function in functions_of(callee, self._scopes):
-                    if function not in found:
-                        found[function] = None
-                        body = ast.Module(body_of(function.__code__), [])
-                        pending.append((body, function.__globals__))
-        return list(found)
+        found = self._called_in(root, self.namespace)
+        for function in found:  # It grows meanwhile.
+            if function not in self._callees:
+                body = ast.Module(body_of(function.__code__), [])
+                self._callees[function] = self._called_in(body, function.__globals__)
+            found += [each for each in self._callees[function] if each not in found]
+        return found
+
+    def _called_in(self, root: ast.AST, namespace: dict[str, Any]) -> list[types.FunctionType]:
+        callees = callees_in(root, namespace)
+        return list(dict.fromkeys(f for each in callees for f in functions_of(each, self._scopes)))
 
     def _bodies(self, root: ast.AST) -> list[ast.AST]:
         return [ast.Module(body_of(each.__code__), []) for each in self._functions(root)]

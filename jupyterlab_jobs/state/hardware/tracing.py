@@ -82,11 +82,14 @@ class Tracer(Scope):
             case ast.ClassDef():
                 self._class(node)
             case _:
-                self._block(getattr(node, "body", ()))
-                for handler in getattr(node, "handlers", ()):
-                    self._block(handler.body, may_not_run=True)
-                for name in stored(node) if tries_a_gpu(node) else ():
-                    self._choose_device(name, self, BEST_DEVICE)
+                self._compound(node)
+
+    def _compound(self, node: ast.stmt) -> None:
+        self._block(getattr(node, "body", ()))
+        for handler in getattr(node, "handlers", ()):
+            self._block(handler.body, may_not_run=True)
+        for name in stored(node) if tries_a_gpu(node) else ():
+            self._choose_device(name, self, BEST_DEVICE)
 
     def _block(self, nodes: Iterable[ast.stmt], *, may_not_run: bool = False) -> None:
         before, self._may_not_run = self._may_not_run, self._may_not_run or may_not_run
@@ -255,7 +258,9 @@ class Tracer(Scope):
         if isinstance(value, ast.Call) and (cls := dotted_name(value.func)) and target:
             given = {keyword.arg for keyword in value.keywords}
             for field, expression in self._fields_of(cls):
-                if field not in given and field in attributes_of(resolve(parsed(target), self.namespace)):
+                if field not in given and field in attributes_of(
+                    resolve(parsed(target), self.namespace)
+                ):
                     self._choose(f"{target}.{field}", expression)
 
     def _is_field(self, target: str, name: str) -> bool:

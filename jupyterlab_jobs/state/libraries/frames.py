@@ -175,10 +175,10 @@ class Frame:
         if not is_late and not self._is_repeatable(node, {**self.namespace, **values}):
             raise UnknownError
         result = node.name if is_definition else ast.unparse(node)
-        maker: Any = ast.parse(f"def make({', '.join(values)}): return ({result})")
-        maker.body[0].body[:0] = [node] * is_definition
         made: dict[str, Any] = {}
         try:
+            maker: Any = ast.parse(f"def make({', '.join(values)}): return ({result})")
+            maker.body[0].body[:0] = [node] * is_definition
             exec(compile(maker, "<cell>", "exec", dont_inherit=True), self.namespace, made)
             with isolated(self._shell):
                 return made["make"](**values)

@@ -80,6 +80,9 @@ class Recorder:
         else:
             present = ast.Subscript(target.value, target.slice, ast.Load())
             arguments = [target.slice] if is_deleted else [target.slice, present]
+            if isinstance(target.slice, ast.Slice):  # The whole list, as it is now.
+                whole: Any = ast.parse(f"slice(None), list({ast.unparse(target.value)})").body[0]
+                arguments, is_deleted = whole.value.elts, False
             method = owner.child("__delitem__" if is_deleted else "__setitem__")
             self._record(method, ast.Call(target, arguments, []), frame, node)
 
