@@ -6,6 +6,7 @@ import json
 import platform
 import re
 import signal
+import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,17 +70,13 @@ def explain(trial: Trial, card: Card | None, env: Mapping[str, str], machine: st
     text = f"{trial.error} {trial.said}"
     major = int(found[0]) if (found := re.match(r"1[123]\b", trial.cuda or "")) else None
     remedy = _better_build(trial, card or Card(), machine)
-    detail = Done(1, "", trial.error or "").complaint.rstrip(".")
+    detail = textwrap.shorten(trial.error or "", 400).rstrip(".")
     if "CUDA_VISIBLE_DEVICES" in env and not visible_ids(env):
-        cause, remedy = (
-            "CUDA_VISIBLE_DEVICES hides every GPU",
-            "Leave that variable to the backend.",
-        )
+        cause = "CUDA_VISIBLE_DEVICES hides every GPU"
+        remedy = "Leave that variable to the backend."
     elif trial.name == "jax" and env.get("JAX_PLATFORMS", env.get("JAX_PLATFORM_NAME")) == "cpu":
-        cause, remedy = (
-            "a variable keeps it to the CPU",
-            "Unset JAX_PLATFORMS or JAX_PLATFORM_NAME.",
-        )
+        cause = "a variable keeps it to the CPU"
+        remedy = "Unset JAX_PLATFORMS or JAX_PLATFORM_NAME."
     elif not trial.has_gpu_build:
         cause = f"it is a build without {'ROCm' if card and card.is_amd else 'CUDA'}"
     elif card and card.is_amd and trial.cuda:
@@ -90,9 +87,7 @@ def explain(trial: Trial, card: Card | None, env: Mapping[str, str], machine: st
         cause = f"the driver is too old for CUDA {trial.cuda}, for which it is built"
         remedy += " Or have the driver updated."
     elif _NO_KERNELS.search(text) or (card and major and not cuda_runs(major, card)):
-        cause = (
-            f"this build{f' for CUDA {trial.cuda}' * bool(trial.cuda)} has no kernels for the card"
-        )
+        cause = "this build has no kernels for the card"
     elif _BUSY.search(text):
         cause, remedy = detail, "Free the card: `nvidia-smi` there shows what holds it."
     elif not card:
