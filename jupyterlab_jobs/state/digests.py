@@ -86,8 +86,7 @@ class Digester(Context):
             return b"%d" % id(obj)
 
     def travels(self, value: Any) -> bool:
-        numbers, fixtures = self.numbers, self.fixtures
-        self._probe = self._probe or Probe(self, lambda key: key in numbers or key in fixtures)
+        self._probe = self._probe or Probe(self.namespace, self.numbers, self.fixtures)
         return self._probe.passes(value)
 
     def shares_attributes(self, obj: Any, *, ours: int = 0) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Container
 from typing import Any
 
 from jupyterlab_jobs.state.kinds.context import READER, Context
@@ -11,13 +11,11 @@ from jupyterlab_jobs.state.kinds.dispatch import reduce_specially
 from jupyterlab_jobs.state.table import SCALARS
 
 
-class Probe(Context):
-    def __init__(self, outer: Context, is_known: Callable[[int], bool]) -> None:
-        """`is_known` tells by its id whether the other side has an object already."""
-        super().__init__(outer.namespace)
-        self.is_known = is_known
-        self._outer = outer
-        self._pickler = _ProbingPickler(self)
+class Probe:
+    def __init__(self, namespace: dict[str, Any], *known: Container[int]) -> None:
+        """`known` has the ids of objects that the other side has already."""
+        self._options = (Context(namespace), known)
+        self._pickler = _ProbingPickler(*self._options)
 
     def passes(self, value: Any) -> bool:
         """One pickler serves many values, so that what they share is looked at once."""
@@ -26,12 +24,9 @@ class Probe(Context):
         try:
             self._pickler.dump(value)
         except Exception:
-            self._pickler = _ProbingPickler(self)
+            self._pickler = _ProbingPickler(*self._options)
             return False
         return True
-
-    def is_users(self, cls: type) -> bool:
-        return self._outer.is_users(cls)
 
 
 class _Nowhere:
@@ -40,14 +35,16 @@ class _Nowhere:
 
 
 class _ProbingPickler(pickle.Pickler):
-    def __init__(self, probe: Probe) -> None:
+    def __init__(self, context: Context, known: tuple[Container[int], ...]) -> None:
         sink = _Nowhere()
         super().__init__(sink, 5, buffer_callback=sink.write)
-        self._probe = probe
+        self._context = context
+        self._known = known
 
     def persistent_id(self, obj: Any) -> Any:
-        is_known = type(obj) not in SCALARS and (obj is READER or self._probe.is_known(id(obj)))
-        return 0 if is_known else None
+        if type(obj) in SCALARS:
+            return None
+        return 0 if obj is READER or any(id(obj) in ids for ids in self._known) else None
 
     def reducer_override(self, obj: Any) -> Any:
-        return reduce_specially(obj, self._probe) or NotImplemented
+        return reduce_specially(obj, self._context) or NotImplemented

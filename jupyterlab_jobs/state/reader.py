@@ -13,7 +13,6 @@ from typing import Any
 from jupyterlab_jobs.blobs import can_digest, digest_of, map_chunks
 from jupyterlab_jobs.state import rows
 from jupyterlab_jobs.state.kinds.classes import attributes_of
-from jupyterlab_jobs.state.kinds.context import Context
 from jupyterlab_jobs.state.memory import CPU, Segment
 from jupyterlab_jobs.state.parcel import Unit, Unpacker
 from jupyterlab_jobs.state.probing import Probe
@@ -43,7 +42,7 @@ class Reader:
         self.parcel = parcel = unpacker.parcel
         self.notices: list[str] = []
         self.relocate = relocate
-        self.fixtures = {**fixtures(shell, namespace), "reader": self}
+        self.fixtures = fixtures(shell, namespace)
         self.values: dict[int, Any] = {}
         self._source_folder = source_folder
         self._failures: dict[int, Exception] = {}
@@ -150,8 +149,8 @@ class Reader:
 
     def travels(self, value: Any) -> bool:
         """Whether a value of this side could have come from the other."""
-        context, own = Context(self.fixtures["namespace"]), set(map(id, self.fixtures.values()))
-        return Probe(context, lambda key: key in own or key in self.table.numbers).passes(value)
+        own = set(map(id, self.fixtures.values()))
+        return Probe(self.fixtures["namespace"], own, self.table.numbers).passes(value)
 
     def notify(self, notice: str) -> None:
         if notice not in self.notices:
@@ -172,7 +171,8 @@ class _UnitUnpickler(pickle.Unpickler):
         if type(pid) is float:
             return self._unit.spans[int(pid)]
         if type(pid) is str:
-            return self._reader.fixtures[pid]
+            # Not among the fixtures, since a cycle would keep all that was sent alive.
+            return self._reader if pid == "reader" else self._reader.fixtures[pid]
         kind, *arguments = pid
         if kind == "attributes":
             return attributes_of(self._objects[arguments[0]])

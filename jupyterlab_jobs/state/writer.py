@@ -213,8 +213,7 @@ class Writer(Context):
         self.findings.unnumbered.add(id(obj))
 
     def travels(self, value: Any) -> bool:
-        numbers, fixtures = self.table.numbers, self.fixtures
-        self._probe = self._probe or Probe(self, lambda key: key in numbers or key in fixtures)
+        self._probe = self._probe or Probe(self.namespace, self.table.numbers, self.fixtures)
         return self._probe.passes(value)
 
     def shares_attributes(self, obj: Any, *, ours: int = 0) -> bool:

@@ -88,12 +88,20 @@
       class Shared:
           state = {}
           def __init__(self): self.__dict__ = self.state
+      class Mask:
+          def __init__(self, face): self.face = face
+          __class__, __dict__ = property(lambda self: type(self.face)), property(lambda self: vars(self.face))
+      class Node:
+          def __init__(self, key): self.key, self.peers = key, set()
+          def __hash__(self): return hash(self.key)
+      node, peer, mask = Node(1), Node("b"), Mask(Wrapper([])); node.peers.add(peer); peer.peers.add(node)
       w, s, d, b, cfg, word, one = Wrapper([3, 1]), Saved([2]), Dotted(a=1), Box(1, 2), Config(), Interned("a"), Shared()
       p = Proxy(Wrapper([5])); cfg.lr = 0.5
     - remote: |
         w.sort(); s.append(1); d.b = d.a; p.append(6); p.n = 1; c = Box(b.h, b.w); Shared().x = 1; q = Proxy(w)
         print(w.inner, cfg.lr, cfg is Config(), word is Interned("a"), one.x); Config().lr = 0.7; other = Interned("b")
-    - w.inner, s.inner, d, p.inner, p.n, c, cfg.lr, Config() is cfg, other is Interned("b"), one.x, q.inner is w.inner
+        print(isinstance(mask, Wrapper), vars(mask), node in peer.peers); mask.n = 1; third = Node(3); third.peers |= {third, node}
+    - w.inner, s.inner, d, p.inner, p.n, c, cfg.lr, Config() is cfg, other is Interned("b"), one.x, q.inner is w.inner, mask.n, vars(mask), node in third.peers
 - name: what hooks copy or leave out
   cells:
     - |
@@ -113,15 +121,16 @@
       class Places:
           def __init__(self, items): self.items = items; self.at = {id(x): i for i, x in enumerate(items)}
           def __reduce__(self): return Places, (self.items,)
-      store, brief, lazy, places, plain, space = Store(), Brief(), Lazy(), Places([[], []]), Lazy.__base__.__new__(type("Plain", (), {})), types.SimpleNamespace()
+      store, brief, lazy, places, plain, space = Store(), Brief(), Lazy(), Places([[], []]), type("Plain", (), {})(), types.SimpleNamespace()
       brief.kept, brief.dropped, places.extra = 1, 2, "x"; items, cache = store.items, store.cache; lazy.use()
+      options = types.SimpleNamespace(); as_dict = vars(options)
     - remote: |
         print(store.cache, store.hits, store.items is items, vars(brief), lazy.use(), places.at[id(places.items[1])], places.extra)
         store.items.append(2); store.cache["b"] = 2; store.hits += 1; brief.dropped = 3
-        views = [vars(plain), vars(brief), vars(space)]; plain.a = space.a = 1
+        views = [vars(plain), vars(brief), vars(space)]; plain.a = space.a = 1; as_dict["a"] = 1; options.b = options.a
     - |
       for view in views: view["z"] = 0
-      items, cache, store.items is items, store.hits, vars(brief), vars(plain), space, lazy.use()
+      items, cache, store.items is items, store.hits, vars(brief), vars(plain), space, lazy.use(), as_dict
 - name: caches of functions
   cells:
     - |
@@ -266,3 +275,19 @@
     - import numpy as np; a, b = np.arange(3), np.arange(2); holder = dict(a=a)
     - remote: a.resize(5, refcheck=False); a[4] = b[1]
     - b.resize(3); holder, holder["a"] is a, b
+- name: own module with a cache, a subclass and hooks
+  files:
+    lib.py: |
+      import functools, threading
+      calls = []
+      @functools.cache
+      def split(name): calls.append(name); return len(calls)
+      class Meters(float):
+          def __new__(cls, v): return super().__new__(cls, v / 10)
+      class Store:
+          def __init__(self): self.items, self.n, self.lock = [1], 2, threading.Lock()
+          def __getstate__(self): return {}
+  cells:
+    - import lib; m, store = lib.Meters(5), lib.Store(); m.unit = 1; items = store.items; lib.split("a")
+    - remote: print(m, m.unit, store.items, store.n, lib.split("a"), lib.split("b")); m.unit = 2; store.items.append(2); store.n = 3
+    - m.unit, items, store.n, lib.split("b"), lib.calls, store.lock.locked()

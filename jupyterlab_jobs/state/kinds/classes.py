@@ -63,10 +63,22 @@ def attributes_of(obj: Any) -> Any:
     """`vars(obj)`, or nothing, without running a `__getattr__`."""
     if issubclass(type(obj), type):
         return vars(obj)
+    if _hides_attributes(type(obj)):
+        import ctypes
+
+        prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
+        return prototype(("PyObject_GenericGetDict", ctypes.pythonapi))(ctypes.py_object(obj), None)
     try:
         return object.__getattribute__(obj, "__dict__")
     except (AttributeError, TypeError):
         return {}
+
+
+@per_class
+def _hides_attributes(cls: type) -> bool:
+    """Whether it is a proxy whose `__dict__` is that of something else."""
+    found = vars(definer(cls, "__dict__")).get("__dict__")
+    return bool(cls.__dictoffset__) and isinstance(found, property)
 
 
 def definer(cls: type, name: str) -> type:

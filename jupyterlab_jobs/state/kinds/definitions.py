@@ -40,6 +40,8 @@ _FUNCTION_FIELDS = [
 ]
 # Python makes these for each class, or keeps caches in them.
 _MADE_WITH_CLASS = {"__dict__", "__weakref__", "__slots__", "_abc_impl", "__slotnames__"}
+# A proxy defines these for its instances, but assigning one would set that of the class.
+_TAKEN_BY_TYPE = ("__class__", "__dict__", "__name__")
 _NEEDED_BY_METACLASS = ("__module__", "__slots__", "__orig_bases__")
 _CLASS_BY_DICTIONARY: WeakValueDictionary[int, type] = WeakValueDictionary()
 
@@ -153,7 +155,7 @@ def reduce_class(cls: type, context: Context) -> Reduced:
     attributes = {
         name: value
         for name, value in vars(cls).items()
-        if name not in _MADE_WITH_CLASS
+        if (name not in _MADE_WITH_CLASS or isinstance(value, property))
         and not (isinstance(value, types.MemberDescriptorType) and value.__objclass__ is cls)
     }
     body = {name: vars(cls)[name] for name in _NEEDED_BY_METACLASS if name in vars(cls)}
@@ -222,6 +224,10 @@ def _subclass_hooks_muted(classes: list[type]) -> Iterator[None]:
 
 def _set_attributes(cls: type, attributes: dict[str, Any]) -> None:
     for name, value in attributes.items():
+        if name in _TAKEN_BY_TYPE:
+            _dictionary_of(cls)[name] = value
+            type.__setattr__(cls, "__module__", cls.__module__)  # Lookups are cached until a write.
+            continue
         try:
             type.__setattr__(cls, name, value)
         except TypeError:  # A metaclass written in C insists on its own.

@@ -17,6 +17,7 @@ from importlib import import_module
 from typing import Any
 
 from jupyterlab_jobs.state.kinds import frame_memory, texts
+from jupyterlab_jobs.state.kinds.classes import attributes_of, is_installed
 from jupyterlab_jobs.state.kinds.context import Context, Reduced
 from jupyterlab_jobs.state.kinds.definitions import is_importable
 from jupyterlab_jobs.state.table import SCALARS
@@ -29,8 +30,7 @@ def reduce_sealed(value: Any, context: Context) -> Reduced:
     viewed = context.viewed_arrays(value)
     pickler = _SealingPickler(file, context, buffers, set(map(id, viewed)))
     pickler.dump(value)
-    attributes = getattr(value, "__dict__", {})
-    added = {name: item for name, item in attributes.items() if not name.startswith("_")}
+    added = _added_attributes(value)
     copying = frame_memory.copying_blocks(value, viewed) if context.stores else []
     return _unseal, (
         pickle.PickleBuffer(file.getbuffer()),
@@ -39,6 +39,15 @@ def reduce_sealed(value: Any, context: Context) -> Reduced:
         added,
         copying,
     )
+
+
+def _added_attributes(value: Any) -> dict[str, Any]:
+    """Private names are taken for those of pandas, except in the user's own subclass."""
+    attributes = attributes_of(value)
+    if is_installed(type(value)) or not hasattr(value, "_internal_names_set"):
+        return {name: item for name, item in attributes.items() if not name.startswith("_")}
+    internal = {*value._internal_names_set, "_attrs", "_cache", "_name"}
+    return {name: item for name, item in attributes.items() if name not in internal}
 
 
 def is_sealed(reduced: Reduced) -> bool:

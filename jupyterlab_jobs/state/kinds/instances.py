@@ -23,6 +23,7 @@ from jupyterlab_jobs.state.kinds.classes import (
     per_class,
 )
 from jupyterlab_jobs.state.kinds.context import Context, Reduced
+from jupyterlab_jobs.state.table import SCALARS
 
 _IMMUTABLE = (tuple, frozenset, str, bytes, int, float, complex)
 _MAPPINGS = (dict, OrderedDict, defaultdict)
@@ -44,13 +45,44 @@ def is_transparent(cls: type) -> bool:
 
 def is_direct(cls: type) -> bool:
     """Whether instances travel by `reduce_instance`."""
-    return is_written_in_python(cls) and has_known_base(cls) and not added_hooks(cls)
+    has_attributes = is_written_in_python(cls) or cls is types.SimpleNamespace
+    return has_attributes and has_known_base(cls) and not added_hooks(cls)
 
 
 def reduce_instance(obj: Any, context: Context) -> Reduced:
     state = state_of(obj, shared=context.shares_attributes(obj))
     is_bare = state[0] is None and not (state[1] or state[2] or state[3])
-    return blank(obj) if is_bare else (*blank(obj), state, None, None, fill)
+    made = blank(obj)
+    if context.stores and hashes_by_value(type(obj)):
+        made = _with_key(made, state)
+    return made if is_bare else (*made, state, None, None, fill)
+
+
+def hashes_by_value(cls: type) -> bool:
+    return type(cls.__hash__) is types.FunctionType
+
+
+def _with_key(made: Reduced, state: State) -> Reduced:
+    """In a cycle it may be put in a set before it is filled, so it starts with its plain values."""
+    _, attributes, _, slots = state
+    plain = [{n: v for n, v in each.items() if _is_constant(v)} for each in (attributes, slots)]
+    if len(plain[0]) + len(plain[1]) == len(attributes) + len(slots):
+        return made
+    return _make_with_key, (*made, *plain)
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) in (tuple, frozenset):
+        return all(map(_is_constant, value))
+    return type(value) in SCALARS
+
+
+def _make_with_key(
+    maker: Any, arguments: tuple[Any, ...], attributes: dict[str, Any], slots: dict[str, Any]
+) -> Any:
+    obj = maker(*arguments)
+    fill(obj, (None, attributes, False, slots))
+    return obj
 
 
 def blank(obj: Any) -> Reduced:
@@ -123,8 +155,12 @@ def adopt_attributes(obj: Any, attributes: dict[str, Any]) -> None:
     if attributes_of(obj) is not attributes:
         try:
             object.__setattr__(obj, "__dict__", attributes)
-        except AttributeError:  # A SimpleNamespace keeps the one that it was made with.
-            attributes_of(obj).update(attributes)
+        except AttributeError:  # A SimpleNamespace allows it only from C.
+            import ctypes
+
+            ctypes.pythonapi.PyObject_GenericSetDict(
+                *map(ctypes.py_object, (obj, attributes)), None
+            )
 
 
 def content_of(obj: Any) -> Any:
@@ -203,4 +239,8 @@ def is_plain(cls: type) -> bool:
 def suits_pickle(cls: type) -> bool:
     """Whether pickle's own, quicker way runs no code of the class."""
     watched = ("__new__", "__getattr__", "__class__")
-    return is_plain(cls) and all(definer(cls, name) is object for name in watched)
+    return (
+        is_plain(cls)
+        and not hashes_by_value(cls)
+        and all(definer(cls, name) is object for name in watched)
+    )

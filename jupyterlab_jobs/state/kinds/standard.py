@@ -32,7 +32,8 @@ def reduce_module(module: types.ModuleType, context: Context) -> Reduced:
         context.note_reference(module, name)
         return import_module, (name,)
     attributes = {key: value for key, value in vars(module).items() if key != "__builtins__"}
-    return types.ModuleType, (name,), attributes
+    cls = types.ModuleType if is_installed(type(module)) else type(module)
+    return instances.construct, (cls, (name,), True), attributes
 
 
 def reduce_path(path: os.PathLike[str], context: Context) -> Reduced:
@@ -119,7 +120,25 @@ def _dead_reference() -> weakref.ref[Any]:
 
 
 def reduce_weak_mapping(mapping: Any, context: Context) -> Reduced:
-    return type(mapping), (), None, None, iter(list(mapping.items()))
+    base: Any = next(cls for cls in type(mapping).__mro__ if cls.__module__ == "weakref")
+    own = vars(base())
+    added = {name: value for name, value in vars(mapping).items() if name not in own}
+    state = (base, list(base.items(mapping)), added)
+    return _make_weak_mapping, (type(mapping), base), state, None, None, _fill_weak_mapping
+
+
+def _make_weak_mapping(cls: type, base: Any) -> Any:
+    mapping: Any = object.__new__(cls)
+    base.__init__(mapping)
+    return mapping
+
+
+def _fill_weak_mapping(mapping: Any, state: tuple[Any, list[Any], dict[str, Any]]) -> None:
+    base, pairs, added = state
+    vars(mapping).update(added)
+    base.clear(mapping)
+    for key, value in pairs:
+        base.__setitem__(mapping, key, value)
 
 
 def reduce_cached_property(descriptor: functools.cached_property[Any], context: Context) -> Reduced:
