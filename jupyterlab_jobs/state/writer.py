@@ -217,7 +217,9 @@ class Writer(Context):
         return self._probe.passes(value)
 
     def shares_attributes(self, obj: Any, *, ours: int = 0) -> bool:
-        return _holders_of_attributes(obj) > ours and id(attributes_of(obj)) not in self.owners
+        return (
+            _count_references(obj) - _UNSHARED > ours and id(attributes_of(obj)) not in self.owners
+        )
 
     def viewed_arrays(self, frame: Any) -> list[Any]:
         return frame_memory.viewed_arrays(frame, self._viewed)
@@ -249,11 +251,6 @@ def _count_references(obj: Any) -> int:
 
 
 _UNSHARED = _count_references(Findings())
-
-
-def _holders_of_attributes(obj: Any) -> int:
-    """How many references to `vars(obj)` there are, besides that of `obj`."""
-    return _count_references(obj) - _UNSHARED
 
 
 def _owners_of_shared_attributes(table: Table) -> dict[int, int]:

@@ -211,7 +211,7 @@
       class Trial(Base):
           __tablename__ = "trial"
           id: Mapped[int] = mapped_column(primary_key=True)
-          tags: Mapped[list["Tag"]] = relationship(secondary=links)
+          tags: Mapped[list["Tag"]] = relationship(secondary=links, backref="trials")
           def shout(self): return f"{self.id}{MARK}"
       class Tag(Base):
           __tablename__ = "tag"
@@ -226,14 +226,14 @@
           with Session(engine, expire_on_commit=False) as session:
               session.add_all(rows); session.commit()
               return sorted(sa.inspect(engine).get_table_names()), session.scalars(sa.select(Trial)).all()
-      pending = Trial(id=4, tags=[Tag()])
+      pending = Trial(id=4, tags=[Tag()]); Trial.runs = 1
     - remote: |
         class Score(Base):
             __tablename__ = "score"
             id: Mapped[int] = mapped_column(primary_key=True)
-        tables, trials = stored(pending, Note(), Score())
+        tables, trials = stored(pending, Note(), Score()); Trial.runs += 1
         tables, trials[0].shout(), trials[0].tags[0].name
-    - trials[0] is pending, pending.tags[0].name, stored(Score(), Trial(id=1))[0]
+    - trials[0] is pending, pending.tags[0].name, Trial.runs, stored(Score(), Trial(id=1))[0]
     - remote: stored(Score(id=2))
 - name: paths in arrays of strings
   files:

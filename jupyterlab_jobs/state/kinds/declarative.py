@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 
 from jupyterlab_jobs.state.kinds.classes import all_classes
 from jupyterlab_jobs.state.kinds.context import CannotTravelError, Context, Reduced
+from jupyterlab_jobs.state.table import SCALARS
 
 _FILENAME = "<model>"
 _SOURCES: WeakKeyDictionary[type, str] = WeakKeyDictionary()
@@ -31,13 +32,14 @@ def reduce_model(cls: Any, context: Context) -> Reduced:
     family = _family(cls) if "_sa_registry" in vars(cls) else []
     if cls.__module__.startswith("sqlalchemy."):  # Made by declarative_base().
         options = (cls.__name__, cls.__bases__[0], *_metadata_options(cls.metadata))
-        return _make_base, options, family, None, None, _ignore
+        return _make_base, options, (family, _data_of(cls, set())), None, None, _fill
     source, namespace = _statement_of(cls, context), context.namespace
     code = _compiled(source, is_lazy=_is_lazy(cls))
     context.note_definition(types.FunctionType(code, namespace, cls.__name__))
     read = {n: namespace[n] for n in _read_at_once(source) - {cls.__name__} if n in namespace}
     arguments = (source, _is_lazy(cls), cls.__bases__, namespace, dict(sorted(read.items())))
-    return _define, arguments, family, None, None, _ignore
+    state = (family, _data_of(cls, _defined_in(ast.parse(source).body[0])))
+    return _define, arguments, state, None, None, _fill
 
 
 def _family(base: Any) -> list[Any]:
@@ -49,8 +51,34 @@ def _family(base: Any) -> list[Any]:
     return [*(table for table in tables if id(table) not in mapped), *models]
 
 
-def _ignore(*_: Any) -> None:
-    """The state only had to be loaded."""
+def _data_of(cls: Any, defined: set[str]) -> dict[str, Any]:
+    """Its plain attributes, and all that were added after the statement that `defined` others."""
+    orm, data = sys.modules["sqlalchemy.orm"], {}
+    inherited = {n for b in cls.__mro__[1:] for n in (*vars(b), *getattr(b, "__annotations__", ()))}
+    for name, value in vars(cls).items():
+        if name.startswith(("__", "_sa_", "_abc_")) or name in ("registry", "metadata"):
+            continue
+        if not isinstance(value, orm.QueryableAttribute):
+            if name not in defined or type(value) in (*SCALARS, list, dict, set):
+                data[name] = value
+        elif name not in defined | inherited and not _is_implied(cls, name, defined):
+            raise CannotTravelError(
+                f"is a SQLAlchemy model that was given `{name}` after its `class` statement",
+                f"Define `{name}` in that statement, or keep the models in a module.",
+            )
+    return data
+
+
+def _is_implied(cls: Any, name: str, defined: set[str]) -> bool:
+    """Whether a mapped attribute comes from a given table, or from another model's `backref`."""
+    reverse = getattr(cls.__mapper__._props.get(name), "_reverse_property", ())
+    return any(each.backref for each in reverse) or ("__table__" in defined and not reverse)
+
+
+def _fill(cls: type, state: tuple[list[Any], dict[str, Any]]) -> None:
+    """The family only had to be loaded."""
+    for name, value in state[1].items():
+        type.__setattr__(cls, name, value)
 
 
 def _metadata_options(metadata: Any) -> tuple[Any, ...]:
@@ -69,7 +97,8 @@ def _statement_of(cls: type, context: Context) -> str:
     if cls not in _SOURCES:
         cells = reversed(context.namespace.get("_ih", ()))
         for statement in (each for cell in cells for each in _statements(cell, cls.__name__)):
-            if _assigned_in(statement) <= {*dir(cls), *getattr(cls, "__annotations__", ())}:
+            names = {name for name in _defined_in(statement) if not name.startswith("__")}
+            if names <= {*dir(cls), *getattr(cls, "__annotations__", ())}:
                 _SOURCES[cls] = ast.unparse(statement)
                 break
     if cls not in _SOURCES or cls.__qualname__ != cls.__name__:
@@ -88,14 +117,13 @@ def _statements(cell: str, name: str) -> Iterator[ast.ClassDef]:
     yield from (n for n in reversed(nodes) if isinstance(n, ast.ClassDef) and n.name == name)
 
 
-def _assigned_in(statement: ast.ClassDef) -> set[str]:
+def _defined_in(statement: Any) -> set[str]:
     targets = [
         target
         for node in statement.body
-        for target in getattr(node, "targets", [getattr(node, "target", None)])
+        for target in getattr(node, "targets", [getattr(node, "target", node)])
     ]
-    names = {target.id for target in targets if isinstance(target, ast.Name)}
-    return {name for name in names if not name.startswith("__")}
+    return {getattr(target, "id", getattr(target, "name", "")) for target in targets} - {""}
 
 
 def _read_at_once(source: str) -> set[str]:

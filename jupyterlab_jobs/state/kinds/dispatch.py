@@ -155,13 +155,13 @@ def is_plain(cls: type) -> bool:
 
 def _general_reducer(cls: type) -> Reducer:
     if instances.suits_pickle(cls):
-        return _reduce_plain
+        return _reduce_plain if cls.__dictoffset__ else _leave_to_pickle
     if instances.is_direct(cls) or _has_needless_hooks(cls):
         return instances.reduce_instance
     if by_cloudpickle := _cloudpickle_reducers().get(cls):
         return lambda obj, _: by_cloudpickle(obj)
     if cls.__module__.startswith("jupyterlab_jobs.") or not is_written_in_python(cls):
-        return lambda *_: None
+        return _leave_to_pickle
     return hooks.Hooks(cls).reduce
 
 
@@ -178,8 +178,17 @@ def _has_needless_hooks(cls: type) -> bool:
     return is_subclass(cls, "pint.util:SharedRegistryObject") and hasattr(cls, "_REGISTRY")
 
 
+def _leave_to_pickle(obj: Any, context: Context) -> None:
+    return None
+
+
 def _reduce_plain(obj: Any, context: Context) -> Reduced | None:
-    if context.stores and context.shares_attributes(obj):
+    if not context.stores:
+        return None
+    may_need_key = instances.hashes_by_value(type(obj)) and not SCALARS.issuperset(
+        map(type, obj.__dict__.values())
+    )
+    if may_need_key or context.shares_attributes(obj):
         return instances.reduce_instance(obj, context)
     context.leave_unnumbered(obj.__dict__)
     return None

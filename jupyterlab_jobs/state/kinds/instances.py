@@ -237,10 +237,22 @@ def is_plain(cls: type) -> bool:
 
 
 def suits_pickle(cls: type) -> bool:
-    """Whether pickle's own, quicker way runs no code of the class."""
-    watched = ("__new__", "__getattr__", "__class__")
-    return (
-        is_plain(cls)
-        and not hashes_by_value(cls)
-        and all(definer(cls, name) is object for name in watched)
-    )
+    """Whether pickle's own, quicker way loses nothing and runs none of the user's code."""
+    base = native_base(cls)
+    watched = ["__getattr__", "__class__"]
+    if not is_direct(cls) or definer(cls, "__getattribute__") is not base:
+        return False
+    if cls.__dictoffset__:
+        is_simple = is_plain(cls) and definer(cls, "__new__") is object
+    elif base is tuple:
+        is_named = str(cls.__new__.__module__).startswith("namedtuple_")
+        is_simple = is_named and definer(cls, "__iter__") is tuple
+    else:
+        watched += ["__new__", "__setattr__"]
+        slots = slot_descriptors(cls).items()
+        is_simple = (
+            base is object
+            and not hashes_by_value(cls)
+            and all(vars(definer(cls, n))[n] is slot for n, slot in slots)
+        )
+    return is_simple and all(definer(cls, name) is object for name in watched)
