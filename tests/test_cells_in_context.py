@@ -44,6 +44,7 @@ def each(k):
     assert kernel.value("'items' in globals()") == "False"
     assert ServiceClient().jobs()[0].name == "named"
     assert kernel.value("each(7)") == "[7, 14]"
+    assert kernel.value("[magic('remote_job', '--quiet', 'x += i') for i in (1, 2)]; x") == "103"
 
 
 def test_threads_each_have_their_own_variables(kernel):

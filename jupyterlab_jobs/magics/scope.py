@@ -87,10 +87,15 @@ class Scope:
     def _take(self, frame: FrameType, reads: set[str], writes: set[str]) -> None:
         for each in _with_owners(frame):
             for name in reads | (writes & _arguments(each.f_code)):
-                if name in each.f_locals:
+                if name in each.f_locals and not self._is_global(each, name):
                     self._lend(name, each.f_locals[name])
             self._frames |= dict.fromkeys(writes & _variables(each.f_code), each)
         _refuse_if_out_of_reach(frame, reads - self._values.keys())
+
+    def _is_global(self, frame: FrameType, name: str) -> bool:
+        """In Python 3.12, a comprehension at the top level has these among its variables."""
+        is_top_level = frame.f_code.co_name == "<module>"
+        return is_top_level and frame.f_locals[name] is self._namespace.get(name, _ABSENT)
 
     def _take_from_wrapper(self, frame: FrameType, reads: set[str]) -> None:
         """Whoever wrote the cell may or may not mean the variables of a function that runs it."""

@@ -54,6 +54,9 @@ class Unpulled:
     def settle(self, names: Iterable[str]) -> None:
         """These were given a newer value, so an older job's no longer matters."""
         self.withheld.settle(names := set(names))
+        self._supersede(names)
+
+    def _supersede(self, names: set[str]) -> None:
         for pending in self._pending.values():
             pending.names -= names
             pending.settled.update(names if pending.limited else ())
@@ -79,7 +82,8 @@ class Unpulled:
             if not is_job:  # A job's cell is checked as it is submitted.
                 for line in self.withheld.warnings(reads, source):
                     print(line, file=sys.stderr)
-            self.settle(set(names.writes) - reads)
+                self.withheld.settle(set(names.writes) - reads)
+            self._supersede(set(names.writes) - reads)
 
     def _check(self, lineage: str, reads: set[str]) -> None:
         pending = self._pending[lineage]
