@@ -31,6 +31,11 @@ _SMALL_OUTPUT = 1 << 20
 _MOST_WATCHED = 1000
 _MOST_LINKS = 40
 _ON_EVERY_MACHINE = re.compile(r"/(tmp|(usr|bin|etc)(/.*)?)")
+# These gain rights, which a filtered process cannot, or have another process start their work.
+_ESCAPES = (
+    r"""(?m)(^|[!;&|("'`]|(?<!\w)(-c|then|do)\s)\s*(/[\w/]*/)?"""
+    r"""(sudo|doas|fusermount3?|apptainer|singularity|podman|docker|srun|pbsdsh)([\s"']|$)"""
+)
 _RESUMES = r"(?i)resume|ckpt|checkpoint"
 _CLUTTER = "it is a cache, an environment or version control"
 _OUTPUT = "it is earlier output, and is fetched if the job opens it"
@@ -72,13 +77,12 @@ class Files:
         self.notices: list[str] = []
         # Results of an earlier run. If the job saw them, they could pass for this one's.
         self.withheld: set[Path] = set()
+        self._escapes = False
+        self.note_code(code)
         is_alone = not (options.team or options.image)
-        self.can_fetch = is_alone and (
-            getattr(grant, "relays_requests", True) if grant.is_remote else IS_LINUX
-        )
+        self._fetches = is_alone and (grant.relays_requests if grant.is_remote else IS_LINUX)
         # Nobody may be here to answer by the time that it runs.
-        is_unattended = grant.is_remote and bool(options.detaches or options.cron)
-        self._may_rely_on_fetching = self.can_fetch and not is_unattended
+        self._is_unattended = grant.is_remote and bool(options.detaches or options.cron)
         self._resumes = grant.is_remote and bool(re.search(_RESUMES, code))
         self._shared = [Path(path).resolve() for path in grant.shared_paths]
         self._ignored = Ignored()
@@ -106,12 +110,24 @@ class Files:
                 self._folders.add(self._follow(self.absolute(folder_for(pattern))))
 
     @property
+    def can_fetch(self) -> bool:
+        return self._fetches and not self._escapes
+
+    @property
+    def _may_rely_on_fetching(self) -> bool:
+        return self.can_fetch and not self._is_unattended
+
+    def note_code(self, code: str) -> None:
+        self._escapes = self._escapes or bool(re.search(_ESCAPES, code))
+
+    @property
     def unsent(self) -> Unsent:
         tops = [path for path in self._whole if path.parent not in self._whole]
         real = {path.resolve() for path in self.searched} - {self.folder}
         searched = [path for path in real if not self._is_mounted(path)]
         places = (tops, self.withheld - self._files, searched, self._shared)
-        return Unsent(*(sorted(map(str, paths)) for paths in places))
+        whole, withheld, looked_in, shared = (sorted(map(str, paths)) for paths in places)
+        return Unsent(whole, withheld, looked_in, shared, self._escapes)
 
     def absolute(self, path: str | Path) -> Path:
         return Path(os.path.normpath(self.folder / path).replace("//", "/"))

@@ -106,6 +106,7 @@ class Modules:
                     self._scanned.add((script, folder))
                     source = read_source(script)
                     self.shell_words |= source.strings if script.suffix == ".sh" else set()
+                    self._files.note_code("\n".join(source.strings))
                     beside = script.parents[:3] if source.knows_its_place else ()
                     pending.append((source, f"in {self._files.shown(script)}", beside, folder))
 

@@ -96,6 +96,7 @@ class Unsent:
     withheld: list[str] = field(default_factory=list)  # earlier results, which it must not see
     searched: list[str] = field(default_factory=list)  # import paths, and `..` if its code has it
     shared: list[str] = field(default_factory=list)  # What is under these is linked.
+    escapes: bool = False  # It runs a program under which its calls cannot be intercepted.
 
 
 @dataclass(frozen=True)

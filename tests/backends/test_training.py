@@ -135,3 +135,25 @@ def test_lightgbm(notebook, client):
     assert printed.splitlines() == [f"round {number}" for number in range(20, 60)]
     checks = "booster.current_iteration(), bool(abs(booster.predict(X) - y).mean() < 0.2)"
     assert notebook.value(checks) == "(60, True)"
+
+
+@pytest.mark.on("local", "host")
+def test_objects_that_point_at_files_find_them(site, kernel):
+    pytest.importorskip("datasets")
+    kernel.run("""import os
+os.environ["HF_HOME"] = os.path.abspath("../../hf")
+import datasets, optuna, polars as pl
+study = optuna.create_study(study_name="s", storage="sqlite:///o.db")
+study.optimize(lambda trial: trial.suggest_float("x", 0, 1), 20)
+pl.DataFrame({"n": [1, 2, 3]}).write_csv("rows.csv")
+lazy = pl.scan_csv("rows.csv")
+rows = datasets.Dataset.from_csv("rows.csv")""")
+    assert kernel.run("%%remote_job\nprint(study.study_name)").stdout == "s\n"
+    kernel.run("%%remote_job\nstudy.optimize(lambda trial: trial.suggest_float('x', 0, 1), 5)")
+    assert (
+        kernel.value("len(optuna.load_study(study_name='s', storage='sqlite:///o.db').trials)")
+        == "25"
+    )
+    assert kernel.value("%%remote_job\nlazy.collect()['n'].sum(), sum(rows['n'])") == "(6, 6)"
+    kernel.run("%%remote_job\ndoubled = rows.map(lambda row: {'n': 2 * row['n']})")
+    assert kernel.value("list(doubled['n'])") == "[2, 4, 6]"

@@ -34,7 +34,14 @@ def stored_there(site):
 @pytest.mark.on("local", "host", on_demand=["slurm", "pbs"])
 def test_programs_see_the_folder_as_it_is_here(site, write, folder):
     write({"a.txt": "one\n", "deep/er/b.txt": "two\n", "log": "1\n", "old": "x", "gone/c": "y"})
-    write({"go.sh": "#!/bin/sh\necho ran\n", "../.git/HEAD": "", "../up/c.txt": "three\n"})
+    write(
+        {
+            "go.sh": "#!/bin/sh\necho ran\n",
+            "../.git/HEAD": "",
+            "via/d": "four\n",
+            "../up/c.txt": "three\n",
+        }
+    )
     (folder / "go.sh").chmod(0o755)
     (folder / "latest").symlink_to("deep/er")
     os.utime(folder / "a.txt", (1000, 1000))
@@ -47,15 +54,16 @@ def test_programs_see_the_folder_as_it_is_here(site, write, folder):
             f"cat {a} {latest}/* {computed('../up/c.txt')}; {computed('./go.sh')}",
             python(site, query),
             f"echo 2 >> {log}; cp -p {a} copy; rm -r {gone}; echo new > {old}",
+            f'T=$(mktemp -u); ln -s "$PWD"/{computed("via")} $T; cat $T/d; rm $T',
             f"mv {computed('deep')} moved; find moved -type f",
         ]
         shown = site.run("; ".join(steps)).stdout
         assert held.execute("select n from t").fetchall() == [(7,)]
-    assert shown == "4 1000\nabsent\none\ntwo\nthree\nran\n(7,)\nmoved/er/b.txt\n"
+    assert shown == "4 1000\nabsent\none\ntwo\nthree\nran\n(7,)\nfour\nmoved/er/b.txt\n"
     texts = [Path(name).read_text() for name in ("log", "copy", "old", "moved/er/b.txt")]
     assert texts == ["1\n2\n", "one\n", "new\n", "two\n"]
     assert {path.name for path in folder.iterdir()} == {
-        *("a.txt", "log", "old", "go.sh", "latest", "runs.db", "copy", "moved")
+        *("a.txt", "log", "old", "go.sh", "latest", "runs.db", "copy", "moved", "via")
     }
 
 
@@ -157,6 +165,14 @@ def test_ranks_see_what_exists_and_fail_on_what_they_cannot_have(site, write, fo
         "log": {"y"},
         "old": set("new\n"),
     }
+
+
+@pytest.mark.on("host")
+def test_a_script_that_runs_sudo_may_gain_rights(site, write):
+    flag = "grep NoNewPrivs /proc/self/status"
+    write({"plain.sh": flag, "setup.sh": f"false && sudo true\n{flag}"})
+    shown = [site.run(f"sh {script}").stdout.split()[1] for script in ("plain.sh", "setup.sh")]
+    assert shown == ["1", "0"]
 
 
 @pytest.mark.on("host")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 import threading
 from collections import deque
@@ -39,10 +38,6 @@ if TYPE_CHECKING:
     from jupyterlab_jobs.runner.workspace import Workspace
 
 NOT_INTERCEPTED = "files cannot be fetched for this job while it runs"
-# These gain rights, which a filtered process cannot, or have others start their work.
-_ESCAPES = (
-    r"(?<![\w.-])(sudo|doas|fusermount3?|apptainer|singularity|podman|docker|srun|pbsdsh)(?![\w.-])"
-)
 _COPIED_AHEAD = 16 << 20
 _MOST_NAMED = 20
 _STOP_SECONDS = 5
@@ -50,9 +45,8 @@ _STOP_SECONDS = 5
 
 def can_intercept(spec: JobSpec, launch: Launch) -> bool:
     """For a job with one process tree, outside any container."""
-    text = spec.cell.source if spec.cell else " ".join(spec.command or ())
     has_origin = bool(launch.listing) or not launch.is_remote
-    return has_origin and not re.search(_ESCAPES, text) and seccomp.is_available()
+    return has_origin and not spec.unsent.escapes and seccomp.is_available()
 
 
 def refusal(spec: JobSpec, path: str, cause: str) -> str:

@@ -30,7 +30,9 @@ class Interceptor:
         absent_folder: str | None,
     ) -> None:
         """`absent_folder` is the submitter's, if the job runs on another machine."""
-        self._roots = tuple({f"{root}/", f"{os.path.realpath(root)}/"})
+        # The ways into the working folder, each with where it leads. The job may add links.
+        self._entrances = dict.fromkeys((root, os.path.realpath(root)), "")
+        self._prefixes = tuple(self._entrances)
         self._stubs = stubs
         self._refuse = refuse
         self._absent_folder = absent_folder
@@ -84,23 +86,37 @@ class Interceptor:
         return 0
 
     def _prepare_one(self, thread: int, touch: Touch) -> None:
-        base, path = "", touch.path
+        path = touch.path
         if not path.startswith("/"):
             link = "cwd" if touch.base == AT_FDCWD else f"fd/{touch.base}"
             try:
                 base = os.readlink(f"/proc/{thread}/{link}")
             except OSError:  # a bad descriptor, which the call itself reports
                 return
-            if not base.startswith(self._roots):  # It may lead in from outside.
-                base, path = "", os.path.normpath(f"{base}/{path}")
-        if (base or path).startswith(self._roots):
-            inside = (self._inside(base), path) if base else ("", self._inside(path))
-            self._stubs.touch(*inside, touch.use, follows=touch.follows)
+            if (start := self._inside(base)) is not None:
+                self._stubs.touch(start, path, touch.use, follows=touch.follows)
+                return
+            path = os.path.normpath(f"{base}/{path}")  # It may lead in from outside.
+        if (inside := self._inside(path)) is not None:
+            if touch.follows or path not in self._entrances:
+                self._stubs.touch("", inside, touch.use, follows=touch.follows)
+        elif touch.target:
+            self._note_link(os.path.normpath(path), touch.target)
         elif self._absent_folder and path.startswith(self._absent_folder):
             self._check_absolute(path)
 
-    def _inside(self, path: str) -> str:
-        return path[len(next(root for root in self._roots if path.startswith(root))) - 1 :]
+    def _inside(self, path: str) -> str | None:
+        """As the submitter would name it, if it lies in the working folder."""
+        for entrance, place in self._entrances.items() if path.startswith(self._prefixes) else ():
+            if is_within(path, entrance):
+                return place + path[len(entrance) :]
+        return None
+
+    def _note_link(self, link: str, target: str) -> None:
+        place = self._inside(os.path.normpath(os.path.join(os.path.dirname(link), target)))
+        if place is not None and not os.path.lexists(link):
+            self._entrances[link] = place
+            self._prefixes = tuple(self._entrances)
 
     def _check_absolute(self, path: str) -> None:
         """Tracebacks look for a module's source where the notebook has it, and do without."""

@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
@@ -49,6 +50,9 @@ class Origin(Protocol):
 
     def children(self, folder: str) -> Children: ...
 
+    def has_at_most(self, folder: str, count: int) -> bool:
+        """Whether it has so few entries, as far as can be told cheaply."""
+
     def copy(self, path: str, into: BinaryIO) -> Entry:
         """Write the file's content, and return the version that this was."""
 
@@ -67,6 +71,11 @@ class LocalOrigin:
     def children(self, folder: str) -> Children:
         found = children_of(folder).items()
         return {name: entry for name, entry in found if f"{folder}/{name}" not in self._hidden}
+
+    def has_at_most(self, folder: str, count: int) -> bool:
+        with suppress(OSError), os.scandir(folder or "/") as children:
+            return not any(islice(children, max(count, 0), None))
+        return True
 
     def copy(self, path: str, into: BinaryIO) -> Entry:
         with open(path, "rb") as source:
@@ -110,6 +119,10 @@ class RemoteOrigin:
         if self._listing.children(folder) is None:
             self._listing.add(folder, self._ask({"list": folder}, folder))
         return self._listing.children(folder) or {}
+
+    def has_at_most(self, folder: str, count: int) -> bool:
+        children = self._listing.children(folder)
+        return children is not None and len(children) <= max(count, 0)
 
     def copy(self, path: str, into: BinaryIO) -> Entry:
         if path not in self._fetched:

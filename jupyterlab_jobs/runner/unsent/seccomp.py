@@ -21,6 +21,7 @@ from jupyterlab_jobs.runner.unsent.stubs import Use
 AT_FDCWD = -100
 _PATH_MAX = 4096
 _AT_EMPTY_PATH = 0x1000
+_RENAME_EXCHANGE = 2
 _PR_SET_NO_NEW_PRIVS = 38
 _SET_MODE_FILTER = 1
 _NEW_LISTENER, _SPEC_ALLOW, _WAIT_KILLABLE = 1 << 3, 1 << 2, 1 << 5
@@ -43,6 +44,7 @@ class _Path(NamedTuple):
     use: Use = Use.LOOK
     follows: bool = True  # a link at its end
     flags: int | None = None  # of `open`
+    target: int | None = None  # of the link that it makes
 
 
 _OPEN_HOW = -1  # `openat2` keeps its flags in a structure
@@ -80,8 +82,8 @@ _CALLS: dict[str, tuple[tuple[int, int | None], list[_Path]]] = {
     "mkdir": ((83, None), [_LINK_HERE]),
     "mkdirat": ((258, 34), [_LINK_AT_BASE]),
     "mknodat": ((259, 33), [_LINK_AT_BASE]),
-    "symlink": ((88, None), [_Path(None, 1, follows=False)]),
-    "symlinkat": ((266, 36), [_Path(1, 2, follows=False)]),
+    "symlink": ((88, None), [_Path(None, 1, follows=False, target=0)]),
+    "symlinkat": ((266, 36), [_Path(1, 2, follows=False, target=0)]),
     "link": ((86, None), [_USED_HERE, _Path(None, 1, follows=False)]),
     "linkat": ((265, 37), [_USED_AT_BASE, _Path(2, 3, follows=False)]),
     "rmdir": ((84, None), [_Path(None, 0, Use.REMOVE, False)]),
@@ -100,6 +102,7 @@ class Touch(NamedTuple):
     path: str
     use: Use
     follows: bool
+    target: str  # of the link that is made there, if one is
 
 
 class _Span(ctypes.Structure):
@@ -157,6 +160,7 @@ class Listener:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self._paths = dict(_numbered())
+        self._renameat2 = _CALLS["renameat2"][0][_MACHINES[os.uname().machine][0]]
         self._text = ctypes.create_string_buffer(_PATH_MAX)
         self._here, self._there = _Span(ctypes.addressof(self._text), _PATH_MAX), _Span()
         self._spans = (ctypes.byref(self._here), 1, ctypes.byref(self._there), 1, 0)
@@ -169,11 +173,14 @@ class Listener:
         fcntl.ioctl(self.descriptor, _RECEIVE, notice := bytearray(_NOTIFICATION.size))
         call_id, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(notice)
         touches = []
-        for base, position, use, follows, flags in self._paths[number]:
+        is_swap = number == self._renameat2 and arguments[4] & _RENAME_EXCHANGE
+        for base, position, use, follows, flags, target in self._paths[number]:
             if path := self._string(thread, arguments[position]):
-                how = (use, follows) if flags is None else self._opening(thread, arguments, flags)
+                how = (Use.MOVE if is_swap else use, follows)
+                how = how if flags is None else self._opening(thread, arguments, flags)
                 start = AT_FDCWD if base is None else ctypes.c_int(arguments[base]).value
-                touches.append(Touch(start, path, *how))
+                leads_to = "" if target is None else self._string(thread, arguments[target])
+                touches.append(Touch(start, path, *how, leads_to))
         return call_id, thread, touches
 
     def reply(self, call_id: int, error: int = 0) -> None:

@@ -95,7 +95,7 @@ class Stubs:
         """One that holds inputs is listed whatever its size, since the job is sure to use it."""
         with suppress(UnavailableError):
             is_needed = folder not in self._ledger.shown and is_within(folder, self._folder)
-            if is_needed or (room > 0 and len(self._origin.children(folder)) <= room):
+            if is_needed or self._origin.has_at_most(folder, room):
                 self._list(folder)
                 return True
         return False
@@ -253,14 +253,15 @@ class Stubs:
     def _fill(self, path: str) -> None:
         if not self._is_stub(path):
             return
-        self._copy(path)
-        for journal in (path + ending for ending in JOURNALS):
-            if self._is_partial(parent_of(path)):
-                self._show(journal)
-            if self._is_stub(journal):
-                self._copy(journal)
+        journals = [path + ending for ending in JOURNALS]
+        for journal in journals:
+            self._enter(journal)
+        members = [path, *filter(self._is_stub, journals)]
+        for member in members:
+            # Even a reader folds a journal in, so only the content will tell if it was changed.
+            self._copy(member, keeps_content=len(members) > 1)
 
-    def _copy(self, path: str) -> None:
+    def _copy(self, path: str, *, keeps_content: bool) -> None:
         """Into the stub itself, since `cp` and others check that a file keeps its inode."""
         there, shown = self._root + path, self._ledger.shown[path]
         if lacks_room(self._root, shown.size):
@@ -271,10 +272,11 @@ class Stubs:
             with open(there, "r+b") as file:
                 fetched = self._origin.copy(path, file)
                 file.truncate()
+            ref = self._store.put_file(Path(there)) if keeps_content else ""
         except (OSError, JobsError) as error:
             raise UnavailableError(path, f"it could not be copied ({error})") from None
         self._stamp(there, fetched)
-        self._ledger.note_filled(path, replace(fetched, ref=""))
+        self._ledger.note_filled(path, replace(fetched, ref=ref))
         self.on_fetch(path, fetched, self._origin.is_newer(shown, fetched))
 
     def _complete_all(self, top: str) -> None:
