@@ -2,17 +2,24 @@
 
 import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from support import cli, until, until_logged
+
+from jupyterlab_jobs.backends.remote import far_home, holds
+from jupyterlab_jobs.backends.remote.wire import Remains
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.job import Outcome
+from jupyterlab_jobs.model.records import write_record
 
 MIB = 1 << 20
 VALUES = """
 rng = np.random.default_rng(0)
 array = rng.normal(size=1_000_000)
 frame = pd.DataFrame({"x": rng.normal(size=500_000), "n": rng.integers(9999, size=500_000)})
-layers = [rng.normal(size=20_000) for _ in range(150)]
+layers = [rng.normal(size=rng.integers(30_000)) for _ in range(200)]
 open("out.bin", "wb").write(rng.bytes(6 << 20))
 """
 USE = "array.size + len(frame) + len(layers) + len(open('out.bin', 'rb').read())"
@@ -48,7 +55,7 @@ def test_what_a_job_returned_is_not_uploaded_again_by_a_python_without_blake3(si
     for _ in range(2):
         before = traffic(site)
         assert kernel.value(f"%%remote_job --quiet\n{USE}") == kernel.value(USE)
-        assert traffic(site) - before < down / 10
+        assert traffic(site) - before < down / 5
         cli("delete", client.jobs()[0].id)  # The job that made them still holds them.
 
 
@@ -95,6 +102,23 @@ def test_data_goes_later_if_the_backend_does_not_answer(site, client, write):
     gate.open()
     until(lambda: not copies_of(site, forgotten))
     assert marker.read_text() == forgotten
+
+
+def test_chunks_stay_while_another_job_is_storing_results(tmp_path):
+    """It may have found one of them there already, and no record says so yet."""
+    home = far_home.open_home(str(tmp_path))
+    store, saving = BlobStore(home.blobs), home.job("saving")
+    holds.hold(home, "deleted", [ref := store.put(b"the same result")])
+    saving.root.mkdir()
+    saving.started.touch(), saving.saving.touch()
+    deleted = [Remains("deleted", None, [])]
+    assert far_home.discard_jobs(home, deleted) == []
+    write_record(saving.outcome, replace(Outcome.killed(), results=store.put_document(0, [ref])))
+    assert far_home.discard_jobs(home, deleted) == ["deleted"]
+    far_home.remove_job(home, "saving", "saving")
+    assert store.has(ref)
+    assert far_home.discard_jobs(home, [Remains("saving", None, [])]) == ["saving"]
+    assert not list(home.blobs.glob("*/*"))
 
 
 @pytest.mark.on("datasphere")

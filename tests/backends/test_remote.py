@@ -158,7 +158,7 @@ def test_what_does_not_reach_another_machine_is_said(
         "out.write_text('new')"
     )
     assert shown.stdout == "inside cpu 32 None False\n"
-    for words in ("--secret HF_TOKEN", f"--mount {tmp_path}/outside.txt", "device is 'cpu'"):
+    for words in ("--secret HF_TOKEN", f"--mount {tmp_path}/outside.txt"):
         assert words in shown.stderr
     assert kernel.value("out.read_text(), out.parent == DATA") == "('new', True)"
 

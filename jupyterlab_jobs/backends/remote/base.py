@@ -164,8 +164,11 @@ class RemoteBackend(Backend[S]):
         lineage = job.lineage if checkpoints else None
         remains = Remains(job.id, lineage, sorted(chunks), not job.status.ended, traces)
         patience = 0 if job.trial else self.discard_seconds  # A sweep's go together.
-        with suppress(OSError):  # On a full disk, deleting is how room is made.
+        try:
             await self._discarder.add(remains, self.settings, patience)
+        except OSError:  # On a full disk nothing can be noted, and deleting is how room is made.
+            with suppress(JobsError, OSError, asyncio.TimeoutError):
+                await asyncio.wait_for(self.erase([remains]), _LONGEST_PAUSE)
 
     def resume_discarding(self) -> None:
         self._discarder.resume()

@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,20 +54,20 @@ def create_job(home: Home, order: Order, settings: BackendSettings | None = None
 def discard_jobs(home: Home, deleted: list[Remains]) -> list[str]:
     """Remove all of these jobs that no other needs. Returns those of which nothing is left."""
     due = [r for r in deleted if not (r.may_be_live and _is_live(home.job(r.job_id)))]
+    job_ids = [remains.job_id for remains in due]
+    chunks = holds.held_by(home, job_ids).union(*(remains.chunks for remains in due))
     for remains in due:
-        _hold_all_of(home, remains.job_id, remains.chunks)
         shutil.rmtree(home.job(remains.job_id).root, ignore_errors=True)
         if remains.lineage:
             shutil.rmtree(home.checkpoints / remains.lineage, ignore_errors=True)
-    job_ids = [remains.job_id for remains in due]
-    return job_ids if holds.release(home, job_ids) else []
+    return job_ids if due and holds.release(home, job_ids, chunks) else []
 
 
 def remove_job(home: Home, job_id: str, lineage: str) -> None:
     """All but files that the runner could not save: it removes `work` itself when it could."""
     folder = home.job(job_id)
-    with suppress(OSError):  # On a full disk, the folder must go all the more.
-        _hold_all_of(home, job_id)
+    with suppress(OSError, StorageError):  # On a full disk, the folder must go all the more.
+        holds.outlast_folder(home, job_id)
     for path in folder.root.iterdir() if folder.root.exists() else ():
         if path == folder.workers and any(path.glob("*/work")):
             continue
@@ -94,23 +93,13 @@ def sweep(home: Home, keep: float) -> None:
                 path.rmdir()
         if not any(home.jobs.iterdir()):  # A job that is queued or running may need any of them.
             remove_unused(home.root, now - keep)
-        held = set[str]()
-        for path in home.jobs.iterdir():
-            held |= holds.named_in(home, JobFolder(path)) | holds.held_by(home, path.name)
+        held = holds.held_by(home, (path.name for path in home.jobs.iterdir()))
         for path in home.blobs.glob("*/*"):
             chunk = path.with_suffix("")  # A voucher goes with its chunk.
             used = (chunk if chunk.exists() else path).stat().st_mtime
             if chunk.name not in held and now - used > keep:
                 path.unlink()
         holds.expire(home, now - keep)
-
-
-def _hold_all_of(home: Home, job_id: str, known: Iterable[str] = ()) -> None:
-    """Before its folder goes, which names them."""
-    names = set(known)
-    with suppress(StorageError):
-        names |= holds.named_in(home, home.job(job_id))
-    holds.hold(home, job_id, names - holds.held_by(home, job_id))
 
 
 def _is_live(folder: JobFolder) -> bool:

@@ -1,29 +1,32 @@
 """Which jobs use which chunks on the far side, so that a deleted job's can go and others' stay.
 
-A job's hold is a file of chunk names. It is written before the job relies on a chunk, and outlasts
+A job's hold is a file of references. It is written before the job relies on a chunk, and outlasts
 the job's folder, since the next job is likely to need the same inputs and its results.
 """
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.model.disk import exists_now
-from jupyterlab_jobs.model.errors import InputError, StorageError
+from jupyterlab_jobs.model.disk import exists_now, replacing
+from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.job import Outcome
 from jupyterlab_jobs.model.layout import STALE_SECONDS, Home, JobFolder, Launch
 from jupyterlab_jobs.model.records import find_record
 from jupyterlab_jobs.model.spec import JobSpec
 
+_WHOLE = re.compile(r"\w+-[0-9a-f]{64}(\.list|\.doc)?")
+
 
 def hold(home: Home, job_id: str, refs: Iterable[str]) -> None:
     _folder(home).mkdir(mode=0o700, exist_ok=True)
     with (_folder(home) / job_id).open("ab") as file:
-        file.write("".join(f"\n{ref.partition('.')[0]}" for ref in refs).encode())
+        file.write(_as_lines(refs))
 
 
 def missing_for(home: Home, job_id: str, sizes: dict[str, int]) -> list[str]:
@@ -32,28 +35,29 @@ def missing_for(home: Home, job_id: str, sizes: dict[str, int]) -> list[str]:
     return BlobStore(home.blobs).lacking(sizes)
 
 
-def named_in(home: Home, folder: JobFolder) -> set[str]:
-    """The chunks that the records in a job's folder need."""
-    spec, launch = find_record(JobSpec, folder.spec), find_record(Launch, folder.launch)
-    if not (spec and launch):
-        return set()
-    outcome = find_record(Outcome, folder.outcome)
-    roots = (*spec.refs, *launch.refs, outcome and outcome.results)
-    return BlobStore(home.blobs).names_needed_by(ref for ref in roots if ref)
+def outlast_folder(home: Home, job_id: str) -> None:
+    """Hold what a job's records name. A document stands for all that it needs, to save room."""
+    refs = _refs_of(home, job_id)
+    documents = {ref for ref in refs if ref.endswith(".doc")}
+    covered = BlobStore(home.blobs).names_needed_by(documents)
+    _folder(home).mkdir(mode=0o700, exist_ok=True)
+    with replacing(_folder(home) / job_id) as file:
+        file.write(_as_lines(documents | {r for r in refs if r.partition(".")[0] not in covered}))
 
 
-def held_by(home: Home, job_id: str) -> set[str]:
-    try:
-        return set((_folder(home) / job_id).read_text().split())
-    except FileNotFoundError:
-        return set()
+def held_by(home: Home, job_ids: Iterable[str]) -> set[str]:
+    """The names of their chunks."""
+    refs = {ref for job_id in job_ids for ref in _refs_of(home, job_id)}
+    return BlobStore(home.blobs).names_needed_by(refs)
 
 
-def release(home: Home, job_ids: Collection[str]) -> bool:
-    """Remove the chunks that only these jobs hold. False if that must be done later."""
+def release(home: Home, job_ids: Collection[str], theirs: set[str]) -> bool:
+    """Remove those of their chunks that no other job holds. False if that must be done later."""
+    # For the next try, by which the documents may be gone. A full disk must not stop this one.
+    with suppress(OSError):
+        hold(home, min(job_ids), theirs - _listed(home, min(job_ids)))
     if _is_any_saving(home):
         return False
-    theirs = {name for job_id in job_ids for name in held_by(home, job_id)}
     unneeded, store = theirs - _held_by_others(home, job_ids), BlobStore(home.blobs)
     paths = {path: name for name in unneeded for path in _files_of(store, name)}
     # Another job may have taken hold meanwhile. Once a chunk is aside, it finds that missing.
@@ -86,15 +90,32 @@ def is_beating(folder: JobFolder) -> bool:
     return False
 
 
+def _listed(home: Home, job_id: str) -> set[str]:
+    with suppress(FileNotFoundError):  # A full disk may have cut a line short.
+        return set(filter(_WHOLE.fullmatch, (_folder(home) / job_id).read_text().split()))
+    return set()
+
+
+def _refs_of(home: Home, job_id: str) -> set[str]:
+    """Those in its hold and in its records."""
+    refs, folder = _listed(home, job_id), home.job(job_id)
+    # A damaged record must not keep other jobs' data for ever.
+    with suppress(StorageError, NotADirectoryError):
+        spec, launch = find_record(JobSpec, folder.spec), find_record(Launch, folder.launch)
+        if spec and launch:
+            refs.update(spec.refs, launch.refs)
+        if (outcome := find_record(Outcome, folder.outcome)) and outcome.results:
+            refs.add(outcome.results)
+    return refs
+
+
 def _held_by_others(home: Home, job_ids: Collection[str]) -> set[str]:
-    held = set[str]()
-    for job_id in {path.name for path in _folder(home).glob("*")}.difference(job_ids):
-        held |= held_by(home, job_id)
-    for path in home.jobs.iterdir():
-        # A damaged record must not keep other jobs' data for ever.
-        with suppress(StorageError, NotADirectoryError):
-            held |= named_in(home, JobFolder(path))
-    return held
+    everyone = {path.name for path in (*_folder(home).glob("*"), *home.jobs.iterdir())}
+    return held_by(home, everyone.difference(job_ids))
+
+
+def _as_lines(refs: Iterable[str]) -> bytes:
+    return "".join(f"\n{ref}" for ref in refs).encode()
 
 
 def _is_any_saving(home: Home) -> bool:
@@ -104,9 +125,7 @@ def _is_any_saving(home: Home) -> bool:
 
 
 def _files_of(store: BlobStore, name: str) -> list[Path]:
-    with suppress(InputError):  # A full disk may have cut a name short.
-        return [store.path(name), store.voucher(name), store.path(name).with_suffix(".damaged")]
-    return []
+    return [store.path(name), store.voucher(name), store.path(name).with_suffix(".damaged")]
 
 
 def _aside(path: Path) -> Path:
