@@ -22,7 +22,7 @@ from jupyterlab_jobs.state.process.settings import Settings
 from jupyterlab_jobs.state.process.withheld import Guards
 from jupyterlab_jobs.state.process.workers import support_spawning
 from jupyterlab_jobs.state.table import Table, collector_paused
-from jupyterlab_jobs.state.unsent import Placeholder, bind_placeholders, remove_placeholders
+from jupyterlab_jobs.state.unsent import Placeholder, bind_placeholders, make_placeholders, remove_placeholders
 from jupyterlab_jobs.state.user_code import is_users_module
 from jupyterlab_jobs.state.variables import VariableWriter, definitions_first
 from jupyterlab_jobs.state.writer import Writer
@@ -36,7 +36,6 @@ class Received:
         contents = start.loader.contents
         self._hardware = Follower(start.shell)
         self._hardware.follow(contents.hardware, start.loader.table.objects)
-        bind_placeholders(start.shell.user_ns, start.loader.background.names)
         self._guards = Guards(contents.withheld, contents.own_modules)
         self.notices = notices
         self._start = start
@@ -80,6 +79,7 @@ def receive(
     shell.compile.flags |= contents.future_flags
     _compile_cells_to_files(shell, cells)
 
+    placeholders = make_placeholders(loader.background.names)
     import_along(loader.background.imports)
     problems = loader.load_all()
     if fatal := [str(problem) for problem in problems if problem.name in contents.certain]:
@@ -107,7 +107,9 @@ def receive(
         settings=settings,
         adapters=dict(REGISTERED),
     )
-    return Received(start, notices)
+    received = Received(start, notices)
+    bind_placeholders(namespace, placeholders)
+    return received
 
 
 def _compile_cells_to_files(shell: Any, folder: Path) -> None:

@@ -6,6 +6,7 @@ Without one it would take the variable for undefined, and might go on with a def
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
@@ -71,13 +72,20 @@ for _method in [*f"{_OPERATORS} {_OTHER_METHODS}".split(), *(f"r{o}" for o in _O
     setattr(Placeholder, f"__{_method}__", _fail)
 
 
-def bind_placeholders(namespace: dict[str, Any], names: Mapping[str, Unsent | None]) -> None:
-    """`names` are all of the notebook's, whose order a loop over `globals()` then sees too."""
-    for name, unsent in names.items():
+def make_placeholders(names: Mapping[str, Unsent | None]) -> dict[str, Placeholder | None]:
+    """Call it before variables are loaded, since it hides all that exists from the collector."""
+    made = {name: Placeholder(name, unsent) if unsent else None for name, unsent in names.items()}
+    gc.freeze()  # or a search of gc.get_objects() for tensors would run into them
+    return made
+
+
+def bind_placeholders(namespace: dict[str, Any], made: Mapping[str, Placeholder | None]) -> None:
+    """All names take the notebook's order, which a loop over `globals()` then sees."""
+    for name, placeholder in made.items():
         if name in namespace:
             namespace[name] = namespace.pop(name)
-        elif unsent:
-            namespace[name] = Placeholder(name, unsent)
+        elif placeholder is not None:
+            namespace[name] = placeholder
 
 
 def remove_placeholders(namespace: dict[str, Any]) -> None:

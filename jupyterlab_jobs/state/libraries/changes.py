@@ -13,6 +13,7 @@ from jupyterlab_jobs.model.errors import StateError
 from jupyterlab_jobs.state import history
 from jupyterlab_jobs.state.diagnosis import describe_error
 from jupyterlab_jobs.state.digests import attributes_of
+from jupyterlab_jobs.state.kinds.replaced import keep_original
 from jupyterlab_jobs.state.libraries.guard import SideEffect, isolated
 from jupyterlab_jobs.state.libraries.ledger import Call, Ledger
 from jupyterlab_jobs.state.libraries.reading import Reading
@@ -119,7 +120,9 @@ class LibraryChanges:
     def _set_attributes(self, settings: dict[str, Any]) -> None:
         for key, value in settings.items():
             module, owner, name = key.split(":")
-            setattr(Home(module, owner).get(), name, value)
+            holder = Home(module, owner).get()
+            keep_original(attributes_of(holder).get(name))
+            setattr(holder, name, value)
             self._reading.ledger.attributes[Home(module, owner).child(name)] = None
 
 
