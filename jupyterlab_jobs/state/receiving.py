@@ -22,7 +22,12 @@ from jupyterlab_jobs.state.process.settings import Settings
 from jupyterlab_jobs.state.process.withheld import Guards
 from jupyterlab_jobs.state.process.workers import support_spawning
 from jupyterlab_jobs.state.table import Table, collector_paused
-from jupyterlab_jobs.state.unsent import Placeholder, bind_placeholders, make_placeholders, remove_placeholders
+from jupyterlab_jobs.state.unsent import (
+    Placeholder,
+    bind_placeholders,
+    make_placeholders,
+    remove_placeholders,
+)
 from jupyterlab_jobs.state.user_code import is_users_module
 from jupyterlab_jobs.state.variables import VariableWriter, definitions_first
 from jupyterlab_jobs.state.writer import Writer

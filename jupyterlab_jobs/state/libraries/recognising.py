@@ -90,6 +90,11 @@ def is_carried_otherwise(home: Home) -> bool:
     return bool(re.fullmatch(_OTHER_OWNERS, str(home)))
 
 
+def keeps_attributes(owner: Home) -> bool:
+    """Whether what is assigned to it belongs to this process, or has an adapter."""
+    return bool(re.match(r"(sys|jupyterlab_jobs|pandas\.options)\b|.*get_ipython", str(owner)))
+
+
 def registers(home: Home) -> bool:
     return bool(re.fullmatch(_REGISTERS, str(home).rpartition(".")[2]))
 

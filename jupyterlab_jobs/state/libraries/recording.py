@@ -67,7 +67,9 @@ class Recorder:
 
     def store(self, target: ast.Attribute | ast.Subscript, frame: Frame, node: ast.stmt) -> None:
         owner = self.locate(target.value, frame)
-        if not owner or recognising.is_carried_otherwise(owner.child("_")):
+        if not owner or recognising.keeps_attributes(owner):
+            return
+        if isinstance(target, ast.Subscript) and recognising.is_carried_otherwise(owner):
             return
         is_deleted = isinstance(target.ctx, ast.Del)
         if isinstance(target, ast.Attribute) and not is_deleted:
@@ -125,7 +127,7 @@ class Recorder:
                 self._ledger.attributes[Home(module, path)] = None
             case [first, name, *_] if owner := self.locate(first, frame):
                 self.found += 1
-                if self.is_dry or recognising.is_carried_otherwise(owner.child("_")):
+                if self.is_dry or recognising.keeps_attributes(owner):
                     return
                 if dotted_name(node.func) == "delattr":
                     self._record(Home("builtins", "delattr"), node, frame, node)
