@@ -81,3 +81,17 @@ def test_a_secret_that_a_hook_leaves_out_stays_behind(notebook):
     assert notebook.run("client.calls, client._password") == "(3, 'hunter22')"
     stored = (path.read_bytes() for path in (notebook.root / "blobs").glob("*/*"))
     assert not any(b"hunter22" in data for data in stored)
+
+
+def test_what_would_arrive_different_is_refused_with_its_remedy(notebook):
+    notebook.run(
+        "import numpy as np, sqlalchemy as sa, sqlalchemy.orm as orm\n"
+        "Base, Other, grown = orm.declarative_base(), orm.declarative_base(), np.zeros(1)\n"
+        "class A(Base):\n    __tablename__ = 'a'; id = sa.Column(sa.Integer, primary_key=True)\n"
+        "class B(Other):\n    __tablename__ = 'b'; id = sa.Column(sa.Integer, primary_key=True)\n"
+        "query = sa.select(A); B.late = sa.Column(sa.Integer)"
+    )
+    problems = {text.split()[0]: text for text, _ in notebook.send("query, B").problems}
+    assert "Build the statement in the cell" in problems["query"]
+    assert "was given `late` after its `class` statement" in problems["B"]
+    assert "refcheck=False" in notebook.detach("grown.resize(3)").error

@@ -215,3 +215,11 @@ def reduce_table(table: Any, context: Context) -> Reduced | None:
 def _add_table(base: Any, key: str, alone: Any) -> Any:
     known = base.metadata.tables.get(key)
     return alone.to_metadata(base.metadata) if known is None else known
+
+
+def reduce_mapper(mapper: Any, context: Context) -> Reduced:
+    """A pickled `select(Model)` loses its tie to the model, and would give bare columns."""
+    raise CannotTravelError(
+        "ties a SQLAlchemy statement to a model",
+        "Build the statement in the cell that uses it, or in a function that the cell calls.",
+    )

@@ -84,6 +84,7 @@ _REDUCERS: list[tuple[Any, Reducer]] = [
     ("lightgbm:Dataset", boosting.reduce_dataset),
     ("xgboost:DMatrix", boosting.reduce_matrix),
     ("sqlalchemy:MetaData", declarative.reduce_metadata),
+    ("sqlalchemy.orm:Mapper", declarative.reduce_mapper),
     ("sqlalchemy:Table", declarative.reduce_table),
     ("torch:Tensor", tensors.reduce_tensor),
     ("torch.optim:Optimizer", tensors.reduce_optimizer),
