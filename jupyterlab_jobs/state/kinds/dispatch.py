@@ -40,6 +40,7 @@ from jupyterlab_jobs.state.kinds.classes import (
 )
 from jupyterlab_jobs.state.kinds.context import Context, Reduced
 from jupyterlab_jobs.state.kinds.definitions import is_importable, lookup
+from jupyterlab_jobs.state.kinds.replaced import reduce_replaced
 from jupyterlab_jobs.state.table import SCALARS
 
 Reducer = Callable[[Any, Context], Reduced | None]
@@ -205,6 +206,8 @@ def reduce_specially(obj: Any, context: Context) -> Reduced | None:
             context.note_reference(obj, obj.__module__)
             return None
         return tensors.reduce_compiled(obj) or definitions.reduce_function(obj, context)
+    if cls is types.BuiltinFunctionType and (original := reduce_replaced(obj, context)):
+        return original
     if cls is types.MethodType and _is_of_the_process(obj, context):
         return _method_of, (obj.__self__, obj.__name__)
     if home := _home_of(obj, context):
