@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import linecache
 import pickle
+import weakref
 from bisect import bisect_right
 from collections.abc import Callable
 from pathlib import Path
@@ -171,8 +172,8 @@ class _UnitUnpickler(pickle.Unpickler):
         if type(pid) is float:
             return self._unit.spans[int(pid)]
         if type(pid) is str:
-            # Not among the fixtures, since a cycle would keep all that was sent alive.
-            return self._reader if pid == "reader" else self._reader.fixtures[pid]
+            # Weakly, since a patch keeps it, and a cycle would keep all that was sent alive.
+            return weakref.proxy(self._reader) if pid == "reader" else self._reader.fixtures[pid]
         kind, *arguments = pid
         if kind == "attributes":
             return attributes_of(self._objects[arguments[0]])

@@ -9,6 +9,7 @@ import sys
 import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import compress, count, repeat
 from operator import is_not, itemgetter
 from typing import Any
@@ -89,8 +90,8 @@ class Writer(Context):
         self.cell_labels: dict[str, str] = {}
         self.fixtures = {id(obj): name for name, obj in fixtures(shell, namespace).items()}
         self.fixtures[id(READER)] = "reader"
-        self._is_own_module = is_own_module
-        self._own: dict[str, bool] = {}
+        # No method, since whoever keeps it would keep all that was written alive.
+        self.is_own = cache(partial(_is_own_by_name, is_own_module))
         self._anchors: list[tuple[int | None, Any]] = []
         self._probe: Probe | None = None
         self._viewed: dict[int, bool] = {}
@@ -238,12 +239,11 @@ class Writer(Context):
     def is_users(self, cls: type) -> bool:
         return cls.__module__ == "__main__" or self.is_own(cls.__module__)
 
-    def is_own(self, name: str) -> bool:
-        if name not in self._own:
-            module = sys.modules.get(name)
-            is_ours = str(name).partition(".")[0] in ("jupyterlab_jobs", "__main__")
-            self._own[name] = bool(module and not is_ours and self._is_own_module(module))
-        return self._own[name]
+
+def _is_own_by_name(is_own_module: Callable[[types.ModuleType], bool], name: str) -> bool:
+    module = sys.modules.get(name)
+    is_ours = str(name).partition(".")[0] in ("jupyterlab_jobs", "__main__")
+    return bool(module and not is_ours and is_own_module(module))
 
 
 def _count_references(obj: Any) -> int:
