@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import sys
+import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
@@ -19,6 +20,7 @@ _OTHER_METHODS = """
     eq ne lt le gt ge hash len iter next reversed contains getitem setitem delitem
     call enter exit await aiter aenter aexit setattr delattr dir
 """
+_cell_ended = threading.Event()
 
 
 class VariableNotSent(BaseException):
@@ -57,6 +59,8 @@ class Placeholder:
 
 def _fail(placeholder: Placeholder, *_: object, **__: object) -> NoReturn:
     name, unsent = (object.__getattribute__(placeholder, slot) for slot in Placeholder.__slots__)
+    if _cell_ended.is_set():  # The results are being pickled, and this one must fail alone.
+        _refuse_to_travel(0)
     raise VariableNotSent(
         unsent.why
         or f"{name} is in the notebook, but was not sent, since the cell does not seem to read it. "
@@ -90,6 +94,7 @@ def bind_placeholders(namespace: dict[str, Any], made: Mapping[str, Placeholder 
 
 def remove_placeholders(namespace: dict[str, Any]) -> None:
     """One that the cell gave another name stays, and is reported as a result that cannot return."""
+    _cell_ended.set()
     for name, value in list(namespace.items()):
         if type(value) is Placeholder and object.__getattribute__(value, "_name") == name:
             del namespace[name]

@@ -63,7 +63,9 @@
     @functools.wraps(median)
     def louder(values): return 10 * median(values)
     statistics.median = louder
-    import builtins, warnings
+    import builtins, math, warnings
+    floor = math.floor
+    math.floor = lambda x: floor(x) + 100
     builtins.answer, warnings.warn = 42, lambda *a, **k: print("quiet")
     if tag == "never":
         csv.register_dialect("never")
@@ -76,7 +78,7 @@
       print([shapes.describe(x) for x in (1, "a", 1.0)], "é".encode("ascii", "stars"))
       print(mimetypes.guess_type("a.mine")[0], statistics.mean([1]), statistics.median([1]))
       print(fractions.Fraction(1).half(), yaml.safe_load("!Pet {legs: 4}").legs)
-      print(answer, warnings.warn("x"))
+      print(answer, warnings.warn("x"), math.floor(1.5))
       csv.field_size_limit(5)
       setattr(string, "digits", "01")
   - print(csv.field_size_limit(), string.digits); csv.field_size_limit(6)

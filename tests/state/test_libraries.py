@@ -58,6 +58,7 @@ def test_a_secret_goes_only_to_a_job_that_uses_its_library(notebook):
     notebook.send("1 + 1")
     stored = b"".join(path.read_bytes() for path in (notebook.root / "blobs").glob("*/*"))
     assert token.encode() not in stored
+    assert "shop.key looks like a secret" in notebook.detach("len(__import__('shop').key)").error
     assert notebook.remote("shop.key == shop.TABLE['f']()").value == "True"
 
 

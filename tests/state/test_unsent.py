@@ -34,6 +34,9 @@ def test_a_job_never_goes_on_without_a_variable_that_was_not_sent(notebook):
     )
     assert "rate_2 is in the notebook, but was not sent" in job.error
     assert notebook.pull(job, waited=True).loaded == []
+    job = notebook.detach("kept, fine = [globals().get('rate_'.__add__('2'))], 1")
+    applied = notebook.pull(job, waited=True)
+    assert (applied.loaded, "was not sent" in applied.notices[0]) == (["fine"], True)
 
 
 def test_a_secret_of_an_own_module_goes_only_to_code_that_reads_it(notebook):

@@ -143,8 +143,11 @@ def evaluate(expression: str, namespace: dict[str, Any]) -> Any:
 def best_device() -> str:
     """What most code would choose here."""
     if torch := sys.modules.get("torch"):
-        found = (kind for kind in ("cuda", "mps") if getattr(torch, kind).is_available())
-        return next(found, "cpu")
+        kinds = {"cuda": "torch.cuda", "mps": "torch.backends.mps"}
+        for kind, backend in kinds.items():
+            if evaluate(f"{backend}.is_available()", {"torch": torch}) is True:
+                return kind
+        return "cpu"
     is_visible = os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
     return "cuda" if is_visible and Path("/dev/nvidiactl").exists() else "cpu"
 

@@ -19,6 +19,7 @@ from jupyterlab_jobs.state.libraries.ledger import Call, Ledger
 from jupyterlab_jobs.state.libraries.reading import Reading
 from jupyterlab_jobs.state.libraries.recognising import Home
 from jupyterlab_jobs.state.process.adapters import Adapter
+from jupyterlab_jobs.state.unsent import Placeholder, Unsent
 from jupyterlab_jobs.state.user_code import ABSENT
 
 CALLS, ATTRIBUTES = "library calls", "attributes"
@@ -121,6 +122,9 @@ class LibraryChanges:
         for key, value in settings.items():
             module, owner, name = key.split(":")
             holder = Home(module, owner).get()
+            if type(value) is Unsent:
+                setattr(holder, name, Placeholder(key, value))
+                continue
             keep_original(attributes_of(holder).get(name))
             setattr(holder, name, value)
             self._reading.ledger.attributes[Home(module, owner).child(name)] = None

@@ -10,6 +10,7 @@ from jupyterlab_jobs.model.errors import StateError
 from jupyterlab_jobs.state.libraries.changes import ATTRIBUTES, CALLS, refusal
 from jupyterlab_jobs.state.libraries.ledger import Ledger
 from jupyterlab_jobs.state.secrecy import holds_secret
+from jupyterlab_jobs.state.unsent import Unsent
 
 Key = tuple[str, str]
 
@@ -36,6 +37,10 @@ class Relevance:
                 chosen[adapter, name] = replace(value, is_optional=is_optional)
             elif adapter != ATTRIBUTES or is_used or not holds_secret(_last(name), value):
                 chosen[adapter, name] = value
+            else:
+                place = ".".join(filter(None, name.split(":")))
+                why = f"{place} looks like a secret. To send it, import its module in the cell."
+                chosen[adapter, name] = Unsent.of(value, why)
         return chosen
 
     def further_modules(self, values: Mapping[Key, Any]) -> set[str]:
