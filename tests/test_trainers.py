@@ -103,3 +103,23 @@ def test_a_lightning_trainer_made_for_the_cpu_is_not_sent_to_a_gpu(kernel, confi
     assert "Nothing was submitted" in shown.error["evalue"]
     kernel.run("trainer = L.Trainer(accelerator='cpu')")
     kernel.run("%%remote_job --gpus 1 --dry-run\ntrainer.fit(model, loader)")
+
+
+def test_a_pipeline_takes_the_device_of_the_job(kernel, write):
+    """With no GPU here, the job is told that its best device is another CPU."""
+    pytest.importorskip("accelerate")
+    write({"vocabulary/vocab.txt": "[PAD]\n[UNK]\n[CLS]\n[SEP]\n"})
+    kernel.run(HUGGING_FACE)
+    kernel.run(
+        "from transformers import BertTokenizer, pipeline\n"
+        "from jupyterlab_jobs.state.hardware import expressions\n"
+        "tokenizer = BertTokenizer.from_pretrained('vocabulary')\n"
+        "free = pipeline('text-classification', model=model, tokenizer=tokenizer)\n"
+        "told = pipeline('text-classification', model=model, tokenizer=tokenizer, device='cpu')\n"
+        "from jupyterlab_jobs import Adapter, register_adapter\n"
+        "def pretend(_): expressions.best_device = lambda: 'cpu:1'\n"
+        "import os\n"
+        "register_adapter(Adapter('gpu', get=lambda: {'pid': os.getpid()}, set=pretend))"
+    )
+    shown = kernel.run("%%remote_job --no-return\nprint(free.device, told.device, len(free('a')))")
+    assert shown.stdout == "cpu:1 cpu 1\n"
