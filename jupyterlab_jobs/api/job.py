@@ -260,7 +260,7 @@ class Job:
         if record.status is not Status.FAILED:
             return record.summary
         end = self.logs(tail=_LINES_IN_AN_ERROR).rstrip()
-        hints = failure_hints(service.blobs, service.spec(self.id), end)
+        hints = failure_hints(service.spec(self.id), end)
         return "\n".join((record.summary, *([f"Its output ends:\n{end}"] if end else []), *hints))
 
 

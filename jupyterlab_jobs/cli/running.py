@@ -195,7 +195,7 @@ def _attach(client: ServiceClient, job: Job, *, quiet: bool) -> None:
     if job.status is not Status.COMPLETED or not quiet or (job.trials and job.trials.failed):
         say(job.summary)
     if job.status is Status.FAILED:
-        say(*failure_hints(client.blobs, client.spec(job.id), client.last_lines(job.id, 20)))
+        say(*failure_hints(client.spec(job.id), client.last_lines(job.id, 20)))
     _exit_as(job)
 
 

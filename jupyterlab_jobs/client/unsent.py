@@ -21,7 +21,7 @@ _NOT_THERE = re.compile(r"not ?found|no such file|no module named", re.IGNORECAS
 _MOST_NAMED = 5
 
 
-def failure_hints(_store: object, spec: JobSpec, complaint: str) -> list[str]:
+def failure_hints(spec: JobSpec, complaint: str) -> list[str]:
     """For the packages and programs in a failed job's last words."""
     is_missing = _NOT_THERE.search(complaint)
     return environments.missing_package_hints(spec, complaint) if is_missing else []

@@ -87,4 +87,4 @@ def _hints(session: Session, spec: JobSpec, error: CellError) -> list[str]:
         return stayed
     if name and name in session.shell.user_ns:
         return [f"The notebook has {name!r}, but it did not travel. To send it, add --send {name}."]
-    return failure_hints(session.client.blobs, spec, f"{error.ename}: {error.evalue}")
+    return failure_hints(spec, f"{error.ename}: {error.evalue}")
