@@ -88,7 +88,8 @@ def test_a_hugging_face_trainer_joins_the_ranks_of_a_job(kernel):
     pytest.importorskip("accelerate")
     kernel.run(HUGGING_FACE.replace('"out",', '"out", use_cpu=True, bf16=True,'))
     kernel.run(
-        "%%remote_job --launcher torchrun --processes-per-worker 2\ntrainer.train(); ranks = args.world_size"
+        "%%remote_job --launcher torchrun --processes-per-worker 2\n"
+        "trainer.train(); ranks = args.world_size"
     )
     assert kernel.value("ranks, trainer.state.global_step, args.world_size") == "(2, 10, 1)"
     assert kernel.value("trainer.evaluate()['eval_loss'] < before['eval_loss']") == "True"
