@@ -122,10 +122,9 @@ def test_lightning(notebook, client):
         f"epoch {number}" for number in (3, 4, 5)
     ]
     assert notebook.value("round(model.layer.weight.item(), 1)") == "3.0"
-    # A later fit has a folder of its own, though nothing names the earlier ones.
+    # A later fit has a folder of its own. Under Slurm, Lightning numbers it by the job's id.
     notebook.run("%%remote_job\nL.Trainer(max_epochs=1).fit(model, loader)")
-    versions = sorted(path.name for path in Path("lightning_logs").iterdir())
-    assert versions == ["version_0", "version_1", "version_2"]
+    assert len(list(Path("lightning_logs").glob("version_*/checkpoints/*"))) == 3
 
 
 @pytest.mark.on("local", "slurm")
