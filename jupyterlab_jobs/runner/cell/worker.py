@@ -19,6 +19,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 from jupyterlab_jobs import state
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Tree, read_tree
+from jupyterlab_jobs.model.errors import StateError
 from jupyterlab_jobs.model.records import from_json, to_json
 from jupyterlab_jobs.model.results import CellError, CellResults
 from jupyterlab_jobs.model.spec import Cell, JobSpec
@@ -47,7 +48,8 @@ def main(scratch: str, shell: ZMQInteractiveShell | None = None) -> None:
     except JobStopped:
         sys.exit(143)
     except Exception as error:
-        traceback.print_exc()
+        if not isinstance(error, StateError):  # That says all that the user needs.
+            traceback.print_exc()
         cause = f"The notebook's variables could not be loaded. {type(error).__name__}: {error}"
         channel.send({"type": "done", "setup_failed": cause})
         sys.exit(1)
