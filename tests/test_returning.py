@@ -348,3 +348,12 @@ def test_duckdb_and_its_log_are_one(bench, folder):
     assert count() == 4
     writer.undo()
     assert (count(), os.listdir()) == (3, ["w.duckdb"])  # noqa: PTH208
+
+
+def test_bytecode_does_not_keep_a_package_that_the_job_deleted(bench):
+    bench.shell("mkdir -p pkg/__pycache__; echo a > pkg/m.py; echo b > pkg/__pycache__/m.pyc")
+    before = snapshot(bench.folder)
+    job = bench.run("rm -r pkg", unseen=["__pycache__"]).bring()
+    assert snapshot(bench.folder) == {}
+    job.undo()
+    assert snapshot(bench.folder) == before

@@ -17,6 +17,7 @@ from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.capture.urls import split_urls
 from jupyterlab_jobs.folders.checkpoints import is_output_folder, older_checkpoints
 from jupyterlab_jobs.folders.ignore import LISTED, SECRET, Ignored, is_clutter
+from jupyterlab_jobs.folders.listing import MOST_LINKS
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.host import IS_LINUX
 from jupyterlab_jobs.model.job import Grant
@@ -29,7 +30,6 @@ AUTOMATIC_BYTES = 1 << 30
 AUTOMATIC_FILES = 100_000
 _SMALL_OUTPUT = 1 << 20
 _MOST_WATCHED = 1000
-_MOST_LINKS = 40
 _ON_EVERY_MACHINE = re.compile(r"/(tmp|(usr|bin|etc)(/.*)?)")
 # These gain rights, which a filtered process cannot, or have another process start their work.
 _ESCAPES = (
@@ -306,7 +306,7 @@ class Files:
 
     def _follow(self, path: Path) -> Path:
         """Where `path` leads. Each link on the way travels as a link, so the job can change it."""
-        for _ in range(_MOST_LINKS):
+        for _ in range(MOST_LINKS):
             steps = (*reversed(path.parents), path)
             link = next((step for step in steps if step in self.mounts or step.is_symlink()), None)
             if link is None or link in self.mounts:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 JOURNALS = ("-wal", "-journal", ".wal")
+SQLITE_INDEX = "-shm"  # It is made anew from the log.
 
 
 def database_of(path: str) -> str:

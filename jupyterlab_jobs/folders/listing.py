@@ -21,6 +21,8 @@ from jupyterlab_jobs.model.spec import JobSpec
 Children = dict[str, Entry]
 
 MOST_DETAILED = 2000
+MOST_LINKS = 40  # on the way to one file
+NOT_FILES = ("/proc", "/sys", "/dev")
 _MOST_NAMES = 200_000
 _MOST_FOLDERS = 5000
 _PROJECT_MARKS = (".git", "pyproject.toml")
@@ -67,6 +69,11 @@ def folders_of(names: Iterable[str]) -> set[str]:
 
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(f"{folder}/")
+
+
+def is_mirrored(target: str) -> bool:
+    """Whether a link is to lead to the job's copy of an absolute path. A device has none."""
+    return target.startswith("/") and not any(is_within(target, top) for top in NOT_FILES)
 
 
 class Scope:
@@ -126,16 +133,42 @@ def put_listing(store: BlobStore, spec: JobSpec) -> str:
     scope = Scope(store, spec)
     detailed: dict[str, Any] = {}
     names: dict[str, str] = {}
+    behind_links: dict[str, Entry | None] = {}
     room = MOST_DETAILED
     for folder, (joined, count) in _walk(scope, spec.unsent.whole):
         if count <= room:
-            detailed[folder], room = encoded(scope.children(folder)), room - count
+            children = scope.children(folder)
+            detailed[folder], room = encoded(children), room - count
+            for name in (name for name, entry in children.items() if entry.kind is Kind.LINK):
+                behind_links |= _steps_outside(scope, f"{folder}/{name}")
         else:
             names[folder] = joined
     rest = store.put(json.dumps(names).encode())
-    return store.put_document(
-        {"project": scope.project, "detailed": detailed, "names": rest}, [rest]
-    )
+    outside = encoded({path: entry or Entry(Kind.DELETED) for path, entry in behind_links.items()})
+    body = {"project": scope.project, "detailed": detailed, "outside": outside, "names": rest}
+    return store.put_document(body, [rest])
+
+
+def _steps_outside(scope: Scope, link: str) -> Iterator[tuple[str, Entry | None]]:
+    """What a link passes beyond the project. Whatever walks a folder looks at where each leads."""
+    at, _, name = link.rpartition("/")
+    steps, links = [name], 0
+    while steps and links <= MOST_LINKS:
+        if (step := steps.pop()) == "..":
+            at = parent_of(at)
+        elif step not in ("", "."):
+            entry = scope.entry(path := f"{at}/{step}")
+            if not is_within(at, scope.project):
+                yield path, entry
+            if not entry:
+                return
+            if entry.kind is not Kind.LINK:
+                at = path
+            elif entry.target.startswith("/") and not is_mirrored(entry.target):
+                return
+            else:
+                at, links = "" if entry.target.startswith("/") else at, links + 1
+                steps += entry.target.split("/")[::-1]
 
 
 def _walk(scope: Scope, whole: list[str]) -> Iterator[tuple[str, tuple[str, int]]]:
@@ -171,6 +204,7 @@ class Listing:
         self._store = store
         self._body = store.read_document(ref)
         self.project: str = self._body["project"]
+        self.outside = decoded(self._body["outside"])  # where the project's links lead
         self._decoded: dict[str, Children] = {}
 
     def children(self, folder: str) -> Children | None:

@@ -26,6 +26,7 @@ from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.secrets import is_secret_file
 from jupyterlab_jobs.model.spec import JobSpec
 
+GONE = "it has been deleted or moved since the job was submitted"
 _OUTSIDE = "it lies outside the project's folder"
 
 
@@ -85,7 +86,7 @@ def _why_not(store: BlobStore, scope: Scope, ignored: Ignored, path: str) -> str
     if path != os.path.normpath(path) or not _is_open(scope, parent_of(path)):
         return _OUTSIDE
     if not (entry := scope.entry(path)) or entry.kind is not Kind.FILE:
-        return "it has been deleted or moved since the job was submitted"
+        return GONE
     if lacks_room(store.root, entry.size):
         return "a copy of it would fill the disk"
     return why_held_back(Path(path), ignored)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -34,6 +35,21 @@ def sync_path(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def remove_tree(top: Path) -> None:
+    """As much of it as can be removed, including folders that a job made read-only."""
+    shutil.rmtree(top, ignore_errors=True)
+    if top.is_symlink() or not top.exists():
+        return
+    with suppress(OSError):
+        top.chmod(0o700)
+    for parent, names, _ in os.walk(top):
+        for folder in (Path(parent, name) for name in names):
+            with suppress(OSError):
+                if not folder.is_symlink():
+                    folder.chmod(0o700)
+    shutil.rmtree(top, ignore_errors=True)
 
 
 def exists_now(path: Path) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 import json
 import os
-import shutil
 import stat
 import time
 from collections.abc import Iterable, Iterator
@@ -17,8 +16,8 @@ from pathlib import Path
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file, read_tree, write_file
 from jupyterlab_jobs.folders.databases import JOURNALS, database_of
-from jupyterlab_jobs.folders.listing import folders_of
-from jupyterlab_jobs.model.disk import replacing
+from jupyterlab_jobs.folders.listing import folders_of, is_mirrored
+from jupyterlab_jobs.model.disk import remove_tree, replacing
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.spec import JobSpec, folder_for
 from jupyterlab_jobs.runner.unsent.ledger import Ledger, starts_blank
@@ -80,7 +79,7 @@ class Workspace:
                 write_file(
                     self._store, replace(entry, mtime_ns=self.time_for(entry.mtime_ns)), path
                 )
-                self._as_built[path] = _identity(path.stat())
+                self.note_built(name)
         # Links come last, so that nothing above is written through one.
         for name, entry in self.laid.items():
             if entry.target:
@@ -90,6 +89,11 @@ class Workspace:
             self.inside(folder).mkdir(parents=True, exist_ok=True)
         for pattern in (*self.spec.outputs, *(upload.path for upload in self.spec.uploads)):
             (self.folder / folder_for(pattern)).mkdir(parents=True, exist_ok=True)
+
+    def note_built(self, name: str) -> None:
+        """This file has its content, and the job has not yet started."""
+        path = self.inside(name)
+        self._as_built[path] = _identity(path.stat())
 
     def time_for(self, mtime_ns: int) -> int:
         """The time of a copy. Sites purge by age, so old files may pass for recent, in order."""
@@ -119,7 +123,7 @@ class Workspace:
 
     def _link_target(self, entry: Entry) -> Path | str:
         if entry.kind is Kind.LINK:
-            return self.inside(entry.target) if entry.target.startswith("/") else entry.target
+            return self.inside(entry.target) if is_mirrored(entry.target) else entry.target
         if not (target := Path(entry.target).expanduser()).exists():
             raise InputError(f"{target} is to be mounted, but does not exist where the job runs.")
         return target
@@ -174,9 +178,8 @@ class Workspace:
         for name, path in self._walk():
             try:
                 status = os.lstat(path)
-                if self.ledger.is_stub(name, status) or self._set_aside.get(name) == _version(
-                    status
-                ):
+                is_set_aside = self._set_aside.get(name) == _version(status)
+                if is_set_aside or self.ledger.is_stub(name, path, status):
                     continue
                 original = stubs.get((status.st_size, status.st_mtime_ns))
                 if original and starts_blank(path, status.st_size):
@@ -195,8 +198,7 @@ class Workspace:
         names = {*changes, *folders_of(changes)}
         for name in map(database_of, changes):
             names.update(name + ending for ending in ("", *JOURNALS))
-        shown = self.ledger.shown
-        found = {name: shown[name] for name in names if name in shown}
+        found = {name: self.ledger.shown[name] for name in names if self.ledger.was_seen(name)}
         return read_tree(self._store, self.spec.carried_seen) | found
 
     def note_missing_outputs(self, changes: Tree) -> None:
@@ -218,10 +220,7 @@ class Workspace:
         self._set_aside = {}
 
     def remove(self) -> None:
-        for folder in self.ledger.unlisted:
-            with suppress(OSError):  # It may be unreadable.
-                self.inside(folder).rmdir()
-        shutil.rmtree(self.root, ignore_errors=True)
+        remove_tree(self.root)
         self.ledger.path.unlink(missing_ok=True)
 
     def _deleted(self) -> Iterator[str]:
@@ -257,13 +256,13 @@ class Workspace:
     def _is_untouched(self, name: str, path: Path, status: os.stat_result, before: Entry) -> bool:
         if stub := self.ledger.stubs.get(name):  # One that was added to is no version of the file.
             is_added_to = not self.ledger.sees_removals and starts_blank(path, stub[0])
-            return is_added_to or self.ledger.is_stub(name, status)
+            return is_added_to or self.ledger.is_stub(name, path, status)
         if path in self._as_built:
             return self._as_built[path] == _identity(status)
         # A fetched file, or any after a crash. A copy that was cut short is not the job's work.
         version = (self.time_for(before.mtime_ns), before.size, before.mode & 0o777)
         is_alike = (status.st_mtime_ns, status.st_size, status.st_mode & 0o777) == version
-        return is_alike and name not in self.ledger.removed
+        return is_alike and not self.ledger.was_written(name)
 
     def _is_replaced(self, name: str, path: Path, status: os.stat_result) -> bool:
         """By another file, as `sed -i` does, and not written into."""

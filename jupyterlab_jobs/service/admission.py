@@ -28,7 +28,7 @@ def first_record(
 ) -> Job:
     created, notices = now(), list(grant.notices)
     if parent and parent.started_at and parent.backend != grant.backend:
-        notices.append(f"Any checkpoints stay on {parent.backend}, so it starts without them.")
+        notices.append(f"What is in $JUPYTERLAB_JOBS_CHECKPOINTS stays on {parent.backend}.")
     count = len(spec.sweep.points) if spec.sweep else 0
     defers = backend.defers and not spec.sweep
     awaited = {job.backend for job in after if not job.status.ended}

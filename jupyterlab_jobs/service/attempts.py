@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import shutil
 from dataclasses import replace
 
+from jupyterlab_jobs.model.disk import remove_tree
 from jupyterlab_jobs.model.job import Attempt, Job, Outcome, Reason, Status
 from jupyterlab_jobs.model.layout import JobFolder
 
@@ -29,7 +29,7 @@ def next_attempt(job: Job, outcome: Outcome, folder: JobFolder) -> Job:
 def reopen(folder: JobFolder) -> None:
     """In an order in which a crash leaves a job that is lost once more, or queued and clean."""
     for path in (folder.work, folder.scratch):
-        shutil.rmtree(path, ignore_errors=True)
+        remove_tree(path)
     for path in (folder.outcome, folder.started, folder.claim, folder.accepted, folder.launch):
         path.unlink(missing_ok=True)
     folder.recovering.unlink(missing_ok=True)

@@ -6,7 +6,6 @@ import asyncio
 import logging
 import math
 import os
-import shutil
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ReturnFolder, returned_ids
+from jupyterlab_jobs.model.disk import remove_tree
 from jupyterlab_jobs.model.errors import ConflictError, StorageError
 from jupyterlab_jobs.model.job import Job, Reason, Status, timestamp
 from jupyterlab_jobs.model.layout import Home
@@ -179,7 +179,7 @@ class Cleaner:
             folder = ReturnFolder(self._home, job_id)
             is_stray = not self._home.job(job_id).root.exists()
             if is_stray and self._clock() - folder.root.stat().st_mtime > _STRAY_SECONDS:
-                shutil.rmtree(folder.root, ignore_errors=True)
+                remove_tree(folder.root)
 
     def _remove_environments(self) -> int:
         from jupyterlab_jobs.environments.shelf import remove_unused

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import errno
 import os
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ReturnFolder
 from jupyterlab_jobs.folders.checkpoints import carrying, restarting
+from jupyterlab_jobs.model.disk import remove_tree
 from jupyterlab_jobs.model.errors import InputError, NotFoundError, StorageError
 from jupyterlab_jobs.model.job import ID_PATTERN, Job, timestamp
 from jupyterlab_jobs.model.layout import Home
@@ -30,7 +30,7 @@ class JobRecords:
         self._home = home
         self.index = Index(home.index)
         for leftover in home.drafts.iterdir():
-            shutil.rmtree(leftover, ignore_errors=True)
+            remove_tree(leftover)
         # A record is written before its row, so only live and unlisted jobs can be out of date.
         stored = set(os.listdir(home.jobs))  # noqa: PTH208 - there may be 100,000
         indexed = set(self.index.find(Filter()))
@@ -146,7 +146,7 @@ class JobRecords:
             doomed.append(returns.root)
         self.index.remove([job.id])
         for folder in doomed:
-            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+            await asyncio.to_thread(remove_tree, folder)
         if not is_counted:  # A full disk has room now.
             keep_in_ledger(self._home, job)
 

@@ -67,6 +67,52 @@ def test_programs_see_the_folder_as_it_is_here(site, write, folder):
     }
 
 
+@pytest.mark.on("local", "host")
+def test_no_spelling_of_a_path_and_no_likeness_of_files_hides_content(site, write, folder):
+    write({name: name[0] * 3 for name in ("a1", "b1", "c1", "d1", "e1", "f1", "g1", "in-shm")})
+    for path in folder.iterdir():
+        os.utime(path, (1000, 1000))
+    write({"../beyond/log": "far"})
+    for name, target in {"out": folder.parent / "beyond/log", "dead": "/no/such/file"}.items():
+        (folder / name).symlink_to(target)
+    (folder / "quiet").symlink_to("/dev/null")
+    steps = [
+        'ls > quiet; cat "/$PWD/f1" /proc/self/cwd/g1 in-shm quiet c1',
+        "cp -p a1 b1; cp -p a1 c1; mv d1 e1; cat b1 e1",
+        "test -f out && ! test -e dead && stat -L -c %s out",
+    ]
+    assert site.run(f"eval {computed('; '.join(steps))}").stdout == "fffgggiiicccaaaddd3\n"
+    assert [Path(name).read_text() for name in ("b1", "c1", "e1")] == ["aaa", "aaa", "ddd"]
+
+
+@pytest.mark.on("local", "host")
+def test_what_is_done_here_while_a_job_runs_is_kept(site, write, client):
+    write({"notes": "old", "made/a": "old"})
+    held = sqlite3.connect("runs.db")
+    held.executescript("pragma journal_mode=wal; create table t (n); insert into t values (7)")
+    gate = site.gate()
+    query = "import sqlite3; print(*sqlite3.connect('runs.db').execute('select n from t'))"
+    job_id = site.detach(
+        f"test -e {computed('runs.db-wal')} && echo up; {gate.sh}; {python(site, query)}; "
+        f"echo job > {computed('notes')}; rm -r {computed('made')}"
+    )
+    until_logged(client, job_id, "up\n")
+    held.close()
+    write({"notes": "edited", "made/b": "added"})
+    gate.open()
+    assert cli("attach", job_id).stdout == "up\n(7,)\n"
+    texts = {str(path): path.read_text() for path in Path().rglob("[nab]*")}
+    assert texts == {"notes": "edited", f"notes.job-{job_id}": "job\n", "made/b": "added"}
+
+
+@pytest.mark.on("host")
+def test_a_folder_that_a_job_made_read_only_is_removed(site, write):
+    write({"data/a": "in"})
+    script = 'cat data/a; chmod 555 data; [ "$JUPYTERLAB_JOBS_ATTEMPT" = 2 ]'
+    assert site.run(script, "--retries", 1).stdout == "inin"
+    until(lambda: not site.sh(f"find {shlex.quote(site.dir)}/jobs -perm 555 -name data || true"))
+
+
 @pytest.mark.on("local")
 def test_a_cell_sees_databases_and_tables_that_c_code_opens(site, kernel, folder):
     duckdb.sql("copy (select 5 as n) to 'sales.parquet'")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 from jupyterlab_jobs.backends.remote import holds
 from jupyterlab_jobs.backends.remote.wire import Order, Remains
 from jupyterlab_jobs.environments.shelf import remove_unused
+from jupyterlab_jobs.model.disk import remove_tree
 from jupyterlab_jobs.model.errors import InputError, JobsError, StorageError
 from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.layout import Home, JobFolder
@@ -45,7 +45,7 @@ def create_job(home: Home, order: Order, settings: BackendSettings | None = None
     folder = home.job(order.job.id)
     there = find_record(Job, folder.record) if folder.launch.exists() else None
     if not there or (there.attempt, there.depends_on) != (order.job.attempt, order.job.depends_on):
-        shutil.rmtree(folder.root, ignore_errors=True)
+        remove_tree(folder.root)
         records = {folder.record: order.job, folder.spec: order.spec, folder.private: order.private}
         more = {folder.backend: settings, folder.launch: order.launch}
         write_folder(folder.root, {**records, **more}, home.drafts)
@@ -57,9 +57,9 @@ def discard_jobs(home: Home, deleted: list[Remains]) -> list[str]:
     job_ids = [remains.job_id for remains in due]
     chunks = holds.held_by(home, job_ids).union(*(remains.chunks for remains in due))
     for remains in due:
-        shutil.rmtree(home.job(remains.job_id).root, ignore_errors=True)
+        remove_tree(home.job(remains.job_id).root)
         if remains.lineage:
-            shutil.rmtree(home.checkpoints / remains.lineage, ignore_errors=True)
+            remove_tree(home.checkpoints / remains.lineage)
     return job_ids if due and holds.release(home, job_ids, chunks) else []
 
 
@@ -72,7 +72,7 @@ def remove_job(home: Home, job_id: str, lineage: str) -> None:
         if path == folder.workers and any(path.glob("*/work")):
             continue
         if path.is_dir() and path != folder.work:
-            shutil.rmtree(path, ignore_errors=True)
+            remove_tree(path)
         elif path != folder.work:
             with suppress(OSError):  # NFS keeps a file that is still open, under another name.
                 path.unlink()

@@ -80,6 +80,7 @@ class Planner:
             return
         if here.kind is Kind.FOLDER:
             self._move_what_is_left(path)
+            self._remove_bytecode(path)
             may_go = self._is_emptied(path)
         else:
             is_open = self._here.is_open_elsewhere(path, for_writing=True)
@@ -105,6 +106,16 @@ class Planner:
         named.append(path)
         if self._names.link_count(path) > 1:
             self._plan.cases[Case.UNLINKED].append(path)
+
+    def _remove_bytecode(self, folder: Path) -> None:
+        """No job is shown it, and it alone must not keep a folder that Python would import."""
+        cache = folder / "__pycache__"
+        is_all = {cache} == set(folder.iterdir()) - self._gone
+        if is_all and not self._request.is_reverse and self._entry(cache).kind is Kind.FOLDER:
+            files = list(cache.iterdir())
+            if all(file.suffix == ".pyc" for file in files):
+                for path in (*files, cache):
+                    self._remove(path)
 
     def _move_what_is_left(self, folder: Path) -> None:
         left = [path for path in folder.iterdir() if str(path) not in self._request.changes]

@@ -12,13 +12,11 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ABSENT, Batch
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, read_tree
 from jupyterlab_jobs.client.returning.places import Renaming
-from jupyterlab_jobs.folders.databases import database_of
+from jupyterlab_jobs.folders.databases import SQLITE_INDEX, database_of
 from jupyterlab_jobs.model.errors import NotFoundError
 from jupyterlab_jobs.model.job import Job, Reason, Status, timestamp
 from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.spec import JobSpec
-
-SQLITE_INDEX = "-shm"  # It is made anew from the log.
 
 
 @dataclass

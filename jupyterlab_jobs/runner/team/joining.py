@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import signal
 import sys
 import traceback
@@ -14,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from jupyterlab_jobs.model.disk import remove_tree
 from jupyterlab_jobs.model.layout import Home, JobFolder
 from jupyterlab_jobs.model.records import from_json, read_record
 from jupyterlab_jobs.model.team import Invitation
@@ -42,7 +42,7 @@ def join(path: Path, index: int) -> bool:
     folder = JobFolder(job.workers / f"{order.launch.job_id}-{index}")
     if invitation.home != order.launch.home:
         order = replace(order, launch=replace(order.launch, home=invitation.home), sign="/-")
-    shutil.rmtree(folder.root, ignore_errors=True)
+    remove_tree(folder.root)
     # This process stays to tidy up, even after the worker is killed. Until then the link is open.
     tree = ProcessTree(folder.root.name, MARK)
     tree.adopt_orphans()
@@ -72,7 +72,7 @@ def _work(worker: Worker, tidy: Callable[..., None]) -> NoReturn:
 def _tidy(job: JobFolder, folder: JobFolder, entrance: str | None, *, keeps_files: bool) -> None:
     if entrance:
         Path(entrance).unlink(missing_ok=True)
-    shutil.rmtree(folder.scratch if keeps_files else folder.root, ignore_errors=True)
+    remove_tree(folder.scratch if keeps_files else folder.root)
     for empty in (job.workers, job.root):
         with suppress(OSError):
             empty.rmdir()

@@ -120,6 +120,7 @@ class Access:
                 f for f in unlisted if is_within(f, spec.folder) and f not in workspace.ledger.shown
             ]
             if not launch.is_remote:
+                stubs.on_fetch = lambda path, *_: workspace.note_built(path)
                 stubs.fill_smallest(_COPIED_AHEAD)
 
     @property

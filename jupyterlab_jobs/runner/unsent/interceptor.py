@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import select
 import threading
 import traceback
@@ -19,6 +20,7 @@ from jupyterlab_jobs.runner.unsent.stubs import Stubs
 T = TypeVar("T")
 
 BY_ABSOLUTE_PATH = "the job named it by its absolute path, which leads nowhere on that machine"
+_THROUGH_DESCRIPTOR = re.compile(r"(?s)/(?:proc/self|dev)/(cwd|fd/\d+)(?:/+(.*))?")
 
 
 class Interceptor:
@@ -86,9 +88,12 @@ class Interceptor:
         return 0
 
     def _prepare_one(self, thread: int, touch: Touch) -> None:
-        path = touch.path
+        path, link = touch.path, None
         if not path.startswith("/"):
             link = "cwd" if touch.base == AT_FDCWD else f"fd/{touch.base}"
+        elif found := _THROUGH_DESCRIPTOR.fullmatch(path):
+            link, path = found.groups("")
+        if link:
             try:
                 base = os.readlink(f"/proc/{thread}/{link}")
             except OSError:  # a bad descriptor, which the call itself reports
@@ -96,7 +101,9 @@ class Interceptor:
             if (start := self._inside(base)) is not None:
                 self._stubs.touch(start, path, touch.use, follows=touch.follows)
                 return
-            path = os.path.normpath(f"{base}/{path}")  # It may lead in from outside.
+            path = f"{base}/{path}"
+        if ("//" in path or "./" in path) and self._inside(path) is None:
+            path = os.path.normpath(f"/{path.lstrip('/')}")  # It may lead in from outside.
         if (inside := self._inside(path)) is not None:
             if touch.follows or path not in self._entrances:
                 self._stubs.touch("", inside, touch.use, follows=touch.follows)

@@ -27,6 +27,8 @@ class Ledger:
         self.stubs: dict[str, tuple[int, int]] = {}  # with their sizes and times
         self.filling: set[str] = set()
         self.removed: set[str] = set()  # by the job
+        self.overwritten: set[str] = set()  # likewise
+        self.newer: set[str] = set()  # than the submission, when they were shown
         self.unlisted: set[str] = set()  # folders that are shown empty, and are not
         self.sees_removals = False
 
@@ -51,12 +53,36 @@ class Ledger:
     def note_removed(self, paths: Iterable[str]) -> None:
         self._write("removed", list(paths))
 
+    def note_overwritten(self, path: str) -> None:
+        self._write("overwritten", [path])
+
+    def note_newer(self, paths: list[str]) -> None:
+        self._write("newer", paths)
+
+    def note_gone(self, path: str) -> None:
+        """From the submitter's machine, so it counts as never shown."""
+        self._write("gone", path)
+
     def note_unlisted(self, folders: list[str]) -> None:
         self._write("unlisted", folders)
 
-    def is_stub(self, path: str, status: os.stat_result) -> bool:
+    def is_stub(self, path: str, there: str | Path, status: os.stat_result) -> bool:
         """Not any more if the job has written over it, or put another file in its place."""
-        return path in self.filling or self.stubs.get(path) == (status.st_size, status.st_mtime_ns)
+        if path in self.filling:
+            return True
+        if self.stubs.get(path) != (status.st_size, status.st_mtime_ns):
+            return False
+        # Files from one archive often share a size and a time, which `mv` and `cp -p` keep.
+        is_doubtful = (status.st_blocks or self.was_written(path)) and os.access(there, os.R_OK)
+        return not is_doubtful or starts_blank(there, status.st_size)
+
+    def was_written(self, path: str) -> bool:
+        """Whether the job was seen to empty or replace it, or to try."""
+        return path in self.overwritten or path in self.removed
+
+    def was_seen(self, path: str) -> bool:
+        """Not a version that the submitter made meanwhile, unless the job has read it."""
+        return path in self.shown and not (path in self.newer and path in self.stubs)
 
     def _write(self, step: str, facts: Any) -> None:
         with self.path.open("ab") as file:
@@ -76,8 +102,11 @@ class Ledger:
             for path in facts:
                 self.filling.discard(path)
                 self.stubs.pop(path, None)
+        elif step == "gone":
+            del self.shown[facts], self.stubs[facts]
+            self.filling.discard(facts)
         else:
-            (self.removed if step == "removed" else self.unlisted).update(facts)
+            getattr(self, step).update(facts)
 
 
 def starts_blank(path: str | Path, size: int) -> bool:

@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, Protocol
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind
 from jupyterlab_jobs.folders.listing import (
+    NOT_FILES,
     Children,
     Listing,
     children_of,
@@ -25,10 +26,10 @@ from jupyterlab_jobs.folders.listing import (
     is_within,
     parent_of,
 )
+from jupyterlab_jobs.folders.serving import GONE
 from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.layout import Home
 
-_NOT_FILES = ("/proc", "/sys", "/dev")
 _TAKEN_SECONDS = 60  # A cut link is tried again within half of this.
 _LOOK_SECONDS = 5  # for a path outside the project, which is seldom there
 _QUIET_SECONDS = 600  # after one of those went unanswered
@@ -62,7 +63,7 @@ class Origin(Protocol):
 
 class LocalOrigin:
     def __init__(self, home: Home, job_id: str) -> None:
-        self._hidden = {str(home.root), *_NOT_FILES}
+        self._hidden = {str(home.root), *NOT_FILES}
         self._submitted_ns = home.job(job_id).spec.stat().st_mtime_ns
 
     def entry(self, path: str) -> Entry | None:
@@ -78,11 +79,12 @@ class LocalOrigin:
         return True
 
     def copy(self, path: str, into: BinaryIO) -> Entry:
-        with open(path, "rb") as source:
+        entry = None
+        with suppress(FileNotFoundError), open(path, "rb") as source:
             entry = entry_of(path)
             shutil.copyfileobj(source, into, 1 << 20)
         if entry is None:
-            raise UnavailableError(path, "it was deleted as it was being copied")
+            raise UnavailableError(path, GONE)
         return entry
 
     def is_newer(self, shown: Entry, fetched: Entry) -> bool:
@@ -105,6 +107,8 @@ class RemoteOrigin:
         folder, _, name = path.rpartition("/")
         if (children := self._listing.children(folder)) is not None:
             return children.get(name)
+        if known := self._listing.outside.get(path):
+            return None if known.kind is Kind.DELETED else known
         names = self._listing.names(folder)
         if names is not None and f"/{name}/" not in names:
             return None

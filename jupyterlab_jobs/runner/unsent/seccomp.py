@@ -20,7 +20,7 @@ from jupyterlab_jobs.runner.unsent.stubs import Use
 
 AT_FDCWD = -100
 _PATH_MAX = 4096
-_AT_EMPTY_PATH = 0x1000
+_AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH = 0x100, 0x1000
 _RENAME_EXCHANGE = 2
 _PR_SET_NO_NEW_PRIVS = 38
 _SET_MODE_FILTER = 1
@@ -45,6 +45,7 @@ class _Path(NamedTuple):
     follows: bool = True  # a link at its end
     flags: int | None = None  # of `open`
     target: int | None = None  # of the link that it makes
+    at_flags: int | None = None  # which may say not to follow
 
 
 _OPEN_HOW = -1  # `openat2` keeps its flags in a structure
@@ -59,8 +60,8 @@ _CALLS: dict[str, tuple[tuple[int, int | None], list[_Path]]] = {
     "openat2": ((437, 437), [_Path(0, 1, flags=_OPEN_HOW)]),
     "stat": ((4, None), [_FROM_HERE]),
     "lstat": ((6, None), [_LINK_HERE]),
-    "newfstatat": ((262, 79), [_FROM_BASE]),
-    "statx": ((332, 291), [_FROM_BASE]),
+    "newfstatat": ((262, 79), [_Path(0, 1, at_flags=3)]),
+    "statx": ((332, 291), [_Path(0, 1, at_flags=2)]),
     "statfs": ((137, 43), [_FROM_HERE]),
     "access": ((21, None), [_FROM_HERE]),
     "faccessat": ((269, 48), [_FROM_BASE]),
@@ -93,8 +94,8 @@ _CALLS: dict[str, tuple[tuple[int, int | None], list[_Path]]] = {
     "renameat": ((264, 38), _RENAME_AT),
     "renameat2": ((316, 276), _RENAME_AT),
 }
-# The C library's `fstat` is one of these with that flag, in the argument at this position.
-_FSTATS = {"newfstatat": 3, "statx": 2}
+# The C library's `fstat` is one of these with an empty path.
+_FSTATS = {name: _CALLS[name][1][0].at_flags or 0 for name in ("newfstatat", "statx")}
 
 
 class Touch(NamedTuple):
@@ -174,9 +175,10 @@ class Listener:
         call_id, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(notice)
         touches = []
         is_swap = number == self._renameat2 and arguments[4] & _RENAME_EXCHANGE
-        for base, position, use, follows, flags, target in self._paths[number]:
+        for base, position, use, follows, flags, target, at_flags in self._paths[number]:
             if path := self._string(thread, arguments[position]):
-                how = (Use.MOVE if is_swap else use, follows)
+                is_link_meant = at_flags and arguments[at_flags] & _AT_SYMLINK_NOFOLLOW
+                how = (Use.MOVE if is_swap else use, follows and not is_link_meant)
                 how = how if flags is None else self._opening(thread, arguments, flags)
                 start = AT_FDCWD if base is None else ctypes.c_int(arguments[base]).value
                 leads_to = "" if target is None else self._string(thread, arguments[target])
@@ -210,8 +212,8 @@ class Listener:
             flags = int.from_bytes(self.read(thread, arguments[2], 8), "little")
         else:
             flags = arguments[position]
-        needs_content = not flags & (os.O_TRUNC | os.O_EXCL | os.O_PATH)
-        return Use.OPEN if needs_content else Use.LOOK, not flags & os.O_NOFOLLOW
+        use = Use.OVERWRITE if flags & os.O_TRUNC else Use.OPEN
+        return Use.LOOK if flags & (os.O_EXCL | os.O_PATH) else use, not flags & os.O_NOFOLLOW
 
 
 @cache

@@ -13,21 +13,26 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, write_file
-from jupyterlab_jobs.folders.databases import JOURNALS, database_of
-from jupyterlab_jobs.folders.listing import MOST_DETAILED, is_within, parent_of
-from jupyterlab_jobs.folders.serving import lacks_room
+from jupyterlab_jobs.folders.databases import JOURNALS, SQLITE_INDEX, database_of
+from jupyterlab_jobs.folders.listing import (
+    MOST_DETAILED,
+    MOST_LINKS,
+    is_mirrored,
+    is_within,
+    parent_of,
+)
+from jupyterlab_jobs.folders.serving import GONE, lacks_room
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.runner.unsent.ledger import Ledger
 from jupyterlab_jobs.runner.unsent.origins import Origin, UnavailableError
 
-_MOST_LINKS = 40
-
 
 class Use(Enum):
     """What a system call does with a path."""
 
-    LOOK = auto()  # or writes over it
+    LOOK = auto()
+    OVERWRITE = auto()
     OPEN = auto()
     REMOVE = auto()
     MOVE = auto()
@@ -60,6 +65,10 @@ class Stubs:
     def touch(self, base: str, path: str, use: Use, *, follows: bool) -> None:
         """Make ready for a use of `path`, from the folder `base`. Raises UnavailableError."""
         if (found := self._resolve(base, path, follows=follows)) is None or use is Use.LOOK:
+            return
+        if use is Use.OVERWRITE:
+            if found in self._ledger.shown and not self._ledger.was_written(found):
+                self._ledger.note_overwritten(found)
             return
         if use is Use.MOVE:
             self._complete_all(found)
@@ -128,7 +137,7 @@ class Stubs:
                 if not (target and (steps or follows)):
                     at = child
                     continue
-                if (links := links + 1) > _MOST_LINKS:
+                if (links := links + 1) > MOST_LINKS:
                     return None
                 if target.startswith("/"):
                     if not is_within(target, self._root):
@@ -171,9 +180,13 @@ class Stubs:
 
     def _is_open(self, path: str) -> bool:
         """Whether the submitter's file of this name may yet be shown."""
-        if path in self._settled or path.endswith(("/__pycache__", "-shm")):
+        if path in self._settled or path.endswith("/__pycache__"):
             return False
-        return database_of(path) not in self._laid
+        if path.endswith(SQLITE_INDEX):
+            database = self._origin.entry(path.removesuffix(SQLITE_INDEX))
+        else:  # A journal of now does not fit a database that was frozen.
+            database = self._laid.get(database_of(path))
+        return not (database and database.kind is Kind.FILE)
 
     def _is_partial(self, folder: str) -> bool:
         """Whether the submitter's folder of this name may hold more than the job's."""
@@ -207,6 +220,8 @@ class Stubs:
         stubs = {p: (e.size, self.time_for(e.mtime_ns)) for p, e in entries.items() if e.size}
         if entries:
             self._ledger.note_shown(entries, stubs)
+        if newer := [path for path in stubs if self._origin.is_newer(entries[path], entries[path])]:
+            self._ledger.note_newer(newer)
         for path, entry in entries.items():
             self._settled.add(path)
             folder, _, name = path.rpartition("/")
@@ -226,8 +241,8 @@ class Stubs:
                 file.truncate(entry.size)
             self._stamp(there, entry)
         else:
-            is_mirrored = entry.kind is Kind.LINK and entry.target.startswith("/")
-            os.symlink(self._root * is_mirrored + os.path.expanduser(entry.target), there)
+            is_inside = entry.kind is Kind.LINK and is_mirrored(entry.target)
+            os.symlink(self._root * is_inside + os.path.expanduser(entry.target), there)
 
     def _stamp(self, there: str, entry: Entry) -> None:
         os.chmod(there, entry.mode & 0o777)
@@ -258,8 +273,19 @@ class Stubs:
             self._enter(journal)
         members = [path, *filter(self._is_stub, journals)]
         for member in members:
-            # Even a reader folds a journal in, so only the content will tell if it was changed.
-            self._copy(member, keeps_content=len(members) > 1)
+            try:
+                # Even a reader folds a journal in, so only the content will tell of a change.
+                self._copy(member, keeps_content=len(members) > 1)
+            except UnavailableError as error:
+                if member == path or error.cause != GONE:
+                    raise
+                self._withdraw(member)  # The database was closed, and holds what this did.
+
+    def _withdraw(self, path: str) -> None:
+        folder, _, name = path.rpartition("/")
+        os.unlink(self._root + path)
+        self._ledger.note_gone(path)
+        self._expected[folder].discard(name)
 
     def _copy(self, path: str, *, keeps_content: bool) -> None:
         """Into the stub itself, since `cp` and others check that a file keeps its inode."""
@@ -300,8 +326,8 @@ class Stubs:
 
     def _is_stub(self, path: str) -> bool:
         with suppress(OSError):
-            is_known = path in self._ledger.stubs
-            return is_known and self._ledger.is_stub(path, os.lstat(self._root + path))
+            is_known, there = path in self._ledger.stubs, self._root + path
+            return is_known and self._ledger.is_stub(path, there, os.lstat(there))
         return False
 
     def _is_folder(self, path: str) -> bool:
