@@ -36,7 +36,7 @@ class Session:
 
     @property
     def has_rich_front_end(self) -> bool:
-        return getattr(self.shell, "kernel", None) is not None
+        return hasattr(getattr(self.shell, "kernel", None), "iopub_socket")
 
     @property
     def met_in_this_run(self) -> set[str]:

@@ -118,3 +118,10 @@
     - remote: |
         !pwd
         os.path.abspath("made.txt")
+- name: a library listens for messages from the browser
+  cells:
+  - remote: |
+      manager = get_ipython().kernel.comm_manager
+      manager.register_target("plots", print)
+      print("plots" in manager.targets)
+      del manager

@@ -52,10 +52,20 @@ class _ResultHook(DisplayHook):
         self._is_active = False
 
 
+class _Kernel:
+    """Lets libraries such as HoloViews register for messages from the browser. None ever comes."""
+
+    @property
+    def comm_manager(self) -> Any:
+        import comm
+
+        return comm.get_comm_manager()
+
+
 class ZMQInteractiveShell(InteractiveShell):
     """Named as the kernel's shell is, and with a `kernel`: libraries look at both to pick HTML."""
 
-    kernel = None
+    kernel = _Kernel()
     channel: Channel
     work_root: str
     failure: CellError | None = None
