@@ -80,26 +80,13 @@ def receive(
     cells.mkdir(parents=True, exist_ok=True)
     namespace = shell.user_ns
     loader = InputLoader(shell, namespace, store, ref, relocate=relocate, source_folder=cells)
-    contents, reader, notices = loader.contents, loader.reader, loader.reader.notices
+    contents, notices = loader.contents, loader.reader.notices
     shell.compile.flags |= contents.future_flags
     _compile_cells_to_files(shell, cells)
 
     placeholders = make_placeholders(loader.background.names)
-    import_along(loader.background.imports)
-    problems = loader.load_all()
-    if fatal := [str(problem) for problem in problems if problem.name in contents.certain]:
-        raise StateError("\n".join(fatal))
-    notices += [str(problem) for problem in problems if problem.name not in contents.guessed]
-    for unit in contents.adapters:
-        try:
-            register_adapter(reader.load(unit))
-        except Exception as error:
-            notices.append(str(unloadable("An adapter", error)))
-    follow_turns(loader.background.turns, loader.table.objects)
-    reading_of(shell).is_job = reading_of(shell).is_paused = True
-    settings = Settings(shell, is_users_module, reader.notify)
-    settings.remember_on_import()
-    settings.restore(contents.settings, reader)
+    with shell.builtin_trap:  # Libraries look for `get_ipython` as they are imported or set up.
+        settings = _load(shell, loader)
 
     _restore_history(shell, loader)
     support_spawning(shell, scratch, lambda names, into: _dump(shell, names, into))
@@ -115,6 +102,28 @@ def receive(
     received = Received(start, notices)
     bind_placeholders(namespace, placeholders)
     return received
+
+
+def _load(shell: Any, loader: InputLoader) -> Settings:
+    """Load the variables, and apply the settings of the process."""
+    contents, reader, notices = loader.contents, loader.reader, loader.reader.notices
+    reading_of(shell).is_job = reading_of(shell).is_paused = True
+    settings = Settings(shell, is_users_module, reader.notify)
+    settings.restore((group for group in contents.settings if group.is_early), reader)
+    import_along(loader.background.imports)
+    problems = loader.load_all()
+    if fatal := [str(problem) for problem in problems if problem.name in contents.certain]:
+        raise StateError("\n".join(fatal))
+    notices += [str(problem) for problem in problems if problem.name not in contents.guessed]
+    for unit in contents.adapters:
+        try:
+            register_adapter(reader.load(unit))
+        except Exception as error:
+            notices.append(str(unloadable("An adapter", error)))
+    follow_turns(loader.background.turns, loader.table.objects)
+    settings.remember_on_import()
+    settings.restore((group for group in contents.settings if not group.is_early), reader)
+    return settings
 
 
 def _compile_cells_to_files(shell: Any, folder: Path) -> None:

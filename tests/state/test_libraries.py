@@ -16,6 +16,18 @@ def register_file(name):
     open(name, "a").write("x")
 def set_weight(graph, weight):
     graph.weight += weight
+class set_options:
+    def __init__(self, **options):
+        self.before = dict(TABLE)
+        TABLE.update(options)
+    def __enter__(self): pass
+    def __exit__(self, *_): TABLE.update(self.before)
+class Config:
+    def update(self, name, value):
+        setattr(self, name, value)
+config = Config()
+def init_printing():
+    TABLE["shell"] = type(get_ipython()).__name__
 """
 
 
@@ -68,3 +80,19 @@ def test_a_loop_that_submits_jobs_gives_each_its_own_round(kernel):
         "    get_ipython().run_cell_magic('remote_job', '', 'print(csv.field_size_limit())')"
     )
     assert shown.stdout.split() == ["5", "6"]
+
+
+def test_options_set_by_a_class_or_an_update_travel_unless_they_were_temporary(notebook):
+    notebook.run("shop.set_options(join='outer'); shop.config.update('bits', 64)")
+    notebook.run("with shop.set_options(join='left'): pass")
+    job = notebook.remote(
+        "print(shop.TABLE['join'], shop.config.bits)\n"
+        "shop.set_options(join='right'); shop.config.update('bits', 16)"
+    )
+    assert job.stdout == "outer 64\n"
+    assert notebook.run("shop.TABLE['join'], shop.config.bits") == "('right', 16)"
+
+
+def test_a_repeated_call_finds_the_shell_as_in_a_cell(notebook):
+    notebook.run("shop.init_printing()")
+    assert notebook.remote("shop.TABLE['shell']").value == "'InteractiveShell'"

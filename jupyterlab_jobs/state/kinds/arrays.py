@@ -166,3 +166,13 @@ def reduce_ufunc(ufunc: Any, context: Context) -> Reduced | None:
             context.note_reference(ufunc, home)
             return lookup, (home, name)
     return None
+
+
+def reduce_jax_array(array: Any, context: Context) -> Reduced:
+    """JAX would load it with 32 bits wherever its 64-bit mode is not yet on."""
+    return _make_jax_array, array.__reduce__()
+
+
+def _make_jax_array(maker: Any, arguments: tuple[Any, ...]) -> Any:
+    with import_module("jax._src.config").enable_x64(True):
+        return maker(*arguments)

@@ -35,6 +35,7 @@ from jupyterlab_jobs.state.kinds import (
 from jupyterlab_jobs.state.kinds.classes import (
     attributes_of,
     definer,
+    hooks_in,
     is_installed,
     is_written_in_python,
 )
@@ -78,6 +79,7 @@ _REDUCERS: list[tuple[Any, Reducer]] = [
     (re.Match, standard.reduce_match),
     ("numpy:ndarray", arrays.reduce_array),
     ("numpy:str_", texts.reduce_scalar),
+    ("jax._src.array:ArrayImpl", arrays.reduce_jax_array),
     ("numpy:ufunc", arrays.reduce_ufunc),
     ("pyarrow:Array", texts.reduce_arrow),
     ("polars:Series", texts.reduce_polars),
@@ -117,6 +119,11 @@ _VALUES = [
     *("datetime:date", "datetime:time", "datetime:timedelta"),
     *("numpy:generic", "numpy:dtype", "torch:dtype", "torch:device"),
 ]
+_NEEDLESS_HOOKS = (
+    "patsy.",
+    "statsmodels.base.data.ModelData.",
+    "param.parameterized.Parameterized.",
+)
 
 
 def is_subclass(cls: type, of: Any) -> bool:
@@ -170,14 +177,23 @@ def _general_reducer(cls: type) -> Reducer:
 def _has_needless_hooks(cls: type) -> bool:
     """Whether its hooks only get round classes and functions made at run time, which here travel.
 
-    torch refuses to pickle a parametrized module and accelerate one in mixed precision, and pint
-    moves a quantity to another registry.
+    torch refuses to pickle a parametrized module, accelerate one in mixed precision, and patsy a
+    formula, which statsmodels therefore evaluates again. pint moves a quantity to another registry,
+    and param points every watcher at the loaded object, even those of other objects.
     """
+    added = [vars(base).get(name) for base in cls.__mro__[:-1] for name in hooks_in(base)]
+    if added and instances.has_known_base(cls) and all(map(_is_needless, added)):
+        return True
     if is_subclass(cls, "accelerate.utils.operations:ConvertOutputsToFp32"):
         return True
     if is_subclass(cls, "torch.nn:Module"):
         return definer(cls, "__getstate__").__module__ == "torch.nn.utils.parametrize"
     return is_subclass(cls, "pint.util:SharedRegistryObject") and hasattr(cls, "_REGISTRY")
+
+
+def _is_needless(hook: Any) -> bool:
+    name = f"{getattr(hook, '__module__', '')}.{getattr(hook, '__qualname__', '')}"
+    return name.startswith(_NEEDLESS_HOOKS)
 
 
 def _leave_to_pickle(obj: Any, context: Context) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import types
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from jupyterlab_jobs.state.libraries.ledger import Call, Ledger
 from jupyterlab_jobs.state.libraries.reading import Reading
 from jupyterlab_jobs.state.libraries.recognising import Home
 from jupyterlab_jobs.state.process.adapters import Adapter
+from jupyterlab_jobs.state.table import SCALARS
 from jupyterlab_jobs.state.unsent import Placeholder, Unsent
 from jupyterlab_jobs.state.user_code import ABSENT
 
@@ -128,6 +130,14 @@ class LibraryChanges:
             keep_original(attributes_of(holder).get(name))
             setattr(holder, name, value)
             self._reading.ledger.attributes[Home(module, owner).child(name)] = None
+
+
+def must_precede_variables(setting: Any) -> bool:
+    """Loading an array starts JAX's backend, and some options can be set only before that."""
+    return type(setting) is Call and bool(
+        re.fullmatch(r"jax\b.*\.config\.update", str(setting.home))
+        and SCALARS.issuperset(map(type, (*setting.arguments, *setting.keywords.values())))
+    )
 
 
 def refusal(statement: str, why: str) -> str:

@@ -21,8 +21,9 @@ from jupyterlab_jobs.state.user_code import root_of
 _REGISTERS = r"(?i).*register.*|install_.+|addfont"
 _SETS = (
     r"(?i)_?set.*|add_?[a-z].+|(en|dis)able.*|(un)?patch.*|config.*|init_.+|initiali[sz]e|use_.+"
-    r"|(de)?activate|field_size_limit|tzset|captureWarnings"
+    r"|(de)?activate|field_size_limit|tzset|captureWarnings|extension|output_notebook"
 )
+_UPDATES_OPTIONS = r"(?i).+\.(config|options|settings)\.update"
 _MUTATORS = {"append", "extend", "insert", "update", "add", "remove", "setdefault", "pop", "clear"}
 # What works on the world or on this one process, and what has an adapter of its own.
 _OTHER_OWNERS = (
@@ -119,8 +120,10 @@ def changes_library(home: Home, *, is_result_used: bool) -> bool:
     """By its name, or by what its own source does."""
     name = str(home).rpartition(".")[2]
     is_other = re.fullmatch(_OTHER_CALLS, name) and (name != "disable" or home.module == "logging")
-    if is_other or is_carried_otherwise(home) or isinstance(callee := home.get(), type):
+    if is_other or is_carried_otherwise(home):
         return False
+    if isinstance(callee := home.get(), type):  # As `xarray.set_options`, which also suits `with`.
+        return not is_result_used and is_named_as_change(home)
     if is_result_used:
         return registers(home) or name.startswith(("set_", "field_size_limit"))
     function = _function_of(callee)
@@ -131,7 +134,8 @@ def changes_library(home: Home, *, is_result_used: bool) -> bool:
 
 def is_named_as_change(home: Home) -> bool:
     name = str(home).rpartition(".")[2]
-    return registers(home) or bool(re.fullmatch(_SETS, name)) or is_on_container(home)
+    is_named = re.fullmatch(_SETS, name) or re.fullmatch(_UPDATES_OPTIONS, str(home))
+    return registers(home) or bool(is_named) or is_on_container(home)
 
 
 def decorates_for_effect(home: Home) -> bool:

@@ -215,4 +215,5 @@ def adapters_for(shell: Any) -> list[Adapter]:
         _from_accessors("torch", _torch),
         _from_accessors("tensorflow", _tensorflow),
         _from_accessors("keras", _keras),
+        _from_accessors("param", lambda param: _attributes(param.parameterized, "object_count")),
     ]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from jupyterlab_jobs.model.errors import StateError
 from jupyterlab_jobs.state.diagnosis import describe_error, diagnose
 from jupyterlab_jobs.state.digests import Digester
-from jupyterlab_jobs.state.libraries.changes import LibraryChanges
+from jupyterlab_jobs.state.libraries.changes import LibraryChanges, must_precede_variables
 from jupyterlab_jobs.state.process import generators, loggers, options, shell_additions
 from jupyterlab_jobs.state.process.adapters import REGISTERED, Adapter
 from jupyterlab_jobs.state.process.imports import when_imported
@@ -29,6 +29,8 @@ class Group(NamedTuple):
     adapter: str
     module: str | None
     unit: int
+    is_early: bool = False
+    """Whether a job applies them before it loads the variables."""
 
 
 class Settings:
@@ -77,17 +79,18 @@ class Settings:
         is_used: Callable[[str], bool] = bool,
     ) -> list[Group]:
         """What the functions among a module's settings read is a guess, unless it `is_used`."""
-        grouped: dict[tuple[str, str | None], dict[str, Any]] = defaultdict(dict)
+        grouped: dict[tuple[str, str | None, bool], dict[str, Any]] = defaultdict(dict)
         adapters = self.adapters
         for (adapter, name), value in values.items():
-            grouped[adapter, adapters[adapter].module_for(name)][name] = value
+            module = adapters[adapter].module_for(name)
+            grouped[adapter, module, must_precede_variables(value)][name] = value
         groups: list[Group] = []
-        for (adapter, module), settings in grouped.items():
+        for (adapter, module, is_early), settings in grouped.items():
             guess = bool(module and not is_used(module))
             # A group that loads late, or never, cannot lend its objects to other units.
             write = partial(variables.write, numbered=module is None, guess=guess)
             units = self._write_group(adapter, settings, variables, write)
-            groups += (Group(adapter, module, unit) for unit in units)
+            groups += (Group(adapter, module, unit, is_early) for unit in units)
         return groups
 
     def _write_group(
