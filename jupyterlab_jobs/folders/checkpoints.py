@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,10 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.blobs.trees import Kind, put_tree, read_tree
+from jupyterlab_jobs.blobs.trees import Entry, Kind, put_tree, read_tree, write_file
 from jupyterlab_jobs.model.job import Job, Status
 from jupyterlab_jobs.model.records import from_json
 from jupyterlab_jobs.model.results import Results
+from jupyterlab_jobs.model.secrets import LARGEST_SEARCHED, is_secret_file
 from jupyterlab_jobs.model.spec import JobSpec
 
 _CHECKPOINT = r"(?i)(?<!ipynb_)checkpoint|ckpt"
@@ -55,6 +57,21 @@ def restarting(spec: JobSpec, parent: Job, parents: JobSpec, store: BlobStore) -
         return replace(spec, carried=None, carried_seen=None)
     spec = replace(spec, carried=parents.carried, carried_seen=parents.carried_seen)
     return carrying(spec, store, parent.results)
+
+
+def without_secrets(spec: JobSpec, store: BlobStore) -> JobSpec:
+    """For a restart on another machine. The last attempt may have copied or saved a secret."""
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def is_secret(name: str, entry: Entry) -> bool:
+            copy = Path(scratch + name)
+            if entry.size <= LARGEST_SEARCHED:
+                write_file(store, entry, copy)
+            return is_secret_file(copy)
+
+        carried = read_tree(store, spec.carried).items()
+        kept = {name: e for name, e in carried if not (e.kind is Kind.FILE and is_secret(name, e))}
+    return replace(spec, carried=put_tree(store, kept))
 
 
 def carrying(spec: JobSpec, store: BlobStore, results: str | None) -> JobSpec:

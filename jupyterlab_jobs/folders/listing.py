@@ -88,6 +88,8 @@ class Scope:
             *(name if e.kind is Kind.FOLDER else parent_of(name) for name, e in sent.items()),
             *spec.unsent.searched,
         }
+        beside_code = (parent_of(name) for name in sent if name.endswith(".py"))
+        self.import_paths = {self.folder, *spec.unsent.searched, *beside_code}
         whole = spec.unsent.whole
         self.named = {each for each in named if not any(is_within(each, top) for top in whole)}
 
@@ -125,7 +127,7 @@ def _project_of(folder: Path) -> str:
     return str(folder)
 
 
-def put_listing(store: BlobStore, spec: JobSpec) -> str:
+def put_listing(store: BlobStore, spec: JobSpec, *, can_ask: bool) -> str:
     """Store what a job on another machine knows of this one's files without asking.
 
     The nearest folders are listed in detail. Of the rest only the names are, which change seldom.
@@ -135,10 +137,12 @@ def put_listing(store: BlobStore, spec: JobSpec) -> str:
     names: dict[str, str] = {}
     behind_links: dict[str, Entry | None] = {}
     room = MOST_DETAILED
+    # Python lists its import paths as it starts, when nobody may answer. A cell's own does not.
+    is_attended_cell = can_ask and spec.cell and not spec.detached
     for folder, (joined, count) in _walk(scope, spec.unsent.whole):
-        if count <= room:
+        if count <= room or (folder in scope.import_paths and not is_attended_cell):
             children = scope.children(folder)
-            detailed[folder], room = encoded(children), room - count
+            detailed[folder], room = encoded(children), max(room - count, 0)
             for name in (name for name, entry in children.items() if entry.kind is Kind.LINK):
                 behind_links |= _steps_outside(scope, f"{folder}/{name}")
         else:

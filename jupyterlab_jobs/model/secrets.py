@@ -65,8 +65,9 @@ _SECRET_FILE = (
 _SETTINGS = {"", ".env", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".cnf"}
 _SETTINGS |= {".properties", ".tfvars", ".config"}
 _SOURCES = {".py", ".sh", ".r"}
+LARGEST_SEARCHED = 1 << 16
 _LARGEST = {
-    **dict.fromkeys((*_SETTINGS, *_SOURCES, ".pem", ".key"), 1 << 16),
+    **dict.fromkeys((*_SETTINGS, *_SOURCES, ".pem", ".key"), LARGEST_SEARCHED),
     **dict.fromkeys((".txt", ".csv", ".xml", ".token", ".secret", ".asc", ".p8", ".bak"), 1 << 13),
 }
 # Every pattern needs one of these, and most text has none.

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file, read_tree, write_file
+from jupyterlab_jobs.folders import git
 from jupyterlab_jobs.folders.databases import JOURNALS, database_of
 from jupyterlab_jobs.folders.listing import folders_of, is_mirrored
 from jupyterlab_jobs.model.disk import remove_tree, replacing
@@ -238,7 +239,7 @@ class Workspace:
             if before and self._is_untouched(name, path, status, before):
                 return None
             entry = put_file(self._store, path)
-            if before and (before.ref, before.mode) == (entry.ref, entry.mode):
+            if before and self._has_same_content(name, before, entry):
                 return None
             return replace(
                 entry, is_new_file=bool(before) and self._is_replaced(name, path, status)
@@ -263,6 +264,12 @@ class Workspace:
         version = (self.time_for(before.mtime_ns), before.size, before.mode & 0o777)
         is_alike = (status.st_mtime_ns, status.st_size, status.st_mode & 0o777) == version
         return is_alike and not self.ledger.was_written(name)
+
+    def _has_same_content(self, name: str, before: Entry, after: Entry) -> bool:
+        if name.endswith(git.INDEX) and before.ref:
+            old, new = (git.staged(self._store.read(each.ref)) for each in (before, after))
+            return old == new
+        return (before.ref, before.mode) == (after.ref, after.mode)
 
     def _is_replaced(self, name: str, path: Path, status: os.stat_result) -> bool:
         """By another file, as `sed -i` does, and not written into."""

@@ -28,7 +28,8 @@ def first_record(
 ) -> Job:
     created, notices = now(), list(grant.notices)
     if parent and parent.started_at and parent.backend != grant.backend:
-        notices.append(f"What is in $JUPYTERLAB_JOBS_CHECKPOINTS stays on {parent.backend}.")
+        also = ", as does any file of its own that looks secret" * grant.is_remote
+        notices.append(f"What is in $JUPYTERLAB_JOBS_CHECKPOINTS stays on {parent.backend}{also}.")
     count = len(spec.sweep.points) if spec.sweep else 0
     defers = backend.defers and not spec.sweep
     awaited = {job.backend for job in after if not job.status.ended}

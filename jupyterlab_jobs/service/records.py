@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ReturnFolder
-from jupyterlab_jobs.folders.checkpoints import carrying, restarting
+from jupyterlab_jobs.folders.checkpoints import carrying, restarting, without_secrets
 from jupyterlab_jobs.model.disk import remove_tree
 from jupyterlab_jobs.model.errors import InputError, NotFoundError, StorageError
 from jupyterlab_jobs.model.job import ID_PATTERN, Job, timestamp
@@ -64,6 +64,8 @@ class JobRecords:
             new = carrying(spec, store, job.results)
         elif job.parent and (parent := self.read(job.parent)):
             new = restarting(spec, parent, self.spec(parent.id), store)
+            if job.is_remote and job.backend != parent.backend:
+                new = without_secrets(new, store)
         else:
             return
         if new != spec:

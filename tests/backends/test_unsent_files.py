@@ -183,6 +183,45 @@ def test_a_folder_too_large_to_list_in_detail_is_fetched_in_batches(site, write,
     assert site.run(f"test -e {many}/9.txt && cat {many}/* | wc -c").stdout == "2500\n"
 
 
+@pytest.mark.on("host")
+def test_a_script_in_a_large_folder_needs_no_link(site, write, client):
+    write({f"{number}.jpg": "" for number in range(2001)})
+    write({"train.py": "import csv; print('trained')"})
+    gate, done = site.gate(), site.gate()
+    job_id = site.detach(
+        f"echo up; {gate.sh}; python3 train.py; touch {shlex.quote(str(done.path))}"
+    )
+    until_logged(client, job_id, "up\n")
+    site.cluster.cut_link()
+    try:
+        gate.open()
+        until(done.path.exists)
+    finally:
+        site.cluster.restore_link()
+    assert cli("attach", job_id).stdout == "up\ntrained\n"
+
+
+@pytest.mark.on("local")
+def test_git_changes_the_index_here_only_if_the_job_stages_something(site, write):
+    write({"a": "1", "long-name.txt": "2"})
+    site.sh("git init -q; git add .")
+    before = Path(".git/index").stat()
+    assert site.run("git status --short").stdout == "A  a\nA  long-name.txt\n"
+    assert Path(".git/index").stat().st_mtime_ns == before.st_mtime_ns
+    site.run("git update-index --chmod=+x long-name.txt")
+    assert site.sh("git ls-files --stage long-name.txt").startswith("100755")
+
+
+@pytest.mark.on("host")
+def test_a_restart_elsewhere_takes_the_checkpoints_and_no_secret(site, write, client):
+    write({".env": "API_KEY=Zk3vQ8mW1xT7bN5r"})
+    script = "ls -A out || { mkdir out; cp .env out; cp .env out/run.cfg; touch out/1.pt; false; }"
+    first = site.detach(script, "--backend", "local")
+    second = cli("restart", client.wait(first).id, "--backend", site.name).stdout.strip()
+    assert cli("attach", second).stdout == "1.pt\n"
+    assert "Zk3vQ8mW1xT7bN5r" not in stored_there(site)
+
+
 @pytest.mark.on("ray", on_demand=["datasphere", "mlspace"])
 def test_a_backend_that_cannot_fetch_knows_what_exists_and_names_it(site, write):
     write({"ckpt-3.bin": "weights", "../beyond": ""})

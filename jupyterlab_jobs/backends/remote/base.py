@@ -239,7 +239,9 @@ class RemoteBackend(Backend[S]):
         if environments.needs_uv(charge.spec, site):
             uv = await asyncio.to_thread(environments.uv_blob, self.store, platform)
             site = replace(site, uv=uv)
-        listing = await asyncio.to_thread(put_listing, self.store, charge.spec)
+        listing = await asyncio.to_thread(
+            put_listing, self.store, charge.spec, can_ask=self.relays_requests
+        )
         launch = Launch(
             job.id,
             job.attempt,

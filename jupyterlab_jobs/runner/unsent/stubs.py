@@ -13,6 +13,7 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, write_file
+from jupyterlab_jobs.folders import git
 from jupyterlab_jobs.folders.databases import JOURNALS, SQLITE_INDEX, database_of
 from jupyterlab_jobs.folders.listing import (
     MOST_DETAILED,
@@ -275,7 +276,7 @@ class Stubs:
         for member in members:
             try:
                 # Even a reader folds a journal in, so only the content will tell of a change.
-                self._copy(member, keeps_content=len(members) > 1)
+                self._copy(member, keeps_content=len(members) > 1 or path.endswith(git.INDEX))
             except UnavailableError as error:
                 if member == path or error.cause != GONE:
                     raise
