@@ -226,6 +226,8 @@ class Run:
         silence = Silence(self._spec.stall, self._folder, self._journal)
         watch = Watch(self._time_left, self._contact, reports, silence)
         self._journal.system(f"Job {self._launch.job_id} started on {self._started.node}.")
+        if self._spec.carried:
+            self._journal.warn("It goes on with the files that the last attempt wrote.")
         for name in self._workspace.changed_in_place():
             self._journal.warn(
                 f"{name} has changed since the job was submitted, and the job reads it as it is "
