@@ -93,3 +93,8 @@
         torch.set_num_threads(threads)
     prepare(3); first = torch.rand(1)
   - remote: print(torch.get_num_threads(), torch.rand(1))
+- name: files that a job makes are as private as the notebook's
+  cells:
+  - import os; before = os.umask(0o077)
+  - remote: open("private", "w").close()
+  - oct(os.stat("private").st_mode)

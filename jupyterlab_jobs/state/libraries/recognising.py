@@ -21,14 +21,15 @@ from jupyterlab_jobs.state.user_code import root_of
 _REGISTERS = r"(?i).*register.*|install_.+|addfont"
 _SETS = (
     r"(?i)_?set.*|add_?[a-z].+|(en|dis)able.*|(un)?patch.*|config.*|init_.+|initiali[sz]e|use_.+"
-    r"|(de)?activate|field_size_limit|tzset|captureWarnings|extension|output_notebook"
+    r"|(de)?activate|field_size_limit|tzset|umask|captureWarnings|extension|output_notebook"
 )
 _UPDATES_OPTIONS = r"(?i).+\.(config|options|settings)\.update"
 _MUTATORS = {"append", "extend", "insert", "update", "add", "remove", "setdefault", "pop", "clear"}
 # What works on the world or on this one process, and what has an adapter of its own.
 _OTHER_OWNERS = (
-    r"(os|posix|builtins|atexit|signal|faulthandler|resource|threading|asyncio|nest_asyncio|pdb"
+    r"((os|posix)(?!\.umask)|builtins|atexit|signal|faulthandler|resource|threading|asyncio|pdb"
     r"|ipdb|warnings|random|IPython|ipywidgets|jupyterlab_jobs|matplotlib_inline|mlflow|wandb|ray"
+    r"|nest_asyncio"
     r"|pyspark|dotenv|torch\.(cuda|distributed)|numpy\.random|pandas\.options|logging\.config"
     r"|sys(?!\.set_int_max_str_digits)|matplotlib\.(pyplot(?!\.(colormaps|register_cmap)))"
     r"|matplotlib\.(use|style|rc.*))(\..*)?"
@@ -125,7 +126,7 @@ def changes_library(home: Home, *, is_result_used: bool) -> bool:
     if isinstance(callee := home.get(), type):  # As `xarray.set_options`, which also suits `with`.
         return not is_result_used and is_named_as_change(home)
     if is_result_used:
-        return registers(home) or name.startswith(("set_", "field_size_limit"))
+        return registers(home) or name.startswith(("set_", "field_size_limit", "umask"))
     function = _function_of(callee)
     if is_named_as_change(home):
         return True
