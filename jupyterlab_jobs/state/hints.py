@@ -25,6 +25,10 @@ _TABLES = re.compile(
     r"""(?i)\b(?:from|join|describe|summarize|(?:un)?pivot)\s+"""
     r"""("?[\w*]+"?(?:(?:\s+as)?(?:\s+\w+)?\s*,\s*"?[\w*]+"?)*)"""
 )
+_UNPICKLING = re.compile(
+    r"(?i)((\w*pickle|pkl|dill|joblib|torch)\.)?loads?|shelve\.open"
+    r"|(.*\.)?(read_pickle|Unpickler|load_from_checkpoint)"
+)
 _LONGEST_CODE = 10_000
 _EVALUATING_CALLS = {"eval", "exec", "evaluate", "timeit", "repeat", "run", "runctx"}
 _NAMESPACE_CALLS = {"globals", "locals", "vars", "dir"}
@@ -50,6 +54,8 @@ class Hints:
     """Whether it looks variables up by names that are known only when it runs."""
     lists: bool = False
     """Whether it goes through the names of all variables."""
+    unpickles: bool = False
+    """Whether it loads a pickle, which may name any class of the notebook."""
 
     def update(self, other: Hints) -> None:
         self.mentions.update(other.mentions)
@@ -59,6 +65,7 @@ class Hints:
         self.chains |= other.chains
         self.evaluates |= other.evaluates
         self.lists |= other.lists
+        self.unpickles |= other.unpickles
 
     def add_string(self, text: str) -> None:
         self.words |= names_in_embedded_code(text)
@@ -105,6 +112,7 @@ def hints_in(tree: ast.AST) -> Hints:
             hints.chains.add(chain)
         elif isinstance(node, ast.Call):
             _note_evaluation(node, hints)
+            hints.unpickles |= _unpickles(node)
         for child in filter(_is_namespace, ast.iter_child_nodes(node)):
             _note_lookup(child, node, hints)
     hints.evaluates |= "__main__" in hints.mentions.modules
@@ -139,6 +147,11 @@ def _as_glob(node: ast.AST) -> str:
         left, right = _as_glob(node.left), _as_glob(node.right)
         return right if left == "*" else f"{left}/{right}"
     return "*"
+
+
+def _unpickles(call: ast.Call) -> bool:
+    is_allowed = any(keyword.arg == "allow_pickle" for keyword in call.keywords)
+    return is_allowed or bool(_UNPICKLING.fullmatch(dotted_name(call.func) or ""))
 
 
 def _note_evaluation(call: ast.Call, hints: Hints) -> None:

@@ -223,6 +223,9 @@ class VariableWriter:
         hints, namespace = self.hints, self._namespace
         for name in sorted(hints.reads):
             self.want(name, "looked up by its name")
+        for name, value in list(namespace.items()) if hints.unpickles else ():
+            if issubclass(type(value), type) and value.__module__ == "__main__":
+                self.want(name, "may be named in a pickle", guess=True)
         for text in hints.mentions.strings - self._searched:  # A formula may be in a variable.
             hints.words |= names_in_embedded_code(text)
         self._searched |= hints.mentions.strings

@@ -98,3 +98,14 @@
   - import os; before = os.umask(0o077)
   - remote: open("private", "w").close()
   - oct(os.stat("private").st_mode)
+- name: a pickle names a class that the cell does not
+  cells:
+  - |
+    import joblib, pickle
+    SCALE = 3
+    class Model:
+        def predict(self, x): return SCALE * x
+    joblib.dump(Model(), "model.pkl"); saved = pickle.dumps([Model()])
+  - remote: first = joblib.load("model.pkl"); print(first.predict(2))
+  - remote: print(pickle.loads(saved)[0].predict(3))
+  - isinstance(first, Model)

@@ -3,6 +3,7 @@
 import pytest
 
 LIBRARY = """
+import pickle
 TABLE, LEVEL, key = {}, 0, None
 def tune(level):
     global LEVEL
@@ -26,6 +27,11 @@ class Config:
     def update(self, name, value):
         setattr(self, name, value)
 config = Config()
+class Net:
+    def __getstate__(self):
+        return {"packed": pickle.dumps(self.module)}
+    def __setstate__(self, state):
+        self.module = pickle.loads(state["packed"])
 def init_printing():
     TABLE["shell"] = type(get_ipython()).__name__
 """
@@ -96,3 +102,12 @@ def test_options_set_by_a_class_or_an_update_travel_unless_they_were_temporary(n
 def test_a_repeated_call_finds_the_shell_as_in_a_cell(notebook):
     notebook.run("shop.init_printing()")
     assert notebook.remote("shop.TABLE['shell']").value == "'InteractiveShell'"
+
+
+def test_an_attribute_that_a_library_pickles_apart_keeps_its_aliases(notebook):
+    notebook.run("class Model: steps = 0\nnet = shop.Net(); net.module = model = Model()")
+    assert notebook.remote("net.module.steps += 1; net.module is model").value == "True"
+    notebook.remote("net.module.steps += 1")
+    assert notebook.run("model.steps, net.module is model") == "(2, True)"
+    notebook.remote("class Later: steps = 7\nother = shop.Net(); other.module = Later()")
+    assert notebook.run("type(other.module) is Later") == "True"

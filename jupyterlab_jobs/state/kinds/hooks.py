@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jupyterlab_jobs.model.secrets import looks_secret
-from jupyterlab_jobs.state.kinds import instances
+from jupyterlab_jobs.state.kinds import inner_pickles, instances
 from jupyterlab_jobs.state.kinds.classes import (
     MAKING_HOOKS,
     REDUCE_HOOKS,
@@ -84,6 +84,9 @@ class Hooks:
         elif self._is_made_by_library and maker is copyreg.__newobj__:  # type: ignore[attr-defined]
             maker, arguments = instances.construct, (cls, arguments[1:], False)
         kept = self._kept(obj, attributes, state, context) if context.stores else None
+        if context.stores and (pickles := inner_pickles.pickles_in(state, attributes)):
+            named = inner_pickles.definitions_named(pickles, context.namespace)
+            state, setter = (named, state, setter), _set_state_finding
         if kept or content is not None or self._forwards:
             state, setter = (
                 (content, detached(obj, state), setter, kept or ({}, None, None)),
@@ -110,6 +113,12 @@ class Hooks:
                 for name, value in attributes.items()
                 if saved.get(name, value) is not value and _is_copy(saved[name], value)
             }
+            if inner_pickles.pickles_in(state, attributes):  # They would arrive as copies.
+                kept |= {
+                    name: value
+                    for name, value in attributes.items()
+                    if not (name in saved or _holds_secret(name, value)) and context.travels(value)
+                }
         is_shared = context.shares_attributes(obj, ours=in_state.count(id(attributes_of(obj))))
         if is_shared and (len(kept) == len(names) if names else context.travels(attributes)):
             return kept, names, attributes_of(obj)
@@ -193,6 +202,12 @@ def _restore(obj: Any, whole: tuple[Any, Any, Any, Any]) -> None:
         _put_back(obj, kept, names, before, shared)
     if shared is not None:
         instances.adopt_attributes(obj, shared)
+
+
+def _set_state_finding(obj: Any, whole: tuple[dict[str, Any], Any, Any]) -> None:
+    definitions, state, setter = whole
+    with inner_pickles.findable(definitions):
+        set_state(obj, state, setter)
 
 
 def _put_back(
