@@ -1,6 +1,7 @@
 """Inputs and outputs in a real S3 server."""
 
 import socket
+from pathlib import Path
 
 import clusters
 import pytest
@@ -51,6 +52,17 @@ def test_outputs_are_uploaded_after_a_failure_too(s3, folder):
     assert "never: the job did not write it" in done.stderr
     assert "The output kept was not uploaded" in done.stderr
     assert {path.name for path in folder.iterdir()} == {"other", "kept"}
+
+
+@pytest.mark.parametrize("team", [(), ("--workers=2", "--launcher=plain")], ids=["alone", "team"])
+def test_a_file_that_the_job_only_listed_is_not_uploaded(s3, write, team):
+    write({"old.pt": "x" * (17 << 20), "logs/1": "y" * (17 << 20)})
+    url = f"s3://jobs/listed{len(team)}/"
+    script = "ls . $(echo sgol | rev); echo new > new.pt"
+    done = run(f"--output=*.pt={url}", f"--output=logs/={url}logs", *team, "sh", "-c", script)
+    assert {"old.pt", "1"} <= {*done.stdout.split()}
+    assert list(s3.cat(s3.find(url)).values()) == [b"new\n"]
+    assert [Path(name).stat().st_size for name in ("old.pt", "logs/1")] == [17 << 20] * 2
 
 
 def test_a_missing_input_or_wrong_credentials_stop_the_job_before_it_runs(s3, client):

@@ -7,7 +7,7 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,8 +16,9 @@ from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file, put_tree
 from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.capture.urls import split_urls
 from jupyterlab_jobs.folders.checkpoints import is_output_folder, older_checkpoints
+from jupyterlab_jobs.folders.databases import JOURNALS, database_of
 from jupyterlab_jobs.folders.ignore import LISTED, SECRET, Ignored, is_clutter
-from jupyterlab_jobs.folders.listing import MOST_LINKS
+from jupyterlab_jobs.folders.listing import MOST_LINKS, entry_of
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.host import IS_LINUX
 from jupyterlab_jobs.model.job import Grant
@@ -241,7 +242,9 @@ class Files:
     def _take(self, item: Item) -> None:
         self._files.update(item.files)
         self._folders |= item.folders
-        partial = {folder for path in item.left_out for folder in path.resolve().parents}
+        # A link that is left out is missing where it lies, and so is what it leads to.
+        holders = {at for path in item.left_out for at in (path.parent, path.resolve().parent)}
+        partial = {each for at in map(Path.resolve, holders) for each in (at, *at.parents)}
         self._whole |= (
             item.folders - partial - {above for at in self.mounts for above in at.parents}
         )
@@ -286,6 +289,8 @@ class Files:
             item.left_out[named] = SECRET
         elif stat.S_ISREG(status.st_mode):
             yield real, status.st_size
+            if real.parent not in item.folders:  # or the walk of that folder meets them
+                yield from _sizes(Path(f"{real}{ending}") for ending in JOURNALS)
 
     def _walk_folder(
         self, item: Item, named: Path, children: list[Path], *, use_list: bool
@@ -293,7 +298,12 @@ class Files:
         older = older_checkpoints(children) if item.is_output else set()
         for child in children:
             path, is_folder = named / child.name, child.is_dir()
-            if child in older:
+            if database := _database_beside(child):
+                if database in item.files or database in self._files:
+                    yield from _sizes([child])
+                else:
+                    item.left_out[path] = item.left_out.get(named / database.name, _OUTPUT)
+            elif child in older:
                 item.left_out[path] = _OUTPUT
             elif use_list and self._ignored.is_listed(path, is_folder=is_folder):
                 item.left_out[path] = LISTED
@@ -387,6 +397,21 @@ class Files:
             f"on fetching them as it runs. The largest:{largest}\nUse --mount {name} to link it "
             f"without a copy, --input {name} to copy it anyway, or list it in .jobsignore."
         )
+
+
+def _database_beside(journal: Path) -> Path | None:
+    """The two go together or not at all, since either alone reads as a database of another time."""
+    if journal.name.endswith(JOURNALS):
+        database = Path(database_of(str(journal)))
+        if all(each.is_file() and not each.is_symlink() for each in (journal, database)):
+            return database
+    return None
+
+
+def _sizes(paths: Iterable[Path]) -> Iterator[tuple[Path, int]]:
+    """Of those that are files."""
+    entries = ((path, entry_of(str(path))) for path in paths)
+    return ((path, entry.size) for path, entry in entries if entry and entry.kind is Kind.FILE)
 
 
 def _local(path: str, option: str) -> str:

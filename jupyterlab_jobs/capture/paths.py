@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from jupyterlab_jobs.capture.files import Files
-from jupyterlab_jobs.folders.databases import JOURNALS
 
 _UPWARDS = re.compile(r"(\.\.?/)*\.\./?")
 _SUFFIX = re.compile(r"\.\w{1,10}(\.\w{1,4})?")
@@ -20,7 +19,7 @@ _PATH_LIKE_PATTERN = re.compile(r"\.\w{1,10}$|\w{4}|\w/|/\w\w")
 # As in SQL's `from 'sales.parquet'`, and in `sqlite:///runs.db`.
 _EMBEDDED = re.compile(r"""['"]([^'"\n]+\.\w+)['"]|^[\w+]+:///([^?]+)|^file:([^?]+)""")
 # Files that a reader opens beside the one it is given.
-_COMPANIONS = (*JOURNALS, ".data", ".idx", ".index", ".bai", ".fai", ".tbi", ".aux.xml")
+_COMPANIONS = (".data", ".idx", ".index", ".bai", ".fai", ".tbi", ".aux.xml")
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_DATASETS_CACHE", "TORCH_HOME", "KERAS_HOME")
 _SHAPEFILE = (".dbf", ".shx", ".prj", ".cpg")
 

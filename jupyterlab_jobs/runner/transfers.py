@@ -34,6 +34,8 @@ class Transfers:
         """What is not uploaded stays among the job's changes, so nothing is lost."""
         uploads = self._spec.uploads
         try:
+            if uploads:
+                workspace.remove_stubs()
             problems = self._move("upload", uploads, workspace)
         except StoppedError:
             problems = [[each.path, each.url, "the job was killed"] for each in uploads]

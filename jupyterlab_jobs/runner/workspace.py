@@ -175,16 +175,13 @@ class Workspace:
         made_by_us = folders_of((*self._inputs, *self._set_aside)) | folders_of(ours) | {*ours}
         changed: Tree = {}
         kept: set[str] = set()  # the originals of stubs that were moved
-        stubs = {} if self.ledger.sees_removals else {v: k for k, v in self.ledger.stubs.items()}
         for name, path in self._walk():
             try:
                 status = os.lstat(path)
-                is_set_aside = self._set_aside.get(name) == _version(status)
-                if is_set_aside or self.ledger.is_stub(name, path, status):
+                if self._set_aside.get(name) == _version(status):
                     continue
-                original = stubs.get((status.st_size, status.st_mtime_ns))
-                if original and starts_blank(path, status.st_size):
-                    kept |= {original, *folders_of([original])}
+                if original := self._original_of(name, path, status):
+                    kept |= {original, *folders_of([original])} if original != name else set()
                     continue
                 # The results of an attempt hold the work of those before it.
                 entry = self._change(name, Path(path)) or self._carried.get(name)
@@ -193,6 +190,14 @@ class Workspace:
             except OSError as error:
                 self._could_not_save(Path(path), error)
         return changed | dict.fromkeys(set(self._deleted()) - kept, Entry(Kind.DELETED))
+
+    def remove_stubs(self) -> None:
+        """Once the job has ended, so that nothing else that reads its folder takes their zeros."""
+        found = ((self._original_of(name, p, os.lstat(p)), p) for name, p in self._walk())
+        stubs = [(original, path) for original, path in found if original]
+        for _, path in stubs:
+            os.unlink(path)  # noqa: PTH108
+        self.ledger.note_withdrawn({original for original, _ in stubs})
 
     def seen(self, changes: Tree) -> Tree:
         """The submitter's unsent files that `changes` bear on, as the job found them."""
@@ -232,6 +237,22 @@ class Workspace:
             if before[name].kind is not Kind.MOUNT and not os.path.lexists(self.inside(name)):
                 yield name
 
+    def _original_of(self, name: str, path: str | Path, status: os.stat_result) -> str | None:
+        """If this is a stub. A job that is not intercepted may have moved it, or added to it."""
+        ledger = self.ledger
+        if ledger.is_stub(name, path, status):
+            return name
+        if ledger.sees_removals or not stat.S_ISREG(status.st_mode):
+            return None
+        if (stub := ledger.stubs.get(name)) and starts_blank(path, stub[0]):
+            return name
+        original = self._stubs_by_version.get((status.st_size, status.st_mtime_ns))
+        return original if original in ledger.stubs and starts_blank(path, status.st_size) else None
+
+    @cached_property
+    def _stubs_by_version(self) -> dict[tuple[int, int], str]:
+        return {version: name for name, version in self.ledger.stubs.items()}
+
     def _change(self, name: str, path: Path) -> Entry | None:
         """Against what we put there."""
         status, before = path.lstat(), self.laid.get(name) or self.ledger.shown.get(name)
@@ -255,9 +276,8 @@ class Workspace:
         return None if entry == before else entry
 
     def _is_untouched(self, name: str, path: Path, status: os.stat_result, before: Entry) -> bool:
-        if stub := self.ledger.stubs.get(name):  # One that was added to is no version of the file.
-            is_added_to = not self.ledger.sees_removals and starts_blank(path, stub[0])
-            return is_added_to or self.ledger.is_stub(name, path, status)
+        if name in self.ledger.stubs:
+            return bool(self._original_of(name, path, status))
         if path in self._as_built:
             return self._as_built[path] == _identity(status)
         # A fetched file, or any after a crash. A copy that was cut short is not the job's work.

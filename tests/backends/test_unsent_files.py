@@ -4,7 +4,7 @@ import os
 import shlex
 import sqlite3
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import duckdb
@@ -128,6 +128,30 @@ rows, sorted(os.listdir())"""
     assert kernel.value(cell).startswith("(([(3,)], [(5,)]), ['sales.parquet', 'w.duckdb'")
     assert kernel.value("held.sql('select count(*) from t').fetchall()") == "[(3,)]"
     assert not list(folder.glob("*job-*"))
+
+
+@pytest.mark.on("local")
+def test_a_journal_goes_wherever_its_database_does(site, write):
+    write({"runs/notes": "", "kept/notes": "", ".jobsignore": "kept/*-wal"})
+    names = ["runs/a.db", "kept/b.db", "c.db"]
+    with ExitStack() as held:
+        for name in names:
+            held.enter_context(closing(sqlite3.connect(name))).executescript(
+                "pragma journal_mode=wal; create table t (n); insert into t select zeroblob(2e6)"
+            )
+        query = (
+            f"import sqlite3; print([len(sqlite3.connect(name).execute('select n from t')"
+            f".fetchall()) for name in {names}])"
+        )
+        script = f"test -d runs -a -d kept && {python(site, query)}"
+        assert site.run(script, "--input", "c.db").stdout == "[1, 1, 1]\n"
+
+
+@pytest.mark.on("local")
+def test_an_ignored_link_is_still_in_its_folder(site, write):
+    write({"data/a": "", "../store/raw": "far", ".jobsignore": "link"})
+    Path("data/link").symlink_to("../../store")
+    assert site.run(f"ls data; cat {computed('data/link/raw')}").stdout == "a\nlink\nfar"
 
 
 @pytest.mark.on("local")

@@ -59,9 +59,9 @@ class Ledger:
     def note_newer(self, paths: list[str]) -> None:
         self._write("newer", paths)
 
-    def note_gone(self, path: str) -> None:
-        """From the submitter's machine, so it counts as never shown."""
-        self._write("gone", path)
+    def note_withdrawn(self, paths: Iterable[str]) -> None:
+        """These stubs count as never shown."""
+        self._write("withdrawn", list(paths))
 
     def note_unlisted(self, folders: list[str]) -> None:
         self._write("unlisted", folders)
@@ -102,9 +102,10 @@ class Ledger:
             for path in facts:
                 self.filling.discard(path)
                 self.stubs.pop(path, None)
-        elif step == "gone":
-            del self.shown[facts], self.stubs[facts]
-            self.filling.discard(facts)
+        elif step == "withdrawn":
+            for path in facts:
+                del self.shown[path], self.stubs[path]
+                self.filling.discard(path)
         else:
             getattr(self, step).update(facts)
 

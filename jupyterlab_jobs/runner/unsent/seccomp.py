@@ -55,7 +55,7 @@ _USED_HERE, _USED_AT_BASE = _Path(None, 0, Use.OPEN), _Path(0, 1, Use.OPEN)
 _RENAME_AT = [_Path(0, 1, Use.MOVE, False), _Path(2, 3, Use.REMOVE, False)]
 _CALLS: dict[str, tuple[tuple[int, int | None], list[_Path]]] = {
     "open": ((2, None), [_Path(None, 0, flags=1)]),
-    "creat": ((85, None), [_FROM_HERE]),
+    "creat": ((85, None), [_Path(None, 0, Use.OVERWRITE)]),
     "openat": ((257, 56), [_Path(0, 1, flags=2)]),
     "openat2": ((437, 437), [_Path(0, 1, flags=_OPEN_HOW)]),
     "stat": ((4, None), [_FROM_HERE]),

@@ -24,7 +24,7 @@ from jupyterlab_jobs.folders.listing import (
 )
 from jupyterlab_jobs.folders.serving import GONE, lacks_room
 from jupyterlab_jobs.model.errors import JobsError
-from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.model.spec import JobSpec, folder_for
 from jupyterlab_jobs.runner.unsent.ledger import Ledger
 from jupyterlab_jobs.runner.unsent.origins import Origin, UnavailableError
 
@@ -56,9 +56,10 @@ class Stubs:
         self._searched = [folder.rstrip("/") for folder in spec.unsent.searched]
         self._complete = set(spec.unsent.whole)  # folders that lack nothing
         self._settled = {*laid, *spec.unsent.withheld}  # names that are there, or are not to be
-        places = [each.path for each in (*spec.downloads, *spec.uploads)]
-        self._in_s3 = [os.path.normpath(f"{self._folder}/{place}") for place in places]
-        self._settled.update(self._in_s3)
+        from_s3 = [os.path.normpath(f"{self._folder}/{each.path}") for each in spec.downloads]
+        for_s3 = (f"{self._folder}/{folder_for(each.path)}" for each in spec.uploads)
+        self._made_for_s3 = [*map(parent_of, from_s3), *map(os.path.normpath, for_s3)]
+        self._settled.update(from_s3)
         self._settled.update(ledger.removed)
         self.time_for: Callable[[int], int] = int
         self.on_fetch: Callable[[str, Entry, bool], None] = lambda *_: None
@@ -200,7 +201,7 @@ class Stubs:
         """The names that we put in each folder."""
         expected: dict[str, set[str]] = defaultdict(set)
         folders = [path for path, entry in self._laid.items() if entry.kind is Kind.FOLDER]
-        folders += [self._folder, *self._searched, *map(parent_of, self._in_s3)]
+        folders += [self._folder, *self._searched, *self._made_for_s3]
         for start in (*self._laid, *folders):
             folder, _, name = start.rpartition("/")
             while name and name not in expected[folder]:
@@ -285,7 +286,7 @@ class Stubs:
     def _withdraw(self, path: str) -> None:
         folder, _, name = path.rpartition("/")
         os.unlink(self._root + path)
-        self._ledger.note_gone(path)
+        self._ledger.note_withdrawn([path])
         self._expected[folder].discard(name)
 
     def _copy(self, path: str, *, keeps_content: bool) -> None:
