@@ -13,6 +13,7 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind, put_tree, read_tree, write_file
+from jupyterlab_jobs.folders.databases import main_file
 from jupyterlab_jobs.model.job import Job, Status
 from jupyterlab_jobs.model.records import from_json
 from jupyterlab_jobs.model.results import Results
@@ -98,10 +99,13 @@ def carrying(spec: JobSpec, store: BlobStore, results: str | None) -> JobSpec:
         for name, entry in changes.items()
         if entry.kind is Kind.DELETED and name in before and not is_progress(name)
     }
-    carried = {
-        name: entry
-        for name, entry in changes.items()
-        if is_progress(name)
-        or not (name in before or (entry.ref and (entry.size, entry.mtime_ns) in moved))
-    }
+
+    def is_carried(name: str, entry: Entry) -> bool:
+        # A journal would corrupt a database of another time.
+        if (database := main_file(name)) in before and before[database].kind is Kind.FILE:
+            return is_progress(database)
+        is_moved = entry.ref and (entry.size, entry.mtime_ns) in moved
+        return is_progress(name) or not (name in before or is_moved)
+
+    carried = {name: entry for name, entry in changes.items() if is_carried(name, entry)}
     return replace(spec, carried=put_tree(store, carried), carried_seen=left.seen)

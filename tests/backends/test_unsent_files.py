@@ -342,3 +342,17 @@ def test_retries_and_restarts_go_on_from_the_last_checkpoint(site, write, client
         if path.is_file() and "job-" not in path.name
     ) == ["data.csv", "last.ckpt", "out/checkpoint-3/w"]
     assert (Path("last.ckpt").read_text(), Path("data.csv").read_text()) == ("3\n", "head\nrow\n")
+
+
+@pytest.mark.on("local")
+def test_a_retry_gets_no_journal_of_a_database_that_starts_afresh(site):
+    with closing(sqlite3.connect("runs.db")) as database:
+        database.executescript("pragma journal_mode=wal; create table t (n)")
+    code = """import os, sqlite3
+db = sqlite3.connect('runs.db'); db.executescript('insert into t values (1)')
+print(*db.execute('select count(*) from t'), flush=True)
+os._exit(os.environ['JUPYTERLAB_JOBS_ATTEMPT'] == '1')"""
+    Path("add.py").write_text(code)
+    assert site.run(f"{sys.executable} add.py", "--retries", 1).stdout == "(1,)\n(1,)\n"
+    with closing(sqlite3.connect("runs.db")) as database:
+        assert database.execute("select n from t").fetchall() == [(1,)]

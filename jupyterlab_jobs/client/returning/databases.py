@@ -15,8 +15,8 @@ from jupyterlab_jobs.blobs import CHUNK_SIZE, BlobStore
 from jupyterlab_jobs.blobs.returns import ABSENT, Step
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file
 from jupyterlab_jobs.client.returning.local_files import LocalFiles
-from jupyterlab_jobs.client.returning.requests import Request, main_file
-from jupyterlab_jobs.folders.databases import SQLITE_INDEX
+from jupyterlab_jobs.client.returning.requests import Request
+from jupyterlab_jobs.folders.databases import SQLITE_INDEX, main_file
 from jupyterlab_jobs.model.errors import StorageError
 
 Parts = dict[str, Entry]  # a database's files, by what they add to its name

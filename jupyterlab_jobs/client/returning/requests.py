@@ -12,7 +12,7 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ABSENT, Batch
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, read_tree
 from jupyterlab_jobs.client.returning.places import Renaming
-from jupyterlab_jobs.folders.databases import SQLITE_INDEX, database_of
+from jupyterlab_jobs.folders.databases import main_file
 from jupyterlab_jobs.model.errors import NotFoundError
 from jupyterlab_jobs.model.job import Job, Reason, Status, timestamp
 from jupyterlab_jobs.model.results import Results
@@ -63,11 +63,6 @@ class Request:
         matches = (glob.glob(p, root_dir=self.folder, recursive=True) for p in self.outputs)  # noqa: PTH207
         names = (*self.outputs, *(name for found in matches for name in found))
         return {Path(os.path.normpath(self.folder / name)) for name in names}
-
-
-def main_file(name: str) -> str:
-    """The database whose journal or index this is, or else itself."""
-    return database_of(name.removesuffix(SQLITE_INDEX))
 
 
 def outside_folder(folder: Path, job_id: str) -> Path:
