@@ -357,3 +357,10 @@ def test_bytecode_does_not_keep_a_package_that_the_job_deleted(bench):
     assert snapshot(bench.folder) == {}
     job.undo()
     assert snapshot(bench.folder) == before
+
+
+def test_a_copy_of_the_results_has_the_database_whose_journal_the_job_wrote(bench):
+    bench.shell(in_sqlite(WAL))
+    job = bench.run(in_sqlite("insert into t values (2)", end="os._exit(0)"))
+    job.bring(into=bench.top / "trial")
+    assert (rows(bench.top / "trial/a.db"), rows()) == ([1, 2], [1])

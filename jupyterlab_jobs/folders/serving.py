@@ -41,7 +41,9 @@ def answer(store: BlobStore, spec: JobSpec, request: bytes) -> str:
         elif entry := scope.entry(path):
             entries[path] = entry
     elif (path := asked.get("list")) is not None:
-        if _may_list(scope, path):
+        if not os.path.isdir(spec.folder):  # Or all that it held would seem absent.
+            refused[path] = GONE
+        elif _may_list(scope, path):
             entries = scope.children(path)
         else:
             refused[path] = _OUTSIDE

@@ -189,7 +189,8 @@ class Workspace:
                     changed[name] = entry
             except OSError as error:
                 self._could_not_save(Path(path), error)
-        return changed | dict.fromkeys(set(self._deleted()) - kept, Entry(Kind.DELETED))
+        deleted = dict.fromkeys(set(self._deleted()) - kept, Entry(Kind.DELETED))
+        return changed | self._databases_of(changed) | deleted
 
     def remove_stubs(self) -> None:
         """Once the job has ended, so that nothing else that reads its folder takes their zeros."""
@@ -228,6 +229,16 @@ class Workspace:
     def remove(self) -> None:
         remove_tree(self.root)
         self.ledger.path.unlink(missing_ok=True)
+
+    def _databases_of(self, changed: Tree) -> Tree:
+        """Those of which only the journal has changed. It is of no use alone, as in a sweep."""
+        found: Tree = {}
+        for name in {database_of(name) for name, e in changed.items() if e.size} - changed.keys():
+            with suppress(OSError):
+                status = (path := self.inside(name)).lstat()
+                if stat.S_ISREG(status.st_mode) and not self._original_of(name, path, status):
+                    found[name] = put_file(self._store, path)
+        return found
 
     def _deleted(self) -> Iterator[str]:
         """Where the job's own removals are known, what vanished in another way is not one."""

@@ -356,3 +356,16 @@ os._exit(os.environ['JUPYTERLAB_JOBS_ATTEMPT'] == '1')"""
     assert site.run(f"{sys.executable} add.py", "--retries", 1).stdout == "(1,)\n(1,)\n"
     with closing(sqlite3.connect("runs.db")) as database:
         assert database.execute("select n from t").fetchall() == [(1,)]
+
+
+@pytest.mark.on("local")
+def test_a_job_fetches_from_a_folder_that_was_renamed(site, write, folder, client):
+    write({"ab": "found"})
+    gate = site.gate()
+    job_id = site.detach(
+        f"echo up; {gate.sh.replace(folder.name, 'renamed')}; cat {computed('ab')}"
+    )
+    until_logged(client, job_id, "up\n")
+    gate.open()
+    folder.rename(folder.with_name("renamed"))
+    assert cli("attach", job_id).stdout == "up\nfound"

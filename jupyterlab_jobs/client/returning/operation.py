@@ -18,10 +18,10 @@ from jupyterlab_jobs.blobs.returns import Batch, ReturnFolder, Returns
 from jupyterlab_jobs.client.returning import requests
 from jupyterlab_jobs.client.returning.applying import Applier, OutdatedError, remove_drafts
 from jupyterlab_jobs.client.returning.local_files import LocalFiles
-from jupyterlab_jobs.client.returning.places import relocated
 from jupyterlab_jobs.client.returning.plan import Case, Plan
 from jupyterlab_jobs.client.returning.planning import Planner
 from jupyterlab_jobs.client.returning.requests import Request
+from jupyterlab_jobs.folders.renaming import Renaming, find_folder
 from jupyterlab_jobs.model.address import lock
 from jupyterlab_jobs.model.errors import ConflictError, JobsError, StorageError, explained
 from jupyterlab_jobs.model.folder_id import folder_id
@@ -109,7 +109,7 @@ class Operation:
         has_begun = begun.exists()
         if not (returns := find_record(Returns, begun if has_begun else planned)):
             return False
-        if batch := relocated(returns.batches[-1]):
+        if batch := _relocated(returns.batches[-1]):
             remove_drafts(batch.steps, self.job_id)
         if batch and has_begun:
             request, here = requests.reverse_of([batch], self.job_id), LocalFiles(self.store)
@@ -135,7 +135,7 @@ class Operation:
                 f"{error}. It says which files have come back already. Delete it to bring back "
                 "all of them, with no way to undo the earlier return."
             ) from None
-        return Returns([relocated(batch) or batch for batch in batches])
+        return Returns([_relocated(batch) or batch for batch in batches])
 
     def _run(self, request: Request, earlier: list[Batch], batch: Batch) -> Plan:
         try:
@@ -185,6 +185,20 @@ class Operation:
 
 def new_batch(folder: Path) -> Batch:
     return Batch(str(folder), folder_id(folder), time.time())
+
+
+def _relocated(batch: Batch) -> Batch | None:
+    """With its paths as they are called now. None if its folder is gone."""
+    if not (folder := find_folder(Path(batch.folder), batch.folder_id)):
+        return None
+    if str(folder) == batch.folder:
+        return batch
+    now = Renaming(Path(batch.folder), folder)
+    steps = [
+        replace(s, path=now(s.path), moved_from=now(s.moved_from), linked_to=now(s.linked_to))
+        for s in batch.steps
+    ]
+    return replace(batch, folder=str(folder), steps=steps, settled=list(map(now, batch.settled)))
 
 
 @contextmanager

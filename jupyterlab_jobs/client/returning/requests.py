@@ -11,8 +11,8 @@ from pathlib import Path
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ABSENT, Batch
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, read_tree
-from jupyterlab_jobs.client.returning.places import Renaming
 from jupyterlab_jobs.folders.databases import main_file
+from jupyterlab_jobs.folders.renaming import Renaming
 from jupyterlab_jobs.model.errors import NotFoundError
 from jupyterlab_jobs.model.job import Job, Reason, Status, timestamp
 from jupyterlab_jobs.model.results import Results

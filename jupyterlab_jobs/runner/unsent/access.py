@@ -96,7 +96,8 @@ class Access:
         self.interceptor: Interceptor | None = None
         self.failure: str | None = None
 
-        store = BlobStore(Home.at(launch.home).blobs)
+        home = Home.at(launch.home)
+        store = BlobStore(home.blobs)
         self._heard: Callable[[], None] = lambda: None
         self._requests = Requests(folder.requests, lambda: self._tell(self._heard))
         self._remote: RemoteOrigin | None = None
@@ -105,7 +106,9 @@ class Access:
             self._remote = RemoteOrigin(store, Listing(store, launch.listing), relayed)
         if workspace.runs_in_place or (launch.is_remote and not self._remote):
             return
-        origin: Origin = self._remote or LocalOrigin(Home.at(launch.home), launch.job_id)
+        origin: Origin = self._remote or LocalOrigin(
+            Home.at(launch.home), launch.job_id, spec.folder
+        )
         stubs = Stubs(self._root, spec, store, workspace.laid, workspace.ledger, origin)
         stubs.time_for = workspace.time_for
         if workspace.ledger.sees_removals:

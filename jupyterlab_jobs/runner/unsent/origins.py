@@ -26,9 +26,12 @@ from jupyterlab_jobs.folders.listing import (
     is_within,
     parent_of,
 )
+from jupyterlab_jobs.folders.renaming import Renaming, find_folder
 from jupyterlab_jobs.folders.serving import GONE
 from jupyterlab_jobs.model.disk import replacing
+from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.records import find_record
 
 _TAKEN_SECONDS = 60  # A cut link is tried again within half of this.
 _LOOK_SECONDS = 5  # for a path outside the project, which is seldom there
@@ -62,26 +65,28 @@ class Origin(Protocol):
 
 
 class LocalOrigin:
-    def __init__(self, home: Home, job_id: str) -> None:
+    def __init__(self, home: Home, job_id: str, folder: str) -> None:
         self._hidden = {str(home.root), *NOT_FILES}
         self._submitted_ns = home.job(job_id).spec.stat().st_mtime_ns
+        self._record = home.job(job_id).record
+        self._folder = self._found = Path(folder)
 
     def entry(self, path: str) -> Entry | None:
-        return None if path in self._hidden else entry_of(path)
+        return None if path in self._hidden else entry_of(self._now(path))
 
     def children(self, folder: str) -> Children:
-        found = children_of(folder).items()
+        found = children_of(self._now(folder)).items()
         return {name: entry for name, entry in found if f"{folder}/{name}" not in self._hidden}
 
     def has_at_most(self, folder: str, count: int) -> bool:
-        with suppress(OSError), os.scandir(folder or "/") as children:
+        with suppress(OSError), os.scandir(self._now(folder) or "/") as children:
             return not any(islice(children, max(count, 0), None))
         return True
 
     def copy(self, path: str, into: BinaryIO) -> Entry:
-        entry = None
-        with suppress(FileNotFoundError), open(path, "rb") as source:
-            entry = entry_of(path)
+        entry, now = None, self._now(path)
+        with suppress(FileNotFoundError), open(now, "rb") as source:
+            entry = entry_of(now)
             shutil.copyfileobj(source, into, 1 << 20)
         if entry is None:
             raise UnavailableError(path, GONE)
@@ -89,6 +94,12 @@ class LocalOrigin:
 
     def is_newer(self, shown: Entry, fetched: Entry) -> bool:
         return self._submitted_ns < fetched.mtime_ns <= time.time_ns()
+
+    def _now(self, path: str) -> str:
+        """The job's folder may have been renamed since."""
+        if not self._found.is_dir() and (job := find_record(Job, self._record)):
+            self._found = find_folder(self._folder, job.folder_id) or self._found
+        return Renaming(self._folder, self._found)(path)
 
 
 class RemoteOrigin:

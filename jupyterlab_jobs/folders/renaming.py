@@ -5,10 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
-from jupyterlab_jobs.blobs.returns import Batch
 from jupyterlab_jobs.model.folder_id import folder_id
 
 
@@ -49,17 +47,3 @@ class Renaming:
         if self._old != self._new and f"{path}/".startswith(f"{self._old}/"):
             return os.path.normpath(self._new + path[len(self._old) :])
         return path
-
-
-def relocated(batch: Batch) -> Batch | None:
-    """With its paths as they are called now. None if its folder is gone."""
-    if not (folder := find_folder(Path(batch.folder), batch.folder_id)):
-        return None
-    if str(folder) == batch.folder:
-        return batch
-    now = Renaming(Path(batch.folder), folder)
-    steps = [
-        replace(s, path=now(s.path), moved_from=now(s.moved_from), linked_to=now(s.linked_to))
-        for s in batch.steps
-    ]
-    return replace(batch, folder=str(folder), steps=steps, settled=list(map(now, batch.settled)))
