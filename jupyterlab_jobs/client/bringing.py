@@ -17,6 +17,7 @@ from jupyterlab_jobs.blobs.returns import ReturnFolder, locks_in
 from jupyterlab_jobs.client.progress import store_with_progress
 from jupyterlab_jobs.client.service_client import ServiceClient
 from jupyterlab_jobs.client.unsent import missed_files
+from jupyterlab_jobs.folders.renaming import find_folder
 from jupyterlab_jobs.model.errors import (
     ConflictError,
     JobFailedError,
@@ -91,7 +92,6 @@ def _bring(
     home: Home, store: BlobStore, tell: Tell, job: Job, request: Request, how: Delivery
 ) -> Returned:
     from jupyterlab_jobs.client.returning.operation import Operation, new_batch
-    from jupyterlab_jobs.folders.renaming import find_folder
 
     folder = request.folder
     if job.parent:  # Such as an earlier run of a trial, in the same folder of the sweep.
@@ -190,7 +190,6 @@ def roll_back_unfinished(home: Home, tell: Tell) -> None:
 
 def folder_of(job: Job) -> Path:
     """The folder that it was submitted from, under the name that this has now."""
-    from jupyterlab_jobs.folders.renaming import find_folder
 
     if folder := find_folder(Path(job.folder), job.folder_id):
         return folder

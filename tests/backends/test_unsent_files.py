@@ -9,7 +9,7 @@ from pathlib import Path
 
 import duckdb
 import pytest
-from support import cli, cli_json, until, until_logged
+from support import Gate, cli, cli_json, until, until_logged
 
 TEAM = ("--workers", "2", "--launcher", "plain")
 
@@ -361,11 +361,20 @@ os._exit(os.environ['JUPYTERLAB_JOBS_ATTEMPT'] == '1')"""
 @pytest.mark.on("local")
 def test_a_job_fetches_from_a_folder_that_was_renamed(site, write, folder, client):
     write({"ab": "found"})
-    gate = site.gate()
-    job_id = site.detach(
-        f"echo up; {gate.sh.replace(folder.name, 'renamed')}; cat {computed('ab')}"
-    )
+    gate = Gate(folder.with_name("renamed"))
+    job_id = site.detach(f"echo up; {gate.sh}; cat {computed('ab')}")
     until_logged(client, job_id, "up\n")
-    gate.open()
-    folder.rename(folder.with_name("renamed"))
+    folder.rename(gate.path)
     assert cli("attach", job_id).stdout == "up\nfound"
+
+
+@pytest.mark.on("host")
+def test_what_stays_here_follows_a_folder_that_a_far_job_moved(site, write):
+    write({"proj/a": "sent", "proj/.git/HEAD": "stays"})
+    site.run("mv proj proj2")
+    assert sorted(map(str, Path().rglob("*"))) == [
+        "proj2",
+        "proj2/.git",
+        "proj2/.git/HEAD",
+        "proj2/a",
+    ]

@@ -36,7 +36,7 @@ class MovedFolders:
             for name in sample
             for new in self._written[Path(name).name, seen[name].size]
             if new.endswith(rest := name.removeprefix(str(folder)))
-            and seen[name].ref in ("", changes[new].ref)
+            and not _differ(seen[name].ref, changes[new].ref)
         )
         found = [
             name
@@ -52,6 +52,11 @@ class MovedFolders:
             if entry.kind is Kind.FILE:
                 found[name.rpartition("/")[2], entry.size].append(name)
         return found
+
+
+def _differ(ref: str, other: str) -> bool:
+    """A fetched file has no reference, and another machine may use another hash function."""
+    return ref != other and ref.partition("-")[0] == other.partition("-")[0]
 
 
 def looks_whole(store: BlobStore, entry: Entry) -> bool:

@@ -106,9 +106,7 @@ class Access:
             self._remote = RemoteOrigin(store, Listing(store, launch.listing), relayed)
         if workspace.runs_in_place or (launch.is_remote and not self._remote):
             return
-        origin: Origin = self._remote or LocalOrigin(
-            Home.at(launch.home), launch.job_id, spec.folder
-        )
+        origin: Origin = self._remote or LocalOrigin(home, launch.job_id, spec.folder)
         stubs = Stubs(self._root, spec, store, workspace.laid, workspace.ledger, origin)
         stubs.time_for = workspace.time_for
         if workspace.ledger.sees_removals:
