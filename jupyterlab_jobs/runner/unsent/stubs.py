@@ -54,6 +54,7 @@ class Stubs:
         self._origin = origin
         self._unsent = spec.unsent
         self._searched = [folder.rstrip("/") for folder in spec.unsent.searched]
+        self._closed = [*spec.unsent.whole, *spec.unsent.withheld]  # Nothing in these is shown.
         self._complete = set(spec.unsent.whole)  # folders that lack nothing
         self._settled = {*laid, *spec.unsent.withheld}  # names that are there, or are not to be
         from_s3 = [os.path.normpath(f"{self._folder}/{each.path}") for each in spec.downloads]
@@ -192,7 +193,7 @@ class Stubs:
 
     def _is_partial(self, folder: str) -> bool:
         """Whether the submitter's folder of this name may hold more than the job's."""
-        if folder in self._complete or any(is_within(folder, top) for top in self._unsent.whole):
+        if folder in self._complete or any(is_within(folder, top) for top in self._closed):
             return False
         return folder in self._expected and folder not in self._ledger.removed
 
