@@ -79,3 +79,10 @@ def test_a_forked_cell_is_found_when_its_runner_is_killed(kernel, client):
     kill_process(int(runner))
     assert (is_forked, client.wait(job_id).reason) == ("True", Reason.LOST)
     until(lambda: not is_running(int(pid)))
+
+
+def test_a_cell_s_exit_runs_its_handlers_and_flushes_its_open_files(kernel, folder):
+    shown = kernel.run("%%remote_job\nimport atexit\n_ = atexit.register(print, 'at exit')")
+    assert shown.stdout == "at exit\n"
+    kernel.run("%%remote_job\nimport os\nos.kept = open('left.txt', 'w')\nos.kept.write('whole')")
+    assert (folder / "left.txt").read_text() == "whole"

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from IPython.core.inputtransformer2 import TransformerManager
 
@@ -29,6 +29,7 @@ from jupyterlab_jobs.runner.cell import intercepted, text_bars
 from jupyterlab_jobs.runner.cell.channel import Channel, JobStopped
 from jupyterlab_jobs.runner.cell.saving import save_what_fits
 from jupyterlab_jobs.runner.cell.shell import ZMQInteractiveShell, assign, create_shell, describe
+from jupyterlab_jobs.runner.cell.shutdown import Shutdown
 from jupyterlab_jobs.runner.vouching import vouch_for
 
 _LATE_IMPORTS = (
@@ -38,8 +39,9 @@ _LATE_IMPORTS = (
 )
 
 
-def main(scratch: str, shell: ZMQInteractiveShell | None = None) -> None:
+def main(scratch: str, shell: ZMQInteractiveShell | None = None) -> NoReturn:
     channel = Channel(Path(scratch))
+    shutdown = Shutdown()
     faulthandler.enable()  # A crash in C code then shows which line of Python called it.
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
@@ -55,8 +57,7 @@ def main(scratch: str, shell: ZMQInteractiveShell | None = None) -> None:
         sys.exit(1)
     results = worker.run()
     channel.send({"type": "done", "results": to_json(results)})
-    if results.error:  # An elastic launcher starts its ranks again only for this.
-        sys.exit(1)
+    shutdown.exit(1 if results.error else 0)  # An elastic launcher restarts only failed ranks.
 
 
 def warm_up() -> None:
