@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import io
+import os
 import zipfile
 from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
+
+from jupyterlab_jobs.util.timers import TIMERS_VARIABLE
 
 _STAYS_HERE = {
     "api",
@@ -25,7 +28,8 @@ _STAYS_HERE = {
 }
 _VENDORED = ("cloudpickle", "packaging")
 # Started as `python FOLDER MODULE ARGUMENTS...`. What is installed there wins over what we bring.
-_MAIN = b"""import os, runpy, sys
+_MAIN = """import os, runpy, sys
+os.environ.update({environment!r})
 sys.path.append(os.path.join(sys.path[0], "vendor"))
 runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=False)
 """
@@ -39,7 +43,8 @@ class Bundle(NamedTuple):
 
 @cache
 def bundle() -> Bundle:
-    files = [("__main__.py", _MAIN), *_sources()]
+    timers = {name: os.environ[name] for name in os.environ.keys() & {TIMERS_VARIABLE}}
+    files = [("__main__.py", _MAIN.format(environment=timers).encode()), *_sources()]
     data = archive(files, zipfile.ZIP_DEFLATED)
     return Bundle(hashlib.sha256(data).hexdigest()[:16], data, len(files))
 

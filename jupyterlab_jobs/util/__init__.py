@@ -1,0 +1,1 @@
+"""Helpers that know nothing about jobs. They import no other part of this package."""
