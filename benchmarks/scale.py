@@ -28,12 +28,12 @@ from harness import (
     timed,
 )
 
-from jupyterlab_jobs.client import ServiceClient
-from jupyterlab_jobs.client.discovery import ensure_service, stop_service
 from jupyterlab_jobs.model.errors import ServiceError
 from jupyterlab_jobs.model.job import Status, new_id, stamp
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.spec import JobSpec, Private
+from jupyterlab_jobs.service_client import ServiceClient
+from jupyterlab_jobs.service_client.discovery import ensure_service, stop_service
 
 Figures = Iterator[tuple[str, float]]
 

@@ -45,11 +45,11 @@ from on_cluster import (
 )
 from peers import Submitit, jupyter_scheduler, papermill
 
-from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.model.job import Status
 from jupyterlab_jobs.model.layout import Started
 from jupyterlab_jobs.model.records import read_record
 from jupyterlab_jobs.model.spec import JobSpec, Private
+from jupyterlab_jobs.service_client import ServiceClient
 
 LEARNING = """import numpy, pandas
 from sklearn.linear_model import LinearRegression

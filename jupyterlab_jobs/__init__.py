@@ -15,12 +15,6 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from jupyterlab_jobs import client_lib
-    from jupyterlab_jobs.api.client import Client
-    from jupyterlab_jobs.api.job import Job
-    from jupyterlab_jobs.api.keywords import JobOptions
-    from jupyterlab_jobs.api.notices import JobsWarning
-    from jupyterlab_jobs.api.schedule import Schedule
-    from jupyterlab_jobs.api.work import JobFile, Notebook
     from jupyterlab_jobs.model.errors import (
         ConflictError,
         InputError,
@@ -29,6 +23,12 @@ if TYPE_CHECKING:
         NotFoundError,
         ServiceError,
     )
+    from jupyterlab_jobs.python_api.client import Client
+    from jupyterlab_jobs.python_api.job import Job
+    from jupyterlab_jobs.python_api.keywords import JobOptions
+    from jupyterlab_jobs.python_api.notices import JobsWarning
+    from jupyterlab_jobs.python_api.schedule import Schedule
+    from jupyterlab_jobs.python_api.work import JobFile, Notebook
     from jupyterlab_jobs.reporting import report
     from jupyterlab_jobs.state import Adapter, register_adapter
     from jupyterlab_jobs.trials import Trial, Trials
@@ -57,12 +57,12 @@ __all__ = [
 ]
 
 _EXPORTS = {
-    "api.client": ("Client",),
-    "api.job": ("Job",),
-    "api.keywords": ("JobOptions",),
-    "api.notices": ("JobsWarning",),
-    "api.schedule": ("Schedule",),
-    "api.work": ("JobFile", "Notebook"),
+    "python_api.client": ("Client",),
+    "python_api.job": ("Job",),
+    "python_api.keywords": ("JobOptions",),
+    "python_api.notices": ("JobsWarning",),
+    "python_api.schedule": ("Schedule",),
+    "python_api.work": ("JobFile", "Notebook"),
     "model.errors": (
         "ConflictError",
         "InputError",
@@ -124,4 +124,4 @@ def _jupyter_labextension_paths() -> list[dict[str, str]]:
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:
     _refuse_windows()
-    return [{"module": "jupyterlab_jobs.server"}]
+    return [{"module": "jupyterlab_jobs.server_extension"}]

@@ -18,11 +18,11 @@ except ImportError:  # Airflow 2
 
 # Airflow reads a DAG's file every few seconds, so the rest is imported when a task runs.
 if TYPE_CHECKING:
-    from jupyterlab_jobs.api.client import Client
-    from jupyterlab_jobs.api.job import Job
-    from jupyterlab_jobs.api.keywords import JobOptions
-    from jupyterlab_jobs.api.work import Work
     from jupyterlab_jobs.capture.draft import Draft
+    from jupyterlab_jobs.python_api.client import Client
+    from jupyterlab_jobs.python_api.job import Job
+    from jupyterlab_jobs.python_api.keywords import JobOptions
+    from jupyterlab_jobs.python_api.work import Work
 
 __all__ = ["JobOperator"]
 
@@ -48,7 +48,7 @@ class JobOperator(BaseOperator):  # type: ignore[misc]  # Airflow is not among o
         self._is_killed = False
 
     def execute(self, context: Mapping[str, Any]) -> str:
-        from jupyterlab_jobs.api.client import Client
+        from jupyterlab_jobs.python_api.client import Client
 
         client = Client(on_notice=lambda notice: self.log.warning("%s", notice))
         job = self._start(client, context)
@@ -67,7 +67,7 @@ class JobOperator(BaseOperator):  # type: ignore[misc]  # Airflow is not among o
         return job.wait().id
 
     def on_kill(self) -> None:
-        from jupyterlab_jobs.api.client import Client
+        from jupyterlab_jobs.python_api.client import Client
 
         self._is_killed = True
         if self._job_id:

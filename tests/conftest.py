@@ -9,8 +9,8 @@ import httpx
 import pytest
 from support import Gate, Kernel, fresh_home
 
-from jupyterlab_jobs.client import ServiceClient
-from jupyterlab_jobs.client.discovery import ensure_service
+from jupyterlab_jobs.service_client import ServiceClient
+from jupyterlab_jobs.service_client.discovery import ensure_service
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind, put_file, put_tree
-from jupyterlab_jobs.client.bringing import Delivery, return_files, roll_back_unfinished, undo_files
 from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.folder_id import folder_id
 from jupyterlab_jobs.model.job import Job, Status, new_id, now
@@ -16,6 +15,12 @@ from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.runner.workspace import Workspace
+from jupyterlab_jobs.service_client.download import (
+    Delivery,
+    return_files,
+    roll_back_unfinished,
+    undo_files,
+)
 
 
 def walk(top):

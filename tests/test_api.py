@@ -19,9 +19,9 @@ from jupyterlab_jobs import (
     Notebook,
     NotFoundError,
 )
-from jupyterlab_jobs.api import keywords
-from jupyterlab_jobs.capture.options import BUILD_OPTIONS, JOB_OPTIONS, RESTART_OPTIONS
 from jupyterlab_jobs.model.spec import Stall
+from jupyterlab_jobs.options.definitions import BUILD_OPTIONS, JOB_OPTIONS, RESTART_OPTIONS
+from jupyterlab_jobs.python_api import keywords
 
 pytestmark = pytest.mark.filterwarnings("error::jupyterlab_jobs.JobsWarning")
 

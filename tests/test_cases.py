@@ -6,7 +6,7 @@ import pytest
 from compare_cells import read_cases, verdicts
 from support import ROOT, fresh_home
 
-from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.service_client import ServiceClient
 
 CASES = {
     f"{path.stem}: {case.name}": case

@@ -3,7 +3,7 @@
 import pytest
 from support import Gate, Kernel, fresh_home
 
-from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.service_client import ServiceClient
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import pytest
 from support import cli, detach
 
 from jupyterlab_jobs.blobs.trees import Kind, read_tree
-from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.service_client import ServiceClient
 
 pytestmark = pytest.mark.usefixtures("home")
 

@@ -9,9 +9,9 @@ from software import make_wheel
 from support import ROOT, cli, until_logged
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.capture.job_file import capture_job_file, read_job_file
-from jupyterlab_jobs.capture.job_file_keys import schema
-from jupyterlab_jobs.capture.template import command_of
+from jupyterlab_jobs.capture.jobfile.reader import capture_job_file, read_job_file
+from jupyterlab_jobs.capture.jobfile.schema import schema
+from jupyterlab_jobs.capture.jobfile.template import command_of
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant, Resources, Status
 from jupyterlab_jobs.model.software import Index

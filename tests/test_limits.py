@@ -8,11 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jupyterlab_jobs import Client, InputError
-from jupyterlab_jobs.capture import files
-from jupyterlab_jobs.capture.options import parse_stall
-from jupyterlab_jobs.capture.requirements import read_requirements
-from jupyterlab_jobs.capture.sources import shell_words
-from jupyterlab_jobs.capture.template import script_of
+from jupyterlab_jobs.capture.analysis.source import shell_words
+from jupyterlab_jobs.capture.inputs import files
+from jupyterlab_jobs.capture.inputs.requirements import read_requirements
+from jupyterlab_jobs.capture.jobfile.template import script_of
 from jupyterlab_jobs.config.yaml_file import read_yaml
 from jupyterlab_jobs.magics import _words
 from jupyterlab_jobs.model.layout import JobFolder
@@ -20,6 +19,7 @@ from jupyterlab_jobs.model.records import from_json
 from jupyterlab_jobs.model.spec import Submission, Template
 from jupyterlab_jobs.model.times import cron_times, parse_moment, zone_named
 from jupyterlab_jobs.model.units import parse_duration, parse_price, parse_size
+from jupyterlab_jobs.options.definitions import parse_stall
 from jupyterlab_jobs.runner import journal
 from jupyterlab_jobs.runner.masking import Masker
 from jupyterlab_jobs.service.output import Cursor

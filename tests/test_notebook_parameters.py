@@ -7,9 +7,9 @@ import pytest
 from nbformat import v4
 from support import cli
 
-from jupyterlab_jobs.capture.notebook_code import read_notebook
-from jupyterlab_jobs.capture.parameter_types import codes_in_kernel
-from jupyterlab_jobs.capture.parameters import Untyped, inject
+from jupyterlab_jobs.capture.analysis.notebook import read_notebook
+from jupyterlab_jobs.capture.analysis.parameter_types import codes_in_kernel
+from jupyterlab_jobs.capture.analysis.parameters import Untyped, inject
 from jupyterlab_jobs.model.errors import InputError
 
 IMPORTS = """

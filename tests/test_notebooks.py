@@ -6,8 +6,8 @@ import pytest
 from nbformat import v4
 from support import cli, until, until_logged
 
-from jupyterlab_jobs.capture.notebook_code import read_notebook, uses_of
-from jupyterlab_jobs.capture.parameters import Untyped, inject
+from jupyterlab_jobs.capture.analysis.notebook import read_notebook, uses_of
+from jupyterlab_jobs.capture.analysis.parameters import Untyped, inject
 from jupyterlab_jobs.model.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("home")

@@ -10,11 +10,11 @@ from software import PYTHON, Venv, make_wheel
 
 from jupyterlab_jobs import environments
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.capture.command import capture_command
-from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.capture.work.command import capture_command
 from jupyterlab_jobs.model.errors import InputError, JobsError
 from jupyterlab_jobs.model.job import Grant, Resources
 from jupyterlab_jobs.model.software import Role, Site
+from jupyterlab_jobs.options.definitions import Options
 
 
 @pytest.fixture(scope="module")

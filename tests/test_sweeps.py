@@ -7,9 +7,9 @@ import pytest
 from support import cli, cli_json, detach, kill_process, until
 
 from jupyterlab_jobs import Client, InputError, JobFile, Trial, Trials
-from jupyterlab_jobs.capture.grid import read_grid
-from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.capture.inputs.sweep import read_grid
 from jupyterlab_jobs.model.job import Status
+from jupyterlab_jobs.options.definitions import Options
 
 SET_UP = """
 import dataclasses, os, numpy as np

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from jupyterlab_jobs.capture.environment import capture_environment
-from jupyterlab_jobs.capture.options import Options
-from jupyterlab_jobs.capture.tracking import follow_mlflow
+from jupyterlab_jobs.capture.inputs.environment import capture_environment
+from jupyterlab_jobs.capture.inputs.mlflow import follow_mlflow
 from jupyterlab_jobs.model.job import Grant, Resources
+from jupyterlab_jobs.options.definitions import Options
 
 
 @pytest.mark.on_demand

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from jupyterlab_jobs.capture.hiding import Secrets
+from jupyterlab_jobs.capture.inputs.secrets import Secrets
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.placeholders import revealed
 from jupyterlab_jobs.model.records import to_json

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.capture.environment import Environment
-from jupyterlab_jobs.capture.files import Files
-from jupyterlab_jobs.capture.hiding import Secrets
-from jupyterlab_jobs.capture.options import Options
+from jupyterlab_jobs.capture.inputs.environment import Environment
+from jupyterlab_jobs.capture.inputs.files import Files
+from jupyterlab_jobs.capture.inputs.secrets import Secrets
 from jupyterlab_jobs.model.job import Grant
 from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.options.definitions import Options
 
 _NAME_LENGTH = 60
 

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import put_tree, read_tree
-from jupyterlab_jobs.capture.files import Files
-from jupyterlab_jobs.capture.hiding import Secrets
-from jupyterlab_jobs.capture.job_file_options import existing, from_here
-from jupyterlab_jobs.capture.options import Options
-from jupyterlab_jobs.capture.paths import add_named
-from jupyterlab_jobs.capture.template import command_of
+from jupyterlab_jobs.capture.inputs.files import Files
+from jupyterlab_jobs.capture.inputs.paths import add_named
+from jupyterlab_jobs.capture.inputs.secrets import Secrets
+from jupyterlab_jobs.capture.jobfile.options import existing, from_here
+from jupyterlab_jobs.capture.jobfile.template import command_of
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.job import Grant
 from jupyterlab_jobs.model.secrets import looks_secret
 from jupyterlab_jobs.model.spec import JobSpec, Template
+from jupyterlab_jobs.options.definitions import Options
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from jupyterlab_jobs.capture.files import Files
-from jupyterlab_jobs.capture.hiding import Secrets
-from jupyterlab_jobs.capture.software import package_rows, software_rows
-from jupyterlab_jobs.capture.template import script_of
+from jupyterlab_jobs.capture.inputs.files import Files
+from jupyterlab_jobs.capture.inputs.secrets import Secrets
+from jupyterlab_jobs.capture.inputs.software import package_rows, software_rows
+from jupyterlab_jobs.capture.jobfile.template import script_of
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.model.tables import describe_team, format_table
 from jupyterlab_jobs.model.units import (

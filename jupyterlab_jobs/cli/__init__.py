@@ -8,7 +8,6 @@ import sys
 import click
 
 from jupyterlab_jobs._version import __version__
-from jupyterlab_jobs.capture.options import Verbs, usage_message
 from jupyterlab_jobs.cli import backends, build, job_files, lab, listing, running, service, upkeep
 from jupyterlab_jobs.model.errors import (
     ConflictError,
@@ -17,6 +16,7 @@ from jupyterlab_jobs.model.errors import (
     NotFoundError,
     explained,
 )
+from jupyterlab_jobs.options.definitions import Verbs, usage_message
 
 
 @click.group(cls=Verbs, context_settings={"help_option_names": ["-h", "--help"]})

@@ -8,11 +8,11 @@ from typing import Any
 
 import click
 
-from jupyterlab_jobs.capture.options import BUILD_OPTIONS, Options
 from jupyterlab_jobs.cli.submitting import submit
 from jupyterlab_jobs.cli.terminal import print_output, say
-from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.model.job import Status
+from jupyterlab_jobs.options.definitions import BUILD_OPTIONS, Options
+from jupyterlab_jobs.service_client import ServiceClient
 
 
 @click.command(params=list(BUILD_OPTIONS))
@@ -24,7 +24,7 @@ def build(file: Path | None, **given: Any) -> None:
 
     This is a job that builds the environment, or pulls the image, and runs nothing.
     """
-    from jupyterlab_jobs.capture.prebuild import capture_build
+    from jupyterlab_jobs.capture.work.build import capture_build
 
     options, client = Options(**given), ServiceClient()
     if not (job := submit(client, options, partial(capture_build, file, options))):

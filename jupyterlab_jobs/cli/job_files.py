@@ -11,23 +11,23 @@ from typing import Any
 
 import click
 
-from jupyterlab_jobs.capture.options import (
+from jupyterlab_jobs.cli.running import follow_new
+from jupyterlab_jobs.cli.spellings import file_option, job_argument, project_option, respelt
+from jupyterlab_jobs.cli.submitting import announce, say_page, submit
+from jupyterlab_jobs.cli.terminal import print_json, say
+from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.job import Job
+from jupyterlab_jobs.model.records import find_record
+from jupyterlab_jobs.model.spec import JobSpec, PlacementQuery, Private
+from jupyterlab_jobs.options.definitions import (
     FAILED_OPTION,
     JOB_OPTIONS,
     RESTART_OPTIONS,
     Options,
     pairs,
 )
-from jupyterlab_jobs.cli.running import follow_new
-from jupyterlab_jobs.cli.spellings import file_option, job_argument, project_option, respelt
-from jupyterlab_jobs.cli.submitting import announce, say_page, submit
-from jupyterlab_jobs.cli.terminal import print_json, say
-from jupyterlab_jobs.client import ServiceClient
-from jupyterlab_jobs.client.progress import store_with_progress
-from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.records import find_record
-from jupyterlab_jobs.model.spec import JobSpec, PlacementQuery, Private
+from jupyterlab_jobs.service_client import ServiceClient
+from jupyterlab_jobs.service_client.progress import store_with_progress
 
 _id_file_option = file_option('Write {"job_id": ID} to this file.')
 
@@ -63,7 +63,7 @@ def execute(path: Path, to_file: Path | None, **given: Any) -> None:
 
     Options win over the file's keys. Its paths start at the current folder.
     """
-    from jupyterlab_jobs.capture.job_file import capture_job_file, read_job_file
+    from jupyterlab_jobs.capture.jobfile.reader import capture_job_file, read_job_file
 
     client = ServiceClient()
     file = read_job_file(path, client.configuration()["data"], given)
@@ -78,9 +78,9 @@ def execute(path: Path, to_file: Path | None, **given: Any) -> None:
 @click.command()
 def schema() -> None:
     """Print the JSON Schema of job files, for an editor."""
-    from jupyterlab_jobs.capture import job_file_keys
+    from jupyterlab_jobs.capture.jobfile import schema
 
-    print_json(job_file_keys.schema())
+    print_json(schema.schema())
 
 
 @click.command(params=respelt([*_CHANGES, FAILED_OPTION]))
@@ -107,7 +107,7 @@ def fork(
     job: str, arg: tuple[str, ...], var: tuple[str, ...], to_file: Path | None, **given: Any
 ) -> None:
     """Run a copy of a job with other values, and wait for it. The job itself is left alone."""
-    from jupyterlab_jobs.capture.environment import capture_environment
+    from jupyterlab_jobs.capture.inputs.environment import capture_environment
 
     client, options = ServiceClient(), Options(**given)
     found = client.get(job)

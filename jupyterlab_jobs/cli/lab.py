@@ -9,14 +9,14 @@ from typing import Any
 
 import click
 
-from jupyterlab_jobs.capture.options import LAB_OPTIONS, Options
 from jupyterlab_jobs.cli.running import Delays
 from jupyterlab_jobs.cli.submitting import submit
 from jupyterlab_jobs.cli.terminal import say
-from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.model.errors import InputError, JobFailedError
 from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.tables import time_left
+from jupyterlab_jobs.options.definitions import LAB_OPTIONS, Options
+from jupyterlab_jobs.service_client import ServiceClient
 
 _USUAL_SECONDS = 4 * 3600
 _PAUSE_SECONDS = 0.25
@@ -33,7 +33,7 @@ def lab(job: str | None, folder: str | None, **given: Any) -> None:
 
     With JOB, print the link of one that was started before.
     """
-    from jupyterlab_jobs.capture.lab import capture_lab
+    from jupyterlab_jobs.capture.work.lab import capture_lab
 
     client, options = ServiceClient(), Options(**given)
     if job is not None and (folder or options != Options()):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import click
 
-from jupyterlab_jobs.capture.options import RANK_OPTION
 from jupyterlab_jobs.cli.spellings import job_argument, printing, project_option
 from jupyterlab_jobs.cli.terminal import print_json, print_output, say
-from jupyterlab_jobs.client import ServiceClient
-from jupyterlab_jobs.client.pages import page_url
-from jupyterlab_jobs.client.trials import refuse_sweep, trials_table
 from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.tables import JOB_COLUMNS, format_table, job_details, job_row
+from jupyterlab_jobs.options.definitions import RANK_OPTION
+from jupyterlab_jobs.service_client import ServiceClient
+from jupyterlab_jobs.service_client.page_links import page_url
+from jupyterlab_jobs.service_client.trials import refuse_sweep, trials_table
 
 _TABLE_ROWS = 50
 

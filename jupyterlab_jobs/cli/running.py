@@ -8,12 +8,15 @@ from typing import Any
 
 import click
 
-from jupyterlab_jobs.capture.options import JOB_OPTIONS, Options, pairs
 from jupyterlab_jobs.cli.spellings import alias, job_argument
 from jupyterlab_jobs.cli.submitting import say_page, submit
 from jupyterlab_jobs.cli.terminal import print_output, say
-from jupyterlab_jobs.client import ServiceClient
-from jupyterlab_jobs.client.bringing import (
+from jupyterlab_jobs.model.errors import ConflictError, InputError
+from jupyterlab_jobs.model.job import Job, Status
+from jupyterlab_jobs.model.units import counted
+from jupyterlab_jobs.options.definitions import JOB_OPTIONS, Options, pairs
+from jupyterlab_jobs.service_client import ServiceClient
+from jupyterlab_jobs.service_client.download import (
     Delivery,
     bring_files,
     folder_of,
@@ -21,11 +24,8 @@ from jupyterlab_jobs.client.bringing import (
     undo_files,
     undo_summary,
 )
-from jupyterlab_jobs.client.trials import trials_table
-from jupyterlab_jobs.client.unsent import failure_hints
-from jupyterlab_jobs.model.errors import ConflictError, InputError
-from jupyterlab_jobs.model.job import Job, Status
-from jupyterlab_jobs.model.units import counted
+from jupyterlab_jobs.service_client.trials import trials_table
+from jupyterlab_jobs.service_client.unsent import failure_hints
 
 
 class _Run(click.Command):
@@ -57,8 +57,8 @@ def run(command: tuple[str, ...], param: tuple[str, ...], **given: Any) -> None:
         raise InputError("Give a command after --, as in: jupyter jobs run -- python train.py")
     options, client = Options(**given), ServiceClient()
     if _is_notebook(command):
-        from jupyterlab_jobs.capture.notebook import capture_notebook
-        from jupyterlab_jobs.capture.parameters import Untyped
+        from jupyterlab_jobs.capture.analysis.parameters import Untyped
+        from jupyterlab_jobs.capture.work.notebook import capture_notebook
 
         parameters = {k: Untyped(v) for k, v in pairs("--param", list(param)).items()}
         if command[1:]:
@@ -67,7 +67,7 @@ def run(command: tuple[str, ...], param: tuple[str, ...], **given: Any) -> None:
     elif param:
         raise InputError("--param is for notebooks. Give a command its arguments after its name.")
     else:
-        from jupyterlab_jobs.capture.command import capture_command
+        from jupyterlab_jobs.capture.work.command import capture_command
 
         capture = partial(capture_command, list(command), options)
     if job := submit(client, options, capture):

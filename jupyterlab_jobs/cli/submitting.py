@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 import click
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.capture.options import Options
 from jupyterlab_jobs.cli.terminal import say
-from jupyterlab_jobs.client import ServiceClient
-from jupyterlab_jobs.client.bringing import roll_back_unfinished
-from jupyterlab_jobs.client.pages import page_url
-from jupyterlab_jobs.client.progress import store_with_progress
 from jupyterlab_jobs.model.job import Grant, Job
 from jupyterlab_jobs.model.spec import PlacementQuery
 from jupyterlab_jobs.model.tables import schedule_summary
+from jupyterlab_jobs.options.definitions import Options
+from jupyterlab_jobs.service_client import ServiceClient
+from jupyterlab_jobs.service_client.download import roll_back_unfinished
+from jupyterlab_jobs.service_client.page_links import page_url
+from jupyterlab_jobs.service_client.progress import store_with_progress
 
 if TYPE_CHECKING:
     from jupyterlab_jobs.capture.draft import Draft

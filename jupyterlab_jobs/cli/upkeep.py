@@ -6,14 +6,14 @@ import time
 
 import click
 
-from jupyterlab_jobs.capture.options import Parsed, Verbs
 from jupyterlab_jobs.cli.terminal import json_option, print_json, say
-from jupyterlab_jobs.client import ServiceClient
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Status, timestamp
 from jupyterlab_jobs.model.tables import format_table, schedule_summary, zoned_time
 from jupyterlab_jobs.model.units import counted, format_size, listed, parse_age
 from jupyterlab_jobs.model.upkeep import GROUPINGS, Cleaned, Cleaning, Total
+from jupyterlab_jobs.options.definitions import Parsed, Verbs
+from jupyterlab_jobs.service_client import ServiceClient
 
 _KINDS = {
     "jobs": "Logs and records",

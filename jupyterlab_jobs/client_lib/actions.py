@@ -6,14 +6,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jupyterlab_jobs.api.client import Client
-from jupyterlab_jobs.api.job import Job
-from jupyterlab_jobs.api.notices import warn
 from jupyterlab_jobs.client_lib.regions import backend_of, traits_of
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Job as Record
 from jupyterlab_jobs.model.job import Reason
 from jupyterlab_jobs.model.tables import local_time
+from jupyterlab_jobs.python_api.client import Client
+from jupyterlab_jobs.python_api.job import Job
+from jupyterlab_jobs.python_api.notices import warn
 
 PREFIX = "lm-mpi-job-"
 # Only the words that ML Space's API gives too, since loops that wait for a job test for those.

@@ -10,12 +10,12 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from urllib.parse import parse_qsl, urlencode
 
-from jupyterlab_jobs.api.client import Client
-from jupyterlab_jobs.api.keywords import BuildOptions
-from jupyterlab_jobs.capture.requirements import read_requirements
+from jupyterlab_jobs.capture.inputs.requirements import read_requirements
 from jupyterlab_jobs.model.backends import Traits
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.software import Index
+from jupyterlab_jobs.python_api.client import Client
+from jupyterlab_jobs.python_api.keywords import BuildOptions
 
 NO_IMAGE = "none"
 _MARK = "#pip="

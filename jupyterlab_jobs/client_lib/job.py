@@ -10,9 +10,6 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar, cast
 
-from jupyterlab_jobs.api.client import Client
-from jupyterlab_jobs.api.keywords import JobOptions, Location, plain
-from jupyterlab_jobs.api.notices import warn
 from jupyterlab_jobs.capture.draft import Draft
 from jupyterlab_jobs.client_lib import actions, launching
 from jupyterlab_jobs.client_lib.images import Image
@@ -24,6 +21,9 @@ from jupyterlab_jobs.client_lib.regions import backend_of, placement, smallest_o
 from jupyterlab_jobs.model.backends import Traits
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.spec import PlacementQuery, Restart
+from jupyterlab_jobs.python_api.client import Client
+from jupyterlab_jobs.python_api.keywords import JobOptions, Location, plain
+from jupyterlab_jobs.python_api.notices import warn
 
 _IN_THE_INSTANCE = "Set the backend's own equivalent in the instance's `options`."
 # Where the backend has an option of that name, it is passed on.

@@ -10,11 +10,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jupyterlab_jobs.api.keywords import JobOptions, plain
-from jupyterlab_jobs.api.notices import warn
 from jupyterlab_jobs.client_lib.names import JobType, member, whole
 from jupyterlab_jobs.client_lib.places import Places
 from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.python_api.keywords import JobOptions, plain
+from jupyterlab_jobs.python_api.notices import warn
 
 if TYPE_CHECKING:
     from jupyterlab_jobs.client_lib.job import Job

@@ -6,10 +6,10 @@ import os
 import re
 from pathlib import Path
 
-from jupyterlab_jobs.api.notices import warn
-from jupyterlab_jobs.capture.sources import shell_words
+from jupyterlab_jobs.capture.analysis.source import shell_words
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Grant
+from jupyterlab_jobs.python_api.notices import warn
 
 _AN_IMAGES_OWN = re.compile(r"/|/(tmp|var)|/(s?bin|dev|etc|lib\w*|opt|proc|run|sys|usr)(/.*)?")
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jupyterlab_jobs.api.keywords import JobOptions
 from jupyterlab_jobs.client_lib.names import JobHealthAction, JobHealthSubAction, member, whole
 from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.python_api.keywords import JobOptions
 
 MINUTE: float = 60
 _ON_A_STALL = {None: "notify", JobHealthAction.delete: "kill", JobHealthAction.restart: "restart"}

@@ -6,8 +6,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jupyterlab_jobs.api.client import Client
-from jupyterlab_jobs.api.notices import warn
 from jupyterlab_jobs.client_lib.names import ClusterType, member
 from jupyterlab_jobs.model.backends import READY, Node, Traits
 from jupyterlab_jobs.model.errors import InputError
@@ -16,6 +14,8 @@ from jupyterlab_jobs.model.records import from_json
 from jupyterlab_jobs.model.spec import Placement
 from jupyterlab_jobs.model.tables import format_table
 from jupyterlab_jobs.model.units import describe_resources, format_size
+from jupyterlab_jobs.python_api.client import Client
+from jupyterlab_jobs.python_api.notices import warn
 
 _OUT_OF_USE = re.compile("down|drain|drng|fail|maint|offline|unknown", re.IGNORECASE)
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import click
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
-from jupyterlab_jobs.capture.options import Options, usage_message
 from jupyterlab_jobs.magics import grammar
 from jupyterlab_jobs.magics.completion import Completion
 from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.options.definitions import Options, usage_message
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

@@ -19,7 +19,7 @@ from jupyterlab_jobs.model.errors import JobsError
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from jupyterlab_jobs.client import ServiceClient
+    from jupyterlab_jobs.service_client import ServiceClient
 
 _COMMANDS = {command.name: command for command in (grammar.REMOTE_JOB, grammar.JOB, grammar.JOBS)}
 

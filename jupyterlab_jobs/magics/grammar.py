@@ -6,7 +6,7 @@ from functools import partial
 
 import click
 
-from jupyterlab_jobs.capture.options import (
+from jupyterlab_jobs.options.definitions import (
     CELL_OPTIONS,
     FAILED_OPTION,
     RANK_OPTION,

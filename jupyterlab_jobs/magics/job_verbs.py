@@ -6,9 +6,6 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from jupyterlab_jobs.capture.options import Options
-from jupyterlab_jobs.client.bringing import undo_files, undo_summary
-from jupyterlab_jobs.client.trials import refuse_sweep, trials_table
 from jupyterlab_jobs.magics.card import Card
 from jupyterlab_jobs.magics.cell_output import CellOutput
 from jupyterlab_jobs.magics.loading import Loaded, Pull, load_results
@@ -19,6 +16,9 @@ from jupyterlab_jobs.model.job import Job, Status
 from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.tables import job_details
 from jupyterlab_jobs.model.units import listed
+from jupyterlab_jobs.options.definitions import Options
+from jupyterlab_jobs.service_client.download import undo_files, undo_summary
+from jupyterlab_jobs.service_client.trials import refuse_sweep, trials_table
 from jupyterlab_jobs.state import changed_names
 
 _MOST_NAMED = 12

@@ -13,15 +13,15 @@ from importlib import invalidate_caches
 from pathlib import Path
 
 from jupyterlab_jobs import state
-from jupyterlab_jobs.capture.environment import environment_at_start
-from jupyterlab_jobs.client.bringing import Delivery, Returned, return_files
-from jupyterlab_jobs.client.progress import store_with_progress
+from jupyterlab_jobs.capture.inputs.environment import environment_at_start
 from jupyterlab_jobs.magics.session import Session, warn
 from jupyterlab_jobs.model.errors import StateError
 from jupyterlab_jobs.model.job import Job, Status
 from jupyterlab_jobs.model.results import CellResults, Results
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.model.sweep import GRID_VARIABLE
+from jupyterlab_jobs.service_client.download import Delivery, Returned, return_files
+from jupyterlab_jobs.service_client.progress import store_with_progress
 
 
 @dataclass

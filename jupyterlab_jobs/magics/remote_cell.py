@@ -9,13 +9,9 @@ from difflib import SequenceMatcher
 from functools import partial
 from types import FunctionType
 
-from jupyterlab_jobs.capture.cell import CellInNotebook, capture_cell, notebook_path
+from jupyterlab_jobs.capture.analysis.cell_names import read_cell
 from jupyterlab_jobs.capture.draft import Draft
-from jupyterlab_jobs.capture.names import read_cell
-from jupyterlab_jobs.capture.options import Options
-from jupyterlab_jobs.client.bringing import roll_back_unfinished
-from jupyterlab_jobs.client.progress import store_with_progress
-from jupyterlab_jobs.client.unsent import has_stale_files
+from jupyterlab_jobs.capture.work.cell import CellInNotebook, capture_cell, notebook_path
 from jupyterlab_jobs.magics.card import Card
 from jupyterlab_jobs.magics.errors import as_raised
 from jupyterlab_jobs.magics.loading import Pull
@@ -27,6 +23,10 @@ from jupyterlab_jobs.model.job import Job, Status, new_id
 from jupyterlab_jobs.model.results import CellError
 from jupyterlab_jobs.model.spec import Cell, JobSpec, Libraries
 from jupyterlab_jobs.model.tables import schedule_summary
+from jupyterlab_jobs.options.definitions import Options
+from jupyterlab_jobs.service_client.download import roll_back_unfinished
+from jupyterlab_jobs.service_client.progress import store_with_progress
+from jupyterlab_jobs.service_client.unsent import has_stale_files
 from jupyterlab_jobs.state import Sent
 from jupyterlab_jobs.state.hints import facts_about
 

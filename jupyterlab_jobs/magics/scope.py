@@ -18,7 +18,7 @@ from IPython.utils.text import DollarFormatter
 from jupyterlab_jobs.model.errors import InputError
 
 if TYPE_CHECKING:
-    from jupyterlab_jobs.capture.names import CellNames
+    from jupyterlab_jobs.capture.analysis.cell_names import CellNames
 
 _ABSENT = object()
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")

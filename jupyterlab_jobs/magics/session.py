@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jupyterlab_jobs.capture.cell import notebook_path
-from jupyterlab_jobs.client import ServiceClient
+from jupyterlab_jobs.capture.work.cell import notebook_path
 from jupyterlab_jobs.magics.unpulled import Unpulled
 from jupyterlab_jobs.model.errors import NotFoundError
 from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.service_client import ServiceClient
 
 if TYPE_CHECKING:
     from collections.abc import Callable

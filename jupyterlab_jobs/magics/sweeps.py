@@ -10,7 +10,6 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from jupyterlab_jobs import state
-from jupyterlab_jobs.client.trials import trial_of
 from jupyterlab_jobs.magics.card import Card
 from jupyterlab_jobs.magics.errors import as_raised
 from jupyterlab_jobs.magics.loading import Pull, load_results
@@ -20,6 +19,7 @@ from jupyterlab_jobs.model.job import Job, Status
 from jupyterlab_jobs.model.spec import Restart
 from jupyterlab_jobs.model.sweep import GRID_VARIABLE
 from jupyterlab_jobs.model.tables import format_table
+from jupyterlab_jobs.service_client.trials import trial_of
 from jupyterlab_jobs.state.hints import facts_about
 from jupyterlab_jobs.trials import Trials, as_html, table_of
 

@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING
 
 from jupyterlab_jobs import state
-from jupyterlab_jobs.capture.names import read_cell
+from jupyterlab_jobs.capture.analysis.cell_names import read_cell
 from jupyterlab_jobs.magics.withheld import Withheld
 from jupyterlab_jobs.model.errors import JobsError, NotFoundError
 from jupyterlab_jobs.model.job import Job
@@ -20,7 +20,7 @@ from jupyterlab_jobs.state.hints import facts_about
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
 
-    from jupyterlab_jobs.client import ServiceClient
+    from jupyterlab_jobs.service_client import ServiceClient
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from jupyterlab_jobs.client.unsent import failure_hints
 from jupyterlab_jobs.magics.card import Card
 from jupyterlab_jobs.magics.cell_output import CellOutput
 from jupyterlab_jobs.magics.errors import as_raised, interrupted
@@ -13,6 +12,7 @@ from jupyterlab_jobs.model.errors import JobFailedError
 from jupyterlab_jobs.model.job import Job, Reason, Status
 from jupyterlab_jobs.model.results import CellError
 from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.service_client.unsent import failure_hints
 
 
 def wait_in_cell(session: Session, job: Job, pull: Pull, scope: Scope | None = None) -> None:

@@ -18,8 +18,8 @@ from jupyterlab_jobs.model.errors import ConflictError, InputError, NotFoundErro
 from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.records import from_json
 from jupyterlab_jobs.model.results import Results, Variable
+from jupyterlab_jobs.options.export import launch_parameters
 from jupyterlab_jobs.service.base_handler import BaseHandler
-from jupyterlab_jobs.service.launch import launch_parameters
 from jupyterlab_jobs.service.output import OutputReader
 from jupyterlab_jobs.service.search import matching_lines
 from jupyterlab_jobs.service.streams import Stream

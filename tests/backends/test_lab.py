@@ -15,7 +15,7 @@ from software import configuration, or_skip
 from support import cli, kill_process, log_of, until
 from tornado.websocket import websocket_connect
 
-from jupyterlab_jobs.client.discovery import running_service
+from jupyterlab_jobs.service_client.discovery import running_service
 
 NO_TOKEN = """
 print("read", __file__, flush=True)

@@ -15,7 +15,7 @@ from traitlets.config import Config
 
 from jupyterlab_jobs import state
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.capture.names import read_cell
+from jupyterlab_jobs.capture.analysis.cell_names import read_cell
 
 
 class Process:

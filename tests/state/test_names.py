@@ -2,7 +2,7 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from jupyterlab_jobs.capture.names import read_cell
+from jupyterlab_jobs.capture.analysis.cell_names import read_cell
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,1 @@
+"""Static analysis: what code reads, imports and names, found without running it."""

@@ -1,0 +1,88 @@
+"""Reads a notebook, without running it, for what it imports, names and runs."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from jupyterlab_jobs.capture.analysis.source import Source, read_code, shell_imports, shell_words
+from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.text import read_text
+
+_CELL_MAGIC = re.compile(r"\s*%%(\w+).*\n?")
+_AROUND_PYTHON = ("remote_job", "time", "timeit", "capture", "prun")
+_SHELLS = ("bash", "sh", "script", "sx", "system")
+_ESCAPE = re.compile(r"(?m)^[ \t]*(?:[\w, ]+=\s*)?(?:!+|%+(\w+))[ \t]*(.*)")
+
+
+@dataclass(frozen=True)
+class CodeCell:
+    index: int  # among all cells
+    source: str
+    tags: list[str]
+
+    @property
+    def python(self) -> str:
+        """Its magics become calls. It is empty if the cell is in another language."""
+        from IPython.core.inputtransformer2 import TransformerManager
+
+        body = self.source
+        while magic := _CELL_MAGIC.match(body):
+            body = body[magic.end() :] if magic[1] in _AROUND_PYTHON else ""
+        return str(TransformerManager().transform_cell(body))
+
+
+@dataclass(frozen=True)
+class Notebook:
+    path: Path
+    cells: list[CodeCell]  # those that run
+    kernel: str | None
+    language: str | None
+
+
+def read_notebook(path: Path) -> Notebook:
+    try:
+        document = json.loads(read_text(path))
+        cells = [
+            CodeCell(index, "".join(cell["source"]), cell.get("metadata", {}).get("tags", []))
+            for index, cell in enumerate(document["cells"])
+            if cell["cell_type"] == "code"
+        ]
+        cells = [cell for cell in cells if "skip-execution" not in cell.tags]
+        metadata = document.get("metadata", {})
+        kernel = metadata.get("kernelspec", {})
+        language = kernel.get("language") or metadata.get("language_info", {}).get("name")
+        return Notebook(path, cells, kernel.get("name"), language)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise InputError(f"{path} is not a notebook that Jupyter could open.") from None
+
+
+def uses_of(notebook: Notebook) -> tuple[Source, set[str]]:
+    """What its code holds, and the words of its shell commands. Notebooks that it runs count."""
+    code, words = Source(), set()
+    pending, seen = list(notebook.cells), {notebook.path.resolve()}
+    while pending:
+        cell = pending.pop()
+        pieces, magic = [cell.python], _CELL_MAGIC.match(cell.source)
+        scripts = [cell.source[magic.end() :]] if magic and magic[1] in _SHELLS else []
+        for name, rest in _ESCAPE.findall(cell.source):
+            if name == "remote_job":
+                continue
+            pieces.append(rest)  # as after %time
+            scripts.append(f"{name} {rest}" if name in ("run", "pip") else rest)
+            code.imports.update(rest.split()[:1] if name.endswith("load_ext") else ())
+            code.imports.update(["matplotlib"] if name == "matplotlib" else ())
+            other = (notebook.path.parent / rest.strip(" '\"")).resolve() if name == "run" else None
+            if other and other.suffix == ".ipynb" and other.is_file() and other not in seen:
+                seen.add(other)
+                pending += read_notebook(other).cells
+        for found in map(read_code, pieces):
+            code.imports |= found.imports
+            code.strings |= found.strings
+        for script in scripts:
+            code.imports |= shell_imports(script)
+            words |= shell_words(script)
+    code.strings |= words
+    return code, words

@@ -1,0 +1,172 @@
+"""A notebook's parameters, by papermill's conventions: a tagged cell, and one injected after it."""
+
+from __future__ import annotations
+
+import ast
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from jupyterlab_jobs.capture.analysis.notebook import CodeCell, Notebook
+from jupyterlab_jobs.capture.analysis.parameter_types import MisfitError, code_for, literal_of
+from jupyterlab_jobs.model.errors import InputError, unknown
+from jupyterlab_jobs.model.written_secrets import secrets_in_argument
+
+_INJECTED = "injected-parameters"
+_WORDS = {"true": True, "false": False}
+_COMPUTED = object()
+
+
+class Untyped(str):
+    """A value from a command line. Its look, and the notebook's default, give it a type."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True)
+class Injection:
+    codes: dict[str, str] = field(default_factory=dict)  # of each parameter's value
+    # Of those whose type only the kernel can tell: their annotation, and the text that was given.
+    untyped: dict[str, dict[str, str]] = field(default_factory=dict)
+    after: int = 0  # the index of the tagged cell
+    notices: list[str] = field(default_factory=list)
+    swept: dict[str, list[str]] = field(default_factory=dict)  # the codes of each one's values
+
+
+def inject(
+    notebook: Notebook,
+    parameters: Mapping[str, object],
+    swept: Mapping[str, list[object]] | None = None,
+) -> Injection:
+    """Refuses whatever the notebook would not see, since it would then run on its defaults."""
+    swept = swept or {}
+    given = {**{name: [value] for name, value in parameters.items()}, **swept}
+    if not given:
+        return Injection()
+    trees = {cell.index: _parsed(cell) for cell in notebook.cells if _INJECTED not in cell.tags}
+    tagged = next((cell.index for cell in notebook.cells if "parameters" in cell.tags), -1)
+    settable = {
+        name for i, tree in trees.items() if i <= tagged for name in _names(tree, ast.Store)
+    }
+    found = Injection(after=tagged)
+    for name, values in given.items():
+        if name not in settable:
+            raise InputError(_refusal(notebook, name, trees, settable))
+        default, annotation = _default(name, [tree for at, tree in trees.items() if at <= tagged])
+        codes = [_code(name, value, default, found.notices) for value in values]
+        found.codes[name] = codes[0]
+        if name in swept:
+            found.swept[name] = codes
+        if default is _COMPUTED or (default is None and annotation):
+            text = {"text": str(values[0])} if isinstance(values[0], Untyped) else {}
+            found.untyped[name] = {"annotation": annotation, **text}
+        found.notices.extend(_pitfalls(name, trees, tagged, given))
+    return found
+
+
+def as_argument(value: object) -> str:
+    """What `--param` would take for it."""
+    return value if isinstance(value, str) else repr(value)
+
+
+def _refusal(notebook: Notebook, name: str, trees: dict[int, ast.Module], known: set[str]) -> str:
+    anywhere = {each for tree in trees.values() for each in _names(tree, ast.Store)}
+    if name not in anywhere:
+        choices = sorted(known or anywhere)
+        return f"{notebook.path} never sets {name}. {unknown('parameter', name, choices)}"
+    remedy = (
+        "Move it to the cell that is tagged `parameters`."
+        if known
+        else "Give the cell that sets it the tag `parameters`, in JupyterLab's property inspector."
+    )
+    return f"{notebook.path} would set {name} again, over the value that is given. {remedy}"
+
+
+def _pitfalls(
+    name: str, trees: dict[int, ast.Module], tagged: int, given: Mapping[str, object]
+) -> list[str]:
+    found = []
+    for index, tree in trees.items():
+        for statement in (s for s in tree.body if isinstance(s, ast.Assign | ast.AnnAssign)):
+            sets, reads = _names(statement, ast.Store), _names(statement, ast.Load)
+            if index > tagged and name in sets and name not in reads:
+                found.append(f"Cell {index + 1} sets {name} again, over the value that is given.")
+            elif index <= tagged and name in reads and (stale := sets - given.keys()):
+                found.append(
+                    f"{min(stale)} is computed from the default of {name}, before the given value "
+                    "is set. Move it below the cell that is tagged `parameters`."
+                )
+    return found
+
+
+def _code(name: str, given: object, default: object, notices: list[str]) -> str:
+    text = as_argument(given)
+    value = _by_its_look(text) if isinstance(given, Untyped) else given
+    try:
+        if default is _COMPUTED or (isinstance(default, str) and not isinstance(given, Untyped)):
+            code = literal_of(value)
+        else:
+            code = code_for(value, str(text), default, name)
+    except MisfitError as error:
+        raise InputError(f"{name} {error}") from None
+    except (ValueError, TypeError):
+        raise InputError(
+            f"The parameter {name} must be a number, text, or a list or dict of those. "
+            "Text takes the type of its default, such as a date or a path."
+        ) from None
+    with suppress(ValueError):
+        value = ast.literal_eval(code)
+        if (
+            default not in (None, _COMPUTED)
+            and value is not None
+            and _sort(default) != _sort(value)
+        ):
+            shown = f"{value!r}, of another type than its default, {default!r}"
+            is_secret = any(secrets_in_argument(name, text))
+            notices.append(f"{name} is {'not of the type of its default' if is_secret else shown}.")
+    return code
+
+
+def _by_its_look(text: str) -> object:
+    for parse in (ast.literal_eval, json.loads, int, float):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return parse(text)
+    return _WORDS.get(text.lower(), str(text))
+
+
+def _default(name: str, trees: list[ast.Module]) -> tuple[object, str]:
+    """With its annotation. It is `_COMPUTED` if it is not written out."""
+    default, annotation = _COMPUTED, ""
+    for statement in (statement for tree in trees for statement in tree.body):
+        if name not in _names(statement, ast.Store):
+            continue
+        default = _COMPUTED
+        if isinstance(statement, ast.AnnAssign):
+            annotation = ast.unparse(statement.annotation)
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+            if name in map(ast.unparse, targets):
+                with suppress(ValueError, TypeError):
+                    default = ast.literal_eval(statement.value)
+    return default, annotation
+
+
+def _sort(value: object) -> type:
+    return float if type(value) is int else type(value)
+
+
+def _names(tree: ast.AST, use: type[ast.expr_context]) -> set[str]:
+    """Those of the notebook's own namespace, and not a function's."""
+    if isinstance(tree, ast.Name):
+        return {tree.id} if isinstance(tree.ctx, use) else set()
+    if isinstance(tree, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda):
+        return set()
+    return {name for child in ast.iter_child_nodes(tree) for name in _names(child, use)}
+
+
+def _parsed(cell: CodeCell) -> ast.Module:
+    try:
+        return ast.parse(cell.python)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])

@@ -1,0 +1,1 @@
+"""What is sent with a job: files, modules, environment variables, secrets and software."""

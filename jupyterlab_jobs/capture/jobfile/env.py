@@ -1,0 +1,122 @@
+"""The `env` section of a job file: variables, the image and Python."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, field
+
+from jupyterlab_jobs.capture.inputs.requirements import index_address
+from jupyterlab_jobs.capture.jobfile import schema as keys
+from jupyterlab_jobs.capture.jobfile.attachments import Image
+from jupyterlab_jobs.capture.jobfile.options import Gathered, existing, section
+from jupyterlab_jobs.config.yaml_file import Value
+from jupyterlab_jobs.model.errors import InputError, unknown
+from jupyterlab_jobs.model.secrets import looks_secret
+from jupyterlab_jobs.model.settings import Switch, one_of
+from jupyterlab_jobs.model.software import Index, is_version, minor_version
+
+
+@dataclass(frozen=True)
+class Python:
+    """What `env.python` says that no option does."""
+
+    index: Index = field(default_factory=Index)
+    lists_packages: bool = False
+    local_paths: list[str] = field(default_factory=list)
+    root_paths: list[str] = field(default_factory=list)
+
+
+def read_env(place: Value, gathered: Gathered) -> tuple[Python, Image | None]:
+    env = section(place, keys.ENV)
+    if "vars" in env:
+        _read_variables(env["vars"], gathered)
+    python, image = env.get("python"), None
+    if "docker" in env and "image" not in gathered.overrides:
+        is_base = bool(python or gathered.overrides.keys() & {"python", "conda_env"})
+        image = _read_image(env["docker"], gathered, is_base=is_base)
+    if python and python.is_mapping:
+        return _read_python(section(python, keys.PYTHON), gathered), image
+    if python and python.text().lower() != "auto":
+        raise python.error(
+            f"`env.python` is `auto` or a section, not {python.text()!r}. Write it like "
+            "`python: {type: manual, version: 3.10, requirements-file: requirements.txt}`."
+        )
+    return Python(), image
+
+
+def _read_variables(place: Value, gathered: Gathered) -> None:
+    seen = set()
+    for item in place.items():
+        for name, value in item.mapping().items() if item.is_mapping else [(item.text(), None)]:
+            if re.search(r"[=:\s]", name):
+                raise (value or item).error("Write a variable as `NAME: value`, or as `NAME`.")
+            if name in seen:
+                raise (value or item).error(f"The variable {name} is given twice. Keep one.")
+            seen.add(name)
+            if value:
+                gathered.set_variable(name, value.verbatim())
+            elif not any(pair.startswith(f"{name}=") for pair in gathered.overrides.get("env", ())):
+                _copy_variable(name, item, gathered)
+
+
+def _copy_variable(name: str, place: Value, gathered: Gathered) -> None:
+    if name not in os.environ:
+        raise place.error(f"{name} is not set here. Set it, or write `{name}: value`.")
+    if looks_secret(name, os.environ[name]):
+        gathered.read("secret", place)
+    else:
+        gathered.set_variable(name, os.environ[name])
+
+
+def _read_image(place: Value, gathered: Gathered, *, is_base: bool) -> Image:
+    docker = section(place, keys.DOCKER) if place.is_mapping else {"image": place}
+    if not (name := docker.pop("image", None)):
+        raise place.error("`env.docker` needs the key `image`.")
+    image = Image(name.text(), place, docker, is_base)
+    if not image.is_the_systems:
+        gathered.read("image", name)
+    return image
+
+
+def _read_python(python: dict[str, Value], gathered: Gathered) -> Python:
+    if kind := python.get("type"):
+        kind.parsed(lambda text: one_of("auto", "manual")(text.lower()))
+    if version := python.get("version"):
+        gathered.read("python", version, minor := version.parsed(_minor_version))
+        if minor != version.text():
+            gathered.notice(version, f"The job gets some release of Python {minor}.")
+    if listing := python.get("requirements-file"):
+        gathered.read("pip", listing, f"-r {listing.parsed(existing)}")
+    paths: dict[str, list[str]] = {"local-paths": [], "root-paths": []}
+    for key, found in paths.items():
+        for item in python[key].items() if key in python else ():
+            found.append(item.parsed(existing))
+            gathered.read("input", item, found[-1])
+    index = _read_index(python["pip"]) if "pip" in python else Index()
+    return Python(index, bool(listing), paths["local-paths"], paths["root-paths"])
+
+
+def _minor_version(text: str) -> str:
+    if not is_version(text):
+        raise InputError(f"{text!r} is not a version of Python. Write one such as 3.10.")
+    return minor_version(text)
+
+
+def _read_index(place: Value) -> Index:
+    remedy = "Packages go in a `requirements-file`, or under `pip:` at the top level of the file."
+    if not place.is_mapping:
+        raise place.error(f"`env.python.pip` only says where packages come from. {remedy}")
+    for key, value in place.mapping().items():
+        if key not in keys.PIP["properties"]:
+            raise value.error(f"{unknown('key', key, keys.PIP['properties'])} {remedy}")
+    pip = section(place, keys.PIP)
+    extra, hosts = (
+        pip[k].items() if k in pip else [] for k in ("extra-index-urls", "trusted-hosts")
+    )
+    return Index(
+        pip["index-url"].parsed(index_address) if "index-url" in pip else None,
+        [item.parsed(index_address) for item in extra],
+        [item.text() for item in hosts],
+        "no-deps" in pip and pip["no-deps"].typed(Switch),
+    )

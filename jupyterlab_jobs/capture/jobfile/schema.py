@@ -1,0 +1,110 @@
+"""The keys of a job file, as a JSON Schema. The reader takes the valid keys from it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from jupyterlab_jobs.options.definitions import JOB_OPTIONS
+
+Schema = dict[str, Any]
+
+# `env` is DataSphere's section, whose `vars` do what --env does.
+OPTION_KEYS = {o.opts[0].removeprefix("--"): o for o in JOB_OPTIONS if o.name != "env"}
+
+_TEXT, _TEXTS, _SWITCH, _PAIRS, _ENTRIES = (
+    {"$ref": f"#/$defs/{name}"} for name in ("text", "texts", "switch", "pairs", "entries")
+)
+
+
+def _either(*forms: Schema) -> Schema:
+    return {"anyOf": list(forms)}
+
+
+def _list(item: Schema) -> Schema:
+    return _either({"type": ["array", "null"], "items": item}, item)
+
+
+def _keys(properties: dict[str, Schema]) -> Schema:
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+def _said(description: str, schema: Schema) -> Schema:
+    return {"description": description, **schema}
+
+
+def _of_option(option: click.Option) -> Schema:
+    form: Schema
+    if option.is_flag:
+        form = _SWITCH
+    elif option.name == "sweep":
+        form = _either(_TEXTS, {"type": "object", "additionalProperties": _TEXTS})
+    elif option.multiple:
+        form = _either(_TEXTS, _PAIRS) if option.metavar == "K=V" else _TEXTS
+    elif isinstance(option.type, click.IntRange):
+        form = {"type": "integer", "minimum": option.type.min}
+    else:
+        form = _TEXT
+    return _said(option.help or "", form)
+
+
+VARIABLE = _keys({"var": _TEXT})
+_ENTRY = {"type": "object", "additionalProperties": _either(_TEXT, {"type": "null"}, VARIABLE)}
+_DEFINITIONS = {
+    "text": {"type": ["string", "number", "boolean"]},
+    "texts": _list(_TEXT),
+    "switch": {"enum": [True, False, "true", "false", "yes", "no"]},
+    "pairs": {"type": "object", "additionalProperties": _either(_TEXT, {"type": "null"})},
+    "entries": _list(_either(_TEXT, _ENTRY)),
+}
+PIP = _keys(
+    {"index-url": _TEXT, "extra-index-urls": _TEXTS, "trusted-hosts": _TEXTS, "no-deps": _SWITCH}
+)
+PYTHON = _keys(
+    {
+        "type": {"enum": ["auto", "manual"]},
+        "version": _said("The Python to build on: 3.10.", _TEXT),
+        "requirements-file": _said("The packages, in place of those that are found.", _TEXT),
+        "local-paths": _said("Modules and packages to send and make importable.", _TEXTS),
+        "root-paths": _said("More scripts to send and read for imports.", _TEXTS),
+        "pip": _said("Where packages come from.", PIP),
+    }
+)
+DOCKER = _keys({"image": _TEXT, "username": _TEXT, "password": _either(_TEXT, _PAIRS)})
+ENV = _keys(
+    {
+        "vars": _said("NAME: value, or NAME to copy it from here.", _list(_either(_TEXT, _PAIRS))),
+        "docker": _said("A container image to run in.", _either(_TEXT, DOCKER)),
+        "python": _either({"const": "auto"}, PYTHON),
+    }
+)
+STORAGE = _keys({"type": {"const": "SSD"}, "size": _TEXT})
+SHUTDOWN = _keys({"signal": _TEXT, "timeout": _TEXT})
+JOB_FILE = _keys(
+    {
+        "cmd": _said("A shell command, in which ${VAR} is filled in.", {"type": "string"}),
+        "args": _said("Values for ${VAR}.", _PAIRS),
+        "inputs": _said("Files and folders to send: PATH, or PATH: VAR.", _ENTRIES),
+        "outputs": _said("Files and folders that it writes: PATH, or PATH: VAR.", _ENTRIES),
+        "datasets": _said("The backend's ids, or names under `data`: ID, or ID: VAR.", _ENTRIES),
+        "s3-mounts": _said("The backend's ids, or names under `data`: ID, or ID: VAR.", _ENTRIES),
+        "flags": _list({"const": "attach-project-disk"}),
+        "cloud-instance-type": _said("The same as `instance`.", _TEXTS),
+        "cloud-instance-types": _said("The same as `instance`.", _TEXTS),
+        "working-storage": _said("Its size is the same as `disk`.", _list(STORAGE)),
+        "graceful-shutdown": _said("The signal that stops it, and the time to obey.", SHUTDOWN),
+        "env": ENV,
+        **{key: _of_option(option) for key, option in OPTION_KEYS.items()},
+    }
+)
+
+
+def schema() -> Schema:
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "A job file of jupyterlab-jobs",
+        "required": ["cmd"],
+        **JOB_FILE,
+        "$defs": _DEFINITIONS,
+    }

@@ -1,0 +1,1 @@
+"""One module for each kind of work: a cell, a command, a notebook, a JupyterLab, a build."""

@@ -1,0 +1,80 @@
+"""The Jupyter server extension: a proxy to the job service, under Jupyter's own access checks."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import re
+import sys
+
+from jupyter_server.base.handlers import JupyterHandler
+from jupyter_server.serverapp import ServerApp
+from jupyter_server.utils import url_path_join
+from tornado import web
+from tornado.httputil import HTTPServerRequest
+from tornado.ioloop import IOLoop
+from tornado.routing import PathMatches, Rule
+
+from jupyterlab_jobs.model.job import ID_PATTERN
+from jupyterlab_jobs.model.variables import JOB_ID
+from jupyterlab_jobs.server_extension.activity import report_activity
+from jupyterlab_jobs.server_extension.proxy import ProxyHandler, UpdatesSocket
+from jupyterlab_jobs.server_extension.upstream import API_PATH, Upstream
+from jupyterlab_jobs.server_extension.workspace import (
+    WORKSPACE_PATH,
+    LabHandler,
+    RunHandler,
+    SaveHandler,
+    root_of,
+)
+from jupyterlab_jobs.service_client.page_links import PAGE_PATH, announce_server, withdraw_server
+
+
+class _SocketRequests(PathMatches):
+    def match(self, request: HTTPServerRequest) -> dict[str, object] | None:
+        is_upgrade = request.headers.get("Upgrade", "").lower() == "websocket"
+        return super().match(request) if is_upgrade else None
+
+
+class _PageLink(JupyterHandler):
+    @web.authenticated
+    def get(self, job_id: str) -> None:
+        """To whichever front end this server has."""
+        start = self.default_url.split("?")[0]
+        is_front_end = re.search(r"/(lab|tree)(/|$)", start)
+        self.redirect(
+            f"{start if is_front_end else url_path_join(self.base_url, 'lab')}?job={job_id}"
+        )
+
+
+def _load_jupyter_server_extension(server: ServerApp) -> None:
+    api, workspace, page = (
+        re.escape(url_path_join(server.base_url, path))
+        for path in (API_PATH, WORKSPACE_PATH, PAGE_PATH)
+    )
+    upstream = Upstream()
+    server.web_app.add_handlers(
+        ".*$",
+        [
+            Rule(_SocketRequests(f"{api}updates"), UpdatesSocket, {"upstream": upstream}),
+            (f"{api}.*", ProxyHandler, {"upstream": upstream}),
+            (f"{workspace}run", RunHandler),
+            (f"{workspace}lab", LabHandler),
+            (f"{workspace}save", SaveHandler),
+            (f"{page}({ID_PATTERN.pattern})", _PageLink),
+        ],
+    )
+    root = root_of(server.contents_manager)
+    server.web_app.settings.setdefault("page_config_data", {}).update(
+        jupyterlabJobsRoot=str(root or ""), jupyterlabJobsPython=sys.executable
+    )
+    IOLoop.current().add_callback(_once_listening, server, upstream)
+
+
+async def _once_listening(server: ServerApp, upstream: Upstream) -> None:
+    """Only now is the port known."""
+    url = os.environ.get("JUPYTERHUB_PUBLIC_URL") or server.connection_url
+    if JOB_ID not in os.environ:  # A JupyterLab that is a job must not take the links to pages.
+        announce_server(f"{url.rstrip('/')}/")
+    atexit.register(withdraw_server)
+    await report_activity(server, upstream)

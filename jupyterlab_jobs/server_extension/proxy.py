@@ -1,0 +1,136 @@
+"""Passes every route through, and the updates also as a WebSocket."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlencode, urlsplit
+
+import httpx
+from jupyter_server.auth.decorator import authorized, ws_authenticated
+from jupyter_server.base.handlers import APIHandler, JupyterHandler
+from jupyter_server.base.websocket import WebSocketMixin
+from tornado import web
+from tornado.iostream import StreamClosedError
+from tornado.websocket import WebSocketClosedError, WebSocketHandler
+
+from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.server_extension.access import require
+from jupyterlab_jobs.server_extension.upstream import API_PATH, RESOURCE, Upstream
+from jupyterlab_jobs.service_client.page_links import announce_server
+
+_WAIT_SECONDS = 2
+_JUPYTER_ARGUMENTS = ("token", "_xsrf")
+_PASSED_HEADERS = ("Content-Type", "Content-Disposition", "Content-Length", "Cache-Control")
+
+
+class ProxyHandler(APIHandler):
+    auth_resource = RESOURCE
+
+    def initialize(self, upstream: Upstream) -> None:
+        self._upstream = upstream
+        self._relay: asyncio.Task[None] | None = None
+        self._content_type = "application/json"
+
+    @web.authenticated
+    @authorized(action="read")  # type: ignore[untyped-decorator]
+    async def get(self) -> None:
+        self._track_activity = False  # Watching must not keep an idle server alive.
+        if self._gives_a_token:
+            await require(self, "execute", RESOURCE)
+        await self._pass_through()
+
+    @web.authenticated
+    @authorized(action="execute")  # type: ignore[untyped-decorator]
+    async def post(self) -> None:
+        await self._pass_through()
+
+    put = delete = post
+
+    def finish(self, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
+        return super().finish(*args, **{"set_content_type": self._content_type, **kwargs})
+
+    def on_connection_close(self) -> None:
+        if self._relay:
+            self._relay.cancel()
+
+    @property
+    def _route(self) -> str:
+        return self.request.path.removeprefix(self.base_url).removeprefix(API_PATH)
+
+    @property
+    def _gives_a_token(self) -> bool:
+        """Whoever has a JupyterLab's link can run code. The path is read as it will be sent."""
+        return httpx.URL(f"http://service/{self._route}").path.endswith("/link")
+
+    async def _pass_through(self) -> None:
+        self._relay = asyncio.create_task(self._copy())
+        try:
+            await self._relay
+        except (asyncio.CancelledError, StreamClosedError):
+            pass  # The browser went away.
+        except JobsError as error:
+            if self._headers_written:
+                # A clean end would pass half a download off as the whole.
+                self.detach().close()
+                return
+            self.clear()
+            self._content_type = "application/json"
+            self.set_status(error.http_status)
+            await self.finish(json.dumps({"code": error.code, "message": str(error)}))
+
+    async def _copy(self) -> None:
+        arguments = self.request.query_arguments
+        query = urlencode(
+            {k: v for k, v in arguments.items() if k not in _JUPYTER_ARGUMENTS}, doseq=True
+        )
+        method, route = str(self.request.method), f"{self._route}?{query}"
+        async with self._upstream.open(method, route, self.request.body) as response:
+            self.set_status(response.status_code)
+            self._content_type = response.headers.get("Content-Type", self._content_type)
+            for name in _PASSED_HEADERS:
+                if name in response.headers:
+                    self.set_header(name, response.headers[name])
+            self.set_header("X-Accel-Buffering", "no")  # or nginx holds a stream back
+            async for piece in response.aiter_raw():
+                self.write(piece)
+                await self.flush()
+
+
+class UpdatesSocket(WebSocketMixin, WebSocketHandler, JupyterHandler):
+    def initialize(self, upstream: Upstream) -> None:
+        self._upstream = upstream
+        self._relay: asyncio.Task[None] | None = None
+
+    @ws_authenticated
+    async def get(self, *args: Any, **kwargs: Any) -> None:
+        await require(self, "read", RESOURCE)
+        await super().get(*args, **kwargs)
+
+    def open(self, *args: str, **kwargs: str) -> None:
+        super().open(*args, **kwargs)
+        # Behind a proxy or a tunnel, only the browser knows the server's address.
+        if (origin := urlsplit(self.request.headers.get("Origin", ""))).netloc == self.request.host:
+            announce_server(f"{origin.scheme}://{origin.netloc}{self.base_url}")
+        self._relay = asyncio.create_task(self._copy())
+
+    def on_message(self, message: str | bytes) -> None:
+        """Updates go one way."""
+
+    def on_close(self) -> None:
+        if self._relay:
+            self._relay.cancel()
+
+    async def _copy(self) -> None:
+        with suppress(JobsError, WebSocketClosedError):
+            # So that a page on which nobody has asked for jobs starts no service.
+            while self.get_query_argument("wait", "") and not await self._upstream.is_running():
+                await self.write_message({"type": "ping"})
+                await asyncio.sleep(_WAIT_SECONDS)
+            async with self._upstream.open("GET", "updates") as response:
+                if response.is_success:
+                    async for line in response.aiter_lines():
+                        await self.write_message(line)
+        self.close()

@@ -1,0 +1,273 @@
+"""The service's routes as typed calls."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import socket
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from urllib.parse import quote
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.backends import BackendState, Check, SignIn
+from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.job import Grant, Instance, Job, Reason, new_id
+from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.records import from_json, to_json
+from jupyterlab_jobs.model.results import Results
+from jupyterlab_jobs.model.schedule import Schedule, ScheduleRequest
+from jupyterlab_jobs.model.spec import (
+    JobSpec,
+    Kill,
+    PlacementQuery,
+    Private,
+    Restart,
+    Submission,
+)
+from jupyterlab_jobs.model.upkeep import Cleaned, Cleaning, Total
+from jupyterlab_jobs.service_client.connection import Connection
+
+_PAGE = 1000
+_SEEING_OFF_SECONDS = 10
+
+
+class ServiceClient:
+    def __init__(self, home: Home | None = None) -> None:
+        self.home = home or Home.default()
+        self.blobs = BlobStore(self.home.blobs)
+        self._connection = Connection(self.home)
+
+    def status(self) -> dict[str, Any]:
+        return dict(self._call("GET", "status"))
+
+    def shut_down(self) -> None:
+        self._call("POST", "shutdown")
+
+    def instances(self) -> list[Instance]:
+        return [from_json(Instance, item) for item in self._call("GET", "instances")["instances"]]
+
+    def configuration(self) -> dict[str, Any]:
+        return dict(self._call("GET", "configuration"))
+
+    def backends(self) -> list[BackendState]:
+        return [from_json(BackendState, item) for item in self._call("GET", "backends")["backends"]]
+
+    def check(self, backend: str) -> list[Check]:
+        reply = self._call("POST", f"backends/{_segment(backend)}/check", self._surroundings())
+        return [from_json(Check, item) for item in reply["checks"]]
+
+    def sign_in(self, backend: str) -> SignIn:
+        return from_json(SignIn, self._call("GET", f"backends/{_segment(backend)}/sign-in"))
+
+    def grant(self, query: PlacementQuery) -> Grant:
+        """Checks a request before anything large is stored for it."""
+        query = replace(query, private=self._surroundings())
+        return from_json(Grant, self._call("POST", "placement", query))
+
+    def submit(self, spec: JobSpec, private: Private, job_id: str | None = None) -> Job:
+        self._upload(spec.refs)
+        submission = Submission(job_id or new_id(), spec, self._for_service(private))
+        return from_json(Job, self._call("POST", "jobs", submission))
+
+    def see_off(self, job: Job) -> list[str]:
+        """Wait a moment for a detached job to reach its machine. Returns a notice if it has not."""
+        deadline = time.monotonic() + _SEEING_OFF_SECONDS
+        while job.is_on_its_way and job.reason is not Reason.SCHEDULED and not job.is_out_of_sight:
+            if time.monotonic() > deadline:
+                whose = "each trial" if job.trials else "the job"
+                advice = f"Keep this machine awake until {whose} has the backend's ID."
+                return [f"Job {job.id} has not reached {job.backend} yet. {advice}"]
+            time.sleep(0.05)
+            job = self.get(job.id)
+        return []
+
+    def schedule(
+        self,
+        spec: JobSpec,
+        private: Private,
+        cron: str,
+        timezone: str,
+        likeness: Callable[[JobSpec], float] | None = None,
+    ) -> Schedule:
+        """Replaces the most alike from the same notebook or folder. A likeness of 0 is none."""
+        place = (spec.notebook or spec.folder, "cell" if spec.cell else "command")
+        neighbours = [s for s in self.schedules() if (s.notebook or s.folder, s.kind) == place]
+        rate = likeness or partial(_is_same_command, spec)
+        rated = {other.id: rate(self._schedule_spec(other.id)) for other in neighbours}
+        twin = max(filter(rated.get, rated), key=rated.__getitem__, default=new_id())
+        self._upload(spec.refs)
+        request = ScheduleRequest(cron, timezone, spec, self._for_service(private))
+        return from_json(Schedule, self._call("PUT", f"schedules/{twin}", request))
+
+    def schedules(self) -> list[Schedule]:
+        return [from_json(Schedule, item) for item in self._call("GET", "schedules")["schedules"]]
+
+    def pause_schedule(self, name: str, *, paused: bool) -> Schedule:
+        route = f"schedules/{_segment(name)}/{'pause' if paused else 'resume'}"
+        return from_json(Schedule, self._call("POST", route))
+
+    def delete_schedule(self, name: str) -> Schedule:
+        schedule = from_json(Schedule, self._call("GET", f"schedules/{_segment(name)}"))
+        self._connection.request("DELETE", f"schedules/{schedule.id}")
+        return schedule
+
+    def usage(self, by: list[str], since: int | None, until: int | None) -> list[Total]:
+        reply = self._call("GET", "usage", by=",".join(by), since=since, until=until)
+        return [from_json(Total, item) for item in reply["totals"]]
+
+    def clean(self, request: Cleaning) -> Cleaned:
+        return from_json(Cleaned, self._call("POST", "gc", request))
+
+    def mark_pulled(self, job: Job) -> None:
+        """Its results are with the user now, so a retention may delete it."""
+        if not job.pulled:
+            self._call("POST", f"{_route(job.id)}/pulled")
+
+    def jobs(
+        self,
+        *,
+        limit: int | None = None,
+        active: bool = False,
+        notebook: str | None = None,
+        folder: str | None = None,
+        trials: bool = True,
+    ) -> list[Job]:
+        """Newest first."""
+        found: list[Job] = []
+        params = {"active": active, "notebook": notebook, "folder": folder, "cursor": None}
+        params["trials"] = trials
+        while limit is None or len(found) < limit:
+            page = self._call("GET", "jobs", limit=limit - len(found) if limit else _PAGE, **params)
+            found += [from_json(Job, item) for item in page["jobs"]]
+            if not (cursor := page["next"]):
+                break
+            params["cursor"] = cursor
+        return found
+
+    def active_ids(self) -> set[str]:
+        return set(self._call("GET", "active")["ids"])
+
+    def get(self, job: str) -> Job:
+        return from_json(Job, self._call("GET", _route(job)))
+
+    def spec(self, job: str) -> JobSpec:
+        return from_json(JobSpec, self._call("GET", f"{_route(job)}/spec"))
+
+    def trials(self, job: str, *, wait: bool = False) -> tuple[Job, list[dict[str, Any]]]:
+        """A sweep, and a row for each trial. With `wait`, after a change or a second."""
+        reply = self._call("GET", f"{_route(job)}/trials", wait=wait)
+        return from_json(Job, reply["sweep"]), reply["trials"]
+
+    def link(self, job: str) -> str | None:
+        """To a JupyterLab, once it answers."""
+        url: str | None = self._call("GET", f"{_route(job)}/link")["url"]
+        return url
+
+    def kill(self, job: str, *, force: bool = False) -> Job:
+        return from_json(Job, self._call("POST", f"{_route(job)}/kill", Kill(force)))
+
+    def restart(self, job: str, changes: Restart) -> Job:
+        # By id, since after the first try a name means the child.
+        route = f"{_route(self.get(job).id)}/restart"
+        self._upload(changes.spec.refs if changes.spec else [])
+        return from_json(
+            Job, self._call("POST", route, replace(changes, id=changes.id or new_id()))
+        )
+
+    def delete(self, job: str, *, force: bool = False) -> None:
+        self._connection.request("DELETE", _route(self.get(job).id), force=force)
+
+    def output(self, job_id: str, **params: Any) -> Iterator[dict[str, Any]]:
+        """The lines of the output route. None is lost or repeated if the service restarts."""
+        for item in self._connection.lines(f"{_route(job_id)}/output", lambda: params):
+            params["cursor"] = item["cursor"]
+            if item["type"] == "job":
+                item["job"] = from_json(Job, item["job"])
+            yield item
+
+    def follow(self, job_id: str, show: Callable[[dict[str, Any]], None], **params: Any) -> Job:
+        """Show each line of output until the job ends, and return it."""
+        last = None
+        for item in self.output(job_id, follow=True, **params):
+            if item["type"] == "job":
+                last = item["job"]
+            show(item)
+        return last if last and last.status.ended else self.get(job_id)
+
+    def last_lines(self, job_id: str, count: int) -> str:
+        items = self.output(job_id, tail_lines=count, rich=False, system=False)
+        pieces = (base64.b64decode(item["data"]) for item in items if item["type"] == "text")
+        return b"".join(pieces).decode(errors="replace")
+
+    def wait(self, job_id: str, tell: Callable[[Job], None] = lambda _: None) -> Job:
+        """`tell` hears of each change on the way."""
+        return self.follow(
+            job_id, lambda item: tell(item["job"]) if "job" in item else None, content=False
+        )
+
+    def updates(self) -> Iterator[dict[str, Any]]:
+        """Never ends. A `hello` line means that changes may have been missed."""
+        return self._connection.lines("updates", dict)
+
+    def results(self, job: Job) -> Results:
+        """What a job left behind. All that it refers to is in `blobs` afterwards."""
+        if not job.results:
+            return Results()
+        if job.results_held:
+            self._call("POST", f"{_route(job.id)}/fetch", self._surroundings())
+        if not self._connection.endpoint().is_ours:  # Results are changes to the inputs.
+            self.fetch([job.results, *self.spec(job.id).refs])
+        return from_json(Results, self.blobs.read_document(job.results))
+
+    def _schedule_spec(self, schedule_id: str) -> JobSpec:
+        return from_json(JobSpec, self._call("GET", f"schedules/{schedule_id}/spec"))
+
+    def fetch(self, refs: Iterable[str]) -> None:
+        """Makes sure that `blobs` has these."""
+        for ref in () if self._connection.endpoint().is_ours else self.blobs.closure(refs):
+            if not self.blobs.has(ref):
+                self.blobs.put_chunk(self._connection.request("GET", f"blobs/{ref}"), like=ref)
+
+    def _upload(self, refs: Iterable[str]) -> None:
+        if self._connection.endpoint().is_ours:
+            return
+        needed = list(self.blobs.closure(refs))
+        for start in range(0, len(needed), _PAGE):
+            page = {"refs": needed[start : start + _PAGE]}
+            for ref in self._call("POST", "blobs/missing", page)["missing"]:
+                self._connection.request("PUT", f"blobs/{ref}", self.blobs.read_chunk(ref))
+
+    def _surroundings(self) -> Private:
+        return self._for_service(Private(dict(os.environ)))
+
+    def _for_service(self, private: Private) -> Private:
+        """Our environment never leaves this machine."""
+        is_here = (
+            self._connection.endpoint().is_ours or self.status()["host"] == socket.gethostname()
+        )
+        return private if is_here else replace(private, environment=None)
+
+    def _call(self, method: str, route: str, body: Any = None, **params: Any) -> Any:
+        return json.loads(self._connection.request(method, route, to_json(body), **params))
+
+
+def _is_same_command(spec: JobSpec, other: JobSpec) -> bool:
+    """A default name that was cut short says nothing of the arguments at its end."""
+    is_cut = spec.name.endswith("…")
+    return spec.name == other.name and (not is_cut or spec.command == other.command)
+
+
+def _route(job: str) -> str:
+    if not job:
+        raise InputError("The job's id or name is empty. `jupyter jobs list` shows them.")
+    return f"jobs/{_segment(job)}"
+
+
+def _segment(name: str) -> str:
+    # A name of dots alone would be read as a step in the path.
+    return quote(name, safe="", errors="replace").replace(".", "%2E")

@@ -1,0 +1,221 @@
+"""Makes a plan's steps: writes every file aside, then renames, and only then deletes."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.blobs.parallel import sync_paths
+from jupyterlab_jobs.blobs.returns import Step
+from jupyterlab_jobs.blobs.trees import Kind
+from jupyterlab_jobs.model.errors import ConflictError, StorageError, is_disk_full
+from jupyterlab_jobs.service_client.download.databases import write_database
+from jupyterlab_jobs.service_client.download.local_files import LocalFiles
+from jupyterlab_jobs.service_client.download.plan import Plan
+
+
+class OutdatedError(ConflictError):
+    """A file changed here after its step was planned."""
+
+
+class Applier:
+    def __init__(self, store: BlobStore, here: LocalFiles, plan: Plan, job_id: str) -> None:
+        self._store = store
+        self._here = here
+        self._plan = plan
+        self._job_id = job_id
+        self._drafts: dict[str, Path] = {}
+        self._asides: dict[Path, Path] = {}
+        self._new = {step.path for step in plan.steps if step.after.kind is Kind.FOLDER}
+
+    def keep(self) -> None:
+        """Stores every version that is to be replaced or deleted."""
+        steps = self._plan.steps
+        for at, step in enumerate(steps):
+            if step.before.kind is Kind.FILE and not step.before.ref:
+                try:
+                    ref = self._store.keep(self._here.pieces(Path(step.path)))
+                    steps[at] = replace(step, before=replace(step.before, ref=ref))
+                except OSError as error:
+                    self._fail(step, error)
+        if kept := [step.before.ref for step in steps if step.before.ref]:
+            self._store.sync(kept)
+
+    def write_aside(self) -> None:
+        """After an error the plan lacks that step, and all that would replace or delete."""
+        failed = set()
+        for number, step in enumerate(self._plan.steps):
+            if step.after.kind in (Kind.FILE, Kind.LINK) and not _is_chmod(step):
+                try:
+                    self._drafts[step.path] = self._draft(step, str(number))
+                except (OSError, StorageError) as error:
+                    self._fail(step, error)
+                    failed.add(step.path)
+        self._plan.steps = [step for step in self._plan.steps if step.path not in failed]
+        if self._plan.errors:
+            self._plan.keep_to_additions()
+        # What replaces a file must survive a power failure. The rest can be brought again.
+        replacing = (s for s in self._plan.steps if s.before.ref and s.after.ref)
+        sync_paths([self._drafts[s.path] for s in replacing if s.path in self._drafts])
+
+    def check(self) -> None:
+        for step in self._plan.steps:
+            self._check(step)
+
+    def commit(self) -> None:
+        links: dict[str, list[str]] = {}
+        for step in self._plan.steps:
+            links.setdefault(step.linked_to, []).append(step.path)
+        old_journals = {s.path for s in self._plan.steps if s.path.endswith(".wal")}
+        for step in sorted(self._plan.steps, key=_turn):
+            if f"{step.path}.wal" in old_journals and step.before.ref:
+                Path(f"{step.path}.wal").unlink(missing_ok=True)  # DuckDB would replay it.
+            if not step.linked_to:
+                self._make(step, [step.path, *links.get(step.path, ())])
+
+    def tidy(self) -> None:
+        for folder in set(self._asides.values()):
+            shutil.rmtree(folder)
+
+    def _fail(self, step: Step, error: Exception) -> None:
+        if is_disk_full(error):
+            raise error
+        self._plan.fail(step.path, error)
+
+    def _draft(self, step: Step, name: str) -> Path:
+        draft, entry = self._aside(Path(step.path).parent) / name, step.after
+        if entry.kind is Kind.LINK:
+            draft.symlink_to(entry.target)
+        elif step.linked_to in self._drafts:
+            os.link(self._drafts[step.linked_to], draft)
+        else:
+            with draft.open("xb") as file:
+                file.writelines(self._store.pieces(entry.ref))
+            draft.chmod(entry.mode & 0o777)
+            os.utime(draft, ns=(entry.mtime_ns, entry.mtime_ns))
+        return draft
+
+    def _aside(self, folder: Path) -> Path:
+        """A hidden folder in the nearest that exists, and so on the same file system."""
+        if folder not in self._asides:
+            if str(folder) in self._new:
+                self._asides[folder] = self._aside(folder.parent)
+            else:
+                (aside := folder / _aside_name(self._job_id)).mkdir(mode=0o700, exist_ok=True)
+                self._asides[folder] = aside
+        return self._asides[folder]
+
+    def _check(self, step: Step) -> None:
+        paths = [Path(step.path)]
+        if step.is_database and (log := Path(f"{step.path}-wal")).exists() and log.stat().st_size:
+            paths.append(log)
+        if str(paths[0].parent) not in self._new and any(map(self._here.has_changed, paths)):
+            raise OutdatedError(f"{step.path} keeps changing here. Try again when it has stopped.")
+
+    def _make(self, step: Step, names: list[str]) -> None:
+        path, before, after = Path(step.path), step.before, step.after
+        if step.is_database:
+            write_database(self._drafts[step.path], path, partial(self._check, step))
+        elif step.moved_from:
+            Path(step.moved_from).rename(path)
+        elif _is_chmod(step):
+            path.chmod(after.mode & 0o777)
+        elif after.kind is Kind.FOLDER:
+            if before.kind is not Kind.DELETED:
+                path.unlink()
+            path.mkdir((after.mode or 0o777) | 0o700, exist_ok=True)
+        elif after.kind is Kind.DELETED:
+            _remove(path, before.kind)
+        elif before.kind is after.kind is Kind.FILE and self._must_keep_inode(step):
+            self._rewrite(path, names)
+        else:
+            if before.kind is Kind.FOLDER:
+                path.rmdir()
+            self._rename_drafts(names)
+
+    def _rename_drafts(self, names: list[str]) -> None:
+        for name in names:
+            self._drafts[name].replace(name)
+
+    def _must_keep_inode(self, step: Step) -> bool:
+        """A new file of that name would leave the notebook's handle on the old one."""
+        path, is_new = Path(step.path), step.after.is_new_file
+        is_open = self._here.is_open_in_this_process(path, for_writing=is_new)
+        return is_open and os.access(path, os.W_OK) and not (is_new and path.stat().st_nlink > 1)
+
+    def _rewrite(self, path: Path, names: list[str]) -> None:
+        """The draft stands in for the file while that is rewritten, so no name is ever torn."""
+        olds = {name: self._drafts[name].with_suffix(".old") for name in names}
+        for name, old in olds.items():
+            try:
+                os.link(name, old)
+            except OSError:  # The file system has no hard links.
+                Path(name).rename(old)
+        old, size = olds[str(path)], olds[str(path)].stat().st_size
+        is_whole = True
+        try:
+            self._rename_drafts(names)
+            with path.open("rb") as source, old.open("r+b", buffering=0) as target:
+                try:  # A full disk shows before any old byte is lost.
+                    _copy_from(size, source.fileno(), target.fileno())
+                except BaseException:
+                    target.truncate(size)
+                    raise
+                is_whole = False
+                _copy_from(0, source.fileno(), target.fileno(), size)
+                target.truncate(path.stat().st_size)
+                os.fsync(target.fileno())
+                is_whole = True
+            with suppress(PermissionError):  # It is another user's.
+                shutil.copystat(path, old)
+        finally:
+            for name, old in olds.items() if is_whole else ():
+                old.replace(name)
+
+
+def remove_drafts(steps: Iterable[Step], job_id: str) -> None:
+    """Those of a return that was cut short."""
+    for folder in {folder for step in steps for folder in Path(step.path).parents}:
+        if os.path.lexists(aside := folder / _aside_name(job_id)):
+            shutil.rmtree(aside)
+
+
+def _aside_name(job_id: str) -> str:
+    return f".job-{job_id}-returning"
+
+
+def _is_chmod(step: Step) -> bool:
+    is_same = bool(step.after.ref) and step.before.ref == step.after.ref
+    return is_same and not (step.is_database or step.linked_to)
+
+
+def _turn(step: Step) -> int:
+    """Databases first, since they may refuse. Within a turn, steps stay as they were planned."""
+    if step.is_database:
+        return 0
+    if step.after.kind is Kind.DELETED:
+        return 2 if step.moved_from else 3
+    return 4 if step.before.kind is Kind.FOLDER else 1
+
+
+def _remove(path: Path, kind: Kind) -> None:
+    if kind is not Kind.FOLDER:
+        path.unlink(missing_ok=True)
+        return
+    try:
+        path.rmdir()
+    except OSError as error:
+        if error.errno != errno.ENOTEMPTY:  # A file has been put there since.
+            raise
+
+
+def _copy_from(at: int, source: int, target: int, end: float = float("inf")) -> None:
+    while at < end and (data := os.pread(source, int(min(1 << 20, end - at)), at)):
+        at += os.pwrite(target, data, at)

@@ -1,0 +1,217 @@
+"""A return, its undo and its roll-back, under the record that makes each happen at most once."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.blobs.returns import Batch, ReturnFolder, Returns
+from jupyterlab_jobs.folders.renaming import Renaming, find_folder
+from jupyterlab_jobs.model.address import lock
+from jupyterlab_jobs.model.errors import ConflictError, JobsError, StorageError, explained
+from jupyterlab_jobs.model.folder_id import folder_id
+from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.records import find_record, write_record
+from jupyterlab_jobs.model.reserve import with_reserve
+from jupyterlab_jobs.service_client.download import changes
+from jupyterlab_jobs.service_client.download.applier import Applier, OutdatedError, remove_drafts
+from jupyterlab_jobs.service_client.download.changes import Request
+from jupyterlab_jobs.service_client.download.local_files import LocalFiles
+from jupyterlab_jobs.service_client.download.plan import Case, Plan
+from jupyterlab_jobs.service_client.download.planner import Planner
+
+_TRIES = 3
+
+
+@dataclass
+class Operation:
+    """On one job's files. Each method is called within `locked`."""
+
+    home: Home
+    store: BlobStore
+    job_id: str
+    tell: Callable[[str], None]
+    _folder: ReturnFolder = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._folder = ReturnFolder(self.home, self.job_id)
+
+    @contextmanager
+    def locked(self, *, wait: bool = True) -> Iterator[bool]:
+        """Whether it has the lock. The lock's file stays if a roll-back is still due."""
+        path = self._folder.lock
+        for folder in (self.home.root, self.home.returns, path.parent):
+            with_reserve(self.home, partial(folder.mkdir, 0o700, parents=True, exist_ok=True))
+        while (held := lock(path, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))) is not None:
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(held), path.stat()):
+                    break
+            os.close(held)  # The last holder has removed it.
+        try:
+            yield held is not None
+        finally:
+            if held is not None:
+                shutil.rmtree(self._folder.scratch, ignore_errors=True)
+                if not self._folder.is_unfinished:
+                    path.unlink()
+                os.close(held)
+
+    def bring(
+        self, request: Request, batch: Batch, commands: dict[str, str], *, again: bool
+    ) -> Plan:
+        """With `again`, what was brought before and is missing now, or was undone, comes back."""
+        returns = self._read()
+        earlier = [b for b in returns.batches if b.folder == batch.folder and not b.is_undo]
+        earlier = [each for each in earlier if not (again and each.is_undone)]
+        if not (again or request.force) and any(each.is_whole for each in earlier):
+            return Plan()
+        settled = {name for each in earlier for name in each.settled}
+        request.leave_out(settled, unless_missing=again, and_deletions=batch.is_copy)
+        if not request.changes and earlier:
+            return Plan()
+        plan = self._run(request, returns.batches, batch)
+        outside = changes.outside_folder(request.folder, self.job_id)
+        if any(step.path.startswith(f"{outside}/") for step in plan.steps):
+            plan.cases[Case.OUTSIDE].append(outside)
+        for notice in plan.notices(request.folder, commands):
+            self.tell(notice)
+        return plan
+
+    def undo(self) -> Plan:
+        """Of the returns to the job's own folder, or with none, of those to other folders."""
+        returns = self._read()
+        chosen = [batch for batch in returns.in_effect if batch.steps]
+        if not (chosen := [batch for batch in chosen if not batch.is_copy] or chosen):
+            return Plan()
+        if gone := [batch.folder for batch in chosen if not Path(batch.folder).is_dir()]:
+            raise ConflictError(f"{gone[0]} is gone. If it has moved, run this from inside it.")
+        request = changes.reverse_of(chosen, self.job_id)
+        folders = {batch.folder for batch in chosen}
+        undone = [replace(b, is_undone=b.is_undone or b.folder in folders) for b in returns.batches]
+        batch = replace(new_batch(request.folder), is_undo=True)
+        plan = self._run(request, undone, batch)
+        for notice in plan.notices(request.folder):
+            self.tell(notice)
+        return plan
+
+    def roll_back(self) -> bool:
+        """Takes back a batch that was cut short. Says whether that had begun to change files."""
+        planned, begun = self._folder.planned, self._folder.begun
+        has_begun = begun.exists()
+        if not (returns := find_record(Returns, begun if has_begun else planned)):
+            return False
+        if batch := _relocated(returns.batches[-1]):
+            remove_drafts(batch.steps, self.job_id)
+        if batch and has_begun:
+            request, here = changes.reverse_of([batch], self.job_id), LocalFiles(self.store)
+            plan = Planner(self.store, here, request, self._folder.scratch).plan()
+            applier = Applier(self.store, here, plan, self.job_id)
+            try:
+                applier.write_aside()
+                _refuse_errors(plan)
+                applier.commit()
+            finally:
+                applier.tidy()
+            for notice in plan.notices(request.folder):
+                self.tell(notice)
+        for path in (planned, begun):
+            path.unlink(missing_ok=True)
+        return bool(batch and has_begun)
+
+    def _read(self) -> Returns:
+        try:
+            batches = self._folder.read().batches
+        except StorageError as error:
+            raise StorageError(
+                f"{error}. It says which files have come back already. Delete it to bring back "
+                "all of them, with no way to undo the earlier return."
+            ) from None
+        return Returns([_relocated(batch) or batch for batch in batches])
+
+    def _run(self, request: Request, earlier: list[Batch], batch: Batch) -> Plan:
+        try:
+            for _ in range(_TRIES - 1):
+                with suppress(OutdatedError):
+                    return self._try(request, earlier, batch)
+            return self._try(request, earlier, batch)
+        except (OSError, sqlite3.Error) as error:
+            state = "Some have changed" if self._folder.begun.exists() else "None has changed"
+            raise StorageError(
+                f"The files of job {self.job_id} could not be written here. {state}. "
+                f"{explained(error)}"
+            ) from None
+
+    def _try(self, request: Request, earlier: list[Batch], batch: Batch) -> Plan:
+        folder, here = self._folder, LocalFiles(self.store)
+        plan = Planner(self.store, here, request, folder.scratch).plan()
+        applier = Applier(self.store, here, plan, self.job_id)
+
+        def write_plan() -> None:
+            is_whole = batch.is_whole and not plan.errors
+            last = replace(batch, steps=plan.steps, settled=plan.settled, is_whole=is_whole)
+            folder.root.mkdir(mode=0o700, exist_ok=True)
+            sync = any(step.before.ref for step in plan.steps)
+            write_record(folder.planned, Returns([*earlier, last]), sync=sync)
+
+        try:
+            applier.keep()
+            with_reserve(self.home, write_plan)
+            applier.write_aside()
+            if plan.errors:
+                if batch.is_undo:
+                    _refuse_errors(plan)
+                write_plan()
+            with _one_at_a_time(self.home):
+                applier.check()
+                folder.planned.replace(folder.begun)
+                applier.commit()
+            applier.tidy()
+            folder.begun.replace(folder.record)
+        except BaseException:
+            with suppress(OSError, JobsError, sqlite3.Error):  # The next command tries again.
+                self.roll_back()
+            raise
+        return plan
+
+
+def new_batch(folder: Path) -> Batch:
+    return Batch(str(folder), folder_id(folder), time.time())
+
+
+def _relocated(batch: Batch) -> Batch | None:
+    """With its paths as they are called now. None if its folder is gone."""
+    if not (folder := find_folder(Path(batch.folder), batch.folder_id)):
+        return None
+    if str(folder) == batch.folder:
+        return batch
+    now = Renaming(Path(batch.folder), folder)
+    steps = [
+        replace(s, path=now(s.path), moved_from=now(s.moved_from), linked_to=now(s.linked_to))
+        for s in batch.steps
+    ]
+    return replace(batch, folder=str(folder), steps=steps, settled=list(map(now, batch.settled)))
+
+
+@contextmanager
+def _one_at_a_time(home: Home) -> Iterator[None]:
+    """Two jobs may return the same file."""
+    held = lock(home.returns / "renaming.lock", fcntl.LOCK_EX)
+    assert held is not None
+    try:
+        yield
+    finally:
+        os.close(held)
+
+
+def _refuse_errors(plan: Plan) -> None:
+    if plan.errors:
+        raise StorageError("\n".join(plan.errors))
