@@ -15,15 +15,17 @@ from typing import NamedTuple
 from jupyterlab_jobs.util.timers import TIMERS_VARIABLE
 
 _STAYS_HERE = {
-    "api",
+    "actions",
+    "options",
+    "python_api",
     "capture",
     "cli",
-    "client",
+    "service_client",
     "client_lib",
     "config",
     "labextension",
     "magics",
-    "server",
+    "server_extension",
     "service",
 }
 _VENDORED = ("cloudpickle", "packaging")
