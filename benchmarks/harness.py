@@ -17,9 +17,9 @@ import psutil
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 
-from jupyterlab_jobs.model.address import live_address
-from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.service_client.discovery import stop_service
+from jupyterlab_jobs.storage.address import live_address
+from jupyterlab_jobs.storage.layout import Home
 
 T = TypeVar("T", bound=Callable[..., object])
 

@@ -29,11 +29,11 @@ from harness import (
 )
 
 from jupyterlab_jobs.model.errors import ServiceError
-from jupyterlab_jobs.model.job import Status, new_id, stamp
-from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.job import Status, iso_time, new_id
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.service_client import ServiceClient
 from jupyterlab_jobs.service_client.discovery import ensure_service, stop_service
+from jupyterlab_jobs.storage.layout import Home
 
 Figures = Iterator[tuple[str, float]]
 
@@ -62,7 +62,7 @@ def _multiply_job(home: Home, count: int) -> None:
     record = json.loads(first.record.read_bytes())
     for number in range(count):
         (copy := home.job(job_id := new_id())).root.mkdir()
-        own = {"id": job_id, "lineage": job_id, "created_at": stamp(1e9 + number)}
+        own = {"id": job_id, "lineage": job_id, "created_at": iso_time(1e9 + number)}
         copy.record.write_text(json.dumps(record | own))
         copy.spec.write_bytes(first.spec.read_bytes())
     os.sync()

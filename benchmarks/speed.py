@@ -46,10 +46,10 @@ from on_cluster import (
 from peers import Submitit, jupyter_scheduler, papermill
 
 from jupyterlab_jobs.model.job import Status
-from jupyterlab_jobs.model.layout import Started
-from jupyterlab_jobs.model.records import read_record
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.service_client import ServiceClient
+from jupyterlab_jobs.storage.layout import Started
+from jupyterlab_jobs.storage.records import read_record
 
 LEARNING = """import numpy, pandas
 from sklearn.linear_model import LinearRegression

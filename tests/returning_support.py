@@ -9,9 +9,7 @@ from types import SimpleNamespace
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind, put_file, put_tree
 from jupyterlab_jobs.model.errors import StorageError
-from jupyterlab_jobs.model.folder_id import folder_id
 from jupyterlab_jobs.model.job import Job, Status, new_id, now
-from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.runner.workspace import Workspace
@@ -21,6 +19,8 @@ from jupyterlab_jobs.service_client.download import (
     roll_back_unfinished,
     undo_files,
 )
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.util.disk import folder_id
 
 
 def walk(top):

@@ -14,9 +14,9 @@ import psutil
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 
-from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.service_client import ServiceClient
 from jupyterlab_jobs.service_client.discovery import stop_service
+from jupyterlab_jobs.storage.layout import Home
 
 ROOT = Path(__file__).parent.parent
 CLI = [str(Path(sys.executable).with_name("jupyter-jobs"))]

@@ -7,14 +7,14 @@ from gpus import A100, B200, H100, V100, make_torch, pytorchs_index, write_drive
 from software import PYTHON, Venv, last_log, make_wheel, run
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.environments.builds import builds_for
-from jupyterlab_jobs.environments.cards import Card
-from jupyterlab_jobs.environments.errands import Done
-from jupyterlab_jobs.environments.fitting import Fitting
-from jupyterlab_jobs.environments.installer import Installer
-from jupyterlab_jobs.environments.targets import Target
+from jupyterlab_jobs.environments.context import CommandResult
+from jupyterlab_jobs.environments.gpu.builds import builds_for
+from jupyterlab_jobs.environments.gpu.devices import GpuModel
+from jupyterlab_jobs.environments.gpu.targets import Target
+from jupyterlab_jobs.environments.install.build_selector import BuildSelector
+from jupyterlab_jobs.environments.install.installer import Installer
 from jupyterlab_jobs.model.errors import JobsError
-from jupyterlab_jobs.model.software import Index, Package, Role, Site, Software
+from jupyterlab_jobs.model.software import Package, PackageIndex, Role, SiteSoftware, Software
 
 LIST = "import importlib.metadata as m; print(*sorted(f'{d.name}={d.version}' for d in m.distributions()))"  # noqa: E501
 ALL = ("torch", "jax", "tensorflow")
@@ -28,28 +28,28 @@ def label(build):
 @pytest.mark.parametrize(
     ("version", "card", "labels"),
     [
-        ("2.13.0+cpu", Card("V100", 70, 535), "cu126"),
-        ("2.13.0", Card("V100", 70, 580), "cu126"),
-        ("2.13.0+cu130", Card("P100", 60, 580), "cu126"),
-        ("2.13.0", Card("A100", 80, 550), "cu126 cu129"),
-        ("2.13.0+cpu", Card("H100", 90, 580), "PyPI cu130 cu126 cu132 cu129"),
-        ("2.13.0+cu126", Card("H100", 90, 580), "cu126 cu130 cu132 cu129 PyPI"),
-        ("2.13.0+cu126", Card("B200", 100, 580), "PyPI cu130 cu132 cu129"),
-        ("2.11.0", Card("RTX 5090", 120, 570), "cu128"),
-        ("2.10.0", Card("V100", 70, 535), "PyPI cu128 cu126"),
-        ("2.11.0", Card("V100", 70, 535), "cu126"),
-        ("2.8.0", Card("P100", 60, 535), "cu126"),
-        ("2.7.1", Card("T4", None, 470), "cu118"),
-        ("2.5.1+rocm6.2", Card("A100", 80, 535), "PyPI cu124 cu121 cu118"),
-        ("2.6.0", Card("B200", 100, 580), ""),
-        ("2.13.0", Card("T4", 75, 470), ""),
-        ("2.15.0", Card("V100", 70, 580), ""),
-        ("2.19.1", Card("H100", 90, 590), "PyPI cu132 cu130"),
-        ("2.13.0+cu126", Card(is_amd=True), "rocm7.2"),
-        ("2.13.0", Card(), "cu126"),
-        ("2.13.0", Card(capability=100), "PyPI cu130 cu132 cu129"),
+        ("2.13.0+cpu", GpuModel("V100", 70, 535), "cu126"),
+        ("2.13.0", GpuModel("V100", 70, 580), "cu126"),
+        ("2.13.0+cu130", GpuModel("P100", 60, 580), "cu126"),
+        ("2.13.0", GpuModel("A100", 80, 550), "cu126 cu129"),
+        ("2.13.0+cpu", GpuModel("H100", 90, 580), "PyPI cu130 cu126 cu132 cu129"),
+        ("2.13.0+cu126", GpuModel("H100", 90, 580), "cu126 cu130 cu132 cu129 PyPI"),
+        ("2.13.0+cu126", GpuModel("B200", 100, 580), "PyPI cu130 cu132 cu129"),
+        ("2.11.0", GpuModel("RTX 5090", 120, 570), "cu128"),
+        ("2.10.0", GpuModel("V100", 70, 535), "PyPI cu128 cu126"),
+        ("2.11.0", GpuModel("V100", 70, 535), "cu126"),
+        ("2.8.0", GpuModel("P100", 60, 535), "cu126"),
+        ("2.7.1", GpuModel("T4", None, 470), "cu118"),
+        ("2.5.1+rocm6.2", GpuModel("A100", 80, 535), "PyPI cu124 cu121 cu118"),
+        ("2.6.0", GpuModel("B200", 100, 580), ""),
+        ("2.13.0", GpuModel("T4", 75, 470), ""),
+        ("2.15.0", GpuModel("V100", 70, 580), ""),
+        ("2.19.1", GpuModel("H100", 90, 590), "PyPI cu132 cu130"),
+        ("2.13.0+cu126", GpuModel(is_amd=True), "rocm7.2"),
+        ("2.13.0", GpuModel(), "cu126"),
+        ("2.13.0", GpuModel(capability=100), "PyPI cu130 cu132 cu129"),
         ("2.13.0+cu126", None, "cpu PyPI"),
-        ("2.16.0.dev20261201+cu132", Card("H100", 90, 580), ""),
+        ("2.16.0.dev20261201+cu132", GpuModel("H100", 90, 580), ""),
     ],
 )
 def test_the_builds_of_torch_that_suit_a_card(version, card, labels):
@@ -59,7 +59,7 @@ def test_the_builds_of_torch_that_suit_a_card(version, card, labels):
 
 
 def test_pypis_torch_for_arm_had_no_cuda():
-    builds = builds_for({"torch": "2.9.0"}, Card("GH200", 90, 570), used=ALL, machine="aarch64")
+    builds = builds_for({"torch": "2.9.0"}, GpuModel("GH200", 90, 570), used=ALL, machine="aarch64")
     assert {label(build) for build in builds if build.suits} == {"cu128", "cu126"}
 
 
@@ -70,15 +70,15 @@ JAX_12, AND_CUDA = "jax-cuda12-plugin[with-cuda]==0.10.2", "tensorflow[and-cuda]
 @pytest.mark.parametrize(
     ("versions", "card", "lines"),
     [
-        (JAX, Card("V100", 70, 580), [JAX_12]),
-        (JAX, Card(is_amd=True), ["jax-rocm7-plugin==0.10.2.*"]),
-        (JAX, Card("T4", 75, 470), None),
+        (JAX, GpuModel("V100", 70, 580), [JAX_12]),
+        (JAX, GpuModel(is_amd=True), ["jax-rocm7-plugin==0.10.2.*"]),
+        (JAX, GpuModel("T4", 75, 470), None),
         (JAX | TENSORFLOW, None, None),
-        ({"tensorflow-cpu": "2.22.1"}, Card("A100", 80, 535), [AND_CUDA]),
+        ({"tensorflow-cpu": "2.22.1"}, GpuModel("A100", 80, 535), [AND_CUDA]),
         ({"tensorflow-macos": "2.15.0"}, None, ["tensorflow==2.15.0"]),
         (
             JAX | {"torch": "2.13.0+cu130", "torchaudio": "2.11.0"},
-            Card("H100", 90, 580),
+            GpuModel("H100", 90, 580),
             [
                 "torch==2.13.0+cu130",
                 "torchaudio==2.11.0+cu130",
@@ -87,7 +87,7 @@ JAX_12, AND_CUDA = "jax-cuda12-plugin[with-cuda]==0.10.2", "tensorflow[and-cuda]
         ),
         (
             JAX | TENSORFLOW | {"torch": "2.13.0"},
-            Card("H100", 90, 580),
+            GpuModel("H100", 90, 580),
             ["torch==2.13.0+cu126", JAX_12, AND_CUDA],
         ),
     ],
@@ -98,7 +98,7 @@ def test_jax_and_tensorflow_get_libraries_of_the_same_cuda_as_torch(versions, ca
 
 
 def test_a_framework_that_only_may_be_loaded_gets_no_gpu_libraries():
-    assert not builds_for(JAX | TENSORFLOW, Card("H100", 90, 580), used=["torch"])
+    assert not builds_for(JAX | TENSORFLOW, GpuModel("H100", 90, 580), used=["torch"])
 
 
 class Indexes:
@@ -111,40 +111,44 @@ class Indexes:
         options = dict(word.partition("=")[::2] for word in command)
         if backend := options.get("--torch-backend"):
             self.asked.append(backend)
-            return Done(bool(self._pytorchs_answer), "", self._pytorchs_answer)
+            return CommandResult(bool(self._pytorchs_answer), "", self._pytorchs_answer)
         with open(f"{options['--directory']}/requirements.txt") as lines:  # noqa: PTH123
-            return Done("!=" not in lines.read(), "", "")
+            return CommandResult("!=" not in lines.read(), "", "")
 
     def say(self, message):
         pass
 
 
 def choose(tmp_path, uv, target, site=None, index=None, **variables):
-    installer = Installer(BlobStore(tmp_path / "blobs"), site or Site(), uv, {}, variables)
-    software = Software(packages=[Package("torch", "2.13.0", Role.USED)], index=index or Index())
-    return Fitting(installer.using(software.index), software, PYTHON, target).choose(
+    installer = Installer(BlobStore(tmp_path / "blobs"), site or SiteSoftware(), uv, {}, variables)
+    software = Software(
+        packages=[Package("torch", "2.13.0", Role.USED)], index=index or PackageIndex()
+    )
+    return BuildSelector(installer.using(software.index), software, PYTHON, target).choose(
         lambda _: False
     )
 
 
 def test_pytorchs_index_is_asked_unless_another_is_named(tmp_path):
-    v100 = Target(Card("V100", 70, 535))
+    v100 = Target(GpuModel("V100", 70, 535))
     for target, wanted in ((v100, "cu126"), (Target(), "cpu")):
         build = choose(tmp_path, Indexes(), target)
         assert (label(build), build.torch_index) == (wanted, wanted)
-    private = Index(extra_urls=["http://127.0.0.1/private"])
+    private = PackageIndex(extra_urls=["http://127.0.0.1/private"])
     assert choose(tmp_path, Indexes(), v100, index=private).torch_index == "cu126"
 
     uv, mirror = Indexes(), "http://127.0.0.1/simple"
-    assert label(choose(tmp_path, uv, v100, Site(index_url=mirror))) == "PyPI"
+    assert label(choose(tmp_path, uv, v100, SiteSoftware(index_url=mirror))) == "PyPI"
     assert label(choose(tmp_path, uv, v100, UV_DEFAULT_INDEX=mirror)) == "PyPI"
     assert not choose(tmp_path, uv, v100, UV_TORCH_BACKEND="cu118").lines
-    assert not choose(tmp_path, uv, v100, index=Index(extra_urls=[f"{mirror}/whl/cu118"])).lines
+    assert not choose(
+        tmp_path, uv, v100, index=PackageIndex(extra_urls=[f"{mirror}/whl/cu118"])
+    ).lines
     assert not uv.asked
 
 
 def test_an_index_that_is_out_of_reach_is_asked_once(tmp_path):
-    uv, a100 = Indexes("error: Failed to fetch"), Card("A100", 80, 550)
+    uv, a100 = Indexes("error: Failed to fetch"), GpuModel("A100", 80, 550)
     assert label(choose(tmp_path, uv, Target(a100))) == "PyPI"
     assert uv.asked == ["cu126"]
     with pytest.raises(JobsError, match="Submit it again: the login node now knows the card"):

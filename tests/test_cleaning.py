@@ -10,17 +10,17 @@ from support import cli, cli_json, detach, until, until_logged
 from jupyterlab_jobs.backends import settings_class
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ReturnFolder
-from jupyterlab_jobs.config.settings import load_settings
+from jupyterlab_jobs.config.loader import load_config
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Job, stamp
-from jupyterlab_jobs.model.records import write_record
+from jupyterlab_jobs.model.job import Job, iso_time
+from jupyterlab_jobs.model.maintenance import GcRequest
 from jupyterlab_jobs.model.spec import JobSpec, Private
-from jupyterlab_jobs.model.upkeep import Cleaning
 from jupyterlab_jobs.service.cleaning import Cleaner
 from jupyterlab_jobs.service.desk import Desk
 from jupyterlab_jobs.service.records import JobRecords
 from jupyterlab_jobs.service.supervisor import Supervisor
 from jupyterlab_jobs.service.updates import Updates
+from jupyterlab_jobs.storage.records import write_record
 
 
 def age(client, days):
@@ -30,7 +30,7 @@ def age(client, days):
         os.utime(path, (moment, moment))
     for job in client.jobs():
         if job.status.ended:
-            write_record(client.home.job(job.id).record, replace(job, finished_at=stamp(moment)))
+            write_record(client.home.job(job.id).record, replace(job, finished_at=iso_time(moment)))
 
 
 def stored(client):
@@ -71,7 +71,7 @@ def test_data_that_a_submission_has_just_stored_stays(client):
 def test_what_a_running_job_has_stored_stays_however_long_it_takes(home):
     home.create()
     began = time.time() - 3 * 3600
-    running = Job("a" * 10, "", "cell", "local", "/", stamp(began), started_at=stamp(began))
+    running = Job("a" * 10, "", "cell", "local", "/", iso_time(began), started_at=iso_time(began))
     records, store = JobRecords(home), BlobStore(home.blobs)
     before, since = store.put(b"before"), store.put(b"since")
     for ref, moment in ((before, began - 60), (since, began + 60)):
@@ -81,7 +81,7 @@ def test_what_a_running_job_has_stored_stays_however_long_it_takes(home):
         await records.create(running, JobSpec("", "/", command=["true"]), Private(), None)
         supervisor = Supervisor(home, records, updates := Updates())
         desk = Desk(home, records, supervisor, updates)
-        await Cleaner(home, records, supervisor, desk).clean(Cleaning())
+        await Cleaner(home, records, supervisor, desk).clean(GcRequest())
 
     asyncio.run(clean())
     assert (store.has(before), store.has(since)) == (False, True)
@@ -92,8 +92,8 @@ def test_a_job_with_unstored_files_is_spared_and_one_is_deleted_with_no_ledger(c
     work = client.home.job(job.id).work
     until(lambda: not work.exists())
     work.mkdir()
-    assert client.clean(Cleaning(older_than=0)).spared == [job.id]
-    client.home.ledger.mkdir()  # It cannot be written, as on a full disk.
+    assert client.clean(GcRequest(older_than=0)).spared == [job.id]
+    client.home.usage_log.mkdir()  # It cannot be written, as on a full disk.
     client.delete(job.id)
     assert client.jobs() == []
 
@@ -125,9 +125,9 @@ def test_a_sweep_stays_until_every_trial_is_pulled(client):
         client.wait(detach(f"echo $n > out; exit {code}", "--sweep", "n=1,2")).id for code in (0, 1)
     ]
     cli("download-files", client.trials(sweeps[0])[1][0]["id"])
-    assert client.clean(Cleaning(older_than=0)).spared == sorted(sweeps)
+    assert client.clean(GcRequest(older_than=0)).spared == sorted(sweeps)
     cli("download-files", sweeps[1])
-    assert client.clean(Cleaning(older_than=0)).deleted == sweeps[1:]
+    assert client.clean(GcRequest(older_than=0)).deleted == sweeps[1:]
 
 
 def test_replaced_files_are_kept_for_the_whole_age_and_undone_results_count_as_unpulled(
@@ -137,10 +137,10 @@ def test_replaced_files_are_kept_for_the_whole_age_and_undone_results_count_as_u
     job = client.wait(detach("echo after > a.txt"))
     age(client, 10)
     cli("download-files", job.id)
-    assert client.clean(Cleaning(older_than=86400)).spared == [job.id]
+    assert client.clean(GcRequest(older_than=86400)).spared == [job.id]
     cli("undo", job.id)
     assert (folder / "a.txt").read_text() == "before"
-    assert client.clean(Cleaning(older_than=0)).spared == [job.id]
+    assert client.clean(GcRequest(older_than=0)).spared == [job.id]
 
 
 def test_a_deleted_jobs_data_goes_at_once_unless_another_needs_it(client, write, home):
@@ -165,12 +165,12 @@ def test_a_damaged_record_is_listed_and_deleted_and_stops_no_cleaning(client, wr
     home.job(hurt).record.write_text('{"format": 1, "id')
     assert f"{hurt}  (damaged)" in cli("list").stdout
     home.job(unknown).spec.write_text("")
-    (doubt,) = client.clean(Cleaning()).doubts
+    (doubt,) = client.clean(GcRequest()).doubts
     assert f"jupyter jobs delete {unknown}" in doubt
     client.delete(unknown)
     cli("service", "stop")
     home.index.unlink()
-    cleaned = client.clean(Cleaning(older_than=0))
+    cleaned = client.clean(GcRequest(older_than=0))
     assert (cleaned.deleted, cleaned.spared, cleaned.doubts) == ([old], [hurt], [])
     assert b"old-data" not in stored(client)
     cli("download-files", hurt)
@@ -196,7 +196,7 @@ def test_an_age_needs_a_unit_that_cannot_be_misread(configure):
     for text, remedy in (("30", "30d or 30s"), ("6m", "180d or 6min"), ("0", "such as 30d")):
         configure(f"retention: {text}")
         with pytest.raises(InputError, match=remedy):
-            load_settings(settings_class)
+            load_config(settings_class)
     configure("retention: 30")
     done = cli("doctor", code=None)
     assert (bool(done.returncode), "30d or 30s" in done.stdout + done.stderr) == (True, True)

@@ -1,10 +1,10 @@
 import pytest
 
 from jupyterlab_jobs.backends import settings_class
-from jupyterlab_jobs.config.settings import load_settings
+from jupyterlab_jobs.config.loader import load_config
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Instance
-from jupyterlab_jobs.model.units import parse_duration, parse_size
+from jupyterlab_jobs.model.text.units import parse_duration, parse_size
 
 CLEAN = "# sizes\ninstances:\n  007:\n    cpus: 2\n    memory: 4 GiB\n  no: {gpus: 1}\n"
 
@@ -22,7 +22,7 @@ CLEAN = "# sizes\ninstances:\n  007:\n    cpus: 2\n    memory: 4 GiB\n  no: {gpu
 @pytest.mark.usefixtures("home")
 def test_any_editors_file_reads_the_same_and_names_stay_as_typed(data, tmp_path):
     (tmp_path / "jupyter_jobs.yaml").write_bytes(data)
-    instances = load_settings(settings_class).instances
+    instances = load_config(settings_class).instances
     assert instances["007"] == Instance("007", "local", 2, 4 << 30, 0)
     assert instances["no"].gpus == 1
 
@@ -44,7 +44,7 @@ def test_any_editors_file_reads_the_same_and_names_stay_as_typed(data, tmp_path)
 def test_a_mistake_is_shown_with_its_line(configure, text, said):
     configure(text)
     with pytest.raises(InputError, match=said):
-        load_settings(settings_class)
+        load_config(settings_class)
 
 
 @pytest.mark.usefixtures("home")
@@ -54,7 +54,7 @@ def test_the_users_file_wins_over_the_systems(tmp_path, monkeypatch):
         (tmp_path / name / "jupyter_jobs.yaml").write_text(f"instances: {text}")
     monkeypatch.delenv("JUPYTERLAB_JOBS_CONFIG")
     monkeypatch.setenv("JUPYTER_CONFIG_PATH", f"{tmp_path}/user:{tmp_path}/system")
-    instances = load_settings(settings_class).instances
+    instances = load_config(settings_class).instances
     assert (instances["a"].cpus, instances["b"].cpus) == (1, 3)
 
 

@@ -14,7 +14,7 @@ from software import PYTHON, Venv, configuration, last_log, make_wheel, or_skip,
 from support import cli, kill_process, until
 from uv import find_uv_bin
 
-from jupyterlab_jobs import environments
+from jupyterlab_jobs.environments.cache import remove_unused
 from jupyterlab_jobs.model.job import Reason, Status
 
 SHOW = "import {0}; print({0}.VERSION)"
@@ -57,7 +57,7 @@ def test_an_environment_has_the_pins_alone_and_is_built_once(venv, client, home)
     assert built(*command).stdout == first.stdout
     assert "Buil" not in last_log(client)
     for since, left in ((time.time() - 600, 1), (time.time() + 600, 0)):
-        environments.remove_unused(home.root, since)
+        remove_unused(home.root, since)
         assert len(list(home.root.glob("environments/*-*"))) == left
 
 

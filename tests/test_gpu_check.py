@@ -9,10 +9,10 @@ from gpus import A100, V100, make_torch, uuid, write_driver
 from software import Venv, make_wheel, run
 
 from jupyterlab_jobs.backends.local.machine import Machine, MachineSettings, installed_gpus
-from jupyterlab_jobs.environments.cards import Card, visible_cards, visible_uuids
-from jupyterlab_jobs.environments.frameworks import find_frameworks, frameworks_of
-from jupyterlab_jobs.environments.gpu_check import Trial, explain
-from jupyterlab_jobs.environments.installed import Installed
+from jupyterlab_jobs.environments.gpu.check import ProbeResult, explain
+from jupyterlab_jobs.environments.gpu.devices import GpuModel, visible_gpus, visible_uuids
+from jupyterlab_jobs.environments.gpu.frameworks import find_frameworks, frameworks_of
+from jupyterlab_jobs.environments.installed import InstalledPackages
 from jupyterlab_jobs.model.job import Reason
 from jupyterlab_jobs.model.software import Software
 
@@ -54,10 +54,10 @@ def test_the_submitters_numbers_are_cudas(driver, need):
     env = {**os.environ, "LD_LIBRARY_PATH": str(driver), "CUDA_VISIBLE_DEVICES": "0"}
     machine = Machine(MachineSettings(name="local", type="local"))
     assert machine.usable_gpus(env) == ["1"]
-    assert visible_cards(env) == [Card(A100[0], 80, 550)]
+    assert visible_gpus(env) == [GpuModel(A100[0], 80, 550)]
     assert machine.usable_gpus(env | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}) == ["0"]
     assert visible_uuids(env | {"CUDA_VISIBLE_DEVICES": "MIG-1"}) == ["MIG-1"]
-    assert not visible_cards(env | {"CUDA_VISIBLE_DEVICES": "-1"})
+    assert not visible_gpus(env | {"CUDA_VISIBLE_DEVICES": "-1"})
 
 
 @pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="torch may find a real GPU")
@@ -111,24 +111,40 @@ def test_only_a_job_that_depends_on_the_framework_is_failed(driver, configure, t
 )
 def test_the_frameworks_that_a_job_uses(imports, strings, env, frameworks):
     software = Software(imports=imports.split())
-    found = find_frameworks(software, Installed([]), strings.split(), own=["flax"])
+    found = find_frameworks(software, InstalledPackages([]), strings.split(), own=["flax"])
     assert frameworks_of(Software(frameworks=found), env) == set(frameworks.split())
 
 
 @pytest.mark.parametrize(
     ("trial", "card", "words"),
     [
-        (Trial("torch", "2.13.0", "13.0"), Card("T4", 75, 470), "--pip 'torch==2.7.*'"),
+        (ProbeResult("torch", "2.13.0", "13.0"), GpuModel("T4", 75, 470), "--pip 'torch==2.7.*'"),
         (
-            Trial("torch", "2.13.0", "13.0"),
-            Card(is_amd=True),
+            ProbeResult("torch", "2.13.0", "13.0"),
+            GpuModel(is_amd=True),
             "NVIDIA's GPUs. Use torch 2.13.0+rocm",
         ),
-        (Trial("torch", "2.13.0", "12.6", error="out of memory"), Card(), "Free the card"),
-        (Trial("torch", "2.13.0", "12.6", error="Found no driver"), None, "Check `nvidia-smi`"),
-        (Trial("jax", "0.10.2", has_gpu_build=False), Card(), "--pip 'jax[cuda12]==0.10.2'"),
-        (Trial("jax", "0.10.2", "13"), Card("V100", 70, 580), "no kernels for the card"),
-        (Trial("tensorflow", "2.22.1", said="Cannot dlopen"), Card(), "libraries are missing"),
+        (
+            ProbeResult("torch", "2.13.0", "12.6", error="out of memory"),
+            GpuModel(),
+            "Free the card",
+        ),
+        (
+            ProbeResult("torch", "2.13.0", "12.6", error="Found no driver"),
+            None,
+            "Check `nvidia-smi`",
+        ),
+        (
+            ProbeResult("jax", "0.10.2", has_gpu_build=False),
+            GpuModel(),
+            "--pip 'jax[cuda12]==0.10.2'",
+        ),
+        (ProbeResult("jax", "0.10.2", "13"), GpuModel("V100", 70, 580), "no kernels for the card"),
+        (
+            ProbeResult("tensorflow", "2.22.1", said="Cannot dlopen"),
+            GpuModel(),
+            "libraries are missing",
+        ),
     ],
 )
 def test_a_failure_names_its_cause_and_remedy(trial, card, words):

@@ -13,8 +13,8 @@ from jupyterlab_jobs.capture.jobfile.reader import capture_job_file, read_job_fi
 from jupyterlab_jobs.capture.jobfile.schema import schema
 from jupyterlab_jobs.capture.jobfile.template import command_of
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Grant, Resources, Status
-from jupyterlab_jobs.model.software import Index
+from jupyterlab_jobs.model.job import ResolvedPlacement, Resources, Status
+from jupyterlab_jobs.model.software import PackageIndex
 from jupyterlab_jobs.model.spec import Placement, PlacementQuery, Stall, Template
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -87,7 +87,9 @@ def test_every_key_is_read_as_typed_from_any_editors_file(encoding, write, clien
         ["numpy>=1", "tqdm<9"],
         [],
     )
-    assert software.index == Index(None, ["http://127.0.0.1:1/simple"], ["127.0.0.1"], no_deps=True)
+    assert software.index == PackageIndex(
+        None, ["http://127.0.0.1:1/simple"], ["127.0.0.1"], no_deps=True
+    )
 
 
 def test_the_committed_schema_is_current_and_fits_the_examples():
@@ -169,7 +171,7 @@ def test_a_command_that_cannot_be_filled_in_is_refused(cmd, said):
     ],
 )
 def test_what_the_backend_does_not_hold_gets_its_line(text, attaches, said, tmp_path):
-    grant = Grant("far", None, Resources(), attaches=attaches)
+    grant = ResolvedPlacement("far", None, Resources(), attaches=attaches)
     with pytest.raises(InputError, match=f"job.yaml, line {said}"):
         capture_job_file(read(f"cmd: a\n{text}"), grant, BlobStore(tmp_path))
 

@@ -11,10 +11,10 @@ import pytest
 from support import cli, cli_json, detach, log_of, until, until_logged
 
 from jupyterlab_jobs.model.errors import ConflictError, InputError
-from jupyterlab_jobs.model.job import Job, Reason, Status, stamp, timestamp
+from jupyterlab_jobs.model.job import Job, Reason, Status, iso_time, timestamp
 from jupyterlab_jobs.model.schedule import ScheduleRequest
 from jupyterlab_jobs.model.spec import JobSpec, Placement, Private, Restart
-from jupyterlab_jobs.model.times import cron_times, parse_moment
+from jupyterlab_jobs.model.text.times import cron_times, parse_moment
 from jupyterlab_jobs.service.desk import Desk
 from jupyterlab_jobs.service.index import Filter
 from jupyterlab_jobs.service.records import JobRecords
@@ -68,7 +68,7 @@ def test_a_daily_run_happens_once_across_each_clock_change():
 
 
 def test_the_service_waits_only_for_what_the_engine_cannot():
-    job = Job("a" * 10, "", "command", "hpc", "/", stamp(0), start_at=stamp(100))
+    job = Job("a" * 10, "", "command", "hpc", "/", iso_time(0), start_at=iso_time(100))
     first = replace(job, id="b" * 10, start_at=None)
     assert hold_for(job, [], 99, defers=False).until == 100
     assert hold_for(job, [], 100, defers=False) is None
@@ -169,7 +169,7 @@ def test_a_schedule_keeps_the_service_up_and_runs_again_after_its_restart(client
     made = cli("run", "--cron", "*/2 * * * * *", "--timezone", "Asia/Tokyo", "--", "true")
     assert "(Asia/Tokyo)" in made.stderr
     cli("service", "stop")
-    since = stamp(time.time())
+    since = iso_time(time.time())
     cli("service", "start")
     jobs = client.home.jobs
     until(lambda: len(list(jobs.iterdir())) >= 2)

@@ -14,15 +14,15 @@ from jupyterlab_jobs.capture.inputs.requirements import read_requirements
 from jupyterlab_jobs.capture.jobfile.template import script_of
 from jupyterlab_jobs.config.yaml_file import read_yaml
 from jupyterlab_jobs.magics import _words
-from jupyterlab_jobs.model.layout import JobFolder
-from jupyterlab_jobs.model.records import from_json
 from jupyterlab_jobs.model.spec import Submission, Template
-from jupyterlab_jobs.model.times import cron_times, parse_moment, zone_named
-from jupyterlab_jobs.model.units import parse_duration, parse_price, parse_size
+from jupyterlab_jobs.model.text.times import cron_times, parse_moment, zone_named
+from jupyterlab_jobs.model.text.units import parse_duration, parse_price, parse_size
 from jupyterlab_jobs.options.definitions import parse_stall
 from jupyterlab_jobs.runner import journal
 from jupyterlab_jobs.runner.masking import Masker
 from jupyterlab_jobs.service.output import Cursor
+from jupyterlab_jobs.storage.layout import JobFolder
+from jupyterlab_jobs.storage.records import from_json
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 PIECES = [

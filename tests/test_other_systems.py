@@ -11,8 +11,8 @@ from jupyterlab_jobs.model.job import Status
 
 WITHOUT_LINUX = """
 import fcntl, os
-import jupyterlab_jobs.model.host
-jupyterlab_jobs.model.host.IS_LINUX = False
+import jupyterlab_jobs.util.host
+jupyterlab_jobs.util.host.IS_LINUX = False
 del fcntl.F_SETPIPE_SZ, os.sched_getaffinity
 os.process_cpu_count = os.cpu_count
 """

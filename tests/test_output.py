@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jupyterlab_jobs.model import events
-from jupyterlab_jobs.model.layout import JobFolder
 from jupyterlab_jobs.runner.journal import Journal
 from jupyterlab_jobs.runner.masking import Masker
 from jupyterlab_jobs.service.output import Cursor, OutputReader, Text
 from jupyterlab_jobs.service.plain_text import plain_text
+from jupyterlab_jobs.storage.layout import JobFolder
 
 seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 PROGRAM = (events.STDOUT, events.STDERR)

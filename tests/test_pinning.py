@@ -8,12 +8,15 @@ from dataclasses import replace
 import pytest
 from software import PYTHON, Venv, make_wheel
 
-from jupyterlab_jobs import environments
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.capture.work.command import capture_command
+from jupyterlab_jobs.environments.choice import needs_building, needs_uv
+from jupyterlab_jobs.environments.install.uv_binary import uv_blob
+from jupyterlab_jobs.environments.installed import missing_package_hints
+from jupyterlab_jobs.environments.pinning import pin_for_remote
 from jupyterlab_jobs.model.errors import InputError, JobsError
-from jupyterlab_jobs.model.job import Grant, Resources
-from jupyterlab_jobs.model.software import Role, Site
+from jupyterlab_jobs.model.job import ResolvedPlacement, Resources
+from jupyterlab_jobs.model.software import Role, SiteSoftware
 from jupyterlab_jobs.options.definitions import Options
 
 
@@ -56,7 +59,7 @@ def capture(venv, folder, store, monkeypatch):
     monkeypatch.setenv("PATH", f"{venv.folder}/bin:{os.environ['PATH']}")
 
     def draft(*command, is_remote=True, **options):
-        grant = Grant("far", None, Resources(), is_remote=is_remote)
+        grant = ResolvedPlacement("far", None, Resources(), is_remote=is_remote)
         return capture_command(list(command), Options(**options), grant, store)
 
     return draft
@@ -105,9 +108,9 @@ def test_the_users_module_hides_a_package_of_its_name(capture, write):
 
 def test_a_command_without_python_needs_no_environment(capture):
     spec = capture("echo", "frames").spec
-    assert not environments.needs_uv(spec, Site())
-    assert not environments.needs_building(spec, Site(python="/opt/python"))
-    assert environments.needs_building(spec, Site(image="ubuntu"))
+    assert not needs_uv(spec, SiteSoftware())
+    assert not needs_building(spec, SiteSoftware(python="/opt/python"))
+    assert needs_building(spec, SiteSoftware(image="ubuntu"))
 
 
 def test_conda_packages_are_marked_and_loose_modules_named(capture):
@@ -121,12 +124,12 @@ def test_a_local_job_is_pinned_only_when_it_moves(capture, store):
     command = ("python", "-c", "import frames")
     spec = capture(*command, is_remote=False).spec
     assert not spec.software.packages
-    moved = environments.pinned_for_elsewhere(spec, store)
+    moved = pin_for_remote(spec, store)
     assert moved.software == capture(*command).spec.software
-    assert environments.pinned_for_elsewhere(moved, store) is moved
+    assert pin_for_remote(moved, store) is moved
     gone = replace(spec, software=replace(spec.software, interpreter="/gone/python"))
     with pytest.raises(InputError, match="/gone/python"):
-        environments.pinned_for_elsewhere(gone, store)
+        pin_for_remote(gone, store)
 
 
 def test_requirements_files_are_read_at_submission(capture, write):
@@ -162,9 +165,9 @@ def test_bad_options_are_refused(capture, options, complaint):
 
 def test_a_missing_module_that_is_installed_here_gets_a_hint(capture):
     spec = capture("python", "-V").spec
-    [hint] = environments.missing_package_hints(spec, "ModuleNotFoundError: No module named 'yaml'")
+    [hint] = missing_package_hints(spec, "ModuleNotFoundError: No module named 'yaml'")
     assert "Add --pip pyyaml==" in hint
-    assert not environments.missing_package_hints(spec, "No module named 'nowhere'")
+    assert not missing_package_hints(spec, "No module named 'nowhere'")
 
 
 def test_uv_for_another_platform_comes_from_its_wheel(store, tmp_path, monkeypatch):
@@ -173,13 +176,13 @@ def test_uv_for_another_platform_comes_from_its_wheel(store, tmp_path, monkeypat
     monkeypatch.setenv("UV_OFFLINE", "1")
     monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "cache"))
     with pytest.raises(JobsError, match="could not be fetched"):
-        environments.uv_blob(store, "linux-riscv64")
+        uv_blob(store, "linux-riscv64")
     release = version("uv")
     files = {f"uv-{release}.data/scripts/uv": "another machine's"}
     pure = make_wheel(tmp_path / "wheels", "uv", release, files=files)
     pure.rename(str(pure).replace("any", "manylinux_2_17_aarch64"))
     monkeypatch.setenv("UV_FIND_LINKS", str(pure.parent))
-    ref = environments.uv_blob(store, "linux-aarch64")
+    ref = uv_blob(store, "linux-aarch64")
     assert store.read(ref) == b"another machine's"
     shutil.rmtree(pure.parent)
-    assert environments.uv_blob(store, "linux-aarch64") == ref
+    assert uv_blob(store, "linux-aarch64") == ref

@@ -23,12 +23,12 @@ from support import (
     until_logged,
 )
 
-from jupyterlab_jobs.model.address import live_address
 from jupyterlab_jobs.model.job import new_id
-from jupyterlab_jobs.model.records import write_record
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.service.routes import ROUTES
 from jupyterlab_jobs.service_client.discovery import ensure_service
+from jupyterlab_jobs.storage.address import live_address
+from jupyterlab_jobs.storage.records import write_record
 
 pytestmark = pytest.mark.usefixtures("home")
 

@@ -7,7 +7,7 @@ import pytest
 
 from jupyterlab_jobs.capture.inputs.environment import capture_environment
 from jupyterlab_jobs.capture.inputs.mlflow import follow_mlflow
-from jupyterlab_jobs.model.job import Grant, Resources
+from jupyterlab_jobs.model.job import ResolvedPlacement, Resources
 from jupyterlab_jobs.options.definitions import Options
 
 
@@ -31,7 +31,7 @@ def followed(monkeypatch, variables, *, is_remote):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     environment = capture_environment(Options(), at_start=os.environ)
-    grant = Grant("far", None, Resources(), is_remote=is_remote)
+    grant = ResolvedPlacement("far", None, Resources(), is_remote=is_remote)
     return environment, follow_mlflow(environment, ["mlflow"], grant, "false", is_dry=True)
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from jupyterlab_jobs.model.secrets import is_secret_file, looks_secret
+from jupyterlab_jobs.secrets.patterns import is_secret_file, looks_secret
 
 # Put together here, so that no scanner takes this file for a leak.
 HF = "hf_" + "aB3dE" * 7

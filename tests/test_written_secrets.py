@@ -6,20 +6,20 @@ import pytest
 
 from jupyterlab_jobs.capture.inputs.secrets import Secrets
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.placeholders import revealed
-from jupyterlab_jobs.model.records import to_json
-from jupyterlab_jobs.model.software import Index, Software
+from jupyterlab_jobs.model.software import PackageIndex, Software
 from jupyterlab_jobs.model.spec import Cell, JobSpec, Placement
 from jupyterlab_jobs.model.sweep import Sweep
-from jupyterlab_jobs.model.written_secrets import masked_cell
 from jupyterlab_jobs.runner.masking import Masker
+from jupyterlab_jobs.secrets.placeholders import reveal_secrets
+from jupyterlab_jobs.secrets.scan import mask_cell
+from jupyterlab_jobs.storage.records import to_json
 
 
 def found_in(**work):
     spec, values = JobSpec("name", "/", **work), {}
     hidden = Secrets(values).hidden_in(spec)
     assert "hunter2" not in str(to_json(hidden))
-    back = revealed(hidden, values)
+    back = reveal_secrets(hidden, values)
     assert (back.command, back.cell) == (spec.command, spec.cell)
     return list(values.values())
 
@@ -83,7 +83,9 @@ def test_a_password_with_escapes_is_hidden_as_it_is_written():
 
 
 def test_passwords_of_packages_and_indexes():
-    software = Software(["a @ https://me:hunter2@x/a.whl"], index=Index("https://me:hunter2@x"))
+    software = Software(
+        ["a @ https://me:hunter2@x/a.whl"], index=PackageIndex("https://me:hunter2@x")
+    )
     values = {}
     hidden = Secrets(values).hidden_in(JobSpec("name", "/", command=["a"], software=software))
     assert hidden.software.pip == ["a @ https://me:${JOB_SECRET_1}@x/a.whl"]
@@ -104,7 +106,7 @@ def test_a_backends_option_with_a_secret_is_refused():
 def test_an_earlier_cell_keeps_its_code_and_loses_its_secrets():
     source = "password = '1234'\n%env MY_TOKEN=abc\ndef f():\n    return 1234\n"
     masked = "password = '********'\n%env MY_TOKEN=********\ndef f():\n    return 1234\n"
-    assert masked_cell(source) == masked
+    assert mask_cell(source) == masked
 
 
 def test_a_message_hides_secrets_that_nobody_named():

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from jupyterlab_jobs.model.backends import Check
-from jupyterlab_jobs.model.units import format_size
+from jupyterlab_jobs.model.text.units import format_size
 
 _LEAST_FREE = 100 << 20
 

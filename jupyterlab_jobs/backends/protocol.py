@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Generic, Protocol, TypeVar
 
 from jupyterlab_jobs.model.backends import Check, Node, SignIn
+from jupyterlab_jobs.model.distributed import WorkerGroup
 from jupyterlab_jobs.model.errors import ConflictError, InputError, unknown
 from jupyterlab_jobs.model.job import Instance, Job, Outcome, Reason, Resources, Status
-from jupyterlab_jobs.model.layout import Home, JobFolder, Started
 from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import Private
-from jupyterlab_jobs.model.team import Team
+from jupyterlab_jobs.storage.layout import Home, JobFolder, Started
 
 S = TypeVar("S", bound=BackendSettings)
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -29,7 +29,7 @@ class Request:
     start_at: str | None = None
     depends_on: list[str] = field(default_factory=list)  # engine ids
     requeue: bool = False
-    team: Team | None = None
+    team: WorkerGroup | None = None
     brings_software: bool = False  # The job names its own image, Python or packages.
     instance: str | None = None  # its name, for an engine that has a catalogue
     variables: dict[str, str] = field(default_factory=dict)  # for the scheduler's commands
@@ -72,7 +72,7 @@ class Observation:
         """Of a job that has left the queue and has not ended."""
         if folder.building.exists():
             return cls(Status.STARTING, Reason.BUILDING, "Its environment is being built.")
-        if folder.gathering.exists():
+        if folder.awaiting_workers.exists():
             return cls(Status.STARTING, Reason.RESOURCES, "It waits for all its nodes to be ready.")
         if folder.stalled.exists():
             return cls(Status.RUNNING, Reason.STALLED, "It has fallen silent.", started=started)

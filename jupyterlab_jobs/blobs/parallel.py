@@ -8,8 +8,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TypeVar
 
-from jupyterlab_jobs.model.disk import sync_path
-from jupyterlab_jobs.model.host import cpu_count
+from jupyterlab_jobs.util.disk import sync_path
+from jupyterlab_jobs.util.host import cpu_count
 
 T = TypeVar("T")
 R = TypeVar("R")

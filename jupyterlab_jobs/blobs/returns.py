@@ -7,8 +7,8 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs.trees import Entry, Kind
 from jupyterlab_jobs.model.job import ID_PATTERN
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import find_record
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import find_record
 
 ABSENT = Entry(Kind.DELETED)
 
@@ -72,7 +72,7 @@ class ReturnFolder:
         self.begun = self.root / "begun.json"
         self.record = self.root / "record.json"
         self.scratch = self.root / "scratch"
-        self.lock = locks_in(home) / job_id  # there only during a return, or after a crash
+        self.lock = locks_folder(home) / job_id  # there only during a return, or after a crash
 
     @property
     def is_unfinished(self) -> bool:
@@ -86,5 +86,5 @@ def returned_ids(home: Home) -> list[str]:
     return [path.name for path in home.returns.glob("*") if ID_PATTERN.fullmatch(path.name)]
 
 
-def locks_in(home: Home) -> Path:
+def locks_folder(home: Home) -> Path:
     return home.returns / "locks"

@@ -24,8 +24,8 @@ from typing import Any, TypeVar
 
 from jupyterlab_jobs.blobs.open_files import OpenFiles
 from jupyterlab_jobs.blobs.parallel import map_chunks, sync_paths
-from jupyterlab_jobs.model.disk import exists_now, replacing
 from jupyterlab_jobs.model.errors import InputError, StorageError, is_disk_full
+from jupyterlab_jobs.util.disk import atomic_write, exists_now
 
 CHUNK_SIZE = 4 << 20
 
@@ -296,5 +296,5 @@ def _from_chunk(path: Path, get: Callable[[Path], T]) -> T:
 
 def _write(path: Path, data: Bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(data)

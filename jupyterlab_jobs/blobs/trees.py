@@ -9,9 +9,9 @@ from enum import Enum
 from pathlib import Path
 
 from jupyterlab_jobs.blobs.store import BlobStore
-from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.errors import StorageError
-from jupyterlab_jobs.model.records import to_json
+from jupyterlab_jobs.storage.records import to_json
+from jupyterlab_jobs.util.disk import atomic_write
 
 
 class Kind(str, Enum):
@@ -44,7 +44,7 @@ def put_file(store: BlobStore, path: Path) -> Entry:
 
 def write_file(store: BlobStore, entry: Entry, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.writelines(store.pieces(entry.ref))
         os.fchmod(file.fileno(), entry.mode & 0o777)
     os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns))

@@ -9,10 +9,10 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.capture.inputs.environment import Environment
 from jupyterlab_jobs.capture.inputs.files import Files
 from jupyterlab_jobs.capture.inputs.secrets import Secrets
-from jupyterlab_jobs.model.job import Grant
-from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.job import ResolvedPlacement
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.options.definitions import Options
+from jupyterlab_jobs.storage.layout import Home
 
 _NAME_LENGTH = 60
 
@@ -20,7 +20,7 @@ _NAME_LENGTH = 60
 @dataclass
 class Draft:
     spec: JobSpec
-    grant: Grant
+    grant: ResolvedPlacement
     files: Files
     environment: Environment
     variables: list[list[str]] = field(default_factory=list)  # rows of the preview

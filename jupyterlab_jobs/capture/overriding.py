@@ -14,10 +14,10 @@ from jupyterlab_jobs.capture.inputs.secrets import Secrets
 from jupyterlab_jobs.capture.jobfile.options import existing, from_here
 from jupyterlab_jobs.capture.jobfile.template import command_of
 from jupyterlab_jobs.model.errors import InputError, unknown
-from jupyterlab_jobs.model.job import Grant
-from jupyterlab_jobs.model.secrets import looks_secret
+from jupyterlab_jobs.model.job import ResolvedPlacement
 from jupyterlab_jobs.model.spec import JobSpec, Template
 from jupyterlab_jobs.options.definitions import Options
+from jupyterlab_jobs.secrets.patterns import looks_secret
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Overrides:
 
 
 def overridden(
-    spec: JobSpec, changes: Overrides, grant: Grant, store: BlobStore
+    spec: JobSpec, changes: Overrides, grant: ResolvedPlacement, store: BlobStore
 ) -> tuple[JobSpec, dict[str, str], list[str]]:
     """Returns the secrets among the changes, and notices, too."""
     secrets = {k: v for k, v in changes.env.items() if k in spec.secrets or looks_secret(k, v)}
@@ -42,7 +42,7 @@ def overridden(
 
 
 def _with_arguments_and_paths(
-    spec: JobSpec, changes: Overrides, grant: Grant, store: BlobStore
+    spec: JobSpec, changes: Overrides, grant: ResolvedPlacement, store: BlobStore
 ) -> tuple[JobSpec, list[str]]:
     """Of the job's files, only those that `changes` name are read anew."""
     if not (changes.args or changes.paths):

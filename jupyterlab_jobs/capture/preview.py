@@ -11,13 +11,13 @@ from jupyterlab_jobs.capture.inputs.secrets import Secrets
 from jupyterlab_jobs.capture.inputs.software import package_rows, software_rows
 from jupyterlab_jobs.capture.jobfile.template import script_of
 from jupyterlab_jobs.model.spec import JobSpec
-from jupyterlab_jobs.model.tables import describe_team, format_table
-from jupyterlab_jobs.model.units import (
-    counted,
+from jupyterlab_jobs.model.text.tables import describe_workers, format_table
+from jupyterlab_jobs.model.text.units import (
     describe_resources,
+    format_count,
     format_duration,
+    format_list,
     format_size,
-    listed,
 )
 
 if TYPE_CHECKING:
@@ -38,8 +38,8 @@ def preview_of(draft: Draft) -> str:
         ],
         "Settings": _settings(draft),
         "Workers": _workers(draft),
-        f"Sweep of {counted(len(sweep.points) if sweep else 0, 'trial')}": [
-            [name, listed(values, _MOST_SWEPT)]
+        f"Sweep of {format_count(len(sweep.points) if sweep else 0, 'trial')}": [
+            [name, format_list(values, _MOST_SWEPT)]
             for name, values in (sweep.values if sweep else {}).items()
         ],
         "Variables": draft.variables,
@@ -112,12 +112,18 @@ def _workers(draft: Draft) -> Rows:
         "executor-memory": team.executor_memory and format_size(team.executor_memory),
     }
     said = [f"{name} {value}" for name, value in more.items() if value is not None]
-    return [[", ".join([describe_team(team.on(draft.grant.resources.gpus)), *said])]]
+    return [
+        [
+            ", ".join(
+                [describe_workers(team.with_default_processes(draft.grant.resources.gpus)), *said]
+            )
+        ]
+    ]
 
 
 def _sent(files: Files, *, modules: bool) -> Iterator[list[str]]:
     for item in (item for item in files.items if item.is_module == modules):
-        extent = counted(len(item.files), "file")
+        extent = format_count(len(item.files), "file")
         yield [files.shown(item.path), extent, format_size(item.size), item.why]
         if item.files.keys() != {item.path}:
             for path, size in sorted(item.files.items()):

@@ -12,8 +12,8 @@ from jupyterlab_jobs.cli.terminal import json_option, print_json, say
 from jupyterlab_jobs.model.backends import BackendState, Check
 from jupyterlab_jobs.model.errors import InputError, SignInError, unknown
 from jupyterlab_jobs.model.job import Instance
-from jupyterlab_jobs.model.tables import format_table, printable
-from jupyterlab_jobs.model.units import format_size
+from jupyterlab_jobs.model.text.tables import format_table, printable
+from jupyterlab_jobs.model.text.units import format_size
 from jupyterlab_jobs.service_client import ServiceClient
 
 _MOST_NODES = 40

@@ -17,7 +17,6 @@ from jupyterlab_jobs.cli.submitting import announce, say_page, submit
 from jupyterlab_jobs.cli.terminal import print_json, say
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.records import find_record
 from jupyterlab_jobs.model.spec import JobSpec, PlacementQuery, Private
 from jupyterlab_jobs.options.definitions import (
     FAILED_OPTION,
@@ -28,6 +27,7 @@ from jupyterlab_jobs.options.definitions import (
 )
 from jupyterlab_jobs.service_client import ServiceClient
 from jupyterlab_jobs.service_client.progress import store_with_progress
+from jupyterlab_jobs.storage.records import find_record
 
 _id_file_option = file_option('Write {"job_id": ID} to this file.')
 

@@ -14,7 +14,7 @@ from jupyterlab_jobs.cli.submitting import submit
 from jupyterlab_jobs.cli.terminal import say
 from jupyterlab_jobs.model.errors import InputError, JobFailedError
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.tables import time_left
+from jupyterlab_jobs.model.text.tables import time_left
 from jupyterlab_jobs.options.definitions import LAB_OPTIONS, Options
 from jupyterlab_jobs.service_client import ServiceClient
 
@@ -56,7 +56,7 @@ def _print_link(client: ServiceClient, job: Job) -> None:
             delays.tell(job := client.get(job.id))
             if job.status.ended:
                 raise JobFailedError(f"{job.summary}\n{client.last_lines(job.id, 10)}".strip())
-            if not job.address or job.is_out_of_sight:
+            if not job.address or job.is_unreachable:
                 silent_since = time.monotonic()
             elif not has_warned and time.monotonic() > silent_since + _SILENT_SECONDS:
                 has_warned = True

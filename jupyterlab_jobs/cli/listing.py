@@ -7,7 +7,7 @@ import click
 from jupyterlab_jobs.cli.spellings import job_argument, printing, project_option
 from jupyterlab_jobs.cli.terminal import print_json, print_output, say
 from jupyterlab_jobs.model.errors import StorageError
-from jupyterlab_jobs.model.tables import JOB_COLUMNS, format_table, job_details, job_row
+from jupyterlab_jobs.model.text.tables import JOB_COLUMNS, format_table, job_details, job_row
 from jupyterlab_jobs.options.definitions import RANK_OPTION
 from jupyterlab_jobs.service_client import ServiceClient
 from jupyterlab_jobs.service_client.page_links import page_url

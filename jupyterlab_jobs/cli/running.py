@@ -13,7 +13,7 @@ from jupyterlab_jobs.cli.submitting import say_page, submit
 from jupyterlab_jobs.cli.terminal import print_output, say
 from jupyterlab_jobs.model.errors import ConflictError, InputError
 from jupyterlab_jobs.model.job import Job, Status
-from jupyterlab_jobs.model.units import counted
+from jupyterlab_jobs.model.text.units import format_count
 from jupyterlab_jobs.options.definitions import JOB_OPTIONS, Options, pairs
 from jupyterlab_jobs.service_client import ServiceClient
 from jupyterlab_jobs.service_client.download import (
@@ -158,7 +158,7 @@ class Delays:
         self._said = ""
 
     def tell(self, job: Job) -> None:
-        is_news = job.is_out_of_sight or (bool(job.is_delayed or job.trials) and not self._quiet)
+        is_news = job.is_unreachable or (bool(job.is_delayed or job.trials) and not self._quiet)
         is_news = is_news and not job.status.ended
         if is_news and job.summary != self._said:
             say(job.summary)
@@ -203,7 +203,7 @@ def _bring_files(client: ServiceClient, job: Job, how: Delivery, *, quiet: bool)
     written = bring_files(client, job, say, how, quiet=quiet)
     if written and not quiet:
         folder = how.into or (sweep_folder if job.trials else folder_of)(job)
-        say(f"Brought back {counted(len(written), 'file')} to {folder}.")
+        say(f"Brought back {format_count(len(written), 'file')} to {folder}.")
     return bool(written)
 
 

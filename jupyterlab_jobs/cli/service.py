@@ -7,10 +7,10 @@ import os
 import click
 
 from jupyterlab_jobs.cli.terminal import json_option, print_json, say
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.tables import format_table
+from jupyterlab_jobs.model.text.tables import format_table
 from jupyterlab_jobs.options.definitions import Verbs
 from jupyterlab_jobs.service_client import ServiceClient, discovery
+from jupyterlab_jobs.storage.layout import Home
 
 
 @click.group(cls=Verbs)

@@ -9,9 +9,9 @@ import click
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.cli.terminal import say
-from jupyterlab_jobs.model.job import Grant, Job
+from jupyterlab_jobs.model.job import Job, ResolvedPlacement
 from jupyterlab_jobs.model.spec import PlacementQuery
-from jupyterlab_jobs.model.tables import schedule_summary
+from jupyterlab_jobs.model.text.tables import schedule_summary
 from jupyterlab_jobs.options.definitions import Options
 from jupyterlab_jobs.service_client import ServiceClient
 from jupyterlab_jobs.service_client.download import roll_back_unfinished
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def submit(
     client: ServiceClient,
     options: Options,
-    capture: Callable[[Grant, BlobStore], Draft],
+    capture: Callable[[ResolvedPlacement, BlobStore], Draft],
     submitted: Callable[[Job], None] = lambda _: None,
     query: PlacementQuery | None = None,
 ) -> Job | None:

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from jupyterlab_jobs.model import events
-from jupyterlab_jobs.model.records import to_json
+from jupyterlab_jobs.storage.records import to_json
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 

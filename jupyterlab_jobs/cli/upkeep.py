@@ -9,9 +9,9 @@ import click
 from jupyterlab_jobs.cli.terminal import json_option, print_json, say
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Status, timestamp
-from jupyterlab_jobs.model.tables import format_table, schedule_summary, zoned_time
-from jupyterlab_jobs.model.units import counted, format_size, listed, parse_age
-from jupyterlab_jobs.model.upkeep import GROUPINGS, Cleaned, Cleaning, Total
+from jupyterlab_jobs.model.maintenance import GROUPINGS, GcRequest, GcResult, UsageTotal
+from jupyterlab_jobs.model.text.tables import format_table, schedule_summary, zoned_time
+from jupyterlab_jobs.model.text.units import format_count, format_list, format_size, parse_age
 from jupyterlab_jobs.options.definitions import Parsed, Verbs
 from jupyterlab_jobs.service_client import ServiceClient
 
@@ -103,8 +103,10 @@ def usage(by: str, since: int | None, until: int | None, as_json: bool) -> None:
     if as_json:
         print_json(totals)
         return
-    sums = {key: sum(getattr(t, key) for t in totals) for key in vars(Total([])) if key != "group"}
-    whole = Total(["Total", *[""] * (len(groupings) - 1)], **sums)
+    sums = {
+        key: sum(getattr(t, key) for t in totals) for key in vars(UsageTotal([])) if key != "group"
+    }
+    whole = UsageTotal(["Total", *[""] * (len(groupings) - 1)], **sums)
     rows = [[*map(str.capitalize, groupings), "Jobs", "Hours", "CPU hours", "GPU hours", "Cost"]]
     for total in (*totals, whole):
         hours = (f"{amount:,.2f}" for amount in (total.hours, total.cpu_hours, total.gpu_hours))
@@ -125,7 +127,7 @@ def gc(older_than: float | None, unpulled: bool, dry_run: bool, as_json: bool) -
 
     Without --older-than, jobs are deleted only if the configuration has a `retention`.
     """
-    cleaned = ServiceClient().clean(Cleaning(older_than, unpulled=unpulled, dry_run=dry_run))
+    cleaned = ServiceClient().clean(GcRequest(older_than, unpulled=unpulled, dry_run=dry_run))
     if as_json:
         print_json(cleaned)
         return
@@ -162,20 +164,20 @@ def delete(
             "--older-than, perhaps with --unpulled and --dry-run."
         )
     if is_bulk:
-        request = Cleaning(older_than or 0, list(map(Status, status)), unpulled, dry_run)
+        request = GcRequest(older_than or 0, list(map(Status, status)), unpulled, dry_run)
         _report(client.clean(request), dry_run=dry_run)
     for job_id in dict.fromkeys([client.get(job).id for job in jobs]):
         client.delete(job_id, force=force)
         say(f"Job {job_id} deleted.")
 
 
-def _report(cleaned: Cleaned, *, dry_run: bool) -> None:
+def _report(cleaned: GcResult, *, dry_run: bool) -> None:
     verbs = ("Would delete", "free") if dry_run else ("Deleted", "freed")
-    jobs = counted(len(cleaned.deleted), "job")
-    jobs += f" ({listed(cleaned.deleted, 10)})" if cleaned.deleted else ""
+    jobs = format_count(len(cleaned.deleted), "job")
+    jobs += f" ({format_list(cleaned.deleted, 10)})" if cleaned.deleted else ""
     say(f"{verbs[0]} {jobs}, and {verbs[1]} {format_size(cleaned.freed)}.")
     if cleaned.spared:
-        names = listed(cleaned.spared, 10)
+        names = format_list(cleaned.spared, 10)
         why = "nobody has taken their results, or their files came back only lately"
         say(f"Kept, since {why}: {names}. --unpulled deletes them too.")
     if cleaned.doubts:

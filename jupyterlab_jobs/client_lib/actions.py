@@ -10,7 +10,7 @@ from jupyterlab_jobs.client_lib.regions import backend_of, traits_of
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Job as Record
 from jupyterlab_jobs.model.job import Reason
-from jupyterlab_jobs.model.tables import local_time
+from jupyterlab_jobs.model.text.tables import local_time
 from jupyterlab_jobs.python_api.client import Client
 from jupyterlab_jobs.python_api.job import Job
 from jupyterlab_jobs.python_api.notices import warn
@@ -99,7 +99,7 @@ def _status(record: Record) -> str:
 
 def _settle(job: Job, record: Record) -> None:
     """Code for ML Space expects a job's files to be there, and has no way to ask why it failed."""
-    if record.is_out_of_sight:
+    if record.is_unreachable:
         warn(record.summary)
     if not record.status.ended or record.pulled:
         return

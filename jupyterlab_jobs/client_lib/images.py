@@ -11,9 +11,9 @@ from tempfile import NamedTemporaryFile
 from urllib.parse import parse_qsl, urlencode
 
 from jupyterlab_jobs.capture.inputs.requirements import read_requirements
-from jupyterlab_jobs.model.backends import Traits
+from jupyterlab_jobs.model.backends import BackendTraits
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.software import Index
+from jupyterlab_jobs.model.software import PackageIndex
 from jupyterlab_jobs.python_api.client import Client
 from jupyterlab_jobs.python_api.keywords import BuildOptions
 
@@ -48,7 +48,7 @@ class Image:
 
     @contextmanager
     def options(
-        self, client: Client, traits: Traits, conda_env: str | None = None
+        self, client: Client, traits: BackendTraits, conda_env: str | None = None
     ) -> Iterator[BuildOptions]:
         takes_it = _AS_IT_IS in traits.options and self.base != NO_IMAGE
         base = self._as_it_is(conda_env) if takes_it else self._base(client, conda_env)
@@ -79,8 +79,8 @@ class Image:
         return {"image": image, "python": conda_env and f"{conda_env.rstrip('/')}/bin/python"}
 
 
-def _lines(entry: str | Path | Index) -> list[str]:
-    if not isinstance(entry, Index):
+def _lines(entry: str | Path | PackageIndex) -> list[str]:
+    if not isinstance(entry, PackageIndex):
         return [str(entry)]
     return [
         *([f"--index-url={entry.url}"] if entry.url else []),

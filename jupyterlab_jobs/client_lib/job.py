@@ -18,7 +18,7 @@ from jupyterlab_jobs.client_lib.names import JobType
 from jupyterlab_jobs.client_lib.places import Places
 from jupyterlab_jobs.client_lib.recovery import JobHealthParams, recovery_options
 from jupyterlab_jobs.client_lib.regions import backend_of, placement, smallest_of, traits_of
-from jupyterlab_jobs.model.backends import Traits
+from jupyterlab_jobs.model.backends import BackendTraits
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.spec import PlacementQuery, Restart
 from jupyterlab_jobs.python_api.client import Client
@@ -151,7 +151,7 @@ class Job(_Submitted):
                 command, {**options, **software, **recovery, **team, "option": own}
             )
 
-    def _backends_own(self, traits: Traits) -> dict[str, str]:
+    def _backends_own(self, traits: BackendTraits) -> dict[str, str]:
         options = {}
         for parameter in filter(partial(getattr, self), _WITHOUT_EFFECT):
             value, option = getattr(self, parameter), parameter.replace("_", "-")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jupyterlab_jobs.capture.analysis.source import shell_words
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Grant
+from jupyterlab_jobs.model.job import ResolvedPlacement
 from jupyterlab_jobs.python_api.notices import warn
 
 _AN_IMAGES_OWN = re.compile(r"/|/(tmp|var)|/(s?bin|dev|etc|lib\w*|opt|proc|run|sys|usr)(/.*)?")
@@ -17,7 +17,7 @@ _AN_IMAGES_OWN = re.compile(r"/|/(tmp|var)|/(s?bin|dev|etc|lib\w*|opt|proc|run|s
 class Places:
     """What both sides see is linked into the job. The rest of the current folder is sent."""
 
-    def __init__(self, grant: Grant, checkpoints: str | None) -> None:
+    def __init__(self, grant: ResolvedPlacement, checkpoints: str | None) -> None:
         self._grant = grant
         self._folder = Path.cwd()
         self._shared = [Path(path).resolve() for path in grant.shared_paths]

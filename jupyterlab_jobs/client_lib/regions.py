@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jupyterlab_jobs.client_lib.names import ClusterType, member
-from jupyterlab_jobs.model.backends import READY, Node, Traits
+from jupyterlab_jobs.model.backends import READY, BackendTraits, Node
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Instance, Resources
-from jupyterlab_jobs.model.records import from_json
 from jupyterlab_jobs.model.spec import Placement
-from jupyterlab_jobs.model.tables import format_table
-from jupyterlab_jobs.model.units import describe_resources, format_size
+from jupyterlab_jobs.model.text.tables import format_table
+from jupyterlab_jobs.model.text.units import describe_resources, format_size
 from jupyterlab_jobs.python_api.client import Client
 from jupyterlab_jobs.python_api.notices import warn
+from jupyterlab_jobs.storage.records import from_json
 
 _OUT_OF_USE = re.compile("down|drain|drng|fail|maint|offline|unknown", re.IGNORECASE)
 
@@ -48,9 +48,9 @@ def placement(client: Client, region: str | None, instance_type: str) -> Placeme
     return Placement([instance_type], backend if region else None)
 
 
-def traits_of(client: Client) -> dict[str, Traits]:
+def traits_of(client: Client) -> dict[str, BackendTraits]:
     found = client._service.configuration()["traits"]
-    return {name: from_json(Traits, each) for name, each in found.items()}
+    return {name: from_json(BackendTraits, each) for name, each in found.items()}
 
 
 def backend_of(client: Client, region: str | None) -> str:

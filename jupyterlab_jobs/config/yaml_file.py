@@ -13,7 +13,7 @@ import yaml
 
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.limits import YAML_BYTES, YAML_DEPTH, YAML_NODES
-from jupyterlab_jobs.model.text import read_text
+from jupyterlab_jobs.model.text.files import read_text
 
 T = TypeVar("T")
 _REMEDIES = {
@@ -25,7 +25,7 @@ _REMEDIES = {
 
 
 @dataclass(frozen=True)
-class Value:
+class YamlValue:
     """A place in a YAML file. The reader says what type it expects, so `007` stays `007`."""
 
     path: Path
@@ -87,21 +87,21 @@ class Value:
             return {key: "" if item.is_blank else item.typed(arguments[1]) for key, item in items}
         return self.parsed(arguments[1]) if origin is Annotated else self.text()
 
-    def items(self) -> list[Value]:
+    def items(self) -> list[YamlValue]:
         """A list, or a lone value as a list of one."""
         if self.is_list:
-            return [Value(self.path, node) for node in self.node.value]
+            return [YamlValue(self.path, node) for node in self.node.value]
         return [] if self._is_empty else [self]
 
-    def mapping(self, allowed: Collection[str] | None = None) -> dict[str, Value]:
+    def mapping(self, allowed: Collection[str] | None = None) -> dict[str, YamlValue]:
         if self._is_empty:
             return {}
         if not isinstance(self.node, yaml.MappingNode):
             raise self.error("Expected `key: value` pairs here.")
-        merged: dict[str, Value] = {}
-        found: dict[str, Value] = {}
+        merged: dict[str, YamlValue] = {}
+        found: dict[str, YamlValue] = {}
         for key_node, value_node in self.node.value:
-            key, value = Value(self.path, key_node), Value(self.path, value_node)
+            key, value = YamlValue(self.path, key_node), YamlValue(self.path, value_node)
             name = key.text()
             if name == "<<":
                 for source in reversed(value.items()):
@@ -123,7 +123,7 @@ class Value:
         return self.node.tag == "tag:yaml.org,2002:null"
 
 
-def read_yaml(path: Path) -> Value | None:
+def read_yaml(path: Path) -> YamlValue | None:
     """None if the file holds nothing."""
     try:
         # Text copied from a web page has no-break spaces, which YAML takes for part of a key.
@@ -146,7 +146,7 @@ def read_yaml(path: Path) -> Value | None:
     if node is None:
         return None
     _check_extent(path, node)
-    return Value(path, node)
+    return YamlValue(path, node)
 
 
 def _check_extent(path: Path, root: yaml.Node) -> None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jupyterlab_jobs.model.software import Site, Software, is_version
+from jupyterlab_jobs.model.software import SiteSoftware, Software, is_version
 from jupyterlab_jobs.model.spec import JobSpec
 
 
-class Choice(NamedTuple):
+class EnvironmentChoice(NamedTuple):
     """With none of these, the job runs in what its runner finds around it."""
 
     image: str | None = None
@@ -17,26 +17,34 @@ class Choice(NamedTuple):
     version: str | None = None  # of the Python for an environment built from the pins
 
 
-def choose(software: Software, site: Site, *, is_remote: bool) -> Choice:
-    source = software if software.names_a_base else site
+def choose_environment(
+    software: Software, site: SiteSoftware, *, is_remote: bool
+) -> EnvironmentChoice:
+    source = software if software.has_base_environment else site
     python = source.python
     if source.image:
-        return Choice(image=source.image, interpreter=None if is_version(python) else python)
+        return EnvironmentChoice(
+            image=source.image, interpreter=None if is_version(python) else python
+        )
     if source is site and not (software.python_version or software.adds_packages):
-        return Choice()
+        return EnvironmentChoice()
     if source.conda_env:
-        return Choice(conda_env=source.conda_env)
+        return EnvironmentChoice(conda_env=source.conda_env)
     if python:
-        return Choice(version=python) if is_version(python) else Choice(interpreter=python)
+        return (
+            EnvironmentChoice(version=python)
+            if is_version(python)
+            else EnvironmentChoice(interpreter=python)
+        )
     if is_remote:
-        return Choice(version=software.python_version)
-    return Choice(interpreter=software.interpreter if software.adds_packages else None)
+        return EnvironmentChoice(version=software.python_version)
+    return EnvironmentChoice(interpreter=software.interpreter if software.adds_packages else None)
 
 
-def needs_uv(spec: JobSpec, site: Site) -> bool:
+def needs_uv(spec: JobSpec, site: SiteSoftware) -> bool:
     """Whether a job on another machine may have to install anything."""
     software = spec.software
-    choice = choose(software, site, is_remote=True)
+    choice = choose_environment(software, site, is_remote=True)
     return bool(
         choice.version
         or software.adds_packages
@@ -46,6 +54,8 @@ def needs_uv(spec: JobSpec, site: Site) -> bool:
     )
 
 
-def needs_building(spec: JobSpec, site: Site) -> bool:
+def needs_building(spec: JobSpec, site: SiteSoftware) -> bool:
     """Whether `runner build` may have work to do."""
-    return needs_uv(spec, site) or bool(choose(spec.software, site, is_remote=True).image)
+    return needs_uv(spec, site) or bool(
+        choose_environment(spec.software, site, is_remote=True).image
+    )

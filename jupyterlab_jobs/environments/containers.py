@@ -12,12 +12,12 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from jupyterlab_jobs.environments.caches import cache_folders
-from jupyterlab_jobs.environments.cards import has_amd_gpu
-from jupyterlab_jobs.environments.errands import Errands
-from jupyterlab_jobs.environments.shelf import Shelf, having
-from jupyterlab_jobs.model.disk import replacing
+from jupyterlab_jobs.environments.cache import BuildCache, contains
+from jupyterlab_jobs.environments.context import SetupContext
+from jupyterlab_jobs.environments.gpu.devices import has_amd_gpu
+from jupyterlab_jobs.environments.variables import cache_folders
 from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.util.disk import atomic_write
 
 # Of the node's variables, those that still mean something in an image.
 _PASSED_IN = re.compile(
@@ -40,7 +40,9 @@ class Container:
         self._gpus = gpus
         self._shown: set[Path] = {folder}
 
-    def pull(self, image: str, env: Mapping[str, str], errands: Errands, shelf: Shelf) -> None:
+    def pull(
+        self, image: str, env: Mapping[str, str], errands: SetupContext, shelf: BuildCache
+    ) -> None:
         raise NotImplementedError
 
     def removal(self) -> list[str]:
@@ -83,7 +85,7 @@ class Container:
         ]
         lines.append(f'cd {shlex.quote(cwd)} && exec "$@"\n')
         script = self._folder / "enter.sh"
-        with replacing(script) as file:
+        with atomic_write(script) as file:
             file.write(os.fsencode("\n".join(lines)))
         paths = {*self._shown, *map(Path, caches.values())}
         mounts = [_mount(p) for p in sorted(paths) if p.exists() and paths.isdisjoint(p.parents)]
@@ -101,7 +103,9 @@ class Container:
 
 
 class Apptainer(Container):
-    def pull(self, image: str, env: Mapping[str, str], errands: Errands, shelf: Shelf) -> None:
+    def pull(
+        self, image: str, env: Mapping[str, str], errands: SetupContext, shelf: BuildCache
+    ) -> None:
         if _is_file(image):
             self.image = os.path.expanduser(image)  # noqa: PTH111
             if not Path(self.image).exists():
@@ -114,7 +118,7 @@ class Apptainer(Container):
             _pull(command, image, self._engine_env(env), errands)
 
         recipe = [platform.machine(), source]
-        folder = shelf.get(f"the image {image}", recipe, make, having("image.sif"))
+        folder = shelf.get(f"the image {image}", recipe, make, contains("image.sif"))
         self.image = str(folder / "image.sif")
 
     def _start(self, mounts: list[str], *, is_job: bool) -> list[str]:
@@ -129,7 +133,9 @@ class Apptainer(Container):
 
 
 class Podman(Container):
-    def pull(self, image: str, env: Mapping[str, str], errands: Errands, shelf: Shelf) -> None:
+    def pull(
+        self, image: str, env: Mapping[str, str], errands: SetupContext, shelf: BuildCache
+    ) -> None:
         image = image.removeprefix("docker://")
         inspect = [self._program, "image", "inspect", "--format={{.Id}}", "--", image]
         if (found := errands.run(inspect, env)).code:
@@ -165,7 +171,9 @@ class Podman(Container):
 class Docker(Podman):
     _is_rootless = False
 
-    def pull(self, image: str, env: Mapping[str, str], errands: Errands, shelf: Shelf) -> None:
+    def pull(
+        self, image: str, env: Mapping[str, str], errands: SetupContext, shelf: BuildCache
+    ) -> None:
         info = errands.run([self._program, "info", "--format={{.SecurityOptions}}"], env)
         if info.code:
             raise JobsError(
@@ -210,7 +218,7 @@ def _is_file(image: str) -> bool:
     return image.startswith(("/", "~"))
 
 
-def _pull(command: list[str], image: str, env: Mapping[str, str], errands: Errands) -> None:
+def _pull(command: list[str], image: str, env: Mapping[str, str], errands: SetupContext) -> None:
     if (done := errands.run(command, env, logged=True)).code:
         raise JobsError(
             f"The image {image} could not be pulled: {done.complaint} Check its name, and that "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from email.parser import HeaderParser
@@ -15,7 +16,8 @@ from urllib.parse import unquote, urlparse
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from jupyterlab_jobs.model.software import canonical
+from jupyterlab_jobs.model.software import canonical_name
+from jupyterlab_jobs.model.spec import JobSpec
 
 
 class Distribution:
@@ -121,21 +123,21 @@ class Distribution:
         return ""
 
 
-class Installed:
+class InstalledPackages:
     def __init__(self, path: Iterable[str]) -> None:
         self._folders = [Path(entry) for entry in path if entry.startswith("/")]
         self._by_name: dict[str, Distribution] = {}
         for folder in self._folders:
             for info in sorted(folder.glob("*-info")):
                 if info.suffix in (".dist-info", ".egg-info"):
-                    name = canonical(info.stem.partition("-")[0])
+                    name = canonical_name(info.stem.partition("-")[0])
                     self._by_name.setdefault(name, Distribution(name, info))
 
     def __iter__(self) -> Iterator[Distribution]:
         return iter(self._by_name.values())
 
     def get(self, name: str) -> Distribution | None:
-        return self._by_name.get(canonical(name))
+        return self._by_name.get(canonical_name(name))
 
     def owners(self, modules: Iterable[str]) -> dict[str, list[Distribution]]:
         """By module. Several distributions may share a namespace, such as `google`."""
@@ -156,3 +158,20 @@ class Installed:
         """Whether a module lies among the installed ones, whoever put it there."""
         folders = (f for f in self._folders if f.name in ("site-packages", "dist-packages"))
         return any((f / top).is_dir() or any(f.glob(f"{top}.*")) for f in folders)
+
+
+_MISSING = re.compile(r"(?:No module named|optional dependency|`Import) '?([\w.]+)")
+
+
+def missing_package_hints(spec: JobSpec, complaint: str) -> list[str]:
+    """For the modules in a failed job's last words."""
+    if not (spec.software.is_pinned and (modules := _MISSING.findall(complaint[-10_000:]))):
+        return []
+    owners = InstalledPackages(sys.path).owners(modules)
+    found = {each.name: each for group in owners.values() for each in group}
+    return [
+        f"{name} is installed here, but the job lacked it. "
+        f"Add --pip {name}=={each.version.partition('+')[0]}"
+        for name, each in found.items()
+        if not each.source_folders
+    ][:3]

@@ -33,7 +33,7 @@ def this_interpreter() -> Interpreter:
     return Interpreter(sys.executable, version, [str(entry) for entry in sys.path])
 
 
-def describe(python: str) -> Interpreter:
+def describe_interpreter(python: str) -> Interpreter:
     """An interpreter on the machine that submits."""
     try:
         done = subprocess.run(

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import shlex
 
-PACKAGES = {"torchrun": "torch", "elastic": "torch", "spark": "pyspark"}
+LAUNCHER_PACKAGES = {"torchrun": "torch", "elastic": "torch", "spark": "pyspark"}
 
 _LOAD_IT = "or load it in the backend's `setup`."
 _HOME_OF_PYSPARK = "import importlib.util as u; print(u.find_spec('pyspark').origin[:-12])"
 
 
-def probe(launcher: str, python: str | None) -> str:
+def check_script(launcher: str, python: str | None) -> str:
     """With no `python`, only what no package could bring is looked for."""
     needs = []
     if launcher == "mpi":
@@ -21,7 +21,7 @@ def probe(launcher: str, python: str | None) -> str:
         if python:
             spark = f"{find_spark(python)}; command -v spark-submit"
             needs.append((spark, f"There is no Spark. Add --pip pyspark, {_LOAD_IT}"))
-    elif python and launcher in PACKAGES:
+    elif python and launcher in LAUNCHER_PACKAGES:
         code = "import importlib.util as u; raise SystemExit(not u.find_spec('torch'))"
         lacks = f"torchrun comes with torch, which {python} lacks. Add --pip torch."
         needs.append((shlex.join([python, "-c", code]), lacks))

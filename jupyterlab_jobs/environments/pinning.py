@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import csv
+import io
 import re
 import sys
+import zipfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
@@ -11,17 +14,17 @@ from dataclasses import dataclass, replace
 from packaging.requirements import Requirement
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.environments.builds import GPU_LIBRARY
-from jupyterlab_jobs.environments.frameworks import find_frameworks
-from jupyterlab_jobs.environments.installed import Distribution, Installed
-from jupyterlab_jobs.environments.interpreter import Interpreter, describe
-from jupyterlab_jobs.environments.repacking import is_pure, repack
+from jupyterlab_jobs.environments.gpu.builds import GPU_LIBRARY
+from jupyterlab_jobs.environments.gpu.frameworks import find_frameworks
+from jupyterlab_jobs.environments.installed import Distribution, InstalledPackages
+from jupyterlab_jobs.environments.interpreter import Interpreter, describe_interpreter
 from jupyterlab_jobs.model.software import (
     PYTHON_PROGRAM,
     Package,
     Role,
     Software,
-    canonical,
+    Wheel,
+    canonical_name,
     minor_version,
 )
 from jupyterlab_jobs.model.spec import JobSpec
@@ -62,7 +65,7 @@ def pin(
     plugins: Iterable[str] = (),
 ) -> Pinned:
     """`own` names the user's modules, which travel as source. `plugins` may be imported too."""
-    installed = Installed(python.path)
+    installed = InstalledPackages(python.path)
     pins = _Pins(installed, python.version, store, own)
     unowned = set()
     for module, owners in installed.owners(software.imports).items():
@@ -108,16 +111,18 @@ def pin(
     return Pinned(pinned, notices)
 
 
-def pinned_for_elsewhere(spec: JobSpec, store: BlobStore) -> JobSpec:
+def pin_for_remote(spec: JobSpec, store: BlobStore) -> JobSpec:
     """Pins a job that was submitted to run here, from what its interpreter has now."""
     software = spec.software
     if software.is_pinned:
         return spec
-    python = describe(software.interpreter or (spec.cell.python if spec.cell else sys.executable))
+    python = describe_interpreter(
+        software.interpreter or (spec.cell.python if spec.cell else sys.executable)
+    )
     own: list[str] = []
     if spec.cell:  # Its editable installs were frozen when it was submitted.
         python = replace(python, path=[entry.path for entry in spec.cell.import_paths])
-        owners = Installed(python.path).owners(software.imports)
+        owners = InstalledPackages(python.path).owners(software.imports)
         own = [name for name, found in owners.items() if any(f.source_folders for f in found)]
     pinned = pin(software, python, store, is_cell=bool(spec.cell), own=own)
     return replace(spec, software=pinned.software)
@@ -125,7 +130,7 @@ def pinned_for_elsewhere(spec: JobSpec, store: BlobStore) -> JobSpec:
 
 class _Pins:
     def __init__(
-        self, installed: Installed, version: str, store: BlobStore, own: Collection[str]
+        self, installed: InstalledPackages, version: str, store: BlobStore, own: Collection[str]
     ) -> None:
         self._own = own
         self._installed = installed
@@ -161,10 +166,10 @@ class _Pins:
         extras: dict[str, set[str]] = defaultdict(set)
         for need in found.requirements:
             for extra in re.findall(r'extra == "([^"]+)"', str(need.marker)):
-                group = "development" if _FOR_DEVELOPERS.fullmatch(canonical(extra)) else "use"
+                group = "development" if _FOR_DEVELOPERS.fullmatch(canonical_name(extra)) else "use"
                 if self._holds(need, extra, {}) or self._holds(need, extra, _LINUX):
-                    groups["all" if extra in _EVERYTHING else group].add(canonical(need.name))
-                    extras[canonical(need.name)] |= need.extras if group == "use" else set()
+                    groups["all" if extra in _EVERYTHING else group].add(canonical_name(need.name))
+                    extras[canonical_name(need.name)] |= need.extras if group == "use" else set()
         wanted = sorted((groups["use"] | (groups["all"] - groups["development"])) - {name})
         for each in filter(None, map(self._installed.get, wanted)):
             self.add(each, Role.OPTIONAL, f"{name} may load it")
@@ -218,3 +223,65 @@ class _Pins:
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}" if vcs else url
         inside = origin.get("subdirectory")
         return replace(package, url=f"{url}#subdirectory={inside}" if inside else url)
+
+
+_PURE = "py3-none-any"
+_FROM_THE_INSTALLER = re.compile(
+    r"\.\./.*|.*\.pyc|[^/]*\.dist-info/(RECORD|INSTALLER|REQUESTED|(direct_url|uv_\w+)\.json)"
+)
+
+
+def is_pure(distribution: Distribution) -> bool:
+    return _tag(distribution) == _PURE
+
+
+def repack(distribution: Distribution, store: BlobStore, *, has_travelled: bool) -> Wheel:
+    """The same files give the same bytes, so the environment is not built again.
+
+    An editable install whose source `has_travelled` as the user's own needs only its metadata.
+    """
+    stem = f"{distribution.name.replace('-', '_')}-{distribution.version}"
+    if distribution.source_folders:
+        tag, info, files = _PURE, f"{stem}.dist-info", _metadata_alone(distribution)
+        files = {f"{info}/{name}": data for name, data in files.items()}
+        sources = {} if has_travelled else distribution.source_files()
+        files |= {name: file.read_bytes() for name, file in sources.items()}
+        runnable = set()
+    else:
+        tag, info, site = _tag(distribution), distribution.info.name, distribution.info.parent
+        listed = (row[0] for row in csv.reader(distribution.record.splitlines()) if row)
+        names = [n for n in listed if not _FROM_THE_INSTALLER.fullmatch(n) and (site / n).is_file()]
+        files = {name: (site / name).read_bytes() for name in names}
+        runnable = {name for name in names if (site / name).stat().st_mode & 0o100}
+    record = io.StringIO()
+    csv.writer(record).writerows([name, "", ""] for name in (*sorted(files), f"{info}/RECORD"))
+    files[f"{info}/RECORD"] = record.getvalue().encode()
+
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, data in sorted(files.items()):
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = (0o100755 if name in runnable else 0o100644) << 16
+            archive.writestr(entry, data)
+    return Wheel(f"{stem}-{tag}.whl", store.put(packed.getbuffer()))
+
+
+def _tag(distribution: Distribution) -> str:
+    tags = re.findall(r"(?m)^Tag: (\S+)", distribution.text("WHEEL"))
+    return _PURE if not tags or tags[0].endswith("-none-any") else str(tags[0])
+
+
+def _metadata_alone(distribution: Distribution) -> dict[str, bytes]:
+    extras = re.findall(r'extra == "([^"]+)"', " ".join(map(str, distribution.requirements)))
+    lines = [
+        "Metadata-Version: 2.1",
+        f"Name: {distribution.name}",
+        f"Version: {distribution.version}",
+        *(f"Provides-Extra: {extra}" for extra in sorted(set(extras))),
+        *(f"Requires-Dist: {requirement}" for requirement in distribution.requirements),
+    ]
+    return {
+        "METADATA": "\n".join([*lines, ""]).encode(),
+        "WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {_PURE}\n".encode(),
+        "entry_points.txt": distribution.text("entry_points.txt").encode(),
+    }

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from jupyterlab_jobs.environments.containers import Container
 
 # A module that the site loaded would put its own packages before the pinned ones.
-MISLEADING = ("PYTHONPATH", "PYTHONHOME")
+PYTHON_PATH_VARIABLES = ("PYTHONPATH", "PYTHONHOME")
 
 
 @dataclass

@@ -15,10 +15,10 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind, put_tree, read_tree, write_file
 from jupyterlab_jobs.folders.databases import main_file
 from jupyterlab_jobs.model.job import Job, Status
-from jupyterlab_jobs.model.records import from_json
 from jupyterlab_jobs.model.results import Results
-from jupyterlab_jobs.model.secrets import LARGEST_SEARCHED, is_secret_file
 from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.secrets.patterns import LARGEST_SEARCHED, is_secret_file
+from jupyterlab_jobs.storage.records import from_json
 
 _CHECKPOINT = r"(?i)(?<!ipynb_)checkpoint|ckpt"
 _STATE = r"(?i).*\.(pth?|pth\.tar|safetensors|keras|weights\.h5|msgpack)"
@@ -49,7 +49,7 @@ def older_checkpoints(paths: Iterable[Path]) -> set[Path]:
     return {path for each in in_order for path in each[:-1]}
 
 
-def restarting(spec: JobSpec, parent: Job, parents: JobSpec, store: BlobStore) -> JobSpec:
+def spec_for_restart(spec: JobSpec, parent: Job, parents: JobSpec, store: BlobStore) -> JobSpec:
     """The spec of a restart. It goes on from where its parent broke off, if it is the same work."""
     is_same = all(
         getattr(spec, key) == getattr(parents, key) for key in ("command", "files", "env")
@@ -57,7 +57,7 @@ def restarting(spec: JobSpec, parent: Job, parents: JobSpec, store: BlobStore) -
     if parent.status is Status.COMPLETED or not is_same:
         return replace(spec, carried=None, carried_seen=None)
     spec = replace(spec, carried=parents.carried, carried_seen=parents.carried_seen)
-    return carrying(spec, store, parent.results)
+    return carry_over_results(spec, store, parent.results)
 
 
 def without_secrets(spec: JobSpec, store: BlobStore) -> JobSpec:
@@ -75,7 +75,7 @@ def without_secrets(spec: JobSpec, store: BlobStore) -> JobSpec:
     return replace(spec, carried=put_tree(store, kept))
 
 
-def carrying(spec: JobSpec, store: BlobStore, results: str | None) -> JobSpec:
+def carry_over_results(spec: JobSpec, store: BlobStore, results: str | None) -> JobSpec:
     """The spec of an attempt that goes on from the one that left `results`.
 
     It gets the files that the last one made, and what that did to checkpoints and outputs. Other

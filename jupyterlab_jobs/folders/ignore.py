@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.text import read_text
+from jupyterlab_jobs.model.text.files import read_text
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
-LISTED = ".jobsignore lists it"
-SECRET = "it looks secret"
+REASON_IGNORED = ".jobsignore lists it"
+REASON_SECRET = "it looks secret"
 
 _OF_THIS_MACHINE = re.compile(r"\.(git|hg|svn|tox|nox)|__pycache__")
 _PACKAGE_RECORDS = (".egg-info", ".dist-info")
 _CACHES = re.compile(r"\.(ipynb_checkpoints|cache|\w+_cache|DS_Store)|node_modules")
 
 
-def stays_unseen(path: str, *, is_folder: bool) -> bool:
+def is_hidden_from_jobs(path: str, *, is_folder: bool) -> bool:
     """Version control and environments, which libraries probe, and no other machine is shown."""
     return path.endswith(_PACKAGE_RECORDS) or _is_of_this_machine(path, is_folder=is_folder)
 
@@ -39,7 +39,7 @@ def is_clutter(path: str, *, is_folder: bool) -> bool:
     return bool(is_cache) or _is_of_this_machine(path, is_folder=is_folder)
 
 
-class Ignored:
+class IgnoreRules:
     """The rules of `.jobsignore` files."""
 
     def __init__(self) -> None:

@@ -15,13 +15,13 @@ from typing import Any
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind, read_tree
-from jupyterlab_jobs.folders.ignore import is_clutter, stays_unseen
+from jupyterlab_jobs.folders.ignore import is_clutter, is_hidden_from_jobs
 from jupyterlab_jobs.model.spec import JobSpec
 
 Children = dict[str, Entry]
 
-MOST_DETAILED = 2000
-MOST_LINKS = 40  # on the way to one file
+MAX_DETAILED = 2000
+MAX_SYMLINKS = 40  # on the way to one file
 NOT_FILES = ("/proc", "/sys", "/dev")
 _MOST_NAMES = 200_000
 _MOST_FOLDERS = 5000
@@ -76,7 +76,7 @@ def is_mirrored(target: str) -> bool:
     return target.startswith("/") and not any(is_within(target, top) for top in NOT_FILES)
 
 
-class Scope:
+class ProjectScope:
     """What a job on another machine may ask for: its project, and the folders of its inputs."""
 
     def __init__(self, store: BlobStore, spec: JobSpec) -> None:
@@ -114,7 +114,9 @@ class Scope:
         return {name: entry for name, entry in found if self._shows(f"{folder}/{name}", entry)}
 
     def _shows(self, path: str, entry: Entry) -> bool:
-        return path != self._home and not stays_unseen(path, is_folder=entry.kind is Kind.FOLDER)
+        return path != self._home and not is_hidden_from_jobs(
+            path, is_folder=entry.kind is Kind.FOLDER
+        )
 
 
 def _project_of(folder: Path) -> str:
@@ -132,32 +134,34 @@ def put_listing(store: BlobStore, spec: JobSpec, *, can_ask: bool) -> str:
 
     The nearest folders are listed in detail. Of the rest only the names are, which change seldom.
     """
-    scope = Scope(store, spec)
+    scope = ProjectScope(store, spec)
     detailed: dict[str, Any] = {}
     names: dict[str, str] = {}
     behind_links: dict[str, Entry | None] = {}
-    room = MOST_DETAILED
+    room = MAX_DETAILED
     # Python lists its import paths as it starts, when nobody may answer. A cell's own does not.
     is_attended_cell = can_ask and spec.cell and not spec.detached
     for folder, (joined, count) in _walk(scope, spec.unsent.whole):
         if count <= room or (folder in scope.import_paths and not is_attended_cell):
             children = scope.children(folder)
-            detailed[folder], room = encoded(children), max(room - count, 0)
+            detailed[folder], room = encode_entries(children), max(room - count, 0)
             for name in (name for name, entry in children.items() if entry.kind is Kind.LINK):
                 behind_links |= _steps_outside(scope, f"{folder}/{name}")
         else:
             names[folder] = joined
     rest = store.put(json.dumps(names).encode())
-    outside = encoded({path: entry or Entry(Kind.DELETED) for path, entry in behind_links.items()})
+    outside = encode_entries(
+        {path: entry or Entry(Kind.DELETED) for path, entry in behind_links.items()}
+    )
     body = {"project": scope.project, "detailed": detailed, "outside": outside, "names": rest}
     return store.put_document(body, [rest])
 
 
-def _steps_outside(scope: Scope, link: str) -> Iterator[tuple[str, Entry | None]]:
+def _steps_outside(scope: ProjectScope, link: str) -> Iterator[tuple[str, Entry | None]]:
     """What a link passes beyond the project. Whatever walks a folder looks at where each leads."""
     at, _, name = link.rpartition("/")
     steps, links = [name], 0
-    while steps and links <= MOST_LINKS:
+    while steps and links <= MAX_SYMLINKS:
         if (step := steps.pop()) == "..":
             at = parent_of(at)
         elif step not in ("", "."):
@@ -175,7 +179,7 @@ def _steps_outside(scope: Scope, link: str) -> Iterator[tuple[str, Entry | None]
                 steps += entry.target.split("/")[::-1]
 
 
-def _walk(scope: Scope, whole: list[str]) -> Iterator[tuple[str, tuple[str, int]]]:
+def _walk(scope: ProjectScope, whole: list[str]) -> Iterator[tuple[str, tuple[str, int]]]:
     """Breadth first from the job's folder, with the names in each and their number."""
     pending = deque([scope.folder, *sorted(scope.named), scope.project])
     done, room = set(whole), _MOST_NAMES
@@ -208,7 +212,7 @@ class Listing:
         self._store = store
         self._body = store.read_document(ref)
         self.project: str = self._body["project"]
-        self.outside = decoded(self._body["outside"])  # where the project's links lead
+        self.outside = decode_entries(self._body["outside"])  # where the project's links lead
         self._decoded: dict[str, Children] = {}
 
     def children(self, folder: str) -> Children | None:
@@ -220,7 +224,7 @@ class Listing:
         return self._decoded.get(folder)
 
     def add(self, folder: str, children: dict[str, list[Any]]) -> None:
-        self._decoded[folder] = decoded(children)
+        self._decoded[folder] = decode_entries(children)
 
     def names(self, folder: str) -> str | None:
         """Each between slashes. None if the folder's names were not listed."""
@@ -241,12 +245,12 @@ class Listing:
         return {folder: f"/{joined}/" for folder, joined in stored.items()}
 
 
-def encoded(children: Children) -> dict[str, list[Any]]:
+def encode_entries(children: Children) -> dict[str, list[Any]]:
     return {
         name: [e.kind.value, e.ref, e.size, e.mode, e.mtime_ns, e.target]
         for name, e in sorted(children.items())
     }
 
 
-def decoded(children: dict[str, list[Any]]) -> Children:
+def decode_entries(children: dict[str, list[Any]]) -> Children:
     return {name: Entry(Kind(kind), *rest) for name, (kind, *rest) in children.items()}

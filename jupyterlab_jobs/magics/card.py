@@ -7,7 +7,7 @@ import os
 from typing import TYPE_CHECKING
 
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.tables import printable
+from jupyterlab_jobs.model.text.tables import printable
 
 if TYPE_CHECKING:
     from jupyterlab_jobs.magics.session import Session

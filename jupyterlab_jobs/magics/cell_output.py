@@ -10,7 +10,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 from jupyterlab_jobs.model import events
-from jupyterlab_jobs.model.units import counted, format_size
+from jupyterlab_jobs.model.text.units import format_count, format_size
 
 if TYPE_CHECKING:
     from jupyterlab_jobs.magics.card import Card
@@ -68,7 +68,7 @@ class CellOutput:
             self._end_flood()
         if kind == "job" and self._card:
             self._card.update(item["job"])
-        elif kind == "job" and item["job"].is_out_of_sight:
+        elif kind == "job" and item["job"].is_unreachable:
             print(item["job"].summary, file=sys.stderr)
         elif kind == "notice":
             print(item["message"], file=sys.stderr)
@@ -133,7 +133,9 @@ class CellOutput:
 
     def _say_what_is_left_out(self, size: int) -> None:
         amounts = [f"{format_size(size)} of text"] * bool(size)
-        amounts += [counted(self._left_out_displays, "rich output")] * bool(self._left_out_displays)
+        amounts += [format_count(self._left_out_displays, "rich output")] * bool(
+            self._left_out_displays
+        )
         if amounts:
             start = "\n" * self._is_mid_line
             line = (

@@ -14,8 +14,8 @@ from jupyterlab_jobs.magics.waiting import detached, wait_in_cell
 from jupyterlab_jobs.model.errors import ConflictError, InputError, NotFoundError, unknown
 from jupyterlab_jobs.model.job import Job, Status
 from jupyterlab_jobs.model.results import Results
-from jupyterlab_jobs.model.tables import job_details
-from jupyterlab_jobs.model.units import listed
+from jupyterlab_jobs.model.text.tables import job_details
+from jupyterlab_jobs.model.text.units import format_list
 from jupyterlab_jobs.options.definitions import Options
 from jupyterlab_jobs.service_client.download import undo_files, undo_summary
 from jupyterlab_jobs.service_client.trials import refuse_sweep, trials_table
@@ -147,7 +147,9 @@ def _check_names(session: Session, results: Results, wanted: list[str]) -> None:
 
 def _report(job: Job, loaded: Loaded) -> str:
     kinds = {"Variables": loaded.variables, "Files": list(map(os.path.relpath, loaded.files))}
-    parts = [f"{noun}: {listed(names, _MOST_NAMED)}." for noun, names in kinds.items() if names]
+    parts = [
+        f"{noun}: {format_list(names, _MOST_NAMED)}." for noun, names in kinds.items() if names
+    ]
     return f"Pulled from job {job.id}. {' '.join(parts) or 'Nothing was loaded.'}"
 
 

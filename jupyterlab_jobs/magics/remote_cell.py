@@ -22,7 +22,7 @@ from jupyterlab_jobs.model.errors import InputError, JobsError
 from jupyterlab_jobs.model.job import Job, Status, new_id
 from jupyterlab_jobs.model.results import CellError
 from jupyterlab_jobs.model.spec import Cell, JobSpec, Libraries
-from jupyterlab_jobs.model.tables import schedule_summary
+from jupyterlab_jobs.model.text.tables import schedule_summary
 from jupyterlab_jobs.options.definitions import Options
 from jupyterlab_jobs.service_client.download import roll_back_unfinished
 from jupyterlab_jobs.service_client.progress import store_with_progress

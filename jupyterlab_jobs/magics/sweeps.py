@@ -18,7 +18,7 @@ from jupyterlab_jobs.model.errors import JobFailedError, StateError
 from jupyterlab_jobs.model.job import Job, Status
 from jupyterlab_jobs.model.spec import Restart
 from jupyterlab_jobs.model.sweep import GRID_VARIABLE
-from jupyterlab_jobs.model.tables import format_table
+from jupyterlab_jobs.model.text.tables import format_table
 from jupyterlab_jobs.service_client.trials import trial_of
 from jupyterlab_jobs.state.hints import facts_about
 from jupyterlab_jobs.trials import Trials, as_html, table_of

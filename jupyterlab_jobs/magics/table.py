@@ -9,7 +9,7 @@ import time
 from jupyterlab_jobs.magics.session import Session
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.tables import JOB_COLUMNS, format_table, job_row, printable
+from jupyterlab_jobs.model.text.tables import JOB_COLUMNS, format_table, job_row, printable
 from jupyterlab_jobs.service_client import ServiceClient
 
 _EMPTY = "No jobs to show. Put %%remote_job at the top of a cell to start one."

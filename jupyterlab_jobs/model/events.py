@@ -4,6 +4,10 @@ Every event has the `offset` that the log had reached. A `text` event comes befo
 and names its stream. Other events are rich outputs and readings, in their place between the runs.
 """
 
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
 STDOUT = "stdout"
 STDERR = "stderr"
 SYSTEM = "system"  # the runner's own lines
@@ -15,3 +19,26 @@ USAGE = "usage"  # a `sample` of what the job's processes consume
 REPORTS = "reports"  # of metrics and progress, by the job itself
 FETCHED = "fetched"  # the size and time of unsent `files` that the job has opened, by path
 READINGS = frozenset({USAGE, REPORTS, FETCHED})
+
+
+STEP = "step"
+PROGRESS = "progress"
+METRICS_VARIABLE = "JUPYTERLAB_JOBS_METRICS"
+DATASPHERE_PROGRESS_FILE = "job_progress.jsonl"
+
+# JSON has no NaN and no infinity, so None stands for both.
+Report = dict[str, float | None]
+
+
+@dataclass
+class LatestMetrics:
+    metrics: Report = field(default_factory=dict)
+    progress: float | None = None
+
+    def add(self, report: Report) -> None:
+        self.metrics.update(metrics_in(report))
+        self.progress = report.get(PROGRESS, self.progress)
+
+
+def metrics_in(report: Report) -> Report:
+    return {name: value for name, value in report.items() if name not in (STEP, PROGRESS)}

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from enum import Enum
 
-from jupyterlab_jobs.model.sweep import Tally, Trial
-from jupyterlab_jobs.model.team import Team
+from jupyterlab_jobs.model.distributed import WorkerGroup
+from jupyterlab_jobs.model.sweep import TrialCounts, TrialInfo
 
 ID_PATTERN = re.compile(r"[a-z0-9]{10}")
 
@@ -95,13 +95,13 @@ class Instance:
         return Resources(self.cpus, self.memory, self.gpus, self.gpu_type, self.disk)
 
     @classmethod
-    def of(cls, placed: Grant | Job) -> Instance:
+    def of(cls, placed: ResolvedPlacement | Job) -> Instance:
         sized = cls(placed.instance or "", placed.backend, **vars(placed.resources))
         return replace(sized, options=placed.options, price_per_hour=placed.price_per_hour)
 
 
 @dataclass(frozen=True)
-class Grant:
+class ResolvedPlacement:
     """Where a request would run, and what it would get there."""
 
     backend: str
@@ -119,7 +119,7 @@ class Grant:
 
 
 @dataclass(frozen=True)
-class Change:
+class StatusChange:
     status: Status
     at: str
 
@@ -160,12 +160,12 @@ class Outcome:
     progress: float | None = None
 
     @property
-    def is_by_signal(self) -> bool:
+    def is_lost_or_signalled(self) -> bool:
         """A runner sees no more. Only an engine knows if it was a limit or preemption."""
         was_signalled = (self.exit_code or 0) > 128 or (self.message or "").startswith("JobStopped")
         return self.reason is Reason.LOST or (self.reason is Reason.ERROR and was_signalled)
 
-    def because(self, reason: Reason | None, message: str | None) -> Outcome:
+    def with_cause(self, reason: Reason | None, message: str | None) -> Outcome:
         """With a better cause, if there is one."""
         status = Status.STOPPED if reason is Reason.KILLED else Status.FAILED
         return replace(self, status=status, reason=reason, message=message) if reason else self
@@ -216,9 +216,9 @@ class Job:
     resources: Resources = Resources()
     options: dict[str, str] = field(default_factory=dict)
     fallbacks: list[Instance] = field(default_factory=list)  # for the engine to try next
-    team: Team | None = None
-    trials: Tally | None = None  # if it is a sweep, which runs nothing itself
-    trial: Trial | None = None  # if it is one of a sweep's
+    team: WorkerGroup | None = None
+    trials: TrialCounts | None = None  # if it is a sweep, which runs nothing itself
+    trial: TrialInfo | None = None  # if it is one of a sweep's
     ends_at: str | None = None  # when it reaches its time limit
     address: str | None = None  # HOST:PORT, where a JupyterLab listens
     engine_id: str | None = None  # what the backend's own tools call it
@@ -245,7 +245,7 @@ class Job:
     lineage: str = ""  # the first job in a chain of restarts, which share a checkpoint folder
     started_at: str | None = None
     finished_at: str | None = None
-    history: list[Change] = field(default_factory=list)
+    history: list[StatusChange] = field(default_factory=list)
     results: str | None = None
     results_held: bool = False
     pulled: bool = False
@@ -275,7 +275,7 @@ class Job:
         return self.reason is not None and not self.status.ended
 
     @property
-    def is_on_its_way(self) -> bool:
+    def is_in_transit(self) -> bool:
         """To another machine, which it does not reach unless the service goes on."""
         has_arrived = self.engine_id or self.reason is Reason.BUILDING or self.status.ended
         if self.trials:
@@ -285,12 +285,12 @@ class Job:
     @property
     def needs_this_machine(self) -> bool:
         """Now, and not only at a later time."""
-        is_later = self.reason in (Reason.SCHEDULED, Reason.DEPENDENCY) or self.is_out_of_sight
-        is_moving = self.is_on_its_way or self.reason is Reason.TRANSFER
+        is_later = self.reason in (Reason.SCHEDULED, Reason.DEPENDENCY) or self.is_unreachable
+        is_moving = self.is_in_transit or self.reason is Reason.TRANSFER
         return (is_moving or not self.is_remote) and not (is_later or self.status.ended)
 
     @property
-    def is_out_of_sight(self) -> bool:
+    def is_unreachable(self) -> bool:
         """Its backend does not answer, so its status is the last that was seen."""
         return self.reason in (Reason.UNREACHABLE, Reason.NEEDS_SIGN_IN)
 
@@ -316,10 +316,10 @@ def new_id(seed: bytes = b"") -> str:
 
 
 def now() -> str:
-    return stamp(time.time())
+    return iso_time(time.time())
 
 
-def stamp(seconds: float) -> str:
+def iso_time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Annotated
 
 from jupyterlab_jobs.model.errors import InputError, unknown
-from jupyterlab_jobs.model.units import parse_age, parse_duration, parse_size
+from jupyterlab_jobs.model.text.units import parse_age, parse_duration, parse_size
 
 
 def whole_number(least: int) -> Callable[[str], int]:

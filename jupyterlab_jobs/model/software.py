@@ -42,7 +42,7 @@ class Package:
 
 
 @dataclass(frozen=True)
-class Index:
+class PackageIndex:
     """Where a job says that its packages come from, in pip's terms."""
 
     url: str | None = None
@@ -50,8 +50,8 @@ class Index:
     trusted_hosts: list[str] = field(default_factory=list)
     no_deps: bool = False
 
-    def plus(self, other: Index) -> Index:
-        return Index(
+    def plus(self, other: PackageIndex) -> PackageIndex:
+        return PackageIndex(
             other.url or self.url,
             [*self.extra_urls, *other.extra_urls],
             [*self.trusted_hosts, *other.trusted_hosts],
@@ -69,7 +69,7 @@ class Software:
     conda_env: str | None = None
     image: str | None = None
     no_internet: bool = False
-    index: Index = field(default_factory=Index)
+    index: PackageIndex = field(default_factory=PackageIndex)
     runs_notebook: bool = False
     runs_lab: bool = False
     # Cheap to note, and enough to pin from later.
@@ -98,7 +98,7 @@ class Software:
         return bool(self.pip or self.pip_wheels)
 
     @property
-    def names_a_base(self) -> bool:
+    def has_base_environment(self) -> bool:
         return bool(self.python or self.conda_env or self.image)
 
     @property
@@ -116,7 +116,7 @@ class Software:
 
 
 @dataclass(frozen=True)
-class Site:
+class SiteSoftware:
     """A backend's settings for software. Paths are the far side's, and may start with `~`."""
 
     python: str | None = None  # an existing interpreter, used as it is
@@ -136,6 +136,6 @@ def minor_version(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
-def canonical(name: str) -> str:
+def canonical_name(name: str) -> str:
     """The form of a distribution's name by which it is compared."""
     return re.sub(r"[-_.]+", "-", name).lower()

@@ -7,11 +7,11 @@ import re
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 
+from jupyterlab_jobs.model.distributed import WorkerGroup
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.job import timestamp
 from jupyterlab_jobs.model.software import Software
 from jupyterlab_jobs.model.sweep import Sweep
-from jupyterlab_jobs.model.team import Team
 
 STALL_ACTIONS = ("notify", "kill", "restart")
 STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
@@ -89,7 +89,7 @@ class Transfer:
 
 
 @dataclass(frozen=True)
-class Unsent:
+class UnsentFiles:
     """How a job sees the submitter's files that were not sent with it. Paths are absolute."""
 
     whole: list[str] = field(default_factory=list)  # folders that were sent with all they hold
@@ -145,7 +145,7 @@ class JobSpec:
     notebook: str | None = None
     placement: Placement = field(default_factory=Placement)
     files: str | None = None  # a reference to a tree
-    unsent: Unsent = field(default_factory=Unsent)
+    unsent: UnsentFiles = field(default_factory=UnsentFiles)
     carried: str | None = None  # a tree of what the job that this one restarts had written
     carried_seen: str | None = None  # and of the files here that it had found and changed
     inputs: list[str] = field(default_factory=list)  # patterns, as they were given
@@ -167,7 +167,7 @@ class JobSpec:
     stall: Stall | None = None
     start_at: str | None = None
     after: list[str] = field(default_factory=list)  # jobs, as they were named
-    team: Team | None = None
+    team: WorkerGroup | None = None
     sweep: Sweep | None = None
 
     def __post_init__(self) -> None:
@@ -228,14 +228,14 @@ class PlacementQuery:
     placement: Placement
     private: Private = field(default_factory=Private)
     timeout: float | None = None
-    team: Team | None = None
+    team: WorkerGroup | None = None
     brings_software: bool = False  # The job names its own image, Python or packages.
     serves: bool = False
     attached: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, spec: JobSpec, private: Private) -> PlacementQuery:
-        brings_software = spec.software.names_a_base or spec.software.adds_packages
+        brings_software = spec.software.has_base_environment or spec.software.adds_packages
         work = (spec.timeout, spec.team, brings_software, spec.serves, spec.attached)
         return cls(spec.placement, private, *work)
 
@@ -257,7 +257,7 @@ class Kill:
     force: bool = False
 
 
-def folder_for(output: str) -> str:
+def folder_of_output(output: str) -> str:
     """The folder that must exist for an output: all before its last slash or any wildcard."""
     folder, slash, _ = re.split(r"[*?]", output)[0].rpartition("/")
     return folder or slash or "."

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from jupyterlab_jobs.model.errors import InputError
 
-MOST_TRIALS = 10_000
+MAX_TRIALS = 10_000
 GRID_VARIABLE = "_sweep_values"  # among a cell's variables: each parameter's list of values
 PARAMETERS_VARIABLE = "JUPYTERLAB_JOBS_PARAMETERS"  # a notebook trial's, as JSON
 
@@ -23,10 +23,8 @@ class Sweep:
 
     def __post_init__(self) -> None:
         sizes = list(map(len, self.values.values()))
-        if not (sizes and 0 < len(self.points) <= MOST_TRIALS):
-            raise InputError(
-                f"A sweep has at least one parameter, and 1 to {MOST_TRIALS:,} trials."
-            )
+        if not (sizes and 0 < len(self.points) <= MAX_TRIALS):
+            raise InputError(f"A sweep has at least one parameter, and 1 to {MAX_TRIALS:,} trials.")
         for point in self.points:
             if len(point) != len(sizes) or not all(
                 map(range.__contains__, map(range, sizes), point)
@@ -43,7 +41,7 @@ class Sweep:
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialInfo:
     """A job's place in a sweep."""
 
     sweep: str
@@ -52,7 +50,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Tally:
+class TrialCounts:
     """How a sweep's trials stand. The rest are queued."""
 
     total: int
@@ -72,5 +70,5 @@ class Tally:
         return ", ".join([*parts, *(f"{n:,} {word}" for word, n in others.items() if n)])
 
 
-def described(parameters: dict[str, str]) -> str:
+def format_parameters(parameters: dict[str, str]) -> str:
     return ", ".join(f"{name}={value}" for name, value in parameters.items())

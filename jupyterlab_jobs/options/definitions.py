@@ -10,11 +10,11 @@ from typing import Any
 
 import click
 
+from jupyterlab_jobs.model.distributed import WorkerGroup
 from jupyterlab_jobs.model.errors import InputError, unknown
-from jupyterlab_jobs.model.job import stamp
+from jupyterlab_jobs.model.job import iso_time
 from jupyterlab_jobs.model.spec import Placement, PlacementQuery, Restart, Stall
-from jupyterlab_jobs.model.team import Team
-from jupyterlab_jobs.model.units import parse_duration, parse_size
+from jupyterlab_jobs.model.text.units import parse_duration, parse_size
 
 
 @dataclass(frozen=True)
@@ -78,14 +78,17 @@ class Options:
             raise InputError(f"--into takes the name of a variable, not {self.into!r}.")
 
     @property
-    def team(self) -> Team | None:
+    def team(self) -> WorkerGroup | None:
         own = (self.min_workers, self.max_restarts, self.executor_memory)
         if all(
             each is None for each in (self.launcher, self.workers, self.processes_per_worker, *own)
         ):
             return None
-        return Team(
-            self.launcher or Team.launcher, self.workers or 1, self.processes_per_worker, *own
+        return WorkerGroup(
+            self.launcher or WorkerGroup.launcher,
+            self.workers or 1,
+            self.processes_per_worker,
+            *own,
         )
 
     @property
@@ -101,7 +104,7 @@ class Options:
 
     @property
     def zone(self) -> str:
-        from jupyterlab_jobs.model.times import zone_named
+        from jupyterlab_jobs.model.text.times import zone_named
 
         return zone_named(self.timezone).key
 
@@ -109,9 +112,9 @@ class Options:
     def start_at(self) -> str | None:
         if not self.at:
             return None
-        from jupyterlab_jobs.model.times import parse_moment, zone_named
+        from jupyterlab_jobs.model.text.times import parse_moment, zone_named
 
-        return stamp(parse_moment(self.at, zone_named(self.timezone), time.time()))
+        return iso_time(parse_moment(self.at, zone_named(self.timezone), time.time()))
 
     @property
     def placement(self) -> Placement:

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
+from jupyterlab_jobs.model.envvars import LAB_TOKEN
 from jupyterlab_jobs.model.spec import JobSpec, Template
-from jupyterlab_jobs.model.variables import LAB_TOKEN
 
 _PROJECT_HOME = "DS_PROJECT_HOME"
 

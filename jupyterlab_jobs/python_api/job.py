@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, Literal
 from jupyterlab_jobs.model.errors import ConflictError, InputError, JobFailedError
 from jupyterlab_jobs.model.job import Job as Record
 from jupyterlab_jobs.model.job import Status, timestamp
-from jupyterlab_jobs.model.records import to_json
 from jupyterlab_jobs.options.definitions import RESTART_OPTIONS
 from jupyterlab_jobs.python_api.keywords import Duration, Location, RestartOptions, read_options
 from jupyterlab_jobs.python_api.output import text_of
 from jupyterlab_jobs.service_client.download import Delivery, bring_files, undo_files
 from jupyterlab_jobs.service_client.unsent import failure_hints
+from jupyterlab_jobs.storage.records import to_json
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -226,7 +226,7 @@ class Job:
 
     def _see(self, record: Record) -> None:
         before, self._last = self._last, record
-        if record.is_out_of_sight and record.reason is not before.reason:
+        if record.is_unreachable and record.reason is not before.reason:
             self._client._tell(record.summary)
 
     def _wait_for(self, seconds: float) -> None:

@@ -17,10 +17,10 @@ from jupyterlab_jobs.python_api.keywords import Location, plain
 if TYPE_CHECKING:
     from jupyterlab_jobs.blobs import BlobStore
     from jupyterlab_jobs.capture.draft import Draft
-    from jupyterlab_jobs.model.job import Grant
+    from jupyterlab_jobs.model.job import ResolvedPlacement
     from jupyterlab_jobs.service_client import ServiceClient
 
-    Capture = Callable[[Grant, BlobStore], Draft]
+    Capture = Callable[[ResolvedPlacement, BlobStore], Draft]
 
 
 @dataclass

@@ -11,11 +11,11 @@ import sys
 from pathlib import Path
 
 
-def main(verb: str, folder: str, doorbell: int | None = None) -> None:
-    from jupyterlab_jobs.model.layout import JobFolder
+def main(verb: str, folder: str, notify_pipe: int | None = None) -> None:
     from jupyterlab_jobs.runner.run import Run
+    from jupyterlab_jobs.storage.layout import JobFolder
 
-    run = Run(JobFolder(Path(folder).absolute()), doorbell)
+    run = Run(JobFolder(Path(folder).absolute()), notify_pipe)
     # A scheduler starts the jobs that depend on this one only after exit code 0.
     sys.exit(0 if {"run": run.execute, "build": run.build, "recover": run.recover}[verb]() else 1)
 
@@ -25,7 +25,7 @@ def wait_for_jobs(pending: list[str]) -> None:
 
     request = warm.next_job(pending)
     try:
-        main(request.verb, request.folder, request.doorbell)
+        main(request.verb, request.folder, request.notify_pipe)
     except SystemExit as ended:
         os._exit(int(ended.code or 0))  # Taking the imports apart would only cost time.
 

@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from jupyterlab_jobs.model.job import Outcome, Reason
-from jupyterlab_jobs.model.layout import JobFolder, Started
-from jupyterlab_jobs.model.records import find_record
+from jupyterlab_jobs.storage.layout import JobFolder, Started
+from jupyterlab_jobs.storage.records import find_record
 
 _RESERVE_BYTES = 1 << 15
 
@@ -28,10 +28,12 @@ def claim_after_requeue(folder: JobFolder, max_attempts: int) -> tuple[Started, 
     started, recorded = find_record(Started, folder.started), find_record(Outcome, folder.outcome)
     if not (count.isdecimal() and started) or folder.stop.exists():
         return None
-    if len(started.attempts) + 1 >= max_attempts or (recorded and not recorded.is_by_signal):
+    if len(started.attempts) + 1 >= max_attempts or (
+        recorded and not recorded.is_lost_or_signalled
+    ):
         return None
     if not claim(folder.claim.with_suffix(f".{count}")):
         return None
     ended = recorded or Outcome.failed(Reason.LOST, "")
     message = "Slurm took its node, and queued it again."
-    return started, ended.because(Reason.PREEMPTED, message)
+    return started, ended.with_cause(Reason.PREEMPTED, message)

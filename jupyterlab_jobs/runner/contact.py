@@ -10,18 +10,18 @@ import time
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
-from jupyterlab_jobs.model.disk import exists_now
 from jupyterlab_jobs.model.job import Reason
-from jupyterlab_jobs.model.layout import (
+from jupyterlab_jobs.model.spec import Kill
+from jupyterlab_jobs.runner.journal import Journal
+from jupyterlab_jobs.storage.layout import (
     FORCE_SIGNAL,
     HEARTBEAT_SECONDS,
     KILL_SIGNAL,
     STOP_CHECK_SECONDS,
     JobFolder,
 )
-from jupyterlab_jobs.model.records import find_record
-from jupyterlab_jobs.model.spec import Kill
-from jupyterlab_jobs.runner.journal import Journal
+from jupyterlab_jobs.storage.records import find_record
+from jupyterlab_jobs.util.disk import exists_now
 
 _OUTSIDE_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 

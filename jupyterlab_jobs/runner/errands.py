@@ -10,12 +10,12 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from jupyterlab_jobs.environments.errands import Done
+from jupyterlab_jobs.environments.context import CommandResult
 from jupyterlab_jobs.model.job import Reason
-from jupyterlab_jobs.model.layout import RING_STATUS, JobFolder
-from jupyterlab_jobs.model.units import format_duration
+from jupyterlab_jobs.model.text.units import format_duration
 from jupyterlab_jobs.runner.contact import Stops
 from jupyterlab_jobs.runner.journal import Log
+from jupyterlab_jobs.storage.layout import NOTIFY_STATUS, JobFolder
 
 _LAST_WORDS_SECONDS = 0.5
 
@@ -33,7 +33,9 @@ class JobErrands:
         self.is_rehearsal = False  # The job's run will give the same warnings.
         self.needs_force = False  # Once the job is over, a stop is old news.
 
-    def run(self, command: list[str], env: Mapping[str, str], *, logged: bool = False) -> Done:
+    def run(
+        self, command: list[str], env: Mapping[str, str], *, logged: bool = False
+    ) -> CommandResult:
         with subprocess.Popen(
             command,
             cwd="/",
@@ -45,7 +47,7 @@ class JobErrands:
         ) as process:
             try:
                 stdout, stderr = self._read(process, logged)
-                return Done(process.wait(), stdout, stderr)
+                return CommandResult(process.wait(), stdout, stderr)
             except BaseException:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
@@ -66,12 +68,12 @@ class JobErrands:
         began = time.monotonic()
         self.say(f"Building {what}.")
         self._folder.building.touch()
-        self._journal.ring(RING_STATUS)
+        self._journal.ring(NOTIFY_STATUS)
         try:
             yield
         finally:
             self._folder.building.unlink(missing_ok=True)
-            self._journal.ring(RING_STATUS)
+            self._journal.ring(NOTIFY_STATUS)
         self.say(f"Built {what} in {format_duration(time.monotonic() - began)}.")
 
     def _read(self, process: subprocess.Popen[bytes], logged: bool) -> list[str]:

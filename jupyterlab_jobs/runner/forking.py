@@ -17,10 +17,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.readings import METRICS_VARIABLE
-from jupyterlab_jobs.model.variables import JOB_ID
+from jupyterlab_jobs.model.envvars import JOB_ID
+from jupyterlab_jobs.model.events import METRICS_VARIABLE
 from jupyterlab_jobs.runner.unsent import seccomp
+from jupyterlab_jobs.storage.layout import Home
 
 # No library reads these as it is imported.
 _OF_EACH_JOB = (

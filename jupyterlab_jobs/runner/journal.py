@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from jupyterlab_jobs.model import events
-from jupyterlab_jobs.model.host import IS_LINUX
-from jupyterlab_jobs.model.layout import RING_OUTPUT, JobFolder
 from jupyterlab_jobs.model.limits import LOG_BYTES, LOG_TAIL_BYTES
-from jupyterlab_jobs.model.units import format_size
+from jupyterlab_jobs.model.text.units import format_size
 from jupyterlab_jobs.runner.masking import Masker
 from jupyterlab_jobs.runner.overflow import Overflow, Run
+from jupyterlab_jobs.storage.layout import NOTIFY_OUTPUT, JobFolder
+from jupyterlab_jobs.util.host import IS_LINUX
 
 _MARK_SECONDS = 1.0
 _LAST_WORDS = 4096
@@ -43,12 +43,12 @@ class Journal:
         self,
         folder: JobFolder,
         masker: Masker,
-        doorbell: int | None,
+        notify_pipe: int | None,
         least_sizes: Sequence[int] = (0, 0),
     ) -> None:
         """With `least_sizes` it goes on from a log that is elsewhere, after a hole that long."""
         self._masker = masker
-        self._doorbell = doorbell
+        self._doorbell = notify_pipe
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         self._output = os.open(folder.output, flags, 0o600)
         self._events = os.open(folder.events, flags, 0o600)
@@ -66,7 +66,7 @@ class Journal:
         self._limit = max(LOG_BYTES, self._offset + LOG_TAIL_BYTES)
         self._overflow: Overflow | None = None
         self.failure: OSError | None = None
-        self.last_words = b""  # the end of the program's stderr
+        self.stderr_tail = b""  # the end of the program's stderr
         self.mirror_root = ""  # is taken off the paths that a cell prints
 
     @property
@@ -76,7 +76,7 @@ class Journal:
     def program_output(self, stream: str, data: bytes) -> None:
         self._text(stream, data := self.cleaned(stream, data))
         if stream == events.STDERR:
-            self.last_words = last_words(self.last_words, data)
+            self.stderr_tail = stderr_tail(self.stderr_tail, data)
 
     def cleaned(self, source: str, data: bytes | None) -> bytes:
         """The next bytes of a source as they may be stored. None is its end."""
@@ -113,14 +113,14 @@ class Journal:
             self._line(events.RICH, "\n".join(event["traceback"]), event.get("rank"))
         elif event["type"] in ("display", "result") and (text := event["data"].get("text/plain")):
             self._line(events.RICH, str(text), event.get("rank"))
-        self.ring(RING_OUTPUT)
+        self.ring(NOTIFY_OUTPUT)
 
     def masked(self, text: str) -> str:
         return str(self._masker.json(text))
 
     def reading(self, kind: str, **keys: Any) -> None:
         self._event({"type": kind, **keys})
-        self.ring(RING_OUTPUT)
+        self.ring(NOTIFY_OUTPUT)
 
     def end_program_output(self) -> None:
         for stream in (events.STDOUT, events.STDERR):
@@ -185,7 +185,7 @@ class Journal:
             self._run, self._marked_at = self._writer, time.monotonic()
         self._offset += self._append(self._output, data)
         self._mid_line = not data.endswith(b"\n")
-        self.ring(RING_OUTPUT)
+        self.ring(NOTIFY_OUTPUT)
         self._write_back()
 
     def _write_back(self) -> None:
@@ -213,7 +213,7 @@ class Journal:
         return written
 
 
-def last_words(earlier: bytes, more: bytes) -> bytes:
+def stderr_tail(earlier: bytes, more: bytes) -> bytes:
     return (earlier + more[-_LAST_WORDS:])[-_LAST_WORDS:]
 
 

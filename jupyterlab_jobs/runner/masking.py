@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jupyterlab_jobs.model.placeholders import MASK, pattern_of, with_texts_changed
+from jupyterlab_jobs.secrets.placeholders import MASK, map_strings, secrets_pattern
 
 
 class Masker:
@@ -15,7 +15,7 @@ class Masker:
         self._inherited = inherited
         # repr() is how a cell's value shows one.
         forms = {form for secret in secrets if secret for form in (secret, repr(secret)[1:-1])}
-        self._pattern = pattern_of(forms)
+        self._pattern = secrets_pattern(forms)
         self._bytes = [os.fsencode(text) for text in forms]
         self._held: dict[str, bytes] = {}
 
@@ -38,7 +38,7 @@ class Masker:
         """A job's last words are listed and posted, so whatever looks secret in them is masked."""
         if not text:
             return text
-        from jupyterlab_jobs.model.secrets import is_secret_setting, secrets_in
+        from jupyterlab_jobs.secrets.patterns import is_secret_setting, secrets_in
 
         variables = (pair for each in self._inherited for pair in (each or {}).items())
         named = [
@@ -50,4 +50,4 @@ class Masker:
     def json(self, value: Any) -> Any:
         if not self._pattern:
             return value
-        return with_texts_changed(value, lambda text: re.sub(self._pattern, MASK, text))
+        return map_strings(value, lambda text: re.sub(self._pattern, MASK, text))

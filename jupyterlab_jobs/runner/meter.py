@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jupyterlab_jobs.model import events
-from jupyterlab_jobs.model.host import IS_LINUX
 from jupyterlab_jobs.model.job import Usage
 from jupyterlab_jobs.runner import gpus
 from jupyterlab_jobs.runner.journal import Log
 from jupyterlab_jobs.runner.processes import ProcessTree
+from jupyterlab_jobs.util.host import IS_LINUX
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1, 10
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024

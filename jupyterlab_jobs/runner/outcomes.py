@@ -10,7 +10,7 @@ from typing import Any
 from jupyterlab_jobs.model.job import Outcome, Reason, Status, Usage, now
 from jupyterlab_jobs.model.results import CellResults
 from jupyterlab_jobs.model.spec import JobSpec
-from jupyterlab_jobs.model.units import format_duration
+from jupyterlab_jobs.model.text.units import format_duration
 
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 # As Python, R, Julia, a shell and our runner of notebooks put it. torch puts a rank before it.
@@ -28,7 +28,7 @@ class Ending:
     stopped_for: Reason | None
     report: dict[str, Any] | None  # a cell's last message
     usage: Usage
-    last_words: str = ""  # the end of its stderr
+    stderr_tail: str = ""  # the end of its stderr
     memory_ran_out: bool = False
     outcome: Outcome | None = None  # if it is settled already
     waited: float = 0  # for nodes, which it did not hold meanwhile
@@ -60,13 +60,13 @@ def judge(spec: JobSpec, ending: Ending, cell: CellResults | None) -> Outcome:
         message = f"Its process exited with code {returncode} before the cell had finished."
         return Outcome.failed(Reason.ERROR, message, exit_code or 1)
     message = f"The command exited with code {returncode}."
-    if cause := cause_in(ending.last_words):
+    if cause := cause_in(ending.stderr_tail):
         message = f"{message[:-1]}: {cause}"
     return Outcome.failed(Reason.ERROR, message, exit_code)
 
 
-def cause_in(last_words: str) -> str | None:
-    causes = _CAUSE.findall("\n".join(_COLOURS.sub("", last_words).splitlines()[-5:]))
+def cause_in(stderr_tail: str) -> str | None:
+    causes = _CAUSE.findall("\n".join(_COLOURS.sub("", stderr_tail).splitlines()[-5:]))
     return _first_line(causes[-1]) if causes else None
 
 

@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jupyterlab_jobs.model.host import IS_LINUX
 from jupyterlab_jobs.runner.cell import pipes
+from jupyterlab_jobs.util.host import IS_LINUX
 
 _READ_SIZE = 1 << 20
 

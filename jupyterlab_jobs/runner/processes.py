@@ -15,8 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from jupyterlab_jobs.model.host import IS_LINUX
-from jupyterlab_jobs.model.variables import JOB_ID
+from jupyterlab_jobs.model.envvars import JOB_ID
+from jupyterlab_jobs.util.host import IS_LINUX
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PROC = Path("/proc")

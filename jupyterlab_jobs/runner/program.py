@@ -67,7 +67,7 @@ class Program:
             self._line = CellLine(self._watch.poller, self._streams, brief, self._on_message)
             self._journal.mirror_root = str(workspace.root)
         self._tree.has_engine = bool(surroundings.runtime.container)
-        self._journal.last_words, self._kills_before = b"", out_of_memory_kills()
+        self._journal.stderr_tail, self._kills_before = b"", out_of_memory_kills()
         workspace.begin()
         stop = partial(self._stop, Reason.SETUP_FAILED)
         self._access.watch(self._watch.poller, self._journal, self._watch.heard, stop)
@@ -112,7 +112,7 @@ class Program:
             self._stopped_for,
             self._report,
             self._meter.usage(),
-            self._journal.last_words.decode(errors="replace"),
+            self._journal.stderr_tail.decode(errors="replace"),
             memory_ran_out=out_of_memory_kills() > self._kills_before,
         )
 

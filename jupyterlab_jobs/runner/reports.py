@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jupyterlab_jobs.model import events
-from jupyterlab_jobs.model.readings import PROGRESS, STEP, Latest, Report
+from jupyterlab_jobs.model.events import PROGRESS, STEP, LatestMetrics, Report
 from jupyterlab_jobs.runner.journal import Journal
 
 _EVERY_SECONDS = 0.25
@@ -55,7 +55,7 @@ class Reports:
         self._own = Tail(file)
         self._datasphere = datasphere_file and Tail(datasphere_file)
         self._complaints: set[str] = set()
-        self.latest = Latest()
+        self.latest = LatestMetrics()
         self.due_at = time.monotonic() + _EVERY_SECONDS
 
     def take(self, *, is_last: bool = False) -> bool:

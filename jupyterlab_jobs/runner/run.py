@@ -16,13 +16,19 @@ from typing import TYPE_CHECKING, Any
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import put_tree
-from jupyterlab_jobs.folders.checkpoints import carrying
+from jupyterlab_jobs.folders.checkpoints import carry_over_results
 from jupyterlab_jobs.model.errors import JobsError
-from jupyterlab_jobs.model.job import Attempt, Outcome, Reason, Status, Usage, now, stamp, timestamp
-from jupyterlab_jobs.model.layout import RING_STATUS, Home, JobFolder, Launch, Started
-from jupyterlab_jobs.model.placeholders import revealed
-from jupyterlab_jobs.model.readings import DATASPHERE_PROGRESS_FILE, Latest
-from jupyterlab_jobs.model.records import from_json, read_record, to_json, write_record
+from jupyterlab_jobs.model.events import DATASPHERE_PROGRESS_FILE, LatestMetrics
+from jupyterlab_jobs.model.job import (
+    Attempt,
+    Outcome,
+    Reason,
+    Status,
+    Usage,
+    iso_time,
+    now,
+    timestamp,
+)
 from jupyterlab_jobs.model.results import CellResults, Results
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.runner import gpus, outcomes
@@ -42,6 +48,9 @@ from jupyterlab_jobs.runner.unsent.access import Access, can_intercept, lay_out
 from jupyterlab_jobs.runner.vouching import vouch_for
 from jupyterlab_jobs.runner.watch import Watch
 from jupyterlab_jobs.runner.workspace import Workspace
+from jupyterlab_jobs.secrets.placeholders import reveal_secrets
+from jupyterlab_jobs.storage.layout import NOTIFY_STATUS, Home, JobFolder, Launch, Started
+from jupyterlab_jobs.storage.records import from_json, read_record, to_json, write_record
 
 if TYPE_CHECKING:
     from jupyterlab_jobs.runner.transfers import Transfers
@@ -53,15 +62,15 @@ _LEAST_SECONDS = 0.001
 class Run:
     """`execute`, `build` and `recover` each say whether all went well."""
 
-    def __init__(self, folder: JobFolder, doorbell: int | None) -> None:
+    def __init__(self, folder: JobFolder, notify_pipe: int | None) -> None:
         self._folder = folder
         self._launch = read_record(Launch, folder.launch)
         self._private = read_record(Private, folder.private)
-        self._spec = revealed(read_record(JobSpec, folder.spec), self._private.secrets)
+        self._spec = reveal_secrets(read_record(JobSpec, folder.spec), self._private.secrets)
         self._masker = Masker(
             self._private.secrets.values(), self._private.environment, self._launch.env
         )
-        self._journal = Journal(folder, self._masker, doorbell, self._launch.log_sizes)
+        self._journal = Journal(folder, self._masker, notify_pipe, self._launch.log_sizes)
         self._contact = Contact(folder, self._journal, by_files=self._launch.is_remote)
         self._errands = JobErrands(folder, self._journal, self._contact)
         self._store = BlobStore(Home(Path(self._launch.home)).blobs)
@@ -129,7 +138,7 @@ class Run:
         self._transfers: Transfers | None = None
         self._access: Access | None = None
         self._cell: CellResults | None = None
-        self._latest = Latest()
+        self._latest = LatestMetrics()
 
     @property
     def _attempt(self) -> int:
@@ -142,14 +151,14 @@ class Run:
 
     def _announce(self) -> None:
         write_record(self._folder.started, self._started, sync=self._launch.is_remote)
-        self._journal.ring(RING_STATUS)
+        self._journal.ring(NOTIFY_STATUS)
 
     def _run_attempts(self) -> Outcome:
         while True:
             if self._attempt > 1:
                 self._journal.warn(f"Attempt {self._attempt} of {self._spec.max_attempts}.")
             outcome = self._set_up(self._prepare, self._lay_out) or self._run_program()
-            if self._was_told_to_stop is Reason.LOST and outcome.is_by_signal:
+            if self._was_told_to_stop is Reason.LOST and outcome.is_lost_or_signalled:
                 # A shutdown signals every process, and the job's may be the first to end.
                 return outcomes.stopped(self._spec, Reason.LOST, outcome.exit_code)
             is_last = self._attempt >= self._spec.max_attempts or self._was_told_to_stop
@@ -172,7 +181,7 @@ class Run:
         self._workspace.keep_uploaded()
         self._cell = None
         left = self._with_results(failed).results or failed.results
-        self._spec = carrying(self._spec, self._store, left)
+        self._spec = carry_over_results(self._spec, self._store, left)
         self._folder.saving.unlink(missing_ok=True)
         shutil.rmtree(self._folder.scratch, ignore_errors=True)
         self._workspace.remove()
@@ -279,7 +288,7 @@ class Run:
         return Captain(self._folder, job, *parts).run(self._workspace)
 
     def _announce_start(self, **facts: Any) -> None:
-        ends_at = stamp(time.time() + left) if (left := self._time_left) else None
+        ends_at = iso_time(time.time() + left) if (left := self._time_left) else None
         self._started = replace(self._started, ends_at=ends_at, **facts)
         self._announce()
 
@@ -294,7 +303,7 @@ class Run:
     def _finish(self, outcome: Outcome) -> Outcome:
         """Whatever happens, leave an exit record, once all that it speaks of is on disk."""
         self._surroundings.remove_container()
-        for mark in (self._folder.stalled, self._folder.building, self._folder.gathering):
+        for mark in (self._folder.stalled, self._folder.building, self._folder.awaiting_workers):
             mark.unlink(missing_ok=True)
         self._contact.beat_from_now_on()
         outcome = self._with_results(outcome)
@@ -303,7 +312,7 @@ class Run:
         self._journal.system(f"Job {outcome.status.value}. {outcome.message or ''}".strip())
         self._journal.sync()
         write_record(self._folder.outcome, outcome, sync=True)
-        self._journal.ring(RING_STATUS)
+        self._journal.ring(NOTIFY_STATUS)
         shutil.rmtree(self._folder.scratch, ignore_errors=True)
         if self._workspace.saved_whole:
             self._workspace.remove()

@@ -6,10 +6,10 @@ import math
 import time
 from contextlib import suppress
 
-from jupyterlab_jobs.model.layout import RING_STATUS, JobFolder
 from jupyterlab_jobs.model.spec import Stall
-from jupyterlab_jobs.model.units import format_duration
+from jupyterlab_jobs.model.text.units import format_duration
 from jupyterlab_jobs.runner.journal import Journal
+from jupyterlab_jobs.storage.layout import NOTIFY_STATUS, JobFolder
 
 
 class Silence:
@@ -31,7 +31,7 @@ class Silence:
         if self._is_marked:
             self._is_marked = False
             self._mark.unlink(missing_ok=True)
-            self._journal.ring(RING_STATUS)
+            self._journal.ring(NOTIFY_STATUS)
 
     def calls_for_a_stop(self) -> bool:
         if not self._stall or time.monotonic() < self.due_at:
@@ -45,5 +45,5 @@ class Silence:
         self._is_marked = True
         with suppress(OSError):
             self._mark.touch()
-        self._journal.ring(RING_STATUS)
+        self._journal.ring(NOTIFY_STATUS)
         return False

@@ -13,25 +13,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.environments.caches import moved_caches
-from jupyterlab_jobs.environments.choice import choose
+from jupyterlab_jobs.environments.choice import choose_environment
 from jupyterlab_jobs.environments.runtime import Runtime
-from jupyterlab_jobs.environments.tasks import inheritable
+from jupyterlab_jobs.environments.variables import inheritable, moved_caches
+from jupyterlab_jobs.model.envvars import JOB_ID
 from jupyterlab_jobs.model.errors import JobsError
-from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
-from jupyterlab_jobs.model.readings import METRICS_VARIABLE
-from jupyterlab_jobs.model.records import to_json
+from jupyterlab_jobs.model.events import METRICS_VARIABLE
 from jupyterlab_jobs.model.software import PYTHON_PROGRAM
 from jupyterlab_jobs.model.spec import JobSpec, Private
-from jupyterlab_jobs.model.variables import JOB_ID
 from jupyterlab_jobs.runner.errands import JobErrands
 from jupyterlab_jobs.runner.processes import set_apart
 from jupyterlab_jobs.runner.workspace import Workspace
+from jupyterlab_jobs.storage.layout import Home, JobFolder, Launch
+from jupyterlab_jobs.storage.records import to_json
 
 if TYPE_CHECKING:
     from jupyterlab_jobs.environments.containers import Container
-    from jupyterlab_jobs.environments.errands import Done
-    from jupyterlab_jobs.environments.installer import Installer
+    from jupyterlab_jobs.environments.context import CommandResult
+    from jupyterlab_jobs.environments.install.installer import Installer
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 
@@ -54,7 +53,7 @@ class Surroundings:
         self._errands = errands
         self._home = Home(Path(launch.home))
         self._checkpoints = self._home.checkpoints / launch.lineage
-        self._choice = choose(spec.software, launch.site, is_remote=launch.is_remote)
+        self._choice = choose_environment(spec.software, launch.site, is_remote=launch.is_remote)
         base = os.environ if private.environment is None else private.environment
         self._inherited = inheritable(base)
         self._own = {
@@ -72,7 +71,7 @@ class Surroundings:
 
     @cached_property
     def installer(self) -> Installer:
-        from jupyterlab_jobs.environments.installer import Installer
+        from jupyterlab_jobs.environments.install.installer import Installer
 
         store = BlobStore(self._home.blobs)
         return Installer(store, self._launch.site, self._errands, self._inherited, self._own)
@@ -81,8 +80,8 @@ class Surroundings:
         """Builds the job's software and, on the node that runs it, tries that on its GPUs."""
         software, is_ahead = self._spec.software, self._errands.is_rehearsal
         if any(self._choice):
-            from jupyterlab_jobs.environments.preparing import prepare
-            from jupyterlab_jobs.environments.targets import find_targets
+            from jupyterlab_jobs.environments.gpu.targets import find_targets
+            from jupyterlab_jobs.environments.install.prepare import prepare
 
             container = self._container()
             for target in find_targets(software, self._launch, self._variables, is_ahead=is_ahead):
@@ -91,7 +90,7 @@ class Surroundings:
         is_guest = self._launch.has_guests and not self._variables.get("CUDA_VISIBLE_DEVICES")
         is_given = self._launch.is_batch and "SLURM_JOB_GPUS" in self._inherited  # by an --option
         if (self._launch.gpus or is_given) and not (is_ahead or is_guest):
-            from jupyterlab_jobs.environments.gpu_check import check_gpus
+            from jupyterlab_jobs.environments.gpu.check import check_gpus
 
             check_gpus(software, self._variables, self._run_python, self._errands)
 
@@ -193,7 +192,7 @@ class Surroundings:
             "scratch": str(self._scratch),
         }
 
-    def _run_python(self, arguments: list[str]) -> Done:
+    def _run_python(self, arguments: list[str]) -> CommandResult:
         # Through a shell, which reports a missing program as an image's engine does.
         command = ["/bin/sh", "-c", 'exec "$@"', "sh", self.python, *arguments]
         wrapped = self.runtime.wrap(command, self._inherited, self._own, is_job=True)
@@ -202,8 +201,8 @@ class Surroundings:
     def _container(self, *, has_gpus: bool = True) -> Container | None:
         if not self._choice.image:
             return None
-        from jupyterlab_jobs.environments.cards import visible_uuids
         from jupyterlab_jobs.environments.containers import find_container
+        from jupyterlab_jobs.environments.gpu.devices import visible_uuids
 
         env, ids = self._variables, None
         if self._launch.gpus == 0 or not has_gpus:

@@ -6,10 +6,10 @@ import json
 import time
 from pathlib import Path
 
-from jupyterlab_jobs.environments.preparing import python_with_s3fs
+from jupyterlab_jobs.environments.install.prepare import python_with_s3fs
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.spec import JobSpec, Transfer
-from jupyterlab_jobs.model.units import counted, format_duration
+from jupyterlab_jobs.model.text.units import format_count, format_duration
 from jupyterlab_jobs.runner.errands import StoppedError
 from jupyterlab_jobs.runner.surroundings import Surroundings
 from jupyterlab_jobs.runner.workspace import Workspace
@@ -61,5 +61,5 @@ class Transfers:
         answer = json.loads(done.stdout.splitlines()[-1])
         workspace.set_aside(map(Path, answer["moved"]))
         took = format_duration(time.monotonic() - began)
-        errands.say(f"{verb.title()}ed {counted(len(answer['moved']), 'file')} in {took}.")
+        errands.say(f"{verb.title()}ed {format_count(len(answer['moved']), 'file')} in {took}.")
         return list(answer["problems"])

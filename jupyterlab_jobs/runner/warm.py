@@ -21,12 +21,12 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import NoReturn
 
-from jupyterlab_jobs.model.host import IS_LINUX
-from jupyterlab_jobs.model.layout import WARM_SECONDS, Launch
-from jupyterlab_jobs.model.records import from_json, reader_of, to_json
 from jupyterlab_jobs.model.results import CellResults
 from jupyterlab_jobs.model.spec import JobSpec, Libraries, Private
 from jupyterlab_jobs.runner import forking
+from jupyterlab_jobs.storage.layout import FORKSERVER_IDLE_SECONDS, Launch
+from jupyterlab_jobs.storage.records import from_json, reader_of, to_json
+from jupyterlab_jobs.util.host import IS_LINUX
 
 _LULL_SECONDS = 0.2
 
@@ -36,11 +36,11 @@ class Request:
     verb: str
     folder: str
     libraries: Libraries | None  # of a cell that is to be forked
-    doorbell: int
+    notify_pipe: int
     log: int
 
     def close(self) -> None:
-        os.close(self.doorbell)
+        os.close(self.notify_pipe)
         os.close(self.log)
 
 
@@ -142,11 +142,11 @@ def _become_runner(
 def _hand_over(spare: socket.socket, request: Request) -> bool:
     with suppress(OSError):  # Somebody ended it as it waited.
         message = json.dumps([request.verb, request.folder, None]).encode()
-        return bool(socket.send_fds(spare, [message], [request.doorbell, request.log]))
+        return bool(socket.send_fds(spare, [message], [request.notify_pipe, request.log]))
     return False
 
 
-def _receive(line: socket.socket, patience: float | None = WARM_SECONDS) -> Request:
+def _receive(line: socket.socket, patience: float | None = FORKSERVER_IDLE_SECONDS) -> Request:
     if not select.select([line], [], [], patience)[0]:
         line.shutdown(socket.SHUT_RD)  # The service cannot send now. What it has sent is served.
     message, descriptors, _, _ = socket.recv_fds(line, 1 << 16, 2)
@@ -158,7 +158,7 @@ def _receive(line: socket.socket, patience: float | None = WARM_SECONDS) -> Requ
 
 def _start_anew(line: socket.socket, request: Request) -> NoReturn:
     os.dup2(line.fileno(), 0)
-    for descriptor in (request.doorbell, request.log):
+    for descriptor in (request.notify_pipe, request.log):
         os.set_inheritable(descriptor, True)
     again = [sys.executable, "-m", "jupyterlab_jobs.runner", "wait", json.dumps(to_json(request))]
     os.execve(sys.executable, again, _imports.environment)

@@ -18,10 +18,10 @@ from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file, read_tree, 
 from jupyterlab_jobs.folders import git
 from jupyterlab_jobs.folders.databases import JOURNALS, database_of
 from jupyterlab_jobs.folders.listing import folders_of, is_mirrored
-from jupyterlab_jobs.model.disk import remove_tree, replacing
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.spec import JobSpec, folder_for
+from jupyterlab_jobs.model.spec import JobSpec, folder_of_output
 from jupyterlab_jobs.runner.unsent.ledger import Ledger, starts_blank
+from jupyterlab_jobs.util.disk import atomic_write, remove_tree
 
 _NEVER_RETURNED = {"__pycache__"}
 _DAY_NS = 86_400 * 10**9
@@ -89,7 +89,7 @@ class Workspace:
         for folder in (self.spec.folder, *self.spec.unsent.searched):
             self.inside(folder).mkdir(parents=True, exist_ok=True)
         for pattern in (*self.spec.outputs, *(upload.path for upload in self.spec.uploads)):
-            (self.folder / folder_for(pattern)).mkdir(parents=True, exist_ok=True)
+            (self.folder / folder_of_output(pattern)).mkdir(parents=True, exist_ok=True)
 
     def note_built(self, name: str) -> None:
         """This file has its content, and the job has not yet started."""
@@ -108,7 +108,7 @@ class Workspace:
 
     def begin(self) -> None:
         """From here on, what differs from the inputs is the job's doing."""
-        with replacing(self._begun) as file:
+        with atomic_write(self._begun) as file:
             file.write(json.dumps(self._set_aside).encode())
 
     @property

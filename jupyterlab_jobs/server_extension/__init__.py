@@ -15,8 +15,8 @@ from tornado.httputil import HTTPServerRequest
 from tornado.ioloop import IOLoop
 from tornado.routing import PathMatches, Rule
 
+from jupyterlab_jobs.model.envvars import JOB_ID
 from jupyterlab_jobs.model.job import ID_PATTERN
-from jupyterlab_jobs.model.variables import JOB_ID
 from jupyterlab_jobs.server_extension.activity import report_activity
 from jupyterlab_jobs.server_extension.proxy import ProxyHandler, UpdatesSocket
 from jupyterlab_jobs.server_extension.upstream import API_PATH, Upstream

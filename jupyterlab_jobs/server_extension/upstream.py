@@ -10,8 +10,8 @@ from functools import cached_property
 import httpx
 
 from jupyterlab_jobs.model.errors import ServiceError
-from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.service_client.discovery import ensure_service, running_service
+from jupyterlab_jobs.storage.layout import Home
 
 API_PATH = "jupyterlab-jobs/api/v1/"
 RESOURCE = "jupyterlab-jobs"  # as Jupyter's authorizer knows us

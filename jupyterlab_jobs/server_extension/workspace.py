@@ -20,12 +20,12 @@ from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
 from jupyterlab_jobs.model.errors import InputError, JobsError, NotFoundError
-from jupyterlab_jobs.model.records import from_json
 from jupyterlab_jobs.model.software import PYTHON_PROGRAM
 from jupyterlab_jobs.server_extension.access import require
 from jupyterlab_jobs.server_extension.upstream import RESOURCE
 from jupyterlab_jobs.service_client import ServiceClient
 from jupyterlab_jobs.service_client.download import Delivery, bring_files
+from jupyterlab_jobs.storage.records import from_json
 
 WORKSPACE_PATH = "jupyterlab-jobs/workspace/"
 # Without the working folder on its path, where a user's `random.py` would break it.

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from jupyterlab_jobs.backends import Backend
-from jupyterlab_jobs.model.folder_id import folder_id
-from jupyterlab_jobs.model.job import Change, Grant, Job, Status, now
+from jupyterlab_jobs.model.job import Job, ResolvedPlacement, Status, StatusChange, now
 from jupyterlab_jobs.model.spec import JobSpec
-from jupyterlab_jobs.model.sweep import Tally
+from jupyterlab_jobs.model.sweep import TrialCounts
+from jupyterlab_jobs.util.disk import folder_id
 
 _KEEP_IT_RUNNING = (
     "The service starts this job, so this machine must be on and awake at that time. "
@@ -20,7 +20,7 @@ _KEEP_IT_RUNNING = (
 def first_record(
     job_id: str,
     spec: JobSpec,
-    grant: Grant,
+    grant: ResolvedPlacement,
     backend: Backend[Any],
     *,
     parent: Job | None,
@@ -57,7 +57,7 @@ def first_record(
         notebook=spec.notebook,
         detached=spec.detached or parent is not None,
         **placed(spec, grant),
-        trials=Tally(count, unsent=count) if count else None,
+        trials=TrialCounts(count, unsent=count) if count else None,
         trial=parent.trial if parent else None,
         notices=notices,
         max_attempts=spec.max_attempts,
@@ -66,12 +66,12 @@ def first_record(
         parent=parent.id if parent else None,
         lineage=parent.lineage if parent else job_id,
         created_at=created,
-        history=[Change(Status.QUEUED, created)],
+        history=[StatusChange(Status.QUEUED, created)],
     )
 
 
-def placed(spec: JobSpec, grant: Grant) -> dict[str, Any]:
+def placed(spec: JobSpec, grant: ResolvedPlacement) -> dict[str, Any]:
     """The fields of a record that say where it runs."""
     names = ("backend", "is_remote", "instance", "price_per_hour", "resources", "options")
-    team = spec.team and spec.team.on(grant.resources.gpus)
+    team = spec.team and spec.team.with_default_processes(grant.resources.gpus)
     return {**{name: getattr(grant, name) for name in (*names, "fallbacks")}, "team": team}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from jupyterlab_jobs.model.disk import remove_tree
 from jupyterlab_jobs.model.job import Attempt, Job, Outcome, Reason, Status
-from jupyterlab_jobs.model.layout import JobFolder
+from jupyterlab_jobs.storage.layout import JobFolder
+from jupyterlab_jobs.util.disk import remove_tree
 
 
 def is_retried(job: Job, outcome: Outcome) -> bool:

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from jupyterlab_jobs.backends import Backend, Listener, backend_class, settings_class
-from jupyterlab_jobs.config.settings import LOCAL, Settings, load_settings
+from jupyterlab_jobs.config.loader import LOCAL, Config, load_config
 from jupyterlab_jobs.model.backends import READY, BackendState, Check
 from jupyterlab_jobs.model.errors import InputError, JobsError, UnreachableError
 from jupyterlab_jobs.model.job import Instance, Job
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import read_record
 from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import Private
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import read_record
 
 _CATALOGUE_SECONDS = 5
 
@@ -27,13 +27,13 @@ class Backends:
         self._home = home
         self._listener = listener
         self._open: dict[tuple[str | None, ...], Backend[Any]] = {}
-        self.settings = Settings({LOCAL: settings_class(LOCAL)(name=LOCAL, type=LOCAL)})
+        self.settings = Config({LOCAL: settings_class(LOCAL)(name=LOCAL, type=LOCAL)})
         # Jobs must stay visible and killable while the configuration is broken.
         with suppress(InputError):
             self.reload()
 
-    def reload(self) -> Settings:
-        self.settings = load_settings(settings_class)
+    def reload(self) -> Config:
+        self.settings = load_config(settings_class)
         for settings in self.settings.backends.values():
             if (backend := self._open.get(_key(settings))) and backend.settings != settings:
                 backend.reconfigure(settings)

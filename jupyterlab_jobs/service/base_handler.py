@@ -14,7 +14,6 @@ from tornado import web
 from tornado.iostream import StreamClosedError
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.model.address import Address
 from jupyterlab_jobs.model.errors import (
     InputError,
     JobsError,
@@ -24,16 +23,17 @@ from jupyterlab_jobs.model.errors import (
     explained,
     is_disk_full,
 )
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import from_json, to_json
 from jupyterlab_jobs.model.spec import JobSpec, Private
-from jupyterlab_jobs.model.units import parse_duration
+from jupyterlab_jobs.model.text.units import parse_duration
 from jupyterlab_jobs.service.cleaning import Cleaner
 from jupyterlab_jobs.service.desk import Desk
 from jupyterlab_jobs.service.records import JobRecords
 from jupyterlab_jobs.service.schedules import Schedules
 from jupyterlab_jobs.service.supervisor import Supervisor
 from jupyterlab_jobs.service.updates import Updates
+from jupyterlab_jobs.storage.address import Address
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import from_json, to_json
 
 T = TypeVar("T")
 

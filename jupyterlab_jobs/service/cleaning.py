@@ -13,18 +13,18 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ReturnFolder, returned_ids
-from jupyterlab_jobs.model.disk import remove_tree
 from jupyterlab_jobs.model.errors import ConflictError, StorageError
 from jupyterlab_jobs.model.job import Job, Reason, Status, timestamp
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import from_json
+from jupyterlab_jobs.model.maintenance import GcRequest, GcResult
 from jupyterlab_jobs.model.results import Results
-from jupyterlab_jobs.model.upkeep import Cleaned, Cleaning
 from jupyterlab_jobs.service.desk import Desk
 from jupyterlab_jobs.service.index import Filter
 from jupyterlab_jobs.service.records import JobRecords
 from jupyterlab_jobs.service.supervisor import Supervisor
 from jupyterlab_jobs.service.unused_data import LastUses, Swept, UnusedData
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import from_json
+from jupyterlab_jobs.util.disk import remove_tree
 
 _DAY = 86400
 _RECENT_SECONDS = 3600  # A client stores a job's data before it submits the job.
@@ -65,7 +65,7 @@ class Cleaner:
                 if is_due or not stamp.exists():
                     stamp.touch()
                 if is_due:
-                    for doubt in (await self.clean(Cleaning())).doubts:
+                    for doubt in (await self.clean(GcRequest())).doubts:
                         log.warning("Stored data is not cleaned up: %s", doubt)
                 self._is_sweep_due = bool(self._last_uses)  # Some may have had to wait.
                 await self._sweep_while_due()
@@ -83,7 +83,7 @@ class Cleaner:
             self._sweeper = asyncio.create_task(self._sweep_while_due())
             await asyncio.wait([self._sweeper], timeout=_PATIENCE_SECONDS)
 
-    async def clean(self, request: Cleaning) -> Cleaned:
+    async def clean(self, request: GcRequest) -> GcResult:
         async with self._turn:
             retention = self._supervisor.backends.reload().retention
             age = retention if request.older_than is None else request.older_than
@@ -103,9 +103,11 @@ class Cleaner:
             if not (request.dry_run or self._supervisor.active_count):
                 freed += await asyncio.to_thread(self._remove_environments)
             freed += swept.freed
-            return Cleaned(list(doomed), spared, freed, swept.recent, occupied, swept.doubts)
+            return GcResult(list(doomed), spared, freed, swept.recent, occupied, swept.doubts)
 
-    async def _choose(self, age: float, wanted: Cleaning) -> tuple[dict[str, list[Job]], list[str]]:
+    async def _choose(
+        self, age: float, wanted: GcRequest
+    ) -> tuple[dict[str, list[Job]], list[str]]:
         """The jobs that are to go, each with its trials, and those spared for their results."""
         ids = self._records.index.find(Filter(active=False, sweep=""))
         ended = await asyncio.to_thread(self._records.read_all, ids, damaged_too=True)
@@ -182,7 +184,7 @@ class Cleaner:
                 remove_tree(folder.root)
 
     def _remove_environments(self) -> int:
-        from jupyterlab_jobs.environments.shelf import remove_unused
+        from jupyterlab_jobs.environments.cache import remove_unused
 
         before = _size(self._home.root / "environments")
         remove_unused(self._home.root, self._clock() - _ENVIRONMENT_SECONDS)

@@ -9,8 +9,7 @@ from typing import Any
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import ConflictError, InputError, JobsError
-from jupyterlab_jobs.model.job import ID_PATTERN, Grant, Job, Status, new_id, now
-from jupyterlab_jobs.model.layout import Home
+from jupyterlab_jobs.model.job import ID_PATTERN, Job, ResolvedPlacement, Status, new_id, now
 from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import JobSpec, PlacementQuery, Private, Restart, Submission
 from jupyterlab_jobs.service.admission import first_record, placed
@@ -20,6 +19,7 @@ from jupyterlab_jobs.service.records import JobRecords
 from jupyterlab_jobs.service.supervisor import Supervisor
 from jupyterlab_jobs.service.sweeps import Rerun
 from jupyterlab_jobs.service.updates import Subscription, Updates
+from jupyterlab_jobs.storage.layout import Home
 
 _PATIENCE_SECONDS = 5
 
@@ -81,7 +81,7 @@ class Desk:
         self._supervisor.kill(parent)
         changed = Subscription()
         with self._updates.subscribe(changed, parent.id):
-            while (live := self._supervisor.live(parent.id)) and not live.is_out_of_sight:
+            while (live := self._supervisor.live(parent.id)) and not live.is_unreachable:
                 await changed.next(_PATIENCE_SECONDS)
         return self._supervisor.live(child.id) or self._records.read(child.id) or child
 
@@ -115,7 +115,7 @@ class Desk:
             raise ConflictError(f"Job {job.id} is a trial. Delete its sweep, {job.trial.sweep}.")
         if job.id in self._supervisor.awaited_ids():
             raise ConflictError(f"Another job is to run after {job.id}. Kill that one first.")
-        if self._supervisor.live(job.id) and not job.is_out_of_sight:
+        if self._supervisor.live(job.id) and not job.is_unreachable:
             raise ConflictError(f"Job {job.id} is {job.status.value}. Kill it before deleting it.")
         if self._supervisor.live(job.id) and not force:
             raise ConflictError(
@@ -142,13 +142,13 @@ class Desk:
 
     async def _place(
         self, spec: JobSpec, private: Private, *, is_rerun: bool
-    ) -> tuple[JobSpec, Grant, BackendSettings | None]:
+    ) -> tuple[JobSpec, ResolvedPlacement, BackendSettings | None]:
         grant = await place(PlacementQuery.of(spec, private), self._backends)
         remote = self._backends.settings.backend(grant.backend) if grant.is_remote else None
         if remote and is_rerun:
-            from jupyterlab_jobs.environments import pinned_for_elsewhere
+            from jupyterlab_jobs.environments.pinning import pin_for_remote
 
-            spec = await asyncio.to_thread(pinned_for_elsewhere, spec, BlobStore(self._home.blobs))
+            spec = await asyncio.to_thread(pin_for_remote, spec, BlobStore(self._home.blobs))
         return spec, grant, remote
 
     async def _rerun(self, sweep: Job, spec: JobSpec, changes: Restart) -> Job:

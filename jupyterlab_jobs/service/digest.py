@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from jupyterlab_jobs.model import events
-from jupyterlab_jobs.model.layout import JobFolder
-from jupyterlab_jobs.model.readings import STEP, Latest, metrics_in
+from jupyterlab_jobs.model.events import STEP, LatestMetrics, metrics_in
 from jupyterlab_jobs.service.series import Series
+from jupyterlab_jobs.storage.layout import JobFolder
 
 _SLICE_BYTES = 1 << 18
 _MOST_DISPLAYS = 1000
@@ -30,7 +30,7 @@ class Digest:
         self._dropped = 0
         self._clears_on_next = False
         self.attempt = 1  # of `latest`
-        self.latest = Latest()
+        self.latest = LatestMetrics()
         self.is_behind = False
 
     def advance(self) -> set[str]:
@@ -59,7 +59,7 @@ class Digest:
                 self._usage[name][event["attempt"]].add(event["time"], value)
         elif event["type"] == events.REPORTS:
             if event["attempt"] != self.attempt:
-                self.attempt, self.latest = event["attempt"], Latest()
+                self.attempt, self.latest = event["attempt"], LatestMetrics()
             for report in event["reports"]:
                 self.latest.add(report)
                 for name, value in metrics_in(report).items():

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.service.digest import Digest
 from jupyterlab_jobs.service.updates import Topic, Updates
+from jupyterlab_jobs.storage.layout import Home
 
 _MOST_ENDED = 8
 _NEWS_SECONDS = 0.5

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.layout import JobFolder
+from jupyterlab_jobs.storage.layout import JobFolder
 
 
 @dataclass(frozen=True)

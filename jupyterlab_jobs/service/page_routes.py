@@ -16,7 +16,6 @@ from jupyterlab_jobs.blobs.trees import Kind, Tree, read_tree
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.errors import ConflictError, InputError, NotFoundError
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.records import from_json
 from jupyterlab_jobs.model.results import Results, Variable
 from jupyterlab_jobs.options.export import launch_parameters
 from jupyterlab_jobs.service.base_handler import BaseHandler
@@ -24,6 +23,7 @@ from jupyterlab_jobs.service.output import OutputReader
 from jupyterlab_jobs.service.search import matching_lines
 from jupyterlab_jobs.service.streams import Stream
 from jupyterlab_jobs.service.sweep_routes import overlaid_charts
+from jupyterlab_jobs.storage.records import from_json
 
 _MOST_FILES = 1000
 _MOST_MATCHES = 1000

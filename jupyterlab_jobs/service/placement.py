@@ -6,15 +6,15 @@ from contextlib import suppress
 from dataclasses import replace
 
 from jupyterlab_jobs.backends import Request
-from jupyterlab_jobs.config.settings import Choice
+from jupyterlab_jobs.config.loader import Candidate
 from jupyterlab_jobs.model.errors import InputError, JobsError, UnreachableError
-from jupyterlab_jobs.model.job import Grant, Instance, Resources
+from jupyterlab_jobs.model.job import Instance, ResolvedPlacement, Resources
 from jupyterlab_jobs.model.spec import PlacementQuery
-from jupyterlab_jobs.model.units import describe_resources
+from jupyterlab_jobs.model.text.units import describe_resources
 from jupyterlab_jobs.service.backends import Backends
 
 
-async def place(query: PlacementQuery, backends: Backends) -> Grant:
+async def place(query: PlacementQuery, backends: Backends) -> ResolvedPlacement:
     choices = backends.reload().choices(query.placement)
     grant, fallbacks = await _best(choices, query, backends), []
     for choice in choices if backends.named(grant.backend).falls_back else ():
@@ -24,7 +24,9 @@ async def place(query: PlacementQuery, backends: Backends) -> Grant:
     return replace(grant, fallbacks=fallbacks)
 
 
-async def _best(choices: list[Choice], query: PlacementQuery, backends: Backends) -> Grant:
+async def _best(
+    choices: list[Candidate], query: PlacementQuery, backends: Backends
+) -> ResolvedPlacement:
     """The first choice that can be had in full and now, or else the first that can be had."""
     grants, refusals = [], []
     for choice in choices:
@@ -42,13 +44,13 @@ async def _best(choices: list[Choice], query: PlacementQuery, backends: Backends
     return grants[0]
 
 
-async def _has_room(choice: Choice, query: PlacementQuery, backends: Backends) -> bool:
+async def _has_room(choice: Candidate, query: PlacementQuery, backends: Backends) -> bool:
     with suppress(JobsError):
         return await backends.named(choice.backend.name).has_room(_request(choice, query))
     return False
 
 
-def _request(choice: Choice, query: PlacementQuery) -> Request:
+def _request(choice: Candidate, query: PlacementQuery) -> Request:
     return Request(
         choice.resources,
         choice.options,
@@ -59,7 +61,7 @@ def _request(choice: Choice, query: PlacementQuery) -> Request:
     )
 
 
-async def _grant(choice: Choice, query: PlacementQuery, backends: Backends) -> Grant:
+async def _grant(choice: Candidate, query: PlacementQuery, backends: Backends) -> ResolvedPlacement:
     settings, backend = choice.backend, backends.named(choice.backend.name)
     if query.team and not backend.runs_teams:
         raise InputError(f"{settings.name} runs one process for each job. Choose another backend.")
@@ -79,7 +81,7 @@ async def _grant(choice: Choice, query: PlacementQuery, backends: Backends) -> G
         notices = _shortfall(choice, given)
     except UnreachableError as error:
         given, notices = choice.resources, [f"{error} The job waits until then."]
-    return Grant(
+    return ResolvedPlacement(
         settings.name,
         choice.instance,
         given,
@@ -94,7 +96,7 @@ async def _grant(choice: Choice, query: PlacementQuery, backends: Backends) -> G
     )
 
 
-def _shortfall(choice: Choice, given: Resources) -> list[str]:
+def _shortfall(choice: Candidate, given: Resources) -> list[str]:
     wanted, got = describe_resources(choice.resources), describe_resources(given)
     short = [name for name in wanted if wanted[name] != got.get(name)]
     # An alias for one of a catalogue's types may well be larger than the configuration says.

@@ -19,13 +19,8 @@ from tornado.netutil import bind_sockets
 
 from jupyterlab_jobs._version import __version__
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.model.address import Address, live_address, lock, lock_path
 from jupyterlab_jobs.model.errors import JobsError, ServiceError, StorageError, explained
-from jupyterlab_jobs.model.host import host_id
-from jupyterlab_jobs.model.layout import HEARTBEAT_SECONDS, Home
 from jupyterlab_jobs.model.limits import REQUEST_BYTES
-from jupyterlab_jobs.model.records import find_record, write_record
-from jupyterlab_jobs.model.reserve import keep_reserve, with_reserve
 from jupyterlab_jobs.service.base_handler import Context
 from jupyterlab_jobs.service.cleaning import Cleaner
 from jupyterlab_jobs.service.desk import Desk
@@ -34,6 +29,12 @@ from jupyterlab_jobs.service.routes import create_application
 from jupyterlab_jobs.service.schedules import Schedules
 from jupyterlab_jobs.service.supervisor import Supervisor
 from jupyterlab_jobs.service.updates import Updates
+from jupyterlab_jobs.storage.address import Address, live_address, lock_path
+from jupyterlab_jobs.storage.layout import HEARTBEAT_SECONDS, Home
+from jupyterlab_jobs.storage.records import find_record, write_record
+from jupyterlab_jobs.storage.reserve import keep_reserve, with_reserve
+from jupyterlab_jobs.util.disk import lock_file
+from jupyterlab_jobs.util.host import host_id
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +99,7 @@ def _take(home: Home) -> str:
     path = lock_path(home, "service")
     # A client's look at the lock holds it for an instant, so one refusal proves nothing.
     for _ in range(100):
-        if lock(path, fcntl.LOCK_EX | fcntl.LOCK_NB) is not None:
+        if lock_file(path, fcntl.LOCK_EX | fcntl.LOCK_NB) is not None:
             with suppress(StorageError):
                 last = find_record(Address, home.address)
                 if last and last.host_id != host_id():

@@ -11,18 +11,22 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ReturnFolder
-from jupyterlab_jobs.folders.checkpoints import carrying, restarting, without_secrets
-from jupyterlab_jobs.model.disk import remove_tree
+from jupyterlab_jobs.folders.checkpoints import (
+    carry_over_results,
+    spec_for_restart,
+    without_secrets,
+)
 from jupyterlab_jobs.model.errors import InputError, NotFoundError, StorageError
 from jupyterlab_jobs.model.job import ID_PATTERN, Job, timestamp
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import read_record, write_folder, write_record
-from jupyterlab_jobs.model.reserve import with_reserve
 from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import JobSpec, Kill, Private
 from jupyterlab_jobs.service.damaged import MARK, stand_in
 from jupyterlab_jobs.service.index import Filter, Index
 from jupyterlab_jobs.service.usage import keep_in_ledger
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import read_record, write_folder, write_record
+from jupyterlab_jobs.storage.reserve import with_reserve
+from jupyterlab_jobs.util.disk import remove_tree
 
 
 class JobRecords:
@@ -61,9 +65,9 @@ class JobRecords:
         """Give a restart, or an attempt that is queued again, the checkpoints of the last."""
         spec, store = self.spec(job.id), BlobStore(self._home.blobs)
         if job.results:
-            new = carrying(spec, store, job.results)
+            new = carry_over_results(spec, store, job.results)
         elif job.parent and (parent := self.read(job.parent)):
-            new = restarting(spec, parent, self.spec(parent.id), store)
+            new = spec_for_restart(spec, parent, self.spec(parent.id), store)
             if job.is_remote and job.backend != parent.backend:
                 new = without_secrets(new, store)
         else:

@@ -13,15 +13,15 @@ from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
 from jupyterlab_jobs.model.errors import InputError, JobsError, NotFoundError
-from jupyterlab_jobs.model.job import ID_PATTERN, new_id, stamp, timestamp
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import read_record, write_record
+from jupyterlab_jobs.model.job import ID_PATTERN, iso_time, new_id, timestamp
 from jupyterlab_jobs.model.schedule import Schedule, ScheduleRequest
 from jupyterlab_jobs.model.spec import JobSpec, Private, Submission
-from jupyterlab_jobs.model.times import cron_times, zone_named
+from jupyterlab_jobs.model.text.times import cron_times, zone_named
 from jupyterlab_jobs.service.desk import Desk
 from jupyterlab_jobs.service.supervisor import Supervisor
 from jupyterlab_jobs.service.updates import Updates
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import read_record, write_record
 
 _PREVIEWED = 3
 _MOST_COUNTED = 10_000
@@ -87,7 +87,7 @@ class Schedules:
         """An update keeps the schedule's past, and whether it is paused."""
         if not ID_PATTERN.fullmatch(schedule_id):
             raise InputError("A schedule's id is 10 lower-case letters and digits.")
-        spec, now = request.spec, stamp(self._clock())
+        spec, now = request.spec, iso_time(self._clock())
         if spec.start_at or spec.after:
             raise InputError("--cron says when a job starts, so --at and --after cannot.")
         zone = zone_named(request.timezone)
@@ -105,7 +105,7 @@ class Schedules:
         stored = self._stored[schedule_id]
         if stored.schedule.paused == paused:
             return self._view(stored.schedule)
-        schedule = replace(stored.schedule, paused=paused, settled_until=stamp(self._clock()))
+        schedule = replace(stored.schedule, paused=paused, settled_until=iso_time(self._clock()))
         return self._save(replace(stored, schedule=schedule))
 
     def delete(self, schedule_id: str) -> None:
@@ -140,7 +140,7 @@ class Schedules:
         if not due:
             return
         schedule = replace(
-            schedule, settled_until=stamp(now), missed=schedule.missed + len(due) - 1
+            schedule, settled_until=iso_time(now), missed=schedule.missed + len(due) - 1
         )
         # By lineage, since a restart of the last run is that run still.
         live = (job for job in self._supervisor.live_jobs() if job.lineage == schedule.last_job)
@@ -174,7 +174,7 @@ class Schedules:
 
     def _view(self, schedule: Schedule) -> Schedule:
         runs = () if schedule.paused else islice(_runs(schedule), _PREVIEWED)
-        return replace(schedule, next_runs=list(map(stamp, runs)))
+        return replace(schedule, next_runs=list(map(iso_time, runs)))
 
 
 def _runs(schedule: Schedule) -> Iterator[float]:

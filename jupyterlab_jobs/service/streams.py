@@ -13,11 +13,11 @@ from urllib.parse import quote
 
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.records import to_json
 from jupyterlab_jobs.service.base_handler import BaseHandler
 from jupyterlab_jobs.service.output import Cursor, OutputReader, Text
 from jupyterlab_jobs.service.plain_text import plain_text
 from jupyterlab_jobs.service.updates import Subscription, Topic
+from jupyterlab_jobs.storage.records import to_json
 
 _PING_SECONDS = 15
 _LULL_SECONDS = 1

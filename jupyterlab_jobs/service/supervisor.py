@@ -14,7 +14,6 @@ from typing import Any
 from jupyterlab_jobs.backends import Backend, Observation
 from jupyterlab_jobs.model.errors import InputError, JobsError, StorageError
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Status
-from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.service import attempts
 from jupyterlab_jobs.service.backends import Backends
@@ -27,6 +26,7 @@ from jupyterlab_jobs.service.tunnels import Tunnels
 from jupyterlab_jobs.service.updates import Updates
 from jupyterlab_jobs.service.waiting import Hold, hold_for, successions
 from jupyterlab_jobs.service.webhook import Webhook
+from jupyterlab_jobs.storage.layout import Home
 
 # Backends announce changes. This is only for what they cannot hear, and for trying again.
 _RECHECK_SECONDS = 5
@@ -96,7 +96,7 @@ class Supervisor:
         self._seen.pop(job.id, None)
         self._wake.set()
         with suppress(OSError):  # A job that has filled the disk must still be stopped.
-            why = {} if job.is_out_of_sight else {"reason": None, "message": None}
+            why = {} if job.is_unreachable else {"reason": None, "message": None}
             self._update(job.id, Status.STOPPING, **why)
             if force:
                 self._records.mark_forced(job.id)

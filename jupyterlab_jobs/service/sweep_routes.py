@@ -6,7 +6,7 @@ from typing import Any
 
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.sweep import described
+from jupyterlab_jobs.model.sweep import format_parameters
 from jupyterlab_jobs.service.base_handler import BaseHandler
 from jupyterlab_jobs.service.supervisor import Supervisor
 from jupyterlab_jobs.service.updates import Subscription
@@ -36,6 +36,6 @@ async def overlaid_charts(supervisor: Supervisor, sweep: Job) -> dict[str, Any]:
         assert job.trial
         for chart in (await supervisor.digests.up_to_date(job)).charts()["metrics"]:
             overlay = charts.setdefault(chart["name"], {**chart, "lines": []})
-            label = f"{number}: {described(job.trial.parameters)}"
+            label = f"{number}: {format_parameters(job.trial.parameters)}"
             overlay["lines"].append({**chart["lines"][-1], "trial": number, "label": label})
     return {"usage": [], "metrics": list(charts.values()), "left_out": len(started) - len(chosen)}

@@ -7,12 +7,12 @@ from typing import Any, Protocol
 
 from jupyterlab_jobs.model.errors import ConflictError
 from jupyterlab_jobs.model.job import Job, Outcome, Status, now
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import find_record, write_record
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.service.index import Filter
 from jupyterlab_jobs.service.records import JobRecords
 from jupyterlab_jobs.service.sweeps import Rerun, Trials
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import find_record, write_record
 
 
 class Jobs(Protocol):

@@ -12,9 +12,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jupyterlab_jobs.model.job import Change, Job, Outcome, Reason, Status, new_id, now
+from jupyterlab_jobs.model.job import Job, Outcome, Reason, Status, StatusChange, new_id, now
 from jupyterlab_jobs.model.spec import JobSpec
-from jupyterlab_jobs.model.sweep import PARAMETERS_VARIABLE, Tally, Trial, described
+from jupyterlab_jobs.model.sweep import (
+    PARAMETERS_VARIABLE,
+    TrialCounts,
+    TrialInfo,
+    format_parameters,
+)
 
 # Elsewhere all are handed over, since the laptop may then be closed.
 _QUEUED_HERE = 2
@@ -84,25 +89,25 @@ class Trials:
             **{name: getattr(sweep, name) for name in shared},
             id=job_id,
             name=spec.name,
-            trial=Trial(sweep.id, number, parameters),
+            trial=TrialInfo(sweep.id, number, parameters),
             parent=earlier.id if earlier else None,
             lineage=earlier.lineage if earlier else job_id,
             created_at=created,
-            history=[Change(Status.QUEUED, created)],
+            history=[StatusChange(Status.QUEUED, created)],
         )
         return job, spec
 
-    def tally(self) -> Tally:
+    def tally(self) -> TrialCounts:
         total = len(self._sweep.points)
         counts = Counter(job.status for n, job in self.latest.items() if n not in self._due)
         never_run = total - len(self.latest.keys() | self._due.keys())
-        return Tally(
+        return TrialCounts(
             total,
             sum(counts[each] for each in (Status.STARTING, Status.RUNNING, Status.STOPPING)),
             counts[Status.COMPLETED],
             counts[Status.FAILED],
             counts[Status.STOPPED] + never_run,
-            len(self._due) + sum(job.is_on_its_way for job in self._live.values()),
+            len(self._due) + sum(job.is_in_transit for job in self._live.values()),
         )
 
     def outcome(self, *, is_killed: bool) -> Outcome:
@@ -152,7 +157,7 @@ class Trials:
     def _spec_of(self, number: int) -> JobSpec:
         sweep, spec = self._sweep, self.spec
         parameters, places = sweep.parameters(number), sweep.places(number)
-        name = f"{spec.name} [{described(parameters)}]"
+        name = f"{spec.name} [{format_parameters(parameters)}]"
         spec = replace(spec, name=name, sweep=None, start_at=None, after=[])
         if spec.cell:
             return replace(spec, cell=replace(spec.cell, point=places))

@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from jupyterlab_jobs.model.envvars import LAB_TOKEN
 from jupyterlab_jobs.model.errors import InputError, JobsError, SignInError, StorageError
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import find_record, read_record, write_record
 from jupyterlab_jobs.model.spec import Private
-from jupyterlab_jobs.model.variables import LAB_TOKEN
 from jupyterlab_jobs.service.backends import Backends
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import find_record, read_record, write_record
 
 _ANSWER_SECONDS = 30
 

@@ -13,10 +13,10 @@ from jupyterlab_jobs.blobs.returns import ReturnFolder, Returns, returned_ids
 from jupyterlab_jobs.blobs.store import remove_unless_touched
 from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.job import Job, Outcome, timestamp
-from jupyterlab_jobs.model.layout import Home, JobFolder
-from jupyterlab_jobs.model.records import find_record, read_record
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.service.schedules import Stored
+from jupyterlab_jobs.storage.layout import Home, JobFolder
+from jupyterlab_jobs.storage.records import find_record, read_record
 
 LastUses = dict[str, float]  # by a chunk's name: when a deleted job last stored or reused it
 

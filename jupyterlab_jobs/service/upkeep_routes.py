@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import math
 
+from jupyterlab_jobs.model.maintenance import GcRequest
 from jupyterlab_jobs.model.schedule import ScheduleRequest
 from jupyterlab_jobs.model.spec import PlacementQuery
-from jupyterlab_jobs.model.upkeep import Cleaning
 from jupyterlab_jobs.service import usage
 from jupyterlab_jobs.service.base_handler import BaseHandler
 from jupyterlab_jobs.service.index import Filter
@@ -57,7 +57,7 @@ class UsageHandler(BaseHandler):
 
 class CleaningHandler(BaseHandler):
     async def post(self) -> None:
-        self.reply(await self.context.cleaner.clean(self.body(Cleaning)))
+        self.reply(await self.context.cleaner.clean(self.body(GcRequest)))
 
 
 UPKEEP_ROUTES: dict[str, type[BaseHandler]] = {

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.job import Job, timestamp
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import from_json, to_json
-from jupyterlab_jobs.model.upkeep import GROUPINGS, Total
+from jupyterlab_jobs.model.maintenance import GROUPINGS, UsageTotal
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import from_json, to_json
 
 _PERIODS = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m"}
 
@@ -34,7 +34,7 @@ def keep_in_ledger(home: Home, job: Job) -> bool:
     """False if it could not be written, which must not keep a job from being deleted."""
     try:
         if (line := _line(job)).seconds:
-            with home.ledger.open("a") as ledger:
+            with home.usage_log.open("a") as ledger:
                 ledger.write(f"\n{json.dumps(to_json(line))}")
     except OSError:
         return False
@@ -43,16 +43,16 @@ def keep_in_ledger(home: Home, job: Job) -> bool:
 
 def totals(
     home: Home, jobs: Iterable[Job], by: list[str], since: float, until: float
-) -> list[Total]:
+) -> list[UsageTotal]:
     """A job counts whole in the period in which it started."""
     if odd := [name for name in by if name not in GROUPINGS]:
         raise InputError(unknown("grouping", odd[0], GROUPINGS))
-    found: dict[tuple[str, ...], Total] = {}
+    found: dict[tuple[str, ...], UsageTotal] = {}
     for line in {line.id: line for line in (*_ledger(home), *map(_line, jobs))}.values():
         if not (line.seconds and since <= timestamp(line.at) < until):
             continue
         group = tuple(_label(line, name) for name in by)
-        total, hours = found.setdefault(group, Total(list(group))), line.seconds / 3600
+        total, hours = found.setdefault(group, UsageTotal(list(group))), line.seconds / 3600
         total.jobs += 1
         total.hours += hours
         total.cpu_hours += line.cpu_seconds / 3600
@@ -84,6 +84,6 @@ def _label(line: _Line, grouping: str) -> str:
 
 
 def _ledger(home: Home) -> Iterator[_Line]:
-    for text in home.ledger.read_text().splitlines() if home.ledger.exists() else ():
+    for text in home.usage_log.read_text().splitlines() if home.usage_log.exists() else ():
         with suppress(ValueError, InputError):  # a line that a crash tore
             yield from_json(_Line, json.loads(text))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Status, timestamp
-from jupyterlab_jobs.model.tables import local_time
+from jupyterlab_jobs.model.text.tables import local_time
 
 # The runner of the attempt before may still be clearing its folder.
 _BETWEEN_ATTEMPTS = 2

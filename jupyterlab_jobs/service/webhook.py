@@ -10,11 +10,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.job import Job, Reason
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import to_json
 from jupyterlab_jobs.model.schedule import Schedule
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import to_json
+from jupyterlab_jobs.util.disk import atomic_write
 
 _STALE_SECONDS = 86400
 _LONGEST_PAUSE = 300
@@ -68,7 +68,7 @@ class Webhook:
         text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
         with suppress(OSError):
             self._outbox.mkdir(exist_ok=True)
-            with replacing(self._outbox / f"{time.time_ns()}.json") as file:
+            with atomic_write(self._outbox / f"{time.time_ns()}.json") as file:
                 file.write(json.dumps(to_json({"event": event, "text": text, **about})).encode())
         self._wake.set()
 

@@ -16,9 +16,8 @@ from urllib.parse import quote
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.backends import BackendState, Check, SignIn
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Grant, Instance, Job, Reason, new_id
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import from_json, to_json
+from jupyterlab_jobs.model.job import Instance, Job, Reason, ResolvedPlacement, new_id
+from jupyterlab_jobs.model.maintenance import GcRequest, GcResult, UsageTotal
 from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.schedule import Schedule, ScheduleRequest
 from jupyterlab_jobs.model.spec import (
@@ -29,8 +28,9 @@ from jupyterlab_jobs.model.spec import (
     Restart,
     Submission,
 )
-from jupyterlab_jobs.model.upkeep import Cleaned, Cleaning, Total
 from jupyterlab_jobs.service_client.connection import Connection
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import from_json, to_json
 
 _PAGE = 1000
 _SEEING_OFF_SECONDS = 10
@@ -64,10 +64,10 @@ class ServiceClient:
     def sign_in(self, backend: str) -> SignIn:
         return from_json(SignIn, self._call("GET", f"backends/{_segment(backend)}/sign-in"))
 
-    def grant(self, query: PlacementQuery) -> Grant:
+    def grant(self, query: PlacementQuery) -> ResolvedPlacement:
         """Checks a request before anything large is stored for it."""
         query = replace(query, private=self._surroundings())
-        return from_json(Grant, self._call("POST", "placement", query))
+        return from_json(ResolvedPlacement, self._call("POST", "placement", query))
 
     def submit(self, spec: JobSpec, private: Private, job_id: str | None = None) -> Job:
         self._upload(spec.refs)
@@ -77,7 +77,7 @@ class ServiceClient:
     def see_off(self, job: Job) -> list[str]:
         """Wait a moment for a detached job to reach its machine. Returns a notice if it has not."""
         deadline = time.monotonic() + _SEEING_OFF_SECONDS
-        while job.is_on_its_way and job.reason is not Reason.SCHEDULED and not job.is_out_of_sight:
+        while job.is_in_transit and job.reason is not Reason.SCHEDULED and not job.is_unreachable:
             if time.monotonic() > deadline:
                 whose = "each trial" if job.trials else "the job"
                 advice = f"Keep this machine awake until {whose} has the backend's ID."
@@ -116,12 +116,12 @@ class ServiceClient:
         self._connection.request("DELETE", f"schedules/{schedule.id}")
         return schedule
 
-    def usage(self, by: list[str], since: int | None, until: int | None) -> list[Total]:
+    def usage(self, by: list[str], since: int | None, until: int | None) -> list[UsageTotal]:
         reply = self._call("GET", "usage", by=",".join(by), since=since, until=until)
-        return [from_json(Total, item) for item in reply["totals"]]
+        return [from_json(UsageTotal, item) for item in reply["totals"]]
 
-    def clean(self, request: Cleaning) -> Cleaned:
-        return from_json(Cleaned, self._call("POST", "gc", request))
+    def clean(self, request: GcRequest) -> GcResult:
+        return from_json(GcResult, self._call("POST", "gc", request))
 
     def mark_pulled(self, job: Job) -> None:
         """Its results are with the user now, so a retention may delete it."""

@@ -14,10 +14,10 @@ from urllib import request as urllib
 from urllib.parse import urlencode
 
 from jupyterlab_jobs.model.errors import InputError, ServiceError, error_from_code
-from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.limits import REQUEST_BYTES
-from jupyterlab_jobs.model.units import format_size
+from jupyterlab_jobs.model.text.units import format_size
 from jupyterlab_jobs.service_client.discovery import Endpoint, ensure_service
+from jupyterlab_jobs.storage.layout import Home
 
 _PAUSES = (0, 0.05, 0.2, 0.5, 1, 2)
 _TIMEOUT_SECONDS = 120  # Streams are pinged every 15 s, so a longer silence is a dead link.

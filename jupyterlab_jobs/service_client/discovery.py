@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from jupyterlab_jobs._version import __version__
-from jupyterlab_jobs.model.address import Address, live_address, lock, lock_path
+from jupyterlab_jobs.model.envvars import JOB_ID
 from jupyterlab_jobs.model.errors import ServiceError
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.variables import JOB_ID
+from jupyterlab_jobs.storage.address import Address, live_address, lock_path
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.util.disk import lock_file
 
 _CONFIG = "JUPYTERLAB_JOBS_CONFIG"
 
@@ -55,7 +56,7 @@ def ensure_service(home: Home, *, check_config: bool = False) -> Endpoint:
         return Endpoint(address.url, address.token)
     try:
         home.create()
-        turn = lock(lock_path(home, "start"), fcntl.LOCK_EX)
+        turn = lock_file(lock_path(home, "start"), fcntl.LOCK_EX)
     except OSError as error:
         message = (
             f"Cannot keep jobs in {home.root}: {error}. Set JUPYTERLAB_JOBS_HOME to another folder."
@@ -79,7 +80,7 @@ def stop_service(home: Home) -> bool:
         return False
     with suppress(ProcessLookupError):
         os.kill(address.pid, signal.SIGTERM)
-    freed = lock(home.service / address.lock, fcntl.LOCK_SH)
+    freed = lock_file(home.service / address.lock, fcntl.LOCK_SH)
     assert freed is not None
     os.close(freed)
     return True

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jupyterlab_jobs.model.errors import StorageError
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import read_record, write_record
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import read_record, write_record
 
 PAGE_PATH = "jupyterlab-jobs/jobs/"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import StorageError, explained, is_disk_full
-from jupyterlab_jobs.model.units import format_size
+from jupyterlab_jobs.model.text.units import format_size
 
 _PATIENCE_SECONDS = 1.0
 _REDRAW_SECONDS = 0.25

@@ -7,7 +7,7 @@ from typing import Any
 
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.tables import format_table
+from jupyterlab_jobs.model.text.tables import format_table
 from jupyterlab_jobs.trials import Trial, table_of
 
 

@@ -8,14 +8,13 @@ import re
 import shlex
 from contextlib import suppress
 
-from jupyterlab_jobs import environments
-from jupyterlab_jobs.folders.ignore import stays_unseen
+from jupyterlab_jobs.folders.ignore import is_hidden_from_jobs
 from jupyterlab_jobs.folders.listing import entry_of
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.job import Job, timestamp
-from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.storage.layout import Home
 
 _NOT_THERE = re.compile(r"not ?found|no such file|no module named", re.IGNORECASE)
 _MOST_NAMED = 5
@@ -24,7 +23,11 @@ _MOST_NAMED = 5
 def failure_hints(spec: JobSpec, complaint: str) -> list[str]:
     """For the packages and programs in a failed job's last words."""
     is_missing = _NOT_THERE.search(complaint)
-    return environments.missing_package_hints(spec, complaint) if is_missing else []
+    if not is_missing:
+        return []
+    from jupyterlab_jobs.environments.installed import missing_package_hints
+
+    return missing_package_hints(spec, complaint)
 
 
 def missed_files(job: Job, results: Results) -> list[str]:
@@ -33,7 +36,7 @@ def missed_files(job: Job, results: Results) -> list[str]:
     for path in results.missed:
         with suppress(OSError):
             was_here = os.lstat(path).st_ctime < timestamp(job.created_at)
-            if was_here and not stays_unseen(path, is_folder=os.path.isdir(path)):  # noqa: PTH112
+            if was_here and not is_hidden_from_jobs(path, is_folder=os.path.isdir(path)):  # noqa: PTH112
                 name = os.path.relpath(path, job.folder)
                 errors.append(
                     f"The job looked for {name}, which is here but was not sent, and went on "

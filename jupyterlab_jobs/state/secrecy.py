@@ -7,7 +7,7 @@ from collections import deque
 from itertools import islice
 from typing import Any
 
-from jupyterlab_jobs.model.secrets import looks_secret
+from jupyterlab_jobs.secrets.patterns import looks_secret
 from jupyterlab_jobs.state.digests import attributes_of
 
 _MOST_PARTS = 2_000

@@ -15,7 +15,7 @@ from operator import is_not, itemgetter
 from typing import Any
 
 from jupyterlab_jobs.blobs import PORTABLE, BlobStore, digest_of
-from jupyterlab_jobs.model.written_secrets import masked_cell
+from jupyterlab_jobs.secrets.scan import mask_cell
 from jupyterlab_jobs.state import rows
 from jupyterlab_jobs.state.kinds import frame_memory
 from jupyterlab_jobs.state.kinds.classes import attributes_of
@@ -193,7 +193,7 @@ class Writer(Context):
         entry = linecache.cache.get(filename, ())
         if len(entry) != 4 or entry[1] is not None:  # Only a cell's entry has no modification time.
             return filename
-        text = masked_cell("".join(entry[2]))
+        text = mask_cell("".join(entry[2]))
         key = digest_of(text.encode(errors="replace"), like=PORTABLE)[-16:]
         self.parcel.sources[key] = text
         self.cell_labels[key] = filename

@@ -12,9 +12,9 @@ import yaml
 from support import Gate, cli, detach
 
 from jupyterlab_jobs.backends import settings_class
-from jupyterlab_jobs.config.settings import load_settings
+from jupyterlab_jobs.config.loader import load_config
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.text import read_text
+from jupyterlab_jobs.model.text.files import read_text
 
 _LIVE_ENTRY = pytest.StashKey[dict]()
 _LIVE_PATIENCE = 1800
@@ -40,7 +40,7 @@ def pytest_configure(config):
 
 def _configured(name):
     """The backend's keys as the user wrote them. The tests' own home then gets a copy."""
-    settings = load_settings(settings_class)
+    settings = load_config(settings_class)
     if settings.backend(name).type == "local":
         raise InputError("The suite runs on `local` anyway. Name another backend.")
     documents = (yaml.load(read_text(Path(file)), yaml.BaseLoader) or {} for file in settings.files)

@@ -13,11 +13,11 @@ import psutil
 import pytest
 from support import SERVER, until
 
-from jupyterlab_jobs.model.address import live_address
 from jupyterlab_jobs.model.errors import ServiceError
 from jupyterlab_jobs.model.job import Reason, Status, new_id
 from jupyterlab_jobs.model.spec import JobSpec, Placement, Private
 from jupyterlab_jobs.service_client import ServiceClient
+from jupyterlab_jobs.storage.address import live_address
 
 SCRIPT = """echo $JUPYTERLAB_JOBS_ID >>"$0"
 for n in 1 2 3 4; do seq ${n}000 ${n}999; sleep 0.1; done; echo ok >out"""

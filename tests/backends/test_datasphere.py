@@ -14,10 +14,10 @@ from jupyterlab_jobs.backends.datasphere import parcels
 from jupyterlab_jobs.backends.datasphere.machines import machine_for
 from jupyterlab_jobs.backends.datasphere.settings import DataSphereSettings
 from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.distributed import WorkerGroup
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Reason, Resources, Status
 from jupyterlab_jobs.model.spec import Placement, PlacementQuery
-from jupyterlab_jobs.model.team import Team
 
 on_datasphere = pytest.mark.on("datasphere")
 GIB = 1 << 30
@@ -127,7 +127,7 @@ def test_past_the_limits_the_log_is_whole_and_what_is_lost_is_named(site, client
 @on_datasphere
 def test_a_permanent_refusal_ends_at_once_with_its_remedy(site, client):
     for query, said in (
-        (PlacementQuery(Placement(), team=Team(workers=2)), "one machine"),
+        (PlacementQuery(Placement(), team=WorkerGroup(workers=2)), "one machine"),
         (PlacementQuery(Placement(["c1.4"], options={"type": "g1.1"})), "differ"),
         (PlacementQuery(Placement(options={"dataset": "a"})), "Did you mean 'datasets'"),
         (PlacementQuery(Placement(options={"datasets": "mnist"})), "takes ids of 20 letters"),

@@ -113,7 +113,7 @@ def test_a_kill_counts_only_when_the_status_shows_it(site, client):
 def test_a_job_that_vanishes_is_shown_so_and_not_forgotten(site, client):
     job, _ = running(site, client, "", "--retries", 1)
     site.cluster.act("forget", job.engine_id)
-    until(lambda: client.get(job.id).is_out_of_sight)
+    until(lambda: client.get(job.id).is_unreachable)
     assert client.get(job.id).status is Status.RUNNING
     assert f"delete --force {job.id}" in client.get(job.id).message
     cli("delete", "--force", job.id)

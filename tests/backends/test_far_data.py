@@ -12,7 +12,7 @@ from jupyterlab_jobs.backends.remote import far_home, holds
 from jupyterlab_jobs.backends.remote.wire import Remains
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.job import Outcome
-from jupyterlab_jobs.model.records import write_record
+from jupyterlab_jobs.storage.records import write_record
 
 MIB = 1 << 20
 VALUES = """
@@ -92,7 +92,7 @@ def test_data_goes_later_if_the_backend_does_not_answer(site, client, write):
     live = site.detach(f"echo up; {gate.sh}; cp live.txt {marker}")
     until_logged(client, live, "up")
     site.cluster.cut_link()
-    until(lambda: client.get(live).is_out_of_sight)
+    until(lambda: client.get(live).is_unreachable)
     cli("delete", "--force", *(job.id for job in client.jobs()))
     cli("service", "stop")
     assert copies_of(site, ended)

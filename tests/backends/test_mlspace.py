@@ -121,7 +121,7 @@ def test_a_twin_that_shows_up_too_late_never_runs_the_work(site, cloud, client, 
     if twin == "deleted":  # Its end must not be taken for that of the other, which is out of sight.
         other = next(job["name"] for job in cloud.control("jobs") if job["status"] != twin)
         cloud.control("change", name=other, is_forgotten=True)
-        until(lambda: client.get(job_id).is_out_of_sight)
+        until(lambda: client.get(job_id).is_unreachable)
     cloud.control("calm")
     gate.open()
     assert client.wait(job_id).status is Status.COMPLETED

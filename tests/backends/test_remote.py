@@ -72,7 +72,7 @@ def test_a_job_submitted_or_killed_during_an_outage_waits_for_its_end(site, clie
     running = site.detach(f"echo up; {site.gate().sh}")
     until_logged(client, running, "up")
     site.cluster.cut_link()
-    until(lambda: client.get(running).is_out_of_sight)
+    until(lambda: client.get(running).is_unreachable)
     submitted = cli("run", "--detach", "--", "echo", "late")
     assert "far cannot be reached" in submitted.stderr
     cli("kill", site.detach("echo never"))
@@ -88,7 +88,7 @@ def test_a_job_that_is_out_of_sight_can_be_forgotten(site, client):
     gate = site.gate()
     until_logged(client, job_id := site.detach(f"echo up; {gate.sh}"), "up")
     site.cluster.cut_link()
-    until(lambda: client.get(job_id).is_out_of_sight)
+    until(lambda: client.get(job_id).is_unreachable)
     assert "running (unreachable)" in cli("list").stdout
     cli("delete", "--force", job_id)
     gate.open()

@@ -14,8 +14,8 @@ from jupyterlab_jobs.backends.schedulers import create_scheduler
 from jupyterlab_jobs.backends.schedulers.base import Phase
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
 from jupyterlab_jobs.model.job import Job, Resources, now
-from jupyterlab_jobs.model.records import write_record
 from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.storage.records import write_record
 
 
 class Commands:

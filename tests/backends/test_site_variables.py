@@ -11,7 +11,7 @@ from gpus import B200, V100, make_torch, uuid, write_driver
 from software import Venv, last_log
 from support import cli
 
-from jupyterlab_jobs.environments.tasks import inheritable
+from jupyterlab_jobs.environments.variables import inheritable
 
 PLACE = "echo $SLURM_PROCID/$SLURM_NTASKS $SLURM_LOCALID/$SLURM_NTASKS_PER_NODE"
 CHARGED = "echo $SLURM_JOB_ACCOUNT $SLURM_JOB_PARTITION"

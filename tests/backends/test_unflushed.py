@@ -7,9 +7,9 @@ from support import log_of, until_logged
 
 from jupyterlab_jobs.backends.remote import journal
 from jupyterlab_jobs.backends.remote.unflushed import FlushedReader
-from jupyterlab_jobs.model.layout import JobFolder
 from jupyterlab_jobs.runner.journal import Journal
 from jupyterlab_jobs.runner.masking import Masker
+from jupyterlab_jobs.storage.layout import JobFolder
 
 
 def folders(tmp_path):

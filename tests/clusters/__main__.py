@@ -8,8 +8,8 @@ import sys
 from contextlib import ExitStack
 
 import clusters
-from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.service_client.discovery import stop_service
+from jupyterlab_jobs.storage.layout import Home
 
 
 def run_with_cluster(name, with_wheels, command):

@@ -9,7 +9,7 @@ from pathlib import Path
 from jupyterlab_jobs.backends.agent.handing_in import build_and_hand_in
 from jupyterlab_jobs.backends.schedulers import create_scheduler
 from jupyterlab_jobs.backends.schedulers.host import Host
-from jupyterlab_jobs.model.layout import JobFolder
+from jupyterlab_jobs.storage.layout import JobFolder
 
 
 def main(verb: str, path: str) -> None:

@@ -16,7 +16,7 @@ from jupyterlab_jobs.backends.schedulers.host import Host
 from jupyterlab_jobs.backends.schedulers.login import run_after_setup
 from jupyterlab_jobs.model.backends import Check
 from jupyterlab_jobs.model.errors import InputError, JobsError
-from jupyterlab_jobs.model.units import counted
+from jupyterlab_jobs.model.text.units import format_count
 
 _CONTAINER_ENGINES = ("apptainer", "singularity", "podman", "docker")
 _LOGIND = Path("/etc/systemd/logind.conf")
@@ -27,7 +27,7 @@ def site_checks(scheduler: Scheduler[Any]) -> Iterator[Check]:
     yield folder_check(scheduler.home.root)
     if settings.setup:
         yield _step("Setup lines", lambda: _run(settings, "echo they run", "Mend `setup`."))
-    yield _step("Nodes", lambda: counted(len(scheduler.nodes()), "node"))
+    yield _step("Nodes", lambda: format_count(len(scheduler.nodes()), "node"))
     yield _step("A job of the default size", lambda: _accepted(scheduler))
     if isinstance(scheduler, Host):
         yield _step("Jobs outlive the connection", _lingering)

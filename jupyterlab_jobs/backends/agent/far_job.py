@@ -12,7 +12,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from jupyterlab_jobs import environments
 from jupyterlab_jobs.backends.agent import handing_in
 from jupyterlab_jobs.backends.agent.statuses import Statuses
 from jupyterlab_jobs.backends.protocol import Observation
@@ -21,12 +20,13 @@ from jupyterlab_jobs.backends.remote.holds import is_beating
 from jupyterlab_jobs.backends.remote.script import our_command
 from jupyterlab_jobs.backends.remote.unflushed import FlushedReader
 from jupyterlab_jobs.backends.schedulers.base import EngineState, Phase, Scheduler
-from jupyterlab_jobs.model.disk import exists_now
+from jupyterlab_jobs.environments.choice import needs_building
 from jupyterlab_jobs.model.errors import StorageError, UnreachableError
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Status
-from jupyterlab_jobs.model.layout import JobFolder, Launch, Started
-from jupyterlab_jobs.model.records import find_record, read_record, write_record
 from jupyterlab_jobs.model.spec import JobSpec, Kill
+from jupyterlab_jobs.storage.layout import JobFolder, Launch, Started
+from jupyterlab_jobs.storage.records import find_record, read_record, write_record
+from jupyterlab_jobs.util.disk import exists_now
 
 _FORCE_SECONDS = 10  # for the runner to act on a forced kill, before the engine is asked to
 _VERDICT_SECONDS = 180  # for an engine to say why it ended a job
@@ -85,7 +85,7 @@ class FarJob:
             self.engine_id = handing_in.engine_id(self.folder)
         recorded = find_record(Outcome, self.folder.outcome)
         state = None
-        if recorded and not (self.engine_id and recorded.is_by_signal):
+        if recorded and not (self.engine_id and recorded.is_lost_or_signalled):
             self._outcome = recorded
         elif self.engine_id and not self._outcome:
             state = self._engine_state(self.engine_id, started)
@@ -125,7 +125,7 @@ class FarJob:
             handing_in.hand_in(self._scheduler, self.folder)
 
     def _builds_first(self) -> bool:
-        return self._scheduler.settings.builds_first and environments.needs_building(
+        return self._scheduler.settings.builds_first and needs_building(
             read_record(JobSpec, self.folder.spec), read_record(Launch, self.folder.launch).site
         )
 
@@ -157,7 +157,7 @@ class FarJob:
         # The engine has forgotten it. A runner that still beats is alive all the same.
         if is_beating(self.folder):
             return EngineState(Phase.RUNNING)
-        said = self._scheduler.verdict_in(endings.last_words(self.folder))
+        said = self._scheduler.verdict_in(endings.stderr_tail(self.folder))
         return said or EngineState(Phase.ENDED)
 
     def _cancel_if_due(
@@ -183,10 +183,10 @@ class FarJob:
             write_record(self.folder.outcome, outcome, sync=True)
             return outcome
         outcome = find_record(Outcome, self.folder.outcome) or endings.without_record(self.folder)
-        if outcome.results and not outcome.is_by_signal:
+        if outcome.results and not outcome.is_lost_or_signalled:
             return outcome
         if self.folder.stop.exists():
-            return outcome.because(Reason.KILLED, Outcome.killed().message)
+            return outcome.with_cause(Reason.KILLED, Outcome.killed().message)
         if not self.folder.claim.exists() and self._job.depends_on:
             # PBS deletes a job whose dependency has failed, just as a user would.
             answers = list(map(self._statuses.of, self._job.depends_on))
@@ -194,7 +194,7 @@ class FarJob:
                 return None
             if any(a and (not a.state or a.state.phase is Phase.ENDED) for a in answers):
                 return handing_in.refusal(self._job, "")
-        return outcome.because(state.reason, state.message)
+        return outcome.with_cause(state.reason, state.message)
 
     def _without_verdict(
         self, state: EngineState | None, recorded: Outcome | None

@@ -18,12 +18,12 @@ from jupyterlab_jobs.backends.protocol import Request
 from jupyterlab_jobs.backends.remote.endings import without_record
 from jupyterlab_jobs.backends.remote.script import after_setup, our_command
 from jupyterlab_jobs.backends.schedulers.base import Scheduler
-from jupyterlab_jobs.model.disk import exists_now, replacing
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
 from jupyterlab_jobs.model.job import Job, Outcome, Reason
-from jupyterlab_jobs.model.layout import JobFolder, Launch
-from jupyterlab_jobs.model.records import find_record, read_record, write_record
 from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.storage.layout import JobFolder, Launch
+from jupyterlab_jobs.storage.records import find_record, read_record, write_record
+from jupyterlab_jobs.util.disk import atomic_write, exists_now
 
 BEAT_SECONDS = 3
 
@@ -101,7 +101,7 @@ def _hand_in(scheduler: Scheduler[Any], folder: JobFolder, job: Job) -> None:
     except InputError as error:
         write_record(folder.outcome, refusal(job, str(error)), sync=True)
         return
-    with replacing(folder.accepted, sync=True) as file:
+    with atomic_write(folder.accepted, sync=True) as file:
         file.write(found.encode())
 
 
@@ -134,5 +134,5 @@ def _write_script(path: Path, setup: list[str], folder: JobFolder) -> None:
         f"cd {shlex.quote(str(folder.root))} || exit 1\n"
         f"exec {shlex.join(command)} </dev/null >>{folder.runner_log.name} 2>&1\n"
     )
-    with replacing(path, sync=True, mode=0o700) as file:
+    with atomic_write(path, sync=True, mode=0o700) as file:
         file.write(text.encode(errors="surrogateescape"))

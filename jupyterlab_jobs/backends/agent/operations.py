@@ -17,17 +17,17 @@ from jupyterlab_jobs.backends.agent.far_job import FarJob
 from jupyterlab_jobs.backends.agent.statuses import Statuses
 from jupyterlab_jobs.backends.protocol import Observation, Request
 from jupyterlab_jobs.backends.remote import far_home, holds, journal
-from jupyterlab_jobs.backends.remote.endings import last_words
+from jupyterlab_jobs.backends.remote.endings import stderr_tail
 from jupyterlab_jobs.backends.remote.renaming import add_name
 from jupyterlab_jobs.backends.remote.wire import Hello, Order, Remains
 from jupyterlab_jobs.backends.schedulers import create_scheduler
 from jupyterlab_jobs.backends.schedulers.base import BatchSettings
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.backends import Check, Node
-from jupyterlab_jobs.model.disk import exists_now
 from jupyterlab_jobs.model.job import Status
-from jupyterlab_jobs.model.records import from_json, to_json
 from jupyterlab_jobs.model.spec import Kill
+from jupyterlab_jobs.storage.records import from_json, to_json
+from jupyterlab_jobs.util.disk import exists_now
 
 _SHORTEST_PAUSE = 0.01
 _LONGEST_PAUSE = {Status.QUEUED: 2.0}
@@ -103,7 +103,7 @@ class Operations:
             seen, piece, asked = await asyncio.to_thread(_glance, job, journal.Sizes(*at))
             is_news = piece.size or to_json(seen) != known or set(asked) != set(taken)
             if is_news or time.monotonic() - began > _WATCH_SECONDS:
-                said = last_words(job.folder) if seen.outcome else ""
+                said = stderr_tail(job.folder) if seen.outcome else ""
                 news = {"seen": seen, "events": len(piece.events), "said": said, "requests": asked}
                 return news, b"".join(piece)
             longest = _LONGEST_PAUSE.get(seen.status, _LONGEST_PAUSE_UNDER_WAY)

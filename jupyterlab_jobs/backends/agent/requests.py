@@ -10,8 +10,8 @@ import os
 import time
 from contextlib import suppress
 
-from jupyterlab_jobs.model.disk import replacing
-from jupyterlab_jobs.model.layout import JobFolder
+from jupyterlab_jobs.storage.layout import JobFolder
+from jupyterlab_jobs.util.disk import atomic_write
 
 
 def unanswered(folder: JobFolder) -> list[str]:
@@ -29,7 +29,7 @@ def take(folder: JobFolder, name: str) -> bytes | None:
     if name in unanswered(folder):
         with suppress(FileNotFoundError):
             request = (folder.requests / f"{name}.ask").read_bytes()
-            with replacing(folder.requests / f"{name}.taken") as file:
+            with atomic_write(folder.requests / f"{name}.taken") as file:
                 file.write(b"%d" % time.time_ns())
             return request
     return None
@@ -37,5 +37,5 @@ def take(folder: JobFolder, name: str) -> bytes | None:
 
 def answer(folder: JobFolder, name: str, ref: str) -> None:
     if name in unanswered(folder):
-        with suppress(FileNotFoundError), replacing(folder.requests / f"{name}.answer") as file:
+        with suppress(FileNotFoundError), atomic_write(folder.requests / f"{name}.answer") as file:
             file.write(ref.encode())

@@ -23,12 +23,12 @@ from jupyterlab_jobs.backends.protocol import Listener, Request
 from jupyterlab_jobs.backends.remote.base import Charge, RemoteBackend
 from jupyterlab_jobs.backends.remote.wire import Remains
 from jupyterlab_jobs.model.backends import Check, Node, SignIn
-from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.errors import InputError, SignInError, UnreachableError
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Resources
-from jupyterlab_jobs.model.layout import Home, JobFolder
-from jupyterlab_jobs.model.records import find_record
 from jupyterlab_jobs.model.spec import Private
+from jupyterlab_jobs.storage.layout import Home, JobFolder
+from jupyterlab_jobs.storage.records import find_record
+from jupyterlab_jobs.util.disk import atomic_write
 
 _PAGE = "https://datasphere.yandex.cloud/communities/{}/projects/{}/job/{}"
 _DRAIN_SECONDS = 10
@@ -177,7 +177,7 @@ class DataSphereBackend(RemoteBackend[DataSphereSettings]):
         await submission.stage(packed, partial(self.progress, charge, "Sending"))
         self.note_traces(charge.folder)  # A retry replaces the ticket.
         # From here on it may be running, so it is never made again and never given up.
-        with replacing(charge.folder.accepted, sync=True):
+        with atomic_write(charge.folder.accepted, sync=True):
             pass
 
     async def _start(self, charge: Charge, submission: Submission) -> Outcome | None:
@@ -215,15 +215,15 @@ class DataSphereBackend(RemoteBackend[DataSphereSettings]):
             await watch.log.drain(_DRAIN_SECONDS)
             end = end or watch.log.end or await collector.stored_logs()
         await collector.checkpoints(self._checkpoints(charge.job), count)
-        last_words = end.last_words if end else watch.log.last_words
-        charge.folder.runner_log.write_text(last_words, errors="replace")
+        stderr_tail = end.last_words if end else watch.log.stderr_tail
+        charge.folder.runner_log.write_text(stderr_tail, errors="replace")
         if end:
             outcome = verdicts.as_told(there, end.outcome, was_asked_to_stop=bool(charge.stop))
             return await asyncio.to_thread(verdicts.with_what_returned, there, outcome, self.store)
         if charge.stop:
             return verdicts.cut_off(Outcome.killed(), has_started=watch.has_started)
         operation = await self._execution(ticket)
-        return verdicts.without_end(there, operation, last_words, has_started=watch.has_started)
+        return verdicts.without_end(there, operation, stderr_tail, has_started=watch.has_started)
 
     async def _execution(self, ticket: Ticket) -> Operation | None:
         with suppress(RefusedError):

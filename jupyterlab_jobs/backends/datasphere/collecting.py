@@ -15,7 +15,7 @@ from jupyterlab_jobs.backends.datasphere.protos import jobs
 from jupyterlab_jobs.backends.datasphere.storage import Count, Storage
 from jupyterlab_jobs.backends.remote.frames import End, Frame, from_file, from_line
 from jupyterlab_jobs.backends.remote.receiving import Receiver
-from jupyterlab_jobs.model.disk import replacing
+from jupyterlab_jobs.util.disk import atomic_write
 
 Parse = Callable[[BinaryIO], Iterator[Frame]]
 
@@ -63,7 +63,7 @@ class Collector:
         """If none came back, those of the run before stay."""
         if file := self._outputs.get(files.CHECKPOINTS):
             target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with replacing(target, sync=True) as copy:
+            with atomic_write(target, sync=True) as copy:
                 await self._download(file, copy, count)
 
     async def _take(self, file: jobs.File, parse: Parse, count: Count) -> End | None:

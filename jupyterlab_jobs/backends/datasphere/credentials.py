@@ -14,7 +14,7 @@ from pathlib import Path
 
 from jupyterlab_jobs.backends.datasphere.settings import DataSphereSettings
 from jupyterlab_jobs.model.errors import InputError, SignInError
-from jupyterlab_jobs.model.text import read_text
+from jupyterlab_jobs.model.text.files import read_text
 
 TOKEN_VARIABLE = "YC_IAM_TOKEN"
 

@@ -22,7 +22,7 @@ from jupyterlab_jobs.backends.remote.base import Cargo
 from jupyterlab_jobs.backends.remote.frames import SAVING_SECONDS
 from jupyterlab_jobs.backends.remote.wire import Order
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.environments.choice import choose
+from jupyterlab_jobs.environments.choice import choose_environment
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Instance, Job
 from jupyterlab_jobs.model.software import minor_version
@@ -116,7 +116,10 @@ def _environment(
     spec: JobSpec, settings: DataSphereSettings, attached: Attached
 ) -> jobs.Environment:
     """DataSphere gives the system and the interpreter. The runner installs the pinned packages."""
-    choice, env = choose(spec.software, settings.site, is_remote=True), jobs.Environment()
+    choice, env = (
+        choose_environment(spec.software, settings.site, is_remote=True),
+        jobs.Environment(),
+    )
     if not choice.image:
         # The relay needs this one or a newer. For an older, the runner turns to uv.
         versions = (_USUAL_PYTHON, minor_version(choice.version or _USUAL_PYTHON))

@@ -30,7 +30,7 @@ class LogReader:
         self._others = {"stderr": b"", _SYSTEM_LOG: b""}
 
     @property
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         """Of the command, or else of DataSphere as it set up the machine."""
         said = self._others["stderr"].strip() or self._others[_SYSTEM_LOG].strip()
         return said.decode(errors="replace")

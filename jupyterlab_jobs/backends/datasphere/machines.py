@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from jupyterlab_jobs.model.catalogue import BUILT_IN
+from jupyterlab_jobs.model.backends import BUILT_IN_INSTANCES
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Resources
-from jupyterlab_jobs.model.units import describe_resources
+from jupyterlab_jobs.model.text.units import describe_resources
 
 GIB = 1 << 30
 
@@ -18,7 +18,7 @@ _LEAST_DISK, _MOST_DISK = 100, 10 << 10  # GiB
 
 TYPES = {
     name: replace(size, gpu_type=_MODELS.get(name.partition(".")[0]))
-    for name, size in BUILT_IN.items()
+    for name, size in BUILT_IN_INSTANCES.items()
 }
 
 

@@ -15,8 +15,8 @@ from jupyterlab_jobs.backends.remote.bundle import bundle
 from jupyterlab_jobs.backends.remote.script import find_python
 from jupyterlab_jobs.blobs import PORTABLE, BlobStore, digest_of
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.records import FORMAT, to_json
-from jupyterlab_jobs.model.units import format_size
+from jupyterlab_jobs.model.text.units import format_size
+from jupyterlab_jobs.storage.records import FORMAT, to_json
 
 _MOST_IN_ONE, _MOST_IN_ALL = 5 << 30, 10 << 30
 _OUR_OWN = 16 << 20  # room for our code and the brief

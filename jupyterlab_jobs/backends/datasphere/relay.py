@@ -27,13 +27,13 @@ from jupyterlab_jobs.backends.remote.relaying import (
 from jupyterlab_jobs.backends.remote.wire import frame
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind, put_tree, read_tree
-from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.job import Outcome, Status
-from jupyterlab_jobs.model.layout import Launch
-from jupyterlab_jobs.model.records import find_record, read_record, write_record
 from jupyterlab_jobs.model.software import is_version
 from jupyterlab_jobs.model.spec import DATA_FOLDER, PROJECT_DISK, PROJECT_HOME, JobSpec, Kill
+from jupyterlab_jobs.storage.layout import Launch
+from jupyterlab_jobs.storage.records import find_record, read_record, write_record
+from jupyterlab_jobs.util.disk import atomic_write
 
 _MOST_IN_LOG = 16 << 20  # of a stopped job's results
 
@@ -68,7 +68,7 @@ class Relay:
         outcome = find_record(Outcome, self._folder.outcome) or endings.without_record(self._folder)
         teller.catch_up()
         runner.wait()  # It removes the job's folder, which makes room for the outputs.
-        self._write_outputs(End(outcome, endings.last_words(self._folder)))
+        self._write_outputs(End(outcome, endings.stderr_tail(self._folder)))
         return 0 if outcome.status is Status.COMPLETED else outcome.exit_code or 1
 
     def _cancel(self, *_: object) -> None:
@@ -169,7 +169,7 @@ def _gpu_ids() -> list[str]:
 
 def _output(name: str) -> AbstractContextManager[BinaryIO]:
     """Whole or empty, whenever we are killed."""
-    return replacing(Path(name), mode=0o644)
+    return atomic_write(Path(name), mode=0o644)
 
 
 def _free(path: str | Path) -> None:

@@ -20,8 +20,8 @@ from jupyterlab_jobs.backends.datasphere.storage import Count, ExpiredError, Sto
 from jupyterlab_jobs.backends.remote.base import each_at_once
 from jupyterlab_jobs.model.errors import UnreachableError
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.layout import JobFolder
-from jupyterlab_jobs.model.records import find_record, read_record, write_record
+from jupyterlab_jobs.storage.layout import JobFolder
+from jupyterlab_jobs.storage.records import find_record, read_record, write_record
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from jupyterlab_jobs.backends.datasphere.protos import Operation, calls, grpc, j
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import put_tree, read_tree
 from jupyterlab_jobs.model.job import Outcome, Reason, Status
-from jupyterlab_jobs.model.records import from_json, to_json
 from jupyterlab_jobs.model.results import Results
-from jupyterlab_jobs.model.units import listed
+from jupyterlab_jobs.model.text.units import format_list
+from jupyterlab_jobs.storage.records import from_json, to_json
 
 _CANCELLED_THERE = "It was cancelled in DataSphere."
 _NO_MACHINE = (
@@ -34,7 +34,7 @@ _LOSSES = (
 
 
 def without_end(
-    there: jobs.Job, operation: Operation | None, last_words: str, *, has_started: bool
+    there: jobs.Job, operation: Operation | None, stderr_tail: str, *, has_started: bool
 ) -> Outcome:
     """For a job whose relay did not live to tell."""
     if there.status == jobs.CANCELLED:
@@ -47,7 +47,7 @@ def without_end(
     if operation and operation.HasField("response"):
         operation.response.Unpack(response)
     code = response.result.return_code
-    causes = (there.status_details, operation and operation.error.message, last_words)
+    causes = (there.status_details, operation and operation.error.message, stderr_tail)
     said = " ".join(dict.fromkeys(f"{c.strip().rstrip('.')}." for c in causes if c))
     if has_started:
         message = f"It ended abruptly in DataSphere. {said}".strip()
@@ -66,13 +66,15 @@ def cut_off(outcome: Outcome, *, has_started: bool) -> Outcome:
 def as_told(there: jobs.Job, outcome: Outcome, *, was_asked_to_stop: bool) -> Outcome:
     """The relay takes any SIGTERM for a kill."""
     if was_asked_to_stop:
-        is_cut_short = outcome.is_by_signal or outcome.reason is Reason.KILLED
-        return outcome.because(Reason.KILLED, Outcome.killed().message) if is_cut_short else outcome
+        is_cut_short = outcome.is_lost_or_signalled or outcome.reason is Reason.KILLED
+        return (
+            outcome.with_cause(Reason.KILLED, Outcome.killed().message) if is_cut_short else outcome
+        )
     if outcome.reason is not Reason.KILLED:
         return outcome
     if there.status == jobs.CANCELLED:
         return replace(outcome, message=_CANCELLED_THERE)
-    return outcome.because(Reason.LOST, f"DataSphere stopped it. {there.status_details}".strip())
+    return outcome.with_cause(Reason.LOST, f"DataSphere stopped it. {there.status_details}".strip())
 
 
 def with_what_returned(there: jobs.Job, outcome: Outcome, store: BlobStore) -> Outcome:
@@ -85,11 +87,11 @@ def with_what_returned(there: jobs.Job, outcome: Outcome, store: BlobStore) -> O
         notes.append(
             _CLEARED
             if there.data_cleared
-            else f"DataSphere did not return {listed(missing, 3)}{f' ({cause})' if cause else ''}. "
-            + _OVER_THE_LIMIT
+            else f"DataSphere did not return {format_list(missing, 3)}"
+            f"{f' ({cause})' if cause else ''}. " + _OVER_THE_LIMIT
         )
         if outcome.status is Status.COMPLETED:
-            outcome = replace(outcome.because(Reason.ERROR, None), exit_code=1)
+            outcome = replace(outcome.with_cause(Reason.ERROR, None), exit_code=1)
     if there.status != jobs.CANCELLED or there.output_files:
         notes += [f"{loss} ({failures[name]})." for name, loss in _LOSSES if name in failures]
     message = " ".join(filter(None, (outcome.message, *notes))) or None

@@ -16,15 +16,15 @@ from jupyterlab_jobs.backends.local.queue import Need, Room
 from jupyterlab_jobs.backends.local.runner_process import RunnerProcess
 from jupyterlab_jobs.backends.local.starter import Starter, Warmth
 from jupyterlab_jobs.backends.protocol import Backend, Listener, Observation, Request
-from jupyterlab_jobs.environments.launchers import probe
+from jupyterlab_jobs.environments.launchers import check_script
 from jupyterlab_jobs.model.backends import Check, Node
 from jupyterlab_jobs.model.errors import InputError, StorageError
-from jupyterlab_jobs.model.host import host_id
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Resources, Status
-from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
-from jupyterlab_jobs.model.records import find_record, read_record, write_record
 from jupyterlab_jobs.model.spec import JobSpec, Private
-from jupyterlab_jobs.model.units import describe_resources
+from jupyterlab_jobs.model.text.units import describe_resources
+from jupyterlab_jobs.storage.layout import Home, JobFolder, Launch
+from jupyterlab_jobs.storage.records import find_record, read_record, write_record
+from jupyterlab_jobs.util.host import host_id
 
 _LEAST_FREE_BYTES = 1 << 20
 # Further back a job has no number, or each start would change the whole queue.
@@ -102,7 +102,7 @@ class LocalBackend(Backend[MachineSettings]):
             charge.outcome = Outcome.killed()
 
     async def release(self, job_id: str) -> None:
-        self._charges.pop(job_id).folder.doorbell.unlink(missing_ok=True)
+        self._charges.pop(job_id).folder.notify_pipe.unlink(missing_ok=True)
 
     async def nodes(self) -> list[Node]:
         running = [charge.need for charge in self._charges.values() if charge.runner]
@@ -128,7 +128,7 @@ class LocalBackend(Backend[MachineSettings]):
         given = whole.shared_by(request.workers)
         machine.check_team(team, given.gpus)
         if team and not request.brings_software:
-            script = ["sh", "-c", probe(team.launcher, None)]
+            script = ["sh", "-c", check_script(team.launcher, None)]
             done = subprocess.run(
                 script, env=environment, capture_output=True, text=True, check=False
             )

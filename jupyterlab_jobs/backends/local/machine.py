@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jupyterlab_jobs.backends.local.queue import Need, Room
-from jupyterlab_jobs.environments.cards import ask_driver, uuid_of, visible_uuids
+from jupyterlab_jobs.environments.gpu.devices import ask_driver, uuid_of, visible_uuids
 from jupyterlab_jobs.model.backends import Node
+from jupyterlab_jobs.model.distributed import WorkerGroup
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.host import cpu_count, memory_size
 from jupyterlab_jobs.model.job import Resources
 from jupyterlab_jobs.model.settings import BackendSettings, Count, Size
-from jupyterlab_jobs.model.team import Team
-from jupyterlab_jobs.model.units import counted
+from jupyterlab_jobs.model.text.units import format_count
+from jupyterlab_jobs.util.host import cpu_count, memory_size
 
 _MOST_RANKS = 16
 _THREAD_LIMITS = (
@@ -76,14 +76,17 @@ class Machine:
             wanted.disk and min(wanted.disk, shutil.disk_usage(folder).free),
         )
 
-    def check_team(self, team: Team | None, gpus: int | None) -> None:
+    def check_team(self, team: WorkerGroup | None, gpus: int | None) -> None:
         """All its workers share this machine."""
         most = max(_MOST_RANKS, 4 * self.cpus)
-        if team and (ranks := team.workers * (team.on(gpus).processes or 1)) > most:
+        if (
+            team
+            and (ranks := team.workers * (team.with_default_processes(gpus).processes or 1)) > most
+        ):
             raise InputError(
-                f"{self._settings.name} is one machine with {counted(self.cpus, 'CPU')}, so a job "
-                f"there has at most {most} processes, and not {ranks}. Lower --workers or "
-                "--processes-per-worker, or choose a cluster."
+                f"{self._settings.name} is one machine with {format_count(self.cpus, 'CPU')}, "
+                f"so a job there has at most {most} processes, and not {ranks}. "
+                "Lower --workers or --processes-per-worker, or choose a cluster."
             )
 
     def need(self, granted: Resources, environment: Mapping[str, str], workers: int) -> Need:

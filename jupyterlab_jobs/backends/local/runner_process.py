@@ -15,19 +15,19 @@ from contextlib import suppress
 from jupyterlab_jobs.backends.local.starter import PLAIN, Starter, Warmth
 from jupyterlab_jobs.backends.protocol import Listener
 from jupyterlab_jobs.model.errors import StorageError
-from jupyterlab_jobs.model.host import host_id
-from jupyterlab_jobs.model.layout import (
+from jupyterlab_jobs.model.spec import Kill
+from jupyterlab_jobs.storage.layout import (
     FORCE_SIGNAL,
     KILL_SIGNAL,
-    RING_OUTPUT,
-    RING_STATUS,
+    NOTIFY_OUTPUT,
+    NOTIFY_STATUS,
     STALE_SECONDS,
     JobFolder,
     Launch,
     Started,
 )
-from jupyterlab_jobs.model.records import find_record, write_record
-from jupyterlab_jobs.model.spec import Kill
+from jupyterlab_jobs.storage.records import find_record, write_record
+from jupyterlab_jobs.util.host import host_id
 
 
 class RunnerProcess:
@@ -41,9 +41,9 @@ class RunnerProcess:
         self._has_news = False
 
     def spawn(self, starter: Starter, verb: str, warmth: Warmth = PLAIN) -> None:
-        self._folder.doorbell.unlink(missing_ok=True)
-        os.mkfifo(self._folder.doorbell, 0o600)
-        held = os.open(self._folder.doorbell, os.O_RDWR | os.O_NONBLOCK)
+        self._folder.notify_pipe.unlink(missing_ok=True)
+        os.mkfifo(self._folder.notify_pipe, 0o600)
+        held = os.open(self._folder.notify_pipe, os.O_RDWR | os.O_NONBLOCK)
         try:
             with self._folder.runner_log.open("ab") as log:
                 starter.start(verb, self._folder, warmth, [held, log.fileno()])
@@ -59,7 +59,7 @@ class RunnerProcess:
 
     def listen(self) -> None:
         with suppress(FileNotFoundError):
-            self._doorbell = os.open(self._folder.doorbell, os.O_RDONLY | os.O_NONBLOCK)
+            self._doorbell = os.open(self._folder.notify_pipe, os.O_RDONLY | os.O_NONBLOCK)
             asyncio.get_running_loop().add_reader(self._doorbell, self._answer)
 
     def is_alive(self) -> bool:
@@ -97,9 +97,9 @@ class RunnerProcess:
             rings = os.read(self._doorbell, 1 << 16)
         except BlockingIOError:
             return False
-        if RING_OUTPUT in rings:
+        if NOTIFY_OUTPUT in rings:
             self._listener.output_grew(self.launch.job_id)
-        if RING_STATUS in rings or not rings:
+        if NOTIFY_STATUS in rings or not rings:
             self._has_news = True
             self._listener.status_changed()
         if not rings:

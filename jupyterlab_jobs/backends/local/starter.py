@@ -11,12 +11,12 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path
 
-from jupyterlab_jobs.environments.tasks import inheritable
-from jupyterlab_jobs.model.host import IS_LINUX
-from jupyterlab_jobs.model.layout import JobFolder, Launch
-from jupyterlab_jobs.model.records import to_json
+from jupyterlab_jobs.environments.variables import inheritable
+from jupyterlab_jobs.model.envvars import JOB_ID
 from jupyterlab_jobs.model.spec import JobSpec, Libraries, Private
-from jupyterlab_jobs.model.variables import JOB_ID
+from jupyterlab_jobs.storage.layout import JobFolder, Launch
+from jupyterlab_jobs.storage.records import to_json
+from jupyterlab_jobs.util.host import IS_LINUX
 
 _MOST_WARM = 3
 
@@ -30,7 +30,7 @@ class Warmth:
     @classmethod
     def of(cls, spec: JobSpec, private: Private, launch: Launch) -> Warmth:
         software, cell = spec.software, spec.cell
-        is_apart = software.names_a_base or software.adds_packages or software.no_internet
+        is_apart = software.has_base_environment or software.adds_packages or software.no_internet
         could_break_us = any(name.startswith(("PYTHON", "LD_")) for name in spec.env)
         if not (IS_LINUX and cell and cell.python == sys.executable and private.environment):
             return PLAIN

@@ -9,7 +9,7 @@ from typing import Any
 
 from jupyterlab_jobs.backends.mlspace.session import Session, json_of
 from jupyterlab_jobs.model.errors import InputError, SignInError
-from jupyterlab_jobs.model.job import stamp
+from jupyterlab_jobs.model.job import iso_time
 
 NOT_FOUND = "job not found"  # the status of an unknown job, and at first of a new one
 
@@ -84,7 +84,7 @@ class Api:
 
     async def find(self, tag: str, since: float) -> list[str]:
         """The jobs whose description has the tag. Neither the order nor `count` is relied on."""
-        query = {**self._region, "start_date": stamp(since - _DAY), "limit": _PAGE}
+        query = {**self._region, "start_date": iso_time(since - _DAY), "limit": _PAGE}
         described: dict[str, str] = {}
         offset = 0
         while True:

@@ -28,10 +28,10 @@ from jupyterlab_jobs.backends.remote.wire import Order, Remains
 from jupyterlab_jobs.model.backends import Check, Node
 from jupyterlab_jobs.model.errors import InputError, SignInError, StorageError, UnreachableError
 from jupyterlab_jobs.model.job import Instance, Job, Outcome, Reason, Resources, Status, now
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import from_json, read_record
 from jupyterlab_jobs.model.spec import JobSpec, Private
-from jupyterlab_jobs.model.units import counted
+from jupyterlab_jobs.model.text.units import format_count
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import from_json, read_record
 
 _PLATFORM = "linux-x86_64"
 _JOBS_AT_FULL_PACE = 8
@@ -87,7 +87,7 @@ class MlSpaceBackend(RemoteBackend[MlSpaceSettings]):
         self._session.forget_refusal()  # The user asks for one more try.
         types, settings = await self._catalogue.types({}, now=True), self.settings
         yield Check("Connection", passed=True, detail=f"{settings.endpoint}, as {settings.profile}")
-        yield Check(f"Region {settings.region}", True, counted(len(types), "instance type"))
+        yield Check(f"Region {settings.region}", True, format_count(len(types), "instance type"))
         yield await asyncio.to_thread(self._passage.check)
         try:
             chosen = await self._catalogue.choose(Request())

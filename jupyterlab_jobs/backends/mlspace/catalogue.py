@@ -13,7 +13,7 @@ from jupyterlab_jobs.backends.mlspace.session import Session, json_of
 from jupyterlab_jobs.backends.protocol import Request
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.job import Resources
-from jupyterlab_jobs.model.units import describe_resources, listed
+from jupyterlab_jobs.model.text.units import describe_resources, format_list
 
 _FRESH_SECONDS = 300
 _LEAST_PYTHON = 10
@@ -94,7 +94,7 @@ class Catalogue:
                 return each
         raise InputError(
             f"No instance type of {settings.name} has {needs}, with no further GPU. "
-            f"Give --instance one of these: {listed(list(types), 12)}."
+            f"Give --instance one of these: {format_list(list(types), 12)}."
         )
 
     def _named(self, key: str, types: dict[str, InstanceType]) -> InstanceType:

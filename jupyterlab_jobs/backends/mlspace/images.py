@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jupyterlab_jobs.backends.mlspace.session import InDoubtError, Session, json_of
-from jupyterlab_jobs.environments.choice import choose
+from jupyterlab_jobs.environments.choice import choose_environment
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.records import find_record, write_record
-from jupyterlab_jobs.model.software import Index, Site, Software
+from jupyterlab_jobs.model.software import PackageIndex, SiteSoftware, Software
+from jupyterlab_jobs.storage.records import find_record, write_record
 
 _LAST_WORDS = 1500
 
@@ -24,18 +24,18 @@ class Recipe:
     packages: tuple[str, ...]
 
     @classmethod
-    def of(cls, software: Software, site: Site) -> Recipe | None:
+    def of(cls, software: Software, site: SiteSoftware) -> Recipe | None:
         """None unless ML Space's build would do all that the job asks for. Else the node does."""
-        choice = choose(software, site, is_remote=True)
-        has_own_source = software.pip_wheels or software.index != Index()
+        choice = choose_environment(software, site, is_remote=True)
+        has_own_source = software.pip_wheels or software.index != PackageIndex()
         is_plain = not (has_own_source or choice.interpreter or site.wheels or site.index_url)
         is_wanted = software.pip and is_plain
         return cls(choice.image, tuple(software.pip)) if choice.image and is_wanted else None
 
 
-def as_seen_inside(software: Software, site: Site) -> tuple[Software, Site]:
+def as_seen_inside(software: Software, site: SiteSoftware) -> tuple[Software, SiteSoftware]:
     """The runner is in the image already, so it is to use the Python that it finds there."""
-    choice = choose(software, site, is_remote=True)
+    choice = choose_environment(software, site, is_remote=True)
     if choice.image:
         software = replace(software, image=None, python=choice.interpreter or "python3")
     return software, replace(site, image=None)

@@ -21,18 +21,18 @@ from jupyterlab_jobs.backends.protocol import Observation
 from jupyterlab_jobs.backends.remote import far_home, holds, journal
 from jupyterlab_jobs.backends.remote.base import Charge, each_at_once
 from jupyterlab_jobs.backends.remote.bundle import bundle
-from jupyterlab_jobs.backends.remote.endings import last_words
+from jupyterlab_jobs.backends.remote.endings import stderr_tail
 from jupyterlab_jobs.backends.remote.renaming import add_name
 from jupyterlab_jobs.backends.remote.unflushed import FlushedReader
 from jupyterlab_jobs.backends.remote.wire import Order, Remains
 from jupyterlab_jobs.blobs import PORTABLE, BlobStore, digest_of
 from jupyterlab_jobs.model.backends import Check
-from jupyterlab_jobs.model.disk import exists_now, replacing
 from jupyterlab_jobs.model.errors import InputError, StorageError
 from jupyterlab_jobs.model.job import Job, Outcome, Reason
-from jupyterlab_jobs.model.layout import Home, JobFolder, Started
-from jupyterlab_jobs.model.records import find_record, write_record
 from jupyterlab_jobs.model.spec import Kill
+from jupyterlab_jobs.storage.layout import Home, JobFolder, Started
+from jupyterlab_jobs.storage.records import find_record, write_record
+from jupyterlab_jobs.util.disk import atomic_write, exists_now
 
 # Not in `dir`: ML Space may or may not give a command to a shell, so its path must need no quotes.
 _STARTS = f"{FAR_HOME}/.jupyterlab-jobs-starts"
@@ -83,7 +83,7 @@ class Mounted(Passage):
         if piece.size:
             return Sight(sight.seen, has_news=True)
         if sight.outcome or is_last:
-            said = await asyncio.to_thread(last_words, folder)
+            said = await asyncio.to_thread(stderr_tail, folder)
             charge.folder.runner_log.write_text(said, errors="replace")
         try:
             if sight.outcome and sight.outcome.results:
@@ -151,7 +151,7 @@ class Mounted(Passage):
         far_home.create_job(self._home, order)
         (start := self._here(_STARTS) / tag).mkdir(parents=True, exist_ok=True)
         write_record(start / BRIEF, self._brief(order.job, tag), sync=True)
-        with replacing(start / START, sync=True) as file:
+        with atomic_write(start / START, sync=True) as file:
             file.write(self._start_script(code))
 
     def _glance(

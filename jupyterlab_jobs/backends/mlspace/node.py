@@ -20,8 +20,8 @@ from jupyterlab_jobs.backends.remote import endings, far_home
 from jupyterlab_jobs.backends.remote.script import after_setup, our_command
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.job import Outcome, Status
-from jupyterlab_jobs.model.layout import Launch
-from jupyterlab_jobs.model.records import find_record, read_record, write_record
+from jupyterlab_jobs.storage.layout import Launch
+from jupyterlab_jobs.storage.records import find_record, read_record, write_record
 
 # ML Space starts us as a rank of its own mpirun. The job is none, and may start its own.
 _OF_ITS_LAUNCHER = re.compile(

@@ -16,8 +16,8 @@ from jupyterlab_jobs.backends.remote.renaming import add_name
 from jupyterlab_jobs.backends.remote.wire import frame
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.job import Outcome
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import from_json, write_record
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import from_json, write_record
 
 
 class Postman:
@@ -50,7 +50,7 @@ class Postman:
     def deliver(self, outcome: Outcome) -> None:
         """If the store does not take the results, they stay, and ML Space's log says so."""
         folder, order = self._folder, self._post.order
-        end = End(outcome, endings.last_words(folder), discarded=self._discard())
+        end = End(outcome, endings.stderr_tail(folder), discarded=self._discard())
         made = self._store.closure(filter(None, [outcome.results]))
         refs = [ref for ref in made if ref not in self._post.sizes]
         first = journal.Sizes(*order.launch.log_sizes)

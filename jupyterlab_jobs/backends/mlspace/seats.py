@@ -19,10 +19,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from jupyterlab_jobs.backends.remote.script import our_command
-from jupyterlab_jobs.model.disk import exists_now, replacing
-from jupyterlab_jobs.model.layout import HEARTBEAT_SECONDS, STALE_SECONDS, Home, JobFolder
-from jupyterlab_jobs.model.records import find_record, write_record
-from jupyterlab_jobs.model.team import Invitation
+from jupyterlab_jobs.model.distributed import Rendezvous
+from jupyterlab_jobs.storage.layout import HEARTBEAT_SECONDS, STALE_SECONDS, Home, JobFolder
+from jupyterlab_jobs.storage.records import find_record, write_record
+from jupyterlab_jobs.util.disk import atomic_write, exists_now
 
 _LOOK_SECONDS = 0.2
 _ABSENT_SECONDS = 5 * STALE_SECONDS  # of the first node's beat, after which the others leave
@@ -59,8 +59,8 @@ class Seats:
         others = (self._folder / str(index) for index in range(1, count))
         module = __spec__.name.partition(".")[2]
         return [
-            our_command("runner", "join", self._job.invitation, "0"),
-            *(our_command(module, seat, self._job.invitation) for seat in others),
+            our_command("runner", "join", self._job.rendezvous, "0"),
+            *(our_command(module, seat, self._job.rendezvous) for seat in others),
         ]
 
     @contextmanager
@@ -71,7 +71,7 @@ class Seats:
             address = socket.gethostbyname(socket.gethostname())
 
         def beat() -> None:
-            with replacing(self._beat, sync=True) as file:
+            with atomic_write(self._beat, sync=True) as file:
                 file.write(f"{address} {time.time()}".encode())
 
         def keep_beating() -> None:
@@ -99,7 +99,7 @@ class Seats:
                     return
                 if (latest := self._beat.read_text()) != beat:
                     beat, heard_at = latest, time.monotonic()
-                invitation = _invitation(self._job.invitation)
+                invitation = _invitation(self._job.rendezvous)
                 if not invitation or invitation.token == joined:
                     continue
                 joined, hosts = invitation.token, [*beat.split()[:-1], *invitation.hosts]
@@ -110,11 +110,11 @@ class Seats:
                     log.replace(_complaint(seat, invitation))
 
 
-def _invitation(path: Path) -> Invitation | None:
-    return find_record(Invitation, path) if exists_now(path) else None
+def _invitation(path: Path) -> Rendezvous | None:
+    return find_record(Rendezvous, path) if exists_now(path) else None
 
 
-def _complaint(seat: Path, invitation: Invitation) -> Path:
+def _complaint(seat: Path, invitation: Rendezvous) -> Path:
     return seat / f"complaint-{invitation.token[:8]}"
 
 

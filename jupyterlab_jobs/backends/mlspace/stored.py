@@ -31,9 +31,9 @@ from jupyterlab_jobs.backends.remote.wire import Order, Remains
 from jupyterlab_jobs.model.backends import Check
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.layout import Launch
-from jupyterlab_jobs.model.records import FORMAT, to_json
 from jupyterlab_jobs.model.spec import JobSpec, Private
+from jupyterlab_jobs.storage.layout import Launch
+from jupyterlab_jobs.storage.records import FORMAT, to_json
 
 _VARIABLE = "JUPYTERLAB_JOBS_LOADER"
 # It means the same whether or not a shell reads it. In hex, the loader needs no quotes either.

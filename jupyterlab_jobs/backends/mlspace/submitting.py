@@ -14,7 +14,7 @@ from jupyterlab_jobs.backends.mlspace.api import Api
 from jupyterlab_jobs.backends.mlspace.session import InDoubtError
 from jupyterlab_jobs.model.errors import InputError, JobsError, UnreachableError
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.records import find_record, write_record
+from jupyterlab_jobs.storage.records import find_record, write_record
 
 _MOST_TRIES = 3
 

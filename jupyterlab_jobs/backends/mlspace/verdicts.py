@@ -33,10 +33,10 @@ def vanished(state: State, folder: str) -> Outcome:
 
 def judged(outcome: Outcome, state: State, *, is_killed: bool) -> Outcome:
     """What the job did by itself stands, whatever became of its node afterwards."""
-    if outcome.results and not outcome.is_by_signal:
+    if outcome.results and not outcome.is_lost_or_signalled:
         return outcome
     reason, message = _VERDICTS.get(state.status, (None, None))
     if is_killed:
         reason, message = Reason.KILLED, Outcome.killed().message
     is_stranded = outcome.results_held or (outcome.reason is Reason.LOST and not outcome.results)
-    return outcome.because(reason, f"{message} {outcome.message}" if is_stranded else message)
+    return outcome.with_cause(reason, f"{message} {outcome.message}" if is_stranded else message)

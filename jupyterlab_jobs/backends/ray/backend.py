@@ -28,10 +28,10 @@ from jupyterlab_jobs.backends.remote.wire import Order, Remains
 from jupyterlab_jobs.model.backends import Check, Node
 from jupyterlab_jobs.model.errors import InputError, JobsError, StorageError, UnreachableError
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Status
-from jupyterlab_jobs.model.layout import Home, JobFolder
-from jupyterlab_jobs.model.records import find_record, read_record, write_record
 from jupyterlab_jobs.model.spec import Private
-from jupyterlab_jobs.model.units import counted, format_size
+from jupyterlab_jobs.model.text.units import format_count, format_size
+from jupyterlab_jobs.storage.layout import Home, JobFolder
+from jupyterlab_jobs.storage.records import find_record, read_record, write_record
 
 _STARTING_SECONDS = 5
 
@@ -80,7 +80,7 @@ class RayBackend(RemoteBackend[RaySettings]):
     async def check(self, private: Private) -> AsyncIterator[Check]:
         self.use_environment_of(private)
         yield Check("Connection", passed=True, detail=f"Ray {await self._api.version()}")
-        yield Check("Nodes", passed=True, detail=counted(len(await self.nodes()), "node"))
+        yield Check("Nodes", passed=True, detail=format_count(len(await self.nodes()), "node"))
         try:
             await asyncio.to_thread(self._try_store)
             limit = f"none, so only results up to {format_size(MOST_IN_LOG)} return"
@@ -206,7 +206,7 @@ class RayBackend(RemoteBackend[RaySettings]):
         )
         if end and end.is_in_store:
             end = await self._from_store(charge.job, receiver)
-        if end and not (end.outcome.results_held or end.outcome.is_by_signal):
+        if end and not (end.outcome.results_held or end.outcome.is_lost_or_signalled):
             return self._ended(charge, end.outcome, end)
         status = await self._follower.when_ended(submission_id)
         if gave_up_waiting(status) and not (end or charge.stop):
@@ -220,10 +220,10 @@ class RayBackend(RemoteBackend[RaySettings]):
 
     def _ended(self, charge: Charge, outcome: Outcome, end: End | None) -> Outcome:
         charge.folder.runner_log.write_text(end.last_words if end else "", errors="replace")
-        is_cut_short = not outcome.results or outcome.is_by_signal
+        is_cut_short = not outcome.results or outcome.is_lost_or_signalled
         if charge.stop and (is_cut_short or outcome.reason is Reason.KILLED):
             message = outcome.message if outcome.results_held else Outcome.killed().message
-            return outcome.because(Reason.KILLED, message)
+            return outcome.with_cause(Reason.KILLED, message)
         return outcome
 
     async def _stop(self, charge: Charge, submission_id: str) -> None:

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from jupyterlab_jobs.model.records import read_record
-from jupyterlab_jobs.model.team import Invitation
+from jupyterlab_jobs.model.distributed import Rendezvous
+from jupyterlab_jobs.storage.records import read_record
 
 _LOOK_SECONDS = 2
 
@@ -38,7 +38,7 @@ def work(plan: Any, invitation: Any, index: int) -> None:
     from jupyterlab_jobs.backends.ray.relay import without_our_packages
     from jupyterlab_jobs.backends.remote.far_home import open_home
     from jupyterlab_jobs.backends.remote.script import after_setup, our_command
-    from jupyterlab_jobs.model.records import write_record
+    from jupyterlab_jobs.storage.records import write_record
 
     entrance = plan["entrance"] and plan["entrance"] + os.environ["RAY_RAYLET_PID"]
     invitation = replace(invitation, home=str(open_home(plan["dir"]).root), entrance=entrance)
@@ -60,7 +60,7 @@ def main(plan: Plan) -> None:
     ray.init(address="auto", runtime_env=runtime_env, log_to_driver=False, logging_level="error")
     # Ray stops a job by signalling all its processes. The workers must live to save.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    invitation = read_record(Invitation, Path(plan.invitation))
+    invitation = read_record(Rendezvous, Path(plan.invitation))
     invitation = replace(invitation, hosts=[ray.util.get_node_ip_address(), *invitation.hosts])
     task = ray.remote(max_retries=0)(work)
     try:
@@ -69,7 +69,7 @@ def main(plan: Plan) -> None:
         sys.exit(str(getattr(error, "cause", error)))
 
 
-def _start_together(ray: Any, task: Any, plan: Plan, invitation: Invitation) -> None:
+def _start_together(ray: Any, task: Any, plan: Plan, invitation: Rendezvous) -> None:
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as InGroup
 
     group = ray.util.placement_group(plan.bundles, strategy="STRICT_SPREAD")
@@ -89,7 +89,7 @@ def _start_together(ray: Any, task: Any, plan: Plan, invitation: Invitation) -> 
             ray.get(ended)
 
 
-def _invite_guests(ray: Any, task: Any, plan: Plan, invitation: Invitation) -> None:
+def _invite_guests(ray: Any, task: Any, plan: Plan, invitation: Rendezvous) -> None:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
 
     invited: list[str] = []

@@ -31,10 +31,10 @@ from jupyterlab_jobs.backends.remote.wire import Remains, frame
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.job import Outcome
-from jupyterlab_jobs.model.layout import Launch, Started
-from jupyterlab_jobs.model.records import find_record, read_record, write_record
 from jupyterlab_jobs.model.spec import Kill
-from jupyterlab_jobs.model.units import format_size
+from jupyterlab_jobs.model.text.units import format_size
+from jupyterlab_jobs.storage.layout import Launch, Started
+from jupyterlab_jobs.storage.records import find_record, read_record, write_record
 
 _PACKAGES = "runtime_resources"  # in the path of all that Ray unpacks
 
@@ -112,7 +112,7 @@ class Relay:
         self._teller.catch_up()
         made = self._store.closure(filter(None, [outcome.results]))
         sizes = self._store.sizes(ref for ref in made if ref not in brief.sizes)
-        end = End(outcome, endings.last_words(folder))
+        end = End(outcome, endings.stderr_tail(folder))
         fits = sum(sizes.values()) <= MOST_IN_LOG
         trouble = "No store is configured."
         if brief.targets and (brief.may_vanish or not fits):

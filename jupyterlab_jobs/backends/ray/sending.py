@@ -21,8 +21,8 @@ from jupyterlab_jobs.backends.remote.script import find_python
 from jupyterlab_jobs.backends.remote.store import using_store
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import InputError, StorageError
-from jupyterlab_jobs.model.records import FORMAT, to_json
-from jupyterlab_jobs.model.units import format_size
+from jupyterlab_jobs.model.text.units import format_size
+from jupyterlab_jobs.storage.records import FORMAT, to_json
 
 _MOST_IN_PACKAGES = 512 << 20  # Ray's head holds them in memory.
 _TO_STORE_FROM = 128 << 20

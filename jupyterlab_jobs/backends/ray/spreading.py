@@ -17,11 +17,11 @@ from jupyterlab_jobs.backends.ray.frames import Brief
 from jupyterlab_jobs.backends.ray.gang import Plan
 from jupyterlab_jobs.backends.remote.script import our_command
 from jupyterlab_jobs.backends.remote.wire import Order
-from jupyterlab_jobs.environments.choice import choose
+from jupyterlab_jobs.environments.choice import choose_environment
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.layout import JobFolder, Launch
-from jupyterlab_jobs.model.software import Package, Role, Site
+from jupyterlab_jobs.model.software import Package, Role, SiteSoftware
 from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.storage.layout import JobFolder, Launch
 
 JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
@@ -30,9 +30,11 @@ _EXTRAS = ("tune", "train", "data", "serve", "rllib")
 _ENTER = 'e=$0$RAY_RAYLET_PID; until [ -O "$e" ]; do sleep 0.2; done; exec "$e" "$@"'
 
 
-def has_ray_code(spec: JobSpec, site: Site) -> bool:
+def has_ray_code(spec: JobSpec, site: SiteSoftware) -> bool:
     imports_ray = any(name.partition(".")[0] == "ray" for name in spec.software.imports)
-    is_apart = spec.software.no_internet or choose(spec.software, site, is_remote=True).image
+    is_apart = (
+        spec.software.no_internet or choose_environment(spec.software, site, is_remote=True).image
+    )
     return imports_ray and not (spec.team or is_apart)
 
 
@@ -53,7 +55,7 @@ def spread(brief: Brief, order: Order, folder: JobFolder) -> tuple[Launch, Plan 
     if job.workers == 1 and not launch.has_guests:
         return launch, None
     code = json.loads(os.environ[JOB_CONFIG])["runtime_env"]["py_modules"][0]
-    plan = Plan(str(folder.invitation), code, brief.dir, brief.setup)
+    plan = Plan(str(folder.rendezvous), code, brief.dir, brief.setup)
     if launch.has_guests:
         plan = replace(plan, entrance=f"/tmp/jupyterlab-jobs-{secrets.token_hex(8)}-")
         launch = replace(

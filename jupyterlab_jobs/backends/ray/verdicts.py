@@ -31,9 +31,9 @@ def judged(status: RayJob, end: End | None, *, has_started: bool) -> Outcome:
         if end
         else Outcome.failed(Reason.SETUP_FAILED if never_ran else Reason.LOST, said)
     )
-    if (end and not outcome.is_by_signal) or outcome.results_held:
+    if (end and not outcome.is_lost_or_signalled) or outcome.results_held:
         return outcome
     if status.status == "STOPPED":
-        return outcome.because(Reason.KILLED, "It was stopped in Ray.")
+        return outcome.with_cause(Reason.KILLED, "It was stopped in Ray.")
     reason = next((reason for reason, words in _VERDICTS.items() if re.search(words, said)), None)
-    return outcome.because(reason, said)
+    return outcome.with_cause(reason, said)

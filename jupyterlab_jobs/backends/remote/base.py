@@ -14,13 +14,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar
 
-from jupyterlab_jobs import environments
 from jupyterlab_jobs.backends.protocol import Backend, Listener, Observation, Request
 from jupyterlab_jobs.backends.remote import journal
 from jupyterlab_jobs.backends.remote.discarding import Discarder
 from jupyterlab_jobs.backends.remote.settings import RemoteSettings
 from jupyterlab_jobs.backends.remote.wire import Remains
 from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.environments.choice import needs_uv
+from jupyterlab_jobs.environments.install.uv_binary import uv_blob
 from jupyterlab_jobs.folders.listing import put_listing
 from jupyterlab_jobs.model.errors import (
     InputError,
@@ -32,10 +33,10 @@ from jupyterlab_jobs.model.errors import (
     is_disk_full,
 )
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Resources, Status
-from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
-from jupyterlab_jobs.model.records import find_record, read_record, write_record
 from jupyterlab_jobs.model.spec import JobSpec, Kill, Private
-from jupyterlab_jobs.model.units import format_size
+from jupyterlab_jobs.model.text.units import format_size
+from jupyterlab_jobs.storage.layout import Home, JobFolder, Launch
+from jupyterlab_jobs.storage.records import find_record, read_record, write_record
 
 S = TypeVar("S", bound=RemoteSettings)
 T = TypeVar("T")
@@ -236,8 +237,8 @@ class RemoteBackend(Backend[S]):
 
     async def pack(self, charge: Charge, far_home: str, platform: str) -> Cargo:
         job, site = charge.job, self.settings.site
-        if environments.needs_uv(charge.spec, site):
-            uv = await asyncio.to_thread(environments.uv_blob, self.store, platform)
+        if needs_uv(charge.spec, site):
+            uv = await asyncio.to_thread(uv_blob, self.store, platform)
             site = replace(site, uv=uv)
         listing = await asyncio.to_thread(
             put_listing, self.store, charge.spec, can_ask=self.relays_requests

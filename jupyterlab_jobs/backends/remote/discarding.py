@@ -11,9 +11,9 @@ from pathlib import Path
 
 from jupyterlab_jobs.backends.remote.wire import Remains
 from jupyterlab_jobs.model.errors import JobsError, StorageError
-from jupyterlab_jobs.model.layout import JobFolder
-from jupyterlab_jobs.model.records import find_record, write_record
 from jupyterlab_jobs.model.settings import BackendSettings
+from jupyterlab_jobs.storage.layout import JobFolder
+from jupyterlab_jobs.storage.records import find_record, write_record
 
 _BATCH = 200
 _LONGEST_PAUSE = 900

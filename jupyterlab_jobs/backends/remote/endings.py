@@ -6,8 +6,8 @@ import subprocess
 
 from jupyterlab_jobs.backends.remote.script import our_command
 from jupyterlab_jobs.model.job import Outcome, Reason
-from jupyterlab_jobs.model.layout import JobFolder
-from jupyterlab_jobs.model.records import find_record
+from jupyterlab_jobs.storage.layout import JobFolder
+from jupyterlab_jobs.storage.records import find_record
 
 _LAST_WORDS = 2000
 
@@ -22,7 +22,7 @@ def without_record(folder: JobFolder) -> Outcome:
         return outcome
     if folder.stop.exists():
         return Outcome.killed()
-    if said := last_words(folder):
+    if said := stderr_tail(folder):
         reason = Reason.LOST if folder.claim.exists() else Reason.SETUP_FAILED
         return Outcome.failed(reason, f"Its script ended early: {said}")
     return Outcome.failed(
@@ -30,7 +30,7 @@ def without_record(folder: JobFolder) -> Outcome:
     )
 
 
-def last_words(folder: JobFolder) -> str:
+def stderr_tail(folder: JobFolder) -> str:
     """The end of what the job's script, its runner and the engine printed."""
     try:
         with folder.runner_log.open("rb") as log:

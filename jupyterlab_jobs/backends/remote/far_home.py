@@ -10,13 +10,13 @@ from pathlib import Path
 
 from jupyterlab_jobs.backends.remote import holds
 from jupyterlab_jobs.backends.remote.wire import Order, Remains
-from jupyterlab_jobs.environments.shelf import remove_unused
-from jupyterlab_jobs.model.disk import remove_tree
+from jupyterlab_jobs.environments.cache import remove_unused
 from jupyterlab_jobs.model.errors import InputError, JobsError, StorageError
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.layout import Home, JobFolder
-from jupyterlab_jobs.model.records import find_record, write_folder
 from jupyterlab_jobs.model.settings import BackendSettings
+from jupyterlab_jobs.storage.layout import Home, JobFolder
+from jupyterlab_jobs.storage.records import find_record, write_folder
+from jupyterlab_jobs.util.disk import remove_tree
 
 _SWEEP_SECONDS = 86400
 _LONGEST_QUEUE_SECONDS = 7 * 86400  # after which a job that has not started is taken for dead

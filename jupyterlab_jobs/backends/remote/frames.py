@@ -24,7 +24,7 @@ Frame = tuple[dict[str, Any], bytes]
 @dataclass(frozen=True)
 class End:
     outcome: Outcome
-    last_words: str
+    last_words: str  # the end of the runner's log. Relays of earlier releases send this key
     is_in_store: bool = False
     discarded: list[str] = field(default_factory=list)  # deleted jobs whose data it has removed
 

@@ -13,12 +13,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.model.disk import exists_now, replacing
 from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.job import Outcome
-from jupyterlab_jobs.model.layout import STALE_SECONDS, Home, JobFolder, Launch
-from jupyterlab_jobs.model.records import find_record
 from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.storage.layout import STALE_SECONDS, Home, JobFolder, Launch
+from jupyterlab_jobs.storage.records import find_record
+from jupyterlab_jobs.util.disk import atomic_write, exists_now
 
 _WHOLE = re.compile(r"\w+-[0-9a-f]{64}(\.list|\.doc)?")
 
@@ -41,7 +41,7 @@ def outlast_folder(home: Home, job_id: str) -> None:
     documents = {ref for ref in refs if ref.endswith(".doc")}
     covered = BlobStore(home.blobs).names_needed_by(documents)
     _folder(home).mkdir(mode=0o700, exist_ok=True)
-    with replacing(_folder(home) / job_id) as file:
+    with atomic_write(_folder(home) / job_id) as file:
         file.write(_as_lines(documents | {r for r in refs if r.partition(".")[0] not in covered}))
 
 

@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from jupyterlab_jobs.model.disk import sync_path
 from jupyterlab_jobs.model.events import SYSTEM
-from jupyterlab_jobs.model.layout import JobFolder
+from jupyterlab_jobs.storage.layout import JobFolder
+from jupyterlab_jobs.util.disk import sync_path
 
 _MOST = 1 << 20
 

@@ -14,7 +14,7 @@ from jupyterlab_jobs.backends.remote.journal import Piece, Sizes
 from jupyterlab_jobs.backends.remote.store import using_store
 from jupyterlab_jobs.blobs import PORTABLE, BlobStore, digest_of
 from jupyterlab_jobs.model.errors import StorageError
-from jupyterlab_jobs.model.records import from_json
+from jupyterlab_jobs.storage.records import from_json
 
 
 class Receiver:

@@ -15,8 +15,8 @@ from jupyterlab_jobs.backends.remote.script import after_setup, our_command
 from jupyterlab_jobs.backends.remote.wire import frame
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.job import Outcome, Reason
-from jupyterlab_jobs.model.layout import JobFolder, Started
-from jupyterlab_jobs.model.records import find_record
+from jupyterlab_jobs.storage.layout import JobFolder, Started
+from jupyterlab_jobs.storage.records import find_record
 
 _PR_SET_PDEATHSIG = 1
 _BYTES_PER_SECOND = 10 << 20  # An engine may hold a whole log in memory to serve it.

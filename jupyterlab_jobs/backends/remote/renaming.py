@@ -6,8 +6,8 @@ import os
 from contextlib import suppress
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.errors import StorageError
+from jupyterlab_jobs.util.disk import atomic_write
 
 
 def add_name(store: BlobStore, ref: str, portable: str) -> bool:
@@ -20,7 +20,7 @@ def add_name(store: BlobStore, ref: str, portable: str) -> bool:
         return False
     with suppress(OSError):  # Not every disk has hard links.
         store.path(ref).parent.mkdir(mode=0o700, exist_ok=True)
-        with replacing(store.voucher(ref)) as file:
+        with atomic_write(store.voucher(ref)) as file:
             file.write(portable.encode())
         os.link(store.path(portable), store.path(ref))
         return store.claim(ref)

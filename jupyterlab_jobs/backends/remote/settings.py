@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.settings import BackendSettings, Lifetime
-from jupyterlab_jobs.model.software import Site, is_version
+from jupyterlab_jobs.model.software import SiteSoftware, is_version
 
 _DAY = 86400
 
@@ -35,8 +35,8 @@ class RemoteSettings(BackendSettings):
         return bool(self.image or self.conda_env or (self.python and not is_version(self.python)))
 
     @property
-    def site(self) -> Site:
-        return Site(
+    def site(self) -> SiteSoftware:
+        return SiteSoftware(
             python=self.python,
             conda_env=self.conda_env,
             image=self.image,

@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.errors import InputError, StorageError
+from jupyterlab_jobs.util.disk import atomic_write
 
 SIGNED_SECONDS = 7 * 86400  # the most that S3 allows
 _PARTS = 64
@@ -80,7 +80,7 @@ class _Folder(Store):
         return {p.name: time.time() - p.stat().st_mtime for p in (self._root / folder).glob("*")}
 
     def put(self, name: str, data: bytes) -> None:
-        with replacing(Path(self.address(name)), mode=0o666) as file:
+        with atomic_write(Path(self.address(name)), mode=0o666) as file:
             file.write(data)
 
     def open(self, name: str) -> BinaryIO:
@@ -88,7 +88,10 @@ class _Folder(Store):
 
     def copy(self, source: str, offset: int, size: int, name: str) -> None:
         if sys.platform == "linux":  # NFS 4.2 then copies on the server.
-            with self.open(source) as old, replacing(Path(self.address(name)), mode=0o666) as new:
+            with (
+                self.open(source) as old,
+                atomic_write(Path(self.address(name)), mode=0o666) as new,
+            ):
                 if os.copy_file_range(old.fileno(), new.fileno(), size, offset) != size:
                     raise OSError(f"{source} could not be copied whole")
 

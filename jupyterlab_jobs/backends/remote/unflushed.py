@@ -13,7 +13,7 @@ import time
 from contextlib import suppress
 
 from jupyterlab_jobs.backends.remote.journal import Piece, Sizes, offset_of, read_piece
-from jupyterlab_jobs.model.layout import JobFolder
+from jupyterlab_jobs.storage.layout import JobFolder
 
 _PATIENCE_SECONDS = 300  # Zeros that a crashed node left will never be filled in.
 

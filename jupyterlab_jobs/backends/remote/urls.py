@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, TypeVar
 
-from jupyterlab_jobs.model.disk import replacing
+from jupyterlab_jobs.util.disk import atomic_write
 
 PART_BYTES = 2 << 30
 
@@ -46,7 +46,7 @@ def _upload(part: IO[bytes], target: str) -> None:
         _patiently(lambda: _request(target, part))
         return
     part.seek(0)
-    with replacing(Path(target), sync=True, mode=0o666) as file:  # The folder says who may read.
+    with atomic_write(Path(target), sync=True, mode=0o666) as file:  # The folder says who may read.
         shutil.copyfileobj(part, file)
 
 

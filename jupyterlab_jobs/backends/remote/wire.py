@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.layout import Launch
-from jupyterlab_jobs.model.records import to_json
 from jupyterlab_jobs.model.spec import JobSpec, Private
+from jupyterlab_jobs.storage.layout import Launch
+from jupyterlab_jobs.storage.records import to_json
 
 LENGTHS = struct.Struct(">II")
 

@@ -9,7 +9,7 @@ from jupyterlab_jobs.backends.schedulers.base import Scheduler
 from jupyterlab_jobs.backends.schedulers.host import Host
 from jupyterlab_jobs.backends.schedulers.pbs import Pbs
 from jupyterlab_jobs.backends.schedulers.slurm import Slurm
-from jupyterlab_jobs.model.records import from_json
+from jupyterlab_jobs.storage.records import from_json
 
 _BY_TYPE: dict[str, type[Scheduler[Any]]] = {"host": Host, "slurm": Slurm, "pbs": Pbs}
 

@@ -23,13 +23,13 @@ from jupyterlab_jobs.backends.schedulers.login import (
     LoginShell,
     run_after_setup,
 )
-from jupyterlab_jobs.environments.launchers import probe
+from jupyterlab_jobs.environments.launchers import check_script
 from jupyterlab_jobs.model.backends import Node
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
 from jupyterlab_jobs.model.job import Job, Reason, timestamp
-from jupyterlab_jobs.model.layout import Home, JobFolder
 from jupyterlab_jobs.model.settings import AbsolutePath, Seconds, one_of
-from jupyterlab_jobs.model.units import format_duration
+from jupyterlab_jobs.model.text.units import format_duration
+from jupyterlab_jobs.storage.layout import Home, JobFolder
 
 # The engine's limit leaves the runner time to set up, to stop the job itself, and to save.
 _MARGIN_SECONDS = 600
@@ -143,12 +143,12 @@ class Scheduler(ABC, Generic[S]):
         if not request.team or request.brings_software or settings.image or settings.conda_env:
             return
         python = settings.python if (settings.python or "").startswith("/") else None
-        if script := probe(request.team.launcher, python):
+        if script := check_script(request.team.launcher, python):
             is_there, said = run_after_setup(settings.setup, ["sh", "-c", script])
             if not is_there:
                 raise InputError(f"--launcher {request.team.launcher} on {settings.name}: {said}")
 
-    def verdict_in(self, last_words: str) -> EngineState | None:
+    def verdict_in(self, stderr_tail: str) -> EngineState | None:
         """From what the engine printed into a job that it has since forgotten."""
         return None
 
@@ -190,7 +190,7 @@ class Scheduler(ABC, Generic[S]):
 
 
 def join_command(folder: JobFolder, index: int) -> list[str]:
-    return our_command("runner", "join", folder.invitation, str(index))
+    return our_command("runner", "join", folder.rendezvous, str(index))
 
 
 def engine_name(job_id: str) -> str:

@@ -37,9 +37,9 @@ from jupyterlab_jobs.backends.schedulers.base import (
 from jupyterlab_jobs.model.backends import Node
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Reason, Resources, now
-from jupyterlab_jobs.model.layout import Home, JobFolder
-from jupyterlab_jobs.model.records import read_record, write_record
-from jupyterlab_jobs.model.units import describe_resources
+from jupyterlab_jobs.model.text.units import describe_resources
+from jupyterlab_jobs.storage.layout import Home, JobFolder
+from jupyterlab_jobs.storage.records import read_record, write_record
 
 _DISPATCH_SECONDS = 0.25
 # The entry goes only when what a dead runner left is gone too, and its GPU is free. The lock alone

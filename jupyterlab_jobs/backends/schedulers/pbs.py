@@ -28,8 +28,8 @@ from jupyterlab_jobs.backends.schedulers.base import (
 from jupyterlab_jobs.model.backends import Node
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
 from jupyterlab_jobs.model.job import Job, Reason, Resources
-from jupyterlab_jobs.model.layout import JobFolder
-from jupyterlab_jobs.model.units import describe_resources, parse_duration, parse_size
+from jupyterlab_jobs.model.text.units import describe_resources, parse_duration, parse_size
+from jupyterlab_jobs.storage.layout import JobFolder
 
 _MIB = 1 << 20
 _FLAGS = {"queue": "-q", "account": "-A", "project": "-P"}

@@ -25,8 +25,8 @@ from jupyterlab_jobs.backends.schedulers.base import (
 from jupyterlab_jobs.model.backends import Node
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
 from jupyterlab_jobs.model.job import Job, Reason, Resources
-from jupyterlab_jobs.model.layout import JobFolder
-from jupyterlab_jobs.model.units import describe_resources
+from jupyterlab_jobs.model.text.units import describe_resources
+from jupyterlab_jobs.storage.layout import JobFolder
 
 _MIB = 1 << 20
 _OURS = {"array", "chdir", "error", "job-name", "output", "parsable", "requeue", "wait", "wrap"}
@@ -148,8 +148,8 @@ class Slurm(Scheduler[SlurmSettings]):
         number, _, cluster = engine_id.partition(";")
         self.ask("scancel", *_on(cluster), number)
 
-    def verdict_in(self, last_words: str) -> EngineState | None:
-        said = (state for words, state in _LAST_WORDS.items() if re.search(words, last_words))
+    def verdict_in(self, stderr_tail: str) -> EngineState | None:
+        said = (state for words, state in _LAST_WORDS.items() if re.search(words, stderr_tail))
         return next((_state(state, "") for state in said), None)
 
     def nodes(self) -> list[Node]:

@@ -25,9 +25,9 @@ from jupyterlab_jobs.backends.shell.uploading import upload
 from jupyterlab_jobs.model.backends import Check, Node, SignIn
 from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Status
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import from_json, read_record, write_record
 from jupyterlab_jobs.model.spec import Private
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import from_json, read_record, write_record
 
 _VETTED_SECONDS = 300
 _BREATH_SECONDS = 0.01

@@ -18,8 +18,8 @@ from jupyterlab_jobs.backends.shell import bootstrap
 from jupyterlab_jobs.backends.shell.link import Link
 from jupyterlab_jobs.backends.shell.ssh import Ssh, never_connected, quiet_environment, was_refused
 from jupyterlab_jobs.model.errors import SignInError, UnreachableError
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import from_json
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import from_json
 
 # With no ssh between, a batch job would inherit the kernel's variables and secrets.
 _OF_A_LOGIN = re.compile(

@@ -9,7 +9,7 @@ from jupyterlab_jobs.backends.remote.base import Charge
 from jupyterlab_jobs.backends.shell.link import Link
 from jupyterlab_jobs.backends.shell.uploading import upload
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.folders import serving
+from jupyterlab_jobs.folders import file_requests
 from jupyterlab_jobs.model.errors import JobsError
 
 _RENEW_SECONDS = 2
@@ -65,7 +65,7 @@ class RequestRelay:
 
     async def _send_reply(self, request: bytes) -> str:
         async with self._reading:
-            ref = await asyncio.to_thread(serving.answer, self._store, self._spec, request)
+            ref = await asyncio.to_thread(file_requests.answer, self._store, self._spec, request)
         sizes = await asyncio.to_thread(self._store.sizes, self._store.closure([ref]))
         await upload(self._link, self._store, self._job_id, sizes)
         return ref

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from jupyterlab_jobs.model.backends import SignIn
-from jupyterlab_jobs.model.disk import replacing
 from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.util.disk import atomic_write
 
 _REFUSED = re.compile(
     r"Permission denied \(|Host key verification failed|Too many authentication failures"
@@ -66,7 +66,7 @@ class Ssh:
         lines = [] if prompts else ["BatchMode yes"]
         lines += [f'Include "{path}"' for path in self._includes]
         path = folder / f"{self._name}.{'prompts' if prompts else 'batch'}"
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(
                 os.fsencode("\n".join(lines) + _DEFAULTS.format(sockets=folder / self._name))
             )

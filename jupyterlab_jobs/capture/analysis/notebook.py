@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jupyterlab_jobs.capture.analysis.source import Source, read_code, shell_imports, shell_words
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.text import read_text
+from jupyterlab_jobs.model.text.files import read_text
 
 _CELL_MAGIC = re.compile(r"\s*%%(\w+).*\n?")
 _AROUND_PYTHON = ("remote_job", "time", "timeit", "capture", "prun")

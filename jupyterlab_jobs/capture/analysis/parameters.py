@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from jupyterlab_jobs.capture.analysis.notebook import CodeCell, Notebook
 from jupyterlab_jobs.capture.analysis.parameter_types import MisfitError, code_for, literal_of
 from jupyterlab_jobs.model.errors import InputError, unknown
-from jupyterlab_jobs.model.written_secrets import secrets_in_argument
+from jupyterlab_jobs.secrets.scan import secrets_in_argument
 
 _INJECTED = "injected-parameters"
 _WORDS = {"true": True, "false": False}

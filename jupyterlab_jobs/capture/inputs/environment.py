@@ -8,18 +8,18 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from jupyterlab_jobs.model.disk import replacing
-from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.placeholders import pattern_of
-from jupyterlab_jobs.model.secrets import looks_secret
-from jupyterlab_jobs.model.spec import Private
-from jupyterlab_jobs.model.variables import (
+from jupyterlab_jobs.model.envvars import (
     describes_machine,
-    edits_stay_behind,
-    names_local_folder,
+    ignores_notebook_edits,
+    is_cache_variable,
 )
+from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.spec import Private
 from jupyterlab_jobs.options.definitions import Options, pairs
+from jupyterlab_jobs.secrets.patterns import looks_secret
+from jupyterlab_jobs.secrets.placeholders import secrets_pattern
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.util.disk import atomic_write
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Environment:
             if not describes_machine(name) and name not in self.secret_looking:
                 self.add(name, "named by the code")
         for name in [name for name in self.values if self.why[name] != "--env"]:
-            if names_local_folder(name):
+            if is_cache_variable(name):
                 del self.values[name], self.why[name]
                 self.left_behind.append(name)
 
@@ -71,19 +71,19 @@ class Environment:
             return ""
         if not home.key.exists():
             home.create()
-            with replacing(home.key) as file:
+            with atomic_write(home.key) as file:
                 file.write(os.urandom(32))
         return hmac.new(home.key.read_bytes(), ascii(values).encode(), "sha256").hexdigest()
 
     def _is_secret(self, name: str, value: str) -> bool:
-        known = pattern_of(self.private.secrets.values())
+        known = secrets_pattern(self.private.secrets.values())
         return looks_secret(name, value) or bool(known and re.search(known, value))
 
 
 def capture_environment(options: Options, *, at_start: Mapping[str, str]) -> Environment:
     """`at_start` is the environment before the notebook set any of it."""
-    base = {name: value for name, value in os.environ.items() if not edits_stay_behind(name)}
-    base |= {name: value for name, value in at_start.items() if edits_stay_behind(name)}
+    base = {name: value for name, value in os.environ.items() if not ignores_notebook_edits(name)}
+    base |= {name: value for name, value in at_start.items() if ignores_notebook_edits(name)}
     secrets = {name: _secret(name) for name in options.secret}
     found = Environment(Private(base, secrets))
     given = {*secrets, *(pair.partition("=")[0] for pair in options.env)}
@@ -91,7 +91,7 @@ def capture_environment(options: Options, *, at_start: Mapping[str, str]) -> Env
         if at_start.get(name) == value or name in given:
             continue
         if describes_machine(name):
-            found.left_behind += [name] * edits_stay_behind(name)
+            found.left_behind += [name] * ignores_notebook_edits(name)
         else:
             found.add(name, "set in the notebook")
     for name, value in pairs("--env", options.env).items():

@@ -16,16 +16,16 @@ from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file, put_tree
 from jupyterlab_jobs.capture.inputs.s3 import split_urls
 from jupyterlab_jobs.folders.checkpoints import is_output_folder, older_checkpoints
 from jupyterlab_jobs.folders.databases import JOURNALS, database_of
-from jupyterlab_jobs.folders.ignore import LISTED, SECRET, Ignored, is_clutter
-from jupyterlab_jobs.folders.listing import MOST_LINKS, entry_of
+from jupyterlab_jobs.folders.ignore import REASON_IGNORED, REASON_SECRET, IgnoreRules, is_clutter
+from jupyterlab_jobs.folders.listing import MAX_SYMLINKS, entry_of
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.host import IS_LINUX
-from jupyterlab_jobs.model.job import Grant
+from jupyterlab_jobs.model.job import ResolvedPlacement
 from jupyterlab_jobs.model.limits import INPUT_FILES
-from jupyterlab_jobs.model.secrets import is_secret_file
-from jupyterlab_jobs.model.spec import Unsent, folder_for
-from jupyterlab_jobs.model.units import counted, format_size, listed
+from jupyterlab_jobs.model.spec import UnsentFiles, folder_of_output
+from jupyterlab_jobs.model.text.units import format_count, format_list, format_size
 from jupyterlab_jobs.options.definitions import Options
+from jupyterlab_jobs.secrets.patterns import is_secret_file
+from jupyterlab_jobs.util.host import IS_LINUX
 
 AUTOMATIC_BYTES = 1 << 30
 AUTOMATIC_FILES = 100_000
@@ -66,7 +66,7 @@ class Files:
     """What is chosen here is frozen. The job fetches any other file when it opens it."""
 
     def __init__(
-        self, folder: Path, options: Options, grant: Grant, home: Path, code: str = ""
+        self, folder: Path, options: Options, grant: ResolvedPlacement, home: Path, code: str = ""
     ) -> None:
         self.folder = folder
         self.is_remote = grant.is_remote
@@ -86,7 +86,7 @@ class Files:
         self._is_unattended = grant.is_remote and bool(options.detaches or options.cron)
         self._resumes = grant.is_remote and bool(re.search(_RESUMES, code))
         self._shared = [Path(path).resolve() for path in grant.shared_paths]
-        self._ignored = Ignored()
+        self._ignored = IgnoreRules()
         self._home = home
         self._files: set[Path] = set()
         self._folders: set[Path] = set()
@@ -108,7 +108,7 @@ class Files:
         self.outputs = [_local(pattern, "--output") for pattern in outputs]
         for pattern in self.outputs:
             if not pattern.startswith("/"):
-                self._folders.add(self._follow(self.absolute(folder_for(pattern))))
+                self._folders.add(self._follow(self.absolute(folder_of_output(pattern))))
 
     @property
     def can_fetch(self) -> bool:
@@ -122,13 +122,13 @@ class Files:
         self._escapes = self._escapes or bool(re.search(_ESCAPES, code))
 
     @property
-    def unsent(self) -> Unsent:
+    def unsent(self) -> UnsentFiles:
         tops = [path for path in self._whole if path.parent not in self._whole]
         real = {path.resolve() for path in self.searched} - {self.folder}
         searched = [path for path in real if not self._is_mounted(path)]
         places = (tops, self.withheld - self._files, searched, self._shared)
         whole, withheld, looked_in, shared = (sorted(map(str, paths)) for paths in places)
-        return Unsent(whole, withheld, looked_in, shared, self._escapes)
+        return UnsentFiles(whole, withheld, looked_in, shared, self._escapes)
 
     def absolute(self, path: str | Path) -> Path:
         return Path(os.path.normpath(self.folder / path).replace("//", "/"))
@@ -149,7 +149,7 @@ class Files:
         # A file that is named outright is wanted wherever it lies.
         if not asked_for and (is_listed or (is_folder and self._is_clutter(path, is_folder=True))):
             if not self._has(path):
-                self._leave_out(path, LISTED if is_listed else _CLUTTER, why)
+                self._leave_out(path, REASON_IGNORED if is_listed else _CLUTTER, why)
             return
         is_output = is_folder and not (asked_for or is_module) and is_output_folder(path)
         item = Item(path, why, is_module, asked_for, is_output=is_output)
@@ -174,7 +174,7 @@ class Files:
 
     def add_folder_of(self, path: Path) -> None:
         """The job may be about to write `path`, so the folder that it lies in must be there."""
-        parent = Path(folder_for(str(path)))
+        parent = Path(folder_of_output(str(path)))
         if parent != self.folder and os.path.isdir(parent):  # noqa: PTH112
             real = self._follow(parent)
             if not self._mounts_if_shared(real):
@@ -202,7 +202,7 @@ class Files:
         )
         if names:
             self.notices.append(
-                f"The job runs on another machine, where {listed(names, 3)} may be missing or "
+                f"The job runs on another machine, where {format_list(names, 3)} may be missing or "
                 f"differ. A relative path is sent. If it is there already, add --mount {names[0]}."
             )
 
@@ -286,7 +286,7 @@ class Files:
         elif status.st_size > item.largest:
             item.left_out[named] = _OUTPUT
         elif named not in self._named_outright and is_secret_file(real):
-            item.left_out[named] = SECRET
+            item.left_out[named] = REASON_SECRET
         elif stat.S_ISREG(status.st_mode):
             yield real, status.st_size
             if real.parent not in item.folders:  # or the walk of that folder meets them
@@ -306,7 +306,7 @@ class Files:
             elif child in older:
                 item.left_out[path] = _OUTPUT
             elif use_list and self._ignored.is_listed(path, is_folder=is_folder):
-                item.left_out[path] = LISTED
+                item.left_out[path] = REASON_IGNORED
             elif self._is_clutter(path, is_folder=is_folder):
                 item.left_out |= {} if child.name == "__pycache__" else {path: _CLUTTER}
             else:
@@ -316,7 +316,7 @@ class Files:
 
     def _follow(self, path: Path) -> Path:
         """Where `path` leads. Each link on the way travels as a link, so the job can change it."""
-        for _ in range(MOST_LINKS):
+        for _ in range(MAX_SYMLINKS):
             steps = (*reversed(path.parents), path)
             link = next((step for step in steps if step in self.mounts or step.is_symlink()), None)
             if link is None or link in self.mounts:
@@ -387,7 +387,7 @@ class Files:
         found.sort(key=lambda each: -each.size)
         largest = "".join(
             f"\n  {self.shown(each.path)}: {'at least ' * (each is item)}{format_size(each.size)} "
-            f"in {counted(len(each.files), 'file')}, {each.why}"
+            f"in {format_count(len(each.files), 'file')}, {each.why}"
             for each in found[:5]
         )
         name = self.shown(found[0].path)

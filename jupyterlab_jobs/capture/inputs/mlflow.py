@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from jupyterlab_jobs.capture.inputs.environment import Environment
-from jupyterlab_jobs.model.job import Grant
+from jupyterlab_jobs.model.job import ResolvedPlacement
 
 _URI, _RUN = "MLFLOW_TRACKING_URI", "MLFLOW_RUN_ID"
 _ARTIFACT_ROOT = "_MLFLOW_SERVER_ARTIFACT_ROOT"  # of experiments that the job creates
@@ -21,7 +21,7 @@ _WHY = "for MLflow"
 def follow_mlflow(
     environment: Environment,
     modules: Collection[str],
-    grant: Grant,
+    grant: ResolvedPlacement,
     python: str,
     *,
     is_dry: bool,

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.software import Index
-from jupyterlab_jobs.model.text import read_text
+from jupyterlab_jobs.model.software import PackageIndex
+from jupyterlab_jobs.model.text.files import read_text
 
 _LIST = re.compile(r"(?:-r|--requirement)[\s=]*(.+)|([^:]+\.(?:txt|in))")
 _URL = re.compile(r"(\w+\+)?(https?|ssh)://\S+")
 _INDEX_OPTION = re.compile(r"(-i|--index-url|--extra-index-url|--trusted-host)[\s=]+(\S+)")
 
 
-def read_requirements(given: list[str], folder: Path) -> Iterator[str | Path | Index]:
+def read_requirements(given: list[str], folder: Path) -> Iterator[str | Path | PackageIndex]:
     """A path is a wheel on this machine."""
     for text in given:
         yield from _read(text.strip(), folder, "--pip got", ())
@@ -29,7 +29,7 @@ def index_address(text: str) -> str:
 
 def _read(
     text: str, folder: Path, where: str, within: tuple[Path, ...]
-) -> Iterator[str | Path | Index]:
+) -> Iterator[str | Path | PackageIndex]:
     if listing := _LIST.fullmatch(text):
         file = (folder / Path(listing[1] or listing[2]).expanduser()).resolve()
         if not file.is_file():
@@ -41,7 +41,7 @@ def _read(
             raise InputError(f"{where} {text}, and there is no such file.")
         yield wheel
     elif within and text == "--no-deps":
-        yield Index(no_deps=True)
+        yield PackageIndex(no_deps=True)
     elif within and (option := _INDEX_OPTION.fullmatch(text)):
         try:
             yield _index(*option.groups())
@@ -51,11 +51,11 @@ def _read(
         yield _requirement(text, where)
 
 
-def _index(option: str, value: str) -> Index:
+def _index(option: str, value: str) -> PackageIndex:
     if option == "--trusted-host":
-        return Index(trusted_hosts=[value])
+        return PackageIndex(trusted_hosts=[value])
     url = index_address(value)
-    return Index(extra_urls=[url]) if option == "--extra-index-url" else Index(url)
+    return PackageIndex(extra_urls=[url]) if option == "--extra-index-url" else PackageIndex(url)
 
 
 def _lines(file: Path) -> Iterator[tuple[int, str]]:

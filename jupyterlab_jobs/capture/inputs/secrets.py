@@ -9,16 +9,16 @@ from dataclasses import replace
 from itertools import count
 
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.placeholders import (
-    PLACEHOLDER,
-    pattern_of,
-    placeholder,
-    with_texts_changed,
-)
-from jupyterlab_jobs.model.records import from_json, to_json
-from jupyterlab_jobs.model.secrets import secrets_in
 from jupyterlab_jobs.model.spec import JobSpec
-from jupyterlab_jobs.model.written_secrets import secrets_written_in
+from jupyterlab_jobs.secrets.patterns import secrets_in
+from jupyterlab_jobs.secrets.placeholders import (
+    PLACEHOLDER,
+    map_strings,
+    placeholder,
+    secrets_pattern,
+)
+from jupyterlab_jobs.secrets.scan import secrets_in_spec
+from jupyterlab_jobs.storage.records import from_json, to_json
 
 # The user's free text, by its place in a spec. Only the runner acts on it.
 _TEXTS = (
@@ -47,7 +47,7 @@ class Secrets:
                     f"--option {name} holds a secret, which the backend and the job's record "
                     "would show. Pass it in a variable, with --secret NAME."
                 )
-        self.keep(secrets_written_in(spec))
+        self.keep(secrets_in_spec(spec))
         if not self._values:
             return spec
         data = to_json(spec)
@@ -57,7 +57,7 @@ class Secrets:
             for step in outer:
                 part = part[step]
             if part:
-                part[key] = with_texts_changed(part[key], self.hide)
+                part[key] = map_strings(part[key], self.hide)
         # uv fills in these itself, so that the lists kept with an environment hold no password.
         software = data["software"]
         software["pip"] = list(map(self._as_variable, software["pip"]))
@@ -70,7 +70,7 @@ class Secrets:
         if not forms:
             return text
         return re.sub(
-            f"(?P<kept>{PLACEHOLDER})|{pattern_of(forms)}",
+            f"(?P<kept>{PLACEHOLDER})|{secrets_pattern(forms)}",
             lambda found: found["kept"] or placeholder(self._name_of(found[0])),
             text,
         )

@@ -16,10 +16,17 @@ from typing import TYPE_CHECKING
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.capture.inputs.modules import Modules, is_frozen
 from jupyterlab_jobs.capture.inputs.requirements import read_requirements
+from jupyterlab_jobs.model.distributed import WorkerGroup
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Grant
-from jupyterlab_jobs.model.software import PYTHON_PROGRAM, Index, Package, Role, Software, Wheel
-from jupyterlab_jobs.model.team import Team
+from jupyterlab_jobs.model.job import ResolvedPlacement
+from jupyterlab_jobs.model.software import (
+    PYTHON_PROGRAM,
+    Package,
+    PackageIndex,
+    Role,
+    Software,
+    Wheel,
+)
 from jupyterlab_jobs.options.definitions import Options
 
 if TYPE_CHECKING:
@@ -36,12 +43,12 @@ _INSTALLS = (
 )
 
 
-def asked_for(options: Options, grant: Grant, store: BlobStore) -> Software:
+def asked_for(options: Options, grant: ResolvedPlacement, store: BlobStore) -> Software:
     for name in ("python", "conda_env", "image"):
         if (value := getattr(options, name)) is not None and re.match(r"\s*$|-", value):
             raise InputError(f"--{name.replace('_', '-')} takes a name, not {value!r}.")
     lines = list(read_requirements(options.pip, Path.cwd()))
-    wanted = list(dict.fromkeys(line for line in lines if not isinstance(line, Index)))
+    wanted = list(dict.fromkeys(line for line in lines if not isinstance(line, PackageIndex)))
     image = options.image
     if image and (image.startswith(".") or image.endswith(".sif")) and ":" not in image:
         image = _anchored("--image", f"./{image}" if "/" not in image else image, grant)
@@ -52,13 +59,17 @@ def asked_for(options: Options, grant: Grant, store: BlobStore) -> Software:
         conda_env=options.conda_env and _anchored("--conda-env", options.conda_env, grant),
         image=image,
         no_internet=options.no_internet,
-        index=reduce(Index.plus, (line for line in lines if isinstance(line, Index)), Index()),
+        index=reduce(
+            PackageIndex.plus,
+            (line for line in lines if isinstance(line, PackageIndex)),
+            PackageIndex(),
+        ),
     )
 
 
-def must_pin(software: Software, grant: Grant) -> bool:
+def must_pin(software: Software, grant: ResolvedPlacement) -> bool:
     """A job that runs in this very environment pays nothing for pinning."""
-    return grant.is_remote or software.names_a_base or software.adds_packages
+    return grant.is_remote or software.has_base_environment or software.adds_packages
 
 
 def interpreter_for(command: list[str], words: Iterable[str]) -> str:
@@ -75,11 +86,11 @@ def own_import_folders(python: str, words: Iterable[str], imports: set[str]) -> 
 
     The modules behind the commands of editable installs are added to `imports`.
     """
-    from jupyterlab_jobs.environments.installed import Installed
+    from jupyterlab_jobs.environments.installed import InstalledPackages
 
     path = _described(python).path
     folders = [Path(entry) for entry in path if is_frozen(entry)]
-    for each in Installed(path):
+    for each in InstalledPackages(path):
         if each.source_folders and each.name != "jupyterlab-jobs":
             folders += each.source_folders
             entries = re.findall(r"(?m)^(\S+)\s*=\s*([\w.]+)", each.text("entry_points.txt"))
@@ -92,12 +103,12 @@ def with_uses(
     python: str,
     modules: Modules,
     words: Iterable[str],
-    grant: Grant,
+    grant: ResolvedPlacement,
     store: BlobStore,
     *,
     cell: bool,
     plugins: Iterable[str] = (),
-    team: Team | None = None,
+    team: WorkerGroup | None = None,
     program: str = "",
 ) -> tuple[Software, list[str]]:
     """Adds what the job's code uses, pinned if it must be. Returns notices too."""
@@ -135,13 +146,13 @@ def with_uses(
 
 
 def _with_frameworks(software: Software, modules: Modules, *, cell: bool) -> Software:
-    from jupyterlab_jobs.environments.frameworks import find_frameworks
-    from jupyterlab_jobs.environments.installed import Installed
+    from jupyterlab_jobs.environments.gpu.frameworks import find_frameworks
+    from jupyterlab_jobs.environments.installed import InstalledPackages
 
     path = []
     with suppress(InputError):  # A command may have no use for the Python that is on PATH.
         path = _described_for(software.interpreter or sys.executable, cell=cell).path
-    found = find_frameworks(software, Installed(path), modules.strings, modules.own)
+    found = find_frameworks(software, InstalledPackages(path), modules.strings, modules.own)
     return replace(software, frameworks=found)
 
 
@@ -166,7 +177,7 @@ def package_rows(software: Software) -> list[list[str]]:
 
 
 def _reason(package: Package) -> str:
-    from jupyterlab_jobs.environments.builds import framework_of
+    from jupyterlab_jobs.environments.gpu.builds import framework_of
 
     label = package.version.partition("+")[2]
     is_fitted = bool(framework_of(package.name)) and not (package.wheel or package.url)
@@ -190,12 +201,12 @@ def _described_for(python: str, *, cell: bool) -> Interpreter:
 
 @lru_cache(maxsize=1)
 def _described(python: str) -> Interpreter:
-    from jupyterlab_jobs.environments.interpreter import describe
+    from jupyterlab_jobs.environments.interpreter import describe_interpreter
 
-    return describe(python)
+    return describe_interpreter(python)
 
 
-def _anchored(option: str, text: str, grant: Grant) -> str:
+def _anchored(option: str, text: str, grant: ResolvedPlacement) -> str:
     """A relative path starts here, which another machine cannot see."""
     if "/" not in text or text.startswith(("/", "~")):
         return text

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from jupyterlab_jobs.model.envvars import describes_machine
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.sweep import MOST_TRIALS, Sweep
-from jupyterlab_jobs.model.variables import describes_machine
+from jupyterlab_jobs.model.sweep import MAX_TRIALS, Sweep
 from jupyterlab_jobs.options.definitions import Options
 
 _MOST_VALUES = 1_000_000
@@ -86,10 +86,10 @@ def _values(name: str, expression: str, namespace: dict[str, Any]) -> Sequence[A
 def _points(sizes: list[int], options: Options) -> list[list[int]]:
     """In the order of nested loops, with the last parameter innermost."""
     total = math.prod(sizes)
-    if (count := min(total, options.samples or total)) > MOST_TRIALS:
+    if (count := min(total, options.samples or total)) > MAX_TRIALS:
         remedy = "Lower --samples." if options.samples else "--samples N runs a random part of it."
         raise InputError(
-            f"The grid has {total:,} combinations, and a sweep at most {MOST_TRIALS:,}. {remedy}"
+            f"The grid has {total:,} combinations, and a sweep at most {MAX_TRIALS:,}. {remedy}"
         )
     # The same line draws the same ones, so that a rerun cell finds its live sweep.
     draw, chosen = random.Random(ascii(options.sweep)), set(range(count) if count == total else ())

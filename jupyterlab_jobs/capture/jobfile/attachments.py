@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jupyterlab_jobs.capture.jobfile.options import Gathered
-from jupyterlab_jobs.config.yaml_file import Value
-from jupyterlab_jobs.model.job import Grant
+from jupyterlab_jobs.config.yaml_file import YamlValue
+from jupyterlab_jobs.model.job import ResolvedPlacement
 from jupyterlab_jobs.model.spec import DATA_FOLDER, PROJECT_DISK, PROJECT_HOME
 
 _ID = re.compile(r"[0-9a-z]{20}")
@@ -20,7 +20,7 @@ class Data:
     key: str
     name: str
     variables: list[str]
-    place: Value
+    place: YamlValue
 
     @property
     def link(self) -> str:
@@ -30,8 +30,8 @@ class Data:
 @dataclass(frozen=True)
 class Image:
     name: str
-    place: Value
-    sign_in: dict[str, Value]  # `username` and `password`
+    place: YamlValue
+    sign_in: dict[str, YamlValue]  # `username` and `password`
     is_base: bool  # `env.python` is to be built in it
 
     @property
@@ -42,7 +42,9 @@ class Image:
 class Held:
     """A backend attaches what it holds itself. For the rest, `gathered` gets further options."""
 
-    def __init__(self, grant: Grant, configured: Mapping[str, str], gathered: Gathered) -> None:
+    def __init__(
+        self, grant: ResolvedPlacement, configured: Mapping[str, str], gathered: Gathered
+    ) -> None:
         self.attached: dict[str, str] = {}
         self._attaches = grant.attaches
         self._configured = configured

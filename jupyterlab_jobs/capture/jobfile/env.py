@@ -10,24 +10,24 @@ from jupyterlab_jobs.capture.inputs.requirements import index_address
 from jupyterlab_jobs.capture.jobfile import schema as keys
 from jupyterlab_jobs.capture.jobfile.attachments import Image
 from jupyterlab_jobs.capture.jobfile.options import Gathered, existing, section
-from jupyterlab_jobs.config.yaml_file import Value
+from jupyterlab_jobs.config.yaml_file import YamlValue
 from jupyterlab_jobs.model.errors import InputError, unknown
-from jupyterlab_jobs.model.secrets import looks_secret
 from jupyterlab_jobs.model.settings import Switch, one_of
-from jupyterlab_jobs.model.software import Index, is_version, minor_version
+from jupyterlab_jobs.model.software import PackageIndex, is_version, minor_version
+from jupyterlab_jobs.secrets.patterns import looks_secret
 
 
 @dataclass(frozen=True)
 class Python:
     """What `env.python` says that no option does."""
 
-    index: Index = field(default_factory=Index)
+    index: PackageIndex = field(default_factory=PackageIndex)
     lists_packages: bool = False
     local_paths: list[str] = field(default_factory=list)
     root_paths: list[str] = field(default_factory=list)
 
 
-def read_env(place: Value, gathered: Gathered) -> tuple[Python, Image | None]:
+def read_env(place: YamlValue, gathered: Gathered) -> tuple[Python, Image | None]:
     env = section(place, keys.ENV)
     if "vars" in env:
         _read_variables(env["vars"], gathered)
@@ -45,7 +45,7 @@ def read_env(place: Value, gathered: Gathered) -> tuple[Python, Image | None]:
     return Python(), image
 
 
-def _read_variables(place: Value, gathered: Gathered) -> None:
+def _read_variables(place: YamlValue, gathered: Gathered) -> None:
     seen = set()
     for item in place.items():
         for name, value in item.mapping().items() if item.is_mapping else [(item.text(), None)]:
@@ -60,7 +60,7 @@ def _read_variables(place: Value, gathered: Gathered) -> None:
                 _copy_variable(name, item, gathered)
 
 
-def _copy_variable(name: str, place: Value, gathered: Gathered) -> None:
+def _copy_variable(name: str, place: YamlValue, gathered: Gathered) -> None:
     if name not in os.environ:
         raise place.error(f"{name} is not set here. Set it, or write `{name}: value`.")
     if looks_secret(name, os.environ[name]):
@@ -69,7 +69,7 @@ def _copy_variable(name: str, place: Value, gathered: Gathered) -> None:
         gathered.set_variable(name, os.environ[name])
 
 
-def _read_image(place: Value, gathered: Gathered, *, is_base: bool) -> Image:
+def _read_image(place: YamlValue, gathered: Gathered, *, is_base: bool) -> Image:
     docker = section(place, keys.DOCKER) if place.is_mapping else {"image": place}
     if not (name := docker.pop("image", None)):
         raise place.error("`env.docker` needs the key `image`.")
@@ -79,7 +79,7 @@ def _read_image(place: Value, gathered: Gathered, *, is_base: bool) -> Image:
     return image
 
 
-def _read_python(python: dict[str, Value], gathered: Gathered) -> Python:
+def _read_python(python: dict[str, YamlValue], gathered: Gathered) -> Python:
     if kind := python.get("type"):
         kind.parsed(lambda text: one_of("auto", "manual")(text.lower()))
     if version := python.get("version"):
@@ -93,7 +93,7 @@ def _read_python(python: dict[str, Value], gathered: Gathered) -> Python:
         for item in python[key].items() if key in python else ():
             found.append(item.parsed(existing))
             gathered.read("input", item, found[-1])
-    index = _read_index(python["pip"]) if "pip" in python else Index()
+    index = _read_index(python["pip"]) if "pip" in python else PackageIndex()
     return Python(index, bool(listing), paths["local-paths"], paths["root-paths"])
 
 
@@ -103,7 +103,7 @@ def _minor_version(text: str) -> str:
     return minor_version(text)
 
 
-def _read_index(place: Value) -> Index:
+def _read_index(place: YamlValue) -> PackageIndex:
     remedy = "Packages go in a `requirements-file`, or under `pip:` at the top level of the file."
     if not place.is_mapping:
         raise place.error(f"`env.python.pip` only says where packages come from. {remedy}")
@@ -114,7 +114,7 @@ def _read_index(place: Value) -> Index:
     extra, hosts = (
         pip[k].items() if k in pip else [] for k in ("extra-index-urls", "trusted-hosts")
     )
-    return Index(
+    return PackageIndex(
         pip["index-url"].parsed(index_address) if "index-url" in pip else None,
         [item.parsed(index_address) for item in extra],
         [item.text() for item in hosts],

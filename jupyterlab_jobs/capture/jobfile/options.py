@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from jupyterlab_jobs.capture.jobfile.schema import OPTION_KEYS, Schema
-from jupyterlab_jobs.config.yaml_file import Value
+from jupyterlab_jobs.config.yaml_file import YamlValue
 from jupyterlab_jobs.model.errors import InputError, NotFoundError
 from jupyterlab_jobs.model.settings import Switch
 from jupyterlab_jobs.options.definitions import Options
@@ -40,9 +40,9 @@ class Gathered:
         }
         self.notices: list[str] = []
         self._values: dict[str, Any] = {}
-        self._origins: list[tuple[str, Value]] = []
+        self._origins: list[tuple[str, YamlValue]] = []
 
-    def read(self, key: str, place: Value, *texts: str) -> None:
+    def read(self, key: str, place: YamlValue, *texts: str) -> None:
         """Take `place`, or `texts` that stand for it, as the command line would take `--key`."""
         option = OPTION_KEYS[key]
         name = str(option.name)
@@ -74,7 +74,7 @@ class Gathered:
     def set_variable(self, name: str, value: str) -> None:
         self._values.setdefault("env", []).append(f"{name}={value}")
 
-    def notice(self, place: Value, message: str) -> None:
+    def notice(self, place: YamlValue, message: str) -> None:
         self.notices.append(str(place.error(message)))
 
     def options(self) -> Options:
@@ -109,12 +109,12 @@ class Gathered:
             raise max(origins, key=lambda origin: len(origin[0]))[1].error(said) from None
 
 
-def _expression(place: Value) -> str:
+def _expression(place: YamlValue) -> str:
     """A list's items reach the command as they are typed."""
     return repr([item.verbatim() for item in place.items()]) if place.is_list else place.text()
 
 
-def section(place: Value, form: Schema) -> dict[str, Value]:
+def section(place: YamlValue, form: Schema) -> dict[str, YamlValue]:
     """Its keys, but for those that are left blank."""
     return {k: v for k, v in place.mapping(form["properties"]).items() if not v.is_blank}
 

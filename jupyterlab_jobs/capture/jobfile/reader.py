@@ -19,14 +19,14 @@ from jupyterlab_jobs.capture.jobfile.env import Python, read_env
 from jupyterlab_jobs.capture.jobfile.options import Gathered, existing, from_here, section
 from jupyterlab_jobs.capture.jobfile.template import command_of, script_of
 from jupyterlab_jobs.capture.work.command import Beyond, capture_command
-from jupyterlab_jobs.config.yaml_file import Value, read_yaml
-from jupyterlab_jobs.environments.installer import names_asked_for
+from jupyterlab_jobs.config.yaml_file import YamlValue, read_yaml
+from jupyterlab_jobs.environments.install.installer import names_asked_for
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Grant
+from jupyterlab_jobs.model.job import ResolvedPlacement
 from jupyterlab_jobs.model.settings import one_of
-from jupyterlab_jobs.model.software import Index, Role, Software
+from jupyterlab_jobs.model.software import PackageIndex, Role, Software
 from jupyterlab_jobs.model.spec import PROJECT_DISK, PROJECT_HOME, STOP_SIGNALS, Template
-from jupyterlab_jobs.model.units import listed, parse_duration
+from jupyterlab_jobs.model.text.units import format_list, parse_duration
 from jupyterlab_jobs.options.definitions import Options
 
 _REFUSED = {
@@ -81,7 +81,7 @@ def read_job_file(
     return JobFile(options, template, python, stopping, variables.results, gathered, *held)
 
 
-def capture_job_file(file: JobFile, grant: Grant, store: BlobStore) -> Draft:
+def capture_job_file(file: JobFile, grant: ResolvedPlacement, store: BlobStore) -> Draft:
     python, gathered = file.python, copy.deepcopy(file.gathered)
     held, paths = Held(grant, file.configured_data, gathered), dict[str, str]()
     for data in file.data:
@@ -99,11 +99,11 @@ def capture_job_file(file: JobFile, grant: Grant, store: BlobStore) -> Draft:
     software = draft.spec.software
     software = replace(software, index=software.index.plus(python.index))
     if python.lists_packages:
-        if grant.is_remote or software.names_a_base:
+        if grant.is_remote or software.has_base_environment:
             draft.files.notices += _unlisted(software)
         software = replace(software, packages=[])
     draft.files.notices[:0] = gathered.notices
-    if python.index != Index() and not software.is_pinned:
+    if python.index != PackageIndex() and not software.is_pinned:
         draft.files.notices.append("`env.python.pip` has no effect here: nothing is installed.")
     spec = replace(
         draft.spec,
@@ -121,10 +121,10 @@ def _unlisted(software: Software) -> list[str]:
     used = {package.name for package in software.packages if package.role is Role.USED}
     if not (names := sorted(used - names_asked_for(software))):
         return []
-    return [f"The code uses {listed(names, 5)}, which `requirements-file` does not name."]
+    return [f"The code uses {format_list(names, 5)}, which `requirements-file` does not name."]
 
 
-def _read_options(top: dict[str, Value], gathered: Gathered) -> None:
+def _read_options(top: dict[str, YamlValue], gathered: Gathered) -> None:
     for key, place in top.items():
         if key in keys.OPTION_KEYS:
             gathered.read(key, place)
@@ -142,7 +142,7 @@ def _read_options(top: dict[str, Value], gathered: Gathered) -> None:
         gathered.read("disk", size, size.text() + "B" * size.text().isdecimal())
 
 
-def _stopping(place: Value) -> dict[str, Any]:
+def _stopping(place: YamlValue) -> dict[str, Any]:
     def signal_named(text: str) -> str:
         by_number = {str(signal.Signals[name].value): name for name in STOP_SIGNALS}
         return one_of(*STOP_SIGNALS)(by_number.get(text, f"SIG{text.upper().removeprefix('SIG')}"))
@@ -155,7 +155,7 @@ def _stopping(place: Value) -> dict[str, Any]:
 class _Variables:
     """The keys that give values to `cmd`, and the files and data that those stand for."""
 
-    def __init__(self, top: dict[str, Value], gathered: Gathered) -> None:
+    def __init__(self, top: dict[str, YamlValue], gathered: Gathered) -> None:
         self._top = top
         self.data: list[Data] = []
         self._taken: set[str] = set()
@@ -180,7 +180,7 @@ class _Variables:
             place.parsed(one_of("attach-project-disk"))
             self._name_data(Data("flags", PROJECT_DISK, [PROJECT_HOME], place))
 
-    def _entries(self, key: str) -> Iterator[tuple[str, str | None, Value]]:
+    def _entries(self, key: str) -> Iterator[tuple[str, str | None, YamlValue]]:
         for item in self._top[key].items() if key in self._top else ():
             if not item.is_mapping:
                 yield item.text(), None, item
@@ -191,7 +191,7 @@ class _Variables:
                 variable = section(value, keys.VARIABLE).get("var") if value.is_mapping else value
                 yield text, variable.text() if variable and not variable.is_blank else None, value
 
-    def _bind(self, values: dict[str, str], name: str | None, value: str, place: Value) -> None:
+    def _bind(self, values: dict[str, str], name: str | None, value: str, place: YamlValue) -> None:
         if name is None:
             return
         if not re.fullmatch(r"[\w.-]+", name) or name == PROJECT_HOME:
@@ -208,7 +208,7 @@ class _Variables:
         self.template.data.update(dict.fromkeys(data.variables, data.link))
 
 
-def _at(place: Value, path: str, *, must_exist: bool) -> str:
+def _at(place: YamlValue, path: str, *, must_exist: bool) -> str:
     if "://" in path:
         raise place.error(f"{path} is no path. For S3, use the key `input` or `output`.")
     try:

@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Mapping
 
 from jupyterlab_jobs.model.errors import InputError, unknown
-from jupyterlab_jobs.model.placeholders import PLACEHOLDER
-from jupyterlab_jobs.model.readings import DATASPHERE_PROGRESS_FILE
+from jupyterlab_jobs.model.events import DATASPHERE_PROGRESS_FILE
 from jupyterlab_jobs.model.spec import PROJECT_HOME, Template
+from jupyterlab_jobs.secrets.placeholders import PLACEHOLDER
 
 _PLAIN = re.compile(r"[\w@%+=:,./-]+")
 _TOKEN = re.compile(r"(?s)\$\{(?P<name>[^}]*)\}|\$\(|\\(?!\$\{).|\\\$|.")

@@ -19,11 +19,13 @@ from jupyterlab_jobs.capture.inputs.software import (
     with_uses,
 )
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Grant
+from jupyterlab_jobs.model.job import ResolvedPlacement
 from jupyterlab_jobs.options.definitions import Options
 
 
-def capture_build(file: Path | None, options: Options, grant: Grant, store: BlobStore) -> Draft:
+def capture_build(
+    file: Path | None, options: Options, grant: ResolvedPlacement, store: BlobStore
+) -> Draft:
     software = asked_for(options, grant, store)
     if not must_pin(software, grant):
         raise InputError(

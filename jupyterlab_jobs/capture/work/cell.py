@@ -27,11 +27,11 @@ from jupyterlab_jobs.capture.inputs.s3 import s3_variables
 from jupyterlab_jobs.capture.inputs.software import asked_for, with_uses
 from jupyterlab_jobs.capture.inputs.sweep import read_grid
 from jupyterlab_jobs.model.errors import InputError, StateError, unknown
-from jupyterlab_jobs.model.job import Grant
+from jupyterlab_jobs.model.job import ResolvedPlacement
 from jupyterlab_jobs.model.software import Software, is_version, minor_version
 from jupyterlab_jobs.model.spec import Cell, Libraries
 from jupyterlab_jobs.model.sweep import GRID_VARIABLE
-from jupyterlab_jobs.model.units import format_size
+from jupyterlab_jobs.model.text.units import format_size
 from jupyterlab_jobs.options.definitions import Options
 from jupyterlab_jobs.state.digests import attributes_of
 from jupyterlab_jobs.state.history import imports_for_effect, statements
@@ -61,7 +61,11 @@ class CapturedCell:
 
 
 def capture_cell(
-    shell: InteractiveShell, cell: CellInNotebook, options: Options, grant: Grant, store: BlobStore
+    shell: InteractiveShell,
+    cell: CellInNotebook,
+    options: Options,
+    grant: ResolvedPlacement,
+    store: BlobStore,
 ) -> CapturedCell:
     _check_names(shell, options, cell.names.writes)
     software = asked_for(options, grant, store)

@@ -26,7 +26,7 @@ from jupyterlab_jobs.capture.inputs.software import (
 )
 from jupyterlab_jobs.capture.inputs.sweep import read_grid
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Grant
+from jupyterlab_jobs.model.job import ResolvedPlacement
 from jupyterlab_jobs.options.definitions import Options
 
 
@@ -46,7 +46,7 @@ class Beyond:
 def capture_command(
     command: list[str],
     options: Options,
-    grant: Grant,
+    grant: ResolvedPlacement,
     store: BlobStore,
     beyond: Beyond | None = None,
 ) -> Draft:

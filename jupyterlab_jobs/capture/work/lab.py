@@ -12,9 +12,9 @@ from pathlib import Path
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.capture.draft import Draft
 from jupyterlab_jobs.capture.work.command import capture_command
+from jupyterlab_jobs.model.envvars import LAB_TOKEN
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Grant
-from jupyterlab_jobs.model.variables import LAB_TOKEN
+from jupyterlab_jobs.model.job import ResolvedPlacement
 from jupyterlab_jobs.options.definitions import Options
 
 _ROOT = "lab-root"
@@ -44,7 +44,9 @@ LabApp.launch_instance([token, "--no-browser", *arguments])
 """
 
 
-def capture_lab(folder: str | None, options: Options, grant: Grant, store: BlobStore) -> Draft:
+def capture_lab(
+    folder: str | None, options: Options, grant: ResolvedPlacement, store: BlobStore
+) -> Draft:
     """Its files are those of `folder` where it runs. None is the home there, or this folder."""
     is_brought = options.python or options.conda_env or options.image or grant.has_own_python
     # No state travels, so any version will do, and pins from here might not suit the Python there.
@@ -68,7 +70,7 @@ def capture_lab(folder: str | None, options: Options, grant: Grant, store: BlobS
     return draft
 
 
-def _root(folder: str | None, grant: Grant) -> str:
+def _root(folder: str | None, grant: ResolvedPlacement) -> str:
     if grant.is_remote:  # A relative path starts at the home, as it does for scp.
         return folder if folder and folder.startswith("~") else posixpath.join("~", folder or "")
     if not (root := Path(folder or ".").expanduser().resolve()).is_dir():

@@ -19,9 +19,9 @@ from jupyterlab_jobs.capture.inputs.sweep import read_grid
 from jupyterlab_jobs.capture.jobfile.options import existing, from_here
 from jupyterlab_jobs.capture.work.command import Beyond, capture_command
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Grant
-from jupyterlab_jobs.model.written_secrets import masked_cell, secrets_in_argument, secrets_in_cell
+from jupyterlab_jobs.model.job import ResolvedPlacement
 from jupyterlab_jobs.options.definitions import Options
+from jupyterlab_jobs.secrets.scan import mask_cell, secrets_in_argument, secrets_in_cell
 
 _REMOTE_JOB = r"\A\s*%%remote_job\b(.*)"
 # The notebook is a job already, so its own use of jobs falls away.
@@ -35,7 +35,11 @@ _START = "import sys; sys.path[:] = filter(None, sys.path); exec(sys.argv.pop(1)
 
 
 def capture_notebook(
-    path: Path, parameters: Mapping[str, object], options: Options, grant: Grant, store: BlobStore
+    path: Path,
+    parameters: Mapping[str, object],
+    options: Options,
+    grant: ResolvedPlacement,
+    store: BlobStore,
 ) -> Draft:
     """`parameters` are Python's values, or `Untyped` text."""
     notebook = read_notebook(path := Path(existing(str(path))))
@@ -116,5 +120,5 @@ def _notices(notebook: Notebook, options: Options) -> list[str]:
         f"Cell {cell.index + 1} runs within this job, so its `{magic[1].strip()}` does not apply. "
         "Give what it needs to the whole job."
         for cell in notebook.cells
-        if (magic := re.match(_REMOTE_JOB, masked_cell(cell.source))) and magic[1].strip()
+        if (magic := re.match(_REMOTE_JOB, mask_cell(cell.source))) and magic[1].strip()
     ]

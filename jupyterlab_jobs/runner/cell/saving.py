@@ -8,7 +8,7 @@ from typing import Any
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import is_disk_full
 from jupyterlab_jobs.model.results import Variable
-from jupyterlab_jobs.model.units import format_size, listed
+from jupyterlab_jobs.model.text.units import format_list, format_size
 
 
 def save_what_fits(
@@ -42,7 +42,7 @@ def save_what_fits(
 
 
 def _complaint(cause: str | None, store: BlobStore, left_out: list[Variable]) -> str:
-    names = listed([f"{each.name} ({format_size(each.size)})" for each in left_out], 10)
+    names = format_list([f"{each.name} ({format_size(each.size)})" for each in left_out], 10)
     return (
         f"The cell ran, but {store.root.parent} has no room for {names or 'its results'}: {cause}. "
         "Other variables have come back. Free some room (`jupyter jobs gc --dry-run` shows what "

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from jupyterlab_jobs.model.host import IS_LINUX
+from jupyterlab_jobs.util.host import IS_LINUX
 
 
 class Shutdown:

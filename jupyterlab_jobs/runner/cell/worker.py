@@ -19,18 +19,18 @@ from IPython.core.inputtransformer2 import TransformerManager
 from jupyterlab_jobs import state
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Tree, read_tree
+from jupyterlab_jobs.model.envvars import describes_machine
 from jupyterlab_jobs.model.errors import StateError
-from jupyterlab_jobs.model.records import from_json, to_json
 from jupyterlab_jobs.model.results import CellError, CellResults
 from jupyterlab_jobs.model.spec import Cell, JobSpec
 from jupyterlab_jobs.model.sweep import GRID_VARIABLE
-from jupyterlab_jobs.model.variables import describes_machine
 from jupyterlab_jobs.runner.cell import intercepted, text_bars
 from jupyterlab_jobs.runner.cell.channel import Channel, JobStopped
 from jupyterlab_jobs.runner.cell.saving import save_what_fits
 from jupyterlab_jobs.runner.cell.shell import ZMQInteractiveShell, assign, create_shell, describe
 from jupyterlab_jobs.runner.cell.shutdown import Shutdown
 from jupyterlab_jobs.runner.vouching import vouch_for
+from jupyterlab_jobs.storage.records import from_json, to_json
 
 _LATE_IMPORTS = (
     *("cloudpickle", "bdb", "IPython.core.application", "IPython.core.completerlib"),

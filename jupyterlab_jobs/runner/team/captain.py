@@ -13,13 +13,11 @@ from dataclasses import replace
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import read_tree
 from jupyterlab_jobs.model import events
+from jupyterlab_jobs.model.distributed import WorkerGroup
 from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.job import Outcome, Reason, Usage
-from jupyterlab_jobs.model.layout import RING_STATUS, Home, JobFolder, Launch
-from jupyterlab_jobs.model.records import from_json, to_json
 from jupyterlab_jobs.model.results import CellResults
 from jupyterlab_jobs.model.spec import JobSpec, Private
-from jupyterlab_jobs.model.team import Team
 from jupyterlab_jobs.runner import gpus
 from jupyterlab_jobs.runner.journal import Journal
 from jupyterlab_jobs.runner.outcomes import Ending
@@ -31,6 +29,8 @@ from jupyterlab_jobs.runner.team.order import Lineup, Order
 from jupyterlab_jobs.runner.team.play import Play
 from jupyterlab_jobs.runner.watch import Watch
 from jupyterlab_jobs.runner.workspace import Workspace
+from jupyterlab_jobs.storage.layout import NOTIFY_STATUS, Home, JobFolder, Launch
+from jupyterlab_jobs.storage.records import from_json, to_json
 
 _FORCED_SECONDS = 70  # for a worker to kill its processes, if it is not to save what they wrote
 
@@ -53,7 +53,9 @@ class Captain:
         self._tree = tree
         self._watch = watch
         self._announce = announce
-        self._team = (self._spec.team or Team("plain")).on(self._launch.gpus)
+        self._team = (self._spec.team or WorkerGroup("plain")).with_default_processes(
+            self._launch.gpus
+        )
         self._store = BlobStore(Home.at(self._launch.home).blobs)
         self._chorus = Chorus(journal, folder.metrics, is_tagged=self._team.ranks > 1)
         self._play = Play(self._spec, self._team, self._chorus, journal, watch)
@@ -68,15 +70,15 @@ class Captain:
         workspace.begin()
         self._sign = workspace.root.with_name(f"sign-{secrets.token_hex(8)}")
         self._sign.touch()
-        self._folder.gathering.touch()
-        self._journal.ring(RING_STATUS)
+        self._folder.awaiting_workers.touch()
+        self._journal.ring(NOTIFY_STATUS)
         self._first_call = math.inf
         parts = (self._watch.poller, self._folder, self._launch, self._team.workers)
         self._gathering = gathering = Gathering(*parts, self._hear)
         self._gather()
-        self._folder.gathering.unlink()
+        self._folder.awaiting_workers.unlink()
         waited = min(self._first_call, time.monotonic()) - began
-        self._journal.ring(RING_STATUS)
+        self._journal.ring(NOTIFY_STATUS)
         if not self._play.is_stopping:
             self._begin()
             while not self._play.is_over(gathering.members):

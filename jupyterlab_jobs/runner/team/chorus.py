@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from jupyterlab_jobs.model import events
+from jupyterlab_jobs.model.events import STEP
 from jupyterlab_jobs.model.job import Usage
-from jupyterlab_jobs.model.readings import STEP
 from jupyterlab_jobs.runner.journal import Journal
 from jupyterlab_jobs.runner.reports import parsed
 

@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from jupyterlab_jobs.runner.journal import last_words
+from jupyterlab_jobs.runner.journal import stderr_tail
 from jupyterlab_jobs.runner.outcomes import cause_in
 from jupyterlab_jobs.runner.team.gathering import Member
 
@@ -34,7 +34,7 @@ class Fate:
         return f"Rank {self.rank} on {self.member.node}"
 
     def complain(self, data: bytes) -> None:
-        self.stderr = last_words(self.stderr, data)
+        self.stderr = stderr_tail(self.stderr, data)
         if cause_in(data.decode(errors="replace")) and not self.was_stopped:
             self.complained_at = time.monotonic()
 

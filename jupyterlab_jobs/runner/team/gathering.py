@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from jupyterlab_jobs.model.layout import JobFolder, Launch
-from jupyterlab_jobs.model.records import write_record
-from jupyterlab_jobs.model.team import Invitation
+from jupyterlab_jobs.model.distributed import Rendezvous
 from jupyterlab_jobs.runner.piping import Poller
 from jupyterlab_jobs.runner.processes import reaped, set_apart
 from jupyterlab_jobs.runner.team.link import Link, LinkClosedError, Message
+from jupyterlab_jobs.storage.layout import JobFolder, Launch
+from jupyterlab_jobs.storage.records import write_record
 
 _JOINING_SECONDS = 600  # from the first worker's call to the last one's
 _LEAVING_SECONDS = 10
@@ -66,7 +66,7 @@ class Gathering:
         hosts = [*[socket.gethostname()] * is_spread, "127.0.0.1"]
         port = self._listener.getsockname()[1]
         write_record(
-            folder.invitation, Invitation(hosts, port, self._token, launch.home), sync=True
+            folder.rendezvous, Rendezvous(hosts, port, self._token, launch.home), sync=True
         )
         own = range(count if launch.has_guests or not is_spread else 0)
         for command in (*(_join_here(folder, index) for index in own), *launch.starters):
@@ -106,7 +106,7 @@ class Gathering:
         """A worker ends its processes and leaves when its link closes."""
         self._poller.remove(self._listener.fileno())
         self._listener.close()
-        self._folder.invitation.unlink(missing_ok=True)
+        self._folder.rendezvous.unlink(missing_ok=True)
         is_expected = len(self.members) >= self.expected
         for member in self.connected:
             self._disconnect(member)
@@ -181,5 +181,5 @@ def _join_here(folder: JobFolder, index: int) -> list[str]:
     """A bundle of our code is a folder with a `__main__`, which adds what it brought along."""
     code = Path(__file__).parents[3]
     start = [str(code)] if (code / "__main__.py").exists() else ["-m"]
-    arguments = ["jupyterlab_jobs.runner", "join", str(folder.invitation), str(index)]
+    arguments = ["jupyterlab_jobs.runner", "join", str(folder.rendezvous), str(index)]
     return [sys.executable, *start, *arguments]

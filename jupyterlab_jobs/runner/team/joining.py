@@ -13,19 +13,19 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from jupyterlab_jobs.model.disk import remove_tree
-from jupyterlab_jobs.model.layout import Home, JobFolder
-from jupyterlab_jobs.model.records import from_json, read_record
-from jupyterlab_jobs.model.team import Invitation
+from jupyterlab_jobs.model.distributed import Rendezvous
 from jupyterlab_jobs.runner.processes import ProcessTree, node_name
 from jupyterlab_jobs.runner.team.link import Link, LinkClosedError
 from jupyterlab_jobs.runner.team.order import Order
 from jupyterlab_jobs.runner.team.worker import MARK, Worker
+from jupyterlab_jobs.storage.layout import Home, JobFolder
+from jupyterlab_jobs.storage.records import from_json, read_record
+from jupyterlab_jobs.util.disk import remove_tree
 
 
 def join(path: Path, index: int) -> bool:
     """Whether it reached the runner."""
-    invitation = read_record(Invitation, path)
+    invitation = read_record(Rendezvous, path)
     # An engine that stops a job signals every process. The captain says when we end.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)

@@ -9,9 +9,9 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from jupyterlab_jobs.model.host import cpu_count
 from jupyterlab_jobs.runner.team.gathering import is_loopback
 from jupyterlab_jobs.runner.team.order import Lineup, Order
+from jupyterlab_jobs.util.host import cpu_count
 
 RANK_SCRIPT = "JUPYTERLAB_JOBS_RANK_SCRIPT"
 AGENT = "jupyterlab-jobs-agent"  # in mpirun's eyes, ssh

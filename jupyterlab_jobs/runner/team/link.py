@@ -14,8 +14,8 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from typing import Any
 
 from jupyterlab_jobs.blobs import PORTABLE, BlobStore, digest_of
-from jupyterlab_jobs.model.records import to_json
-from jupyterlab_jobs.model.team import Invitation
+from jupyterlab_jobs.model.distributed import Rendezvous
+from jupyterlab_jobs.storage.records import to_json
 
 Message = dict[str, Any]
 
@@ -47,7 +47,7 @@ class Link:
         return None
 
     @classmethod
-    def dial(cls, invitation: Invitation) -> Link:
+    def dial(cls, invitation: Rendezvous) -> Link:
         causes = []
         for host in invitation.hosts:
             try:

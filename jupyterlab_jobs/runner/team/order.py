@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from jupyterlab_jobs.model.layout import Launch
+from jupyterlab_jobs.model.distributed import WorkerGroup
 from jupyterlab_jobs.model.spec import JobSpec, Private
-from jupyterlab_jobs.model.team import Team
+from jupyterlab_jobs.storage.layout import Launch
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Order:
     spec: JobSpec
     launch: Launch
     private: Private
-    team: Team
+    team: WorkerGroup
     root: str  # the job's working folder
     sign: str  # a file beside it. A worker that sees this works there too
     sizes: dict[str, int]  # of the chunks that the job needs

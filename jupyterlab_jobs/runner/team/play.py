@@ -10,11 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from jupyterlab_jobs.model import events
+from jupyterlab_jobs.model.distributed import WorkerGroup
 from jupyterlab_jobs.model.job import Outcome, Reason, Usage
-from jupyterlab_jobs.model.records import from_json
 from jupyterlab_jobs.model.results import CellResults
 from jupyterlab_jobs.model.spec import JobSpec
-from jupyterlab_jobs.model.team import Team
 from jupyterlab_jobs.runner import outcomes
 from jupyterlab_jobs.runner.contact import Stop
 from jupyterlab_jobs.runner.journal import Journal
@@ -25,6 +24,7 @@ from jupyterlab_jobs.runner.team.fates import Fate, first_to_fail
 from jupyterlab_jobs.runner.team.gathering import Member
 from jupyterlab_jobs.runner.team.link import Message
 from jupyterlab_jobs.runner.watch import SAVING_SECONDS, Watch
+from jupyterlab_jobs.storage.records import from_json
 
 _OVERDUE_SECONDS = 5  # for word of a killed rank's end
 
@@ -33,7 +33,7 @@ Members = Mapping[int, Member]
 
 class Play:
     def __init__(
-        self, spec: JobSpec, team: Team, chorus: Chorus, journal: Journal, watch: Watch
+        self, spec: JobSpec, team: WorkerGroup, chorus: Chorus, journal: Journal, watch: Watch
     ) -> None:
         self._spec = spec
         self._team = team

@@ -11,9 +11,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from jupyterlab_jobs.environments.tasks import SLURM_RANK
+from jupyterlab_jobs.environments.variables import SLURM_RANK
 from jupyterlab_jobs.model import events
-from jupyterlab_jobs.model.readings import METRICS_VARIABLE
+from jupyterlab_jobs.model.events import METRICS_VARIABLE
 from jupyterlab_jobs.runner.piping import CellLine, Poller, Streams, named_pipe
 from jupyterlab_jobs.runner.processes import ProcessTree, out_of_memory_kills
 from jupyterlab_jobs.runner.reports import Tail

@@ -15,17 +15,15 @@ from typing import Any
 
 from jupyterlab_jobs.blobs import CHUNK_SIZE, BlobStore
 from jupyterlab_jobs.blobs.trees import put_tree
-from jupyterlab_jobs.environments.launchers import probe
+from jupyterlab_jobs.environments.launchers import check_script
 from jupyterlab_jobs.model import events
+from jupyterlab_jobs.model.distributed import MAX_RANKS
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.job import Reason
-from jupyterlab_jobs.model.layout import Home, JobFolder
-from jupyterlab_jobs.model.records import from_json
-from jupyterlab_jobs.model.team import MOST_RANKS
 from jupyterlab_jobs.runner import gpus, ports
 from jupyterlab_jobs.runner.contact import Stop
 from jupyterlab_jobs.runner.errands import JobErrands, StoppedError
-from jupyterlab_jobs.runner.journal import last_words
+from jupyterlab_jobs.runner.journal import stderr_tail
 from jupyterlab_jobs.runner.meter import Meter
 from jupyterlab_jobs.runner.piping import Poller, Streams
 from jupyterlab_jobs.runner.processes import ProcessTree, reaped
@@ -41,6 +39,8 @@ from jupyterlab_jobs.runner.team.spark import Spark
 from jupyterlab_jobs.runner.unsent.access import NOT_INTERCEPTED, lay_out, refusal
 from jupyterlab_jobs.runner.unsent.guard import Guard
 from jupyterlab_jobs.runner.workspace import Workspace
+from jupyterlab_jobs.storage.layout import Home, JobFolder
+from jupyterlab_jobs.storage.records import from_json
 
 MARK = "JUPYTERLAB_JOBS_WORKER"
 
@@ -150,7 +150,7 @@ class Worker:
         self._folder.scratch.mkdir(mode=0o700, parents=True)
         self._fetch_inputs()
         surroundings.prepare()
-        if script := probe(self._order.team.launcher, surroundings.python):
+        if script := check_script(self._order.team.launcher, surroundings.python):
             done = surroundings.installer.run(surroundings.runtime, ["sh", "-c", script])
             if done.code:
                 raise JobsError(done.complaint)
@@ -252,8 +252,8 @@ class Worker:
             if time.monotonic() > reported_at + _REPORT_SECONDS:
                 reported_at = time.monotonic()
                 self._ranks.report()
-                forward_reports(reports, self._link, MOST_RANKS)
-        forward_reports(reports, self._link, MOST_RANKS, is_last=True)
+                forward_reports(reports, self._link, MAX_RANKS)
+        forward_reports(reports, self._link, MAX_RANKS, is_last=True)
         if not self._outlast(self._ranks.has_leftovers) and self._is_orderly:
             self._uplink.warn(PROCESSES_LEFT)
             self._ends_at = time.monotonic() + self._order.spec.grace
@@ -294,7 +294,7 @@ class Worker:
                 self._link.send("exit", code=code, said=said)
 
     def _on_launcher_output(self, _stream: str, data: bytes) -> None:
-        self._said = last_words(self._said, data)
+        self._said = stderr_tail(self._said, data)
         *lines, self._unfinished = (self._unfinished + data).split(b"\n")
         for line in lines if self._ends_at is None else ():
             self._uplink.system(line.decode(errors="replace"))

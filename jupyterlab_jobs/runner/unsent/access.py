@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry
-from jupyterlab_jobs.folders.ignore import SECRET
+from jupyterlab_jobs.folders.ignore import REASON_SECRET
 from jupyterlab_jobs.folders.listing import Listing, is_within
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.errors import JobsError
-from jupyterlab_jobs.model.layout import Home, JobFolder, Launch
 from jupyterlab_jobs.model.spec import JobSpec
-from jupyterlab_jobs.model.units import format_size
+from jupyterlab_jobs.model.text.units import format_size
 from jupyterlab_jobs.runner.unsent import seccomp
 from jupyterlab_jobs.runner.unsent.guard import Guard
 from jupyterlab_jobs.runner.unsent.interceptor import BY_ABSOLUTE_PATH, Interceptor
@@ -30,6 +29,7 @@ from jupyterlab_jobs.runner.unsent.origins import (
     UnavailableError,
 )
 from jupyterlab_jobs.runner.unsent.stubs import Stubs
+from jupyterlab_jobs.storage.layout import Home, JobFolder, Launch
 
 if TYPE_CHECKING:
     from jupyterlab_jobs.runner.journal import Journal
@@ -56,7 +56,7 @@ def refusal(spec: JobSpec, path: str, cause: str) -> str:
     remedy = f"Add --input {word} to send it, or --mount {word} if it is there already."
     if cause == BY_ABSOLUTE_PATH:
         remedy = f"Use the relative path {name}."
-    elif cause == SECRET:
+    elif cause == REASON_SECRET:
         remedy = f"Add --input {word} to send it, or --mount {word}=/dev/null to do without."
     return f"It needs {name}, which was not sent: {cause}. {remedy}"
 

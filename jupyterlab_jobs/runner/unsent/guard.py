@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from jupyterlab_jobs.folders.listing import folders_of, is_within
-from jupyterlab_jobs.model.host import IS_LINUX
 from jupyterlab_jobs.runner.unsent.ledger import Ledger, starts_blank
+from jupyterlab_jobs.util.host import IS_LINUX
 
 _ACCESS, _MODIFY, _CLOSE_NOWRITE, _MOVED_FROM, _MOVED_TO, _DELETE = 1, 2, 0x10, 0x40, 0x80, 0x200
 _READ = _ACCESS | _CLOSE_NOWRITE  # The second is all that shows of a file mapped into memory.

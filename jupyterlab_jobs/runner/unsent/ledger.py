@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jupyterlab_jobs.blobs.trees import Entry, Tree
-from jupyterlab_jobs.folders.listing import decoded, encoded
+from jupyterlab_jobs.folders.listing import decode_entries, encode_entries
 
 _PROBE_BYTES = 4096
 
@@ -42,13 +42,13 @@ class Ledger:
         self._write("begin", sees_removals)
 
     def note_shown(self, entries: Tree, stubs: dict[str, tuple[int, int]]) -> None:
-        self._write("shown", [encoded(entries), stubs])
+        self._write("shown", [encode_entries(entries), stubs])
 
     def note_filling(self, path: str) -> None:
         self._write("filling", path)
 
     def note_filled(self, path: str, entry: Entry) -> None:
-        self._write("filled", encoded({path: entry}))
+        self._write("filled", encode_entries({path: entry}))
 
     def note_removed(self, paths: Iterable[str]) -> None:
         self._write("removed", list(paths))
@@ -93,12 +93,12 @@ class Ledger:
         if step == "begin":
             self.sees_removals = facts
         elif step == "shown":
-            self.shown |= decoded(facts[0])
+            self.shown |= decode_entries(facts[0])
             self.stubs |= {path: (size, time) for path, (size, time) in facts[1].items()}
         elif step == "filling":
             self.filling.add(facts)
         elif step == "filled":
-            self.shown |= decoded(facts)
+            self.shown |= decode_entries(facts)
             for path in facts:
                 self.filling.discard(path)
                 self.stubs.pop(path, None)

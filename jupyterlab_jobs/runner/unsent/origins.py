@@ -16,22 +16,22 @@ from typing import Any, BinaryIO, Protocol
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind
+from jupyterlab_jobs.folders.file_requests import GONE
 from jupyterlab_jobs.folders.listing import (
     NOT_FILES,
     Children,
     Listing,
     children_of,
-    decoded,
+    decode_entries,
     entry_of,
     is_within,
     parent_of,
 )
-from jupyterlab_jobs.folders.renaming import Renaming, find_folder
-from jupyterlab_jobs.folders.serving import GONE
-from jupyterlab_jobs.model.disk import replacing
+from jupyterlab_jobs.folders.moved import MovedFolder, find_folder
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import find_record
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import find_record
+from jupyterlab_jobs.util.disk import atomic_write
 
 _TAKEN_SECONDS = 60  # A cut link is tried again within half of this.
 _LOOK_SECONDS = 5  # for a path outside the project, which is seldom there
@@ -99,7 +99,7 @@ class LocalOrigin:
         """The job's folder may have been renamed since."""
         if not self._found.is_dir() and (job := find_record(Job, self._record)):
             self._found = find_folder(self._folder, job.folder_id) or self._found
-        return Renaming(self._folder, self._found)(path)
+        return MovedFolder(self._folder, self._found)(path)
 
 
 class RemoteOrigin:
@@ -141,7 +141,9 @@ class RemoteOrigin:
 
     def copy(self, path: str, into: BinaryIO) -> Entry:
         if path not in self._fetched:
-            self._fetched |= decoded(self._ask({"fetch": [path, *self._next_after(path)]}, path))
+            self._fetched |= decode_entries(
+                self._ask({"fetch": [path, *self._next_after(path)]}, path)
+            )
         entry = self._fetched[path]
         into.writelines(self._store.pieces(entry.ref))
         return entry
@@ -152,7 +154,7 @@ class RemoteOrigin:
     def _look_outside(self, path: str) -> Entry | None:
         if time.monotonic() >= self._quiet_until:
             try:
-                return decoded(self._ask({"look": path}, path, _LOOK_SECONDS)).get(path)
+                return decode_entries(self._ask({"look": path}, path, _LOOK_SECONDS)).get(path)
             except UnavailableError as error:
                 if error.cause not in (_NO_RELAY, _NO_ANSWER):
                     raise
@@ -202,7 +204,7 @@ class Requests:
         self._folder.mkdir(exist_ok=True)
         stem = self._folder / os.urandom(8).hex()
         asked, taken, answer = map(stem.with_suffix, (".ask", ".taken", ".answer"))
-        with replacing(asked) as file:
+        with atomic_write(asked) as file:
             file.write(request)
         began, sign = time.monotonic(), b""
         deadline = began + patience

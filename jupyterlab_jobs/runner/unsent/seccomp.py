@@ -15,8 +15,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from jupyterlab_jobs.model.host import IS_LINUX
 from jupyterlab_jobs.runner.unsent.stubs import Use
+from jupyterlab_jobs.util.host import IS_LINUX
 
 AT_FDCWD = -100
 _PATH_MAX = 4096

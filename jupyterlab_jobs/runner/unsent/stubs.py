@@ -15,16 +15,16 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, write_file
 from jupyterlab_jobs.folders import git
 from jupyterlab_jobs.folders.databases import JOURNALS, SQLITE_INDEX, database_of
+from jupyterlab_jobs.folders.file_requests import GONE, would_fill_disk
 from jupyterlab_jobs.folders.listing import (
-    MOST_DETAILED,
-    MOST_LINKS,
+    MAX_DETAILED,
+    MAX_SYMLINKS,
     is_mirrored,
     is_within,
     parent_of,
 )
-from jupyterlab_jobs.folders.serving import GONE, lacks_room
 from jupyterlab_jobs.model.errors import JobsError
-from jupyterlab_jobs.model.spec import JobSpec, folder_for
+from jupyterlab_jobs.model.spec import JobSpec, folder_of_output
 from jupyterlab_jobs.runner.unsent.ledger import Ledger
 from jupyterlab_jobs.runner.unsent.origins import Origin, UnavailableError
 
@@ -58,7 +58,7 @@ class Stubs:
         self._complete = set(spec.unsent.whole)  # folders that lack nothing
         self._settled = {*laid, *spec.unsent.withheld}  # names that are there, or are not to be
         from_s3 = [os.path.normpath(f"{self._folder}/{each.path}") for each in spec.downloads]
-        for_s3 = (f"{self._folder}/{folder_for(each.path)}" for each in spec.uploads)
+        for_s3 = (f"{self._folder}/{folder_of_output(each.path)}" for each in spec.uploads)
         self._made_for_s3 = [*map(parent_of, from_s3), *map(os.path.normpath, for_s3)]
         self._settled.update(from_s3)
         self._settled.update(ledger.removed)
@@ -94,7 +94,7 @@ class Stubs:
         queued, unlisted = set(pending), []
         while pending:
             folder = pending.popleft()
-            room = MOST_DETAILED - len(self._ledger.shown)
+            room = MAX_DETAILED - len(self._ledger.shown)
             if self._is_partial(folder) and not self._list_if_small(folder, room):
                 unlisted.append(folder)
             for path in self._subfolders(folder) if folder not in self._searched else ():
@@ -140,7 +140,7 @@ class Stubs:
                 if not (target and (steps or follows)):
                     at = child
                     continue
-                if (links := links + 1) > MOST_LINKS:
+                if (links := links + 1) > MAX_SYMLINKS:
                     return None
                 if target.startswith("/"):
                     if not is_within(target, self._root):
@@ -293,7 +293,7 @@ class Stubs:
     def _copy(self, path: str, *, keeps_content: bool) -> None:
         """Into the stub itself, since `cp` and others check that a file keeps its inode."""
         there, shown = self._root + path, self._ledger.shown[path]
-        if lacks_room(self._root, shown.size):
+        if would_fill_disk(self._root, shown.size):
             raise UnavailableError(path, "a copy of it would fill the disk")
         self._ledger.note_filling(path)
         try:

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.blobs.returns import ReturnFolder, locks_in
-from jupyterlab_jobs.folders.renaming import find_folder
+from jupyterlab_jobs.blobs.returns import ReturnFolder, locks_folder
+from jupyterlab_jobs.folders.moved import find_folder
 from jupyterlab_jobs.model.errors import (
     ConflictError,
     JobFailedError,
@@ -24,13 +24,13 @@ from jupyterlab_jobs.model.errors import (
     explained,
 )
 from jupyterlab_jobs.model.job import Job
-from jupyterlab_jobs.model.layout import Home
 from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.spec import JobSpec
-from jupyterlab_jobs.model.units import listed
+from jupyterlab_jobs.model.text.units import format_list
 from jupyterlab_jobs.service_client.client import ServiceClient
 from jupyterlab_jobs.service_client.progress import store_with_progress
 from jupyterlab_jobs.service_client.unsent import missed_files
+from jupyterlab_jobs.storage.layout import Home
 
 if TYPE_CHECKING:
     from jupyterlab_jobs.service_client.download.changes import Request
@@ -165,14 +165,14 @@ def undo_files(service: ServiceClient, job: Job, tell: Tell) -> list[Path]:
 def undo_summary(job: Job, changed: list[Path]) -> str:
     if not changed:
         return f"There is nothing to undo for job {job.id}."
-    names = listed(list(map(os.path.relpath, changed)), _MOST_NAMED)
+    names = format_list(list(map(os.path.relpath, changed)), _MOST_NAMED)
     return f"Put back as before job {job.id}: {names}."
 
 
 def roll_back_unfinished(home: Home, tell: Tell) -> None:
     """Takes back every return whose process died, so that no job starts from half of one."""
     try:
-        job_ids = os.listdir(locks_in(home))  # noqa: PTH208
+        job_ids = os.listdir(locks_folder(home))  # noqa: PTH208
     except FileNotFoundError:
         return
     for job_id in job_ids:

@@ -12,7 +12,7 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ABSENT, Batch
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, read_tree
 from jupyterlab_jobs.folders.databases import main_file
-from jupyterlab_jobs.folders.renaming import Renaming
+from jupyterlab_jobs.folders.moved import MovedFolder
 from jupyterlab_jobs.model.errors import NotFoundError
 from jupyterlab_jobs.model.job import Job, Reason, Status, timestamp
 from jupyterlab_jobs.model.results import Results
@@ -87,7 +87,7 @@ def of_job(
             raise NotFoundError(f"Job {job.id} wrote no file {only!r}.")
         changes = {name: e for name, e in changes.items() if wanted in (name, main_file(name))}
     changes = _under_replaced_folders(changes, seen) | changes
-    renamed, own = Renaming(Path(spec.folder), folder), f"{spec.folder.rstrip('/')}/"
+    renamed, own = MovedFolder(Path(spec.folder), folder), f"{spec.folder.rstrip('/')}/"
 
     def place(name: str) -> str:
         """A file may land only in the job's folder, or in one that the job saw."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs.returns import Step
 from jupyterlab_jobs.blobs.trees import Kind
-from jupyterlab_jobs.model.units import listed
+from jupyterlab_jobs.model.text.units import format_list
 
 _MOST_NAMED = 5
 
@@ -92,7 +92,7 @@ class Plan:
         words = {case: case.value for case in Case} if commands else _IN_REVERSE
         return [
             text.format(
-                listed([os.path.relpath(path, folder) for path in sorted(paths)], _MOST_NAMED),
+                format_list([os.path.relpath(path, folder) for path in sorted(paths)], _MOST_NAMED),
                 **(commands or {}),
             )
             for case, text in words.items()

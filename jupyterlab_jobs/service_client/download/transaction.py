@@ -15,19 +15,18 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import Batch, ReturnFolder, Returns
-from jupyterlab_jobs.folders.renaming import Renaming, find_folder
-from jupyterlab_jobs.model.address import lock
+from jupyterlab_jobs.folders.moved import MovedFolder, find_folder
 from jupyterlab_jobs.model.errors import ConflictError, JobsError, StorageError, explained
-from jupyterlab_jobs.model.folder_id import folder_id
-from jupyterlab_jobs.model.layout import Home
-from jupyterlab_jobs.model.records import find_record, write_record
-from jupyterlab_jobs.model.reserve import with_reserve
 from jupyterlab_jobs.service_client.download import changes
 from jupyterlab_jobs.service_client.download.applier import Applier, OutdatedError, remove_drafts
 from jupyterlab_jobs.service_client.download.changes import Request
 from jupyterlab_jobs.service_client.download.local_files import LocalFiles
 from jupyterlab_jobs.service_client.download.plan import Case, Plan
 from jupyterlab_jobs.service_client.download.planner import Planner
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import find_record, write_record
+from jupyterlab_jobs.storage.reserve import with_reserve
+from jupyterlab_jobs.util.disk import folder_id, lock_file
 
 _TRIES = 3
 
@@ -51,7 +50,7 @@ class Operation:
         path = self._folder.lock
         for folder in (self.home.root, self.home.returns, path.parent):
             with_reserve(self.home, partial(folder.mkdir, 0o700, parents=True, exist_ok=True))
-        while (held := lock(path, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))) is not None:
+        while (held := lock_file(path, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))) is not None:
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(held), path.stat()):
                     break
@@ -193,7 +192,7 @@ def _relocated(batch: Batch) -> Batch | None:
         return None
     if str(folder) == batch.folder:
         return batch
-    now = Renaming(Path(batch.folder), folder)
+    now = MovedFolder(Path(batch.folder), folder)
     steps = [
         replace(s, path=now(s.path), moved_from=now(s.moved_from), linked_to=now(s.linked_to))
         for s in batch.steps
@@ -204,7 +203,7 @@ def _relocated(batch: Batch) -> Batch | None:
 @contextmanager
 def _one_at_a_time(home: Home) -> Iterator[None]:
     """Two jobs may return the same file."""
-    held = lock(home.returns / "renaming.lock", fcntl.LOCK_EX)
+    held = lock_file(home.returns / "renaming.lock", fcntl.LOCK_EX)
     assert held is not None
     try:
         yield

@@ -14,7 +14,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from jupyterlab_jobs.model.secrets import looks_secret
+from jupyterlab_jobs.secrets.patterns import looks_secret
 from jupyterlab_jobs.state.kinds import inner_pickles, instances
 from jupyterlab_jobs.state.kinds.classes import (
     MAKING_HOOKS,

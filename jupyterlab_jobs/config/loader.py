@@ -1,0 +1,213 @@
+"""`jupyter_jobs.yaml`: backends and instances. None of it is needed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated
+
+from jupyter_core.paths import jupyter_config_path
+
+from jupyterlab_jobs.config.yaml_file import YamlValue, read_yaml
+from jupyterlab_jobs.model.backends import BUILT_IN_INSTANCES, BackendTraits
+from jupyterlab_jobs.model.errors import InputError, unknown
+from jupyterlab_jobs.model.job import Instance, Resources
+from jupyterlab_jobs.model.settings import (
+    BackendSettings,
+    Count,
+    Size,
+    parse_lifetime,
+    whole_number,
+)
+from jupyterlab_jobs.model.spec import Placement
+from jupyterlab_jobs.model.text.units import parse_duration, parse_price
+
+LOCAL = "local"
+_SCALARS = ("default-backend", "idle-exit", "retention", "webhook")
+_MAPPINGS = ("backends", "instances", "data", "images")
+
+SettingsClass = Callable[[str], type[BackendSettings]]  # by a backend's type
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to meet a request."""
+
+    backend: BackendSettings
+    instance: str | None
+    resources: Resources
+    options: dict[str, str]
+    price_per_hour: float | None
+
+
+@dataclass
+class Config:
+    backends: dict[str, BackendSettings]
+    default_backend: str = LOCAL
+    idle_exit: float = 600
+    retention: float | None = None
+    webhook: str | None = field(default=None, repr=False)
+    data: dict[str, str] = field(default_factory=dict)
+    images: dict[str, str] = field(default_factory=dict)
+    files: list[str] = field(default_factory=list)
+    instances: dict[str, Instance] = field(default_factory=dict)
+
+    @property
+    def traits(self) -> dict[str, BackendTraits]:
+        return {
+            name: BackendTraits(list(each.aliases), list(each.option_names), each.has_catalogue)
+            for name, each in self.backends.items()
+        }
+
+    def backend(self, name: str) -> BackendSettings:
+        if not (found := self._known_as(name)):
+            raise InputError(unknown("backend", name, self.backends))
+        return found
+
+    def choices(self, placement: Placement) -> list[Candidate]:
+        """The ways to meet a request, in the user's order of preference."""
+        usual = self.backend(placement.backend or self.default_backend)
+        named = [self._instance(name, usual) for name in placement.instances]
+        return [
+            self._choice(placement, instance)
+            for instance in named or [Instance("", self.default_backend)]
+        ]
+
+    def _known_as(self, name: str) -> BackendSettings | None:
+        """Of several with the alias, the default backend comes first."""
+        by_alias = [each for each in self.backends.values() if name in each.aliases]
+        by_alias.sort(key=lambda each: each.name != self.default_backend)
+        return self.backends.get(name) or next(iter(by_alias), None)
+
+    def _instance(self, name: str, usual: BackendSettings) -> Instance:
+        """One from a backend's own catalogue is BACKEND/NAME, or NAME on the usual backend."""
+        if name in self.instances:
+            return self.instances[name]
+        prefix, slash, key = name.rpartition("/")
+        if (owner := self._known_as(prefix) if slash else usual) and owner.has_catalogue:
+            return Instance(key, owner.name)
+        listing = "`jupyter jobs instances` lists them all."
+        raise InputError(f"{unknown('instance', name, self.instances)} {listing}")
+
+    def _choice(self, placement: Placement, instance: Instance) -> Candidate:
+        backend = self.backend(placement.backend or instance.backend)
+        if instance.name not in ("", *self.instances) and not backend.has_catalogue:
+            raise InputError(
+                f"{instance.name} is a type of {instance.backend}, and means no size on "
+                f"{backend.name}. Give another --instance."
+            )
+        if backend.name != instance.backend:  # Another site has other words and prices.
+            instance = replace(instance, gpu_type=None, options={}, price_per_hour=None)
+        gpu_type = placement.gpu_type or instance.gpu_type
+        gpus = placement.gpus
+        if gpus is None:
+            gpus = (instance.gpus or 1) if gpu_type else instance.gpus
+        resources = Resources(
+            placement.cpus or instance.cpus,
+            placement.memory or instance.memory,
+            gpus,
+            gpu_type if gpus else None,
+            placement.disk or instance.disk,
+        )
+        options = instance.options | placement.options
+        return Candidate(
+            backend, instance.name or None, resources, options, instance.price_per_hour
+        )
+
+
+def load_config(settings_class: SettingsClass) -> Config:
+    """Read the configuration anew, so that an edit needs no restart."""
+    sections = _read_sections()
+    settings = Config({LOCAL: settings_class(LOCAL)(name=LOCAL, type=LOCAL)}, files=sections.files)
+    for name, value in sections.backends.items():
+        settings.backends[name] = _backend(name, value, settings_class)
+    if chosen := sections.scalars.get("default-backend"):
+        settings.default_backend = chosen.parsed(settings.backend).name
+    if idle := sections.scalars.get("idle-exit"):
+        settings.idle_exit = idle.parsed(parse_duration)
+    if retention := sections.scalars.get("retention"):
+        settings.retention = retention.parsed(parse_lifetime)
+    if webhook := sections.scalars.get("webhook"):
+        settings.webhook = webhook.parsed(_web_address)
+    settings.data = {name: value.text() for name, value in sections.data.items()}
+    settings.images = {name: value.text() for name, value in sections.images.items()}
+    for name, size in BUILT_IN_INSTANCES.items():
+        settings.instances[name] = Instance(name, settings.default_backend, **vars(size))
+    for name, value in sections.instances.items():
+        settings.instances[name] = _instance(name, value, settings)
+    return settings
+
+
+@dataclass
+class _Sections:
+    files: list[str]
+    scalars: dict[str, YamlValue] = field(default_factory=dict)
+    backends: dict[str, YamlValue] = field(default_factory=dict)
+    instances: dict[str, YamlValue] = field(default_factory=dict)
+    data: dict[str, YamlValue] = field(default_factory=dict)
+    images: dict[str, YamlValue] = field(default_factory=dict)
+
+
+def _read_sections() -> _Sections:
+    """Merge the files by key, backend and instance. The user's own win over the system's."""
+    if named := os.environ.get("JUPYTERLAB_JOBS_CONFIG"):
+        paths = [Path(named).expanduser()]
+    else:
+        candidates = (Path(folder, "jupyter_jobs.yaml") for folder in jupyter_config_path())
+        paths = [path for path in candidates if path.exists()]
+    sections = _Sections(list(map(str, paths)))
+    for document in filter(None, map(read_yaml, reversed(paths))):
+        keys = document.mapping((*_SCALARS, *_MAPPINGS))
+        for name in keys.keys() & _MAPPINGS:
+            getattr(sections, name).update(keys.pop(name).mapping())
+        sections.scalars |= keys
+    return sections
+
+
+def _web_address(text: str) -> str:
+    if not text.startswith(("http://", "https://")):
+        raise InputError("The webhook must start with http:// or https://.")
+    return text
+
+
+def _backend(name: str, value: YamlValue, settings_class: SettingsClass) -> BackendSettings:
+    declared = value.mapping().get("type")
+    if not declared and name != LOCAL:
+        raise value.error(
+            f"The backend {name!r} needs a `type`: host, slurm, pbs, ray, datasphere or mlspace."
+        )
+    kind = declared.text() if declared else LOCAL
+    schema = declared.parsed(settings_class) if declared else settings_class(kind)
+    if (kind == LOCAL) != (name == LOCAL):  # Two queues would hand out the same GPU.
+        raise value.error(
+            f"The name {LOCAL!r} is that of this machine's one backend, and no other."
+        )
+    return value.record(schema, name=name, defaults={"type": kind})
+
+
+@dataclass(frozen=True)
+class _InstanceKeys:
+    backend: str
+    cpus: Count | None = None
+    memory: Size | None = None
+    gpus: Annotated[int, whole_number(0)] | None = 0
+    gpu_type: str | None = None
+    disk: Size | None = None
+    options: dict[str, str] = field(default_factory=dict)
+    price_per_hour: Annotated[float, parse_price] | None = None
+
+
+def _instance(name: str, value: YamlValue, settings: Config) -> Instance:
+    """Keys that are left out come from the built-in instance of that name, if there is one."""
+    if "," in name:
+        raise value.error(f"An instance's name cannot hold a comma, as {name!r} does.")
+    named = value.mapping().get("backend")
+    backend = named.parsed(settings.backend).name if named else settings.default_backend
+    base = {
+        "backend": backend,
+        **(vars(BUILT_IN_INSTANCES[name]) if name in BUILT_IN_INSTANCES else {}),
+    }
+    keys = replace(value.record(_InstanceKeys, defaults=base), backend=backend)
+    return Instance(name, **vars(keys))

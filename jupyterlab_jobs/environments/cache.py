@@ -1,0 +1,117 @@
+"""Folders that are made once and then shared, by jobs on any number of nodes.
+
+Each is made under a name of its own, and a link to it appears when it is whole. So a maker that is
+killed leaves nothing that looks finished, and the lock only saves work: all is well without it.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from jupyterlab_jobs.environments.context import SetupContext
+from jupyterlab_jobs.util.disk import exists_now
+
+_FOLDER = "environments"
+_WHOLE = ".whole"
+_ABANDONED_SECONDS = 2 * 86400
+
+Check = Callable[[Path], bool]
+
+
+def contains(name: str) -> Check:
+    return lambda folder: (folder / name).exists()
+
+
+class BuildCache:
+    def __init__(self, home: Path, errands: SetupContext) -> None:
+        self.root = home / _FOLDER
+        self._errands = errands
+
+    def place(self, recipe: object) -> Path:
+        """Where the folder for `recipe` is, if it has been made."""
+        text = json.dumps(recipe, sort_keys=True)
+        return self.root / hashlib.sha256(text.encode()).hexdigest()[:20]
+
+    def get(self, what: str, recipe: object, make: Callable[[Path], None], is_sound: Check) -> Path:
+        """The folder for `recipe`, which is JSON. It is made again if it is no longer sound."""
+        link = self.place(recipe)
+        if not is_sound(link):
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with self._errands.building(what), self._turn(link):
+                if not (exists_now(link) and is_sound(link)):
+                    self._make(link, make, is_sound)
+        folder = self.root / link.readlink()
+        with suppress(OSError):
+            os.utime(folder / _WHOLE)  # Its time shows when it was last used.
+        return folder
+
+    def _make(self, link: Path, make: Callable[[Path], None], is_sound: Check) -> None:
+        draft = link.with_name(f"{_draft_prefix(link)}{os.urandom(4).hex()}")
+        draft.mkdir()
+        try:
+            make(draft)
+            (draft / _WHOLE).touch()
+            try:
+                link.symlink_to(draft.name)
+            except FileExistsError:
+                if is_sound(link):  # Another node was quicker.
+                    shutil.rmtree(draft, ignore_errors=True)
+                else:
+                    (draft / "link").symlink_to(draft.name)
+                    (draft / "link").replace(link)
+        except BaseException:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+
+    @contextmanager
+    def _turn(self, link: Path) -> Iterator[None]:
+        with link.with_suffix(".lock").open("a") as lock:
+            has_waited = False
+            while (is_held := _try_lock(lock.fileno())) is False:
+                if not has_waited:
+                    self._errands.say("Another job is building the same, so this one waits.")
+                has_waited = True
+                self._errands.pause(0.1)
+            for draft in self.root.glob(f"{link.name}-*"):
+                with suppress(OSError):
+                    # A lock may reach no further than this node.
+                    is_dead = is_held and draft.name.startswith(_draft_prefix(link))
+                    is_old = time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS
+                    if (is_dead or is_old) and not (draft / _WHOLE).exists():
+                        shutil.rmtree(draft)
+            yield
+
+
+def remove_unused(home: Path, since: float) -> None:
+    """Remove the environments and images in which no job has started since that time."""
+    root = home / _FOLDER
+    for mark in root.glob(f"*-*/{_WHOLE}"):
+        with suppress(OSError):
+            if mark.stat().st_mtime < since:
+                link = root / mark.parent.name.partition("-")[0]
+                if link.is_symlink() and link.readlink().name == mark.parent.name:
+                    link.unlink()
+                shutil.rmtree(mark.parent)
+
+
+def _draft_prefix(link: Path) -> str:
+    return f"{link.name}-{hashlib.sha256(socket.gethostname().encode()).hexdigest()[:6]}"
+
+
+def _try_lock(descriptor: int) -> bool | None:
+    """None where the file system has no locks."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return False if error.errno in (errno.EAGAIN, errno.EACCES) else None
+    return True

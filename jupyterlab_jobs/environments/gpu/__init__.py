@@ -1,0 +1,1 @@
+"""Finds a job's GPUs, the framework builds that suit them, and checks that they work."""

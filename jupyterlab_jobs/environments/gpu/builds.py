@@ -1,0 +1,242 @@
+"""Which builds of torch, JAX and TensorFlow suit a GPU. It only decides, and looks at nothing."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jupyterlab_jobs.environments.gpu.devices import GpuModel
+from jupyterlab_jobs.model.software import Package, Role
+
+# These must all be of one build.
+TORCH_FAMILY = ("torch", "torchvision", "torchaudio")
+# The first is the name on Linux of the build for GPUs.
+TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tensorflow-macos", "tensorflow-aarch64")
+_JAX_PLUGIN = re.compile(r"jax-(cuda\d+|rocm\d*)-(plugin|pjrt)")
+# These go with one build of a framework, so the build that is chosen must choose them.
+GPU_LIBRARY = re.compile(r"nvidia-.*|cuda-.*|(pytorch-)?triton(-.*)?")
+
+
+class _Release(NamedTuple):
+    usual: str  # what PyPI's wheel, which has no label, is for
+    cuda: str  # the labels of its builds, the best first
+    rocm: str
+
+
+# From PyTorch's RELEASE.md. A later release is taken to be like the last.
+_TORCH = {
+    (2, 0): _Release("cu117", "cu118 cu117", "rocm5.4.2"),
+    (2, 1): _Release("cu121", "cu121 cu118", "rocm5.6"),
+    (2, 2): _Release("cu121", "cu121 cu118", "rocm5.7"),
+    (2, 3): _Release("cu121", "cu121 cu118", "rocm6.0"),
+    (2, 4): _Release("cu121", "cu124 cu121 cu118", "rocm6.1"),
+    (2, 5): _Release("cu124", "cu124 cu121 cu118", "rocm6.2"),
+    (2, 6): _Release("cu124", "cu126 cu124 cu118", "rocm6.2.4"),
+    (2, 7): _Release("cu126", "cu128 cu126 cu118", "rocm6.3"),
+    (2, 8): _Release("cu128", "cu128 cu126 cu129", "rocm6.4"),
+    (2, 9): _Release("cu128", "cu130 cu128 cu126", "rocm6.4"),
+    (2, 10): _Release("cu128", "cu130 cu128 cu126", "rocm7.1"),
+    (2, 11): _Release("cu130", "cu130 cu128 cu126", "rocm7.2"),
+    (2, 12): _Release("cu130", "cu130 cu126 cu132", "rocm7.2"),
+    (2, 13): _Release("cu130", "cu130 cu126 cu132 cu129", "rocm7.2"),
+    (2, 14): _Release("cu132", "cu130 cu126 cu132", "rocm7.2 rocm7.14"),
+    (2, 15): _Release("cu132", "cu132 cu130", "rocm7.2 rocm7.14"),
+}
+# By CUDA's major version. Any driver of that series runs all its minor versions.
+_LEAST_DRIVER = {11: 450, 12: 525, 13: 580}
+_LEAST_CAPABILITY = {11: 37, 12: 50, 13: 75}
+# What stands for a card that is not known yet. The builds for it run on the widest range.
+_COMMON = GpuModel(capability=70, driver=525)
+_COMMON_ON_ARM = GpuModel(capability=90, driver=525)
+
+
+@dataclass(frozen=True)
+class Build:
+    """Requirements that take the place of the pins of the same names."""
+
+    lines: dict[str, str] = field(default_factory=dict)
+    torch_index: str | None = None  # which of PyTorch's own indexes they need
+    drops_torch: bool = False
+    suits: bool = field(default=False, compare=False)  # as far as is known
+
+    def displaces(self, package: Package, *, has_gpu: bool) -> bool:
+        """Whether a pin belongs to another build, and so must go."""
+        name = package.name
+        if name in TENSORFLOWS[1:]:
+            return "tensorflow" in self.lines
+        if package.role is Role.USED:
+            return False
+        if name in TORCH_FAMILY:
+            return self.drops_torch and package.role is Role.OPTIONAL
+        if _JAX_PLUGIN.fullmatch(name):
+            return not has_gpu or any(map(_JAX_PLUGIN.fullmatch, self.lines))
+        is_spare = package.role is Role.INDIRECT or self.lines or not has_gpu
+        return bool(is_spare and GPU_LIBRARY.fullmatch(name))
+
+
+class _Torch(NamedTuple):
+    """One way to get torch."""
+
+    lines: dict[str, str]
+    cuda: int | None = None  # its major version
+    torch_index: str | None = None
+    suits: bool = True
+
+
+def builds_for(
+    versions: Mapping[str, str],
+    card: GpuModel | None,
+    *,
+    used: Collection[str],
+    machine: str = "x86_64",
+    may_ask_pytorch: bool = True,
+) -> list[Build]:
+    """The builds to try on Linux, the best first. With no `card`, the job has no GPU.
+
+    `versions` has the packages whose builds are to be chosen. JAX and TensorFlow get their GPU
+    libraries only if they are `used`.
+    """
+    if card and not card.is_amd:
+        common = _COMMON if machine == "x86_64" else _COMMON_ON_ARM
+        driver = card.driver or (580 if (card.capability or 0) >= 100 else common.driver)
+        card = GpuModel(card.name, card.capability or common.capability, driver)
+    others = {
+        name: version
+        for name, version in versions.items()
+        if card and name not in TORCH_FAMILY and framework_of(name) in used
+    }
+    macs = versions.get("tensorflow-macos")
+    renamed = {"tensorflow": f"tensorflow=={macs}"} if macs else {}
+    whole: list[Build] = []
+    partial: list[Build] = []
+    for torch in _torches(versions, card, machine, may_ask_pytorch):
+        lines = renamed | torch.lines
+        additions = list(_additions(others, card, torch.cuda)) if card and others else [{}]
+        whole += (Build(lines | added, torch.torch_index, suits=torch.suits) for added in additions)
+        partial.append(Build(lines, torch.torch_index))
+    if card and "torch" in versions and "torch" not in used:
+        # A torch that only may be loaded must not cost the others their GPU.
+        alone = _additions(others, card, None) if others else ()
+        whole += (Build(renamed | added, suits=True, drops_torch=True) for added in alone)
+    found: list[Build] = []
+    for build in (*sorted(whole, key=lambda each: not each.suits), *partial):
+        if build.lines and build not in found:
+            found.append(build)
+    return found
+
+
+def framework_of(name: str) -> str | None:
+    """For a package whose build can be chosen."""
+    if name in TORCH_FAMILY:
+        return "torch"
+    return "tensorflow" if name in TENSORFLOWS else "jax" if name == "jaxlib" else None
+
+
+def torch_labels(version: str, card: GpuModel, machine: str = "x86_64") -> list[str]:
+    """The published builds of a release that can use a card, the best first."""
+    if not (release := _release(version)):
+        return []
+    if card.is_amd:
+        return release.rocm.split()
+    return [label for label in release.cuda.split() if _torch_runs(label, version, card, machine)]
+
+
+def newest_torch(card: GpuModel, machine: str = "x86_64") -> str | None:
+    """The last minor version with a build that can use a card."""
+    versions = (f"{major}.{minor}" for major, minor in reversed(_TORCH))
+    return next((each for each in versions if torch_labels(each, card, machine)), None)
+
+
+def cuda_runs(major: int, card: GpuModel) -> bool:
+    """Whether both the driver and the card can run that CUDA, as far as they are known."""
+    capability, driver = card.capability or 80, card.driver or max(_LEAST_DRIVER.values())
+    return (
+        driver >= _LEAST_DRIVER[major]
+        and capability >= _LEAST_CAPABILITY[major]
+        and (major > 11 or capability < 100)
+    )
+
+
+def _torches(
+    versions: Mapping[str, str], card: GpuModel | None, machine: str, may_ask_pytorch: bool
+) -> Iterator[_Torch]:
+    if not (release := _release(version := versions.get("torch", ""))):
+        yield _Torch({})
+        return
+    own = version.partition("+")[2]
+    labels = torch_labels(version, card, machine) if card else ["cpu"]
+    # For ARM, PyPI had only builds without CUDA until then.
+    has_cuda = machine == "x86_64" or _numbers(version) >= (2, 11)
+    usual_suits = not card or (has_cuda and release.usual in labels)
+    # Beside labelled wheels, a bare version would mean the label that sorts last.
+    others = "".join(f",!={{0}}+{label}" for label in f"cpu {release.cuda} {release.rocm}".split())
+    usual = _Torch(
+        _torch_lines(versions, f"=={{0}}{others}"), _major(release.usual), suits=usual_suits
+    )
+    if card and usual_suits and own not in labels:
+        yield usual
+    for label in sorted(labels, key=lambda label: label != own):
+        lines = _torch_lines(versions, f"=={{0}}+{label}")
+        yield _Torch(lines, _major(label))
+        if may_ask_pytorch:
+            yield _Torch(lines, _major(label), label)
+    yield usual  # It may be a site's own build, or suit a card that is not known yet.
+
+
+def _torch_lines(versions: Mapping[str, str], specifier: str) -> dict[str, str]:
+    """In `specifier`, {0} stands for each package's own version."""
+    family = (name for name in TORCH_FAMILY if name in versions)
+    return {name: name + specifier.format(versions[name].partition("+")[0]) for name in family}
+
+
+def _additions(
+    versions: Mapping[str, str], card: GpuModel, torchs_cuda: int | None
+) -> Iterator[dict[str, str]]:
+    """The ways to give JAX and TensorFlow their GPU libraries."""
+    public = {framework_of(name): version.partition("+")[0] for name, version in versions.items()}
+    jax, tensorflow = public.get("jax"), public.get("tensorflow")
+    if card.is_amd:  # AMD's TensorFlow is another package, with versions of its own.
+        if jax:
+            yield {"jax-rocm7-plugin": f"jax-rocm7-plugin=={jax}.*"}
+        return
+    # The libraries of two major versions would overwrite one another's files.
+    for major in [torchs_cuda] if torchs_cuda else [12, 13]:
+        if major < 12 or not cuda_runs(major, card) or (tensorflow and major != 12):
+            continue
+        lines = {}
+        if jax:
+            plugin = f"jax-cuda{major}-plugin"
+            lines[plugin] = f"{plugin}[with-cuda]=={jax}"
+        if tensorflow:
+            lines["tensorflow"] = f"tensorflow[and-cuda]=={tensorflow}"
+        yield lines
+
+
+def _torch_runs(label: str, version: str, card: GpuModel, machine: str) -> bool:
+    cuda, capability = int(label[2:]), card.capability
+    if not cuda_runs(cuda // 10, card):
+        return False
+    if not capability:
+        return True
+    if cuda < 128:
+        return (50 if machine == "x86_64" else 80) <= capability < (90 if cuda == 117 else 100)
+    has_volta = cuda < 130 and (2, 8) <= _numbers(version) <= (2, 10)
+    return capability >= (70 if has_volta else 75)
+
+
+def _release(version: str) -> _Release | None:
+    """None for one that PyTorch's indexes do not have, such as a nightly build."""
+    if not re.fullmatch(r"\d+\.\d+(\.\d+)?", version.partition("+")[0]):
+        return None
+    return _TORCH.get(min(_numbers(version), max(_TORCH)))
+
+
+def _numbers(version: str) -> tuple[int, int]:
+    major, minor, *_ = re.split(r"[.+]", version)
+    return int(major), int(minor)
+
+
+def _major(label: str) -> int | None:
+    return int(label[2:]) // 10 if label.startswith("cu") else None

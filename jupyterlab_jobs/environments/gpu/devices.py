@@ -1,0 +1,128 @@
+"""The GPUs of this node, as their driver describes them."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from jupyterlab_jobs.model.errors import ServiceError
+
+_KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+_ANSWER_SECONDS = 60
+# In a process of its own, since CUDA cannot be used after a fork once it has been started.
+_PRINT_CUDAS_UUIDS = """
+import ctypes, uuid
+cuda, device, found = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+number = 0
+while not cuda.cuInit(0) and not cuda.cuDeviceGet(ctypes.byref(device), number):
+    cuda.cuDeviceGetUuid(found, device)
+    print(f"GPU-{uuid.UUID(bytes=found.raw)}")
+    number += 1
+"""
+
+
+@dataclass(frozen=True)
+class GpuModel:
+    """What decides which build of a framework can use a GPU. None: it is not known."""
+
+    name: str = ""
+    capability: int | None = None  # NVIDIA's compute capability, such as 70 for 7.0
+    driver: int | None = None  # the first number of NVIDIA's driver version
+    is_amd: bool = False
+
+    def __str__(self) -> str:
+        facts = [
+            self.capability and f"compute capability {self.capability / 10}",
+            self.driver and f"driver {self.driver}",
+        ]
+        known = ", ".join(fact for fact in facts if fact)
+        name = self.name or f"an {'AMD' if self.is_amd else 'NVIDIA'} GPU"
+        return f"{name} ({known})" if known else name
+
+
+def ask_driver(columns: str, env: Mapping[str, str] | None = None) -> dict[str, list[str]]:
+    """nvidia-smi's rows, by its index. A driver that hangs raises: that is not "no GPUs"."""
+    command = ["nvidia-smi", f"--query-gpu=index,{columns}", "--format=csv,noheader,nounits"]
+    try:
+        lines = _output(command, env)
+    except subprocess.TimeoutExpired:
+        raise ServiceError("nvidia-smi does not answer. Check the GPU driver.") from None
+    rows = ([word.strip() for word in line.split(",")] for line in lines)
+    width = columns.count(",") + 1
+    return {index: [*facts, *[""] * width][:width] for index, *facts in rows if index.isdigit()}
+
+
+def visible_gpus(env: Mapping[str, str]) -> list[GpuModel]:
+    """Each kind of GPU that a process with these variables may use."""
+    if "CUDA_VISIBLE_DEVICES" in env and not visible_ids(env):
+        return []
+    rows = ask_driver("uuid,name,driver_version,compute_cap", env)
+    if not rows:  # Drivers before 510 refuse the last column.
+        rows = {i: [*row, ""] for i, row in ask_driver("uuid,name,driver_version", env).items()}
+    if not rows:
+        return [GpuModel(is_amd=True)] if has_amd_gpu() else []
+    wanted = visible_uuids(env)
+    own = [row for row in rows.values() if row[0] in wanted] or rows.values()
+    cards = (
+        GpuModel(name, _number(capability.replace(".", "")), _number(driver.partition(".")[0]))
+        for _, name, driver, capability in own
+    )
+    return list(dict.fromkeys(cards))
+
+
+def has_amd_gpu() -> bool:
+    """Whether this account may use one. The driver lists processors too, with no SIMD units."""
+    try:
+        nodes = [path.read_text().splitlines() for path in _KFD_NODES.glob("*/properties")]
+    except PermissionError:  # It hides the GPUs of other jobs in this way.
+        return True
+    except OSError:
+        return False
+    return any("simd_count 0" not in lines for lines in nodes)
+
+
+def visible_ids(env: Mapping[str, str]) -> list[str]:
+    """The words of CUDA_VISIBLE_DEVICES. Slurm writes NoDevFiles, and people -1, for none."""
+    words = (word.strip() for word in env.get("CUDA_VISIBLE_DEVICES", "").split(","))
+    return [word for word in words if word not in ("", "-1", "NoDevFiles")]
+
+
+def visible_uuids(env: Mapping[str, str]) -> list[str]:
+    """The GPUs of CUDA_VISIBLE_DEVICES, by UUID where the driver tells it."""
+    if not (ids := visible_ids(env)):
+        return []
+    rows = ask_driver("uuid,name", env)
+    # Unless told otherwise, CUDA numbers the fastest first, and nvidia-smi by their slots.
+    is_mixed = len({name for _, name in rows.values()}) > 1
+    if is_mixed and any(map(str.isdigit, ids)) and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        try:
+            if found := _output([sys.executable, "-I", "-c", _PRINT_CUDAS_UUIDS], env):
+                return found
+        except subprocess.TimeoutExpired:
+            raise ServiceError("CUDA does not answer. Check the GPU driver.") from None
+    uuids = {index: uuid for index, (uuid, _) in rows.items()}
+    return [uuid_of(word, uuids) for word in ids]
+
+
+def uuid_of(gpu: str, uuids: Mapping[str, str]) -> str:
+    """From an index or the start of a UUID. What `uuids`, by index, lacks stays as it is."""
+    whole = (uuid for uuid in uuids.values() if gpu.startswith("GPU-") and uuid.startswith(gpu))
+    return uuids.get(gpu) or next(whole, gpu)
+
+
+def _output(command: list[str], env: Mapping[str, str] | None) -> list[str]:
+    """Its lines, or none if it fails."""
+    try:
+        done = subprocess.run(
+            command, env=env, capture_output=True, text=True, timeout=_ANSWER_SECONDS, check=True
+        )
+    except (OSError, subprocess.CalledProcessError):
+        return []
+    return done.stdout.splitlines()
+
+
+def _number(text: str) -> int | None:
+    return int(text) if text.isdecimal() else None

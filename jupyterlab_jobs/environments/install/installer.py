@@ -1,0 +1,152 @@
+"""Runs uv for one job, with its backend's index and wheels."""
+
+from __future__ import annotations
+
+import copy
+import os
+import re
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.environments.cache import BuildCache
+from jupyterlab_jobs.environments.context import CommandResult, SetupContext
+from jupyterlab_jobs.environments.install.uv_binary import find_uv
+from jupyterlab_jobs.environments.runtime import Runtime
+from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.model.software import (
+    PackageIndex,
+    SiteSoftware,
+    Software,
+    Wheel,
+    canonical_name,
+)
+from jupyterlab_jobs.storage.records import to_json
+
+# These say where packages come from, so an environment built under others is another one.
+_SOURCES = re.compile(r"UV_(.*INDEX(_URL)?|FIND_LINKS|TORCH_BACKEND|EXCLUDE_NEWER|CONSTRAINT)")
+_REPLACING = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_NO_INDEX")
+UNREACHABLE = re.compile(r"Failed to fetch|Request failed|error sending request|No space left")
+
+
+class Installer:
+    def __init__(
+        self,
+        store: BlobStore,
+        site: SiteSoftware,
+        errands: SetupContext,
+        inherited: Mapping[str, str],
+        own: Mapping[str, str],
+    ) -> None:
+        self.errands = errands
+        self.shelf = BuildCache(store.root.parent, errands)
+        self.wheels = Path(site.wheels).expanduser() if site.wheels else None
+        self.inherited, self.own = inherited, own
+        self._store = store
+        self._site = site
+        self._index = PackageIndex()
+
+    def using(self, index: PackageIndex) -> Installer:
+        """For the job's own packages. Our tools come from the backend's index, whatever it says."""
+        other = copy.copy(self)
+        other._index = index
+        return other
+
+    @cached_property
+    def uv(self) -> str:
+        return find_uv(self._site.uv, self._store)
+
+    def sources(self) -> list[object]:
+        """For a recipe. A wheel that is added to the folder may be one that was missing."""
+        try:
+            names = sorted(os.listdir(self.wheels)) if self.wheels else []  # noqa: PTH208
+        except OSError as error:
+            raise JobsError(
+                f"The backend's wheel folder {self.wheels} cannot be read: {error.strerror}. "
+                "Correct `wheels:` in the configuration."
+            ) from None
+        return [self._site.index_url, names, self.source_variables, to_json(self._index)]
+
+    @property
+    def source_variables(self) -> dict[str, str]:
+        variables = {**self.inherited, **self.own}.items()
+        return {name: value for name, value in variables if _SOURCES.fullmatch(name)}
+
+    @property
+    def index_urls(self) -> list[str]:
+        urls = (self._site.index_url, self._index.url, *self._index.extra_urls)
+        return [url for url in urls if url]
+
+    @property
+    def has_own_index(self) -> bool:
+        """Whether the job or its site has named what takes the place of the public indexes."""
+        is_named = self._site.index_url or self._index.url or self._is_offline
+        variables = {**self.inherited, **self.own}
+        return bool(is_named or any(map(variables.get, _REPLACING)))
+
+    def run(self, runtime: Runtime, command: list[str], *, logged: bool = False) -> CommandResult:
+        return self.errands.run(*runtime.wrap(command, self.inherited, self.own), logged=logged)
+
+    def run_uv(self, runtime: Runtime, *arguments: str, logged: bool = True) -> CommandResult:
+        own = dict(self.own)
+        if url := self._index.url or self._site.index_url:
+            own["UV_DEFAULT_INDEX"] = url  # It may hold a password, so it is not an argument.
+        if self._index.extra_urls:
+            own["UV_EXTRA_INDEX_URL"] = " ".join(self._index.extra_urls)
+        offline = ["--offline"] if self._is_offline else []
+        command = [self.uv, "--color=never", "--no-progress", *offline, *arguments]
+        return self.errands.run(*runtime.wrap(command, self.inherited, own), logged=logged)
+
+    def install(
+        self,
+        runtime: Runtime,
+        folder: Path,
+        options: list[str],
+        *,
+        logged: bool = True,
+        **lists: Iterable[str],
+    ) -> CommandResult:
+        """`lists` are the lines for --requirements and its like, which are kept in `folder`."""
+        index = self._index
+        arguments = [*options, *["--no-index"] * self._is_offline, *["--no-deps"] * index.no_deps]
+        arguments += [f"--allow-insecure-host={host}" for host in index.trusted_hosts]
+        if index.extra_urls:  # These are pip's words, and pip takes the best version from any.
+            arguments.append("--index-strategy=unsafe-best-match")
+        if self.wheels:
+            arguments.append(f"--find-links={self.wheels.absolute().as_uri()}")
+        for option, lines in lists.items():
+            if text := "".join(f"{line}\n" for line in lines):
+                (folder / f"{option}.txt").write_text(text, encoding="utf-8")
+                arguments.append(f"--{option}={option}.txt")
+        # From the folder, since uv splits the paths of these lists at spaces.
+        arguments.append(f"--directory={folder}")
+        return self.run_uv(runtime, "pip", "install", *arguments, logged=logged)
+
+    def asked_for(self, software: Software, folder: Path) -> list[str]:
+        """The lines for --pip."""
+        return [*software.pip, *(self.unpacked(wheel, folder) for wheel in software.pip_wheels)]
+
+    def unpacked(self, wheel: Wheel, folder: Path) -> str:
+        path = folder / "wheels" / Path(wheel.file).name
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            with path.open("wb") as file:
+                file.writelines(self._store.pieces(wheel.ref))
+        return path.as_uri()
+
+    @property
+    def _is_offline(self) -> bool:
+        return bool(self.wheels and not self.index_urls)
+
+
+def versions_in(site: Path) -> dict[str, str]:
+    """Of what uv has put in a folder."""
+    found = (info.stem.partition("-") for info in site.glob("*.dist-info"))
+    return {canonical_name(name): version for name, _, version in found}
+
+
+def names_asked_for(software: Software) -> set[str]:
+    named = (re.match(r"([\w.-]+)\s*($|[\[(<>=!~;@])", line) for line in software.pip)
+    files = (wheel.file.partition("-")[0] for wheel in software.pip_wheels)
+    return set(map(canonical_name, (*(match[1] for match in named if match), *files)))

@@ -1,0 +1,192 @@
+"""Builds a virtual environment from a job's pins."""
+
+from __future__ import annotations
+
+import platform
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import filterfalse
+from pathlib import Path
+
+from jupyterlab_jobs.environments.context import CommandResult
+from jupyterlab_jobs.environments.gpu.builds import Build, framework_of
+from jupyterlab_jobs.environments.gpu.targets import Target
+from jupyterlab_jobs.environments.install.build_selector import BuildSelector, torch_options
+from jupyterlab_jobs.environments.install.installer import (
+    UNREACHABLE,
+    Installer,
+    names_asked_for,
+    versions_in,
+)
+from jupyterlab_jobs.environments.runtime import PYTHON_PATH_VARIABLES, Runtime
+from jupyterlab_jobs.model.errors import JobsError, StorageError
+from jupyterlab_jobs.model.software import Package, Role, Software
+from jupyterlab_jobs.model.text.units import format_list
+from jupyterlab_jobs.storage.records import read_record, to_json, write_record
+
+_RECORD = "built.json"
+
+
+@dataclass(frozen=True)
+class Built:
+    packages: dict[str, str] = field(default_factory=dict)  # versions, by name
+    left_out: list[str] = field(default_factory=list)  # optional ones that could not be had
+
+
+def environment(
+    installer: Installer, software: Software, version: str, target: Target, *, what: str
+) -> tuple[Path, Built]:
+    is_fitted = any(framework_of(p.name) for p in software.packages) and not software.index.no_deps
+    refuses_cpu = target.needs_gpu and any(map(_is_cpu_build, software.packages))
+
+    def pins(build: Build) -> list[Package]:
+        is_displaced = partial(build.displaces, has_gpu=bool(target.card))
+        kept = filterfalse(is_displaced, software.packages) if is_fitted else software.packages
+        return [replace(package, why="") for package in kept]
+
+    def recipe(build: Build) -> list[object]:
+        asked = to_json([pins(build), software.pip, software.pip_wheels])
+        system = [sys.platform, platform.machine(), version, refuses_cpu]
+        return [*system, asked, installer.sources(), build.lines, build.torch_index]
+
+    def make(folder: Path) -> None:
+        fitted = replace(software, packages=pins(chosen))
+        _Installation(installer, fitted, folder, chosen, refuses_cpu).make(version)
+
+    fitting = BuildSelector(installer, software, version, target)
+    chosen = fitting.choose(lambda build: _is_as_built(installer.shelf.place(recipe(build))))
+    folder = installer.shelf.get(what, recipe(chosen), make, _is_as_built)
+    return folder / "venv", read_record(Built, folder / _RECORD)
+
+
+def _is_cpu_build(package: Package) -> bool:
+    """A framework does not count, since trying it on the card gives a better error."""
+    return package.version.endswith("+cpu") and not framework_of(package.name)
+
+
+def _versions(folder: Path) -> dict[str, str]:
+    sites = folder.glob("venv/lib/*/site-packages")
+    return {name: version for site in sites for name, version in versions_in(site).items()}
+
+
+def _is_as_built(folder: Path) -> bool:
+    """A job may have run pip in it, or a purge of old files may have thinned it."""
+    with suppress(OSError, StorageError):
+        built = read_record(Built, folder / _RECORD)
+        return (folder / "venv/bin/python").exists() and built.packages == _versions(folder)
+    return False
+
+
+class _Installation:
+    def __init__(
+        self,
+        installer: Installer,
+        software: Software,
+        folder: Path,
+        build: Build,
+        refuses_cpu: bool,
+    ) -> None:
+        self._installer = installer
+        self._folder = folder
+        self._build = build
+        self._refuses_cpu = refuses_cpu
+        self._runtime = Runtime(hidden=PYTHON_PATH_VARIABLES)
+        # With no dependencies to follow, uv would never reach the indirect ones.
+        self._required_roles = [Role.USED, Role.SHELL, *[Role.INDIRECT] * software.index.no_deps]
+        named = names_asked_for(software)
+        self._packages = [package for package in software.packages if package.name not in named]
+        self._asked = installer.asked_for(software, folder)
+        self._lines = {package.name: self._line(package) for package in self._packages}
+        self._added = [line for name, line in build.lines.items() if name not in self._lines]
+        self._lines |= build.lines
+
+    def make(self, version: str) -> None:
+        self._create(version)
+        required = [*self._asked, *self._added, *self._with_role(*self._required_roles).values()]
+        optional, left_out = self._with_role(Role.OPTIONAL), []
+        if self._install([*required, *optional.values()], exact=True).code:
+            say = self._installer.errands.say
+            if exact := bool(optional):
+                say("Trying without the optional packages, which then follow one by one.")
+                exact = not self._install(required, exact=True).code
+            if not exact:
+                say("Trying with any versions of the packages that the job does not use itself.")
+                if (failure := self._install(required, exact=False)).code:
+                    raise self._error(failure)
+            for name, line in optional.items():
+                if self._install([*required, line], exact=exact, logged=False).code:
+                    left_out.append(name)
+                else:
+                    required.append(line)
+        write_record(self._folder / _RECORD, Built(_versions(self._folder), left_out))
+
+    def _create(self, version: str) -> None:
+        is_ours = f"{platform.python_version()}.".startswith(f"{version}.")
+        python = f"--python={sys.executable if is_ours else version}"
+        venv = str(self._folder / "venv")
+        done = self._installer.run_uv(self._runtime, "venv", "-q", "--no-project", python, venv)
+        if done.code:
+            raise JobsError(
+                f"It needs Python {version}, and where it runs there is Python "
+                f"{platform.python_version()}. uv could not provide {version}: {done.complaint} "
+                f"Install Python {version} there, or load it in the backend's `setup`."
+            )
+
+    def _with_role(self, *roles: Role) -> dict[str, str]:
+        return {p.name: self._lines[p.name] for p in self._packages if p.role in roles}
+
+    def _install(
+        self, requirements: list[str], *, exact: bool, logged: bool = True
+    ) -> CommandResult:
+        """If not `exact`, uv chooses the versions of what the job does not use itself."""
+        if not requirements:
+            return CommandResult(0, "", "")
+        fixed = [p.name for p in self._packages if exact or p.wheel or p.url]
+        pins = [self._lines[name] for name in dict.fromkeys((*fixed, *self._build.lines))]
+        # Overrides reproduce even a set of versions that their own metadata forbids. But they
+        # would also silence what a package from --pip needs.
+        done = self._installer.install(
+            self._runtime,
+            self._folder,
+            ["--python=venv", *torch_options(self._build.torch_index)],
+            logged=logged,
+            requirements=requirements,
+            constraints=pins if self._asked else [],
+            overrides=[] if self._asked else pins,
+        )
+        if done.code and UNREACHABLE.search(done.stderr):
+            # Going on would keep an environment that lacks things for a passing reason.
+            raise JobsError(
+                f"Its packages could not be fetched: {done.complaint} If the index is out of "
+                "reach there, give the backend `index-url:`, `wheels:` or `python:`."
+            )
+        return done
+
+    def _line(self, package: Package) -> str:
+        extras = f"[{','.join(package.extras)}]" if package.extras else ""
+        marker = f" ; sys_platform == '{package.platform}'" if package.platform else ""
+        if url := package.wheel and self._installer.unpacked(package.wheel, self._folder):
+            return f"{package.name}{extras} @ {url}{marker}"
+        if package.url:
+            return f"{package.name}{extras} @ {package.url}{marker}"
+        # An index may have no builds with a label such as +cpu, and its plain one serves GPUs.
+        public = package.version.partition("+")[0]
+        if package.is_from_conda:  # conda-forge numbers its variants of a release in this way.
+            public = re.sub(r"\.post\d{3}$", "", public)
+        unfit = f",!={package.version}" if self._refuses_cpu and _is_cpu_build(package) else ""
+        return f"{package.name}{extras}=={public}{unfit}{marker}"
+
+    def _error(self, failure: CommandResult) -> JobsError:
+        words = set(re.findall(r"[\w-]+", failure.stderr))
+        from_conda = [p.name for p in self._packages if p.is_from_conda and p.name in words]
+        remedy = (
+            f"{format_list(from_conda, 3)} came from conda, which has versions that indexes lack. "
+            "Ask for another with --pip, or name an environment there with --conda-env."
+            if from_conda
+            else "Check what was given to --pip. For a pinned package, --pip NAME allows any "
+            "version, and --pip FILE.whl sends one."
+        )
+        return JobsError(f"Its environment could not be built: {failure.complaint} {remedy}")

@@ -1,0 +1,69 @@
+"""A job of several processes, on one node or more."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from jupyterlab_jobs.model.errors import InputError, unknown
+
+LAUNCHERS = ("torchrun", "elastic", "mpi", "spark", "plain")
+MAX_RANKS = 4096
+
+
+@dataclass(frozen=True)
+class WorkerGroup:
+    """Each worker has the job's resources, and each of its processes is a rank."""
+
+    launcher: str = "torchrun"
+    workers: int = 1
+    processes: int | None = None  # on each worker. None: one for each GPU
+    min_workers: int | None = None
+    max_restarts: int | None = None
+    executor_memory: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.launcher not in LAUNCHERS:
+            raise InputError(unknown("launcher", self.launcher, LAUNCHERS))
+        if self.workers < 1 or (self.processes is not None and self.processes < 1):
+            raise InputError("--workers and --processes-per-worker must be at least 1.")
+        if self.workers * (self.processes or 1) > MAX_RANKS:
+            raise InputError(
+                f"A job has at most {MAX_RANKS:,} processes. "
+                "Lower --workers or --processes-per-worker."
+            )
+        for option, value, launcher in (
+            ("--min-workers", self.min_workers, "elastic"),
+            ("--max-restarts", self.max_restarts, "elastic"),
+            ("--executor-memory", self.executor_memory, "spark"),
+        ):
+            if value is not None and self.launcher != launcher:
+                raise InputError(f"{option} is for --launcher {launcher}. Add that, or drop it.")
+        if self.min_workers is not None and not 1 <= self.min_workers <= self.workers:
+            raise InputError(
+                f"--min-workers must be from 1 to --workers, which is {self.workers}, "
+                f"and not {self.min_workers}."
+            )
+        if (self.max_restarts or 0) < 0:
+            raise InputError("--max-restarts cannot be negative.")
+
+    def with_default_processes(self, gpus: int | None) -> WorkerGroup:
+        """With the number of processes settled, for workers that have so many GPUs."""
+        default = 1 if self.launcher == "spark" else gpus or 1
+        return replace(self, processes=self.processes or default)
+
+    @property
+    def ranks(self) -> int:
+        """Spark's executors are its own affair, so only its driver counts."""
+        return 1 if self.launcher == "spark" else self.workers * (self.processes or 1)
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """By which a worker finds the job's runner."""
+
+    hosts: list[str]
+    port: int
+    token: str
+    home: str  # on the worker's node
+    guests: int = 0  # how many there are at first, if this worker is one
+    entrance: str | None = None  # where a guest leaves the script that starts the job's Python

@@ -1,0 +1,161 @@
+"""Jobs and other rows as aligned text."""
+
+from __future__ import annotations
+
+import re
+import time
+import unicodedata
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from jupyterlab_jobs.model.distributed import WorkerGroup
+from jupyterlab_jobs.model.job import Job, Status, timestamp
+from jupyterlab_jobs.model.schedule import Schedule
+from jupyterlab_jobs.model.sweep import format_parameters
+from jupyterlab_jobs.model.text.units import format_duration, format_size
+
+JOB_COLUMNS = ("ID", "Name", "Status", "Instance", "Duration", "Created")
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """A name must not move the cursor or recolour the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def format_table(rows: Iterable[Sequence[str]], indent: str = "") -> str:
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    padded = (
+        (cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
+        for row in cells
+    )
+    return "\n".join(indent + "  ".join(row).rstrip() for row in padded)
+
+
+def job_row(job: Job) -> list[str]:
+    status = job.status.value
+    if job.queue_position:
+        status += f" (#{job.queue_position})"
+    elif job.reason and (job.status.ended or job.is_unreachable):
+        status += f" ({job.reason.value})"
+    elif job.trials and job.status is not Status.QUEUED:
+        status += f" ({job.trials.completed:,} of {job.trials.total:,})"
+    elif job.progress is not None and job.status is Status.RUNNING:
+        status += f" ({job.progress:.0%})"
+    duration = "" if job.duration is None else format_duration(job.duration)
+    return [
+        job.id,
+        job.name,
+        status,
+        job.instance or job.backend,
+        duration,
+        local_time(job.created_at),
+    ]
+
+
+def job_details(job: Job, page: str | None = None) -> str:
+    resources = job.resources
+    facts = {
+        "ID": job.id,
+        "Name": job.name,
+        "Description": job.desc,
+        "Status": job_row(job)[2],
+        "Cause": job.message,
+        "Progress": None if job.progress is None else f"{job.progress:.0%}",
+        "Metrics": ", ".join(f"{name} {_number(value)}" for name, value in job.metrics.items()),
+        "Exit code": job.exit_code,
+        "Backend": job.backend,
+        "Backend's ID": job.engine_id,
+        "Backend's page": job.url,
+        "Node": job.node,
+        "Workers": job.team and describe_workers(job.team),
+        "Trials": job.trials,
+        "Sweep": job.trial and f"{job.trial.sweep}, trial {job.trial.number}",
+        "Parameters": job.trial and format_parameters(job.trial.parameters),
+        "Time left": time_left(job),
+        "Options": ", ".join(f"{name}={value}" for name, value in job.options.items()),
+        "Instance": job.instance,
+        "CPUs": resources.cpus,
+        "Memory": resources.memory and format_size(resources.memory),
+        "GPUs": ", ".join(job.gpu_ids),
+        "GPU model": job.gpu_model,
+        "Disk": resources.disk and format_size(resources.disk),
+        "Notice": " ".join(job.notices),
+        "Notebook": job.notebook,
+        "Folder": job.folder,
+        "Created": local_time(job.created_at),
+        "Started": job.started_at and local_time(job.started_at),
+        "Finished": job.finished_at and local_time(job.finished_at),
+        "Duration": job_row(job)[4],
+        "Attempt": f"{job.attempt} of {job.max_attempts}" if job.max_attempts > 1 else None,
+        **{f"Attempt {earlier.number}": earlier.message for earlier in job.attempts},
+        "Starts at": job.start_at and local_time(job.start_at),
+        "After": ", ".join(job.after),
+        "Schedule": job.schedule,
+        **_consumption(job),
+        "Restart of": job.parent,
+        "Restarted as": ", ".join(job.children),
+        "Page": page,
+    }
+    return format_table(
+        [key, str(value)] for key, value in facts.items() if value not in (None, "")
+    )
+
+
+def describe_workers(team: WorkerGroup) -> str:
+    processes = f"{team.processes} process{'es' * (team.processes != 1)}"
+    return f"{team.workers}, with {processes} each, under {team.launcher}"
+
+
+def time_left(job: Job) -> str | None:
+    if job.status.ended or not job.ends_at:
+        return None
+    return format_duration(max(0, timestamp(job.ends_at) - time.time()))
+
+
+def schedule_summary(schedule: Schedule) -> str:
+    if schedule.paused:
+        return f"Schedule {schedule.label} is paused."
+    runs = ", ".join(zoned_time(run, schedule.timezone) for run in schedule.next_runs)
+    return (
+        f"Schedule {schedule.label} runs next at {runs} ({schedule.timezone}). "
+        "The service starts each run, so it must be running then."
+    )
+
+
+def zoned_time(text: str, zone: str) -> str:
+    from zoneinfo import ZoneInfo
+
+    return datetime.fromtimestamp(timestamp(text), ZoneInfo(zone)).strftime("%a %Y-%m-%d %H:%M")
+
+
+def _number(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:g}"
+
+
+def _consumption(job: Job) -> dict[str, str | None]:
+    used, price = job.usage, job.price_per_hour
+    if not (used.seconds and job.status.ended):
+        return {}
+    gpu_memory = format_size(used.peak_gpu_memory or 0)
+    return {
+        "CPU time": format_duration(used.cpu_seconds),
+        "Peak memory": format_size(used.peak_memory),
+        "GPU use": None if used.gpu_percent is None else f"{used.gpu_percent:.0f}%, {gpu_memory}",
+        "Cost": None if price is None else f"{price * job.workers * used.seconds / 3600:,.2f}",
+    }
+
+
+def local_time(text: str) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(timestamp(text)))
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(
+        0 if unicodedata.combining(char) else 2 if unicodedata.east_asian_width(char) in "WF" else 1
+        for char in text
+    )

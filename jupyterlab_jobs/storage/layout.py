@@ -1,0 +1,160 @@
+"""The name of every file in a home and in a job's folder."""
+
+from __future__ import annotations
+
+import os
+import signal
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jupyterlab_jobs.model.job import Attempt
+from jupyterlab_jobs.model.software import SiteSoftware
+
+
+class Home:
+    """Where one user's jobs, blobs and service live."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.jobs = root / "jobs"
+        self.blobs = root / "blobs"
+        self.checkpoints = root / "checkpoints"
+        self.drafts = root / "drafts"  # job folders on their way in or out
+        self.returns = root / "returns"  # what each job's files replaced here, for undo
+        self.schedules = root / "schedules"
+        self.usage_log = root / "usage.jsonl"  # of jobs that were deleted
+        self.key = root / "key"  # for digests of secrets
+        self.service = root / "service"
+        self.address = self.service / "address.json"
+        self.index = self.service / "index.sqlite"
+        self.reserve = self.service / "reserve"
+        self.service_log = self.service / "service.log"
+
+    @classmethod
+    def at(cls, root: str) -> Home:
+        return cls(Path(root))
+
+    @classmethod
+    def default(cls) -> Home:
+        if named := os.environ.get("JUPYTERLAB_JOBS_HOME"):
+            return cls(Path(named).expanduser().resolve())
+        from jupyter_core.paths import jupyter_data_dir
+
+        return cls(Path(jupyter_data_dir()).resolve() / "jupyterlab-jobs")
+
+    def create(self) -> None:
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in (self.jobs, self.blobs, self.checkpoints, self.drafts, self.service):
+            folder.mkdir(mode=0o700, exist_ok=True)
+
+    def job(self, job_id: str) -> JobFolder:
+        return JobFolder(self.jobs / job_id)
+
+
+class _Name:
+    """Becomes a path when it is asked for, since most uses of a folder need one of its files."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: JobFolder, _: type) -> Path:
+        return folder.root / self._name
+
+
+class JobFolder:
+    """Each file has one writer at a time."""
+
+    # The service writes these.
+    record = _Name("job.json")
+    spec = _Name("spec.json")
+    private = _Name("private.json")
+    backend = _Name("backend.json")  # its settings, which the configuration may lose
+    rerun = _Name("rerun.json")  # of a sweep: which trials are to run again
+    link = _Name("link.json")  # of a JupyterLab: its port on this machine
+    # The backend writes these.
+    launch = _Name("launch.json")
+    stop = _Name("stop.json")  # the service too, so that a forced kill stays one
+    notify_pipe = _Name("doorbell")
+    recovering = _Name("recovering")  # The id in started.json may be a stranger's by now.
+    accepted = _Name("accepted")  # another machine has the job
+    # The runner writes these.
+    building = _Name("building")
+    awaiting_workers = _Name("gathering")
+    stalled = _Name("stalled")
+    saving = _Name("saving")  # It stores results, which no record names yet.
+    claim = _Name("claim")
+    started = _Name("started.json")
+    output = _Name("output.log")
+    events = _Name("events.jsonl")
+    outcome = _Name("exit.json")
+    runner_log = _Name("runner.log")
+    work = _Name("work")
+    scratch = _Name("scratch")
+    rendezvous = _Name("scratch/invitation.json")  # by which workers find the runner
+    workers = _Name("workers")
+    requests = _Name("requests")  # for the submitter's files. The backend adds the replies
+    # The job itself writes this.
+    metrics = _Name("scratch/metrics.jsonl")
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a backend tells the runner about the place where it runs."""
+
+    job_id: str
+    attempt: int
+    home: str  # with the blobs, the checkpoints and the environments
+    lineage: str
+    host: str = ""  # where the runner is, if that is known before it starts
+    env: dict[str, str] = field(default_factory=dict)
+    gpu_ids: list[str] = field(default_factory=list)
+    gpus: int | None = None
+    cpus: int | None = None
+    memory: int | None = None
+    site: SiteSoftware = field(default_factory=SiteSoftware)
+    is_remote: bool = False
+    listing: str | None = None  # of the submitter's folder, as a reference
+    relays_requests: bool = False  # The backend answers the runner's requests for files.
+    is_batch: bool = False  # It is reached from a login node, and not on the node itself.
+    scratch_variable: str | None = None  # names a folder on the node in which to work
+    earlier: list[Attempt] = field(default_factory=list)
+    seconds_used: float = 0  # of the time limit, by those
+    log_sizes: list[int] = field(default_factory=lambda: [0, 0])  # their events' and their output's
+    # Commands that together run `runner join` for each worker. With none, all start on this node.
+    starters: list[list[str]] = field(default_factory=list)
+    has_guests: bool = False  # The starters only ready further nodes for the job's Ray tasks.
+
+    @property
+    def refs(self) -> list[str]:
+        return [ref for ref in (self.site.uv, self.listing) if ref]
+
+
+@dataclass(frozen=True)
+class Started:
+    """The runner renews this file's time, so that another host can tell that it lives."""
+
+    pid: int
+    at: str
+    node: str = ""
+    gpu_ids: list[str] = field(default_factory=list)
+    gpu_model: str | None = None
+    attempts: list[Attempt] = field(default_factory=list)  # all before the one under way
+    ends_at: str | None = None
+    address: str | None = None
+
+
+HEARTBEAT_SECONDS = 20
+STOP_CHECK_SECONDS = 0.5  # for a runner that no signal of ours reaches
+FORKSERVER_IDLE_SECONDS = 300  # for which a process with the imports done waits for another job
+STALE_SECONDS = 3 * HEARTBEAT_SECONDS
+
+# What the runner writes to its doorbell, a named pipe. When the pipe closes, the runner is gone.
+NOTIFY_OUTPUT = b"o"
+NOTIFY_STATUS = b"s"
+
+# How a backend asks a runner to stop its job. SIGTERM is somebody else ending the runner.
+KILL_SIGNAL = signal.SIGUSR1
+FORCE_SIGNAL = signal.SIGUSR2

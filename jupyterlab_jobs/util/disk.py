@@ -1,0 +1,103 @@
+"""Writing files so that a reader, or a crash, sees the old content or the new, never a mix."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+
+@contextmanager
+def atomic_write(path: Path, *, sync: bool = False, mode: int = 0o600) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` if the block ends without an error."""
+    draft = path.with_name(f".{os.urandom(6).hex()}.part")
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            yield file
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+    if sync:
+        sync_path(path.parent)
+
+
+def sync_path(path: Path) -> None:
+    """Flush a file, or a folder's entries, to disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove_tree(top: Path) -> None:
+    """As much of it as can be removed, including folders that a job made read-only."""
+    shutil.rmtree(top, ignore_errors=True)
+    if top.is_symlink() or not top.exists():
+        return
+    with suppress(OSError):
+        top.chmod(0o700)
+    for parent, names, _ in os.walk(top):
+        for folder in (Path(parent, name) for name in names):
+            with suppress(OSError):
+                if not folder.is_symlink():
+                    folder.chmod(0o700)
+    shutil.rmtree(top, ignore_errors=True)
+
+
+def exists_now(path: Path) -> bool:
+    """NFS remembers for up to a minute that a name was absent, unless its folder is listed."""
+    try:
+        return path.name in os.listdir(path.parent)  # noqa: PTH208
+    except FileNotFoundError:
+        return False
+
+
+_FS_IOC_GETVERSION = 0x80087601
+
+
+def folder_id(folder: Path) -> str:
+    """Empty if there is no such folder."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except (OSError, ValueError):
+        return ""
+    try:
+        status = os.fstat(descriptor)
+        # A deleted folder's inode number is soon given to another, but with a new generation.
+        with suppress(OSError):
+            if sys.platform == "linux":
+                generation = fcntl.ioctl(descriptor, _FS_IOC_GETVERSION, bytes(8))
+                return f"{status.st_ino}-{generation.hex()}"
+        return f"{status.st_ino}-{getattr(status, 'st_birthtime', status.st_dev)}"
+    finally:
+        os.close(descriptor)
+
+
+def lock_file(path: Path, operation: int) -> int | None:
+    """Take an `flock`, which lasts until the descriptor is closed. None if it is taken."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, operation)
+    except BaseException as error:
+        os.close(descriptor)
+        if isinstance(error, BlockingIOError):
+            return None
+        raise
+    return descriptor
+
+
+def is_locked(path: Path) -> bool:
+    descriptor = lock_file(path, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    if descriptor is not None:
+        os.close(descriptor)
+    return descriptor is None
