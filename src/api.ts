@@ -1,4 +1,4 @@
-/** What the front end reads of the service's replies; see docs/http-api.md. */
+/** What the front end reads of the service's replies; see docs/reference/http-api.md. */
 
 export type JobStatus =
   | 'queued'
