@@ -43,8 +43,8 @@ def _prose(page):
     return re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text())
 
 
-def test_links_in_the_manual_lead_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+def test_links_in_the_pages_outside_the_site_lead_somewhere():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("examples/*/*.md")):
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", _prose(page)):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
