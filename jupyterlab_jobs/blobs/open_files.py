@@ -1,7 +1,7 @@
-"""Reads files that this process may have open.
+"""Reads files that this process may have open, without dropping its locks on them.
 
-To close any descriptor of a file drops all the process's POSIX locks on it, and with them the
-hold of an SQLite or DuckDB connection. So an open file is read through the descriptor it has.
+Closing any descriptor of a file drops all the process's POSIX locks on it, such as those of an
+SQLite or DuckDB connection. So an open file is read through the descriptor that it already has.
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ from pathlib import Path
 
 
 class OpenFiles:
-    """Knows of those that were open when it was first asked."""
+    """The files that this process had open when this object was first used."""
 
     def modes(self, status: os.stat_result) -> dict[int, int]:
-        """The file's descriptors, each with O_RDONLY, O_WRONLY or O_RDWR."""
+        """Return the file's open descriptors, each with O_RDONLY, O_WRONLY or O_RDWR."""
         found = {}
         for descriptor in self._descriptors.get((status.st_dev, status.st_ino), ()):
             with suppress(OSError):
@@ -27,7 +27,7 @@ class OpenFiles:
         return found
 
     def pieces(self, path: Path, size: int) -> Iterator[bytes]:
-        """All are of that size, but for the last."""
+        """Yield a file's content in pieces of `size` bytes. The last may be shorter."""
         status, at = path.stat(), 0
         for descriptor, mode in self.modes(status).items():
             with suppress(OSError):  # Another thread may close it at any time.
@@ -43,7 +43,7 @@ class OpenFiles:
         with path.open("rb") as file:
             if at:
                 file.seek(at)
-            # To ask for a whole piece costs more than to read a small file.
+            # Allocating a whole piece would cost more than reading a small file.
             asked = size if at else min(status.st_size + 1, size)
             if len(first := file.read(asked)) < asked:
                 yield from filter(None, [first])

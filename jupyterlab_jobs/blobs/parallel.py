@@ -1,4 +1,4 @@
-"""Hashing and copying release the GIL, so the chunks of large data go faster in threads."""
+"""Hashes, copies and flushes chunks in threads, since that work releases the GIL."""
 
 from __future__ import annotations
 
@@ -14,13 +14,16 @@ from jupyterlab_jobs.util.host import cpu_count
 T = TypeVar("T")
 R = TypeVar("R")
 
-_MOST_THREADS = 4
+_MAX_THREADS = 4
 _SYNCS_AT_ONCE = 32
 
 
 def map_chunks(work: Callable[[T], R], chunks: Iterable[T]) -> list[R]:
-    """Takes only a few chunks ahead, so that memory stays flat. No thread is left afterwards."""
-    chunks, threads = iter(chunks), min(cpu_count(), _MOST_THREADS)
+    """Map `work` over `chunks` in threads, reading only a few ahead to bound memory.
+
+    No thread is left running afterwards.
+    """
+    chunks, threads = iter(chunks), min(cpu_count(), _MAX_THREADS)
     first = list(islice(chunks, 3))
     if len(first) < 3 or threads == 1:
         return list(map(work, chain(first, chunks)))
@@ -38,7 +41,7 @@ def map_chunks(work: Callable[[T], R], chunks: Iterable[T]) -> list[R]:
 
 
 def sync_paths(paths: list[Path]) -> None:
-    """A file system commits in one go all that is flushed at the same time."""
+    """Flush files to disk, many at once, which a file system commits as one batch."""
     if len(paths) <= _SYNCS_AT_ONCE:
         for path in paths:
             sync_path(path)

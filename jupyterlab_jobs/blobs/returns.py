@@ -1,4 +1,7 @@
-"""The record of what a job's files did to this machine's. A client writes it, and `gc` reads it."""
+"""The record of how a job's returned files changed this machine's, which `undo` reverses.
+
+A client writes it. Garbage collection reads it, to keep the blobs that it refers to.
+"""
 
 from __future__ import annotations
 
@@ -15,19 +18,19 @@ ABSENT = Entry(Kind.DELETED)
 
 @dataclass(frozen=True)
 class Step:
-    """One path's change. Both versions are among the blobs, so it can be made in reverse."""
+    """The change to one path. Both versions are stored as blobs, so it can be reversed."""
 
     path: str
     before: Entry = ABSENT
     after: Entry = ABSENT
-    moved_from: str = ""  # It is only renamed, with all that it holds, and has no versions.
+    moved_from: str = ""  # set for a plain rename, which needs no `before` or `after`
     linked_to: str = ""  # an earlier step's path, of which this one is a hard link
     is_database: bool = False  # SQLite writes it, in a transaction
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The steps of one return, or of one undo. All of them are made, or none."""
+    """The steps of one return, or of one undo. They are applied all together or not at all."""
 
     folder: str
     folder_id: str
@@ -42,6 +45,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Returns:
+    """Every return and undo of one job's files, oldest first."""
+
     batches: list[Batch] = field(default_factory=list)
 
     @property
@@ -55,15 +60,16 @@ class Returns:
 
     @property
     def last_kept_at(self) -> float:
-        """When a file was last replaced or deleted, or 0."""
+        """When a return last replaced or deleted a file, or 0 if none did."""
         keeping = (b for b in self.in_effect if any(step.before.ref for step in b.steps))
         return max((batch.at for batch in keeping), default=0)
 
 
 class ReturnFolder:
-    """A new record is written as `planned`, and renamed to `begun` and then to `record`.
+    """The folder that holds one job's `Returns`.
 
-    So whoever finds one of the first two knows how far its last batch had come.
+    A new record is written as `planned`, then renamed to `begun` and finally to `record`. After a
+    crash, the name tells how far the last batch got.
     """
 
     def __init__(self, home: Home, job_id: str) -> None:

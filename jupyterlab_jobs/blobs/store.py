@@ -7,21 +7,28 @@ A reference is a string that names one chunk, and says by its suffix how to read
     blake3-HEX.doc    a JSON document, with the references it depends on
 
 So everything that a reference needs can be found without understanding its content.
-A chunk that was sent to another machine has its SHA-256 beside it, for readers without BLAKE3.
+Where a reader may lack BLAKE3, a chunk has its portable digest in a sidecar file beside it.
 """
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from jupyterlab_jobs.blobs.digests import (
+    FASTEST,
+    PORTABLE,
+    Bytes,
+    can_digest,
+    digest_of,
+    portable_digest,
+)
 from jupyterlab_jobs.blobs.open_files import OpenFiles
 from jupyterlab_jobs.blobs.parallel import map_chunks, sync_paths
 from jupyterlab_jobs.model.errors import InputError, StorageError, is_disk_full
@@ -29,32 +36,10 @@ from jupyterlab_jobs.util.disk import atomic_write, exists_now
 
 CHUNK_SIZE = 4 << 20
 
+_DAMAGED = ".damaged"
 _REFERENCE = re.compile(r"((blake3|sha256)-([0-9a-f]{64}))(?:\.(list|doc))?")
-_HASHES: dict[str, Callable[[Any], Any]] = {"sha256": hashlib.sha256}
-try:
-    from blake3 import blake3
 
-    _HASHES["blake3"] = blake3
-except ImportError:  # A runner may have only the standard library.
-    pass
-_FASTEST = "blake3" if "blake3" in _HASHES else "sha256"
-
-Bytes = bytes | bytearray | memoryview
 T = TypeVar("T")
-
-PORTABLE = "sha256"  # for digests that two machines compare
-
-
-def can_digest(like: str) -> bool:
-    return like.partition("-")[0] in _HASHES
-
-
-def digest_of(data: Bytes, *, like: str = _FASTEST) -> str:
-    """The name of a chunk, by the algorithm of the reference `like`."""
-    algorithm = like.partition("-")[0]
-    if algorithm not in _HASHES:
-        raise StorageError(f"This data was stored with {algorithm}. Run: pip install {algorithm}")
-    return f"{algorithm}-{_HASHES[algorithm](data).hexdigest()}"
 
 
 class BlobStore:
@@ -74,14 +59,17 @@ class BlobStore:
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[BlobStore]:
-        """A store whose new chunks go again if the disk fills, even if the block went on."""
-        attempt = _Attempt(self.root, dry=self._dry, on_chunk=self._on_chunk)
+        """Yield a store that removes its new chunks if the disk fills.
+
+        The error is raised again at the end, even if the block caught it.
+        """
+        transaction = _Transaction(self.root, dry=self._dry, on_chunk=self._on_chunk)
         try:
-            yield attempt
+            yield transaction
         finally:
-            if attempt.failure:
-                attempt.take_back()
-                raise attempt.failure
+            if transaction.failure:
+                transaction.roll_back()
+                raise transaction.failure
 
     def put(self, data: Bytes) -> str:
         """Store contiguous bytes without copying them."""
@@ -89,12 +77,12 @@ class BlobStore:
         view = view.cast("B") if view.nbytes else memoryview(b"")
         return self.put_pieces(view[at : at + CHUNK_SIZE] for at in range(0, len(view), CHUNK_SIZE))
 
-    def put_file(self, path: Path, *, like: str = _FASTEST) -> str:
+    def put_file(self, path: Path, *, like: str = FASTEST) -> str:
         with self.all_or_nothing() as store:
             return store.put_pieces(self._open_files.pieces(path, CHUNK_SIZE), like=like)
 
-    def put_pieces(self, pieces: Iterable[Bytes], *, like: str = _FASTEST) -> str:
-        """Store a blob whose pieces are all `CHUNK_SIZE` long, but for the last."""
+    def put_pieces(self, pieces: Iterable[Bytes], *, like: str = FASTEST) -> str:
+        """Store a blob whose pieces are all `CHUNK_SIZE` long, except the last."""
         chunks = map_chunks(partial(self.put_chunk, like=like), pieces)
         if len(chunks) < 2:
             return chunks[0] if chunks else self.put_chunk(b"", like=like)
@@ -105,7 +93,7 @@ class BlobStore:
         document = {"refs": sorted(set(refs)), "body": body}
         return self.put_chunk(json.dumps(document, separators=(",", ":")).encode()) + ".doc"
 
-    def put_chunk(self, data: Bytes, *, like: str = _FASTEST) -> str:
+    def put_chunk(self, data: Bytes, *, like: str = FASTEST) -> str:
         digest = digest_of(data, like=like)
         if not self._dry:
             self._add(digest, data)
@@ -114,7 +102,9 @@ class BlobStore:
         return digest
 
     def keep(self, pieces: Iterable[Bytes]) -> str:
-        """Like `put_pieces`, for what will be the only copy: a chunk that is there is compared."""
+        """Like `put_pieces`, for what will be the only copy: repair any existing chunk that
+        differs.
+        """
 
         def checked(data: Bytes) -> Bytes:
             with suppress(FileNotFoundError):
@@ -126,20 +116,50 @@ class BlobStore:
             return store.put_pieces(map(checked, pieces))
 
     def put_as(self, ref: str, data: Bytes) -> None:
-        """Store a chunk that came under a name, which it must live up to."""
+        """Store a chunk under the name `ref`. Raises `StorageError` if its digest differs."""
         if self.put_chunk(data, like=ref) != self.path(ref).name:
             raise StorageError(f"{ref} was damaged on its way.")
 
     def receive(self, ref: str, data: Bytes, portable: str) -> None:
-        """Store a chunk from another machine, which vouches for it by its portable digest."""
-        if digest_of(data, like=PORTABLE) != portable:
+        """Store a chunk from another machine, checking it against its portable digest."""
+        if portable_digest(data) != portable:
             raise StorageError(f"{ref} was damaged on its way.")
         if not ref.startswith(PORTABLE):
-            _write(self.voucher(ref), portable.encode())
+            _write(self._sidecar(ref), portable.encode())
         _write(self.path(ref), data)
 
+    def receive_if_present(self, ref: str, portable: str) -> bool:
+        """Like `receive`, without the bytes. False unless they are here under the other name."""
+        if not self.has(portable):
+            return False
+        try:
+            data = self.read_chunk(portable)
+        except StorageError:
+            return False
+        with suppress(OSError):  # Not every file system has hard links.
+            _write(self._sidecar(ref), portable.encode())
+            os.link(self.path(portable), self.path(ref))
+            return self.claim(ref)
+        self.receive(ref, data, portable)
+        return True
+
+    def portable_digests(self, refs: Iterable[str]) -> dict[str, str]:
+        """Return the digest that another machine's `receive` needs, for each chunk."""
+        return {ref: _cached_portable_digest(self, ref) for ref in refs}
+
+    def make_portable(self, root: str) -> None:
+        """Let a Python that lacks this one's hash algorithm read `root` and all that it needs."""
+        for ref in self.closure([root]):
+            if can_digest(ref) and not ref.startswith(PORTABLE) and not self._sidecar(ref).exists():
+                with atomic_write(self._sidecar(ref), sync=True) as file:
+                    file.write(portable_digest(self.read_chunk(ref)).encode())
+
+    def files_of(self, ref: str) -> list[Path]:
+        """Return every file that a chunk may have, the chunk itself first."""
+        return [self.path(ref), self._sidecar(ref), self.path(ref).with_suffix(_DAMAGED)]
+
     def voucher(self, ref: str) -> Path:
-        return self.path(ref).with_suffix(f".{PORTABLE}")
+        return self._sidecar(ref)
 
     def read(self, ref: str) -> bytes:
         return b"".join(self.pieces(ref))
@@ -148,12 +168,12 @@ class BlobStore:
         return map(self.read_chunk, self.chunks(ref))
 
     def head(self, ref: str, size: int) -> bytes:
-        """A blob's first bytes, unchecked."""
-        with _from_chunk(self.path(self.chunks(ref)[0]), lambda found: found.open("rb")) as file:
+        """Return a blob's first bytes, without checking its digest."""
+        with _access_chunk(self.path(self.chunks(ref)[0]), lambda found: found.open("rb")) as file:
             return file.read(size)
 
     def chunks(self, ref: str) -> list[str]:
-        """The digests of a blob's chunks, in order."""
+        """Return the names of a blob's chunks, in order."""
         return list(json.loads(self.read_chunk(ref))) if ref.endswith(".list") else [ref]
 
     def read_document(self, ref: str) -> Any:
@@ -161,30 +181,30 @@ class BlobStore:
 
     def read_chunk(self, ref: str) -> bytes:
         path = self.path(ref)
-        data = _from_chunk(path, Path.read_bytes)
+        data = _access_chunk(path, Path.read_bytes)
         self._check(ref, path, data)
         return data
 
     def read_chunk_into(self, ref: str, target: memoryview) -> None:
-        """Fill memory of the chunk's size. After an error, what it holds is not to be used."""
+        """Read a chunk into memory of its size. After an error, that memory holds garbage."""
         path = self.path(ref)
-        with _from_chunk(path, lambda found: found.open("rb")) as file:
+        with _access_chunk(path, lambda found: found.open("rb")) as file:
             file.readinto(target)
         self._check(ref, path, target)
 
     def _check(self, ref: str, path: Path, data: Bytes) -> None:
         expected = path.name
-        if not can_digest(ref) and self.voucher(ref).exists():
-            expected = self.voucher(ref).read_text()
+        if not can_digest(ref) and self._sidecar(ref).exists():
+            expected = self._sidecar(ref).read_text()
         if digest_of(data, like=expected) != expected:
-            # Set aside, so that storing the same bytes again repairs the store.
-            path.replace(path.with_suffix(".damaged"))
+            # Move it aside, so that storing the same bytes again repairs the store.
+            path.replace(path.with_suffix(_DAMAGED))
             raise StorageError(f"Stored data is damaged: {path}. Submit the job again.")
         if self._on_chunk:
             self._on_chunk(len(data))
 
     def closure(self, refs: Iterable[str]) -> Iterator[str]:
-        """Every reference that `refs` need. Each is yielded before it is read."""
+        """Yield `refs` and every reference that they need. Each is yielded before it is read."""
         pending, seen = list(refs), set()
         while pending:
             ref = pending.pop()
@@ -192,22 +212,22 @@ class BlobStore:
                 continue
             seen.add(ref)
             yield ref
-            pending += self._parts(ref)
+            pending += self._direct_refs(ref)
 
     def names_needed_by(self, roots: Iterable[str]) -> set[str]:
-        """Of the files that hold `roots` and all they need. What is not here needs nothing."""
+        """Return the file names of `roots` and all they need, not following missing chunks."""
         pending, seen = list(roots), set()
         while pending:
             if (ref := pending.pop()) not in seen:
                 seen.add(ref)
                 try:
-                    pending += self._parts(ref) if "." in ref and self.has(ref) else ()
+                    pending += self._direct_refs(ref) if "." in ref and self.has(ref) else ()
                 except StorageError:
-                    if self.has(ref):  # A damaged one has been set aside by now.
+                    if self.has(ref):  # A damaged one has been moved aside by now.
                         raise
         return {self.path(ref).name for ref in seen}
 
-    def _parts(self, ref: str) -> list[str]:
+    def _direct_refs(self, ref: str) -> list[str]:
         if ref.endswith(".doc"):
             return list(json.loads(self.read_chunk(ref))["refs"])
         return self.chunks(ref) if ref.endswith(".list") else []
@@ -218,16 +238,17 @@ class BlobStore:
         sync_paths([*paths, *{path.parent for path in paths}, self.root])
 
     def sizes(self, refs: Iterable[str]) -> dict[str, int]:
-        return {ref: _from_chunk(self.path(ref), Path.stat).st_size for ref in refs}
+        return {ref: _access_chunk(self.path(ref), Path.stat).st_size for ref in refs}
 
     def lacking(self, sizes: dict[str, int]) -> list[str]:
-        return [ref for ref, size in sizes.items() if not self._reuse(ref, size)]
+        """Return those of the chunks, given with their sizes, that are missing or cut short."""
+        return [ref for ref, size in sizes.items() if not self._touch_if_whole(ref, size)]
 
     def has(self, ref: str) -> bool:
         return self.path(ref).exists()
 
     def claim(self, ref: str) -> bool:
-        """Like `has`, for one who is about to rely on it. No cleaning then takes it."""
+        """Like `has`, but also mark the chunk as just used, so that garbage collection keeps it."""
         try:
             os.utime(self.path(ref))
         except FileNotFoundError:
@@ -240,27 +261,32 @@ class BlobStore:
             raise InputError(f"{ref!r} is not a reference to stored data.")
         return self.root / f"{match[3][:2]}/{match[1]}"
 
+    def _sidecar(self, ref: str) -> Path:
+        return self.path(ref).with_suffix(f".{PORTABLE}")
+
     def _add(self, digest: str, data: Bytes) -> bool:
-        """Whether the chunk is new."""
-        if is_new := not self._reuse(digest, len(data)):
+        """Store a chunk unless it is there already. Return whether it was new."""
+        if is_new := not self._touch_if_whole(digest, len(data)):
             _write(self.path(digest), data)
         return is_new
 
-    def _reuse(self, digest: str, size: int) -> bool:
-        """Whether the chunk is there whole. Its time then shows that it is still in use."""
+    def _touch_if_whole(self, digest: str, size: int) -> bool:
+        """Mark a chunk as just used, and return whether it is there with the right size."""
         with suppress(FileNotFoundError):
             os.utime(path := self.path(digest))
             return path.stat().st_size == size
         return False
 
 
-class _Attempt(BlobStore):
+class _Transaction(BlobStore):
+    """A store that remembers the chunks it added, so that it can remove them again."""
+
     def __init__(self, root: Path, *, dry: bool, on_chunk: Callable[[int], None] | None) -> None:
         super().__init__(root, dry=dry, on_chunk=on_chunk)
         self.failure: OSError | None = None
         self._added: dict[str, os.stat_result] = {}
 
-    def take_back(self) -> None:
+    def roll_back(self) -> None:
         for digest, status in self._added.items():
             with suppress(OSError):
                 remove_unless_touched(self.path(digest), status)
@@ -276,7 +302,10 @@ class _Attempt(BlobStore):
 
 
 def remove_unless_touched(path: Path, seen: os.stat_result) -> bool:
-    """Whoever reuses a chunk touches it. Once it is aside, they write it anew instead."""
+    """Delete a chunk unless it was reused since `seen`. Return whether it was deleted.
+
+    Reusing a chunk touches it. It is moved aside before the check, so a later user writes it anew.
+    """
     aside = path.rename(path.with_name(f".{path.name}.gone"))
     if aside.stat().st_mtime != seen.st_mtime:
         aside.rename(path)
@@ -285,7 +314,13 @@ def remove_unless_touched(path: Path, seen: os.stat_result) -> bool:
     return True
 
 
-def _from_chunk(path: Path, get: Callable[[Path], T]) -> T:
+@lru_cache(maxsize=1 << 14)
+def _cached_portable_digest(store: BlobStore, ref: str) -> str:
+    return portable_digest(store.read_chunk(ref))
+
+
+def _access_chunk(path: Path, get: Callable[[Path], T]) -> T:
+    """Return `get(path)`, trying again if NFS had not yet shown the file."""
     with suppress(FileNotFoundError):
         return get(path)
     if exists_now(path.parent) and exists_now(path):  # Another node has just written it.

@@ -1,4 +1,4 @@
-"""Files and folders as one document: absolute path to entry."""
+"""A tree of files and folders, stored as one document that maps absolute paths to entries."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from jupyterlab_jobs.util.disk import atomic_write
 
 
 class Kind(str, Enum):
+    """What a path in a tree is."""
+
     FILE = "file"
     FOLDER = "folder"
     LINK = "link"  # within the tree: an absolute target is mirrored like any other path
@@ -24,13 +26,15 @@ class Kind(str, Enum):
 
 @dataclass(frozen=True)
 class Entry:
+    """One path in a tree. A file has `ref` for its content, and a link has `target`."""
+
     kind: Kind
     ref: str = ""
     size: int = 0
     mode: int = 0
     mtime_ns: int = 0
     target: str = ""
-    is_new_file: bool = False  # It took the place of the one before, and was not written into it.
+    is_new_file: bool = False  # It replaced the old file, rather than modifying it in place.
 
 
 Tree = dict[str, Entry]
@@ -61,7 +65,7 @@ def put_tree(store: BlobStore, tree: Tree) -> str | None:
 
 
 def read_tree(store: BlobStore, ref: str | None) -> Tree:
-    """In order of path, so that a folder comes before what it holds."""
+    """Read a tree, sorted by path so that a folder comes before its contents."""
     body = store.read_document(ref) if ref else {}
     for path in body:
         if not path.startswith("/") or path.startswith("//") or os.path.normpath(path) != path:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
-import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
+
+from jupyterlab_jobs.environments.gpu.devices import nvidia_smi
+from jupyterlab_jobs.model.errors import ServiceError
 
 
 class Load(NamedTuple):
@@ -31,13 +34,6 @@ def load(gpu_ids: list[str]) -> Load | None:
 
 
 def _ask(columns: str, gpu_ids: list[str]) -> list[list[str]]:
-    if not gpu_ids:
-        return []
-    query = [f"--query-gpu={columns}", "--format=csv,noheader,nounits", f"--id={','.join(gpu_ids)}"]
-    try:
-        done = subprocess.run(
-            ["nvidia-smi", *query], capture_output=True, text=True, timeout=10, check=True
-        )
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return [line.strip().split(", ") for line in done.stdout.splitlines()]
+    with suppress(ServiceError):  # A driver that hangs must not end the job.
+        return nvidia_smi(columns, ids=gpu_ids, timeout=10) if gpu_ids else []
+    return []

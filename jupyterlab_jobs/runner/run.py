@@ -45,7 +45,6 @@ from jupyterlab_jobs.runner.reports import Reports
 from jupyterlab_jobs.runner.silence import Silence
 from jupyterlab_jobs.runner.surroundings import Surroundings
 from jupyterlab_jobs.runner.unsent.access import Access, can_intercept, lay_out
-from jupyterlab_jobs.runner.vouching import vouch_for
 from jupyterlab_jobs.runner.watch import Watch
 from jupyterlab_jobs.runner.workspace import Workspace
 from jupyterlab_jobs.secrets.placeholders import reveal_secrets
@@ -339,7 +338,7 @@ class Run:
             results = Results(put_tree(self._store, changes), self._cell, notices, seen, missed)
             ref = self._store.put_document(to_json(results), results.refs)
             if self._launch.is_remote:
-                vouch_for(self._store, ref)
+                self._store.make_portable(ref)
             self._store.sync([ref])
             outcome = replace(outcome, results=ref)
         except (JobsError, OSError) as error:

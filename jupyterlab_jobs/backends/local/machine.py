@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jupyterlab_jobs.backends.local.queue import Need, Room
-from jupyterlab_jobs.environments.gpu.devices import ask_driver, uuid_of, visible_uuids
+from jupyterlab_jobs.environments.gpu.devices import query_gpus, uuid_of, visible_uuids
 from jupyterlab_jobs.model.backends import Node
 from jupyterlab_jobs.model.distributed import WorkerGroup
 from jupyterlab_jobs.model.errors import InputError
@@ -123,12 +123,12 @@ def limits(granted: Resources, gpu_ids: list[str]) -> dict[str, str]:
 @cache
 def installed_gpus() -> dict[str, Gpu]:
     """By index. A driver that hangs is not remembered as "no GPUs": that raises."""
-    return {index: Gpu(*facts) for index, facts in ask_driver("uuid,name").items()}
+    return {index: Gpu(*facts) for index, facts in query_gpus("uuid,name").items()}
 
 
 def least_used_first(gpu_ids: list[str]) -> list[str]:
     """On a shared machine, other people's work holds GPUs that no queue of ours knows of."""
-    rows = ask_driver("memory.used") if gpu_ids[1:] else {}
+    rows = query_gpus("memory.used") if gpu_ids[1:] else {}
     gibibytes = {i: int(row[0]) // 1024 for i, row in rows.items() if row[0].isdigit()}
     return sorted(gpu_ids, key=lambda index: gibibytes.get(index, 0))
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from jupyterlab_jobs.capture.analysis.source import Source, read_code, shell_imports, shell_words
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.text.files import read_text
 
 _CELL_MAGIC = re.compile(r"\s*%%(\w+).*\n?")
 _AROUND_PYTHON = ("remote_job", "time", "timeit", "capture", "prun")
@@ -44,7 +43,7 @@ class Notebook:
 
 def read_notebook(path: Path) -> Notebook:
     try:
-        document = json.loads(read_text(path))
+        document = json.loads(path.read_bytes())
         cells = [
             CodeCell(index, "".join(cell["source"]), cell.get("metadata", {}).get("tags", []))
             for index, cell in enumerate(document["cells"])
@@ -55,6 +54,10 @@ def read_notebook(path: Path) -> Notebook:
         kernel = metadata.get("kernelspec", {})
         language = kernel.get("language") or metadata.get("language_info", {}).get("name")
         return Notebook(path, cells, kernel.get("name"), language)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not Unicode text. Save it as UTF-8.") from None
     except (ValueError, LookupError, TypeError, AttributeError):
         raise InputError(f"{path} is not a notebook that Jupyter could open.") from None
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from jupyterlab_jobs.model.errors import ServiceError
 
 _KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
-_ANSWER_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 # In a process of its own, since CUDA cannot be used after a fork once it has been started.
-_PRINT_CUDAS_UUIDS = """
+_PRINT_CUDA_UUIDS = """
 import ctypes, uuid
 cuda, device, found = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
 number = 0
@@ -43,25 +43,36 @@ class GpuModel:
         return f"{name} ({known})" if known else name
 
 
-def ask_driver(columns: str, env: Mapping[str, str] | None = None) -> dict[str, list[str]]:
-    """nvidia-smi's rows, by its index. A driver that hangs raises: that is not "no GPUs"."""
-    command = ["nvidia-smi", f"--query-gpu=index,{columns}", "--format=csv,noheader,nounits"]
-    try:
-        lines = _output(command, env)
-    except subprocess.TimeoutExpired:
-        raise ServiceError("nvidia-smi does not answer. Check the GPU driver.") from None
-    rows = ([word.strip() for word in line.split(",")] for line in lines)
-    width = columns.count(",") + 1
-    return {index: [*facts, *[""] * width][:width] for index, *facts in rows if index.isdigit()}
+def nvidia_smi(
+    columns: str,
+    env: Mapping[str, str] | None = None,
+    *,
+    ids: Sequence[str] = (),
+    timeout: float = _TIMEOUT_SECONDS,
+) -> list[list[str]]:
+    """Return a row of `columns` for each GPU, or for each of `ids`. Empty without a driver.
+
+    A driver that hangs raises `ServiceError`, so that it is not mistaken for having no GPUs.
+    """
+    command = ["nvidia-smi", f"--query-gpu={columns}", "--format=csv,noheader,nounits"]
+    command += [f"--id={','.join(ids)}"] if ids else []
+    lines = _output_lines("nvidia-smi", command, env, timeout)
+    return [[word.strip() for word in line.split(",")] for line in lines]
+
+
+def query_gpus(columns: str, env: Mapping[str, str] | None = None) -> dict[str, list[str]]:
+    """Return `columns` of every GPU, by its index in nvidia-smi. Missing cells are empty."""
+    rows, width = nvidia_smi(f"index,{columns}", env), columns.count(",") + 1
+    return {index: [*cells, *[""] * width][:width] for index, *cells in rows if index.isdigit()}
 
 
 def visible_gpus(env: Mapping[str, str]) -> list[GpuModel]:
     """Each kind of GPU that a process with these variables may use."""
     if "CUDA_VISIBLE_DEVICES" in env and not visible_ids(env):
         return []
-    rows = ask_driver("uuid,name,driver_version,compute_cap", env)
+    rows = query_gpus("uuid,name,driver_version,compute_cap", env)
     if not rows:  # Drivers before 510 refuse the last column.
-        rows = {i: [*row, ""] for i, row in ask_driver("uuid,name,driver_version", env).items()}
+        rows = {i: [*row, ""] for i, row in query_gpus("uuid,name,driver_version", env).items()}
     if not rows:
         return [GpuModel(is_amd=True)] if has_amd_gpu() else []
     wanted = visible_uuids(env)
@@ -94,15 +105,13 @@ def visible_uuids(env: Mapping[str, str]) -> list[str]:
     """The GPUs of CUDA_VISIBLE_DEVICES, by UUID where the driver tells it."""
     if not (ids := visible_ids(env)):
         return []
-    rows = ask_driver("uuid,name", env)
+    rows = query_gpus("uuid,name", env)
     # Unless told otherwise, CUDA numbers the fastest first, and nvidia-smi by their slots.
     is_mixed = len({name for _, name in rows.values()}) > 1
     if is_mixed and any(map(str.isdigit, ids)) and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-        try:
-            if found := _output([sys.executable, "-I", "-c", _PRINT_CUDAS_UUIDS], env):
-                return found
-        except subprocess.TimeoutExpired:
-            raise ServiceError("CUDA does not answer. Check the GPU driver.") from None
+        command = [sys.executable, "-I", "-c", _PRINT_CUDA_UUIDS]
+        if found := _output_lines("CUDA", command, env, _TIMEOUT_SECONDS):
+            return found
     uuids = {index: uuid for index, (uuid, _) in rows.items()}
     return [uuid_of(word, uuids) for word in ids]
 
@@ -113,12 +122,16 @@ def uuid_of(gpu: str, uuids: Mapping[str, str]) -> str:
     return uuids.get(gpu) or next(whole, gpu)
 
 
-def _output(command: list[str], env: Mapping[str, str] | None) -> list[str]:
-    """Its lines, or none if it fails."""
+def _output_lines(
+    name: str, command: list[str], env: Mapping[str, str] | None, timeout: float
+) -> list[str]:
+    """Run a command that queries the driver. It gives no lines if it is missing or fails."""
     try:
         done = subprocess.run(
-            command, env=env, capture_output=True, text=True, timeout=_ANSWER_SECONDS, check=True
+            command, env=env, capture_output=True, text=True, timeout=timeout, check=True
         )
+    except subprocess.TimeoutExpired:
+        raise ServiceError(f"{name} does not answer. Check the GPU driver.") from None
     except (OSError, subprocess.CalledProcessError):
         return []
     return done.stdout.splitlines()

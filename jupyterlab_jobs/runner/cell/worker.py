@@ -29,7 +29,6 @@ from jupyterlab_jobs.runner.cell.channel import Channel, JobStopped
 from jupyterlab_jobs.runner.cell.saving import save_what_fits
 from jupyterlab_jobs.runner.cell.shell import ZMQInteractiveShell, assign, create_shell, describe
 from jupyterlab_jobs.runner.cell.shutdown import Shutdown
-from jupyterlab_jobs.runner.vouching import vouch_for
 from jupyterlab_jobs.storage.records import from_json, to_json
 
 _LATE_IMPORTS = (
@@ -155,7 +154,7 @@ class _Worker:
             collect = partial(self._received.collect, work_root=self._work)
             saved, problem = save_what_fits(collect, self._store, value, self._returns())
             if saved and self._mirrored:
-                vouch_for(self._store, saved)
+                self._store.make_portable(saved)
         except Exception as cause:
             traceback.print_exc()
             saved, problem = None, f"The cell ran, but its variables could not be saved: {cause}"

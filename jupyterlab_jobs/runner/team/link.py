@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import socket
 import struct
@@ -13,9 +12,10 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
-from jupyterlab_jobs.blobs import PORTABLE, BlobStore, digest_of
+from jupyterlab_jobs.blobs import BlobStore, portable_digest
 from jupyterlab_jobs.model.distributed import Rendezvous
 from jupyterlab_jobs.storage.records import to_json
+from jupyterlab_jobs.util.framing import decode_frame, encode_frame
 
 Message = dict[str, Any]
 
@@ -91,19 +91,17 @@ class Link:
 
     def send(self, kind: str, data: bytes = b"", /, **keys: Any) -> None:
         """If the other end is gone, the next `receive` says so."""
-        head = json.dumps({"type": kind, **to_json(keys)}).encode()
         try:
-            self._connection.send_bytes(b"".join((head, b"\n", data)))
+            self._connection.send_bytes(encode_frame({"type": kind, **to_json(keys)}, data))
         except OSError:  # Half a message may have gone, so no other must follow.
             with suppress(OSError), socket.socket(fileno=os.dup(self.fileno())) as line:
                 line.shutdown(socket.SHUT_RDWR)
 
     def receive(self) -> tuple[Message, bytes]:
         try:
-            head, _, data = self._connection.recv_bytes().partition(b"\n")
+            return decode_frame(self._connection.recv_bytes())
         except (OSError, EOFError):
             raise LinkClosedError from None
-        return json.loads(head), data
 
     def wait(self) -> tuple[Message, bytes]:
         """However long the other end has other work."""
@@ -113,7 +111,7 @@ class Link:
     def send_chunks(self, store: BlobStore, refs: Iterable[str]) -> None:
         for ref in refs:
             data = store.read_chunk(ref)
-            self.send("chunk", data, ref=ref, portable=digest_of(data, like=PORTABLE))
+            self.send("chunk", data, ref=ref, portable=portable_digest(data))
 
 
 def _ends(line: socket.socket) -> tuple[Any, Any]:
