@@ -1,13 +1,13 @@
-import itertools
+"""The fixtures that all tests share."""
+
 import os
 import shutil
 import signal
-import tempfile
 from pathlib import Path
 
 import httpx
 import pytest
-from support import Gate, Kernel, fresh_home
+from support import Gate, Kernel, SharedService, fresh_home, prepare_environment
 
 from jupyterlab_jobs.service_client import ServiceClient
 from jupyterlab_jobs.service_client.discovery import ensure_service
@@ -22,15 +22,38 @@ def folder(tmp_path, monkeypatch):
     return path
 
 
+@pytest.fixture(scope="session")
+def shared_service(tmp_path_factory):
+    service = SharedService(tmp_path_factory.mktemp("shared"))
+    yield service
+    service.stop()
+
+
 @pytest.fixture
-def home(tmp_path, folder, monkeypatch):
+def shared_home(shared_service, folder, monkeypatch):
+    """An empty home, whose service already runs and stays for the next test."""
+    with shared_service.lend(monkeypatch) as home:
+        yield home
+
+
+@pytest.fixture
+def own_home(tmp_path, folder, monkeypatch):
+    """A home that does not exist yet, whose service will start with the test's variables."""
     with fresh_home(tmp_path, monkeypatch) as home:
         yield home
 
 
 @pytest.fixture
-def configure(home, tmp_path):
-    return (tmp_path / "jupyter_jobs.yaml").write_text
+def home(request, folder):
+    """The shared home, unless the test is marked `own_service`."""
+    is_own = request.node.get_closest_marker("own_service")
+    return request.getfixturevalue("own_home" if is_own else "shared_home")
+
+
+@pytest.fixture
+def configure(home):
+    """Replace the text of the configuration file."""
+    return Path(os.environ["JUPYTERLAB_JOBS_CONFIG"]).write_text
 
 
 @pytest.fixture
@@ -54,17 +77,15 @@ def gate(tmp_path):
 
 @pytest.fixture
 def new_kernel(home, folder):
-    # A socket's path must be short.
-    sockets, numbers, kernels = Path(tempfile.mkdtemp()), itertools.count(), []
+    kernels = []
 
-    def start(notebook="study.ipynb"):
-        kernels.append(Kernel(folder, sockets / str(next(numbers)), notebook and folder / notebook))
+    def start(notebook="study.ipynb", **options):
+        kernels.append(Kernel(folder, notebook and folder / notebook, **options))
         return kernels[-1]
 
     yield start
     for kernel in kernels:
         kernel.close()
-    shutil.rmtree(sockets)
 
 
 @pytest.fixture
@@ -85,6 +106,7 @@ def write(folder):
 
 
 def pytest_configure():
+    prepare_environment()
     # A shell starts a background command with SIGINT ignored, and children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -1,59 +1,179 @@
 """Real commands, kernels and waiting, for all tests."""
 
+import atexit
+import io
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
+import fork_server
 import psutil
-from jupyter_client.kernelspec import KernelSpecManager
-from jupyter_client.manager import KernelManager
+import pytest
+from jupyter_client.blocking import BlockingKernelClient
+from jupyter_client.connect import write_connection_file
 
-from jupyterlab_jobs.service_client import ServiceClient
-from jupyterlab_jobs.service_client.discovery import stop_service
+from jupyterlab_jobs import cli as command_line
+from jupyterlab_jobs.service_client import ServiceClient, discovery
+from jupyterlab_jobs.storage.address import live_address
 from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.util.disk import remove_tree
 
 ROOT = Path(__file__).parent.parent
 CLI = [str(Path(sys.executable).with_name("jupyter-jobs"))]
 SERVER = [sys.executable, str(ROOT / "tests" / "quick_server.py"), "jupyter_server"]
 CARD = "application/vnd.jupyterlab-jobs.job+json"
 PATIENCE = 60  # seconds; a run on a real cloud raises it
+CONFIGURATION = "backends: {local: {cpus: 2, gpu-ids: []}}"
+
+_FIRST_ENVIRONMENT = {}
+_KERNEL_MODULES = (
+    *("ipykernel.kernelapp", "ipykernel.debugger", "IPython.extensions.storemagic"),
+    *(f"jupyterlab_jobs.{name}.*" for name in ("magics", "capture", "service_client", "state")),
+)
+_SERVICE_MODULES = ("jupyterlab_jobs.service.*", "jupyterlab_jobs.backends.local.*")
 
 
-@contextmanager
-def fresh_home(tmp_path, monkeypatch):
-    """Without the developer's settings. Its jobs and its service end with it."""
+def prepare_environment():
+    """Remove the developer's own settings from this process, and so from all that it starts."""
     for name in list(os.environ):
-        if name.startswith(("JUPYTERLAB_JOBS_", "JPY_")) or name == "CUDA_VISIBLE_DEVICES":
-            monkeypatch.delenv(name)
-    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
-    monkeypatch.setenv("JUPYTERLAB_JOBS_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("JUPYTERLAB_JOBS_CONFIG", str(tmp_path / "jupyter_jobs.yaml"))
-    (tmp_path / "jupyter_jobs.yaml").write_text("backends: {local: {cpus: 2, gpu-ids: []}}")
-    home = Home.default()
-    yield home
-    monkeypatch.setenv("JUPYTERLAB_JOBS_HOME", str(home.root))
+        if name.startswith(("JUPYTERLAB_JOBS_", "JPY_")):
+            del os.environ[name]
+    for name in ("CUDA_VISIBLE_DEVICES", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE"):
+        os.environ.pop(name, None)
+    # Without bytecode on disk, each new process would compile its imports again.
+    sys.dont_write_bytecode = False
+    os.environ["OMP_NUM_THREADS"] = "1"  # Idle BLAS threads spin.
+    _FIRST_ENVIRONMENT.update(os.environ)
+
+
+@cache
+def _socket_folder():
+    """Outside pytest's folders, since a socket's path must be short."""
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    return folder
+
+
+def _new_socket_path():
+    return _socket_folder() / os.urandom(4).hex()
+
+
+@cache
+def preloaded(*modules):
+    """This worker's fork server that has imported these modules."""
+    with patch.dict(os.environ, _FIRST_ENVIRONMENT, clear=True):
+        server = fork_server.ForkServer(_new_socket_path(), modules)
+    atexit.register(server.close)
+    return server
+
+
+def _use_home(folder, monkeypatch):
+    """Point the product at the home and the configuration file in `folder`."""
+    monkeypatch.setenv("IPYTHONDIR", str(folder / "ipython"))
+    monkeypatch.setenv("JUPYTERLAB_JOBS_HOME", str(folder / "home"))
+    monkeypatch.setenv("JUPYTERLAB_JOBS_CONFIG", str(folder / "jupyter_jobs.yaml"))
     monkeypatch.delenv("JUPYTERLAB_JOBS_URL", raising=False)
+    return Home.default()
+
+
+def _kill_jobs(home):
     if home.jobs.exists() and any(
-        not home.job(p.name).outcome.exists() for p in home.jobs.iterdir()
+        not home.job(path.name).outcome.exists() for path in home.jobs.iterdir()
     ):
         client = ServiceClient(home)
         for job in [client.kill(job.id, force=True) for job in client.jobs(active=True)]:
             client.wait(job.id)
-    stop_service(home)
+
+
+@contextmanager
+def fresh_home(folder, monkeypatch):
+    """A new home, whose service starts when first needed. Its jobs and its service end with it."""
+    home = _use_home(folder, monkeypatch)
+    (folder / "jupyter_jobs.yaml").write_text(CONFIGURATION)
+    plain_command = discovery.service_command
+
+    def forking_command(*arguments):
+        command, server = plain_command(*arguments), preloaded(*_SERVICE_MODULES)
+        is_forked = "--daemon" in arguments and server.suits(os.environ)
+        return server.command(*command[2:]) if is_forked else command
+
+    monkeypatch.setattr(discovery, "service_command", forking_command)
+    yield home
+    _use_home(folder, monkeypatch)
+    _kill_jobs(home)
+    discovery.stop_service(home)
+
+
+class SharedService:
+    """A service that a worker's tests use one after another. Each finds its home empty."""
+
+    def __init__(self, folder):
+        self._folder, self._configuration = folder, folder / "jupyter_jobs.yaml"
+        self._home, self._pid = Home(folder / "home"), None
+
+    @contextmanager
+    def lend(self, monkeypatch):
+        if not self._pid:
+            self._start()
+        yield _use_home(self._folder, monkeypatch)
+        _use_home(self._folder, monkeypatch)
+        try:
+            self._empty()
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self):
+        self._pid = None
+        discovery.stop_service(self._home)
+        remove_tree(self._home.root)
+
+    def _start(self):
+        self._configuration.write_text(CONFIGURATION)
+        with (
+            patch.dict(os.environ, _FIRST_ENVIRONMENT, clear=True),
+            pytest.MonkeyPatch.context() as monkeypatch,
+        ):
+            self._pid = ServiceClient(_use_home(self._folder, monkeypatch)).status()["pid"]
+
+    def _empty(self):
+        home, client = self._home, ServiceClient(self._home)
+        _kill_jobs(home)
+        if not (address := live_address(home)) or address.pid != self._pid:
+            self.stop()  # The test ended it, and its successor has that test's variables.
+            return
+        if self._configuration.read_bytes() != CONFIGURATION.encode():
+            self._configuration.write_text(CONFIGURATION)
+            client.configuration()  # makes it read the file again
+        for schedule in client.schedules() if home.schedules.exists() else ():
+            client.delete_schedule(schedule.id)
+        for job in client.jobs(trials=False) if any(home.jobs.iterdir()) else ():
+            client.wait(job.id)
+            client.delete(job.id, force=True)
+        assert not any(home.jobs.iterdir())
+        for path in {*home.root.iterdir()} - {home.service, home.jobs, home.drafts}:
+            remove_tree(path) if path.is_dir() else path.unlink()
+        home.create()
 
 
 def until(condition, patience=None):
-    deadline = time.monotonic() + (patience or PATIENCE)
+    """Wait until `condition()` is true, and return its value."""
+    deadline, pause = time.monotonic() + (patience or PATIENCE), 0.005
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        time.sleep(pause)
+        pause = min(2 * pause, 0.05)
     return value
 
 
@@ -69,12 +189,52 @@ def kill_process(pid):
     until(lambda: not is_running(pid))
 
 
-def cli(*arguments, code=0, text=True, **options):
-    done = subprocess.run(
-        [*CLI, *map(str, arguments)], capture_output=True, text=text, check=False, **options
-    )
+def cli(*arguments, code=0, text=True, env=None, **options):
+    """Run `jupyter jobs`, and check its exit code unless `code` is None.
+
+    It runs in this process, which saves its start. It gets a process of its own from a thread,
+    with `options` for `subprocess.run`, and for `service run`, which replaces its process.
+    """
+    command = [*CLI, *map(str, arguments)]
+    in_thread = threading.current_thread() is not threading.main_thread()
+    if options or in_thread or arguments[:2] == ("service", "run"):
+        done = subprocess.run(
+            command, capture_output=True, text=text, check=False, env=env, **options
+        )
+    else:
+        done = _run_cli_here(command, text, env)
     assert code is None or done.returncode == code, (done.returncode, done.stdout, done.stderr)
     return done
+
+
+def _run_cli_here(command, text, env):
+    with ExitStack() as stack:
+        if env is not None:
+            stack.enter_context(patch.dict(os.environ, env, clear=True))
+        stack.enter_context(patch.multiple(sys, argv=command, stdin=io.StringIO()))
+        streams = [stack.enter_context(_captured(*each)) for each in (("stdout", 1), ("stderr", 2))]
+        with pytest.raises(SystemExit) as ended:
+            command_line.main()
+        for stream in streams:
+            stream.seek(0)
+        outputs = [stream.read() if text else stream.buffer.read() for stream in streams]
+    return subprocess.CompletedProcess(command, ended.value.code or 0, *outputs)
+
+
+@contextmanager
+def _captured(name, descriptor):
+    """A file that gets all that this process and its children write to one of their streams."""
+    with (
+        tempfile.TemporaryFile("a+", buffering=1, errors="backslashreplace") as file,
+        patch.object(sys, name, file),
+    ):
+        before = os.dup(descriptor)
+        os.dup2(file.fileno(), descriptor)
+        try:
+            yield file
+        finally:
+            os.dup2(before, descriptor)
+            os.close(before)
 
 
 def cli_json(*arguments):
@@ -156,30 +316,61 @@ class Shown:
 
 
 class Kernel:
-    def __init__(self, folder, sockets, notebook=None):
-        self.manager = KernelManager(
-            kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), transport="ipc", ip=str(sockets)
-        )
-        env = {**os.environ, "JPY_SESSION_NAME": str(notebook)} if notebook else dict(os.environ)
-        # Under pytest, ipykernel would otherwise stop capturing file descriptors.
-        env.pop("PYTEST_CURRENT_TEST", None)
-        self.manager.start_kernel(cwd=str(folder), env=env)
-        self._connect()
+    """A real IPython kernel in `folder`. `imported` are large libraries that it has from birth."""
 
-    def _connect(self):
-        self.client = self.manager.client()
-        self.client.start_channels()
-        self.client.wait_for_ready(timeout=60)
-        self.run("%load_ext jupyterlab_jobs")
+    def __init__(self, folder, notebook=None, *, imported=(), load_extension=True):
+        self._folder, self._load_extension = folder, load_extension
+        self._server = preloaded(*_KERNEL_MODULES, *imported)
+        self._env = {**os.environ, **({"JPY_SESSION_NAME": str(notebook)} if notebook else {})}
+        # Under pytest, ipykernel would otherwise stop capturing file descriptors.
+        self._env.pop("PYTEST_CURRENT_TEST", None)
+        self._launch()
+
+    def _launch(self):
+        sockets = _new_socket_path()
+        file, info = write_connection_file(
+            f"{sockets}.json", transport="ipc", ip=str(sockets), key=os.urandom(16).hex().encode()
+        )
+        arguments = ["ipykernel_launcher", "-f", file, "--HistoryManager.hist_file=:memory:"]
+        if self._server.suits(self._env):
+            with Path(os.devnull).open() as null:
+                streams = (null.fileno(), 1, 2)
+                pid = fork_server.start(
+                    self._server.address, arguments, self._folder, self._env, streams
+                )
+            self.process = psutil.Process(pid)
+        else:
+            options = {"cwd": self._folder, "env": self._env, "stdin": subprocess.DEVNULL}
+            command = [sys.executable, "-m", *arguments]
+            self.process = psutil.Popen(command, start_new_session=True, **options)
+        # A client that connects too early waits 0.1 s to try again.
+        until(Path(f"{sockets}-{info['iopub_port']}").exists)
+        self.client = BlockingKernelClient()
+        self.client.load_connection_info(info)
+        self.client.start_channels(stdin=False, hb=False, control=False)
+        until(self._publishes_to_us)
+        if self._load_extension:
+            self.run("%load_ext jupyterlab_jobs")
+
+    def _publishes_to_us(self):
+        """What a kernel publishes before our subscription reaches it is lost."""
+        self.client.kernel_info(reply=True, timeout=PATIENCE)
+        return self.client.iopub_channel.msg_ready()
+
+    def interrupt(self):
+        os.killpg(self.process.pid, signal.SIGINT)
 
     def restart(self):
-        self.client.stop_channels()
-        self.manager.restart_kernel()
-        self._connect()
+        self.close()
+        self._launch()
 
     def close(self):
-        self.client.stop_channels()
-        self.manager.shutdown_kernel(now=True)
+        for channel in (self.client.shell_channel, self.client.iopub_channel):
+            channel.close()
+        self.client.context.destroy()
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
 
     def start(self, source):
         """Start a cell. `read` then follows it."""

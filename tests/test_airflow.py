@@ -16,7 +16,7 @@ from uv import find_uv_bin
 
 from jupyterlab_jobs.model.job import Reason
 
-pytestmark = [pytest.mark.on_demand, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.own_service, pytest.mark.on_demand, pytest.mark.timeout(600)]
 
 DAG = """
 import os

@@ -178,6 +178,7 @@ def installed(modules, *options, python=("--python", PYTHON)):
     return run(*python, *options, "python", "-c", f"import {modules}; {LIST}").stdout.split()
 
 
+@pytest.mark.own_service
 def test_torch_is_installed_for_the_card_and_kept_by_that_choice(laptop, wheels, client, tmp_path):
     make_torch(wheels, "")
     laptop.install("torchvision")
@@ -197,6 +198,7 @@ def test_torch_is_installed_for_the_card_and_kept_by_that_choice(laptop, wheels,
 
 
 @pytest.mark.on_demand
+@pytest.mark.own_service
 def test_a_build_that_pypi_lacks_comes_from_pytorchs_index(
     laptop, wheels, tmp_path, monkeypatch, need
 ):
@@ -218,6 +220,7 @@ def test_a_build_that_pypi_lacks_comes_from_pytorchs_index(
     assert found == ["nvidia-cudnn-cu12=1.0", "torch=2.13.0+cu126", "torchvision=0.28.0+cu126"]
 
 
+@pytest.mark.own_service
 def test_a_torch_that_pip_brings_suits_the_card_too(laptop, wheels):
     make_torch(wheels, "", "cpu", "cu126", "cu130")
     make_wheel(wheels, "trainer", needs=["torch"])
@@ -227,6 +230,7 @@ def test_a_torch_that_pip_brings_suits_the_card_too(laptop, wheels):
     assert "torch=2.13.0+cpu" in installed("sys", "--pip", "trainer", python=())
 
 
+@pytest.mark.own_service
 def test_a_site_with_no_build_for_the_card_says_which_to_get(laptop, wheels, tmp_path):
     make_torch(wheels, "")
     laptop.install("torch")
@@ -242,6 +246,7 @@ def test_a_site_with_no_build_for_the_card_says_which_to_get(laptop, wheels, tmp
         assert "Use torch 2.13.0+cu126" in done.stderr
 
 
+@pytest.mark.own_service
 def test_jax_and_tensorflow_get_their_gpu_libraries_only_with_a_gpu(laptop, wheels):
     for name in ("nvidia-cublas-cu12", "nvidia-cublas", "jaxlib", "tensorflow-cpu"):
         make_wheel(wheels, name, files={"tensorflow.py": ""} if "flow" in name else None)
@@ -267,6 +272,7 @@ def test_jax_and_tensorflow_get_their_gpu_libraries_only_with_a_gpu(laptop, whee
     assert installed("jax", "--gpus", 0) == ["jax=1.0", "jaxlib=1.0", "torch=2.13.0+cpu"]
 
 
+@pytest.mark.own_service
 def test_an_optional_requirement_keeps_the_extras_that_are_installed(laptop, wheels):
     needs = ["plugin[fast]; extra == 'a'", "plugin[huge]; extra == 'b'"]
     make_wheel(wheels, "app", needs=needs)

@@ -1,12 +1,11 @@
 """Each case must print, show and raise the same with its marked cells run as jobs as without."""
 
+from contextlib import closing, contextmanager
 from importlib.metadata import version
 
 import pytest
 from compare_cells import read_cases, verdicts
-from support import ROOT, fresh_home
-
-from jupyterlab_jobs.service_client import ServiceClient
+from support import ROOT, Kernel
 
 CASES = {
     f"{path.stem}: {case.name}": case
@@ -30,19 +29,14 @@ MARKS = {
 }
 
 
-@pytest.fixture(scope="module")
-def client(tmp_path_factory):
-    """One service for all cases, as for all of a user's notebooks."""
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        fresh_home(tmp_path_factory.mktemp("cases"), patch) as home,
-    ):
-        yield ServiceClient(home)
-
-
 @pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n in CASES])
-def test_a_remote_cell_agrees_with_a_local_one(name, client, monkeypatch):
-    monkeypatch.delenv("PYTEST_CURRENT_TEST")
-    before = len(client.jobs())
-    assert verdicts(CASES[name], "%%remote_job --quiet", "jupyterlab_jobs") == [None]
-    assert len(client.jobs()) - before == len(CASES[name].remote)
+def test_a_remote_cell_agrees_with_a_local_one(name, client):
+    case = CASES[name]
+
+    @contextmanager
+    def kernel_in(folder):
+        with closing(Kernel(folder, load_extension=False)) as kernel:
+            yield kernel.client
+
+    assert verdicts(case, "%%remote_job --quiet", "jupyterlab_jobs", kernel_in) == [None]
+    assert len(client.jobs()) == len(case.remote)

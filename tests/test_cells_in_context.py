@@ -1,25 +1,15 @@
 """A job's cell means what its place says: in a function, in a loop, or after --no-return."""
 
 import pytest
-from support import Gate, Kernel, fresh_home
+from support import Gate
 
 from jupyterlab_jobs.service_client import ServiceClient
 
 
-@pytest.fixture(scope="module")
-def shared_kernel(tmp_path_factory):
-    root = tmp_path_factory.mktemp("k")
-    (folder := root / "notebooks").mkdir()
-    with pytest.MonkeyPatch.context() as monkeypatch, fresh_home(root, monkeypatch):
-        kernel = Kernel(folder, root / "s")
-        yield kernel
-        kernel.close()
-
-
 @pytest.fixture
-def kernel(shared_kernel):
-    shared_kernel.run("%reset -f\nmagic = get_ipython().run_cell_magic\nx = 100")
-    return shared_kernel
+def kernel(kernel):
+    kernel.run("magic = get_ipython().run_cell_magic\nx = 100")
+    return kernel
 
 
 def test_a_magic_in_a_function_has_the_functions_variables(kernel):

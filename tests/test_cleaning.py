@@ -37,6 +37,7 @@ def stored(client):
     return b"".join(path.read_bytes() for path in client.home.blobs.glob("*/*"))
 
 
+@pytest.mark.own_service
 def test_old_jobs_go_but_not_unpulled_results_nor_data_in_use(client, write, gate):
     write({f"{name}.txt": f"{name}-data" for name in ("old", "unpulled", "live", "planned")})
     cli("run", "--", "sh", "-c", "cp old.txt taken.out")
@@ -68,6 +69,7 @@ def test_data_that_a_submission_has_just_stored_stays(client):
     assert client.blobs.has(ref)
 
 
+@pytest.mark.own_service
 def test_what_a_running_job_has_stored_stays_however_long_it_takes(home):
     home.create()
     began = time.time() - 3 * 3600
@@ -87,6 +89,7 @@ def test_what_a_running_job_has_stored_stays_however_long_it_takes(home):
     assert (store.has(before), store.has(since)) == (False, True)
 
 
+@pytest.mark.own_service
 def test_a_job_with_unstored_files_is_spared_and_one_is_deleted_with_no_ledger(client):
     job = client.wait(detach("false"))
     work = client.home.job(job.id).work
@@ -98,6 +101,7 @@ def test_a_job_with_unstored_files_is_spared_and_one_is_deleted_with_no_ledger(c
     assert client.jobs() == []
 
 
+@pytest.mark.own_service
 def test_a_retention_applies_by_itself_and_a_pulled_cell_counts(kernel, client, configure):
     kernel.run("%%remote_job\nx = 1")
     detached = kernel.run("%%remote_job --detach\ny = 2").job_id
@@ -130,6 +134,7 @@ def test_a_sweep_stays_until_every_trial_is_pulled(client):
     assert client.clean(GcRequest(older_than=0)).deleted == sweeps[1:]
 
 
+@pytest.mark.own_service
 def test_replaced_files_are_kept_for_the_whole_age_and_undone_results_count_as_unpulled(
     client, write, folder
 ):
@@ -156,6 +161,7 @@ def test_a_deleted_jobs_data_goes_at_once_unless_another_needs_it(client, write,
     assert not ReturnFolder(home, second).root.exists()
 
 
+@pytest.mark.own_service
 def test_a_damaged_record_is_listed_and_deleted_and_stops_no_cleaning(client, write, home, folder):
     write({"hurt.txt": "hurt-data", "old.txt": "old-data"})
     hurt, unknown, old = (

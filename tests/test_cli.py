@@ -138,6 +138,7 @@ def test_instances_lists_the_catalogue_and_the_configured(configure):
     assert re.search(r"g2\.8 +local +224 +952 GiB +8", cli("instances").stdout)
 
 
+@pytest.mark.own_service
 def test_service_verbs():
     assert json.loads(cli("service", "status", "--json", code=1).stdout)["pid"] is None
     cli("service", "start")

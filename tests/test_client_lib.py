@@ -162,6 +162,7 @@ def test_a_retry_sees_its_count_and_the_checkpoints(site, capsys, client):
     assert (job.status(), client.get(job.job_name).attempt) == ("Job status=Failed", 3)
 
 
+@pytest.mark.own_service
 def test_each_health_action_and_the_stop_timer(configure, capsys, client, gate, monkeypatch):
     monkeypatch.setattr(recovery, "MINUTE", 0.02)
     news = []
@@ -243,6 +244,7 @@ def test_an_image_is_never_left_out_unasked(site, capsys, tmp_path):
     assert job.status() == "Job status=Failed"
 
 
+@pytest.mark.own_service
 def test_in_an_image_on_a_machine_that_shares_nothing(request, configure, write, folder, capsys):
     wheel = make_wheel(folder / "wheels", "added")
     train = """import added, helper, sys

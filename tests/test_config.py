@@ -6,6 +6,8 @@ from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Instance
 from jupyterlab_jobs.model.text.units import parse_duration, parse_size
 
+pytestmark = pytest.mark.own_service
+
 CLEAN = "# sizes\ninstances:\n  007:\n    cpus: 2\n    memory: 4 GiB\n  no: {gpus: 1}\n"
 
 

@@ -6,6 +6,7 @@ import pytest
 from test_trainers import HUGGING_FACE
 
 pytestmark = [
+    pytest.mark.own_service,
     pytest.mark.on_demand,
     pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="there is no GPU"),
 ]

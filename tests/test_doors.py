@@ -24,6 +24,7 @@ def test_a_foreign_page_gets_nothing(api):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+@pytest.mark.own_service
 def test_another_user_reads_nothing_of_the_home(client, home):
     job_id = client.wait(detach("echo private")).id
     # From within the folder above it, since the test's own folders are closed to others too.
@@ -35,6 +36,7 @@ def test_another_user_reads_nothing_of_the_home(client, home):
     assert (done.stdout, done.stderr.count(b"Permission denied")) == (b"seen", 2)
 
 
+@pytest.mark.own_service
 def test_no_route_shows_a_secret_or_a_file_outside_the_job(
     client, api, home, monkeypatch, tmp_path
 ):
@@ -78,6 +80,7 @@ def test_a_reader_that_only_waits_gets_no_output(client, gate):
     assert (rest[-1]["job"].status, end["finished"]) == (Status.COMPLETED, True)
 
 
+@pytest.mark.own_service
 def test_after_a_reboot_a_stranger_with_a_runners_id_is_left_alone(client, home):
     job_id = detach("echo $PPID $$; exec sleep 600")
     runner, program = map(int, until_logged(client, job_id, "\n").split())

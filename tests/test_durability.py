@@ -1,8 +1,10 @@
 """Jobs that outlive the cell that started them: detaching, attaching and pulling."""
 
+import pytest
 from support import cli, kill_process, until_logged
 
 
+@pytest.mark.own_service
 def test_a_job_outlives_its_kernel_and_the_service_and_loads_into_a_new_kernel(
     kernel, client, gate, folder
 ):
@@ -24,6 +26,7 @@ open("out.txt", "w").write("done")""")
     assert kernel.run("%job logs").stdout == "".join(f"{i}\n" for i in range(1000)) + "4\n"
 
 
+@pytest.mark.own_service
 def test_a_waiting_cell_rides_out_the_services_death(kernel, client, gate):
     kernel.start(f"%%remote_job\nprint('one')\n{gate.py}\nprint('two'); x = 1")
     kernel.read(lambda shown: "one" in shown.stdout)
@@ -38,7 +41,7 @@ def test_an_interrupt_detaches_and_running_the_cell_again_attaches(kernel, clien
     cell = f"%%remote_job\nprint('one')\n{gate.py}\nitems.append(1)"
     kernel.start(cell)
     kernel.read(lambda shown: "one" in shown.stdout)
-    kernel.manager.interrupt_kernel()
+    kernel.interrupt()
     first = kernel.read()
     assert first.error["ename"] == "KeyboardInterrupt"
     assert f"%job attach {first.job_id}" in first.traceback

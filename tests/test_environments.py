@@ -251,6 +251,7 @@ def host(request):
 
 
 @pytest.mark.on_demand
+@pytest.mark.own_service
 def test_a_cell_reads_a_workbook_on_a_bare_account(host, configure, new_kernel, client, folder):
     configure(configuration(host, wheels=host.wheels, cache="~/caches"))
     kernel = new_kernel()
@@ -273,6 +274,7 @@ assert not [path for path in sys.path if path.startswith(prefix)]
     assert "Buil" not in last_log(client)
 
 
+@pytest.mark.own_service
 def test_build_prepares_a_scripts_environment(host, configure, client, write):
     configure(configuration(host, wheels=host.wheels))
     write({"a.py": "import six\nprint('ran')"})
@@ -285,6 +287,7 @@ def test_build_prepares_a_scripts_environment(host, configure, client, write):
     assert f"It needs Python 3.8, and where it runs there is Python {PYTHON}" in done.stderr
 
 
+@pytest.mark.own_service
 def test_a_kill_reaches_a_build_on_a_login_node(request, configure, client):
     with or_skip(request, clusters.start("slurm")) as slurm:
         configure(configuration(slurm))

@@ -9,7 +9,10 @@ from support import cli, detach, kill_process, log_of, until, until_logged
 
 from jupyterlab_jobs.model.job import Status
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a file system")
+pytestmark = [
+    pytest.mark.own_service,
+    pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a file system"),
+]
 FULL = "No space left on device"
 
 

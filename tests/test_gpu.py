@@ -10,6 +10,7 @@ from support import cli, cli_json, detach, log_of, until
 from jupyterlab_jobs.model.job import Reason
 
 pytestmark = [
+    pytest.mark.own_service,
     pytest.mark.on_demand,
     pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="there is no GPU"),
 ]

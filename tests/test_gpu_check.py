@@ -39,6 +39,7 @@ def driver(tmp_path, monkeypatch):
     installed_gpus.cache_clear()
 
 
+@pytest.mark.own_service
 def test_a_job_and_each_of_its_workers_get_their_cards_by_uuid(driver, configure):
     configure(f"backends: {{local: {{cpus: 2, gpu-ids: ['1', '{uuid(0)[:12]}']}}}}")
     show = ("sh", "-c", "echo $CUDA_VISIBLE_DEVICES")
@@ -61,6 +62,7 @@ def test_the_submitters_numbers_are_cudas(driver, need):
 
 
 @pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="torch may find a real GPU")
+@pytest.mark.own_service
 def test_a_cell_with_the_cpu_build_of_torch_fails_before_it_runs(driver, configure, kernel, client):
     configure("")
     shown = kernel.fail("%%remote_job --gpus 1\nimport torch\nprint('ran')")
@@ -69,6 +71,7 @@ def test_a_cell_with_the_cpu_build_of_torch_fails_before_it_runs(driver, configu
     assert client.jobs()[0].reason is Reason.SETUP_FAILED
 
 
+@pytest.mark.own_service
 def test_only_a_job_that_depends_on_the_framework_is_failed(driver, configure, tmp_path, write):
     configure("backends: {local: {cpus: 2}}")
     wheels = tmp_path / "wheels"

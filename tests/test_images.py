@@ -12,6 +12,8 @@ from support import cli, until_logged
 
 from jupyterlab_jobs.model.job import Reason
 
+pytestmark = pytest.mark.own_service
+
 AWKWARD = "a $(touch x) 'b' \"c\"\nd"
 
 

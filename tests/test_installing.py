@@ -11,6 +11,7 @@ import pytest
 from support import ROOT
 
 pytestmark = [
+    pytest.mark.own_service,
     pytest.mark.xdist_group("installing"),
     pytest.mark.timeout(1200),
     pytest.mark.usefixtures("home"),

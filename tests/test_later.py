@@ -79,6 +79,7 @@ def test_the_service_waits_only_for_what_the_engine_cannot():
     assert hold_for(job, [elsewhere], 0, defers=True).reason is Reason.DEPENDENCY
 
 
+@pytest.mark.own_service
 def test_a_job_starts_at_its_time_through_a_restart_of_the_service(client):
     submitted = cli("run", "--at", "+2s", "--", "true")
     assert "this machine must be on" in submitted.stderr
@@ -109,6 +110,7 @@ def test_a_job_comes_after_another_or_after_its_restart(client, gate):
     assert "No job has" in cli("run", "--after", "nothing", "--", "true", code=2).stderr
 
 
+@pytest.mark.own_service
 def test_schedules_skip_overlaps_make_up_once_and_survive(home, gate, folder):
     clock = [at("2027-01-01 12:00")]
     spec = JobSpec("nightly", str(folder), command=["sh", "-c", gate.sh])
@@ -164,6 +166,7 @@ def test_schedules_skip_overlaps_make_up_once_and_survive(home, gate, folder):
     asyncio.run(story())
 
 
+@pytest.mark.own_service
 def test_a_schedule_keeps_the_service_up_and_runs_again_after_its_restart(client, configure):
     configure("idle-exit: 0.2s")
     made = cli("run", "--cron", "*/2 * * * * *", "--timezone", "Asia/Tokyo", "--", "true")

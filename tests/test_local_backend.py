@@ -50,6 +50,7 @@ def test_the_queue_shows_places_and_admits_in_order(client, tmp_path):
     assert (client.get(ids[3]).status, client.get(ids[3]).started_at) == ("stopped", None)
 
 
+@pytest.mark.own_service
 def test_gpus_are_handed_out_exclusively(client, configure, tmp_path):
     configure("backends: {local: {cpus: 8, gpu-ids: [0, 1]}}")
     gates = [Gate(tmp_path / f"gate{i}") for i in range(3)]
@@ -66,6 +67,7 @@ def test_gpus_are_handed_out_exclusively(client, configure, tmp_path):
     assert until_logged(client, ids[2], "]") == "[1]\n"
 
 
+@pytest.mark.own_service
 def test_gpus_come_from_the_driver_and_what_the_submitter_sees(configure, tmp_path, monkeypatch):
     configure("")
     stand_in = tmp_path / "bin" / "nvidia-smi"
@@ -129,6 +131,7 @@ def test_what_a_finished_job_left_running_is_ended(client, folder, gate):
     assert not is_running(daemon)
 
 
+@pytest.mark.own_service
 def test_the_runner_enforces_the_time_limit_with_no_service(client, home):
     job_id = detach("echo pid $$; exec sleep 600", "--timeout", "2s")
     pid = pid_after(client, job_id, "pid")
@@ -216,6 +219,7 @@ def test_restart_stops_first_and_reuses_inputs_and_checkpoints(client, write, ga
     assert log_of(client, child).split() == ["frozen", "up", "2"]
 
 
+@pytest.mark.own_service
 def test_a_job_sees_its_submitters_environment_not_the_services(client, monkeypatch):
     monkeypatch.setenv("ONLY_AT_FIRST", "1")
     client.status()

@@ -34,6 +34,7 @@ def _like_a_mac(home, tmp_path, monkeypatch, need):
         monkeypatch.setenv("PATH", f"{stand_ins}:{os.environ['PATH']}")
 
 
+@pytest.mark.own_service
 @pytest.mark.usefixtures("_like_a_mac")
 def test_a_cell_runs_with_none_of_linuxs_own_means(new_kernel):
     kernel = new_kernel()
@@ -43,6 +44,7 @@ def test_a_cell_runs_with_none_of_linuxs_own_means(new_kernel):
     assert kernel.value("b, born") == "(2, 'jupyterlab_jobs.runner.cell')"
 
 
+@pytest.mark.own_service
 @pytest.mark.usefixtures("_like_a_mac")
 def test_a_kill_finds_orphans_with_none_of_linuxs_own_means(client):
     hidden, apart = (

@@ -86,6 +86,7 @@ def test_a_cell_is_retried_from_the_same_variables(kernel):
     assert kernel.value("seen") == "['2']"
 
 
+@pytest.mark.own_service
 def test_a_lost_job_is_retried_by_the_next_service(client):
     job_id = detach(
         f"{COUNTING} [ $n = 2 ] || {{ printf 'pid %s.' $PPID; sleep 600; }}", "--retries", 1
@@ -111,6 +112,7 @@ def test_a_job_that_a_shutdown_ends_before_its_runner_is_retried(client):
     assert (ended.status, [a.reason for a in ended.attempts]) == ("completed", [Reason.LOST])
 
 
+@pytest.mark.own_service
 def test_a_forced_kill_stays_forced_for_the_next_service(home, folder):
     async def story():
         records, updates = JobRecords(home), Updates()
@@ -126,6 +128,7 @@ def test_a_forced_kill_stays_forced_for_the_next_service(home, folder):
 
 
 @pytest.mark.parametrize(("has_master", "second"), [(0, "needs_sign_in"), (1, "unreachable")])
+@pytest.mark.own_service
 def test_a_silent_second_factor_is_not_tried_for_ever(
     home, tmp_path, monkeypatch, has_master, second
 ):
@@ -149,6 +152,7 @@ def test_a_silent_second_factor_is_not_tried_for_ever(
     asyncio.run(failures())
 
 
+@pytest.mark.own_service
 def test_a_stall_is_reported_while_it_lasts(client, gate, heard, tmp_path, home):
     script = f"{gate.sh}; until [ -e {tmp_path}/end ]; do echo on; sleep 0.05; done"
     job_id = detach(script, "--stall", "0.5s", "--name", "<!channel>")
@@ -166,6 +170,7 @@ def test_a_stall_is_reported_while_it_lasts(client, gate, heard, tmp_path, home)
     assert "hidden-path" not in home.service_log.read_text()
 
 
+@pytest.mark.own_service
 def test_a_stalled_job_is_killed_or_restarted(client, heard):
     said = cli("run", "--stall", "0.3s:kill", "--retries", 2, "--", "sleep", 600, code=143).stderr
     assert "printed nothing for 0.3s" in said
@@ -176,6 +181,7 @@ def test_a_stalled_job_is_killed_or_restarted(client, heard):
     assert "Did you mean 'kill'" in cli("run", "--stall", "1m:kil", "--", "true", code=2).stderr
 
 
+@pytest.mark.own_service
 def test_consumption_is_recorded_and_outlives_the_job(client, configure, tmp_path, monkeypatch):
     stand_in = tmp_path / "bin" / "nvidia-smi"
     stand_in.parent.mkdir()

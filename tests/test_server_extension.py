@@ -120,6 +120,7 @@ def test_streams_downloads_and_errors_pass_through(server, gate):
     assert server.http.delete(f"jobs/{job_id}", headers=TOKEN).status_code == 204
 
 
+@pytest.mark.own_service
 def test_the_service_and_its_jobs_outlive_the_server(server, client, gate):
     pid = server.http.get("status", headers=TOKEN).json()["pid"]
     job_id = detach(f"echo up; {gate.sh}")
@@ -130,6 +131,7 @@ def test_the_service_and_its_jobs_outlive_the_server(server, client, gate):
     assert client.status()["pid"] == pid
 
 
+@pytest.mark.own_service
 def test_a_stream_that_breaks_does_not_look_complete(server, client, gate):
     job_id = detach(gate.sh)
     with server.http.stream("GET", f"jobs/{job_id}/output?follow=1", headers=TOKEN) as reply:

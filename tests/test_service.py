@@ -41,6 +41,7 @@ def api(home):
         yield http
 
 
+@pytest.mark.own_service
 def test_ten_clients_at_once_start_one_service(home):
     with ThreadPoolExecutor(10) as pool:
         said = set(pool.map(lambda _: cli("service", "start").stderr, range(10)))
@@ -48,6 +49,7 @@ def test_ten_clients_at_once_start_one_service(home):
     assert home.service_log.read_text().count("Serving") == 1
 
 
+@pytest.mark.own_service
 def test_a_follower_loses_no_line_when_the_service_is_killed(client, gate):
     script = f"i=0; until [ -e {gate.path} ]; do i=$((i+1)); echo $i; done; echo end $i"
     with Running([*CLI, "run", "--", "sh", "-c", script], stdout=subprocess.PIPE) as run:
@@ -61,6 +63,7 @@ def test_a_follower_loses_no_line_when_the_service_is_killed(client, gate):
     assert lines == [b"%d\n" % i for i in range(1, len(lines))] + [b"end %d\n" % (len(lines) - 1)]
 
 
+@pytest.mark.own_service
 def test_jobs_that_ended_or_queued_while_it_was_away_are_taken_up(client, home, gate):
     running = detach(f"echo up; {gate.sh}; exit 5", "--cpus", 2)
     queued = detach("echo later")
@@ -72,6 +75,7 @@ def test_jobs_that_ended_or_queued_while_it_was_away_are_taken_up(client, home, 
     assert client.wait(queued).status == "completed"
 
 
+@pytest.mark.own_service
 def test_a_crash_between_launch_and_record_does_not_run_the_job_twice(client, home, gate, tmp_path):
     job_id = detach(f"echo once >> {tmp_path}/runs; echo up; {gate.sh}")
     until_logged(client, job_id, "up")
@@ -92,6 +96,7 @@ def test_submitting_an_id_again_returns_the_first_job(client, folder):
 
 
 @pytest.mark.parametrize("content", [None, b"not a database" * 100])
+@pytest.mark.own_service
 def test_the_index_is_rebuilt_from_the_folders(client, home, content):
     parent = client.wait(detach("true", "--name", "kept")).id
     child = client.wait(cli("restart", parent).stdout.strip()).id
@@ -101,6 +106,7 @@ def test_the_index_is_rebuilt_from_the_folders(client, home, content):
     assert client.get("kept").id == child
 
 
+@pytest.mark.own_service
 def test_one_damaged_record_hides_no_other_job(client, home):
     damaged, whole = (client.wait(detach("true")).id for _ in range(2))
     home.job(damaged).record.write_text("{")
@@ -120,6 +126,7 @@ def test_jobs_come_in_pages(client, api, folder):
     assert seen == [ids[:2:-1], ids[2:0:-1], ids[:1]]
 
 
+@pytest.mark.own_service
 def test_it_leaves_when_idle_but_not_while_a_job_runs(configure, home, gate):
     configure("idle-exit: 1s")
     job_id = detach(f"sleep 2; touch {gate.path}")
@@ -128,6 +135,7 @@ def test_it_leaves_when_idle_but_not_while_a_job_runs(configure, home, gate):
     assert json.loads(home.job(job_id).record.read_text())["status"] == "completed"
 
 
+@pytest.mark.own_service
 def test_an_older_service_is_replaced_and_its_jobs_go_on(client, home, gate):
     job_id = detach(f"echo up; {gate.sh}")
     until_logged(client, job_id, "up")
@@ -138,6 +146,7 @@ def test_an_older_service_is_replaced_and_its_jobs_go_on(client, home, gate):
     assert client.wait(job_id).status == "completed"
 
 
+@pytest.mark.own_service
 def test_another_hosts_lease_is_respected_until_it_is_stale(client, home):
     client.status()
     theirs = replace(live_address(home), host="login2", host_id="login2")
@@ -161,6 +170,7 @@ def test_a_service_elsewhere_gets_inputs_and_gives_results(home, tmp_path, write
     assert "JUPYTERLAB_JOBS_TOKEN" in wrong.stderr
 
 
+@pytest.mark.own_service
 def test_a_broken_configuration_is_reported_and_jobs_stay_in_reach(client, configure, gate):
     job_id = detach(gate.sh)
     cli("service", "stop")

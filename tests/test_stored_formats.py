@@ -8,6 +8,8 @@ from support import ROOT, cli, cli_json, log_of
 
 from jupyterlab_jobs import Client
 
+pytestmark = pytest.mark.own_service
+
 
 @pytest.fixture(autouse=True)
 def _format_1(home):

@@ -122,6 +122,7 @@ def test_a_commands_trials_get_their_values_and_folders_of_their_own(client, wri
     assert client.jobs() == []
 
 
+@pytest.mark.own_service
 def test_a_sweep_survives_its_service_and_is_killed_as_one(client, gate, tmp_path, api):
     runs = tmp_path / "runs"
     report = 'echo "{\\"loss\\": $n}" >>"$JUPYTERLAB_JOBS_METRICS"'

@@ -113,6 +113,7 @@ def test_bad_urls_are_refused(option, complaint):
         split_urls(name, [text])
 
 
+@pytest.mark.own_service
 def test_a_bare_account_builds_its_own_tools(request, server, s3, configure, client):
     s3.pipe("jobs/far/in", b"data")
     with or_skip(request, clusters.start("host")) as host:

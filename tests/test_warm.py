@@ -30,6 +30,7 @@ def test_a_job_has_nothing_of_the_one_before(kernel):
     assert len(kernel.value("open('last.txt').read()")) == 12
 
 
+@pytest.mark.own_service
 def test_a_spare_runs_the_next_cell_and_is_not_missed_if_it_is_killed(kernel, client):
     def spare_cell():
         runners = psutil.Process(client.status()["pid"]).children()[0].children()

@@ -192,6 +192,12 @@ def pytest_runtest_teardown(nextitem):
 
 
 @pytest.fixture
+def home(own_home):
+    """A service keeps its links to clusters, so each test has its own."""
+    return own_home
+
+
+@pytest.fixture
 def site(kind, home, configure, tmp_path, pytestconfig):
     if kind == "live":
         hold = pytestconfig.getoption("--live-hold")

@@ -97,7 +97,7 @@ class Chaos:
         script = SCRIPT.replace("$0", str(self.runs))
         kernel.start(f"%%remote_job --backend local --new\n%%sh\n{script}")
         kernel.read(lambda shown: shown.of_type("display_data"))
-        psutil.Process(kernel.manager.provisioner.pid).kill()
+        kernel.process.kill()
         return True
 
     def kill_server(self):
