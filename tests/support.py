@@ -334,13 +334,13 @@ class Kernel:
         arguments = ["ipykernel_launcher", "-f", file, "--HistoryManager.hist_file=:memory:"]
         if self._server.suits(self._env):
             with Path(os.devnull).open() as null:
+                env = self._env | {"JPY_PARENT_PID": str(self._server.pid)}
                 streams = (null.fileno(), 1, 2)
-                pid = fork_server.start(
-                    self._server.address, arguments, self._folder, self._env, streams
-                )
+                pid = fork_server.start(self._server.address, arguments, self._folder, env, streams)
             self.process = psutil.Process(pid)
         else:
-            options = {"cwd": self._folder, "env": self._env, "stdin": subprocess.DEVNULL}
+            env = self._env | {"JPY_PARENT_PID": str(os.getpid())}
+            options = {"cwd": self._folder, "env": env, "stdin": subprocess.DEVNULL}
             command = [sys.executable, "-m", *arguments]
             self.process = psutil.Popen(command, start_new_session=True, **options)
         # A client that connects too early waits 0.1 s to try again.

@@ -17,7 +17,7 @@ CASES = {
 MARKS = {
     "in_place: frame changed in place while a column is held": pytest.mark.xfail(
         int(version("pandas").split(".")[0]) < 3,
-        reason="Before pandas 3, a column shares its frame's very index. See docs/guide/objects.md.",
+        reason="Before pandas 3, a column shares its frame's very index.",
         strict=True,
     ),
     "state: TorchScript and numba": pytest.mark.on_demand,

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -34,7 +35,8 @@ def test_a_job_has_nothing_of_the_one_before(kernel):
 def test_a_spare_runs_the_next_cell_and_is_not_missed_if_it_is_killed(kernel, client):
     def spare_cell():
         runners = psutil.Process(client.status()["pid"]).children()[0].children()
-        return next((cell for runner in runners for cell in runner.children()), None)
+        with suppress(psutil.NoSuchProcess):  # the last job's runner, which was just leaving
+            return next((cell for runner in runners for cell in runner.children()), None)
 
     cell = f"{JOB}\nimport os\nip = get_ipython()\nprint(os.getpid(), ip.db.get('a'), _dh)"
     cell += "\nip.db['a'] = 1"
