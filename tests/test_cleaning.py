@@ -15,11 +15,8 @@ from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Job, iso_time
 from jupyterlab_jobs.model.maintenance import GcRequest
 from jupyterlab_jobs.model.spec import JobSpec, Private
-from jupyterlab_jobs.service.cleaning import Cleaner
-from jupyterlab_jobs.service.desk import Desk
-from jupyterlab_jobs.service.records import JobRecords
-from jupyterlab_jobs.service.supervisor import Supervisor
-from jupyterlab_jobs.service.updates import Updates
+from jupyterlab_jobs.service.context import ServiceContext
+from jupyterlab_jobs.service.jobs.store import JobStore
 from jupyterlab_jobs.storage.records import write_record
 
 
@@ -74,16 +71,14 @@ def test_what_a_running_job_has_stored_stays_however_long_it_takes(home):
     home.create()
     began = time.time() - 3 * 3600
     running = Job("a" * 10, "", "cell", "local", "/", iso_time(began), started_at=iso_time(began))
-    records, store = JobRecords(home), BlobStore(home.blobs)
+    records, store = JobStore(home), BlobStore(home.blobs)
     before, since = store.put(b"before"), store.put(b"since")
     for ref, moment in ((before, began - 60), (since, began + 60)):
         os.utime(store.path(ref), (moment, moment))
 
     async def clean():
         await records.create(running, JobSpec("", "/", command=["true"]), Private(), None)
-        supervisor = Supervisor(home, records, updates := Updates())
-        desk = Desk(home, records, supervisor, updates)
-        await Cleaner(home, records, supervisor, desk).clean(GcRequest())
+        await ServiceContext(home).gc.collect(GcRequest())
 
     asyncio.run(clean())
     assert (store.has(before), store.has(since)) == (False, True)

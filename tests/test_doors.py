@@ -8,7 +8,7 @@ import pytest
 from support import cli, detach, kill_process, until, until_logged
 
 from jupyterlab_jobs.model.job import Reason, Status
-from jupyterlab_jobs.service.routes import ROUTES
+from jupyterlab_jobs.service.handlers.routes import ROUTES
 from jupyterlab_jobs.storage.address import live_address
 
 NOBODY = 65534

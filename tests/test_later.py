@@ -15,13 +15,10 @@ from jupyterlab_jobs.model.job import Job, Reason, Status, iso_time, timestamp
 from jupyterlab_jobs.model.schedule import ScheduleRequest
 from jupyterlab_jobs.model.spec import JobSpec, Placement, Private, Restart
 from jupyterlab_jobs.model.text.times import cron_times, parse_moment
-from jupyterlab_jobs.service.desk import Desk
-from jupyterlab_jobs.service.index import Filter
-from jupyterlab_jobs.service.records import JobRecords
+from jupyterlab_jobs.service.context import ServiceContext
+from jupyterlab_jobs.service.jobs.index import JobFilter
+from jupyterlab_jobs.service.jobs.policy import hold_for
 from jupyterlab_jobs.service.schedules import Schedules
-from jupyterlab_jobs.service.supervisor import Supervisor
-from jupyterlab_jobs.service.updates import Updates
-from jupyterlab_jobs.service.waiting import hold_for
 
 PRAGUE = ZoneInfo("Europe/Prague")
 
@@ -117,20 +114,21 @@ def test_schedules_skip_overlaps_make_up_once_and_survive(home, gate, folder):
     home.create()
 
     async def story():
-        records, updates = JobRecords(home), Updates()
-        supervisor = Supervisor(home, records, updates)
-        desk = Desk(home, records, supervisor, updates)
-        running = asyncio.create_task(supervisor.run())
+        service = ServiceContext(home)
+        running = asyncio.create_task(service.supervisor.run())
 
         async def jobs_at(moment):
             """Each time with what a new service would read from disk."""
             clock[0] = at(moment)
-            schedules = Schedules(home, supervisor, desk, updates, lambda: clock[0])
+            schedules = Schedules(
+                home, service.live, service.jobs, service.webhook, service.updates
+            )
+            schedules.clock = lambda: clock[0]
             await schedules.start_those_due()
-            return len(records.index.find(Filter())), schedules
+            return len(service.store.index.find(JobFilter())), schedules
 
         async def all_ended():
-            while supervisor.active_count:  # noqa: ASYNC110
+            while service.live.count:  # noqa: ASYNC110
                 await asyncio.sleep(0.02)
 
         _, schedules = await jobs_at("2027-01-01 12:00")
@@ -144,7 +142,7 @@ def test_schedules_skip_overlaps_make_up_once_and_survive(home, gate, folder):
         assert (await jobs_at("2027-01-02 03:00"))[0] == 1
         (home.schedules / f"{made.id}.json").write_bytes(before_the_run)  # as after a crash
         assert (await jobs_at("2027-01-02 03:01"))[0] == 1
-        await desk.restart(supervisor.live_jobs()[0], Restart())
+        await service.jobs.restart(service.live.jobs()[0], Restart())
         count, schedules = await jobs_at("2027-01-03 03:00")
         assert (count, schedules.all()[0].skipped) == (2, 1)
         gate.open()

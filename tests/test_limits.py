@@ -20,7 +20,7 @@ from jupyterlab_jobs.model.text.units import parse_duration, parse_price, parse_
 from jupyterlab_jobs.options.definitions import parse_stall
 from jupyterlab_jobs.runner import journal
 from jupyterlab_jobs.runner.masking import Masker
-from jupyterlab_jobs.service.output import Cursor
+from jupyterlab_jobs.service.output.reader import Cursor
 from jupyterlab_jobs.storage.layout import JobFolder
 from jupyterlab_jobs.storage.records import from_json
 

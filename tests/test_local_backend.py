@@ -10,10 +10,12 @@ import pytest
 from support import Gate, cli, detach, is_running, kill_process, log_of, until, until_logged
 
 from jupyterlab_jobs.backends.local.queue import Need, Room
-from jupyterlab_jobs.model.job import Reason, Usage
+from jupyterlab_jobs.model.job import Outcome, Reason, Usage
+from jupyterlab_jobs.model.results import CellError, CellResults
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.runner.outcomes import Ending, judge
 from jupyterlab_jobs.runner.processes import ProcessTree
+from jupyterlab_jobs.storage.records import from_json, to_json
 
 pytestmark = pytest.mark.usefixtures("home")
 
@@ -245,3 +247,14 @@ def test_a_job_can_be_killed_when_the_request_cannot_be_written(client, home):
     home.job(job_id).stop.mkdir()  # fails the write, as a full disk would
     cli("kill", job_id)
     assert client.get(job_id).status == "stopped"
+
+
+def test_a_cell_that_an_outside_signal_interrupted_counts_as_signalled():
+    spec, ending = JobSpec("", "/", command=["true"]), Ending(1, None, None, Usage())
+    for name, is_signalled in (("JobStopped", True), ("JobStoppedByUser", False)):
+        outcome = judge(spec, ending, CellResults(error=CellError(name, "", [])))
+        assert from_json(Outcome, to_json(outcome)).is_lost_or_signalled is is_signalled
+    stored_by_an_earlier_release = {"status": "failed", "finished_at": "", "reason": "error"}
+    for message, is_signalled in (("JobStopped", True), ("KeyError: 1", False), (None, False)):
+        outcome = from_json(Outcome, {**stored_by_an_earlier_release, "message": message})
+        assert outcome.is_lost_or_signalled is is_signalled

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.runner.journal import Journal
 from jupyterlab_jobs.runner.masking import Masker
-from jupyterlab_jobs.service.output import Cursor, OutputReader, Text
-from jupyterlab_jobs.service.plain_text import plain_text
+from jupyterlab_jobs.service.output.reader import Cursor, OutputReader, TextChunk
+from jupyterlab_jobs.service.output.text import plain_text
 from jupyterlab_jobs.storage.layout import JobFolder
 
 seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
@@ -42,7 +42,9 @@ def atoms(items):
         atom
         for item in items
         for atom in (
-            [(item.stream, byte) for byte in item.data] if isinstance(item, Text) else ["clear"]
+            [(item.stream, byte) for byte in item.data]
+            if isinstance(item, TextChunk)
+            else ["clear"]
         )
     ]
 
@@ -51,7 +53,7 @@ def atoms(items):
 @given(writes)
 def test_reading_resumes_from_every_cursor(steps):
     expected = atoms(
-        {} if kind == "clear" else Text(kind, 0, data, None)
+        {} if kind == "clear" else TextChunk(kind, 0, data, None)
         for kind, data in steps
         if kind != "system"
     )
@@ -84,7 +86,7 @@ def test_the_last_lines_are_those_of_the_shown_streams(steps, count):
     with tempfile.TemporaryDirectory() as scratch:
         reader = OutputReader(written(scratch, steps), PROGRAM)
         reader.seek_last_lines(count)
-        tail = b"".join(item.data for item in reader.read() if isinstance(item, Text))
+        tail = b"".join(item.data for item in reader.read() if isinstance(item, TextChunk))
     assert tail == b"".join(lines[max(0, len(lines) - count) :])
 
 

@@ -17,10 +17,7 @@ from jupyterlab_jobs.backends.shell import connector
 from jupyterlab_jobs.model.errors import UnreachableError
 from jupyterlab_jobs.model.job import Reason, Status, new_id
 from jupyterlab_jobs.model.spec import JobSpec, Submission
-from jupyterlab_jobs.service.desk import Desk
-from jupyterlab_jobs.service.records import JobRecords
-from jupyterlab_jobs.service.supervisor import Supervisor
-from jupyterlab_jobs.service.updates import Updates
+from jupyterlab_jobs.service.context import ServiceContext
 
 COUNTING = 'echo x >>"$JUPYTERLAB_JOBS_CHECKPOINTS/n"; n=$JUPYTERLAB_JOBS_ATTEMPT; echo try $n; '
 
@@ -115,13 +112,12 @@ def test_a_job_that_a_shutdown_ends_before_its_runner_is_retried(client):
 @pytest.mark.own_service
 def test_a_forced_kill_stays_forced_for_the_next_service(home, folder):
     async def story():
-        records, updates = JobRecords(home), Updates()
-        desk = Desk(home, records, first := Supervisor(home, records, updates), updates)
-        job = await desk.submit(Submission(new_id(), JobSpec("x", str(folder), command=["true"])))
-        first.kill(job, force=True)
-        second = Supervisor(home, JobRecords(home), Updates())
-        second.kill(job)
-        assert second._to_cancel == {job.id: True}
+        first, spec = ServiceContext(home), JobSpec("x", str(folder), command=["true"])
+        job = await first.jobs.submit(Submission(new_id(), spec))
+        first.live.kill(job, force=True)
+        second = ServiceContext(home)
+        second.live.kill(job)
+        assert second.live[job.id].pending_kill.force
 
     home.create()
     asyncio.run(story())

@@ -12,7 +12,7 @@ from support import cli, detach, log_of, until
 
 from jupyterlab_jobs import Client, report
 from jupyterlab_jobs.runner.meter import shares_from_ps
-from jupyterlab_jobs.service.series import Series
+from jupyterlab_jobs.service.output.summary import Series
 
 APPEND = '>> "$JUPYTERLAB_JOBS_METRICS"'
 

@@ -12,7 +12,7 @@ from support import SERVER, cli, detach, kill_process, until, until_logged
 from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.websocket import websocket_connect
 
-from jupyterlab_jobs.service.routes import ROUTES
+from jupyterlab_jobs.service.handlers.routes import ROUTES
 
 TOKEN = {"Authorization": "token letmein"}
 CONFIG = """

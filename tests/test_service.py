@@ -25,7 +25,7 @@ from support import (
 
 from jupyterlab_jobs.model.job import new_id
 from jupyterlab_jobs.model.spec import JobSpec, Private
-from jupyterlab_jobs.service.routes import ROUTES
+from jupyterlab_jobs.service.handlers.routes import ROUTES
 from jupyterlab_jobs.service_client.discovery import ensure_service
 from jupyterlab_jobs.storage.address import live_address
 from jupyterlab_jobs.storage.records import write_record

@@ -66,12 +66,12 @@ class Config:
             raise InputError(unknown("backend", name, self.backends))
         return found
 
-    def choices(self, placement: Placement) -> list[Candidate]:
+    def candidates(self, placement: Placement) -> list[Candidate]:
         """The ways to meet a request, in the user's order of preference."""
         usual = self.backend(placement.backend or self.default_backend)
         named = [self._instance(name, usual) for name in placement.instances]
         return [
-            self._choice(placement, instance)
+            self._candidate(placement, instance)
             for instance in named or [Instance("", self.default_backend)]
         ]
 
@@ -91,7 +91,7 @@ class Config:
         listing = "`jupyter jobs instances` lists them all."
         raise InputError(f"{unknown('instance', name, self.instances)} {listing}")
 
-    def _choice(self, placement: Placement, instance: Instance) -> Candidate:
+    def _candidate(self, placement: Placement, instance: Instance) -> Candidate:
         backend = self.backend(placement.backend or instance.backend)
         if instance.name not in ("", *self.instances) and not backend.has_catalogue:
             raise InputError(

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from enum import Enum
+from typing import Any
 
 from jupyterlab_jobs.model.distributed import WorkerGroup
 from jupyterlab_jobs.model.sweep import TrialCounts, TrialInfo
@@ -158,17 +159,30 @@ class Outcome:
     usage: Usage = Usage()
     metrics: dict[str, float | None] = field(default_factory=dict)
     progress: float | None = None
+    was_interrupted: bool = False  # A cell caught a SIGTERM that its runner did not send.
+
+    @staticmethod
+    def upgrade_json(data: dict[str, Any]) -> dict[str, Any]:
+        """Fill in `was_interrupted`, which runners of earlier releases put only in the message."""
+        return {"was_interrupted": str(data.get("message")).startswith("JobStopped"), **data}
+
+    @property
+    def job_fields(self) -> dict[str, Any]:
+        """The fields that are copied into the job's record."""
+        return {name: value for name, value in vars(self).items() if name != "was_interrupted"}
 
     @property
     def is_lost_or_signalled(self) -> bool:
-        """A runner sees no more. Only an engine knows if it was a limit or preemption."""
-        was_signalled = (self.exit_code or 0) > 128 or (self.message or "").startswith("JobStopped")
+        """Whether the job was lost or ended by a signal. Only its engine can tell the cause."""
+        was_signalled = (self.exit_code or 0) > 128 or self.was_interrupted
         return self.reason is Reason.LOST or (self.reason is Reason.ERROR and was_signalled)
 
     def with_cause(self, reason: Reason | None, message: str | None) -> Outcome:
         """With a better cause, if there is one."""
+        if not reason:
+            return self
         status = Status.STOPPED if reason is Reason.KILLED else Status.FAILED
-        return replace(self, status=status, reason=reason, message=message) if reason else self
+        return replace(self, status=status, reason=reason, message=message, was_interrupted=False)
 
     @classmethod
     def failed(cls, reason: Reason, message: str, exit_code: int | None = None) -> Outcome:
@@ -260,6 +274,10 @@ class Job:
         if not self.started_at:
             return None
         return max(0, timestamp(self.finished_at or now()) - timestamp(self.started_at))
+
+    @property
+    def is_sweep(self) -> bool:
+        return self.trials is not None
 
     @property
     def workers(self) -> int:

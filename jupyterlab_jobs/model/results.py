@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+JOB_STOPPED = "JobStopped"  # the name of the exception that SIGTERM raises in a cell
+
 
 @dataclass(frozen=True)
 class Variable:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jupyterlab_jobs.model.job import Outcome, Reason, Status, Usage, now
-from jupyterlab_jobs.model.results import CellResults
+from jupyterlab_jobs.model.results import JOB_STOPPED, CellResults
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.model.text.units import format_duration
 
@@ -45,9 +45,9 @@ def judge(spec: JobSpec, ending: Ending, cell: CellResults | None) -> Outcome:
         return ending.outcome
     # Once a cell has saved its results, how its process then ended no longer matters.
     if cell and cell.error:
-        return Outcome.failed(
-            Reason.ERROR, _first_line(f"{cell.error.ename}: {cell.error.evalue}"), 1
-        )
+        message = _first_line(f"{cell.error.ename}: {cell.error.evalue}")
+        failure = Outcome.failed(Reason.ERROR, message, 1)
+        return replace(failure, was_interrupted=cell.error.ename == JOB_STOPPED)
     if cell or (returncode == 0 and not spec.cell):
         return Outcome(Status.COMPLETED, now(), exit_code=0)
     # A shell or a container's engine reports the signal as an exit code.

@@ -1,1 +1,1 @@
-"""The job service: one process for each home, with the records, the supervisor and the HTTP API."""
+"""The job service: one process for each home, which keeps the jobs and serves the HTTP API."""

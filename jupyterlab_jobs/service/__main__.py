@@ -5,14 +5,14 @@ import os
 import sys
 
 if "--daemon" in sys.argv:
-    # A kernel that shuts down ends its descendants, so stop being one.
+    # A kernel that shuts down ends its descendants, so detach from it.
     if os.fork():
         os._exit(0)
     os.setsid()
 
-gc.disable()  # Collections during imports find nothing.
+gc.disable()  # Collecting during imports only costs time.
 
-from jupyterlab_jobs.service.process import main  # noqa: E402
+from jupyterlab_jobs.service.daemon import main  # noqa: E402
 
 gc.freeze()
 gc.enable()

@@ -1,4 +1,4 @@
-"""The configuration as it is now, and one backend for each place that has had jobs."""
+"""Creates the backends, and keeps them in step with the configuration file."""
 
 from __future__ import annotations
 
@@ -18,51 +18,57 @@ from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import Private
 from jupyterlab_jobs.storage.layout import Home
 from jupyterlab_jobs.storage.records import read_record
+from jupyterlab_jobs.util.timers import timer
 
-_CATALOGUE_SECONDS = 5
+_CATALOGUE_SECONDS = timer("service.catalogue", 5)
 
 
-class Backends:
+class BackendRegistry:
+    """The current configuration, and one backend object for each name and place in use."""
+
     def __init__(self, home: Home, listener: Listener) -> None:
         self._home = home
         self._listener = listener
         self._open: dict[tuple[str | None, ...], Backend[Any]] = {}
-        self.settings = Config({LOCAL: settings_class(LOCAL)(name=LOCAL, type=LOCAL)})
+        self.config = Config({LOCAL: settings_class(LOCAL)(name=LOCAL, type=LOCAL)})
         # Jobs must stay visible and killable while the configuration is broken.
         with suppress(InputError):
             self.reload()
 
     def reload(self) -> Config:
-        self.settings = load_config(settings_class)
-        for settings in self.settings.backends.values():
+        """Read the configuration again, and apply it to the backends that are open."""
+        self.config = load_config(settings_class)
+        for settings in self.config.backends.values():
             if (backend := self._open.get(_key(settings))) and backend.settings != settings:
                 backend.reconfigure(settings)
-        return self.settings
+        return self.config
 
     def all_open(self) -> list[Backend[Any]]:
         return list(self._open.values())
 
     def named(self, name: str) -> Backend[Any]:
-        return self._with(self.settings.backend(name))
+        return self._get_or_create(self.config.backend(name))
 
     def of(self, job: Job) -> Backend[Any]:
-        """The one that the job was given to, even if the configuration has moved or lost it."""
+        """Return the backend that a job was submitted to, even if the configuration has changed
+        since.
+        """
         path = self._home.job(job.id).backend
-        return self._stored_at(path) if path.exists() else self.named(job.backend)
+        return self._from_stored_settings(path) if path.exists() else self.named(job.backend)
 
     def resume_discarding(self) -> None:
-        """Go on with removing deleted jobs' data from backends that did not answer then."""
+        """Retry removing deleted jobs' data from backends that were unreachable then."""
         for path in self._home.service.glob("discards/*/backend.json"):
             with suppress(JobsError, OSError):
-                self._stored_at(path).resume_discarding()
+                self._from_stored_settings(path).resume_discarding()
 
-    def _stored_at(self, path: Path) -> Backend[Any]:
+    def _from_stored_settings(self, path: Path) -> Backend[Any]:
         stored = read_record(settings_class(read_record(BackendSettings, path).type), path)
-        current = self.settings.backends.get(stored.name)
-        return self._with(current if current and _key(current) == _key(stored) else stored)
+        current = self.config.backends.get(stored.name)
+        return self._get_or_create(current if current and _key(current) == _key(stored) else stored)
 
     async def instances(self) -> list[Instance]:
-        """Those of the configuration, and those of each catalogue that answers soon."""
+        """Return the configured instances, and those of each catalogue that answers in time."""
 
         async def listed_by(name: str) -> list[Instance]:
             with suppress(JobsError, asyncio.TimeoutError):  # `state` says what is wrong.
@@ -70,12 +76,12 @@ class Backends:
                 return [replace(each, name=f"{name}/{each.name}") for each in found]
             return []
 
-        settings = self.reload()
-        names = [name for name, each in settings.backends.items() if each.has_catalogue]
-        theirs = chain.from_iterable(await asyncio.gather(*map(listed_by, names)))
+        config = self.reload()
+        names = [name for name, each in config.backends.items() if each.has_catalogue]
+        from_catalogues = chain.from_iterable(await asyncio.gather(*map(listed_by, names)))
         return [
-            *settings.instances.values(),
-            *(i for i in theirs if i.name not in settings.instances),
+            *config.instances.values(),
+            *(i for i in from_catalogues if i.name not in config.instances),
         ]
 
     async def state(self, name: str) -> BackendState:
@@ -98,7 +104,7 @@ class Backends:
             steps.append(Check("Connection", passed=False, detail=str(error)))
         return steps
 
-    def _with(self, settings: BackendSettings) -> Backend[Any]:
+    def _get_or_create(self, settings: BackendSettings) -> Backend[Any]:
         if (key := _key(settings)) not in self._open:
             self._open[key] = backend_class(settings.type)(settings, self._home, self._listener)
         return self._open[key]

@@ -1,68 +1,81 @@
-"""Turns a request for an instance into what a backend will give, and says where they differ."""
+"""Resolves a requested instance into a backend and the resources that it will give."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from jupyterlab_jobs.backends import Request
 from jupyterlab_jobs.config.loader import Candidate
 from jupyterlab_jobs.model.errors import InputError, JobsError, UnreachableError
 from jupyterlab_jobs.model.job import Instance, ResolvedPlacement, Resources
-from jupyterlab_jobs.model.spec import PlacementQuery
+from jupyterlab_jobs.model.spec import JobSpec, PlacementQuery
 from jupyterlab_jobs.model.text.units import describe_resources
-from jupyterlab_jobs.service.backends import Backends
+from jupyterlab_jobs.service.backends import BackendRegistry
+
+PLACEMENT_FIELDS = (
+    "backend", "is_remote", "instance", "price_per_hour", "resources", "options", "fallbacks",
+)  # fmt: skip
 
 
-async def place(query: PlacementQuery, backends: Backends) -> ResolvedPlacement:
-    choices = backends.reload().choices(query.placement)
-    grant, fallbacks = await _best(choices, query, backends), []
-    for choice in choices if backends.named(grant.backend).falls_back else ():
-        if choice.backend.name == grant.backend and choice.instance != grant.instance:
+def placement_fields(spec: JobSpec, placement: ResolvedPlacement) -> dict[str, Any]:
+    """Return the fields of a job's record that say where it runs."""
+    team = spec.team and spec.team.with_default_processes(placement.resources.gpus)
+    return {"team": team, **{name: getattr(placement, name) for name in PLACEMENT_FIELDS}}
+
+
+async def resolve_placement(query: PlacementQuery, backends: BackendRegistry) -> ResolvedPlacement:
+    candidates = backends.reload().candidates(query.placement)
+    placement, fallbacks = await _resolve_best(candidates, query, backends), []
+    for candidate in candidates if backends.named(placement.backend).falls_back else ():
+        if candidate.backend.name == placement.backend and candidate.instance != placement.instance:
             with suppress(InputError):
-                fallbacks.append(Instance.of(await _grant(choice, query, backends)))
-    return replace(grant, fallbacks=fallbacks)
+                fallbacks.append(Instance.of(await _resolve(candidate, query, backends)))
+    return replace(placement, fallbacks=fallbacks)
 
 
-async def _best(
-    choices: list[Candidate], query: PlacementQuery, backends: Backends
+async def _resolve_best(
+    candidates: list[Candidate], query: PlacementQuery, backends: BackendRegistry
 ) -> ResolvedPlacement:
-    """The first choice that can be had in full and now, or else the first that can be had."""
-    grants, refusals = [], []
-    for choice in choices:
+    """Take the first candidate that is free now and in full, or else the first that is valid."""
+    placements, refusals = [], []
+    for candidate in candidates:
         try:
-            grants.append(await _grant(choice, query, backends))
+            placements.append(await _resolve(candidate, query, backends))
         except InputError as error:
-            refusals.append(f"{choice.instance}: {error}" if choice.instance else str(error))
+            refusals.append(f"{candidate.instance}: {error}" if candidate.instance else str(error))
             continue
-        if not grants[-1].notices and (
-            len(choices) == 1 or await _has_room(choice, query, backends)
+        if not placements[-1].notices and (
+            len(candidates) == 1 or await _has_room(candidate, query, backends)
         ):
-            return grants[-1]
-    if not grants:
+            return placements[-1]
+    if not placements:
         raise InputError("\n".join(refusals))
-    return grants[0]
+    return placements[0]
 
 
-async def _has_room(choice: Candidate, query: PlacementQuery, backends: Backends) -> bool:
+async def _has_room(candidate: Candidate, query: PlacementQuery, backends: BackendRegistry) -> bool:
     with suppress(JobsError):
-        return await backends.named(choice.backend.name).has_room(_request(choice, query))
+        return await backends.named(candidate.backend.name).has_room(_request(candidate, query))
     return False
 
 
-def _request(choice: Candidate, query: PlacementQuery) -> Request:
+def _request(candidate: Candidate, query: PlacementQuery) -> Request:
     return Request(
-        choice.resources,
-        choice.options,
+        candidate.resources,
+        candidate.options,
         query.timeout,
         team=query.team,
         brings_software=query.brings_software,
-        instance=choice.instance,
+        instance=candidate.instance,
     )
 
 
-async def _grant(choice: Candidate, query: PlacementQuery, backends: Backends) -> ResolvedPlacement:
-    settings, backend = choice.backend, backends.named(choice.backend.name)
+async def _resolve(
+    candidate: Candidate, query: PlacementQuery, backends: BackendRegistry
+) -> ResolvedPlacement:
+    settings, backend = candidate.backend, backends.named(candidate.backend.name)
     if query.team and not backend.runs_teams:
         raise InputError(f"{settings.name} runs one process for each job. Choose another backend.")
     if query.serves and not backend.reaches_ports:
@@ -75,34 +88,37 @@ async def _grant(choice: Candidate, query: PlacementQuery, backends: Backends) -
             f"The job has `{min(foreign)}` that another backend holds, and {settings.name} cannot "
             "attach. Submit its job file anew, with `data` in the configuration for this backend."
         )
-    choice = replace(choice, options=choice.options | query.attached)
+    candidate = replace(candidate, options=candidate.options | query.attached)
     try:
-        given = await backend.offer(_request(choice, query), query.private)
-        notices = _shortfall(choice, given)
+        given = await backend.offer(_request(candidate, query), query.private)
+        notices = _shortfall_notices(candidate, given)
     except UnreachableError as error:
-        given, notices = choice.resources, [f"{error} The job waits until then."]
+        given, notices = candidate.resources, [f"{error} The job waits until then."]
     return ResolvedPlacement(
         settings.name,
-        choice.instance,
+        candidate.instance,
         given,
         notices,
         settings.shared_paths,
-        choice.options,
+        candidate.options,
         backend.is_remote,
-        choice.price_per_hour,
+        candidate.price_per_hour,
         settings.has_own_python,
         list(backend.attaches),
         relays_requests=backend.relays_requests,
     )
 
 
-def _shortfall(choice: Candidate, given: Resources) -> list[str]:
-    wanted, got = describe_resources(choice.resources), describe_resources(given)
+def _shortfall_notices(candidate: Candidate, given: Resources) -> list[str]:
+    """Return a notice if the backend gives other resources than were asked for."""
+    wanted, got = describe_resources(candidate.resources), describe_resources(given)
     short = [name for name in wanted if wanted[name] != got.get(name)]
     # An alias for one of a catalogue's types may well be larger than the configuration says.
-    is_alias = choice.instance and choice.backend.has_catalogue and given.covers(choice.resources)
+    is_alias = (
+        candidate.instance and candidate.backend.has_catalogue and given.covers(candidate.resources)
+    )
     if not short or is_alias:
         return []
     asks, has = (", ".join(words[name] for name in short) for words in (wanted, got))
-    where = choice.backend.name
-    return [f"{choice.instance or 'The job'} asks for {asks}; on {where} it runs with {has}."]
+    where = candidate.backend.name
+    return [f"{candidate.instance or 'The job'} asks for {asks}; on {where} it runs with {has}."]

@@ -1,4 +1,4 @@
-"""Keeps the schedules, and submits each one's job when it is due."""
+"""Cron schedules, which submit a job each time that they are due."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
@@ -17,46 +16,48 @@ from jupyterlab_jobs.model.job import ID_PATTERN, iso_time, new_id, timestamp
 from jupyterlab_jobs.model.schedule import Schedule, ScheduleRequest
 from jupyterlab_jobs.model.spec import JobSpec, Private, Submission
 from jupyterlab_jobs.model.text.times import cron_times, zone_named
-from jupyterlab_jobs.service.desk import Desk
-from jupyterlab_jobs.service.supervisor import Supervisor
+from jupyterlab_jobs.service.jobs.live import LiveJobs
+from jupyterlab_jobs.service.jobs.manager import JobManager
 from jupyterlab_jobs.service.updates import Updates
+from jupyterlab_jobs.service.webhook import Webhook
 from jupyterlab_jobs.storage.layout import Home
 from jupyterlab_jobs.storage.records import read_record, write_record
+from jupyterlab_jobs.util.retry import wait_for_event
 
-_PREVIEWED = 3
-_MOST_COUNTED = 10_000
-_LOOK_SECONDS = 30  # A timer stands still while a laptop sleeps, so the clock is read this often.
+_PREVIEWED_RUNS = 3
+_MAX_MISSED_RUNS = 10_000
+# Timers stop while a laptop sleeps, so the clock is read at least this often.
+_RECHECK_SECONDS = 30
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredSchedule:
+    """A schedule's file, with all that is needed to submit its job."""
+
     schedule: Schedule
     spec: JobSpec
     private: Private
 
 
 class Schedules:
+    """Stores the schedules of a home, and runs them."""
+
     def __init__(
-        self,
-        home: Home,
-        supervisor: Supervisor,
-        desk: Desk,
-        updates: Updates,
-        clock: Callable[[], float] = time.time,
+        self, home: Home, live: LiveJobs, jobs: JobManager, webhook: Webhook, updates: Updates
     ) -> None:
         self._folder = home.schedules
-        self._folder.mkdir(mode=0o700, exist_ok=True)
-        self._supervisor = supervisor
-        self._desk = desk
+        self._live = live
+        self._jobs = jobs
+        self._webhook = webhook
         self._updates = updates
-        self._clock = clock
+        self.clock: Callable[[], float] = time.time
         self._wake = asyncio.Event()
-        self._stored: dict[str, Stored] = {}
+        self._stored: dict[str, StoredSchedule] = {}
         for path in self._folder.glob("*.json"):
             try:
-                stored = read_record(Stored, path)
+                stored = read_record(StoredSchedule, path)
                 self._view(stored.schedule)  # A zone that is unknown now must not stop the others.
                 self._stored[path.stem] = stored
             except (JobsError, OSError) as error:
@@ -71,7 +72,7 @@ class Schedules:
         return sorted(found, key=lambda schedule: schedule.created_at)
 
     def resolve(self, text: str) -> Schedule:
-        """By its id or its name, or else by the start of its id."""
+        """Find a schedule by its id or name, or else by the start of its id."""
         found = [s for s in self.all() if text in (s.id, s.name)]
         found = found or [s for s in self.all() if s.id.startswith(text)]
         if found[1:]:
@@ -84,28 +85,28 @@ class Schedules:
         return self._stored[schedule_id].spec
 
     def put(self, schedule_id: str, request: ScheduleRequest) -> Schedule:
-        """An update keeps the schedule's past, and whether it is paused."""
+        """Create or update a schedule. An update keeps its history, and whether it is paused."""
         if not ID_PATTERN.fullmatch(schedule_id):
             raise InputError("A schedule's id is 10 lower-case letters and digits.")
-        spec, now = request.spec, iso_time(self._clock())
+        spec, now = request.spec, iso_time(self.clock())
         if spec.start_at or spec.after:
             raise InputError("--cron says when a job starts, so --at and --after cannot.")
         zone = zone_named(request.timezone)
-        if next(cron_times(request.cron, zone, self._clock()), None) is None:
+        if next(cron_times(request.cron, zone, self.clock()), None) is None:
             raise InputError(f"{request.cron!r} would never be due.")
-        facts = (spec.name, "cell" if spec.cell else "command", spec.folder, spec.notebook)
-        schedule = Schedule(schedule_id, *facts, request.cron, zone.key, now, now)
+        labels = (spec.name, "cell" if spec.cell else "command", spec.folder, spec.notebook)
+        schedule = Schedule(schedule_id, *labels, request.cron, zone.key, now, now)
         if old := self._stored.get(schedule_id):
             kept = ("created_at", "paused", "last_job", "skipped", "missed")
             schedule = replace(schedule, **{key: getattr(old.schedule, key) for key in kept})
-        return self._save(Stored(schedule, spec, request.private))
+        return self._save(StoredSchedule(schedule, spec, request.private))
 
     def pause(self, schedule_id: str, *, paused: bool) -> Schedule:
-        """What falls due during a pause is not made up."""
+        """Pause or resume a schedule. Runs that were due during the pause are skipped."""
         stored = self._stored[schedule_id]
         if stored.schedule.paused == paused:
             return self._view(stored.schedule)
-        schedule = replace(stored.schedule, paused=paused, settled_until=iso_time(self._clock()))
+        schedule = replace(stored.schedule, paused=paused, settled_until=iso_time(self.clock()))
         return self._save(replace(stored, schedule=schedule))
 
     def delete(self, schedule_id: str) -> None:
@@ -118,11 +119,8 @@ class Schedules:
             self._wake.clear()
             await self.start_those_due()
             runs = (timestamp(run) for schedule in self.all() for run in schedule.next_runs[:1])
-            pause = min(_LOOK_SECONDS, min(runs, default=math.inf) - self._clock())
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(
-                    self._wake.wait(), max(pause, 0.05) if self._stored else None
-                )
+            pause = min(_RECHECK_SECONDS, min(runs, default=math.inf) - self.clock())
+            await wait_for_event(self._wake, max(pause, 0.05) if self._stored else None)
 
     async def start_those_due(self) -> None:
         for schedule_id in list(self._stored):
@@ -135,28 +133,28 @@ class Schedules:
     async def _start_if_due(self, schedule_id: str) -> None:
         if not (stored := self._stored.get(schedule_id)) or stored.schedule.paused:
             return
-        schedule, now = stored.schedule, self._clock()
-        due = list(takewhile(now.__ge__, islice(_runs(schedule), _MOST_COUNTED)))
+        schedule, now = stored.schedule, self.clock()
+        due = list(takewhile(now.__ge__, islice(_due_times(schedule), _MAX_MISSED_RUNS)))
         if not due:
             return
         schedule = replace(
             schedule, settled_until=iso_time(now), missed=schedule.missed + len(due) - 1
         )
-        # By lineage, since a restart of the last run is that run still.
-        live = (job for job in self._supervisor.live_jobs() if job.lineage == schedule.last_job)
+        # By lineage, so that a restart of the last run counts as that run.
+        live = (job for job in self._live.jobs() if job.lineage == schedule.last_job)
         if last := next(live, None):
             message = f"A run was skipped, since job {last.id} was still {last.status.value}."
             schedule = replace(schedule, skipped=schedule.skipped + 1, message=message)
         else:
-            # The same id after a crash, so that one time is never run twice.
+            # The id follows from the due time, so a crash cannot make it run twice.
             job_id = new_id(hashlib.sha256(f"{schedule_id} {due[0]}".encode()).digest())
             try:
                 submission = Submission(job_id, stored.spec, stored.private)
-                await self._desk.submit(submission, schedule=schedule_id)
+                await self._jobs.submit(submission, schedule=schedule_id)
                 schedule = replace(schedule, last_job=job_id, message=None)
             except JobsError as error:
                 schedule = replace(schedule, message=f"A run could not be submitted. {error}")
-                self._supervisor.webhook.schedule_failed(schedule)
+                self._webhook.schedule_failed(schedule)
         if self._stored.get(schedule_id) is stored:
             self._save(replace(stored, schedule=schedule))
         elif edited := self._stored.get(schedule_id):
@@ -164,8 +162,9 @@ class Schedules:
                 replace(edited, schedule=replace(edited.schedule, last_job=schedule.last_job))
             )
 
-    def _save(self, stored: Stored) -> Schedule:
+    def _save(self, stored: StoredSchedule) -> Schedule:
         schedule = stored.schedule
+        self._folder.mkdir(mode=0o700, exist_ok=True)
         write_record(self._folder / f"{schedule.id}.json", stored, sync=True)
         self._stored[schedule.id] = stored
         self._updates.publish("schedule", schedule.id)
@@ -173,10 +172,10 @@ class Schedules:
         return self._view(schedule)
 
     def _view(self, schedule: Schedule) -> Schedule:
-        runs = () if schedule.paused else islice(_runs(schedule), _PREVIEWED)
+        runs = () if schedule.paused else islice(_due_times(schedule), _PREVIEWED_RUNS)
         return replace(schedule, next_runs=list(map(iso_time, runs)))
 
 
-def _runs(schedule: Schedule) -> Iterator[float]:
+def _due_times(schedule: Schedule) -> Iterator[float]:
     zone = zone_named(schedule.timezone)
     return cron_times(schedule.cron, zone, timestamp(schedule.settled_until))

@@ -1,17 +1,21 @@
-"""Tells open streams what changed. A slow reader skips to the latest, and holds no backlog."""
+"""Publishes changes to subscribers, such as the open HTTP streams."""
 
 from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Literal
+
+from jupyterlab_jobs.util.retry import wait_for_event
 
 Topic = Literal["job", "output", "displays", "readings", "deleted", "schedule"]
 
 
 class Subscription:
+    """The changes that one subscriber has yet to take. Repeats merge, so no backlog grows."""
+
     def __init__(self) -> None:
         self._pending: dict[tuple[Topic, str], None] = {}
         self._ready = asyncio.Event()
@@ -23,16 +27,17 @@ class Subscription:
     def wake(self) -> None:
         self._ready.set()
 
-    async def next(self, patience: float) -> list[tuple[Topic, str]]:
-        """What changed since the last call. Empty if nothing did in time."""
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._ready.wait(), patience)
+    async def next(self, timeout: float) -> list[tuple[Topic, str]]:
+        """Return the changes since the last call, or nothing if there are none within `timeout`."""
+        await wait_for_event(self._ready, timeout)
         self._ready.clear()
         changes, self._pending = list(self._pending), {}
         return changes
 
 
 class Updates:
+    """The hub through which changes reach subscriptions."""
+
     def __init__(self) -> None:
         self._by_job: dict[str | None, set[Subscription]] = defaultdict(set)
 
@@ -42,11 +47,11 @@ class Updates:
                 subscription.add(topic, job_id)
 
     @contextmanager
-    def subscribe(self, subscription: Subscription, job_id: str | None = None) -> Iterator[None]:
-        """To one job, or to all."""
-        self._by_job[job_id].add(subscription)
+    def subscribe(self, job_id: str | None = None) -> Iterator[Subscription]:
+        """Subscribe to changes of one job, or of all."""
+        self._by_job[job_id].add(subscription := Subscription())
         try:
-            yield
+            yield subscription
         finally:
             self._by_job[job_id].remove(subscription)
             if not self._by_job[job_id]:

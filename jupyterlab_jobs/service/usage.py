@@ -1,4 +1,4 @@
-"""Adds up what jobs have consumed. A deleted job leaves a line in a ledger, and still counts."""
+"""Adds up what jobs have consumed. Deleted jobs still count, through a line in `usage.jsonl`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _PERIODS = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m"}
 
 
 @dataclass(frozen=True)
-class _Line:
+class _UsageRecord:
     id: str
     at: str
     instance: str
@@ -30,12 +30,12 @@ class _Line:
     price_per_hour: float | None
 
 
-def keep_in_ledger(home: Home, job: Job) -> bool:
-    """False if it could not be written, which must not keep a job from being deleted."""
+def log_usage(home: Home, job: Job) -> bool:
+    """Append the usage of a job that is being deleted. Return False if that fails."""
     try:
-        if (line := _line(job)).seconds:
-            with home.usage_log.open("a") as ledger:
-                ledger.write(f"\n{json.dumps(to_json(line))}")
+        if (record := _usage_record(job)).seconds:
+            with home.usage_log.open("a") as file:
+                file.write(f"\n{json.dumps(to_json(record))}")
     except OSError:
         return False
     return True
@@ -44,27 +44,29 @@ def keep_in_ledger(home: Home, job: Job) -> bool:
 def totals(
     home: Home, jobs: Iterable[Job], by: list[str], since: float, until: float
 ) -> list[UsageTotal]:
-    """A job counts whole in the period in which it started."""
-    if odd := [name for name in by if name not in GROUPINGS]:
-        raise InputError(unknown("grouping", odd[0], GROUPINGS))
+    """Sum usage by the groupings in `by`. A job counts wholly in the period in which it started."""
+    if invalid := [name for name in by if name not in GROUPINGS]:
+        raise InputError(unknown("grouping", invalid[0], GROUPINGS))
     found: dict[tuple[str, ...], UsageTotal] = {}
-    for line in {line.id: line for line in (*_ledger(home), *map(_line, jobs))}.values():
-        if not (line.seconds and since <= timestamp(line.at) < until):
+    for record in {
+        record.id: record for record in (*_read_log(home), *map(_usage_record, jobs))
+    }.values():
+        if not (record.seconds and since <= timestamp(record.at) < until):
             continue
-        group = tuple(_label(line, name) for name in by)
-        total, hours = found.setdefault(group, UsageTotal(list(group))), line.seconds / 3600
+        group = tuple(_label(record, name) for name in by)
+        total, hours = found.setdefault(group, UsageTotal(list(group))), record.seconds / 3600
         total.jobs += 1
         total.hours += hours
-        total.cpu_hours += line.cpu_seconds / 3600
-        total.gpu_hours += hours * line.gpus
-        total.cost += hours * (line.price_per_hour or 0)
-        total.unpriced_hours += hours if line.price_per_hour is None else 0
+        total.cpu_hours += record.cpu_seconds / 3600
+        total.gpu_hours += hours * record.gpus
+        total.cost += hours * (record.price_per_hour or 0)
+        total.unpriced_hours += hours if record.price_per_hour is None else 0
     return [found[group] for group in sorted(found)]
 
 
-def _line(job: Job) -> _Line:
-    so_far = 0 if job.status.ended or job.trials else job.duration or 0
-    return _Line(
+def _usage_record(job: Job) -> _UsageRecord:
+    so_far = 0 if job.status.ended or job.is_sweep else job.duration or 0
+    return _UsageRecord(
         job.id,
         job.started_at or job.created_at,
         job.instance or job.backend,
@@ -77,13 +79,13 @@ def _line(job: Job) -> _Line:
     )
 
 
-def _label(line: _Line, grouping: str) -> str:
+def _label(record: _UsageRecord, grouping: str) -> str:
     if grouping in _PERIODS:
-        return time.strftime(_PERIODS[grouping], time.localtime(timestamp(line.at)))
-    return str(getattr(line, grouping))
+        return time.strftime(_PERIODS[grouping], time.localtime(timestamp(record.at)))
+    return str(getattr(record, grouping))
 
 
-def _ledger(home: Home) -> Iterator[_Line]:
+def _read_log(home: Home) -> Iterator[_UsageRecord]:
     for text in home.usage_log.read_text().splitlines() if home.usage_log.exists() else ():
-        with suppress(ValueError, InputError):  # a line that a crash tore
-            yield from_json(_Line, json.loads(text))
+        with suppress(ValueError, InputError):  # a line that a crash cut short
+            yield from_json(_UsageRecord, json.loads(text))

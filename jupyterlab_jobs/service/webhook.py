@@ -1,4 +1,4 @@
-"""Tells the configured URL when a job ends or stalls. News waits on disk until it is taken."""
+"""Posts to the configured webhook when a job ends or stalls, or a schedule fails to start one."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from jupyterlab_jobs.model.job import Job, Reason
 from jupyterlab_jobs.model.schedule import Schedule
+from jupyterlab_jobs.service.backends import BackendRegistry
+from jupyterlab_jobs.service.jobs.live import LiveJobs
 from jupyterlab_jobs.storage.layout import Home
 from jupyterlab_jobs.storage.records import to_json
 from jupyterlab_jobs.util.disk import atomic_write
+from jupyterlab_jobs.util.retry import Backoff, wait_for_event
 
 _STALE_SECONDS = 86400
 _LONGEST_PAUSE = 300
@@ -23,46 +25,47 @@ log = logging.getLogger(__name__)
 
 
 class Webhook:
-    def __init__(self, home: Home, url: Callable[[], str | None]) -> None:
-        self._outbox = home.service / "outbox"
-        self._url = url
-        self._wake = asyncio.Event()
+    """Queues notifications on disk, and delivers them in order, retrying for up to a day."""
 
-    def note(self, old: Job, new: Job) -> None:
+    def __init__(self, home: Home, live: LiveJobs, backends: BackendRegistry) -> None:
+        self._outbox = home.service / "outbox"
+        self._backends = backends
+        self._wake = asyncio.Event()
+        live.on_change.append(self._on_job_change)
+
+    def _on_job_change(self, old: Job, new: Job) -> None:
         stalled_attempts = [
             a for a in new.attempts[len(old.attempts) :] if a.reason is Reason.STALLED
         ]
         for attempt in stalled_attempts:
-            self._post(
+            self._enqueue(
                 "stalled", f"Job {new.label} stalled, and is restarted. {attempt.message}", job=new
             )
         if new.reason is Reason.STALLED and old.reason is not Reason.STALLED:
-            self._post("stalled", f"Job {new.label} has stalled. {new.message}", job=new)
+            self._enqueue("stalled", f"Job {new.label} has stalled. {new.message}", job=new)
         if new.status.ended and not (old.status.ended or new.trial):
-            self._post("ended", new.summary.replace(new.id, new.label, 1), job=new)
+            self._enqueue("ended", new.summary.replace(new.id, new.label, 1), job=new)
 
     def schedule_failed(self, schedule: Schedule) -> None:
-        self._post(
+        self._enqueue(
             "not_started", f"Schedule {schedule.label}: {schedule.message}", schedule=schedule
         )
 
     async def run(self) -> None:
-        pause = 1
+        backoff = Backoff(1, _LONGEST_PAUSE)
         while True:
             self._wake.clear()
             waiting = sorted(self._outbox.glob("*.json"))
             try:
                 while waiting and await self._deliver(waiting[0]):
                     waiting.pop(0).unlink()
-                    pause = 1
+                    backoff.reset()
             except Exception as error:  # Its message may hold the URL, which is a secret.
                 log.warning("The webhook was not reached (%s); trying again", type(error).__name__)
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), pause if waiting else None)
-            pause = min(pause * 2, _LONGEST_PAUSE)
+            await wait_for_event(self._wake, next(backoff) if waiting else None)
 
-    def _post(self, event: str, text: str, **about: object) -> None:
-        if not self._url():
+    def _enqueue(self, event: str, text: str, **about: object) -> None:
+        if not self._backends.config.webhook:
             return
         # Chat services read these three in `text` as markup.
         text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
@@ -73,11 +76,11 @@ class Webhook:
         self._wake.set()
 
     async def _deliver(self, path: Path) -> bool:
-        """Whether the matter is closed."""
+        """Post one notification. Return False if it should be tried again."""
         import httpx
 
         body, age = path.read_bytes(), time.time() - path.stat().st_mtime  # noqa: ASYNC240
-        if not (url := self._url()) or age > _STALE_SECONDS:
+        if not (url := self._backends.config.webhook) or age > _STALE_SECONDS:
             return True
         async with httpx.AsyncClient(timeout=20) as http:
             headers = {"Content-Type": "application/json"}

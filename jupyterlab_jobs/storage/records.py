@@ -146,10 +146,13 @@ def _record_reader(kind: Any) -> _Reader:
     readers = {name: reader_of(hint) for name, hint in typing.get_type_hints(kind).items()}
     fields = dataclasses.fields(kind)
     required = {f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING}
+    upgrade = getattr(kind, "upgrade_json", None)  # converts what an earlier release wrote
 
     def read_fields(data: Any, strict: bool) -> Any:
         if not isinstance(data, dict):
             raise _MisfitError.wrong(kind)
+        if upgrade:
+            data = upgrade(data)
         if strict and (extra := data.keys() - readers.keys()):
             raise _MisfitError(lambda place: unknown(f"key in {place}", min(extra), readers))
         if absent := required - data.keys():

@@ -1,6 +1,7 @@
-"""A sweep's trials: which are due, what each is given, and what they add up to.
+"""The trials of one sweep: which are due, what each is given, and how they add up.
 
-A trial becomes a job only when there is room for it. What is due follows from the records alone.
+A trial becomes a job only shortly before it can run. What is due follows from the stored records
+alone, so a new service carries on where the last one stopped.
 """
 
 from __future__ import annotations
@@ -20,22 +21,29 @@ from jupyterlab_jobs.model.sweep import (
     TrialInfo,
     format_parameters,
 )
+from jupyterlab_jobs.service.placement import PLACEMENT_FIELDS
 
-# Elsewhere all are handed over, since the laptop may then be closed.
-_QUEUED_HERE = 2
-_ON_THEIR_WAY = 4
+_INHERITED_FIELDS = (
+    *PLACEMENT_FIELDS,
+    *("team", "kind", "folder", "folder_id", "notebook", "desc", "max_attempts"),
+)
+# Local trials become jobs just in time. Remote ones are all submitted, since the laptop may close.
+_MAX_QUEUED_LOCALLY = 2
+_MAX_IN_TRANSIT = 4
 
 
 @dataclass(frozen=True)
 class Rerun:
-    """These trials are due, unless they have a job that was made since then."""
+    """A request to run trials again. Each is due until it has a job created after `since`."""
 
     numbers: list[int]
     since: str
     request: str | None = None
 
 
-class Trials:
+class TrialSet:
+    """The latest job of each trial of a sweep, and the trials that still need one."""
+
     def __init__(self, spec: JobSpec, rerun: Rerun | None, jobs: Iterable[Job]) -> None:
         assert spec.sweep
         self.spec, self._sweep = spec, spec.sweep
@@ -44,7 +52,7 @@ class Trials:
         self._due = dict.fromkeys(rerun.numbers if rerun else range(len(spec.sweep.points)))
         self._since = rerun.since if rerun else ""
         for job in jobs:
-            self.note(job)
+            self.update(job)
 
     @property
     def live(self) -> list[Job]:
@@ -54,7 +62,7 @@ class Trials:
     def has_due(self) -> bool:
         return bool(self._due)
 
-    def note(self, job: Job) -> None:
+    def update(self, job: Job) -> None:
         assert job.trial
         number = job.trial.number
         if job.created_at >= self.latest.get(number, job).created_at:
@@ -65,11 +73,11 @@ class Trials:
         if job.status.ended:
             del self._live[job.id]
 
-    def give_up(self) -> None:
+    def cancel_due(self) -> None:
         self._due.clear()
 
     def unfinished(self) -> list[int]:
-        """Those that have not completed, and are not under way."""
+        """Return the numbers of the trials that failed, were stopped, or have yet to start."""
         return [
             number
             for number in range(len(self._sweep.points))
@@ -77,16 +85,13 @@ class Trials:
         ]
 
     def next_job(self, sweep: Job) -> tuple[Job, JobSpec] | None:
-        """Of the next trial, if one is due and there is room."""
-        if (number := next(iter(self._due), None)) is None or not self._has_room(sweep):
+        """Return the record and the spec of the next trial, if one is due and may start."""
+        if (number := next(iter(self._due), None)) is None or not self._may_start_another(sweep):
             return None
         parameters, created = self._sweep.parameters(number), now()
         spec, earlier, job_id = self._spec_of(number), self.latest.get(number), new_id()
-        placed = ("backend", "is_remote", "instance", "price_per_hour", "resources", "options")
-        labels = ("kind", "folder", "folder_id", "notebook", "desc")
-        shared = (*placed, *labels, "fallbacks", "team", "max_attempts")
         job = Job(
-            **{name: getattr(sweep, name) for name in shared},
+            **{name: getattr(sweep, name) for name in _INHERITED_FIELDS},
             id=job_id,
             name=spec.name,
             trial=TrialInfo(sweep.id, number, parameters),
@@ -97,38 +102,38 @@ class Trials:
         )
         return job, spec
 
-    def tally(self) -> TrialCounts:
+    def counts(self) -> TrialCounts:
         total = len(self._sweep.points)
-        counts = Counter(job.status for n, job in self.latest.items() if n not in self._due)
+        statuses = Counter(job.status for n, job in self.latest.items() if n not in self._due)
         never_run = total - len(self.latest.keys() | self._due.keys())
         return TrialCounts(
             total,
-            sum(counts[each] for each in (Status.STARTING, Status.RUNNING, Status.STOPPING)),
-            counts[Status.COMPLETED],
-            counts[Status.FAILED],
-            counts[Status.STOPPED] + never_run,
+            sum(statuses[each] for each in (Status.STARTING, Status.RUNNING, Status.STOPPING)),
+            statuses[Status.COMPLETED],
+            statuses[Status.FAILED],
+            statuses[Status.STOPPED] + never_run,
             len(self._due) + sum(job.is_in_transit for job in self._live.values()),
         )
 
     def outcome(self, *, is_killed: bool) -> Outcome:
-        tally = self.tally()
+        counts = self.counts()
         failed = next((job for job in self.latest.values() if job.status is Status.FAILED), None)
-        if is_killed or not (tally.completed or failed):
-            return Outcome(Status.STOPPED, now(), Reason.KILLED, f"{tally}.")
-        if failed and not tally.completed:
+        if is_killed or not (counts.completed or failed):
+            return Outcome(Status.STOPPED, now(), Reason.KILLED, f"{counts}.")
+        if failed and not counts.completed:
             message = f"No trial completed. Job {failed.id}: {failed.message}"
             return Outcome.failed(failed.reason or Reason.ERROR, message, failed.exit_code)
         return Outcome(Status.COMPLETED, now(), exit_code=0)
 
     def rows(self, current: dict[str, Job]) -> list[dict[str, Any]]:
-        """`current` holds the live jobs with their latest metrics."""
-        facts = ("id", "reason", "message", "metrics", "progress", "duration")
+        """Return a row for each trial. `current` holds the live jobs with their latest metrics."""
+        fields = ("id", "reason", "message", "metrics", "progress", "duration")
         rows = []
         for number in range(len(self._sweep.points)):
             row = {"number": number, "parameters": self._sweep.parameters(number)}
             if number not in self._due and (job := self.latest.get(number)):
                 job = current.get(job.id, job)
-                row |= {name: getattr(job, name) for name in facts}
+                row |= {name: getattr(job, name) for name in fields}
             rows.append({**row, "status": self._status(number)})
         return rows
 
@@ -137,7 +142,7 @@ class Trials:
             return Status.QUEUED
         return self.latest[number].status if number in self.latest else Status.STOPPED
 
-    def _has_room(self, sweep: Job) -> bool:
+    def _may_start_another(self, sweep: Job) -> bool:
         live = [
             job
             for job in self._live.values()
@@ -146,24 +151,24 @@ class Trials:
         if len(live) >= (self._sweep.max_parallel or len(self._sweep.points)):
             return False
         if not sweep.is_remote:
-            return sum(job.status is Status.QUEUED for job in live) < _QUEUED_HERE
-        # The first goes alone, so that what all of them share is sent, and built, once.
+            return sum(job.status is Status.QUEUED for job in live) < _MAX_QUEUED_LOCALLY
+        # The first trial goes alone, so that shared inputs are uploaded and built only once.
         has_arrived = any(job.engine_id for job in self.latest.values())
-        return sum(not job.engine_id for job in live) < (_ON_THEIR_WAY if has_arrived else 1)
+        return sum(not job.engine_id for job in live) < (_MAX_IN_TRANSIT if has_arrived else 1)
 
     def _due_again(self, job: Job) -> bool:
         return bool(job.trial and job.trial.number in self._due)
 
     def _spec_of(self, number: int) -> JobSpec:
         sweep, spec = self._sweep, self.spec
-        parameters, places = sweep.parameters(number), sweep.places(number)
+        parameters, indexes = sweep.parameters(number), sweep.places(number)
         name = f"{spec.name} [{format_parameters(parameters)}]"
         spec = replace(spec, name=name, sweep=None, start_at=None, after=[])
         if spec.cell:
-            return replace(spec, cell=replace(spec.cell, point=places))
+            return replace(spec, cell=replace(spec.cell, point=indexes))
         if sweep.literals:
-            literals = {name: sweep.literals[name][at] for name, at in places.items()}
+            literals = {name: sweep.literals[name][index] for name, index in indexes.items()}
             return replace(spec, env={**spec.env, PARAMETERS_VARIABLE: json.dumps(literals)})
         names = re.compile(rf"(?<!\$)\{{({'|'.join(map(re.escape, parameters))})\}}")
-        words = [names.sub(lambda at: parameters[at[1]], word) for word in spec.command or []]
+        words = [names.sub(lambda found: parameters[found[1]], word) for word in spec.command or []]
         return replace(spec, command=words, env={**spec.env, **parameters})

@@ -1,4 +1,4 @@
-"""The life of the service: take the home, listen, renew the lease, and leave when idle."""
+"""The service's process: it locks the home, listens, renews its lease, and exits when idle."""
 
 from __future__ import annotations
 
@@ -18,17 +18,10 @@ from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
 from jupyterlab_jobs._version import __version__
-from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import JobsError, ServiceError, StorageError, explained
 from jupyterlab_jobs.model.limits import REQUEST_BYTES
-from jupyterlab_jobs.service.base_handler import Context
-from jupyterlab_jobs.service.cleaning import Cleaner
-from jupyterlab_jobs.service.desk import Desk
-from jupyterlab_jobs.service.records import JobRecords
-from jupyterlab_jobs.service.routes import create_application
-from jupyterlab_jobs.service.schedules import Schedules
-from jupyterlab_jobs.service.supervisor import Supervisor
-from jupyterlab_jobs.service.updates import Updates
+from jupyterlab_jobs.service.context import ServiceContext
+from jupyterlab_jobs.service.handlers.routes import create_application
 from jupyterlab_jobs.storage.address import Address, live_address, lock_path
 from jupyterlab_jobs.storage.layout import HEARTBEAT_SECONDS, Home
 from jupyterlab_jobs.storage.records import find_record, write_record
@@ -41,8 +34,8 @@ log = logging.getLogger(__name__)
 
 def main(*, daemon: bool, port: int) -> int:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    for chatty in ("tornado.access", "httpx"):
-        logging.getLogger(chatty).disabled = True
+    for noisy in ("tornado.access", "httpx"):
+        logging.getLogger(noisy).disabled = True
     try:
         asyncio.run(_serve(Home.default(), daemon, port))
     except (JobsError, OSError) as error:
@@ -53,7 +46,7 @@ def main(*, daemon: bool, port: int) -> int:
 
 async def _serve(home: Home, daemon: bool, port: int) -> None:
     home.create()
-    held = _take(home)
+    lock_name = _lock_home(home)
     sockets = bind_sockets(port, "127.0.0.1")
     address = Address(
         url=f"http://127.0.0.1:{sockets[0].getsockname()[1]}",
@@ -62,16 +55,11 @@ async def _serve(home: Home, daemon: bool, port: int) -> None:
         host=socket.gethostname(),
         host_id=host_id(),
         version=__version__,
-        lock=held,
+        lock=lock_name,
         config=os.environ.get("JUPYTERLAB_JOBS_CONFIG"),
     )
-    records, updates = JobRecords(home), Updates()
-    supervisor = Supervisor(home, records, updates)
-    desk = Desk(home, records, supervisor, updates)
-    schedules = Schedules(home, supervisor, desk, updates)
-    cleaner = Cleaner(home, records, supervisor, desk)
-    parts = (records, supervisor, desk, updates, schedules, cleaner)
-    context = Context(home, address, BlobStore(home.blobs), *parts)
+    context = ServiceContext(home)
+    context.address = address
     server = HTTPServer(create_application(context), max_body_size=REQUEST_BYTES)
     server.add_sockets(sockets)
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -82,22 +70,27 @@ async def _serve(home: Home, daemon: bool, port: int) -> None:
     if daemon:  # The client that started us waits for this pipe to close.
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
-    loops = (supervisor.run(), supervisor.webhook.run(), schedules.run(), cleaner.run())
-    tasks = [asyncio.create_task(work) for work in (*loops, _keep_house(context, daemon))]
+    await context.tunnels.reopen()
+    parts = (context.supervisor, context.webhook, context.schedules, context.gc)
+    loops = [part.run() for part in parts]
+    tasks = [
+        asyncio.create_task(work) for work in (*loops, _renew_lease_until_idle(context, daemon))
+    ]
     await context.stopping.wait()
     server.stop()
     for task in tasks:
         task.cancel()
     await server.close_all_connections()
-    await asyncio.gather(*(backend.close() for backend in supervisor.backends.all_open()))
-    if _still_ours(context):
+    await asyncio.gather(*(backend.close() for backend in context.backends.all_open()))
+    if _holds_lease(context):
         home.address.unlink(missing_ok=True)
     log.info("Stopped")
 
 
-def _take(home: Home) -> str:
+def _lock_home(home: Home) -> str:
+    """Take this host's lock on the home, and return the name of the lock file."""
     path = lock_path(home, "service")
-    # A client's look at the lock holds it for an instant, so one refusal proves nothing.
+    # A client that checks the lock holds it for an instant, so a single failure proves nothing.
     for _ in range(100):
         if lock_file(path, fcntl.LOCK_EX | fcntl.LOCK_NB) is not None:
             with suppress(StorageError):
@@ -111,31 +104,29 @@ def _take(home: Home) -> str:
     )
 
 
-def _still_ours(context: Context) -> bool:
+def _holds_lease(context: ServiceContext) -> bool:
+    """Whether the address file is still ours: nobody removed the home or took it over."""
     with suppress(StorageError):
         if stored := find_record(Address, context.home.address):
             return stored.token == context.address.token
     return context.home.service.exists()
 
 
-async def _keep_house(context: Context, leaves_when_idle: bool) -> None:
-    supervisor = context.supervisor
+async def _renew_lease_until_idle(context: ServiceContext, exits_when_idle: bool) -> None:
     while True:
-        await asyncio.sleep(
-            min(HEARTBEAT_SECONDS, max(0.1, supervisor.backends.settings.idle_exit / 4))
-        )
-        if context.open_requests or supervisor.active_count or context.schedules.active_count:
+        await asyncio.sleep(min(HEARTBEAT_SECONDS, max(0.1, context.backends.config.idle_exit / 4)))
+        if context.open_requests or context.live.count or context.schedules.active_count:
             context.last_busy = time.monotonic()
         is_idle = (
-            leaves_when_idle
-            and time.monotonic() - context.last_busy > supervisor.backends.settings.idle_exit
+            exits_when_idle
+            and time.monotonic() - context.last_busy > context.backends.config.idle_exit
         )
-        if is_idle or not _still_ours(context):
+        if is_idle or not _holds_lease(context):
             log.info("Idle" if is_idle else "The home was removed, or another host took it over")
             context.stopping.set()
             return
         keep_reserve(context.home)
         with suppress(OSError):  # A laptop's name can change with its network.
             context.address = replace(context.address, host=socket.gethostname(), host_id=host_id())
-            context.home.address.touch()  # The lease holds on a full disk too.
+            context.home.address.touch()  # This renews the lease even on a full disk.
             write_record(context.home.address, context.address)

@@ -1,19 +1,21 @@
-"""What every route shares: the token check, JSON in and out, and errors that users can read."""
+"""What all handlers share: the token check, JSON in and out, readable errors, and streaming."""
 
 from __future__ import annotations
 
 import asyncio
 import hmac
 import json
+import re
 import time
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
 from types import TracebackType
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from tornado import web
 from tornado.iostream import StreamClosedError
 
-from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.errors import (
     InputError,
     JobsError,
@@ -23,43 +25,27 @@ from jupyterlab_jobs.model.errors import (
     explained,
     is_disk_full,
 )
+from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.model.text.units import parse_duration
-from jupyterlab_jobs.service.cleaning import Cleaner
-from jupyterlab_jobs.service.desk import Desk
-from jupyterlab_jobs.service.records import JobRecords
-from jupyterlab_jobs.service.schedules import Schedules
-from jupyterlab_jobs.service.supervisor import Supervisor
-from jupyterlab_jobs.service.updates import Updates
-from jupyterlab_jobs.storage.address import Address
-from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.service.context import ServiceContext
+from jupyterlab_jobs.service.output.reader import OutputReader
+from jupyterlab_jobs.service.updates import Subscription
 from jupyterlab_jobs.storage.records import from_json, to_json
 
 T = TypeVar("T")
 
-
-@dataclass
-class Context:
-    home: Home
-    address: Address
-    blobs: BlobStore
-    records: JobRecords
-    supervisor: Supervisor
-    desk: Desk
-    updates: Updates
-    schedules: Schedules
-    cleaner: Cleaner
-    stopping: asyncio.Event = field(default_factory=asyncio.Event)
-    open_requests: set[object] = field(default_factory=set)
-    last_busy: float = field(default_factory=time.monotonic)
+_FLUSH_BYTES = 1 << 18
 
 
 class BaseHandler(web.RequestHandler):
-    keeps_the_service_up = True
+    """The base of every handler."""
+
+    counts_as_activity = True
 
     @property
-    def context(self) -> Context:
-        context: Context = self.settings["context"]
+    def context(self) -> ServiceContext:
+        context: ServiceContext = self.settings["context"]
         return context
 
     def set_default_headers(self) -> None:
@@ -77,13 +63,20 @@ class BaseHandler(web.RequestHandler):
                 "The service wants its token, as `Authorization: Bearer TOKEN`. "
                 "For a service named by JUPYTERLAB_JOBS_URL, set JUPYTERLAB_JOBS_TOKEN."
             )
-        if self.keeps_the_service_up:
+        if self.counts_as_activity:
             self.context.open_requests.add(self)
 
     def on_finish(self) -> None:
         if self in self.context.open_requests:
             self.context.open_requests.remove(self)
             self.context.last_busy = time.monotonic()
+
+    def job(self, name: str) -> Job:
+        """Return the job that the path names: by its id, its name or the start of its id."""
+        return self.context.store.resolve(name)
+
+    def reader(self, job: Job, streams: Collection[str]) -> OutputReader:
+        return OutputReader(self.context.home.job(job.id), streams)
 
     def body(self, kind: type[T]) -> T:
         try:
@@ -94,7 +87,7 @@ class BaseHandler(web.RequestHandler):
             data["timeout"] = parse_duration(data["timeout"])  # as a user typed it in a form
         return from_json(kind, data, strict=True)
 
-    def check_complete(self, spec: JobSpec, private: Private) -> None:
+    def check_inputs_present(self, spec: JobSpec, private: Private) -> None:
         if missing := [ref for ref in spec.refs if not self.context.blobs.has(ref)]:
             raise InputError(f"The job's inputs must be stored first: {', '.join(missing)}.")
         if unset := set(spec.secrets) - private.secrets.keys():
@@ -118,6 +111,9 @@ class BaseHandler(web.RequestHandler):
     def reply(self, value: Any) -> None:
         self.finish(json.dumps(to_json(value)))
 
+    def reply_job(self, job: Job) -> None:
+        self.reply(self.context.live.view(job))
+
     def write_error(self, status_code: int, **kwargs: Any) -> None:
         error = kwargs.get("exc_info", (None, None))[1]
         if isinstance(error, JobsError):
@@ -139,7 +135,69 @@ class BaseHandler(web.RequestHandler):
             super().log_exception(typ, value, tb)
 
 
-class UnknownRoute(BaseHandler):
+class UnknownRouteHandler(BaseHandler):
+    """Answers 404 for any other path, once the token has been checked."""
+
     def prepare(self) -> None:
         super().prepare()
         raise NotFoundError(f"There is no route {self.request.path}.")
+
+
+class StreamHandler(BaseHandler):
+    """The base of the handlers that send their reply in pieces."""
+
+    def initialize(self) -> None:
+        self.changes: Subscription | None = None  # what the handler is waiting for
+        self.closed = False
+        self._unflushed = 0
+
+    def on_connection_close(self) -> None:
+        self.closed = True
+        if self.changes:
+            self.changes.wake()
+
+    async def send(self, data: bytes) -> None:
+        self.write(data)
+        self._unflushed += len(data)
+        if self._unflushed >= _FLUSH_BYTES:
+            await self.flush_and_yield()
+
+    async def send_all(self, pieces: Iterator[bytes]) -> None:
+        """Send all pieces. They are produced in a thread, so that other requests can run."""
+        while (piece := await asyncio.to_thread(next, pieces, None)) is not None:
+            await self.send(piece)
+
+    async def flush_and_yield(self) -> None:
+        """Wait for a slow client, and let other requests run between writes to a fast one."""
+        self._unflushed = 0
+        await self.flush()
+        await asyncio.sleep(0)
+
+    async def send_line(self, kind: str, **keys: Any) -> None:
+        await self.send(json.dumps({"type": kind, **keys}).encode() + b"\n")
+
+    def offer_download(self, job: Job, extension: str, content_type: str) -> None:
+        words = re.sub(r"[\W_]+", "-", job.name).strip("-")[:60]
+        self.offer_file(f"{words or 'job'}-{job.id}.{extension}", content_type)
+
+    def offer_file(self, name: str, content_type: str) -> None:
+        plain, whole = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII), quote(name, errors="replace")
+        self.set_header("Content-Type", content_type)
+        self.set_header(
+            "Content-Disposition", f"attachment; filename={plain}; filename*=UTF-8''{whole}"
+        )
+
+    def log_exception(self, *exc_info: Any) -> None:
+        super().log_exception(*exc_info)
+        if self._headers_written:  # A clean end would pass half a download off as the whole.
+            self.request.connection.close()  # type: ignore[union-attr]
+
+    def select_attempt_and_rank(self, reader: OutputReader, job: Job) -> None:
+        reader.select_attempt(job, self.text_argument("attempt") or "all")
+        if (rank := self.number_argument("rank")) is not None:
+            reader.select_rank(job, rank)
+
+    def streams(self, *, rich: bool, system: bool) -> set[str]:
+        """Return the streams to show. `system` is the default for the argument of that name."""
+        shown = {events.RICH: rich, events.SYSTEM: self.flag("system", default=system)}
+        return {stream for stream in events.STREAMS if shown.get(stream, True)}

@@ -1,4 +1,4 @@
-"""Reads a job's log and events in order, from any place, holding a bounded amount."""
+"""Reads a job's log and events in order, from any position, in bounded memory."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from jupyterlab_jobs.storage.layout import JobFolder
 
 @dataclass(frozen=True)
 class Cursor:
+    """A position in both the events and the log, from which a reader can resume."""
+
     event_at: int = 0
     offset: int = 0
     stream: str = events.SYSTEM
@@ -46,7 +48,9 @@ class Cursor:
 
 
 @dataclass(frozen=True)
-class Text:
+class TextChunk:
+    """Consecutive bytes of the log that belong to one stream."""
+
     stream: str
     offset: int
     data: bytes
@@ -54,7 +58,7 @@ class Text:
 
 
 class OutputReader:
-    """`cursor` is always just after the last item that `read` gave."""
+    """Reads the chosen streams of one job. `cursor` is just after the last item read."""
 
     def __init__(self, folder: JobFolder, streams: Collection[str]) -> None:
         self._folder = folder
@@ -62,13 +66,13 @@ class OutputReader:
         self._rank: int | None = None
         self.start, self._end = 0, sys.maxsize
         self._time: float | None = None
-        self.most_at_once = 1 << 18
+        self.max_chunk_size = 1 << 18
         self.cursor = Cursor()
         self._events_size: int | None = None  # once the job has ended
         self.has_lost_events = False
 
-    def keep_to(self, job: Job, attempt: str) -> None:
-        """An attempt's number, `last` (and whatever follows it) or `all`."""
+    def select_attempt(self, job: Job, attempt: str) -> None:
+        """Read only one attempt: its number, `last` (and any that follow it), or `all`."""
         self._events_size = job.events_size if job.status.ended else None
         number = int(attempt) if attempt.isdecimal() else job.attempt if attempt == "last" else 0
         if attempt == "all":
@@ -80,8 +84,8 @@ class OutputReader:
         self.start, self._end = bounds[number - 1 : number + 1]
         self.seek(0)
 
-    def keep_to_rank(self, job: Job, rank: int) -> None:
-        """All the output of a job of one process is rank 0's."""
+    def select_rank(self, job: Job, rank: int) -> None:
+        """Read only one rank. All the output of a job with one process counts as rank 0's."""
         ranks = job.team.ranks if job.team else 1
         if rank >= ranks:
             choices = f"one from 0 to {ranks - 1}" if ranks > 1 else "0"
@@ -101,9 +105,9 @@ class OutputReader:
         except FileNotFoundError:
             return 0
 
-    def read(self) -> Iterator[Text | dict[str, Any]]:
-        """Up to the present end."""
-        # An event is written before the bytes that follow it, so all of those below are described.
+    def read(self) -> Iterator[TextChunk | dict[str, Any]]:
+        """Yield text and events from the cursor to the present end of the log."""
+        # Each event is written before the bytes it describes, so the events cover this size.
         size = self.size()
         with ExitStack() as files:
             try:
@@ -118,19 +122,19 @@ class OutputReader:
                 self._time = event.get("time")
                 if event["type"] != "text" and self._rank in (None, event.get("rank")):
                     yield event
-            if not event and self.cursor.offset < size and self._is_cut(lines):
+            if not event and self.cursor.offset < size and self._is_truncated(lines):
                 self._note_loss()
             yield from self._text(log, size)
 
-    def event_at(self, place: int) -> dict[str, Any] | None:
+    def event_at(self, position: int) -> dict[str, Any] | None:
         with self._events() as lines:
-            lines.seek(max(0, place - 1))
-            if not place or lines.read(1) == b"\n":
+            lines.seek(max(0, position - 1))
+            if not position or lines.read(1) == b"\n":
                 return _next_event(lines)
         return None
 
     def seek(self, offset: int) -> None:
-        """Bisects the events, whose offsets only grow, for the last one at or before `offset`."""
+        """Move to an offset in the log, by bisecting the events, whose offsets only grow."""
         self.cursor = Cursor()
         if (offset := max(offset, self.start)) <= 0:
             return
@@ -149,15 +153,15 @@ class OutputReader:
                 else:
                     high = middle
 
-    def seek_last_lines(self, count: int, most_bytes: int = sys.maxsize) -> None:
-        """Counts only lines of the streams that are shown, in a window that grows until it does."""
-        size, window = self.size(), min(1 << 16, most_bytes)
+    def seek_last_lines(self, count: int, max_bytes: int = sys.maxsize) -> None:
+        """Move to the last `count` lines of the chosen streams, widening the search as needed."""
+        size, window = self.size(), min(1 << 16, max_bytes)
         while True:
             self.seek(size - window)
             starts: deque[int] = deque(maxlen=count + 1)
             at_line_start = True
             for item in self.read():
-                if isinstance(item, Text):
+                if isinstance(item, TextChunk):
                     if at_line_start:
                         starts.append(item.offset)
                     starts.extend(
@@ -169,10 +173,10 @@ class OutputReader:
             if len(starts) > count:  # The first may be only the end of a line.
                 self.seek(starts[1] if count else size)
                 return
-            if window >= min(size - self.start, most_bytes):
+            if window >= min(size - self.start, max_bytes):
                 self.seek(size - window)
                 return
-            window = min(8 * window, most_bytes)
+            window = min(8 * window, max_bytes)
 
     def _events(self) -> BinaryIO:
         try:
@@ -180,7 +184,7 @@ class OutputReader:
         except FileNotFoundError:
             return io.BytesIO()
 
-    def _is_cut(self, lines: BinaryIO) -> bool:
+    def _is_truncated(self, lines: BinaryIO) -> bool:
         if self._events_size is None:
             return False
         size = lines.seek(0, io.SEEK_END)
@@ -188,30 +192,30 @@ class OutputReader:
         return size < self._events_size or lines.read(1) != b"\n"
 
     def _note_loss(self) -> None:
-        """The stream of the next bytes is unknown now, so they must not pass for a hidden one's."""
+        """Record that events are missing. Text of unknown stream is then shown, never hidden."""
         self.has_lost_events = True
         if self.cursor.stream in (events.SYSTEM, events.RICH):
             self.cursor = replace(self.cursor, stream=events.STDOUT)
 
-    def _text(self, log: BinaryIO, end: int) -> Iterator[Text]:
+    def _text(self, log: BinaryIO, end: int) -> Iterator[TextChunk]:
         while (start := self.cursor).offset < end:
             if start.stream not in self._streams or self._rank not in (None, start.rank):
                 self.cursor = start.at(end)
                 return
             log.seek(start.offset)
-            if not (data := log.read(min(self.most_at_once, end - start.offset))):
+            if not (data := log.read(min(self.max_chunk_size, end - start.offset))):
                 return  # The machine went down before these bytes reached the disk.
             self.cursor = start.at(start.offset + len(data))
-            yield Text(start.stream, start.offset, data, self._time)
+            yield TextChunk(start.stream, start.offset, data, self._time)
 
 
 def _next_event(
-    lines: BinaryIO, on_torn: Callable[[], None] = lambda: None
+    lines: BinaryIO, on_damaged: Callable[[], None] = lambda: None
 ) -> dict[str, Any] | None:
-    """Passes over a line that a crash tore, and stops at one that is still being written."""
+    """Read the next event. Skip damaged lines, and stop at one that is still being written."""
     while (line := lines.readline()).endswith(b"\n"):
         with suppress(ValueError, TypeError):
             if {"offset", "type"} <= (event := dict(json.loads(line))).keys():
                 return event
-        on_torn()
+        on_damaged()
     return None

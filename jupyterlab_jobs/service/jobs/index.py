@@ -1,4 +1,4 @@
-"""Finds jobs by name, place and time. It holds nothing that the job folders do not."""
+"""An SQLite index that finds jobs by name, folder, status and time."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from jupyterlab_jobs.model.job import Job
 
 _VERSION = 3
 _BYTES_COLUMNS = ("name", "notebook", "folder")
-_MOST_WORDS = 100
+_MAX_SEARCH_WORDS = 100
 _SCHEMA = f"""
     CREATE TABLE jobs (
         id TEXT PRIMARY KEY, position TEXT, active INTEGER,
@@ -32,7 +32,9 @@ _SCHEMA = f"""
 
 
 @dataclass(frozen=True)
-class Filter:
+class JobFilter:
+    """Conditions on jobs. A field that is None matches every job."""
+
     active: bool | None = None
     name: str | None = None
     notebook: str | None = None
@@ -41,13 +43,15 @@ class Filter:
     lineage: str | None = None
     status: str | None = None
     backend: str | None = None
-    sweep: str | None = None  # "" for the jobs that are no trials
+    sweep: str | None = None  # "" for the jobs that are not trials
     search: str | None = None  # words that must all occur, in any case
 
 
-class Index:
+class JobIndex:
+    """The index. It holds nothing that the job folders do not, so it can be rebuilt from them."""
+
     def __init__(self, path: Path) -> None:
-        """Opens empty if the file is missing, damaged or of another version."""
+        """Open the index. It starts empty if the file is missing, damaged or of another version."""
         with suppress(sqlite3.DatabaseError):
             self._open(path)
             version = self._db.execute("PRAGMA user_version").fetchone()[0]
@@ -62,7 +66,13 @@ class Index:
             (
                 *(job.id, f"{job.created_at}{job.id}", not job.status.ended),
                 *map(_as_bytes, (job.name, job.notebook, job.folder)),
-                *(job.parent, job.lineage, job.status.value, job.backend, _as_bytes(_words(job))),
+                *(
+                    job.parent,
+                    job.lineage,
+                    job.status.value,
+                    job.backend,
+                    _as_bytes(_search_text(job)),
+                ),
                 job.trial.sweep if job.trial else "",
             )
             for job in jobs
@@ -76,14 +86,14 @@ class Index:
         with self._db:
             self._db.executemany("DELETE FROM jobs WHERE id = ?", ((job_id,) for job_id in ids))
 
-    def find(self, wanted: Filter, *, before: str | None = None, limit: int = -1) -> list[str]:
-        """Ids, newest first."""
+    def find(self, wanted: JobFilter, *, before: str | None = None, limit: int = -1) -> list[str]:
+        """Return the ids of matching jobs, newest first."""
         tests = [
             (f"{column} = ?", _as_bytes(value) if column in _BYTES_COLUMNS else value)
             for column, value in vars(wanted).items()
             if value is not None and column != "search"
         ]
-        words = (wanted.search or "").lower().split()[:_MOST_WORDS]
+        words = (wanted.search or "").lower().split()[:_MAX_SEARCH_WORDS]
         tests += [("instr(words, ?)", _as_bytes(word)) for word in words]
         if before:
             tests.append(("position < ?", before))
@@ -92,7 +102,7 @@ class Index:
         return [row[0] for row in self._db.execute(query, (*(value for _, value in tests), limit))]
 
     def position_of(self, job_id: str) -> str:
-        """Sorts by age, and is the cursor of a page."""
+        """Return a job's sort key, which is also the cursor for the next page."""
         return str(
             self._db.execute("SELECT position FROM jobs WHERE id = ?", [job_id]).fetchone()[0]
         )
@@ -107,11 +117,11 @@ class Index:
         self._db.executescript("PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF")
 
 
-def _words(job: Job) -> str:
+def _search_text(job: Job) -> str:
     notebook = (job.notebook or "").rpartition("/")[2]
     return " ".join((job.id, job.name, job.desc, job.instance or "", job.backend, notebook)).lower()
 
 
 def _as_bytes(text: str | None) -> bytes | None:
-    """A path need not be valid Unicode, which SQLite demands of text."""
+    """Encode text for SQLite, which would refuse a path that is not valid Unicode."""
     return None if text is None else text.encode(errors="surrogatepass")

@@ -1,0 +1,321 @@
+"""Garbage collection: deletes old jobs, and the blobs and environments that nothing needs."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.blobs.returns import ReturnFolder, Returns, returned_ids
+from jupyterlab_jobs.blobs.store import remove_unless_touched
+from jupyterlab_jobs.model.errors import ConflictError, StorageError
+from jupyterlab_jobs.model.job import Job, Outcome, Reason, Status, timestamp
+from jupyterlab_jobs.model.maintenance import GcRequest, GcResult
+from jupyterlab_jobs.model.results import Results
+from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.service.backends import BackendRegistry
+from jupyterlab_jobs.service.jobs.index import JobFilter
+from jupyterlab_jobs.service.jobs.live import LiveJobs
+from jupyterlab_jobs.service.jobs.manager import JobManager
+from jupyterlab_jobs.service.jobs.store import JobStore
+from jupyterlab_jobs.service.schedules import StoredSchedule
+from jupyterlab_jobs.storage.layout import Home, JobFolder
+from jupyterlab_jobs.storage.records import find_record, from_json, read_record
+from jupyterlab_jobs.util.disk import remove_tree
+
+_DAY = 86400
+_RECENT_SECONDS = 3600  # A client stores a job's data before it submits the job.
+_ENVIRONMENT_SECONDS = _STRAY_SECONDS = 30 * _DAY
+_REPLY_SECONDS = 2  # for which the reply to a deletion waits for its blobs to go
+
+log = logging.getLogger(__name__)
+
+LastUses = dict[str, float]  # by a chunk's name: when a deleted job last stored or reused it
+
+
+class GarbageCollector:
+    """Frees disk space, on request and once a day."""
+
+    def __init__(
+        self, store: JobStore, live: LiveJobs, backends: BackendRegistry, jobs: JobManager
+    ) -> None:
+        self._home = home = store.home
+        self._store = store
+        self._live = live
+        self._backends = backends
+        self._jobs = jobs
+        self._blobs = BlobStore(home.blobs)
+        self._blob_collector = _BlobCollector(home)
+        self._lock = asyncio.Lock()
+        self._last_uses: LastUses = {}  # Another job may still need these, and be deleted next.
+        self._is_collection_due = False
+        self._collecting: asyncio.Task[None] | None = None
+
+    async def run(self) -> None:
+        """Collect once a day, however often the service restarts. A new home waits a day first."""
+        marker = self._home.service / "cleaned"
+        self._backends.resume_discarding()
+        while True:
+            try:
+                is_due = marker.exists() and time.time() - marker.stat().st_mtime > _DAY
+                if is_due or not marker.exists():
+                    marker.touch()
+                if is_due:
+                    for doubt in (await self.collect(GcRequest())).doubts:
+                        log.warning("Stored data is not cleaned up: %s", doubt)
+                self._is_collection_due = bool(self._last_uses)  # Some may have had to wait.
+                await self._collect_blobs_while_due()
+            except Exception:
+                log.exception("Could not clean up")
+            await asyncio.sleep(_RECENT_SECONDS)
+
+    async def delete(self, job: Job, *, force: bool) -> None:
+        """Delete a job and its blobs, which may hold secrets. A large home finishes that later."""
+        uses = await asyncio.to_thread(self._blob_collector.last_uses, self._store.with_trials(job))
+        await self._jobs.delete(job, force=force)
+        self._last_uses = _merge_uses(self._last_uses, uses)
+        self._is_collection_due = self._is_collection_due or bool(uses)
+        if not self._collecting or self._collecting.done():
+            self._collecting = asyncio.create_task(self._collect_blobs_while_due())
+            await asyncio.wait([self._collecting], timeout=_REPLY_SECONDS)
+
+    async def collect(self, request: GcRequest) -> GcResult:
+        async with self._lock:
+            retention = self._backends.reload().retention
+            age = retention if request.older_than is None else request.older_than
+            expired, spared = ({}, []) if age is None else await self._choose_expired(age, request)
+            occupied = await asyncio.to_thread(self._disk_usage)
+            jobs = [job for family in expired.values() for job in family]
+            freed = await asyncio.to_thread(_size, *(self._home.job(job.id).root for job in jobs))
+            uses = _merge_uses(
+                self._last_uses, await asyncio.to_thread(self._blob_collector.last_uses, jobs)
+            )
+            if not request.dry_run:
+                self._backends.resume_discarding()
+                await asyncio.to_thread(self._remove_stray_returns)
+                for job, *_ in expired.values():
+                    with suppress(ConflictError, FileNotFoundError):  # awaited or deleted meanwhile
+                        await self._jobs.delete(job)
+            deleted = {job.id for job in jobs if request.dry_run}
+            report = await self._collect_blobs(uses, deleted, dry_run=request.dry_run)
+            if not (request.dry_run or self._live.count):
+                freed += await asyncio.to_thread(self._remove_environments)
+            freed += report.freed
+            return GcResult(list(expired), spared, freed, report.recent, occupied, report.doubts)
+
+    async def _choose_expired(
+        self, age: float, wanted: GcRequest
+    ) -> tuple[dict[str, list[Job]], list[str]]:
+        """Return the jobs to delete, each with its trials, and the ids spared for their results."""
+        ids = self._store.index.find(JobFilter(active=False, sweep=""))
+        ended = await asyncio.to_thread(self._store.read_all, ids, include_damaged=True)
+        awaited = self._live.awaited_ids()
+        families = [
+            self._store.with_trials(job)
+            for job in ended
+            if time.time() - timestamp(job.finished_at or job.created_at) >= age
+            and (not wanted.statuses or job.status in wanted.statuses)
+            and job.id not in awaited
+        ]
+
+        def split() -> tuple[dict[str, list[Job]], list[str]]:
+            expired, spared = {}, []
+            for family in families:
+                if not wanted.unpulled and any(self._holds_only_copy(job, age) for job in family):
+                    spared.append(family[0].id)
+                else:
+                    expired[family[0].id] = family
+            return expired, sorted(spared)
+
+        return await asyncio.to_thread(split)
+
+    def _holds_only_copy(self, job: Job, age: float) -> bool:
+        """Whether a job has the only copy of its results, or of files it recently replaced."""
+        if job.status is not Status.COMPLETED and self._home.job(job.id).work.exists():
+            return True  # Its runner could not store these files.
+        try:
+            returns = (folder := ReturnFolder(self._home, job.id)).read()
+            if job.is_damaged or folder.is_unfinished or time.time() - returns.last_kept_at < age:
+                return True
+            is_undone = returns.batches and not returns.in_effect
+            if (job.pulled and not is_undone) or not job.results:
+                return False
+            return job.results_held or bool(
+                from_json(Results, self._blobs.read_document(job.results)).refs
+            )
+        except StorageError:
+            return True
+
+    async def _collect_blobs_while_due(self) -> None:
+        while self._is_collection_due:
+            async with self._lock:
+                self._is_collection_due = False
+                try:
+                    await self._collect_blobs(dict(self._last_uses))
+                except Exception:
+                    log.exception("Could not remove the data of deleted jobs")
+
+    async def _collect_blobs(
+        self, uses: LastUses, deleted: Collection[str] = (), *, dry_run: bool = False
+    ) -> _BlobReport:
+        # A local runner may store results for hours before its exit record refers to them, so
+        # nothing that is newer than the oldest running job is removed.
+        live, recent = self._live.jobs(), time.time() - _RECENT_SECONDS
+        starts = [timestamp(j.started_at) for j in live if j.started_at and not j.is_remote]
+        starts += [recent for job in live if job.reason is Reason.TRANSFER]
+        latest = min(starts, default=math.inf)
+
+        def last_use(name: str) -> float:
+            return min(latest, max(recent, uses.get(name, 0)))
+
+        report = await asyncio.to_thread(
+            self._blob_collector.remove_unused, last_use, deleted, dry_run=dry_run
+        )
+        if not dry_run:
+            remembered = _merge_uses(self._last_uses, uses)
+            self._last_uses = {name: at for name, at in remembered.items() if at > recent}
+        return report
+
+    def _remove_stray_returns(self) -> None:
+        """Remove old undo records of jobs that this home does not have."""
+        for job_id in returned_ids(self._home):
+            folder = ReturnFolder(self._home, job_id)
+            is_stray = not self._home.job(job_id).root.exists()
+            if is_stray and time.time() - folder.root.stat().st_mtime > _STRAY_SECONDS:
+                remove_tree(folder.root)
+
+    def _remove_environments(self) -> int:
+        from jupyterlab_jobs.environments.cache import remove_unused
+
+        before = _size(self._home.root / "environments")
+        remove_unused(self._home.root, time.time() - _ENVIRONMENT_SECONDS)
+        return before - _size(self._home.root / "environments")
+
+    def _disk_usage(self) -> dict[str, int]:
+        kinds = ("jobs", "blobs", "checkpoints", "environments")
+        return {kind: _size(self._home.root / kind) for kind in kinds}
+
+
+def _merge_uses(ours: LastUses, theirs: LastUses) -> LastUses:
+    return ours | {name: max(at, ours.get(name, 0)) for name, at in theirs.items()}
+
+
+def _size(*folders: Path) -> int:
+    total = 0
+    for folder, _, names in (step for top in folders for step in os.walk(top)):
+        for name in names:
+            with suppress(OSError):
+                total += os.lstat(f"{folder}/{name}").st_size
+    return total
+
+
+@dataclass
+class _BlobReport:
+    freed: int = 0
+    recent: int = 0  # bytes that were kept only for being recent
+    doubts: list[str] = field(default_factory=list)  # unreadable records, which stop all removal
+
+
+class _BlobCollector:
+    """Finds and removes the chunks that no job, schedule or undo record refers to."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._blobs = BlobStore(home.blobs)
+
+    def last_uses(self, jobs: list[Job]) -> LastUses:
+        """Return when `jobs` last used each of their chunks. A newer chunk has another user."""
+        found: LastUses = {}
+        for job in jobs:
+            folder, returns = self._home.job(job.id), ReturnFolder(self._home, job.id)
+            uses = [
+                (list(filter(None, [job.results])), timestamp(job.finished_at or job.created_at))
+            ]
+            with suppress(StorageError, OSError):
+                uses.append((read_record(JobSpec, folder.spec).refs, timestamp(job.created_at)))
+            with suppress(StorageError, OSError):
+                uses.append((returns.read().refs, returns.record.stat().st_mtime))
+            for refs, moment in uses:
+                for name in self._blobs.names_needed_by(refs):
+                    found[name] = max(moment, found.get(name, 0))
+        return found
+
+    def remove_unused(
+        self,
+        last_use: Callable[[str], float],
+        deleted: Collection[str] = (),
+        *,
+        dry_run: bool = False,
+    ) -> _BlobReport:
+        """Remove unreferenced chunks not touched since `last_use`. Jobs in `deleted` hold none."""
+        report, roots = _BlobReport(), []
+        for remedy, refs_of in self._ref_sources(deleted):
+            try:
+                roots += refs_of()
+            except FileNotFoundError:  # It has just been deleted.
+                continue
+            except (StorageError, OSError) as error:
+                report.doubts.append(f"{error}. {remedy}")
+        if report.doubts:
+            return report
+        held = self._blobs.names_needed_by(roots)
+        for path in self._home.blobs.glob("*/*"):
+            with suppress(FileNotFoundError):
+                if path.name in held:
+                    continue
+                status = path.stat()
+                if status.st_mtime > last_use(path.name):
+                    report.recent += status.st_size
+                elif dry_run or remove_unless_touched(path, status):
+                    report.freed += status.st_size
+        return report
+
+    def _ref_sources(
+        self, deleted: Collection[str]
+    ) -> Iterator[tuple[str, Callable[[], list[str]]]]:
+        """For each record that refers to blobs, yield the remedy for damage and its reader."""
+        for path in self._home.schedules.glob("*.json"):
+            yield "Remove that file.", partial(_schedule_refs, path)
+        for path in self._home.jobs.iterdir():
+            if path.name not in deleted and path.is_dir():
+                yield f"Run `jupyter jobs delete {path.name}`.", partial(_job_refs, JobFolder(path))
+        for job_id in returned_ids(self._home):
+            if job_id not in deleted:
+                returns = ReturnFolder(self._home, job_id)
+                yield "Remove that file.", partial(_return_refs, returns)
+
+
+def _schedule_refs(path: Path) -> list[str]:
+    return read_record(StoredSchedule, path).spec.refs
+
+
+def _job_refs(folder: JobFolder) -> list[str]:
+    """Return a job's references. Either its record or its exit record can name its results."""
+    results, problem = [], None
+    for kind, path in ((Job, folder.record), (Outcome, folder.outcome)):
+        try:
+            results.append(read_record(kind, path).results)  # type: ignore[attr-defined]
+        except (StorageError, OSError) as error:
+            problem = problem or error
+    try:
+        refs = read_record(JobSpec, folder.spec).refs
+    except FileNotFoundError:
+        if results and folder.root.exists():
+            raise StorageError(f"{folder.spec} is missing") from None
+        raise
+    if not results and (folder.claim.exists() or folder.accepted.exists()):
+        raise StorageError(str(problem))
+    return [*refs, *filter(None, results)]
+
+
+def _return_refs(folder: ReturnFolder) -> list[str]:
+    records = (find_record(Returns, path) for path in (folder.planned, folder.begun, folder.record))
+    return [ref for record in records if record for ref in record.refs]

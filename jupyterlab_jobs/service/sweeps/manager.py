@@ -1,0 +1,160 @@
+"""Runs sweeps: starts the jobs of their trials, kills them together, and runs them again."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from typing import Any
+
+from jupyterlab_jobs.model.errors import ConflictError, InputError, JobsError
+from jupyterlab_jobs.model.job import Job, Reason, Status, now
+from jupyterlab_jobs.model.spec import Restart
+from jupyterlab_jobs.service.backends import BackendRegistry
+from jupyterlab_jobs.service.jobs.live import LiveJob, LiveJobs
+from jupyterlab_jobs.service.jobs.manager import JobManager
+from jupyterlab_jobs.service.jobs.policy import Hold, hold_for
+from jupyterlab_jobs.service.jobs.store import JobStore
+from jupyterlab_jobs.service.placement import placement_fields
+from jupyterlab_jobs.service.sweeps.trials import Rerun, TrialSet
+from jupyterlab_jobs.storage.records import find_record, write_record
+
+
+class SweepManager:
+    """Does for a sweep what a backend does for an ordinary job."""
+
+    def __init__(
+        self, store: JobStore, live: LiveJobs, backends: BackendRegistry, jobs: JobManager
+    ) -> None:
+        self._store = store
+        self._live = live
+        self._backends = backends
+        self._jobs = jobs
+        self._cache: dict[str, TrialSet] = {}  # of the live sweeps
+        live.on_change.append(self._on_job_change)
+        live.on_remove.append(self._forget)
+
+    def trials(self, sweep: Job) -> TrialSet:
+        if not (trials := self._cache.get(sweep.id)):
+            jobs = self._store.read_all(self._store.trial_ids(sweep))
+            trials = TrialSet(self._store.spec(sweep.id), self._last_rerun(sweep), jobs)
+        if sweep.status.ended or sweep.status is Status.STOPPING:
+            trials.cancel_due()
+        if not sweep.status.ended:
+            self._cache[sweep.id] = trials
+        return trials
+
+    def rows(self, sweep: Job) -> list[dict[str, Any]]:
+        """Return a row for each trial, as the API serves them."""
+        trials = self.trials(sweep)
+        return trials.rows({job.id: self._live.view(job) for job in trials.live if job.started_at})
+
+    async def advance(self, entry: LiveJob) -> None:
+        """Pass on a kill or start the next trial, and bring the sweep's record up to date."""
+        sweep = entry.job
+        if kill := entry.pending_kill:
+            entry.pending_kill = None
+            for job in self.trials(sweep).live:
+                self._live.kill(job, force=kill.force)
+        elif sweep.status is not Status.STOPPING:
+            dependencies = self._live.dependencies(sweep)
+            hold = hold_for(sweep, dependencies, time.time(), defers=False)
+            if hold and not sweep.started_at:
+                self._live.hold(sweep.id, hold)
+                return
+            try:
+                await self._start_next_trial(sweep)
+            except (JobsError, OSError) as error:  # such as a full disk, which may pass
+                message = f"Its next trial cannot be queued: {error}"
+                self._live.hold(sweep.id, Hold(Reason.RESOURCES, message))
+                return
+        self._update_record(self._live[sweep.id].job)
+
+    async def restart(self, sweep: Job, changes: Restart) -> Job:
+        """Run trials again, each as a restart of its last job. The sweep keeps its id."""
+        spec = self._jobs.restart_spec(sweep, changes)
+        if changes.secrets:
+            raise InputError("A sweep keeps its secrets. To run it with others, use `fork`.")
+        private = self._store.private(sweep.id)
+        spec, placement, remote = await self._jobs.place(spec, private, is_rerun=True)
+        sweep = self._store.read(sweep.id) or sweep
+        if rerun := self._plan_rerun(sweep, changes):
+            # The new placement is stored first, so that no crash lets a trial run with the old.
+            self._store.replace_spec(sweep.id, spec, remote)
+            sweep = replace(sweep, **placement_fields(spec, placement), notices=placement.notices)
+            self._store.save(sweep)
+            self._reopen(sweep, rerun)
+        return self._live.get(sweep.id) or sweep
+
+    async def restart_trial(self, trial: Job, changes: Restart) -> Job:
+        """Restart one trial. If its sweep has ended, that runs again until the trial ends."""
+        child = await self._jobs.submit_restart(trial, changes)
+        if child.trial and (sweep := self._store.read(child.trial.sweep)) and sweep.status.ended:
+            self._reopen(sweep, Rerun([], now()))
+        return await self._jobs.supersede(trial, child)
+
+    async def _start_next_trial(self, sweep: Job) -> None:
+        if trial := self.trials(sweep).next_job(sweep):
+            job, spec = trial
+            remote = self._backends.of(sweep).settings if sweep.is_remote else None
+            await self._store.create(job, spec, self._store.private(sweep.id), remote)
+            self._live.add(job)
+
+    def _update_record(self, sweep: Job) -> None:
+        trials = self.trials(sweep)
+        counts, is_killed = trials.counts(), sweep.status is Status.STOPPING
+        starts = [job.started_at for job in trials.live if job.started_at]
+        started_at = sweep.started_at or min(starts, default=now() if counts.ended else None)
+        if not (trials.has_due or trials.live):
+            outcome = replace(trials.outcome(is_killed=is_killed), progress=1.0)
+            self._live.end(sweep.id, outcome, trials=counts, started_at=started_at)
+            return
+        # While no trial runs, the sweep shows what its first trial is waiting for.
+        waiting = None if counts.running else next(iter(trials.live), None)
+        status = Status.RUNNING if started_at else Status.QUEUED
+        self._live.update(
+            sweep.id,
+            status=Status.STOPPING if is_killed else status,
+            reason=waiting and waiting.reason,
+            message=waiting and waiting.message,
+            trials=counts,
+            started_at=started_at,
+            progress=counts.ended / counts.total,
+        )
+
+    def _plan_rerun(self, sweep: Job, changes: Restart) -> Rerun | None:
+        """Choose the trials to run again. Return None if this request was carried out before."""
+        last = self._last_rerun(sweep)
+        if changes.id and last and last.request == changes.id:
+            return last if sweep.status.ended and (sweep.finished_at or "") < last.since else None
+        if sweep.status is Status.STOPPING:
+            raise ConflictError(f"Sweep {sweep.id} is stopping. Restart it when it has ended.")
+        trials = self.trials(sweep)
+        numbers = trials.unfinished() if changes.failed else list(range(trials.counts().total))
+        if not numbers:
+            raise ConflictError(f"No trial of {sweep.id} has failed. Without --failed, all run.")
+        return Rerun(numbers, now(), changes.id)
+
+    def _reopen(self, sweep: Job, rerun: Rerun) -> None:
+        """Store `rerun`, kill the live jobs of its trials, and make the sweep live again."""
+        live_trials, numbers = self.trials(sweep).live, set(rerun.numbers)
+        write_record(self._store.home.job(sweep.id).rerun, rerun, sync=True)
+        self._forget(sweep.id)
+        for job in live_trials:
+            if job.trial and job.trial.number in numbers:
+                self._live.kill(job)
+        sweep = replace(sweep, reason=None, message=None, exit_code=None, finished_at=None)
+        sweep = replace(sweep, status=Status.RUNNING, start_at=None, after=[], pulled=False)
+        self._store.save(sweep)
+        self._live.add(sweep)
+
+    def _last_rerun(self, sweep: Job) -> Rerun | None:
+        return find_record(Rerun, self._store.home.job(sweep.id).rerun)
+
+    def _on_job_change(self, _old: Job, job: Job) -> None:
+        if job.trial:
+            if trials := self._cache.get(job.trial.sweep):
+                trials.update(job)
+            self._live.needs_check.set()
+
+    def _forget(self, job_id: str) -> None:
+        self._cache.pop(job_id, None)
