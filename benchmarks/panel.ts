@@ -8,7 +8,7 @@ import fs from 'node:fs';
 import path from 'node:path';
 
 import { expect, test } from '../ui-tests/support/fixtures';
-import { execute } from '../ui-tests/support/panel';
+import { type execute, JupyterLab } from '../ui-tests/support/jupyterlab';
 import type { Server } from '../ui-tests/support/server';
 
 type Page = Parameters<typeof execute>[0];
@@ -62,7 +62,7 @@ function framesOfScrolling(page: Page, selector: string) {
 
 /** With nothing restored, and once the page has come to rest. */
 async function startAfresh(page: Page, server: Server) {
-  await page.goto(`${server.url}/lab?reset`);
+  await new JupyterLab(page, server).open(`${server.url}/lab?reset`);
   await page.waitForTimeout(2000);
 }
 
@@ -181,7 +181,7 @@ test('the log', async ({ context, jobPage, page, server }) => {
       )
     );
   }
-  const devtools = await context.newCDPSession(page.mainFrame());
+  const devtools = await context.newCDPSession(page);
   const heap = async () => {
     await devtools.send('HeapProfiler.collectGarbage');
     const { usedSize } = await devtools.send('Runtime.getHeapUsage');

@@ -1,7 +1,7 @@
 import path from 'node:path';
 
 import { expect, test } from './support/fixtures';
-import { execute } from './support/panel';
+import { execute } from './support/jupyterlab';
 
 const IMAGES = path.join(__dirname, '..', 'docs', 'images');
 
@@ -55,6 +55,7 @@ test.use({ viewport: { width: 1200, height: 800 } });
 test('the pictures in the docs', async ({
   dialog,
   jobPage,
+  lab,
   notebook,
   page,
   panel,
@@ -67,9 +68,9 @@ test('the pictures in the docs', async ({
   };
   const shootBoth = async (name: string) => {
     await shoot(`${name}-light`);
-    await page.theme.setDarkTheme();
+    await lab.setTheme('JupyterLab Dark');
     await shoot(`${name}-dark`);
-    await page.theme.setLightTheme();
+    await lab.setTheme('JupyterLab Light');
   };
   // Sizes that any machine can grant, so that no notice describes this one.
   server.configure(`
@@ -81,7 +82,11 @@ instances: {c1.1: {backend: local, cpus: 1}, c1.2: {backend: local, cpus: 2}}`);
   await server.submit('export-onnx', 'exit 1');
   await notebook.open('digits.ipynb', [SETUP, TRAIN, 'model.score(X, y)']);
   await panel.open();
-  await page.sidebar.setWidth(340);
+  const splitter = page.locator('#jp-main-split-panel > .lm-SplitPanel-handle');
+  await splitter.first().hover();
+  await page.mouse.down();
+  await page.mouse.move(375, 400);
+  await page.mouse.up();
   for (const cell of [0, 1, 2]) {
     await notebook.run(cell);
   }

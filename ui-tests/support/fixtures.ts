@@ -1,64 +1,122 @@
 /* eslint-disable no-empty-pattern -- Playwright demands one of every fixture */
-import { expect, test as galataTest } from '@jupyterlab/galata';
 
-import { type IHost, withHost } from './host';
+/**
+ * The fixtures of the browser tests.
+ *
+ * The tests of one worker share a Jupyter server, a job service and a browser
+ * profile. Each test gets a new tab, and finds no jobs, files, kernels or
+ * settings of the test before it.
+ */
+import { test as base, type BrowserContext, expect } from '@playwright/test';
+import path from 'node:path';
+
+import { type IHost, withDeadAddress, withHost } from './hosts';
+import { Dialog, JupyterLab } from './jupyterlab';
 import { Notebook } from './notebook';
-import { Dialog, JobPage, JobsPanel } from './panel';
 import { Server } from './server';
+import { JobPage, JobsPanel } from './views';
 
 export { expect };
 
-/** Each test gets its own server, and a page that is signed in to it. */
-export const test = galataTest.extend<{
-  server: Server;
+export interface IWorkerOptions {
+  /** Leave out the plugins and animations that no test needs, to save time. */
+  minimalLab: boolean;
+}
+
+interface IWorkerFixtures {
+  sharedContext: BrowserContext;
+  sharedServer: Server;
+}
+
+interface ITestFixtures {
+  /** An option: whether JupyterLab is loaded before the test starts. */
+  autoOpen: boolean;
+  /** `HOST:PORT` of a server that drops every connection. */
+  deadAddress: string;
   dialog: Dialog;
   host: IHost;
-  slurm: IHost;
   jobPage: JobPage;
-  panel: JobsPanel;
+  lab: JupyterLab;
   notebook: Notebook;
-}>({
-  server: async ({}, use, testInfo) => {
-    const server = await Server.create(testInfo.outputPath('jupyter.log'));
-    try {
-      await server.start();
-      await use(server);
-    } finally {
-      await server.dispose();
-    }
+  panel: JobsPanel;
+  server: Server;
+  slurm: IHost;
+}
+
+export const test = base.extend<
+  ITestFixtures,
+  IWorkerFixtures & IWorkerOptions
+>({
+  autoOpen: [true, { option: true }],
+  minimalLab: [false, { option: true, scope: 'worker' }],
+
+  sharedServer: [
+    async ({ minimalLab }, use, { project, workerIndex }) => {
+      const log = path.join(project.outputDir, `jupyter-${workerIndex}.log`);
+      const server = new Server(log, minimalLab);
+      try {
+        await server.start();
+        await use(server);
+      } finally {
+        await server.dispose();
+      }
+    },
+    { scope: 'worker' }
+  ],
+  server: async ({ sharedServer }, use) => {
+    await use(sharedServer);
+    await sharedServer.reset();
   },
-  baseURL: ({ server }, use) => use(server.url),
-  page: async ({ page, server }, use) => {
+
+  // Only a profile on disk keeps JupyterLab's compiled scripts between tabs.
+  sharedContext: [
+    async ({ launchOptions, minimalLab, playwright }, use) => {
+      const context = await playwright.chromium.launchPersistentContext('', {
+        ...launchOptions,
+        reducedMotion: minimalLab ? 'reduce' : 'no-preference'
+      });
+      await use(context);
+      await context.close();
+    },
+    { scope: 'worker' }
+  ],
+  context: async ({ permissions, sharedContext }, use) => {
+    await sharedContext.grantPermissions(permissions ?? []);
+    await use(sharedContext);
+    await sharedContext.clearPermissions();
+  },
+
+  page: async ({ actionTimeout, autoOpen, context, server, viewport }, use) => {
+    context.setDefaultTimeout(actionTimeout);
+    const earlierTabs = context.pages();
+    const page = await context.newPage();
+    if (viewport) {
+      await page.setViewportSize(viewport);
+    }
     const errors: Error[] = [];
     page.on('pageerror', error => errors.push(error));
-    await page.goto(`${server.url}/lab?token=${server.token}`);
+    if (autoOpen) {
+      await new JupyterLab(page, server).open();
+    }
     await use(page);
+    for (const tab of context.pages()) {
+      if (!earlierTabs.includes(tab)) {
+        await tab.close();
+      }
+    }
     const ours = errors.filter(({ stack }) =>
       stack?.includes('/jupyterlab-jobs/')
     );
     expect(ours).toEqual([]);
   },
-  // Galata would wait for a launcher, which a restored workspace may hide.
-  waitForApplication: ({}, use) =>
-    use(async page => {
-      await page.evaluate(() => window.jupyterapp.restored);
-      await page.locator('#jupyterlab-splash').waitFor({ state: 'detached' });
-    }),
+
+  deadAddress: ({}, use) => withDeadAddress(use),
   host: ({}, use) => withHost('host', use),
   slurm: ({}, use) => withHost('slurm', use),
+
   dialog: ({ page }, use) => use(new Dialog(page)),
   jobPage: ({ page }, use) => use(new JobPage(page)),
-  panel: ({ page }, use) => use(new JobsPanel(page)),
+  lab: ({ page, server }, use) => use(new JupyterLab(page, server)),
   notebook: ({ page, server }, use) => use(new Notebook(page, server)),
-
-  // Galata's mocks and cleaning are for a shared server with no token.
-  autoGoto: false,
-  kernels: null,
-  mockConfig: false,
-  mockSettings: false,
-  mockState: false,
-  mockUser: false,
-  sessions: null,
-  terminals: null,
-  tmpPath: ''
+  panel: ({ page }, use) => use(new JobsPanel(page))
 });

@@ -1,14 +1,14 @@
-import { expect, type IJupyterLabPageFixture } from '@jupyterlab/galata';
-import type { Locator } from '@playwright/test';
+import { expect, type Locator, type Page } from '@playwright/test';
 
-import { execute } from './panel';
+import { execute } from './jupyterlab';
 import type { Server } from './server';
 
 type Cells = (string | { source: string; outputs: object[] })[];
 
+/** Writes notebooks, and drives the one that is in front. */
 export class Notebook {
   constructor(
-    private readonly _page: IJupyterLabPageFixture,
+    private readonly _page: Page,
     private readonly _server: Server
   ) {}
 
@@ -18,7 +18,7 @@ export class Notebook {
     await this._waitUntilIdle();
   }
 
-  /** Write a notebook, which nobody has signed. */
+  /** Write a notebook without opening it. It is not trusted. */
   write(name: string, cells: Cells): void {
     const notebook = {
       nbformat: 4,
@@ -42,17 +42,32 @@ export class Notebook {
   }
 
   async start(index: number): Promise<void> {
-    await this._page.notebook.runCell(index, { inplace: true, wait: false });
+    await this.select(index);
+    // Remove the execution count of an earlier run, which `waitFor` would see.
+    await execute(this._page, 'notebook:clear-cell-output');
+    await this._page.keyboard.press('ControlOrMeta+Enter');
+  }
+
+  async select(index: number): Promise<void> {
+    await this.cell(index).locator('.jp-InputPrompt').first().click();
+    await expect(this.cell(index)).toHaveClass(/jp-mod-active/);
+  }
+
+  async save(): Promise<void> {
+    await execute(this._page, 'docmanager:save');
   }
 
   async waitFor(index: number): Promise<void> {
     const prompt = this.cell(index).locator('.jp-InputPrompt');
-    await expect(prompt).toHaveText(/\d/, { timeout: 60_000 });
+    await expect(prompt).toHaveText(/\d/);
   }
 
   async restartKernel(): Promise<void> {
-    await this._page.menu.clickMenuItem('Kernel>Restart Kernel…');
-    await this._page.locator('.jp-Dialog .jp-mod-accept').click();
+    // Until the command has finished, the status may be that of the old kernel.
+    await Promise.all([
+      execute(this._page, 'notebook:restart-kernel'),
+      this._page.locator('.jp-Dialog .jp-mod-accept').click()
+    ]);
     await this._waitUntilIdle();
   }
 

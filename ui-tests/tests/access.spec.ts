@@ -1,6 +1,6 @@
 import { seriousFindings } from '../support/axe';
 import { expect, test } from '../support/fixtures';
-import { execute } from '../support/panel';
+import { execute } from '../support/jupyterlab';
 
 const TRAP = '<img src=x onerror=window.sprung=1><b>bold</b>';
 
@@ -17,6 +17,7 @@ const TABS = {
 test("a job's text runs no script, and axe finds nothing serious", async ({
   dialog,
   jobPage,
+  lab,
   notebook,
   page,
   panel,
@@ -56,8 +57,8 @@ raise ValueError(trap.TRAP)`
   await panel.row(TRAP).dblclick();
   await expect(page.getByRole('tab', { name: TRAP })).toBeVisible();
 
-  for (const theme of ['JupyterLab Light', 'JupyterLab Dark']) {
-    await page.theme.setTheme(theme);
+  for (const theme of ['JupyterLab Light', 'JupyterLab Dark'] as const) {
+    await lab.setTheme(theme);
     expect.soft(await seriousFindings(page, '#jp-Jobs-panel')).toEqual([]);
     for (const [tab, text] of Object.entries(TABS)) {
       await jobPage.show(tab);

@@ -1,5 +1,5 @@
 import { expect, test } from '../support/fixtures';
-import { JobView } from '../support/panel';
+import { JobView } from '../support/views';
 
 function savedCard(data: unknown) {
   const output = {
@@ -14,6 +14,7 @@ function savedCard(data: unknown) {
 }
 
 test('a card is live after a reload, and works while the kernel is busy', async ({
+  lab,
   notebook,
   jobPage,
   page,
@@ -26,9 +27,9 @@ test('a card is live after a reload, and works while the kernel is busy', async 
   await notebook.run(0);
   await notebook.start(1);
   await expect(notebook.card(1)).toContainText('Running');
-  await page.notebook.save();
+  await notebook.save();
 
-  await page.reload();
+  await lab.reload();
   const card = new JobView(page, notebook.card(1));
   await expect(card.node).toContainText(/patient.*Running/);
   const duration = card.node.locator('.jp-Jobs-duration');
@@ -36,7 +37,7 @@ test('a card is live after a reload, and works while the kernel is busy', async 
 
   await card.button('Open Page').click();
   await expect(jobPage.log).toContainText('waiting');
-  await page.activity.activateTab('card.ipynb');
+  await lab.clickTab('card.ipynb');
   await card.confirm('Kill');
   await expect(card.node).toContainText('Stopped');
   await card.confirm('Delete');

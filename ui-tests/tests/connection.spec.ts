@@ -1,10 +1,15 @@
 import { expect, test } from '../support/fixtures';
 
+test.use({ autoOpen: false });
+
 test('the panel starts no service until opened, then shows how to start', async ({
+  lab,
   page,
   panel,
   server
 }) => {
+  await server.cli('service', 'stop');
+  await lab.open();
   let answer = () => {};
   const answered = new Promise<void>(resolve => (answer = resolve));
   await page.route(/jupyterlab-jobs\/api\/v1\/jobs\?/, async route => {
@@ -12,7 +17,7 @@ test('the panel starts no service until opened, then shows how to start', async 
     await route.continue();
   });
   await expect(server.cli('service', 'status')).rejects.toThrow();
-  await page.sidebar.openTab('jp-Jobs-panel');
+  await lab.clickTab('Jobs');
   await expect(panel.node).toContainText('Loading jobs…');
   answer();
   await expect(panel.node).toContainText(/No jobs yet.*%%remote_job/);
@@ -26,10 +31,12 @@ test('the panel starts no service until opened, then shows how to start', async 
 });
 
 test('no line is lost or repeated when the service or the server dies', async ({
+  lab,
   page,
   panel,
   server
 }) => {
+  await lab.open();
   const first = server.gate('service');
   const second = server.gate('server');
   const script = `seq 1 4; ${first.shell}; seq 5 8; ${second.shell}; seq 9 12`;
@@ -66,35 +73,47 @@ test('no line is lost or repeated when the service or the server dies', async ({
   await expect(panel.rows).toHaveText([/Completed/]);
 });
 
-test('an idle panel and page make no requests', async ({
-  jobPage,
-  page,
-  panel,
-  server
-}) => {
-  const id = await server.submit('done', 'echo printed');
-  await server.cli('wait', id);
-  await page.clock.install();
-  const requests: string[] = [];
-  page.on('request', request => requests.push(request.url()));
-  await page.reload();
-  await panel.open('schedules');
-  await jobPage.open(id);
-  await expect(panel.node).toContainText(/printed.*No schedules/s);
-  await expect(jobPage.log).toContainText('printed');
+test.describe(() => {
+  // A fake clock cannot be uninstalled, so this test has a context of its own.
+  test.use({
+    context: async ({ browser }, use) => {
+      const context = await browser.newContext();
+      await use(context);
+      await context.close();
+    }
+  });
 
-  // Opening a log may end with one more read, after a pause.
-  await page.clock.runFor(2000);
-  const idleSince = await page.evaluate(() => Date.now());
-  // Short of the silence after which a socket counts as dead.
-  await page.clock.runFor(25_000);
-  await jobPage.show('Results');
-  await expect(jobPage.body).toContainText('no variables and no files');
-  // JupyterLab ends each address with the time on the page's clock.
-  const madeSince = requests.filter(
-    url =>
-      url.includes('/jupyterlab-jobs/api/') &&
-      Number(/\d*$/.exec(url)?.[0]) > idleSince
-  );
-  expect(madeSince).toEqual([expect.stringContaining('/results')]);
+  test('an idle panel and page make no requests', async ({
+    jobPage,
+    lab,
+    page,
+    panel,
+    server
+  }) => {
+    const id = await server.submit('done', 'echo printed');
+    await server.cli('wait', id);
+    await page.clock.install();
+    const requests: string[] = [];
+    page.on('request', request => requests.push(request.url()));
+    await lab.open();
+    await panel.open('schedules');
+    await jobPage.open(id);
+    await expect(panel.node).toContainText(/printed.*No schedules/s);
+    await expect(jobPage.log).toContainText('printed');
+
+    // Opening a log may end with one more read, after a pause.
+    await page.clock.runFor(2000);
+    const idleSince = await page.evaluate(() => Date.now());
+    // Short of the silence after which a socket counts as dead.
+    await page.clock.runFor(25_000);
+    await jobPage.show('Results');
+    await expect(jobPage.body).toContainText('no variables and no files');
+    // JupyterLab ends each address with the time on the page's clock.
+    const madeSince = requests.filter(
+      url =>
+        url.includes('/jupyterlab-jobs/api/') &&
+        Number(/\d*$/.exec(url)?.[0]) > idleSince
+    );
+    expect(madeSince).toEqual([expect.stringContaining('/results')]);
+  });
 });

@@ -1,4 +1,5 @@
 import { expect, test } from '../support/fixtures';
+import { execute } from '../support/jupyterlab';
 
 test('a script, a notebook and a job file run now, later and on a schedule', async ({
   dialog,
@@ -12,10 +13,9 @@ test('a script, a notebook and a job file run now, later and on a schedule', asy
   server.write('job.yaml', 'name: from-file\ncmd: echo hello');
   server.write('notes.txt', '');
   notebook.write('report.ipynb', ['print(6 * 7)']);
+  await execute(page, 'filebrowser:refresh');
   const item = page.getByRole('menuitem', { name: 'Run as Job…' });
   const rightClick = async (name: string) => {
-    await page.sidebar.openTab('filebrowser');
-    await page.filebrowser.refresh();
     await page
       .locator('.jp-DirListing-item', { hasText: name })
       .click({ button: 'right' });

@@ -1,7 +1,7 @@
 import os from 'node:os';
 
 import { expect, test } from '../support/fixtures';
-import { fromPalette } from '../support/panel';
+import { fromPalette } from '../support/jupyterlab';
 
 const WHOLE_MACHINE = ['--cpus', String(os.availableParallelism())];
 
@@ -81,6 +81,7 @@ test('a live job is restarted, if confirmed, on another instance, and can be for
 });
 
 test('jobs are searched and filtered, and several are killed and deleted', async ({
+  deadAddress,
   dialog,
   notebook,
   page,
@@ -88,7 +89,7 @@ test('jobs are searched and filtered, and several are killed and deleted', async
   server
 }) => {
   server.configure(
-    'backends: {other: {type: ray, address: "http://127.0.0.1:1", token-file: /no/token}}'
+    `backends: {other: {type: ray, address: "http://${deadAddress}", token-file: /no/token}}`
   );
   const never = server.gate('never').shell;
   await server.submit('alpha', never, '--backend', 'local');
@@ -160,6 +161,7 @@ test('older jobs come by scrolling, and only those in view are drawn', async ({
 });
 
 test('backends say what is free, or why not, and Sign In opens a terminal', async ({
+  deadAddress,
   host,
   page,
   panel,
@@ -168,8 +170,8 @@ test('backends say what is free, or why not, and Sign In opens a terminal', asyn
   server.configure(`
 backends:
   local: {cpus: 2}
-  lab: {type: ray, address: "http://127.0.0.1:1", token-file: /no/token}
-  down: {type: ray, address: "http://127.0.0.1:1"}
+  lab: {type: ray, address: "http://${deadAddress}", token-file: /no/token}
+  down: {type: ray, address: "http://${deadAddress}"}
   box: ${JSON.stringify(host.backend)}`);
   await server.submit('patient', 'true', '--backend', 'lab');
   await panel.open();
@@ -191,7 +193,7 @@ backends:
   );
   await expect(local).toContainText('1 of 2 CPUs');
   await expect(panel.entry('down')).toContainText(
-    /Unreachable.*127\.0\.0\.1:1/
+    new RegExp(`Unreachable.*${deadAddress}`)
   );
 
   await expect(panel.entry('box')).toContainText('Needs sign-in');

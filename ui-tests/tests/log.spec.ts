@@ -1,8 +1,8 @@
 import { expect, test } from '../support/fixtures';
-import { fromPalette } from '../support/panel';
+import { fromPalette } from '../support/jupyterlab';
 
 test('colours suit the theme, and bars wider than the panel redraw in place', async ({
-  page,
+  lab,
   panel,
   server
 }) => {
@@ -27,7 +27,7 @@ test('colours suit the theme, and bars wider than the panel redraw in place', as
   expect(await panel.downloadLog('Plain')).toContain('\nred\n');
 
   await expect(panel.line('red')).toHaveCSS('color', /^oklch\(0\.5 /);
-  await page.theme.setDarkTheme();
+  await lab.setTheme('JupyterLab Dark');
   await expect(panel.line('red')).toHaveCSS('color', /^oklch\(0\.72 /);
 });
 

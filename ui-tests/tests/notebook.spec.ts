@@ -1,11 +1,6 @@
 import { expect, test } from '../support/fixtures';
-import {
-  execute,
-  fromPalette,
-  JobPage,
-  JobsPanel,
-  JobView
-} from '../support/panel';
+import { execute, fromPalette } from '../support/jupyterlab';
+import { JobPage, JobsPanel, JobView } from '../support/views';
 
 test("the cell's toolbar writes the magic line, which the colours survive", async ({
   dialog,
@@ -54,6 +49,7 @@ test("the cell's toolbar writes the magic line, which the colours survive", asyn
 
 test('a detached job is counted, announced, and leads back to its cell', async ({
   jobPage,
+  lab,
   notebook,
   page,
   server
@@ -82,9 +78,9 @@ test('a detached job is counted, announced, and leads back to its cell', async (
   await toast('“night” has stalled').button('Open Page').click();
   await expect(jobPage.summary).toContainText('Stalled');
 
-  await page.activity.activateTab('night.ipynb');
-  await page.notebook.selectCells(0);
-  await page.notebook.save();
+  await lab.clickTab('night.ipynb');
+  await notebook.select(0);
+  await notebook.save();
   await execute(page, 'application:close');
   await expect(notebook.cell(1)).toHaveCount(0);
   await jobPage.button('Go to Cell').click();
@@ -101,32 +97,36 @@ test('a detached job is counted, announced, and leads back to its cell', async (
   await expect(notebook.output(3)).toContainText('it is 42');
 });
 
-test('Jupyter Notebook has the panel, the page and the card', async ({
-  context,
-  notebook,
-  server
-}) => {
-  notebook.write('seven.ipynb', ["%%remote_job --name seven\nprint('in', 7)"]);
-  // Galata's own page works only in JupyterLab.
-  const page = await context.newPage();
-  // The indicator also says idle before there is a kernel to run the cell.
-  await Promise.all([
-    page.waitForEvent('websocket', socket =>
-      socket.url().includes('/api/kernels/')
-    ),
-    page.goto(`${server.url}/notebooks/seven.ipynb`)
-  ]);
-  await expect(
-    page.locator('.jp-Notebook-ExecutionIndicator[data-status=idle]')
-  ).toBeAttached();
-  await page.locator('.cm-content').click();
-  await page.keyboard.press('ControlOrMeta+Enter');
-  await expect(page.locator('.jp-Jobs-card')).toContainText('Completed');
+test.describe(() => {
+  test.use({ autoOpen: false });
 
-  const panel = new JobsPanel(page);
-  await fromPalette(page, 'Show Jobs');
-  await expect(panel.log).toContainText('in 7');
-  expect(await panel.downloadLog('Plain')).toContain('in 7');
-  await panel.button('Open Page').click();
-  await expect(new JobPage(page).line('in 7')).toBeInViewport();
+  test('Jupyter Notebook has the panel, the page and the card', async ({
+    notebook,
+    page,
+    server
+  }) => {
+    notebook.write('seven.ipynb', [
+      "%%remote_job --name seven\nprint('in', 7)"
+    ]);
+    // The indicator also says idle before there is a kernel to run the cell.
+    await Promise.all([
+      page.waitForEvent('websocket', socket =>
+        socket.url().includes('/api/kernels/')
+      ),
+      page.goto(`${server.url}/notebooks/seven.ipynb?token=${server.token}`)
+    ]);
+    await expect(
+      page.locator('.jp-Notebook-ExecutionIndicator[data-status=idle]')
+    ).toBeAttached();
+    await page.locator('.cm-content').click();
+    await page.keyboard.press('ControlOrMeta+Enter');
+    await expect(page.locator('.jp-Jobs-card')).toContainText('Completed');
+
+    const panel = new JobsPanel(page);
+    await fromPalette(page, 'Show Jobs');
+    await expect(panel.log).toContainText('in 7');
+    expect(await panel.downloadLog('Plain')).toContain('in 7');
+    await panel.button('Open Page').click();
+    await expect(new JobPage(page).line('in 7')).toBeInViewport();
+  });
 });

@@ -68,34 +68,41 @@ size = pathlib.Path('out/model.txt').write_text(open('data.txt').read() * 2)`;
   expect(server.read('out/model.txt')).toBe('abab');
 });
 
-test('the link that the CLI prints opens the page, and a reload keeps it', async ({
-  jobPage,
-  page,
-  server
-}) => {
-  const id = await server.submit(
-    'broken',
-    'echo "ValueError: no data" >&2; exit 1'
-  );
-  await expect(server.cli('wait', id)).rejects.toThrow();
-  const link = /http\S+/.exec(await server.cli('get', id))?.[0];
-  await page.goto(String(link));
-  await expect(jobPage.summary).toContainText('code 1: ValueError: no data');
+test.describe(() => {
+  test.use({ autoOpen: false });
 
-  await jobPage.confirm('Restart…');
-  await jobPage.summary.getByRole('button', { name: 'Show job' }).click();
-  await expect(jobPage.summary).toContainText(`Restart of ${id}`);
-  const saved = page.waitForResponse(
-    response => !!response.request().postData()?.includes('"timeline"')
-  );
-  await jobPage.show('Timeline');
-  await saved;
+  test('the link that the CLI prints opens the page, and a reload keeps it', async ({
+    jobPage,
+    lab,
+    page,
+    server
+  }) => {
+    const id = await server.submit(
+      'broken',
+      'echo "ValueError: no data" >&2; exit 1'
+    );
+    await expect(server.cli('wait', id)).rejects.toThrow();
+    // The link holds no token, so sign in first.
+    await page.request.get(`${server.url}/lab?token=${server.token}`);
+    const link = /http\S+/.exec(await server.cli('get', id))?.[0];
+    await lab.open(String(link));
+    await expect(jobPage.summary).toContainText('code 1: ValueError: no data');
 
-  await page.reload();
-  await expect(page.getByRole('tab', { name: 'broken' })).toHaveCount(2);
-  await expect(jobPage.body).toContainText(
-    new RegExp(`Queued.*Running.*Failed.*Exit code1.*Restart of${id}`)
-  );
-  await jobPage.confirm('Delete');
-  await expect(jobPage.node).toContainText('was deleted');
+    await jobPage.confirm('Restart…');
+    await jobPage.summary.getByRole('button', { name: 'Show job' }).click();
+    await expect(jobPage.summary).toContainText(`Restart of ${id}`);
+    const saved = page.waitForResponse(
+      response => !!response.request().postData()?.includes('"timeline"')
+    );
+    await jobPage.show('Timeline');
+    await saved;
+
+    await lab.reload();
+    await expect(page.getByRole('tab', { name: 'broken' })).toHaveCount(2);
+    await expect(jobPage.body).toContainText(
+      new RegExp(`Queued.*Running.*Failed.*Exit code1.*Restart of${id}`)
+    );
+    await jobPage.confirm('Delete');
+    await expect(jobPage.node).toContainText('was deleted');
+  });
 });

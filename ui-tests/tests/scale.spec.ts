@@ -142,18 +142,21 @@ test('a cell runs in a JupyterLab that the panel started through Slurm', async (
   await expect(link).toBeVisible();
   await expect(panel.rows).toHaveText([/Running.*hpc\.2.*1h 59m left/]);
   expect(await seriousFindings(page, '#jp-Jobs-panel')).toEqual([]);
-  const [far] = await Promise.all([context.waitForEvent('page'), link.click()]);
-  await far.locator('.jp-LauncherCard[data-category=Notebook]').click();
-  await expect(far.locator('#jp-main-statusbar')).toContainText('Idle');
-  await far
+  const [remote] = await Promise.all([
+    context.waitForEvent('page'),
+    link.click()
+  ]);
+  await remote.locator('.jp-LauncherCard[data-category=Notebook]').click();
+  await expect(remote.locator('#jp-main-statusbar')).toContainText('Idle');
+  await remote
     .locator('.jp-Cell .cm-content')
     .fill("import os; 'in job ' + os.environ['SLURM_JOB_ID']");
-  await far.keyboard.press('Shift+Enter');
+  await remote.keyboard.press('Shift+Enter');
   const [job] = await server.jobs();
-  await expect(far.locator('.jp-OutputArea-output')).toHaveText(
+  await expect(remote.locator('.jp-OutputArea-output')).toHaveText(
     `'in job ${String(job?.engine_id)}'`
   );
-  await far.close();
+  await remote.close();
 
   await panel.confirm('Kill');
   await expect(panel.rows).toHaveText([/Stopped/]);

@@ -1,22 +1,8 @@
+/** Page objects for the extension's panel, job page and card. */
 import type { Locator, Page } from '@playwright/test';
 import { text } from 'node:stream/consumers';
 
-/** The dialog that is open. */
-export class Dialog {
-  readonly node: Locator;
-
-  constructor(page: Page) {
-    this.node = page.locator('.jp-Dialog');
-  }
-
-  field(label: string): Locator {
-    return this.node.getByLabel(new RegExp(`^${label}`));
-  }
-
-  async press(name: string): Promise<void> {
-    await this.node.getByRole('button', { name, exact: true }).click();
-  }
-}
+import { Dialog, execute } from './jupyterlab';
 
 /** A job's buttons and log, wherever they are shown. */
 export class JobView {
@@ -33,7 +19,7 @@ export class JobView {
     return this.node.getByRole('log');
   }
 
-  /** The lines that the log holds, but for empty ones and the runner's own. */
+  /** The lines that the log holds, except empty ones and the runner's own. */
   async logRows(): Promise<string[]> {
     const rows = await this.log.locator('> div > div').allTextContents();
     return rows.filter(row => row && !row.startsWith('[jobs]'));
@@ -89,6 +75,7 @@ export class JobPage extends JobView {
   }
 }
 
+/** The side panel. */
 export class JobsPanel extends JobView {
   constructor(page: Page) {
     super(page, page.locator('#jp-Jobs-panel'));
@@ -113,26 +100,4 @@ export class JobsPanel extends JobView {
   entry(name: string): Locator {
     return this.node.getByRole('listitem').filter({ hasText: name });
   }
-}
-
-export async function execute(
-  page: Page,
-  command: string,
-  args: Record<string, string | undefined> = {}
-): Promise<void> {
-  await page.evaluate(
-    async ([command, args]) => {
-      await window.jupyterapp.commands.execute(command, args);
-    },
-    [command, args] as const
-  );
-}
-
-/** Run a command as a user does who leaves the mouse alone. */
-export async function fromPalette(page: Page, label: string): Promise<void> {
-  await page.keyboard.press('ControlOrMeta+Shift+C');
-  const palette = page.locator('#modal-command-palette');
-  await palette.locator('input').fill(label);
-  await palette.locator('.lm-mod-active', { hasText: label }).waitFor();
-  await page.keyboard.press('Enter');
 }

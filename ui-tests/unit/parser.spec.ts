@@ -74,7 +74,7 @@ test('a print and a progress bar spare each other, in any order', () => {
   for (const turns of orders) {
     const lines = new LogLines();
     for (const turn of turns) {
-      lines.handOver();
+      lines.switchStream();
       new StreamParser(lines, '').feed(new TextEncoder().encode(turn));
     }
     expect(lines.from(0).map(textOf)).toEqual(['text', '20%']);
