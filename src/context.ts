@@ -1,3 +1,5 @@
+/** The context that the plugins share. */
+
 import type { TranslationBundle } from '@jupyterlab/translation';
 import type { CommandRegistry } from '@lumino/commands';
 import { Token } from '@lumino/coreutils';
@@ -16,6 +18,9 @@ export interface IJobsContext {
   readonly model: IJobsModel;
   readonly settings: Settings;
   readonly trans: TranslationBundle;
-  /** Gives the jobs for a command without an `id`. A view sets it on focus. */
+  /**
+   * The jobs that a command acts on if it is given no `id`. The panel and each
+   * page replace this function when they get the focus.
+   */
   currentIds: () => readonly string[];
 }

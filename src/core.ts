@@ -1,16 +1,18 @@
+/** The plugins that all others depend on: the model and the shared context. */
+
 import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { ICommandPalette } from '@jupyterlab/apputils';
 import { ISettingRegistry } from '@jupyterlab/settingregistry';
 import { ITranslator, nullTranslator } from '@jupyterlab/translation';
 
-import { JobsClient } from './client';
-import { addSteeringCommands } from './commands/jobs';
-import { addToPalette } from './commands/registering';
+import { JobsClient } from './api/client';
+import { addControlCommands } from './commands/control';
+import { addDownloadCommands } from './commands/downloads';
+import { addToPalette } from './commands/helpers';
+import { addLabCommands } from './commands/lab';
 import { addScheduleCommands } from './commands/schedules';
 import { addSignInCommand } from './commands/signin';
-import { addTakingCommands } from './commands/taking';
 import { IJobsContext } from './context';
-import { addLabCommands } from './lab/commands';
 import { JobsModel } from './model';
 import { Settings } from './settings';
 import { CommandIDs, IJobsModel } from './tokens';
@@ -45,8 +47,8 @@ export const corePlugin: JupyterFrontEndPlugin<IJobsContext> = {
       trans: (translator ?? nullTranslator).load('jupyterlab_jobs'),
       currentIds: () => []
     };
-    addSteeringCommands(context);
-    addTakingCommands(context);
+    addControlCommands(context);
+    addDownloadCommands(context);
     addLabCommands(context);
     addScheduleCommands(context);
     addSignInCommand(context, app.serviceManager.terminals);

@@ -1,3 +1,7 @@
+/**
+ * The entry point of the JupyterLab extension: its plugins and public tokens.
+ */
+
 import { corePlugin, modelPlugin } from './core';
 import { filesPlugin } from './files/plugin';
 import {
@@ -5,9 +9,10 @@ import {
   highlightingPlugin,
   notebookPlugin
 } from './notebook/plugin';
-import { notificationsPlugin, statusPlugin } from './notices';
+import { notificationsPlugin } from './notifications';
 import { pagePlugin } from './page/plugin';
 import { panelPlugin } from './panel/plugin';
+import { statusPlugin } from './statusbar';
 
 export type * from './api';
 export * from './tokens';

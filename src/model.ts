@@ -1,22 +1,28 @@
+/** The browser's copy of the jobs, kept current by the update socket. */
+
 import { type ISignal, Signal } from '@lumino/signaling';
 
 import type { IJob, INews, Update } from './api';
-import type { JobsClient } from './client';
-import { isLive } from './job';
+import type { JobsClient } from './api/client';
+import { UpdateSocket } from './api/socket';
 import type { ConnectionStatus, IJobChange, IJobsModel } from './tokens';
-import { UpdateSocket } from './updates';
+import { isLive } from './utils/job';
 
 const PAGE_SIZE = 1000;
 
-/** When a long queue moves up, its many updates are drawn together. */
-const GATHER_MS = 25;
+/** `changed` is emitted at most this often, so that a burst renders once. */
+const BATCH_MS = 25;
 
+/** Holds every live job, and each ended job that a view has asked for. */
 export class JobsModel implements IJobsModel {
   constructor(readonly client: JobsClient) {
-    this._socket = new UpdateSocket(() => client.openUpdates(!this._isWanted), {
-      onUpdate: (update, isCurrent) => this._onUpdate(update, isCurrent),
-      onLost: () => void this._onLost()
-    });
+    this._socket = new UpdateSocket(
+      () => client.openUpdates(!this._mayStartService),
+      {
+        onUpdate: (update, isCurrent) => this._onUpdate(update, isCurrent),
+        onLost: () => void this._onLost()
+      }
+    );
     this._socket.open();
   }
 
@@ -52,10 +58,10 @@ export class JobsModel implements IJobsModel {
   }
 
   connect(): void {
-    if (!this._isWanted && this._connectionStatus !== 'connected') {
+    if (!this._mayStartService && this._connectionStatus !== 'connected') {
       this._socket.close();
     }
-    this._isWanted = true;
+    this._mayStartService = true;
     this._socket.open();
   }
 
@@ -96,7 +102,9 @@ export class JobsModel implements IJobsModel {
     }
   }
 
-  /** Start afresh, since anything may have changed while disconnected. */
+  /**
+   * Fetch all live jobs again, since updates were missed while disconnected.
+   */
   private async _reload(isCurrent: () => boolean): Promise<void> {
     const jobs: IJob[] = [];
     let next: string | null = null;
@@ -122,9 +130,11 @@ export class JobsModel implements IJobsModel {
   }
 
   private async _onLost(): Promise<void> {
-    this._connectionStatus = this._isWanted ? 'disconnected' : 'connecting';
+    this._connectionStatus = this._mayStartService
+      ? 'disconnected'
+      : 'connecting';
     this._emitChanged();
-    if (!this._isWanted) {
+    if (!this._mayStartService) {
       return;
     }
     // A browser never says why a socket failed, but a plain request does.
@@ -144,7 +154,7 @@ export class JobsModel implements IJobsModel {
     this._jobChanged.emit({ job, before: before ?? undefined });
   }
 
-  /** A response may be older than an update, so it never replaces one. */
+  /** Store a fetched job unless it is known: an update may be newer than it. */
   private _learn(id: string, job: IJob | null): void {
     if (!this._known.has(id)) {
       this._known.set(id, job);
@@ -157,7 +167,7 @@ export class JobsModel implements IJobsModel {
     this._timer ||= window.setTimeout(() => {
       this._timer = 0;
       this._changed.emit();
-    }, GATHER_MS);
+    }, BATCH_MS);
   }
 
   private readonly _changed = new Signal<this, void>(this);
@@ -166,7 +176,8 @@ export class JobsModel implements IJobsModel {
   private readonly _socket: UpdateSocket;
   private _connectionStatus: ConnectionStatus = 'connecting';
   private _epoch = 0;
-  private _isWanted = false;
+  /** Whether `connect` has been called. */
+  private _mayStartService = false;
   private _known = new Map<string, IJob | null>();
   private _live: IJob[] | null = null;
   private _problem: unknown = null;

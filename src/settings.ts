@@ -1,7 +1,9 @@
+/** The user's settings, as defined in schema/core.json. */
+
 import type { ISettingRegistry } from '@jupyterlab/settingregistry';
 import { Signal } from '@lumino/signaling';
 
-/** These hold only until the settings are loaded; see schema/core.json. */
+/** Used until the stored settings have loaded. They match the schema. */
 const DEFAULTS = {
   notifyAfterSeconds: 60,
   notifyDetached: true,
@@ -15,15 +17,16 @@ const DEFAULTS = {
 
 export type SettingValues = typeof DEFAULTS;
 
+/** The current values of the settings, which can be read without waiting. */
 export class Settings {
   readonly changed = new Signal<this, void>(this);
 
   constructor(loading: Promise<ISettingRegistry.ISettings> | undefined) {
     loading?.then(stored => {
-      const take = () => this._take(stored.composite);
+      const apply = () => this._apply(stored.composite);
       this._stored = stored;
-      stored.changed.connect(take);
-      take();
+      stored.changed.connect(apply);
+      apply();
     }, console.warn);
   }
 
@@ -32,11 +35,11 @@ export class Settings {
   }
 
   async toggle(key: 'systemLines' | 'timestamps' | 'wrap'): Promise<void> {
-    this._take({ [key]: !this._values[key] });
+    this._apply({ [key]: !this._values[key] });
     await this._stored?.set(key, this._values[key]);
   }
 
-  private _take(values: object): void {
+  private _apply(values: object): void {
     this._values = { ...this._values, ...values };
     this.changed.emit();
   }

@@ -1,8 +1,10 @@
+/** What other extensions can use: the model and the ids of the commands. */
+
 import { Token } from '@lumino/coreutils';
 import type { ISignal } from '@lumino/signaling';
 
 import type { IJob, INews } from './api';
-import type { JobsClient } from './client';
+import type { JobsClient } from './api/client';
 
 /** The jobs of this server's user, kept up to date. */
 export const IJobsModel = new Token<IJobsModel>(
@@ -70,7 +72,9 @@ export interface IJobsModel {
   readonly live: readonly IJob[];
   /** Emitted soon after any of the above, or any known job, has changed. */
   readonly changed: ISignal<IJobsModel, void>;
+  /** Emitted at once when the service reports a job's state. */
   readonly jobChanged: ISignal<IJobsModel, IJobChange>;
+  /** Emitted when a job's output or charts, or a schedule, have changed. */
   readonly news: ISignal<IJobsModel, INews>;
 
   /**
@@ -82,6 +86,6 @@ export interface IJobsModel {
   get(id: string): IJob | null | undefined;
   /** Ask the server about a job, unless it is known. */
   lookUp(id: string): Promise<IJob | null>;
-  /** Take in jobs that were fetched in this epoch. */
+  /** Add jobs that were fetched during the current connection. */
   learn(jobs: readonly IJob[]): void;
 }

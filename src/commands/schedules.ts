@@ -1,10 +1,11 @@
-import { InputDialog } from '@jupyterlab/apputils';
+/** The commands that pause, resume and delete schedules. */
+
 import { deleteIcon, pauseIcon, runIcon } from '@jupyterlab/ui-components';
 
 import type { ISchedule } from '../api';
 import type { IJobsContext } from '../context';
 import { CommandIDs } from '../tokens';
-import { addServiceCommand, type Args, confirm } from './registering';
+import { addServiceCommand, type Args, chooseItem, confirm } from './helpers';
 
 export function addScheduleCommands(context: IJobsContext): void {
   const { model, trans } = context;
@@ -16,19 +17,18 @@ export function addScheduleCommands(context: IJobsContext): void {
   const choose = async (
     args: Args,
     title: string,
-    applies: (each: ISchedule) => boolean
+    isCandidate: (each: ISchedule) => boolean
   ) => {
     const { schedules } = await model.client.listing('schedules');
     if (args.schedule) {
       return schedules.find(({ id }) => id === args.schedule);
     }
-    const choices = schedules.filter(applies);
-    const items = choices.map(({ id, name }) => `${name} (${id})`);
-    if (items.length === 0) {
+    const choices = schedules.filter(isCandidate);
+    if (choices.length === 0) {
       throw new Error(trans.__('There is no such schedule.'));
     }
-    const { value } = await InputDialog.getItem({ title, items });
-    return choices[items.indexOf(value ?? '')];
+    const label = ({ id, name }: ISchedule) => `${name} (${id})`;
+    return (await chooseItem(title, choices, label))?.value;
   };
 
   const pauseLabel = ({ resume }: Args) =>
@@ -36,12 +36,12 @@ export function addScheduleCommands(context: IJobsContext): void {
   addServiceCommand(context, CommandIDs.pauseSchedule, {
     label: pauseLabel,
     icon: ({ resume }) => (resume ? runIcon : pauseIcon),
-    failure: trans.__('Could not change the schedule'),
+    errorTitle: trans.__('Could not change the schedule'),
     args: { schedule, resume: ['boolean', trans.__('Undo a pause')] },
     run: async args => {
       const pauses = !args.resume;
-      const applies = ({ paused }: ISchedule) => paused !== pauses;
-      const chosen = await choose(args, pauseLabel(args), applies);
+      const isCandidate = ({ paused }: ISchedule) => paused !== pauses;
+      const chosen = await choose(args, pauseLabel(args), isCandidate);
       return chosen && model.client.pauseSchedule(chosen.id, pauses);
     }
   });
@@ -49,7 +49,7 @@ export function addScheduleCommands(context: IJobsContext): void {
   addServiceCommand(context, CommandIDs.deleteSchedule, {
     label: trans.__('Delete Schedule'),
     icon: deleteIcon,
-    failure: trans.__('Could not delete the schedule'),
+    errorTitle: trans.__('Could not delete the schedule'),
     args: { schedule },
     run: async args => {
       const chosen = await choose(args, trans.__('Delete Schedule'), Boolean);
@@ -59,7 +59,7 @@ export function addScheduleCommands(context: IJobsContext): void {
           '“%1” will not run again. Its jobs are kept.',
           chosen.name
         ),
-        verb: trans.__('Delete')
+        acceptLabel: trans.__('Delete')
       };
       if (question && (await confirm(question))) {
         await model.client.removeSchedule(chosen.id);

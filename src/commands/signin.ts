@@ -1,3 +1,7 @@
+/**
+ * The command that runs `jupyter jobs login` in a terminal, for an SSH backend.
+ */
+
 import { InputDialog } from '@jupyterlab/apputils';
 import { PageConfig } from '@jupyterlab/coreutils';
 import type { Terminal } from '@jupyterlab/services';
@@ -5,8 +9,8 @@ import { terminalIcon } from '@jupyterlab/ui-components';
 
 import type { IJobsContext } from '../context';
 import { CommandIDs } from '../tokens';
-import { quote } from '../words';
-import { addServiceCommand } from './registering';
+import { quote } from '../utils/shellwords';
+import { addServiceCommand } from './helpers';
 
 const OPEN_TERMINAL = 'terminal:open';
 
@@ -36,7 +40,7 @@ export function addSignInCommand(
       backend ? trans.__('Sign In') : trans.__('Sign In to Backend…'),
     caption: trans.__('Open a terminal for the password or the second factor'),
     icon: terminalIcon,
-    failure: trans.__('Could not sign in'),
+    errorTitle: trans.__('Could not sign in'),
     args: { backend: ['string', trans.__('The name of the backend')] },
     run: async ({ backend }) => {
       const name = await choose(backend);
@@ -52,7 +56,7 @@ export function addSignInCommand(
       const python = PageConfig.getOption('jupyterlabJobsPython');
       const words = [python, '-m', 'jupyterlab_jobs.cli', 'login', '--', name];
       const terminal = await terminals.startNew();
-      // It closes after a success, and stays to show what else happened.
+      // The terminal closes on success, and otherwise stays to show the error.
       const line = `${words.map(quote).join(' ')} && exit\r`;
       terminal.send({ type: 'stdin', content: [line] });
       terminal.disposed.connect(

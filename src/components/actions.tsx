@@ -1,3 +1,5 @@
+/** Buttons and menus that run commands on jobs. */
+
 import {
   downloadIcon,
   ellipsesIcon,
@@ -10,16 +12,19 @@ import type { Menu } from '@lumino/widgets';
 import React from 'react';
 
 import type { IJob } from '../api';
-import { canLoad, hasOutput, isLive } from '../job';
 import { CommandIDs } from '../tokens';
-import { useJobsContext, useModel } from './context';
+import { canLoadResults, hasOutput, isLive } from '../utils/job';
+import { useCounter, useJobsContext, useModel } from './context';
 
 type Args = ReadonlyJSONObject;
 type Items = readonly Menu.IItemOptions[];
 
 const SEPARATOR = { type: 'separator' } as const;
 
-/** With several attempts or ranks, a job offers a part of its log, and all. */
+/**
+ * Menu items that download the log: of one attempt or rank if given, then
+ * whole.
+ */
 export function logDownloads(
   part: { attempt?: number; rank?: number } = {}
 ): Items {
@@ -37,11 +42,13 @@ export function logDownloads(
   ];
 }
 
+/** The context menu of several selected jobs. */
 export const BULK_ITEMS: Items = [
   { command: CommandIDs.kill },
   { command: CommandIDs.remove }
 ];
 
+/** The menu of one job. */
 export const JOB_ITEMS: Items = [
   { command: CommandIDs.open },
   { command: CommandIDs.goToCell },
@@ -72,7 +79,7 @@ export function openMenu(
       menu.addItem({ ...item, args: { ...item.args, ...args } });
     }
   }
-  // Or the keyboard would be left nowhere.
+  // Return the focus when the menu closes, since Lumino does not.
   const opener = document.activeElement;
   menu.aboutToClose.connect(() => {
     if (opener instanceof HTMLElement) {
@@ -83,7 +90,10 @@ export function openMenu(
   menu.open(at.x, at.y);
 }
 
-/** A native button, since those of a toolbar take no focus outside one. */
+/**
+ * A native button. JupyterLab's toolbar buttons take no focus outside a
+ * toolbar.
+ */
 export function ActionButton({
   icon,
   label,
@@ -108,7 +118,9 @@ export function ActionButton({
   );
 }
 
-/** Nothing, if the command is missing or hidden. */
+/**
+ * A button for a command. Renders nothing if the command is missing or hidden.
+ */
 export function CommandButton(props: {
   command: string;
   args?: Args;
@@ -118,7 +130,7 @@ export function CommandButton(props: {
 }): React.JSX.Element | null {
   const { commands } = useJobsContext();
   const { command, args = {}, name } = props;
-  const [, redraw] = React.useReducer((count: number) => count + 1, 0);
+  const [, redraw] = useCounter();
   React.useEffect(() => {
     const onChange = (_: unknown, { id }: { id: string | undefined }) => {
       if (id === command) {
@@ -127,7 +139,7 @@ export function CommandButton(props: {
     };
     commands.commandChanged.connect(onChange);
     return () => void commands.commandChanged.disconnect(onChange);
-  }, [command, commands]);
+  }, [command, commands, redraw]);
   if (!commands.isVisible(command, args)) {
     return null;
   }
@@ -150,6 +162,7 @@ export function CommandButton(props: {
   );
 }
 
+/** A button that opens a menu of commands on one job. */
 export function MenuButton(props: {
   icon: LabIcon;
   label: string;
@@ -158,11 +171,11 @@ export function MenuButton(props: {
   id: string;
 }): React.JSX.Element {
   const { commands } = useJobsContext();
-  const { items, id, ...looks } = props;
+  const { items, id, ...buttonProps } = props;
   const isConnected = useModel(m => m.connectionStatus === 'connected');
   return (
     <ActionButton
-      {...looks}
+      {...buttonProps}
       aria-haspopup="menu"
       disabled={!isConnected}
       onClick={({ currentTarget }) => {
@@ -177,7 +190,7 @@ export function MenuButton(props: {
 export function JobActions(props: {
   job: IJob;
   place: 'card' | 'panel' | 'page';
-  /** The one whose log is in view. */
+  /** The rank whose log is shown. */
   rank?: number;
 }): React.JSX.Element {
   const { trans } = useJobsContext();
@@ -193,7 +206,7 @@ export function JobActions(props: {
       role="group"
       aria-label={trans.__('Actions on %1', job.name)}
     >
-      {isPage && canLoad(job) && button(CommandIDs.loadResults)}
+      {isPage && canLoadResults(job) && button(CommandIDs.loadResults)}
       {isPage && button(CommandIDs.goToCell)}
       {button(CommandIDs.rerunFailed)}
       {button(CommandIDs.restart)}

@@ -1,11 +1,13 @@
+/** The alert about a lost connection to the service. */
+
 import { ServerConnection } from '@jupyterlab/services';
 import type { TranslationBundle } from '@jupyterlab/translation';
 import React from 'react';
 
-import { isNotFound, messageOf } from '../client';
+import { isNotFound, messageOf } from '../api/client';
 import { useJobsContext, useModel } from './context';
 
-/** Says so while the connection is lost, and why if that is known. */
+/** Shown while disconnected, with the cause if that is known. */
 export function ConnectionAlert(): React.JSX.Element | null {
   const { model, trans } = useJobsContext();
   const status = useModel(() => model.connectionStatus);

@@ -1,3 +1,5 @@
+/** Connects React components to the model and the settings. */
+
 import { ReactWidget } from '@jupyterlab/ui-components';
 import type { ISignal } from '@lumino/signaling';
 import React from 'react';
@@ -10,7 +12,9 @@ import type { IJobsModel } from '../tokens';
 const JobsContext = React.createContext<IJobsContext | null>(null);
 const Visibility = React.createContext(true);
 
-/** A widget whose components can use the hooks below. */
+/**
+ * A widget that renders React content, which can use the hooks of this module.
+ */
 export class JobsWidget extends ReactWidget {
   constructor(
     protected readonly context: IJobsContext,
@@ -51,11 +55,12 @@ export function useJobsContext(): IJobsContext {
   return context;
 }
 
+/** Whether the enclosing widget is visible. */
 export function useIsVisible(): boolean {
   return React.useContext(Visibility);
 }
 
-/** The component renders again when the signal finds the value changed. */
+/** Read a value, and render again when a signal fires and the value differs. */
 export function useSignal<T>(signal: ISignal<unknown, void>, get: () => T): T {
   const subscribe = React.useCallback(
     (onChange: () => void) => {
@@ -67,6 +72,7 @@ export function useSignal<T>(signal: ISignal<unknown, void>, get: () => T): T {
   return React.useSyncExternalStore(subscribe, get);
 }
 
+/** Read a value from the model, and render again when it changes. */
 export function useModel<T>(select: (model: IJobsModel) => T): T {
   const { model } = useJobsContext();
   return useSignal(model.changed, () => select(model));
@@ -77,7 +83,9 @@ export function useSettings(): Readonly<SettingValues> {
   return useSignal(settings.changed, () => settings.values);
 }
 
-/** The live job; null if there is none; undefined until that is known. */
+/**
+ * The current state of a job: null if there is none, undefined while loading.
+ */
 export function useJob(id: string): IJob | null | undefined {
   const { model } = useJobsContext();
   const job = useModel(() => model.get(id));
@@ -92,6 +100,12 @@ export function useJob(id: string): IJob | null | undefined {
       model.lookUp(id).catch(console.warn);
     }
   }, [id, job, model, status]);
-  // A new connection forgets ended jobs, which is no reason for a view to blink.
+  // After reconnecting, the model has to fetch ended jobs again. Keep showing
+  // the last state until then.
   return job === undefined && last?.id === id ? last : job;
+}
+
+/** A number from 0, and a function that increments it and so renders again. */
+export function useCounter(): [number, () => void] {
+  return React.useReducer((count: number) => count + 1, 0);
 }

@@ -1,23 +1,29 @@
+/** Dialogs with forms, and the fields that several of them have. */
+
 import { Dialog, Notification, showDialog } from '@jupyterlab/apputils';
 import React from 'react';
 
 import type { IInstance, IJob } from '../api';
-import { messageOf } from '../client';
+import { messageOf } from '../api/client';
 import type { IJobsContext } from '../context';
-import { formatResources } from '../format';
+import { formatResources } from '../utils/format';
 import { JobsWidget, useJobsContext } from './context';
 
+/** Renders the fields of a form from its values. */
 export type Fields<T> = (
   values: T,
   change: (changes: Partial<T>) => void
 ) => React.ReactNode;
 
-/** Asks until `submit` takes the values, so a refusal costs no typing. */
+/**
+ * Show a form in a dialog. If `submit` rejects, show it again with the error
+ * and with the values that the user entered.
+ */
 export async function showForm<T>(
   context: IJobsContext,
   options: {
     title: string;
-    verb: string;
+    acceptLabel: string;
     isDestructive?: boolean;
     initial: T;
     fields: Fields<T>;
@@ -28,14 +34,14 @@ export async function showForm<T>(
 ): Promise<void> {
   let values = options.initial;
   let error = '';
-  const keep = (changed: T) => (values = changed);
+  const onChange = (changed: T) => (values = changed);
   do {
     const button = options.isDestructive ? Dialog.warnButton : Dialog.okButton;
-    const form = { initial: values, fields: options.fields, error, keep };
+    const form = { initial: values, fields: options.fields, error, onChange };
     const answer = await showDialog({
       title: options.title,
       body: new JobsWidget(context, <Form {...form} />),
-      buttons: [Dialog.cancelButton(), button({ label: options.verb })]
+      buttons: [Dialog.cancelButton(), button({ label: options.acceptLabel })]
     });
     if (!answer.button.accept) {
       return;
@@ -50,7 +56,10 @@ export async function showForm<T>(
   } while (error);
 }
 
-/** A notification would cut them short. A job's own stand above its log. */
+/**
+ * Show notices in a dialog, since a notification would truncate them. Those
+ * that the job's summary shows already are left out.
+ */
 export async function showNotices(
   title: string,
   all: string[],
@@ -69,11 +78,11 @@ function Form<T>(props: {
   initial: T;
   fields: Fields<T>;
   error: string;
-  keep: (values: T) => void;
+  onChange: (values: T) => void;
 }) {
   const [values, setValues] = React.useState(props.initial);
   const node = React.useRef<HTMLDivElement>(null);
-  // The dialog has looked for something to focus before this was drawn.
+  // The dialog tries to focus a field before React has rendered any.
   React.useEffect(() => {
     node.current?.querySelector<HTMLElement>('select, input')?.focus();
   }, []);
@@ -85,13 +94,14 @@ function Form<T>(props: {
         </p>
       )}
       {props.fields(values, changes => {
-        props.keep({ ...values, ...changes });
+        props.onChange({ ...values, ...changes });
         setValues({ ...values, ...changes });
       })}
     </div>
   );
 }
 
+/** An input with its label and an optional hint. */
 export function Field(props: {
   label: string;
   hint?: string;
@@ -108,10 +118,12 @@ export function Field(props: {
   );
 }
 
-/** The empty value stands for `unnamed`. */
+/**
+ * A choice of instance, grouped by backend. The empty value shows `emptyLabel`.
+ */
 export function InstanceField(props: {
   instances: readonly IInstance[];
-  unnamed: string;
+  emptyLabel: string;
   value: string;
   onChange: (instance: string) => void;
 }): React.JSX.Element {
@@ -130,7 +142,7 @@ export function InstanceField(props: {
   return (
     <Field label={trans.__('Instance')}>
       <select value={value} onChange={e => props.onChange(e.target.value)}>
-        <option value="">{props.unnamed}</option>
+        <option value="">{props.emptyLabel}</option>
         {value && !instances.some(({ name }) => name === value) && (
           <option>{value}</option>
         )}
@@ -150,7 +162,9 @@ export function InstanceField(props: {
   );
 }
 
-/** The server reads the text, as it would that of `--timeout`. */
+/**
+ * A text field for a duration, which the server parses as it does `--timeout`.
+ */
 export function TimeLimitField(props: {
   placeholder: string;
   value: string;

@@ -1,15 +1,17 @@
+/** The summary above a job's log, in the panel and on its page. */
+
 import React from 'react';
 
 import type { IJob } from '../api';
-import { formatTeam } from '../format';
-import { LabLink } from '../lab/link';
 import { CommandIDs } from '../tokens';
+import { formatWorkers } from '../utils/format';
 import { JobActions } from './actions';
 import { useJobsContext } from './context';
-import { JobFacts, JobMessage, JobTally } from './facts';
-import { JobLink, Notice, Sentence } from './text';
+import { LabLink } from './lablink';
+import { JobMessage, JobStatusLine, SweepCounts } from './status';
+import { Interpolated, JobLink, Notice } from './text';
 
-/** Stands in for a job that is not known yet, or is gone. */
+/** A placeholder for a job that is loading or does not exist. */
 export function NoJob(props: {
   id: string;
   job: null | undefined;
@@ -24,7 +26,7 @@ export function NoJob(props: {
   );
 }
 
-/** What stands above a job's log. */
+/** A job's status, buttons, notices and links to related jobs. */
 export function JobSummary(props: {
   job: IJob;
   place: 'panel' | 'page';
@@ -37,7 +39,7 @@ export function JobSummary(props: {
   return (
     <div className="jp-Jobs-summary">
       <div className="jp-Jobs-heading">
-        <JobFacts job={job} />
+        <JobStatusLine job={job} />
         <code className="jp-Jobs-id" title={trans.__('Job ID')}>
           {job.id}
         </code>
@@ -45,7 +47,7 @@ export function JobSummary(props: {
       </div>
       <div className="jp-Jobs-remarks">
         {job.desc && <p>{job.desc}</p>}
-        <JobTally job={job} />
+        <SweepCounts job={job} />
         <JobMessage job={job} />
         {job.kind === 'lab' && job.status === 'running' && (
           <LabLink key={job.id} job={job} />
@@ -58,16 +60,16 @@ export function JobSummary(props: {
         <div className="jp-Jobs-lineage">
           {trial && (
             <span>
-              <Sentence
+              <Interpolated
                 text={link =>
                   trans.__('Trial %1 of sweep %2', trial.number, link)
                 }
               >
                 <JobLink id={trial.sweep} command={command} />
-              </Sentence>
+              </Interpolated>
             </span>
           )}
-          {team && <span>{formatTeam(team, trans)}</span>}
+          {team && <span>{formatWorkers(team, trans)}</span>}
           {url && /^https?:\/\//i.test(url) && (
             <a
               className="jp-Jobs-link"
@@ -85,16 +87,16 @@ export function JobSummary(props: {
           )}
           {job.parent && (
             <span>
-              <Sentence text={link => trans.__('Restart of %1', link)}>
+              <Interpolated text={link => trans.__('Restart of %1', link)}>
                 <JobLink id={job.parent} command={command} />
-              </Sentence>
+              </Interpolated>
             </span>
           )}
           {job.children.map(child => (
             <span key={child}>
-              <Sentence text={link => trans.__('Restarted as %1', link)}>
+              <Interpolated text={link => trans.__('Restarted as %1', link)}>
                 <JobLink id={child} command={command} />
-              </Sentence>
+              </Interpolated>
             </span>
           ))}
         </div>

@@ -1,9 +1,11 @@
+/** Small components for sentences, notices and links to jobs. */
+
 import React from 'react';
 
 import { useJobsContext } from './context';
 
 /** A translated sentence with an element in place of its `%1`. */
-export function Sentence(props: {
+export function Interpolated(props: {
   text: (placeholder: string) => string;
   children: React.ReactNode;
 }): React.JSX.Element {
@@ -18,7 +20,7 @@ export function Sentence(props: {
   );
 }
 
-/** A job's id, which runs a command on that job. */
+/** A link that runs a command on a job. */
 export function JobLink(props: {
   id: string;
   command: string;
@@ -38,8 +40,8 @@ export function JobLink(props: {
   );
 }
 
-/** A message of the service's, which puts what to type between backticks. */
-export function Prose({ text }: { text: string }): React.JSX.Element {
+/** A message from the service, with text between backticks shown as code. */
+export function ServiceMessage({ text }: { text: string }): React.JSX.Element {
   const parts = text.split(/`([^`\n]+)`/);
   return (
     <>
@@ -48,6 +50,7 @@ export function Prose({ text }: { text: string }): React.JSX.Element {
   );
 }
 
+/** A message from the service as a paragraph, or nothing if there is none. */
 export function Notice({
   text
 }: {
@@ -55,7 +58,7 @@ export function Notice({
 }): React.JSX.Element | null {
   return text ? (
     <p className="jp-Jobs-notice">
-      <Prose text={text} />
+      <ServiceMessage text={text} />
     </p>
   ) : null;
 }

@@ -1,3 +1,5 @@
+/** The fields of the “Run as Job” dialog for a file. */
+
 import React from 'react';
 
 import type { IInstance } from '../api';
@@ -37,7 +39,7 @@ export function RunFields(props: {
     <>
       <InstanceField
         instances={props.instances}
-        unnamed={unset}
+        emptyLabel={unset}
         value={values.instance}
         onChange={instance => change({ instance })}
       />

@@ -1,3 +1,5 @@
+/** The file browser's commands: run a file as a job, and save a job's files. */
+
 import type {
   JupyterFrontEnd,
   JupyterFrontEndPlugin
@@ -10,19 +12,19 @@ import { ITranslator } from '@jupyterlab/translation';
 import { saveIcon } from '@jupyterlab/ui-components';
 import React from 'react';
 
-import type { ISubmitted } from '../api';
+import type { ISubmitReply } from '../api';
 import {
   addCommand,
   addJobCommand,
   addToPalette,
   type Args
-} from '../commands/registering';
+} from '../commands/helpers';
 import { showForm, showNotices } from '../components/form';
 import { IJobsContext } from '../context';
-import { jobsIcon } from '../icons';
-import { hasResults, returnsFiles } from '../job';
-import { browserPath } from '../paths';
 import { CommandIDs } from '../tokens';
+import { jobsIcon } from '../utils/icons';
+import { hasResults, returnsFiles } from '../utils/job';
+import { browserPath } from '../utils/paths';
 import { type FileKind, type IRunValues, RunFields } from './form';
 
 const KINDS: Record<string, FileKind | undefined> = {
@@ -89,7 +91,7 @@ function addRunFile(
         : trans.__('Run File as Job…');
     },
     icon: jobsIcon,
-    failure: trans.__('Could not run the file as a job'),
+    errorTitle: trans.__('Could not run the file as a job'),
     args: { path: ['string', trans.__('A script, a notebook or a job file')] },
     isEnabled: args => pathOf(args) !== undefined,
     isVisible: args => Boolean(args.isPalette) || pathOf(args) !== undefined,
@@ -100,14 +102,16 @@ function addRunFile(
         return;
       }
       const { instances } = await model.client.listing('instances');
-      const { kernels, usual } = await pythonKernels(app, path);
+      const { kernels, defaultKernel } = await pythonKernels(app, path);
       const open = documents.findWidget(path, null)?.context;
       await showForm<IRunValues>(context, {
         title: trans.__('Run %1 as a job', PathExt.basename(path)),
-        verb: open?.model.dirty ? trans.__('Save and Run') : trans.__('Run'),
+        acceptLabel: open?.model.dirty
+          ? trans.__('Save and Run')
+          : trans.__('Run'),
         initial: {
           arguments: '',
-          kernel: usual,
+          kernel: defaultKernel,
           instance: '',
           timeout: '',
           when: 'now',
@@ -135,7 +139,7 @@ function addRunFile(
             cron: when === 'cron' ? cron : undefined,
             timezone: Intl.DateTimeFormat().resolvedOptions().timeZone
           });
-          // Whatever fails from here on must not offer to submit it again.
+          // Not awaited: an error now must not reopen the form, since the job exists.
           showSubmitted(context, path, submitted).catch(console.warn);
         }
       });
@@ -143,10 +147,11 @@ function addRunFile(
   });
 }
 
+/** Open the new job or show the new schedule, and then any notices. */
 async function showSubmitted(
   { commands, model, trans }: IJobsContext,
   path: string,
-  { id, notices }: ISubmitted
+  { id, notices }: ISubmitReply
 ): Promise<void> {
   const job = id === null ? null : await model.lookUp(id);
   if (job) {
@@ -157,7 +162,10 @@ async function showSubmitted(
   await showNotices(trans.__('About %1', PathExt.basename(path)), notices, job);
 }
 
-/** With the one that a notebook names, or else the default. */
+/**
+ * List the Python kernels, and preselect the one that a notebook names or else
+ * the default.
+ */
 async function pythonKernels(
   { serviceManager }: JupyterFrontEnd,
   path: string
@@ -178,10 +186,10 @@ async function pythonKernels(
       .metadata?.kernelspec?.name;
   }
   const names = kernels.map(([name]) => name);
-  const usual = [named, specs?.default]
+  const defaultKernel = [named, specs?.default]
     .map(each => names.find(name => name === each))
     .find(Boolean);
-  return { kernels, usual: usual ?? names[0] ?? '' };
+  return { kernels, defaultKernel: defaultKernel ?? names[0] ?? '' };
 }
 
 function addSaveFiles(
@@ -195,10 +203,10 @@ function addSaveFiles(
     label: trans.__('Save Result Files…'),
     caption: trans.__('Save the files that the job wrote to the file browser'),
     icon: saveIcon,
-    failure: trans.__('Could not save the files'),
+    errorTitle: trans.__('Could not save the files'),
     args: { path: ['string', trans.__('One file, in place of all')] },
-    suits: returnsFiles,
-    applies: hasResults,
+    isVisibleFor: returnsFiles,
+    isEnabledFor: hasResults,
     run: async (job, { path }) => {
       const { value } = await FileDialog.getExistingDirectory({
         manager: documents,

@@ -1,11 +1,13 @@
+/** The text model of a log: styled lines that control characters can edit. */
+
 const MAX_LINES = 5_000;
 const MAX_CHARACTERS = 2_000_000;
 
-/** A longer line goes on in the next, so that redrawing one stays cheap. */
+/** Longer lines are split, so that redrawing one stays cheap. */
 const MAX_LINE_LENGTH = 20_000;
 
-/** How far up a progress display may reach to redraw itself. */
-const MAX_REACH = 100;
+/** How many lines a progress display may move up to redraw itself. */
+const MAX_CURSOR_UP = 100;
 
 interface ISpan {
   style: string;
@@ -14,7 +16,7 @@ interface ISpan {
 
 export interface ILine {
   spans: ISpan[];
-  /** Of its text and its styles. */
+  /** The number of characters in its text and its styles. */
   length: number;
   /** Where it begins in the log, and when it was last written to. */
   offset: number | null;
@@ -30,10 +32,11 @@ export function textOf(line: ILine): string {
 }
 
 /**
- * Some lines of a log, and a cursor that moves by whole lines.
+ * A window of lines of a log, with a cursor that moves by whole lines.
  *
- * A terminal moves its cursor by rows, so a progress bar that wraps in a
- * narrow panel would leave a trail. Here wrapping does not exist yet.
+ * A terminal moves its cursor by screen rows, so a progress bar that wraps in a
+ * narrow panel would leave copies behind. Here lines are wrapped only when they
+ * are drawn.
  */
 export class LogLines {
   /** The number of the first line still held. */
@@ -49,7 +52,9 @@ export class LogLines {
     return this._lines[number - this._start];
   }
 
-  /** Without a last line that has not begun. */
+  /**
+   * The lines from this number on, without a last line that is still unwritten.
+   */
   from(number: number): ILine[] {
     const lines = this._lines.slice(number - this._start);
     return lines.at(-1)?.offset === null ? lines.slice(0, -1) : lines;
@@ -65,14 +70,15 @@ export class LogLines {
     return this._start + Math.max(0, isExact ? index : index - 1);
   }
 
-  holds(offset: number): boolean {
+  /** Whether a byte offset of the log lies within these lines. */
+  contains(offset: number): boolean {
     return (
       (this._lines[0]?.offset ?? Infinity) <= offset && offset <= this._offset
     );
   }
 
-  /** Say where in the log the next text is, and when it was written. */
-  stamp(offset: number, time: number | null): void {
+  /** Set the byte offset and the time of the text that is written next. */
+  setPosition(offset: number, time: number | null): void {
     [this._offset, this._time] = [offset, time];
   }
 
@@ -114,10 +120,11 @@ export class LogLines {
   }
 
   /**
-   * Make way for another stream. Two pipes keep no order between them, so its
-   * text may come before a progress bar has cleared itself. The bar will be back.
+   * Prepare for text from another stream. stdout and stderr are not ordered
+   * with each other, so text may arrive before a progress bar has cleared its
+   * line. The bar is erased here, and redraws itself later.
    */
-  handOver(): void {
+  switchStream(): void {
     if (this._isRedrawn) {
       this.eraseLine();
       this._beginLine();
@@ -128,7 +135,7 @@ export class LogLines {
 
   moveBy(lines: number): void {
     const last = this._lines.length - 1;
-    const first = Math.max(0, last - MAX_REACH);
+    const first = Math.max(0, last - MAX_CURSOR_UP);
     this._row = Math.min(last, Math.max(first, this._row + lines));
   }
 
@@ -161,7 +168,7 @@ export class LogLines {
     this._lines.length = this._row + 1;
   }
 
-  /** Forget the oldest lines, down to the limits, but none from `keptFrom` on. */
+  /** Drop the oldest lines down to the limits, but none from `keptFrom` on. */
   trim(keptFrom: number): void {
     let characters = this._lines.reduce((sum, line) => sum + line.length, 0);
     let count = 0;
@@ -206,7 +213,7 @@ export class LogLines {
     this._atLineStart = false;
   }
 
-  /** The cursor's line, noted as changed. */
+  /** Return the cursor's line, and mark it as changed. */
   private _edit(): ILine {
     this._firstChange = Math.min(this._firstChange, this._start + this._row);
     return (this._lines[this._row] ??= emptyLine());

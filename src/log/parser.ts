@@ -1,4 +1,7 @@
 /* eslint-disable no-control-regex -- control characters are this file's subject */
+
+/** Parses the terminal control sequences in a job's output. */
+
 import type { LogLines } from './lines';
 import { TextStyle } from './style';
 
@@ -35,9 +38,10 @@ export class StreamParser {
   }
 
   feed(bytes: Uint8Array): void {
-    const input = this._held + this._decoder.decode(bytes, { stream: true });
+    const input =
+      this._unfinished + this._decoder.decode(bytes, { stream: true });
     const cut = UNFINISHED_SEQUENCE.exec(input)?.index ?? input.length;
-    this._held = input.slice(cut);
+    this._unfinished = input.slice(cut);
     for (const match of input.slice(0, cut).matchAll(TOKEN)) {
       const { text, parameters, command } = match.groups ?? {};
       if (text) {
@@ -103,5 +107,5 @@ export class StreamParser {
 
   private readonly _decoder = new TextDecoder();
   private readonly _style: TextStyle;
-  private _held = '';
+  private _unfinished = '';
 }

@@ -1,12 +1,15 @@
+/** The choice of which rank's log to show, for jobs with several processes. */
+
 import type { TranslationBundle } from '@jupyterlab/translation';
 import React from 'react';
 
 import type { IJob, ILogSource } from '../api';
 import { useJobsContext } from '../components/context';
-import { rankCount } from '../job';
+import { rankCount } from '../utils/job';
 
 type Rank = ILogSource['rank'];
 
+/** The choices: undefined for all ranks, then each rank. */
 export function ranksOf(job: IJob): Rank[] {
   return [undefined, ...Array(rankCount(job)).keys()];
 }
@@ -15,7 +18,7 @@ export function rankLabel(rank: Rank, trans: TranslationBundle): string {
   return rank === undefined ? trans.__('All ranks') : trans.__('Rank %1', rank);
 }
 
-/** Nothing, for a job of one process. */
+/** A drop-down list of ranks. Renders nothing for a job with one process. */
 export function RankSelect(props: {
   job: IJob;
   rank: Rank;

@@ -1,5 +1,7 @@
+/** Fetches a job's log from the service into lines. */
+
 import type { ILogChunk, ILogPage, ILogSource, LogStream } from '../api';
-import type { JobsClient } from '../client';
+import type { JobsClient } from '../api/client';
 import { LogLines } from './lines';
 import { StreamParser } from './parser';
 
@@ -8,26 +10,27 @@ const OPENING_BYTES = 256 * 1024;
 const SYSTEM_STYLE = 'color:var(--jp-content-font-color2);font-style:italic';
 const LINE_FEED = 0x0a;
 
-/** A window on a log, which opens anywhere and moves forwards. */
+/** Reads a log forwards from any starting point, into a window of lines. */
 export class LogReader {
   readonly lines = new LogLines();
 
   /**
-   * With the lines before an offset, or before the end of the log. `reach` is
-   * how many times the usual amount to read, since redrawn bars leave few lines.
+   * Open a reader with the lines before the offset `end`, or before the end of
+   * the log. `sizeFactor` multiplies the amount that is read, for logs in which
+   * redrawn progress bars take many bytes for few lines.
    */
   static async open(
     client: JobsClient,
     source: ILogSource,
     end: number | undefined,
-    reach: number
+    sizeFactor: number
   ): Promise<LogReader> {
     const page = await client.readLog(source, {
-      tail_lines: reach * OPENING_LINES,
-      tail_bytes: reach * OPENING_BYTES,
+      tail_lines: sizeFactor * OPENING_LINES,
+      tail_bytes: sizeFactor * OPENING_BYTES,
       end
     });
-    const reader = new LogReader(client, source, page.skipped > 0, reach);
+    const reader = new LogReader(client, source, page.skipped > 0, sizeFactor);
     reader._add(page);
     return reader;
   }
@@ -36,7 +39,7 @@ export class LogReader {
     private readonly _client: JobsClient,
     private readonly _source: ILogSource,
     private readonly _hasSkipped: boolean,
-    readonly reach: number
+    readonly sizeFactor: number
   ) {}
 
   /** How many bytes of the log followed the last page that was read. */
@@ -46,8 +49,11 @@ export class LogReader {
     return this._hasSkipped || this.lines.start > 0;
   }
 
-  /** A failure changes nothing, so a retry loses and repeats no line. */
-  async readOn(limit: number): Promise<void> {
+  /**
+   * Read about `limit` more bytes. A failure changes nothing, so it is safe to
+   * retry.
+   */
+  async readMore(limit: number): Promise<void> {
     const query = { cursor: this._cursor, limit };
     this._add(await this._client.readLog(this._source, query));
   }
@@ -61,10 +67,10 @@ export class LogReader {
   private _addChunk({ stream, offset, time, bytes }: ILogChunk): void {
     if (stream !== this._lastStream) {
       if (stream === 'system' || stream === 'rich') {
-        // Keeps the bar that shows how far a failed or killed job had come.
+        // Keep the last progress bar, which shows how far a failed job got.
         this.lines.freshLine();
       } else {
-        this.lines.handOver();
+        this.lines.switchStream();
       }
     }
     this._lastStream = stream;
@@ -77,7 +83,7 @@ export class LogReader {
     }
     for (let at = 0; at < bytes.length;) {
       const end = bytes.indexOf(LINE_FEED, at) + 1 || bytes.length;
-      this.lines.stamp(offset + at, this._time);
+      this.lines.setPosition(offset + at, this._time);
       parser.feed(bytes.subarray(at, end));
       at = end;
     }

@@ -1,6 +1,8 @@
+/** Renders log lines into the DOM, and measures the scroll position. */
+
 import { type ILine, type LogLines, textOf } from './lines';
 
-/** A place in the log, and how far below the screen's top it is to be. */
+/** A scroll position: a byte offset in the log, and its pixels from the top. */
 export interface IAnchor {
   readonly offset: number;
   readonly top: number;
@@ -48,6 +50,7 @@ export class LogScreen {
     return offset === null ? null : { offset, top, number };
   }
 
+  /** Bring the DOM up to date with the lines, and mark matches of `query`. */
   paint(lines: LogLines, query: string): void {
     let from = Math.max(lines.takeFirstChange(), lines.start);
     if (lines !== this._lines || query !== this._query) {
@@ -82,8 +85,10 @@ export class LogScreen {
     this.node.scrollTop = this.node.scrollHeight;
   }
 
-  /** Single out the line of a match, or none. */
-  point(offset: number | undefined): Element | null {
+  /**
+   * Highlight the line of the current search match, and return its first mark.
+   */
+  markCurrent(offset: number | undefined): Element | null {
     this._body
       .querySelector('.jp-mod-current')
       ?.classList.remove('jp-mod-current');
@@ -120,11 +125,11 @@ function draw(line: ILine, query: string): HTMLElement {
   const edges = query ? matchEdges(textOf(line), query) : [];
   let [at, next] = [0, 0];
   for (const { style, text } of line.spans) {
-    const holder = style
+    const parent = style
       ? row.appendChild(document.createElement('span'))
       : row;
     if (style) {
-      holder.style.cssText = style;
+      parent.style.cssText = style;
     }
     for (const start = at; at < start + text.length;) {
       while ((edges[next] ?? Infinity) <= at) {
@@ -132,7 +137,7 @@ function draw(line: ILine, query: string): HTMLElement {
       }
       const end = Math.min(edges[next] ?? Infinity, start + text.length);
       const piece =
-        next % 2 ? holder.appendChild(document.createElement('mark')) : holder;
+        next % 2 ? parent.appendChild(document.createElement('mark')) : parent;
       piece.append(text.slice(at - start, end - start));
       at = end;
     }
@@ -143,7 +148,7 @@ function draw(line: ILine, query: string): HTMLElement {
   return row;
 }
 
-/** Where each match starts and ends, in turn. */
+/** The start and end of each match, as one flat list. */
 function matchEdges(text: string, query: string): number[] {
   const pattern = new RegExp(query.replace(/[^\w\s]/gu, asEscape), 'giu');
   return [...text.matchAll(pattern)].flatMap(match => [

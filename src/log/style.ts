@@ -1,3 +1,5 @@
+/** Turns ANSI colours and text attributes into CSS. */
+
 const ATTRIBUTES: Record<number, [end: number, css: string] | undefined> = {
   1: [22, 'font-weight:bold'],
   2: [22, 'color:var(--jp-content-font-color2)'],
@@ -10,7 +12,9 @@ const ATTRIBUTES: Record<number, [end: number, css: string] | undefined> = {
 const FOREGROUND_END = 39;
 const BACKGROUND_END = 49;
 
-/** Black, white and the greys are the theme's own, since it may be either. */
+/**
+ * The eight basic colours. Black and white use the theme's text colour instead.
+ */
 const NAMED = [
   null,
   '#e75c58',
@@ -24,12 +28,15 @@ const NAMED = [
 
 /** The colours and attributes that a stream's SGR sequences have set so far. */
 export class TextStyle {
-  /** @param _base - CSS that holds where the stream sets none. */
+  /** @param _base - The CSS that applies unless the stream overrides it. */
   constructor(private readonly _base: string) {
     this.css = _base;
   }
 
-  /** Nothing of the log's own reaches it but numbers. */
+  /**
+   * The current style. Only numbers from the log reach it, so it cannot inject
+   * CSS.
+   */
   css: string;
 
   apply(parameters: string): void {
@@ -52,7 +59,7 @@ export class TextStyle {
     this.css = [this._base, ...this._active.values()].filter(Boolean).join(';');
   }
 
-  /** What is in force, by the code that ends each. */
+  /** The CSS rules that apply now, each keyed by the SGR code that ends it. */
   private readonly _active = new Map<number, string>();
 }
 
@@ -73,7 +80,7 @@ function colourOf(code: number, rest: number[]): [number, string] | undefined {
     const tint = `color-mix(in srgb,${colour ?? 'gray'} 25%,transparent)`;
     return [BACKGROUND_END, `background:${tint}`];
   }
-  // The hue is kept, and the lightness brought to where the theme can show it.
+  // Keep the hue, and use a lightness that is readable on the current theme.
   const readable = `oklch(from ${colour ?? ''} var(--jp-jobs-ansi-lightness) c h)`;
   const muted = code === 90 ? 'color:var(--jp-content-font-color2)' : '';
   return [FOREGROUND_END, colour ? `color:${colour};color:${readable}` : muted];

@@ -1,3 +1,5 @@
+/** The React component around a `LogViewer`. */
+
 import { caretDownIcon } from '@jupyterlab/ui-components';
 import React from 'react';
 
@@ -9,10 +11,10 @@ import {
   useSettings,
   useSignal
 } from '../components/context';
-import { isLive } from '../job';
+import { isLive } from '../utils/job';
 import type { LogViewer } from './viewer';
 
-/** Puts a viewer on the page, and tells it of all that concerns it. */
+/** Mounts a viewer's node, and passes it the job's news and the settings. */
 export function LogView(props: {
   viewer: LogViewer;
   job: IJob;
@@ -25,7 +27,7 @@ export function LogView(props: {
   const { viewer, job, attempt, rank, isNarrow } = props;
   const { id, status } = job;
   const { systemLines: system, timestamps, wrap } = useSettings();
-  const { follows, isCut, isEmpty, error } = useSignal(
+  const { follows, isTruncated, isEmpty, error } = useSignal(
     viewer.changed,
     () => viewer.state
   );
@@ -50,12 +52,12 @@ export function LogView(props: {
     () => viewer.show({ id, attempt, rank, system }),
     [attempt, id, rank, system, viewer]
   );
-  React.useEffect(() => viewer.ring(), [epoch, status, viewer]);
-  React.useEffect(() => viewer.refit(), [timestamps, viewer, wrap]);
+  React.useEffect(() => viewer.refresh(), [epoch, status, viewer]);
+  React.useEffect(() => viewer.relayout(), [timestamps, viewer, wrap]);
   React.useEffect(() => {
     const onNews = (_: unknown, news: INews) => {
       if (news.type === 'output' && news.id === id) {
-        viewer.ring();
+        viewer.refresh();
       }
     };
     model.news.connect(onNews);
@@ -78,7 +80,7 @@ export function LogView(props: {
           ? isEmpty && emptyNote
           : trans.__('Could not read the log: %1', error)}
       </div>
-      {isCut && (
+      {isTruncated && (
         <ActionButton
           label={trans.__('Show Earlier Lines')}
           onClick={() => viewer.showEarlier()}

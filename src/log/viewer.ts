@@ -1,7 +1,15 @@
+/**
+ * Decides which part of a log to fetch and show.
+ *
+ * A `LogReader` fetches bytes, a `StreamParser` applies them to `LogLines`, and
+ * a `LogScreen` renders those. `LogViewer` drives them as the job prints and
+ * the user scrolls or searches.
+ */
+
 import { Signal } from '@lumino/signaling';
 
 import type { ILogSource } from '../api';
-import { isNotFound, messageOf } from '../client';
+import { isNotFound, messageOf } from '../api/client';
 import type { IJobsModel } from '../tokens';
 import { LogLines } from './lines';
 import { LogReader } from './reader';
@@ -11,20 +19,27 @@ import { type IAnchor, LogScreen } from './screen';
 const MIN_PAUSE_MS = 50;
 const FOLLOWING_BYTES = 128 * 1024;
 const SCROLLING_BYTES = 16 * 1024;
-const MOST_REACH = 64;
+const MAX_SIZE_FACTOR = 64;
 
-/** The next lines are fetched when fewer screens of them than this are left. */
-const NEAR = 2;
+/**
+ * More lines are fetched when fewer than this many screens of them are left.
+ */
+const PREFETCH_SCREENS = 2;
 
 export interface ILogState {
+  /** Whether the view stays at the end of the log. */
   readonly follows: boolean;
+  /** Null until the log has been read. */
   readonly isEmpty: boolean | null;
-  /** There are earlier lines, and no room to scroll up to them. */
-  readonly isCut: boolean;
+  /** There are earlier lines, but too few are shown to scroll up to them. */
+  readonly isTruncated: boolean;
   readonly error: string | null;
 }
 
-/** Keeps a bounded part of a log on a screen: its end, or where the user is. */
+/**
+ * Shows a bounded part of a log: its end, or the part that the user scrolled
+ * to.
+ */
 export class LogViewer {
   readonly changed = new Signal<this, void>(this);
   readonly node = document.createElement('div');
@@ -39,7 +54,7 @@ export class LogViewer {
   state: ILogState = {
     follows: true,
     isEmpty: null,
-    isCut: false,
+    isTruncated: false,
     error: null
   };
 
@@ -49,6 +64,7 @@ export class LogViewer {
     Signal.clearData(this);
   }
 
+  /** Switch to another log, or to another part of it. */
   show(source: ILogSource): void {
     const old = this._source;
     const isSamePart =
@@ -60,24 +76,25 @@ export class LogViewer {
       this._openAt(this._anchor);
     } else {
       this._screen.paint(new LogLines(), '');
-      this._set({ follows: true, isEmpty: null, isCut: false });
+      this._set({ follows: true, isEmpty: null, isTruncated: false });
       this._openAt(null);
     }
   }
 
-  /** Note that there may be more to read. */
-  ring(): void {
-    this._rings += 1;
-    void this._work();
+  /** Read any new output. */
+  refresh(): void {
+    this._refreshes += 1;
+    void this._fetchLoop();
   }
 
+  /** Start or stop keeping the end of the log in view. */
   follow(follows: boolean): void {
     this._set({ follows });
-    if (follows && this._goal) {
+    if (follows && this._target) {
       this._openAt(null);
     }
     this._draw();
-    void this._work();
+    void this._fetchLoop();
   }
 
   showEarlier(): void {
@@ -96,35 +113,41 @@ export class LogViewer {
     this._set({ follows: false });
     this._wantsEarlier = false;
     const anchor = { offset, top: this.node.clientHeight / 2 };
-    if (this._reader?.lines.holds(offset)) {
+    if (this._reader?.lines.contains(offset)) {
       this._draw(anchor);
     } else {
       this._openAt(anchor);
     }
   }
 
-  /** The lines are laid out in another way now. */
-  refit(): void {
+  /** Restore the scroll position after the size or the wrapping has changed. */
+  relayout(): void {
     this._draw(this._anchor);
-    void this._work();
+    void this._fetchLoop();
   }
 
+  /** Discard the reader, and open a new one at a position. Null is the end. */
   private _openAt(anchor: IAnchor | null): void {
-    [this._reader, this._goal] = [null, anchor];
-    this._turn += 1;
-    this.ring();
+    [this._reader, this._target] = [null, anchor];
+    this._generation += 1;
+    this.refresh();
   }
 
-  private async _work(): Promise<void> {
-    if (this._isWorking) {
+  /** Run fetch steps one at a time, with pauses, until none is needed. */
+  private async _fetchLoop(): Promise<void> {
+    if (this._isFetching) {
       return;
     }
-    this._isWorking = true;
-    for (let step = this._next(); step; step = this._next()) {
-      const [began, turn, rings] = [performance.now(), this._turn, this._rings];
+    this._isFetching = true;
+    for (let step = this._nextStep(); step; step = this._nextStep()) {
+      const [began, generation, refreshes] = [
+        performance.now(),
+        this._generation,
+        this._refreshes
+      ];
       try {
         await step();
-        this._ringsAnswered = rings;
+        this._refreshesDone = refreshes;
         this._set({ error: null });
       } catch (error) {
         // A lost connection and a deleted job have their own messages.
@@ -132,11 +155,11 @@ export class LogViewer {
         this._set({
           error: isLost || isNotFound(error) ? null : messageOf(error)
         });
-        if (turn === this._turn && rings === this._rings) {
+        if (generation === this._generation && refreshes === this._refreshes) {
           break;
         }
       }
-      if (turn === this._turn) {
+      if (generation === this._generation) {
         const pause = Math.max(
           MIN_PAUSE_MS,
           Math.min(500, performance.now() - began)
@@ -144,10 +167,11 @@ export class LogViewer {
         await new Promise(resolve => setTimeout(resolve, pause));
       }
     }
-    this._isWorking = false;
+    this._isFetching = false;
   }
 
-  private _next(): (() => Promise<void>) | null {
+  /** The fetch that the view needs now, if any. */
+  private _nextStep(): (() => Promise<void>) | null {
     const [source, reader] = [this._source, this._reader];
     const isConnected = this._model.connectionStatus === 'connected';
     if (!source || !isConnected || this.node.clientHeight === 0) {
@@ -155,27 +179,31 @@ export class LogViewer {
     }
     const { follows } = this.state;
     if (!reader || (follows && reader.behind > 2 * FOLLOWING_BYTES)) {
-      return () => this._open(source, follows ? null : this._goal);
+      return () => this._open(source, follows ? null : this._target);
     }
     const { above, below } = this._screen.margins;
-    // Opening anew would end a selection.
-    if (above < NEAR && reader.hasEarlier && !this._screen.hasSelection) {
-      const [anchor, goal] = [this._anchor, this._goal];
+    // Reopening the reader would clear the user's text selection.
+    if (
+      above < PREFETCH_SCREENS &&
+      reader.hasEarlier &&
+      !this._screen.hasSelection
+    ) {
+      const [anchor, target] = [this._anchor, this._target];
       if (this._wantsEarlier && !follows) {
         return () => this._open(source, anchor);
       }
-      if (reader.reach < MOST_REACH) {
+      if (reader.sizeFactor < MAX_SIZE_FACTOR) {
         const later =
-          goal && goal.offset > (anchor?.offset ?? 0) ? goal : anchor;
+          target && target.offset > (anchor?.offset ?? 0) ? target : anchor;
         return () =>
-          this._open(source, follows ? null : later, 4 * reader.reach);
+          this._open(source, follows ? null : later, 4 * reader.sizeFactor);
       }
     }
-    const isStale = this._rings > this._ringsAnswered || reader.behind > 0;
-    if (isStale && (follows || below < NEAR)) {
+    const isStale = this._refreshes > this._refreshesDone || reader.behind > 0;
+    if (isStale && (follows || below < PREFETCH_SCREENS)) {
       return async () => {
-        await reader.readOn(
-          follows ? FOLLOWING_BYTES : reader.reach * SCROLLING_BYTES
+        await reader.readMore(
+          follows ? FOLLOWING_BYTES : reader.sizeFactor * SCROLLING_BYTES
         );
         this._draw();
       };
@@ -185,28 +213,32 @@ export class LogViewer {
 
   private async _open(
     source: ILogSource,
-    goal: IAnchor | null,
-    reach = 1
+    target: IAnchor | null,
+    sizeFactor = 1
   ): Promise<void> {
-    const turn = this._turn;
+    const generation = this._generation;
     const reader = await LogReader.open(
       this._model.client,
       source,
-      goal?.offset,
-      reach
+      target?.offset,
+      sizeFactor
     );
-    if (goal) {
-      await reader.readOn(reach * SCROLLING_BYTES);
+    if (target) {
+      await reader.readMore(sizeFactor * SCROLLING_BYTES);
     }
-    if (turn === this._turn) {
+    if (generation === this._generation) {
       // The user may have scrolled on meanwhile.
       const now = this._reader && this._anchor;
-      [this._reader, this._goal, this._wantsEarlier] = [reader, goal, false];
-      this._draw(now && reader.lines.holds(now.offset) ? now : goal);
+      [this._reader, this._target, this._wantsEarlier] = [
+        reader,
+        target,
+        false
+      ];
+      this._draw(now && reader.lines.contains(now.offset) ? now : target);
     }
   }
 
-  /** Without an anchor, what is in view stays there. */
+  /** Render the lines and scroll to a position, by default the current one. */
   private _draw(wanted: IAnchor | null = null): void {
     const lines = this._reader?.lines;
     if (!lines || this.node.clientHeight === 0) {
@@ -216,7 +248,7 @@ export class LogViewer {
     const anchor = wanted ?? this._screen.anchor;
     lines.trim(follows || !anchor ? Infinity : lines.numberAt(anchor.offset));
     this._screen.paint(lines, this._query);
-    const mark = this._screen.point(this._match);
+    const mark = this._screen.markCurrent(this._match);
     if (follows) {
       this._screen.scrollToEnd();
     } else if (anchor) {
@@ -226,11 +258,13 @@ export class LogViewer {
       mark?.scrollIntoView({ block: 'nearest', inline: 'nearest' });
     }
     this._noteScroll();
-    const { hasEarlier = false, reach = 1 } = this._reader ?? {};
+    const { hasEarlier = false, sizeFactor = 1 } = this._reader ?? {};
     this._set({
       isEmpty: lines.isEmpty && !hasEarlier,
-      isCut:
-        hasEarlier && reach === MOST_REACH && this._screen.margins.above === 0
+      isTruncated:
+        hasEarlier &&
+        sizeFactor === MAX_SIZE_FACTOR &&
+        this._screen.margins.above === 0
     });
   }
 
@@ -252,7 +286,7 @@ export class LogViewer {
     } else if (moved > 0 && isAtEnd && this._reader.behind === 0) {
       this._set({ follows: true });
     }
-    void this._work();
+    void this._fetchLoop();
   }
 
   private _onKey(event: KeyboardEvent): void {
@@ -277,22 +311,23 @@ export class LogViewer {
     }
   }
 
-  private readonly _resizes = new ResizeObserver(() => this.refit());
+  private readonly _resizes = new ResizeObserver(() => this.relayout());
   private readonly _screen: LogScreen;
   /** What was at the top of the view when it last moved. */
   private _anchor: IAnchor | null = null;
   /** Where the reader was opened, or is to be. Null is the end. */
-  private _goal: IAnchor | null = null;
-  private _isWorking = false;
+  private _target: IAnchor | null = null;
+  private _isFetching = false;
   private _match: number | undefined;
   private _query = '';
   private _reader: LogReader | null = null;
-  private _rings = 0;
-  private _ringsAnswered = 0;
+  /** Counts the calls of `refresh`. `_refreshesDone` counts those served. */
+  private _refreshes = 0;
+  private _refreshesDone = 0;
   private _scrollTop = 0;
   private _source: ILogSource | null = null;
-  /** Grows when whatever is being fetched is no longer wanted. */
-  private _turn = 0;
-  /** The user has moved up since the reader was opened. */
+  /** Incremented to discard the result of a fetch that is under way. */
+  private _generation = 0;
+  /** Whether the user has scrolled up since the reader was opened. */
   private _wantsEarlier = false;
 }

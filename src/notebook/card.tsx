@@ -1,23 +1,57 @@
+/** The live card in the output of a job's cell. */
+
+import type { IRenderMime } from '@jupyterlab/rendermime';
 import React from 'react';
 
 import type { IJob } from '../api';
-import { formatStatus } from '../format';
-import { canLoad, hasResults, isLive } from '../job';
-import { CommandIDs } from '../tokens';
 import { CommandButton, JobActions } from '../components/actions';
-import { useJob, useJobsContext, useModel } from '../components/context';
 import {
-  JobFacts,
+  JobsWidget,
+  useJob,
+  useJobsContext,
+  useModel
+} from '../components/context';
+import {
   JobMessage,
   JobProgress,
-  JobTally
-} from '../components/facts';
-import { JobLink, Sentence } from '../components/text';
+  JobStatusLine,
+  SweepCounts
+} from '../components/status';
+import { Interpolated, JobLink } from '../components/text';
+import { CommandIDs } from '../tokens';
+import { formatStatus } from '../utils/format';
+import { canLoadResults, hasResults, isJobId, isLive } from '../utils/job';
 
-/** The live card in a cell's output. */
-export function JobCard(props: {
+export const JOB_MIME_TYPE = 'application/vnd.jupyterlab-jobs.job+json';
+
+/**
+ * The MIME renderer of the card. Its data, `{id, name, detached}`, is
+ * untrusted.
+ */
+export class RenderedJob extends JobsWidget implements IRenderMime.IRenderer {
+  renderModel({ data }: IRenderMime.IMimeModel): Promise<void> {
+    const saved = Object(data[JOB_MIME_TYPE]) as Record<string, unknown>;
+    const { id, name, detached } = saved;
+    this.setContent(
+      isJobId(id) ? (
+        <JobCard
+          id={id}
+          savedName={typeof name === 'string' ? name : ''}
+          isDetached={detached === true}
+        />
+      ) : (
+        <div className="jp-Jobs-card jp-mod-unknown">
+          {this.context.trans.__('This output names no valid job.')}
+        </div>
+      )
+    );
+    return Promise.resolve();
+  }
+}
+
+function JobCard(props: {
   id: string;
-  /** As saved in the notebook; shown only while the server has no other. */
+  /** The name saved in the notebook, shown only if the job cannot be loaded. */
   savedName: string;
   isDetached: boolean;
 }): React.JSX.Element {
@@ -41,9 +75,9 @@ export function JobCard(props: {
     );
   }
   const child = job.children.at(-1);
-  // A sweep that ran again is the same job, but its cell has the older trials.
+  // A sweep keeps its id when it is rerun, but the kernel has the old trials.
   const isRerun = job.history.slice(0, -1).some(change => !isLive(change));
-  const canPull = (isDetached || isRerun) && canLoad(job);
+  const canPull = (isDetached || isRerun) && canLoadResults(job);
   return (
     <div
       className="jp-Jobs-card"
@@ -51,13 +85,13 @@ export function JobCard(props: {
       aria-label={trans.__('Job %1', job.name)}
     >
       <div className="jp-Jobs-heading">
-        <JobFacts job={job} />
+        <JobStatusLine job={job} />
         <JobActions job={job} place="card" />
       </div>
       <JobProgress job={job} />
       <div className="jp-Jobs-remarks">
         {isLost && <p className="jp-Jobs-notice">{lostNote}</p>}
-        {(isDetached || isRerun) && <JobTally job={job} />}
+        {(isDetached || isRerun) && <SweepCounts job={job} />}
         <JobMessage job={job} />
         {child && <Restarted id={child} />}
         {!child && canPull && (
@@ -70,7 +104,7 @@ export function JobCard(props: {
   );
 }
 
-/** Points to the latest job in a chain of restarts. */
+/** Links to the latest job in a chain of restarts. */
 function Restarted({ id }: { id: string }): React.JSX.Element | null {
   const { trans } = useJobsContext();
   const job = useJob(id);
@@ -84,9 +118,11 @@ function Restarted({ id }: { id: string }): React.JSX.Element | null {
   const status = formatStatus(job, trans);
   return (
     <p>
-      <Sentence text={link => trans.__('Restarted as %1 (%2).', link, status)}>
+      <Interpolated
+        text={link => trans.__('Restarted as %1 (%2).', link, status)}
+      >
         <JobLink id={id} command={CommandIDs.showPanel} />
-      </Sentence>{' '}
+      </Interpolated>{' '}
       {(isLive(job) || hasResults(job)) && <PullHint job={job} />}
     </p>
   );
@@ -96,7 +132,7 @@ function PullHint({ job: { id, trials } }: { job: IJob }) {
   const { trans } = useJobsContext();
   return (
     <>
-      <Sentence
+      <Interpolated
         text={code =>
           trials
             ? trans.__('%1 loads its trials.', code)
@@ -104,7 +140,7 @@ function PullHint({ job: { id, trials } }: { job: IJob }) {
         }
       >
         <code>%job pull {id}</code>
-      </Sentence>
+      </Interpolated>
       <CommandButton command={CommandIDs.loadResults} args={{ id }} />
     </>
   );

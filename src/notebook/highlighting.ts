@@ -1,3 +1,5 @@
+/** Keeps Python's syntax highlighting correct below a `%%remote_job` line. */
+
 import { Language, language } from '@codemirror/language';
 import {
   Compartment,
@@ -18,8 +20,9 @@ import { magicRange } from './magic';
 const HEAD_LENGTH = 4096;
 
 /**
- * Python's grammar takes the magic's line for code, so an odd bracket or quote
- * in it, or a last `*`, would spoil the lines below. This shows it a comment.
+ * Wraps Python's parser, and shows it the magic's line as a comment. Parsed as
+ * code, an unbalanced bracket or quote or a final `*` in that line would break
+ * the highlighting of the lines below.
  */
 class MaskingParser extends Parser {
   constructor(private readonly _inner: Parser) {
@@ -38,23 +41,23 @@ class MaskingParser extends Parser {
       from <= at && at < from + text.length
         ? `${text.slice(0, at - from)}#${text.slice(at - from + 1)}`
         : text;
-    const disguised: Input = {
+    const maskedInput: Input = {
       length: input.length,
       lineChunks: input.lineChunks,
       chunk: from => masked(input.chunk(from), from),
       read: (from, to) => masked(input.read(from, to), from)
     };
-    return this._inner.createParse(disguised, fragments, ranges);
+    return this._inner.createParse(maskedInput, fragments, ranges);
   }
 }
 
-const maskedForms = new WeakMap<Language, Language>();
+const maskedLanguages = new WeakMap<Language, Language>();
 
-function maskedForm(inner: Language): Language {
+function maskedLanguage(inner: Language): Language {
   const form =
-    maskedForms.get(inner) ??
+    maskedLanguages.get(inner) ??
     new Language(inner.data, new MaskingParser(inner.parser), [], inner.name);
-  maskedForms.set(inner, form);
+  maskedLanguages.set(inner, form);
   return form;
 }
 
@@ -62,8 +65,11 @@ function hasMagic(doc: Text): boolean {
   return magicRange(doc.sliceString(0, HEAD_LENGTH)) !== null;
 }
 
-/** Takes the place of an editor's Python while its first line is the magic. */
-export function highlightingUnderMagic(): Extension {
+/**
+ * An editor extension that uses the masking parser while the cell has the
+ * magic.
+ */
+export function magicHighlighting(): Extension {
   const slot = new Compartment();
   let inner: Language | null = null;
   return [
@@ -73,13 +79,13 @@ export function highlightingUnderMagic(): Extension {
       if (isWanted === (inner !== null)) {
         return null;
       }
-      // A cell's language comes late, by a transaction of its own.
+      // The cell's language is set later, in a transaction of its own.
       const current = isWanted ? transaction.state.facet(language) : null;
       if (isWanted && current?.name !== 'python') {
         return null;
       }
       inner = current;
-      return { effects: slot.reconfigure(inner ? maskedForm(inner) : []) };
+      return { effects: slot.reconfigure(inner ? maskedLanguage(inner) : []) };
     })
   ];
 }

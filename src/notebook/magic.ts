@@ -1,8 +1,10 @@
-import { quote, split, unquote } from '../words';
+/** Reads and rewrites the `%%remote_job` line of a cell's source. */
+
+import { quote, split, unquote } from '../utils/shellwords';
 
 const MAGIC = '%%remote_job';
 
-/** IPython passes over blank lines before a cell's magic. */
+/** IPython allows blank lines before a cell magic. */
 const LINE = /^(\s*)%%remote_job(?=\s|$)(.*)(\n|$)/;
 
 /** Where the magic's line starts and ends, if the source has one. */
@@ -18,6 +20,7 @@ export function magicRange(
       };
 }
 
+/** The cell's source without the magic's line. */
 export function codeOf(source: string): string {
   return source.replace(LINE, '');
 }

@@ -1,3 +1,5 @@
+/** The plugins for notebooks: the card, the commands and the highlighting. */
+
 import type { JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { ICommandPalette } from '@jupyterlab/apputils';
 import {
@@ -7,14 +9,14 @@ import {
 import { INotebookTracker } from '@jupyterlab/notebook';
 import { IRenderMimeRegistry } from '@jupyterlab/rendermime';
 
-import { addToPalette } from '../commands/registering';
+import { addToPalette } from '../commands/helpers';
 import { IJobsContext } from '../context';
 import { CommandIDs } from '../tokens';
-import { addReturnCommands } from './returning';
-import { addRunCellCommand } from './running';
-import { highlightingUnderMagic } from './highlighting';
+import { JOB_MIME_TYPE, RenderedJob } from './card';
+import { magicHighlighting } from './highlighting';
 import { loadOnDemand } from './kernel';
-import { JOB_MIME_TYPE, RenderedJob } from './renderer';
+import { addNavigationCommands } from './navigation';
+import { addRunCellCommand } from './runcell';
 
 export const cardPlugin: JupyterFrontEndPlugin<void> = {
   id: 'jupyterlab-jobs:card',
@@ -45,7 +47,7 @@ export const notebookPlugin: JupyterFrontEndPlugin<void> = {
     palette: ICommandPalette | null
   ) => {
     addRunCellCommand(app.shell, context, notebooks);
-    addReturnCommands(app, context, notebooks);
+    addNavigationCommands(app, context, notebooks);
     loadOnDemand(notebooks, context.trans);
     addToPalette(context, palette, [
       CommandIDs.runCell,
@@ -67,7 +69,7 @@ export const highlightingPlugin: JupyterFrontEndPlugin<void> = {
       factory: ({ inline }) =>
         inline
           ? EditorExtensionRegistry.createImmutableExtension(
-              highlightingUnderMagic()
+              magicHighlighting()
             )
           : null
     });

@@ -1,13 +1,15 @@
+/** The Charts tab: a job's metrics and its use of resources. */
+
 import React from 'react';
 
 import type { IJob } from '../api';
+import { Chart, type IChartProps, NoMetrics } from '../charts/chart';
 import { CommandButton } from '../components/actions';
 import { useJobsContext } from '../components/context';
-import { Loaded, useJobPart } from '../components/fetching';
-import { formatNumber, formatSize } from '../format';
-import { isLive } from '../job';
+import { Loaded, useJobPart } from '../components/fetch';
 import { CommandIDs } from '../tokens';
-import { Chart, type IChartProps, NoMetrics } from './chart';
+import { formatNumber, formatSize } from '../utils/format';
+import { isLive } from '../utils/job';
 
 const percent = (value: number) => `${Math.round(value)}%`;
 
@@ -18,13 +20,17 @@ export function ChartsTab({ job }: { job: IJob }): React.JSX.Element {
     version: job.status
   });
   const resources: Record<string, Omit<IChartProps, 'chart'> | undefined> = {
-    cpus: { title: trans.__('CPUs busy'), format: formatNumber, leastTop: 1 },
-    memory: { title: trans.__('Memory'), format: formatSize, leastTop: 1024 },
-    gpu_percent: { title: trans.__('GPU use'), format: percent, leastTop: 100 },
+    cpus: { title: trans.__('CPUs busy'), format: formatNumber, minAxisTop: 1 },
+    memory: { title: trans.__('Memory'), format: formatSize, minAxisTop: 1024 },
+    gpu_percent: {
+      title: trans.__('GPU use'),
+      format: percent,
+      minAxisTop: 100
+    },
     gpu_memory: {
       title: trans.__('GPU memory'),
       format: formatSize,
-      leastTop: 1024
+      minAxisTop: 1024
     }
   };
   return (
@@ -66,9 +72,11 @@ export function ChartsTab({ job }: { job: IJob }): React.JSX.Element {
             )}
             <div className="jp-Jobs-charts">
               {usage.map(chart => {
-                const looks = resources[chart.name];
+                const options = resources[chart.name];
                 return (
-                  looks && <Chart key={chart.name} chart={chart} {...looks} />
+                  options && (
+                    <Chart key={chart.name} chart={chart} {...options} />
+                  )
                 );
               })}
             </div>

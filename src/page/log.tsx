@@ -1,3 +1,5 @@
+/** The Log tab: the log, with its search box and its toolbar. */
+
 import type { TranslationBundle } from '@jupyterlab/translation';
 import { downloadIcon } from '@jupyterlab/ui-components';
 import React from 'react';
@@ -6,10 +8,10 @@ import type { IJob, ILogSource } from '../api';
 import { CommandButton, logDownloads, MenuButton } from '../components/actions';
 import { useJobsContext, useSettings } from '../components/context';
 import { RankSelect } from '../log/ranks';
+import { LogSearch } from '../log/search';
 import { LogView } from '../log/view';
 import type { LogViewer } from '../log/viewer';
 import { CommandIDs } from '../tokens';
-import { LogSearch } from './search';
 
 type Attempt = ILogSource['attempt'];
 

@@ -1,3 +1,5 @@
+/** The Outputs tab: a job's rich outputs. */
+
 import type { IRenderMimeRegistry } from '@jupyterlab/rendermime';
 import type { ReadonlyPartialJSONObject } from '@lumino/coreutils';
 import { Widget } from '@lumino/widgets';
@@ -6,10 +8,10 @@ import React from 'react';
 import type { IDisplay, IJob } from '../api';
 import { ActionButton } from '../components/actions';
 import { useJobsContext } from '../components/context';
-import { Loaded, useFetched, useJobPart } from '../components/fetching';
-import { isLive } from '../job';
+import { Loaded, useFetched, useJobPart } from '../components/fetch';
+import { isLive } from '../utils/job';
 
-const AT_ONCE = 20;
+const PAGE_SIZE = 20;
 
 /** Plots, tables and tracebacks, as the job's cell would hold them now. */
 export function OutputsTab(props: {
@@ -18,7 +20,7 @@ export function OutputsTab(props: {
 }): React.JSX.Element {
   const { trans } = useJobsContext();
   const { job, rendermime } = props;
-  const [count, setCount] = React.useState(AT_ONCE);
+  const [count, setCount] = React.useState(PAGE_SIZE);
   const fetched = useJobPart(job.id, 'displays', {
     type: 'displays',
     version: job.status
@@ -39,7 +41,7 @@ export function OutputsTab(props: {
                 'Show earlier outputs (%1)',
                 displays.length - count
               )}
-              onClick={() => setCount(count + AT_ONCE)}
+              onClick={() => setCount(count + PAGE_SIZE)}
             />
           ) : (
             dropped > 0 && (
@@ -52,12 +54,12 @@ export function OutputsTab(props: {
               </p>
             )
           )}
-          {/* By position, so that one which is redrawn stays until its successor is here. */}
-          {[...displays.entries()].slice(-count).map(([index, place]) => (
+          {/* Keyed by position, so an updated output stays until its new data loads. */}
+          {[...displays.entries()].slice(-count).map(([index, offset]) => (
             <Output
               key={dropped + index}
               id={job.id}
-              place={place}
+              offset={offset}
               rendermime={rendermime}
             />
           ))}
@@ -69,19 +71,19 @@ export function OutputsTab(props: {
 
 function Output(props: {
   id: string;
-  place: number;
+  offset: number;
   rendermime: IRenderMimeRegistry;
 }) {
   const { model, trans } = useJobsContext();
-  const { id, place, rendermime } = props;
+  const { id, offset, rendermime } = props;
   const load = React.useCallback(
-    () => model.client.display(id, place),
-    [id, model, place]
+    () => model.client.display(id, offset),
+    [id, model, offset]
   );
   const { value, error } = useFetched(load);
   const host = React.useRef<HTMLDivElement>(null);
   const data = React.useMemo(() => value && bundleOf(value), [value]);
-  // A job's code is not the page's to trust, so only the safe renderers are used.
+  // A job's output is untrusted, so only safe renderers are used.
   const mimeType = data && rendermime.preferredMimeType(data, 'ensure');
 
   React.useEffect(() => {
@@ -100,7 +102,7 @@ function Output(props: {
         }
       }, console.warn);
     return () => {
-      // React may have taken the host away already, and Lumino insists on it.
+      // React may have removed the host already, and then Lumino's detach throws.
       renderer.clearFlag(Widget.Flag.IsAttached);
       renderer.node.remove();
       renderer.dispose();

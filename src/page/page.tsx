@@ -1,3 +1,5 @@
+/** A job's page, and its bar of tabs. */
+
 import type { IEditorLanguageRegistry } from '@jupyterlab/codemirror';
 import type { IRenderMimeRegistry } from '@jupyterlab/rendermime';
 import type { TranslationBundle } from '@jupyterlab/translation';
@@ -9,13 +11,13 @@ import React from 'react';
 import type { IJob, ILogSource } from '../api';
 import { ConnectionAlert } from '../components/connection';
 import { JobsWidget, useJob, useJobsContext } from '../components/context';
-import { JobProgress } from '../components/facts';
+import { JobProgress } from '../components/status';
 import { JobSummary, NoJob } from '../components/summary';
 import type { IJobsContext } from '../context';
-import { jobsIcon } from '../icons';
 import { LogViewer } from '../log/viewer';
 import { SweepCharts } from '../sweep/charts';
 import { Trials } from '../sweep/trials';
+import { jobsIcon } from '../utils/icons';
 import { ChartsTab } from './charts';
 import { LogTab } from './log';
 import { OutputsTab } from './outputs';
@@ -66,7 +68,7 @@ interface IPageState {
   readonly rank?: number;
 }
 
-/** All about one job, in the main area. */
+/** The main-area widget that shows one job. */
 export class JobPage extends JobsWidget {
   readonly stateChanged = new Signal<this, void>(this);
   readonly viewer: LogViewer;
@@ -132,7 +134,7 @@ function Page({ page, state }: { page: JobPage; state: IPageState }) {
     <>
       <ConnectionAlert />
       {job ? (
-        <Parts {...{ job, page, state }} />
+        <PageBody {...{ job, page, state }} />
       ) : (
         <NoJob id={page.jobId} job={job} />
       )}
@@ -140,7 +142,7 @@ function Page({ page, state }: { page: JobPage; state: IPageState }) {
   );
 }
 
-function Parts(props: { job: IJob; page: JobPage; state: IPageState }) {
+function PageBody(props: { job: IJob; page: JobPage; state: IPageState }) {
   const { job, page, state } = props;
   const tabs = tabsOf(job);
   const current = tabs.includes(state.tab) ? state.tab : tabs[0];
@@ -154,7 +156,7 @@ function Parts(props: { job: IJob; page: JobPage; state: IPageState }) {
       <JobSummary job={job} place="page" />
       <JobProgress job={job} />
       <Tabs page={page} tabs={tabs} current={current} />
-      {/* The log stays, with its place and its search. */}
+      {/* The log stays mounted, to keep its scroll position and its search. */}
       {tabs.includes('log') && (
         <div
           {...panel('log')}

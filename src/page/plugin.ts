@@ -1,14 +1,15 @@
+/**
+ * The plugin that opens and restores jobs' pages, and the commands on their
+ * logs.
+ */
+
 import {
   ILabShell,
   ILayoutRestorer,
   type JupyterFrontEnd,
   type JupyterFrontEndPlugin
 } from '@jupyterlab/application';
-import {
-  ICommandPalette,
-  InputDialog,
-  WidgetTracker
-} from '@jupyterlab/apputils';
+import { ICommandPalette, WidgetTracker } from '@jupyterlab/apputils';
 import { IEditorLanguageRegistry } from '@jupyterlab/codemirror';
 import { IRenderMimeRegistry } from '@jupyterlab/rendermime';
 import { launchIcon } from '@jupyterlab/ui-components';
@@ -18,14 +19,15 @@ import {
   addJobCommand,
   addToPalette,
   type Args,
+  chooseItem,
   idsOf,
-  labelled
-} from '../commands/registering';
-import { focusWhenDrawn } from '../components/focus';
+  shortOrLongLabel
+} from '../commands/helpers';
 import { IJobsContext } from '../context';
-import { hasOutput, isJobId, rankCount } from '../job';
 import { rankLabel, ranksOf } from '../log/ranks';
 import { CommandIDs } from '../tokens';
+import { focusWhenDrawn } from '../utils/dom';
+import { hasOutput, isJobId, rankCount } from '../utils/job';
 import { attemptLabel, attemptsOf } from './log';
 import { JobPage, tabLabels, TABS } from './page';
 
@@ -74,7 +76,10 @@ export const pagePlugin: JupyterFrontEndPlugin<void> = {
         const tab = tabOf(args);
         return tab
           ? trans.__('Open Job Page: %1', tabLabels(trans)[tab])
-          : labelled(trans.__('Open Page'), trans.__('Open Job Page'))(args);
+          : shortOrLongLabel(
+              trans.__('Open Page'),
+              trans.__('Open Job Page')
+            )(args);
       },
       caption: trans.__("Open the job's log, charts and results"),
       icon: launchIcon,
@@ -145,7 +150,7 @@ function addLogCommands(
   ] as const;
   for (const [command, key, short, long] of toggles) {
     addCommand(context, command, {
-      label: labelled(short, long),
+      label: shortOrLongLabel(short, long),
       caption: long,
       isToggled: () => settings.values[key],
       run: () => settings.toggle(key)
@@ -160,10 +165,10 @@ function addLogCommands(
     );
   };
   addJobCommand(context, CommandIDs.toggleFollow, {
-    label: labelled(trans.__('Follow'), trans.__('Follow Job Log')),
+    label: shortOrLongLabel(trans.__('Follow'), trans.__('Follow Job Log')),
     caption: trans.__('Stay at the end of the log'),
     isToggled: follows,
-    suits: hasOutput,
+    isVisibleFor: hasOutput,
     run: async ({ id }) => {
       const wanted = !follows({ id });
       (await openLog(id)).viewer.follow(wanted);
@@ -172,7 +177,7 @@ function addLogCommands(
 
   addJobCommand(context, CommandIDs.searchLog, {
     label: trans.__('Search Job Log'),
-    suits: hasOutput,
+    isVisibleFor: hasOutput,
     run: async ({ id }) => {
       await focusWhenDrawn(await openLog(id), '.jp-Jobs-logSearch input');
     }
@@ -180,10 +185,12 @@ function addLogCommands(
 
   addJobCommand(context, CommandIDs.chooseAttempt, {
     label: trans.__('Choose Attempt of Job Log…'),
-    applies: job => job.attempt > 1,
+    isEnabledFor: job => job.attempt > 1,
     run: async job => {
-      const chosen = await choose(trans.__('Attempt'), attemptsOf(job), each =>
-        attemptLabel(each, trans)
+      const chosen = await chooseItem(
+        trans.__('Attempt'),
+        attemptsOf(job),
+        each => attemptLabel(each, trans)
       );
       if (chosen) {
         (await openLog(job.id)).setState({ attempt: chosen.value });
@@ -193,10 +200,10 @@ function addLogCommands(
 
   addJobCommand(context, CommandIDs.chooseRank, {
     label: trans.__('Choose Rank of Job Log…'),
-    suits: hasOutput,
-    applies: job => rankCount(job) > 1,
+    isVisibleFor: hasOutput,
+    isEnabledFor: job => rankCount(job) > 1,
     run: async job => {
-      const chosen = await choose(trans.__('Rank'), ranksOf(job), each =>
+      const chosen = await chooseItem(trans.__('Rank'), ranksOf(job), each =>
         rankLabel(each, trans)
       );
       if (chosen) {
@@ -206,17 +213,9 @@ function addLogCommands(
   });
 }
 
-async function choose<T>(
-  title: string,
-  values: T[],
-  label: (value: T) => string
-) {
-  const items = values.map(label);
-  const { value } = await InputDialog.getItem({ title, items });
-  return values.map(value => ({ value }))[items.indexOf(value ?? '')];
-}
-
-/** The server's link to a job leads here with `?job=ID`. */
+/**
+ * Open the job named by `?job=ID`, to which the server redirects a job's link.
+ */
 function followLink(
   app: JupyterFrontEnd,
   open: (id: string) => Promise<unknown>

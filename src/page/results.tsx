@@ -1,13 +1,15 @@
+/** The Results tab: the variables and files that a job returned. */
+
 import React from 'react';
 
 import type { IContents, IJob } from '../api';
 import { CommandButton } from '../components/actions';
 import { useJobsContext } from '../components/context';
-import { Loaded, useJobPart } from '../components/fetching';
+import { Loaded, useJobPart } from '../components/fetch';
+import { FileTable, VariableTable } from '../components/tables';
 import { Notice } from '../components/text';
-import { isLive } from '../job';
 import { CommandIDs } from '../tokens';
-import { FileTable, VariableTable } from './tables';
+import { isLive } from '../utils/job';
 
 export function ResultsTab({ job }: { job: IJob }): React.JSX.Element {
   const { trans } = useJobsContext();

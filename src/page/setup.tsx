@@ -1,23 +1,29 @@
+/** The Setup tab: a job's code, inputs, environment and launch parameters. */
+
 import type { IEditorLanguageRegistry } from '@jupyterlab/codemirror';
 import React from 'react';
 
-import type { IContents, IJob, ILaunch, ISpec } from '../api';
+import type { IContents, IJob, IJobSpec, ILaunchParameters } from '../api';
 import { CommandButton } from '../components/actions';
 import { useJobsContext } from '../components/context';
-import { Loaded, useJobPart } from '../components/fetching';
+import { Loaded, useJobPart } from '../components/fetch';
 import {
-  formatDuration,
-  formatMoment,
-  formatResources,
-  formatTeam
-} from '../format';
-import { isLive } from '../job';
+  DefinitionList,
+  FileTable,
+  Table,
+  VariableTable
+} from '../components/tables';
 import { CommandIDs } from '../tokens';
-import { Facts, FileTable, Table, VariableTable } from './tables';
+import {
+  formatDateTime,
+  formatDuration,
+  formatResources,
+  formatWorkers
+} from '../utils/format';
+import { isLive } from '../utils/job';
 
 type Languages = IEditorLanguageRegistry | null;
 
-/** What the job runs, with what, and how it was asked for. */
 export function SetupTab(props: {
   job: IJob;
   languages: Languages;
@@ -45,7 +51,7 @@ export function SetupTab(props: {
       <section>
         <h2>{trans.__('What travelled')}</h2>
         <Loaded from={inputs}>
-          {contents => <Travelled contents={contents} />}
+          {contents => <Inputs contents={contents} />}
         </Loaded>
       </section>
       <section>
@@ -77,7 +83,7 @@ function Code(props: { text: string; language: string; languages: Languages }) {
   return <pre className="jp-Jobs-code" ref={node} />;
 }
 
-function Travelled({ contents }: { contents: IContents }) {
+function Inputs({ contents }: { contents: IContents }) {
   const { trans } = useJobsContext();
   const { variables, files } = contents;
   return (
@@ -93,7 +99,7 @@ function Travelled({ contents }: { contents: IContents }) {
   );
 }
 
-function Environment({ job, spec }: { job: IJob; spec: ISpec }) {
+function Environment({ job, spec }: { job: IJob; spec: IJobSpec }) {
   const { trans } = useJobsContext();
   const { software, timeout } = spec;
   const { packages } = software;
@@ -105,12 +111,12 @@ function Environment({ job, spec }: { job: IJob; spec: ISpec }) {
   ];
   return (
     <>
-      <Facts
-        facts={[
+      <DefinitionList
+        items={[
           [trans.__('Backend'), job.backend],
           [trans.__('ID there'), job.engine_id],
           [trans.__('Instance'), job.instance],
-          [trans.__('Workers'), team && formatTeam(team, trans)],
+          [trans.__('Workers'), team && formatWorkers(team, trans)],
           [
             workers > 1 ? trans.__('Each worker') : trans.__('Resources'),
             formatResources(job.resources, trans)
@@ -126,7 +132,10 @@ function Environment({ job, spec }: { job: IJob; spec: ISpec }) {
             trans.__('Time limit'),
             timeout === null ? null : formatDuration(timeout * 1000, trans)
           ],
-          [trans.__('Runs until'), isLive(job) && limit && formatMoment(limit)],
+          [
+            trans.__('Runs until'),
+            isLive(job) && limit && formatDateTime(limit)
+          ],
           [trans.__('Folder'), job.folder],
           [trans.__('Image'), software.image],
           [trans.__('Conda environment'), software.conda_env],
@@ -169,7 +178,11 @@ function Environment({ job, spec }: { job: IJob; spec: ISpec }) {
   );
 }
 
-function Launch(props: { job: IJob; launch: ILaunch; languages: Languages }) {
+function Launch(props: {
+  job: IJob;
+  launch: ILaunchParameters;
+  languages: Languages;
+}) {
   const { trans } = useJobsContext();
   const { job, launch, languages } = props;
   const { id } = job;

@@ -1,17 +1,19 @@
+/** The Timeline tab: a job's changes of status, attempts and related jobs. */
+
 import React from 'react';
 
 import type { IJob } from '../api';
 import { useJob, useJobsContext } from '../components/context';
+import { DefinitionList } from '../components/tables';
 import { JobLink } from '../components/text';
+import { CommandIDs } from '../tokens';
 import {
+  formatDateTime,
   formatDuration,
-  formatMoment,
   formatStatus,
   statusLabels
-} from '../format';
-import { statusIcons } from '../icons';
-import { CommandIDs } from '../tokens';
-import { Facts } from './tables';
+} from '../utils/format';
+import { statusIcons } from '../utils/icons';
 
 export function TimelineTab({ job }: { job: IJob }): React.JSX.Element {
   const { trans } = useJobsContext();
@@ -44,7 +46,7 @@ export function TimelineTab({ job }: { job: IJob }): React.JSX.Element {
                 <icon.react tag={null} />
               </span>
               <strong>{label}</strong>
-              <time dateTime={at}>{formatMoment(at, true)}</time>
+              <time dateTime={at}>{formatDateTime(at, true)}</time>
               <span className="jp-Jobs-duration">
                 {index > 0 && `+${formatDuration(since(at), trans)}`}
               </span>
@@ -53,8 +55,8 @@ export function TimelineTab({ job }: { job: IJob }): React.JSX.Element {
           );
         })}
       </ol>
-      <Facts
-        facts={[
+      <DefinitionList
+        items={[
           [trans.__('Exit code'), job.exit_code],
           [trans.__('Runs after'), related(job.after)],
           [trans.__('Restart of'), related(job.parent ? [job.parent] : [])],

@@ -1,18 +1,20 @@
+/** The panel's section for the selected jobs. */
+
 import React from 'react';
 
 import { CommandButton } from '../components/actions';
 import { useJob, useJobsContext, useSignal } from '../components/context';
 import { JobSummary, NoJob } from '../components/summary';
-import { hasOutput, rankCount } from '../job';
 import { RankSelect } from '../log/ranks';
 import { LogView } from '../log/view';
 import type { LogViewer } from '../log/viewer';
 import { Trials } from '../sweep/trials';
 import { CommandIDs } from '../tokens';
+import { hasOutput, rankCount } from '../utils/job';
 import type { JobSelection } from './selection';
 
-/** The selected job with its log or its trials, or what can be done to several. */
-export function Selected(props: {
+/** Shows one selected job with its log or trials, or buttons for several. */
+export function SelectionDetails(props: {
   selection: JobSelection;
   viewer: LogViewer;
 }): React.JSX.Element {
@@ -30,7 +32,7 @@ export function Selected(props: {
     );
   }
   return id ? (
-    <One key={id} id={id} viewer={viewer} />
+    <JobDetails key={id} id={id} viewer={viewer} />
   ) : (
     <p className="jp-Jobs-placeholder">
       {trans.__('The log of the selected job shows here.')}
@@ -38,7 +40,7 @@ export function Selected(props: {
   );
 }
 
-function One({ id, viewer }: { id: string; viewer: LogViewer }) {
+function JobDetails({ id, viewer }: { id: string; viewer: LogViewer }) {
   const job = useJob(id);
   const [rank, setRank] = React.useState<number>();
   return job ? (

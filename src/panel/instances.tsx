@@ -1,22 +1,24 @@
+/** The panel's section for backends, their nodes and their instances. */
+
 import type { TranslationBundle } from '@jupyterlab/translation';
 import React from 'react';
 
-import type { IBackend, IInstance, INode } from '../api';
+import type { IBackendState, IInstance, INode } from '../api';
 import { CommandButton } from '../components/actions';
-import { useJobsContext } from '../components/context';
-import { Loaded, useListing } from '../components/fetching';
+import { useCounter, useJobsContext } from '../components/context';
+import { Loaded, useListing } from '../components/fetch';
 import { Notice } from '../components/text';
-import { formatResources, formatSize } from '../format';
 import { CommandIDs, type IJobChange } from '../tokens';
+import { formatResources, formatSize } from '../utils/format';
 
-/** A cluster is asked at most this often on account of jobs that start and end. */
-const LEAST_PAUSE_MS = 10_000;
-const MOST_NODES = 200;
+/** Jobs that start and end refresh the backends at most this often. */
+const MIN_PAUSE_MS = 10_000;
+const MAX_NODES = 200;
 
-/** A new `version` asks the backends again. */
+/** The list of backends. A new `version` fetches it again. */
 export function Instances({ version }: { version: number }): React.JSX.Element {
-  const both = `${version} ${useTurnover()}`;
-  const backends = useListing('backends', { version: both });
+  const backendsVersion = `${version} ${useResourceChanges()}`;
+  const backends = useListing('backends', { version: backendsVersion });
   const instances = useListing('instances', { version }).value?.instances ?? [];
   const { trans } = useJobsContext();
   return (
@@ -38,10 +40,10 @@ export function Instances({ version }: { version: number }): React.JSX.Element {
   );
 }
 
-/** Grows soon after jobs have taken or freed resources. */
-function useTurnover(): number {
+/** A counter that is incremented soon after jobs take or free resources. */
+function useResourceChanges(): number {
   const { model } = useJobsContext();
-  const [count, grow] = React.useReducer((old: number) => old + 1, 0);
+  const [count, increment] = useCounter();
   React.useEffect(() => {
     let [timer, last] = [0, -Infinity];
     const onChange = (_: unknown, { job, before }: IJobChange) => {
@@ -49,10 +51,10 @@ function useTurnover(): number {
         !timer &&
         (job.status !== before?.status || job.reason !== before.reason)
       ) {
-        const pause = Math.max(1000, last + LEAST_PAUSE_MS - performance.now());
+        const pause = Math.max(1000, last + MIN_PAUSE_MS - performance.now());
         timer = window.setTimeout(() => {
           [timer, last] = [0, performance.now()];
-          grow();
+          increment();
         }, pause);
       }
     };
@@ -61,12 +63,12 @@ function useTurnover(): number {
       clearTimeout(timer);
       model.jobChanged.disconnect(onChange);
     };
-  }, [model]);
+  }, [increment, model]);
   return count;
 }
 
 function Backend(props: {
-  backend: IBackend;
+  backend: IBackendState;
   instances: readonly IInstance[];
 }) {
   const { trans } = useJobsContext();
@@ -94,10 +96,10 @@ function Backend(props: {
       )}
       {nodes.length > 0 && <p>{describeFree(nodes, trans)}</p>}
       {nodes.length > 1 && (
-        <Folded
+        <Collapsible
           title={trans._n('%1 node', '%1 nodes', nodes.length)}
           rows={nodes
-            .slice(0, MOST_NODES)
+            .slice(0, MAX_NODES)
             .map(node => [
               node.name,
               `${node.state} · ${describeFree([node], trans)}`
@@ -105,7 +107,7 @@ function Backend(props: {
         />
       )}
       {instances.length > 0 && (
-        <Folded
+        <Collapsible
           title={trans._n('%1 instance', '%1 instances', instances.length)}
           rows={instances.map(each => [
             each.name,
@@ -117,7 +119,7 @@ function Backend(props: {
   );
 }
 
-function Folded(props: { title: string; rows: [string, string][] }) {
+function Collapsible(props: { title: string; rows: [string, string][] }) {
   return (
     <details>
       <summary>{props.title}</summary>

@@ -1,13 +1,15 @@
+/** The panel's section for the list of jobs and its filters. */
+
 import React from 'react';
 
 import { ActionButton, CommandButton } from '../components/actions';
 import { ConnectionAlert } from '../components/connection';
 import { useJobsContext, useModel, useSignal } from '../components/context';
-import { useListing } from '../components/fetching';
-import { statusLabels } from '../format';
-import { jobsIcon } from '../icons';
+import { useListing } from '../components/fetch';
 import { CommandIDs } from '../tokens';
-import type { JobListing } from './listing';
+import { statusLabels } from '../utils/format';
+import { jobsIcon } from '../utils/icons';
+import type { JobListModel } from './listmodel';
 import { Rows } from './rows';
 import type { JobSelection } from './selection';
 
@@ -20,36 +22,37 @@ const STATUSES = [
   'stopped'
 ] as const;
 
-/** The list of jobs under its filters, or why there is none. */
+/** The filters and the rows, or a message if there are no rows. */
 export function JobList(props: {
-  listing: JobListing;
+  listModel: JobListModel;
   selection: JobSelection;
 }): React.JSX.Element {
   const { trans } = useJobsContext();
-  const { listing } = props;
-  const jobs = useSignal(listing.changed, () => listing.jobs);
+  const { listModel } = props;
+  const jobs = useSignal(listModel.changed, () => listModel.jobs);
   const status = useModel(model => model.connectionStatus);
-  const isEmpty = jobs.length === 0 && listing.isLoaded && !listing.hasMore;
-  const isLoading = jobs.length === 0 && !listing.isLoaded && !listing.error;
+  const isEmpty = jobs.length === 0 && listModel.isLoaded && !listModel.hasMore;
+  const isLoading =
+    jobs.length === 0 && !listModel.isLoaded && !listModel.error;
   return (
     <>
       <ConnectionAlert />
-      {(jobs.length > 0 || listing.isFiltered || !listing.isLoaded) && (
-        <Filters listing={listing} />
+      {(jobs.length > 0 || listModel.isFiltered || !listModel.isLoaded) && (
+        <Filters listModel={listModel} />
       )}
-      {listing.error && status === 'connected' && (
+      {listModel.error && status === 'connected' && (
         <p className="jp-Jobs-alert" role="alert">
-          {listing.error}{' '}
+          {listModel.error}{' '}
           <button
             className="jp-Jobs-link"
-            onClick={() => listing.setFilter({})}
+            onClick={() => listModel.setFilter({})}
           >
             {trans.__('Try again')}
           </button>
         </p>
       )}
       <div className="jp-Jobs-listHost" data-connection={status}>
-        {(jobs.length > 0 || listing.hasMore) && (
+        {(jobs.length > 0 || listModel.hasMore) && (
           <Rows jobs={jobs} {...props} />
         )}
         {isLoading && status !== 'disconnected' && (
@@ -58,22 +61,26 @@ export function JobList(props: {
           </p>
         )}
         {isEmpty &&
-          (listing.isFiltered ? <NoMatch listing={listing} /> : <HowToStart />)}
+          (listModel.isFiltered ? (
+            <NoMatch listModel={listModel} />
+          ) : (
+            <HowToStart />
+          ))}
       </div>
     </>
   );
 }
 
-function Filters({ listing }: { listing: JobListing }) {
+function Filters({ listModel }: { listModel: JobListModel }) {
   const { trans } = useJobsContext();
-  const filter = useSignal(listing.changed, () => listing.filter);
+  const filter = useSignal(listModel.changed, () => listModel.filter);
   const configured = useListing('configuration').value?.backends ?? {};
   const backends = [
-    ...new Set([...Object.keys(configured), ...listing.backends])
+    ...new Set([...Object.keys(configured), ...listModel.backends])
   ];
   const labels = statusLabels(trans);
   const onStatus = (value: string) =>
-    listing.setFilter({
+    listModel.setFilter({
       active: value === 'active' || undefined,
       status: STATUSES.find(status => status === value)
     });
@@ -88,7 +95,7 @@ function Filters({ listing }: { listing: JobListing }) {
         aria-label={trans.__('Search jobs')}
         placeholder={trans.__('Search jobs')}
         value={filter.search ?? ''}
-        onChange={event => listing.setFilter({ search: event.target.value })}
+        onChange={event => listModel.setFilter({ search: event.target.value })}
       />
       <CommandButton
         command={CommandIDs.toggleThisNotebook}
@@ -111,7 +118,7 @@ function Filters({ listing }: { listing: JobListing }) {
         aria-label={trans.__('Backend')}
         value={filter.backend ?? ''}
         onChange={event =>
-          listing.setFilter({ backend: event.target.value || undefined })
+          listModel.setFilter({ backend: event.target.value || undefined })
         }
       >
         <option value="">{trans.__('Any backend')}</option>
@@ -128,14 +135,14 @@ function Filters({ listing }: { listing: JobListing }) {
   );
 }
 
-function NoMatch({ listing }: { listing: JobListing }) {
+function NoMatch({ listModel }: { listModel: JobListModel }) {
   const { trans } = useJobsContext();
   return (
     <p className="jp-Jobs-placeholder" role="status">
       {trans.__('No job matches.')}{' '}
       <ActionButton
         label={trans.__('Clear Filters')}
-        onClick={() => listing.clearFilter()}
+        onClick={() => listModel.clearFilter()}
       />
     </p>
   );

@@ -1,3 +1,5 @@
+/** The side panel widget. */
+
 import type { ITranslator } from '@jupyterlab/translation';
 import {
   CommandToolbarButton,
@@ -9,23 +11,23 @@ import { AccordionPanel, type Widget } from '@lumino/widgets';
 import React from 'react';
 
 import { JobsWidget } from '../components/context';
-import { focusWhenDrawn } from '../components/focus';
 import type { IJobsContext } from '../context';
-import { jobsIcon } from '../icons';
 import { LogViewer } from '../log/viewer';
 import { CommandIDs } from '../tokens';
-import { Selected } from './details';
+import { focusWhenDrawn } from '../utils/dom';
+import { jobsIcon } from '../utils/icons';
+import { SelectionDetails } from './details';
 import { Instances } from './instances';
 import { JobList } from './list';
-import { JobListing } from './listing';
+import { JobListModel } from './listmodel';
 import { Schedules } from './schedules';
 import { JobSelection } from './selection';
 
 export type Section = 'jobs' | 'details' | 'schedules' | 'instances';
 
-/** The list of jobs, the selected one, the schedules and the instances. */
+/** The side panel, with sections for jobs, details, schedules and instances. */
 export class JobsPanel extends SidePanel {
-  readonly listing: JobListing;
+  readonly listModel: JobListModel;
   readonly selection: JobSelection;
 
   constructor(context: IJobsContext, translator: ITranslator) {
@@ -36,11 +38,11 @@ export class JobsPanel extends SidePanel {
     this.title.caption = trans.__('Jobs');
     this.content.node.setAttribute('aria-label', trans.__('Jobs panel'));
 
-    const listing = (this.listing = new JobListing(model));
-    const selection = (this.selection = new JobSelection(model, listing));
-    const takeCommands = () => (context.currentIds = () => selection.ids);
-    this.node.addEventListener('focusin', takeCommands);
-    takeCommands();
+    const listModel = (this.listModel = new JobListModel(model));
+    const selection = (this.selection = new JobSelection(model, listModel));
+    const targetSelection = () => (context.currentIds = () => selection.ids);
+    this.node.addEventListener('focusin', targetSelection);
+    targetSelection();
 
     const section = (
       name: Section,
@@ -69,7 +71,7 @@ export class JobsPanel extends SidePanel {
       );
       return whole;
     };
-    const list = <JobList listing={listing} selection={selection} />;
+    const list = <JobList listModel={listModel} selection={selection} />;
     this._instances = section(
       'instances',
       trans.__('Instances'),
@@ -84,14 +86,14 @@ export class JobsPanel extends SidePanel {
       details: section(
         'details',
         trans.__('Details and Log'),
-        <Selected selection={selection} viewer={new LogViewer(model)} />
+        <SelectionDetails selection={selection} viewer={new LogViewer(model)} />
       ),
       schedules: section('schedules', trans.__('Schedules'), <Schedules />),
       instances: withButton(this._instances, CommandIDs.refreshInstances, '')
     };
     Object.values(this._sections).forEach(widget => this.addWidget(widget));
     this._accordion?.expansionToggled.connect(() => this._shareHeight());
-    // Closed, they ask nothing of a cluster.
+    // Schedules and instances start collapsed, so that they query no cluster.
     this._accordion?.collapse(2);
     this._accordion?.collapse(3);
   }
@@ -111,14 +113,17 @@ export class JobsPanel extends SidePanel {
       this._wasShown = true;
       this._shareHeight();
     }
-    this.listing.start();
+    this.listModel.start();
   }
 
   protected override onActivateRequest(): void {
-    void focusWhenDrawn(this, '[role="listbox"]', { unlessTaken: true });
+    void focusWhenDrawn(this, '[role="listbox"]', { unlessFocusMoved: true });
   }
 
-  /** Lumino would give a section the height that it last had, which may be none. */
+  /**
+   * Give the open sections equal heights. Lumino would restore a section's last
+   * height, which may be zero.
+   */
   private _shareHeight(): void {
     this._accordion?.setRelativeSizes(
       this.widgets.map(({ isHidden }) => (isHidden ? 0 : 1))

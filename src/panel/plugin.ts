@@ -1,3 +1,5 @@
+/** The plugin that adds the side panel and its commands. */
+
 import {
   ILayoutRestorer,
   type JupyterFrontEndPlugin
@@ -7,13 +9,13 @@ import { INotebookTracker } from '@jupyterlab/notebook';
 import { ITranslator, nullTranslator } from '@jupyterlab/translation';
 import { notebookIcon, refreshIcon } from '@jupyterlab/ui-components';
 
-import { addCommand, addToPalette } from '../commands/registering';
-import { focusWhenDrawn } from '../components/focus';
+import { addCommand, addToPalette } from '../commands/helpers';
 import { IJobsContext } from '../context';
-import { isJobId } from '../job';
-import { absolutePath } from '../paths';
 import { CommandIDs } from '../tokens';
-import type { JobListing } from './listing';
+import { focusWhenDrawn } from '../utils/dom';
+import { isJobId } from '../utils/job';
+import { absolutePath } from '../utils/paths';
+import type { JobListModel } from './listmodel';
 import { JobsPanel } from './panel';
 
 export const panelPlugin: JupyterFrontEndPlugin<void> = {
@@ -80,7 +82,7 @@ export const panelPlugin: JupyterFrontEndPlugin<void> = {
       }
     });
     if (notebooks) {
-      addNotebookFilter(context, panel.listing, notebooks);
+      addNotebookFilter(context, panel.listModel, notebooks);
     }
 
     addToPalette(context, palette, [
@@ -95,10 +97,10 @@ export const panelPlugin: JupyterFrontEndPlugin<void> = {
   }
 };
 
-/** While it is on, the filter follows the notebook that the user is in. */
+/** Add the command that limits the list to the jobs of the current notebook. */
 function addNotebookFilter(
   context: IJobsContext,
-  listing: JobListing,
+  listModel: JobListModel,
   notebooks: INotebookTracker
 ): void {
   const { commands, trans } = context;
@@ -111,17 +113,17 @@ function addNotebookFilter(
   addCommand(context, CommandIDs.toggleThisNotebook, {
     label: trans.__('Show Only Jobs of This Notebook'),
     icon: ({ isPalette }) => (isPalette ? undefined : notebookIcon),
-    isEnabled: () => Boolean(listing.filter.notebook ?? current()),
-    isToggled: () => Boolean(listing.filter.notebook),
+    isEnabled: () => Boolean(listModel.filter.notebook ?? current()),
+    isToggled: () => Boolean(listModel.filter.notebook),
     run: () =>
-      listing.setFilter({
-        notebook: listing.filter.notebook ? undefined : current()
+      listModel.setFilter({
+        notebook: listModel.filter.notebook ? undefined : current()
       })
   });
-  listing.changed.connect(notify);
+  listModel.changed.connect(notify);
   notebooks.currentChanged.connect(() => {
-    if (listing.filter.notebook) {
-      listing.setFilter({ notebook: current() });
+    if (listModel.filter.notebook) {
+      listModel.setFilter({ notebook: current() });
     }
     notify();
   });

@@ -1,15 +1,17 @@
+/** The virtualized list of jobs, with its keyboard and mouse handling. */
+
 import React from 'react';
 
 import type { IJob } from '../api';
 import { BULK_ITEMS, JOB_ITEMS, openMenu } from '../components/actions';
 import { useJobsContext, useSignal } from '../components/context';
-import { JobFacts, JobProgress } from '../components/facts';
+import { JobProgress, JobStatusLine } from '../components/status';
 import { CommandIDs } from '../tokens';
-import type { JobListing } from './listing';
+import type { JobListModel } from './listmodel';
 import type { JobSelection } from './selection';
 
 const ROW_HEIGHT = 42;
-const SPARE_ROWS = 8;
+const OVERSCAN_ROWS = 8;
 const FETCH_AHEAD_ROWS = 100;
 
 function rowId(jobId: string): string {
@@ -19,11 +21,11 @@ function rowId(jobId: string): string {
 /** Draws only the rows in view, and fetches older jobs before they are reached. */
 export function Rows(props: {
   jobs: readonly IJob[];
-  listing: JobListing;
+  listModel: JobListModel;
   selection: JobSelection;
 }): React.JSX.Element {
   const { commands, trans } = useJobsContext();
-  const { jobs, listing, selection } = props;
+  const { jobs, listModel, selection } = props;
   const ids = useSignal(selection.changed, () => selection.ids);
   const cursor = useSignal(selection.changed, () => selection.cursor);
   const selected = React.useMemo(() => new Set(ids), [ids]);
@@ -51,10 +53,10 @@ export function Rows(props: {
   }, [measure]);
   React.useEffect(() => {
     const ahead = top > 0 ? FETCH_AHEAD_ROWS : 0;
-    if (count > 0 && top + count + ahead >= jobs.length && !listing.error) {
-      void listing.loadMore();
+    if (count > 0 && top + count + ahead >= jobs.length && !listModel.error) {
+      void listModel.loadMore();
     }
-  }, [count, jobs, listing, top]);
+  }, [count, jobs, listModel, top]);
   React.useEffect(() => {
     document
       .getElementById(rowId(cursor ?? ''))
@@ -101,7 +103,7 @@ export function Rows(props: {
     event.preventDefault();
   };
 
-  // A right click has selected its row by now, and the menu key has no row.
+  // The menu is for the selection: a right click has already selected its row.
   const onContextMenu = (event: React.MouseEvent) => {
     if (!event.shiftKey) {
       event.preventDefault();
@@ -110,8 +112,8 @@ export function Rows(props: {
     }
   };
 
-  const first = Math.max(0, top - SPARE_ROWS);
-  const last = Math.min(jobs.length, top + count + SPARE_ROWS);
+  const first = Math.max(0, top - OVERSCAN_ROWS);
+  const last = Math.min(jobs.length, top + count + OVERSCAN_ROWS);
   const drawn = Array.from(
     { length: Math.max(0, last - first) },
     (_, at) => first + at
@@ -141,7 +143,7 @@ export function Rows(props: {
                 key={job.id}
                 job={job}
                 index={at}
-                total={listing.hasMore ? -1 : jobs.length}
+                total={listModel.hasMore ? -1 : jobs.length}
                 isSelected={selected.has(job.id)}
                 isCursor={at === index}
                 selection={selection}
@@ -187,7 +189,7 @@ const Row = React.memo(function Row(props: {
       onMouseDown={onMouseDown}
       onDoubleClick={() => void commands.execute(CommandIDs.open, { id })}
     >
-      <JobFacts job={job} />
+      <JobStatusLine job={job} />
       <JobProgress job={job} />
     </div>
   );

@@ -1,12 +1,14 @@
+/** The panel's section for schedules. */
+
 import React from 'react';
 
 import type { ISchedule } from '../api';
 import { CommandButton } from '../components/actions';
 import { useJobsContext } from '../components/context';
-import { Loaded, useListing } from '../components/fetching';
-import { JobLink, Notice, Sentence } from '../components/text';
-import { formatMoment } from '../format';
+import { Loaded, useListing } from '../components/fetch';
+import { Interpolated, JobLink, Notice } from '../components/text';
 import { CommandIDs } from '../tokens';
+import { formatDateTime } from '../utils/format';
 
 export function Schedules(): React.JSX.Element {
   const { trans } = useJobsContext();
@@ -58,16 +60,16 @@ function Entry({ schedule }: { schedule: ISchedule }) {
       <p>
         {paused
           ? trans.__('Paused')
-          : next && trans.__('Next run %1', formatMoment(next))}
+          : next && trans.__('Next run %1', formatDateTime(next))}
       </p>
       <p className="jp-Jobs-muted">
         <code>{schedule.cron}</code> {schedule.timezone}
       </p>
       {last_job && (
         <p className="jp-Jobs-muted">
-          <Sentence text={link => trans.__('Last run %1', link)}>
+          <Interpolated text={link => trans.__('Last run %1', link)}>
             <JobLink id={last_job} command={CommandIDs.open} />
-          </Sentence>
+          </Interpolated>
         </p>
       )}
       <Notice text={message} />

@@ -1,18 +1,20 @@
+/** The selection in the panel's list. */
+
 import { Signal } from '@lumino/signaling';
 
-import { newestFirst } from '../job';
 import type { IJobChange, IJobsModel } from '../tokens';
-import type { JobListing } from './listing';
+import { newestFirst } from '../utils/job';
+import type { JobListModel } from './listmodel';
 
-/** The rows that are selected. It follows the newest job until the user chooses. */
+/** The selected jobs. It follows the newest job until the user selects one. */
 export class JobSelection {
   readonly changed = new Signal<this, void>(this);
 
   constructor(
     private readonly _model: IJobsModel,
-    private readonly _listing: JobListing
+    private readonly _listModel: JobListModel
   ) {
-    _listing.changed.connect(() => this._onListChanged());
+    _listModel.changed.connect(() => this._onListChanged());
     _model.jobChanged.connect((_, change) => this._followRestart(change));
   }
 
@@ -21,13 +23,13 @@ export class JobSelection {
   cursor: string | null = null;
 
   select(id: string): void {
-    this._pivot = id;
+    this._anchor = id;
     this._choose([id], id);
   }
 
   toggle(id: string): void {
     const others = this.ids.filter(other => other !== id);
-    this._pivot = id;
+    this._anchor = id;
     this._choose(
       others.length < this.ids.length ? others : [...others, id],
       id
@@ -35,16 +37,16 @@ export class JobSelection {
   }
 
   extendTo(id: string): void {
-    const all = this._listing.jobs.map(job => job.id);
+    const all = this._listModel.jobs.map(job => job.id);
     const end = all.indexOf(id);
-    const pivot = all.indexOf(this._pivot ?? id);
-    const start = pivot < 0 ? end : pivot;
+    const anchor = all.indexOf(this._anchor ?? id);
+    const start = anchor < 0 ? end : anchor;
     this._choose(all.slice(Math.min(start, end), Math.max(start, end) + 1), id);
   }
 
   selectAll(): void {
     this._choose(
-      this._listing.jobs.map(job => job.id),
+      this._listModel.jobs.map(job => job.id),
       this.cursor
     );
   }
@@ -54,7 +56,7 @@ export class JobSelection {
   }
 
   private _choose(ids: readonly string[], cursor: string | null): void {
-    this._isChosen = true;
+    this._isManual = true;
     this._set(ids, cursor);
   }
 
@@ -66,16 +68,17 @@ export class JobSelection {
   }
 
   private _onListChanged(): void {
-    const { jobs } = this._listing;
-    // Of several, none may be out of sight when they are killed or deleted.
+    const { jobs } = this._listModel;
+    // A multiple selection keeps only listed jobs, so that Kill and Delete never
+    // act on one that the user cannot see.
     const listed = new Set(
       this.ids.length > 1 ? jobs.map(job => job.id) : this.ids
     );
     const left = this.ids.filter(
       id => listed.has(id) && this._model.get(id) !== null
     );
-    this._isChosen &&= left.length > 0 || this.ids.length === 0;
-    if (this._isChosen) {
+    this._isManual &&= left.length > 0 || this.ids.length === 0;
+    if (this._isManual) {
       this._set(left, this.cursor);
       return;
     }
@@ -83,18 +86,21 @@ export class JobSelection {
       (best, job) => (best && newestFirst(best, job) <= 0 ? best : job),
       undefined
     );
-    this._pivot = newest?.id ?? null;
-    this._set(newest ? [newest.id] : [], this._pivot);
+    this._anchor = newest?.id ?? null;
+    this._set(newest ? [newest.id] : [], this._anchor);
   }
 
+  /** When the selected job is restarted, select the new job. */
   private _followRestart({ job, before }: IJobChange): void {
     const child = job.children.at(-1);
     const isRestarted = before && job.children.length > before.children.length;
-    if (child && isRestarted && this._isChosen && this.ids.join() === job.id) {
+    if (child && isRestarted && this._isManual && this.ids.join() === job.id) {
       this.select(child);
     }
   }
 
-  private _isChosen = false;
-  private _pivot: string | null = null;
+  /** Whether the user made the selection. */
+  private _isManual = false;
+  /** The row from which Shift extends the selection. */
+  private _anchor: string | null = null;
 }

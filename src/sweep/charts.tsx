@@ -1,12 +1,14 @@
+/** The Charts tab of a sweep. */
+
 import React from 'react';
 
 import type { IChart, IJob } from '../api';
+import { Chart, NoMetrics } from '../charts/chart';
+import { strokeOf } from '../charts/strokes';
 import { ActionButton } from '../components/actions';
 import { useJobsContext } from '../components/context';
-import { Loaded, useJobPart } from '../components/fetching';
-import { formatNumber } from '../format';
-import { Chart, NoMetrics } from '../page/chart';
-import { strokeOf } from '../page/strokes';
+import { Loaded, useJobPart } from '../components/fetch';
+import { formatNumber } from '../utils/format';
 
 /** A chart for each metric, with a line for each trial, over one legend. */
 export function SweepCharts({ sweep }: { sweep: IJob }): React.JSX.Element {
@@ -46,7 +48,7 @@ function Overlays({ charts }: { charts: readonly IChart[] }) {
       lines.map(({ trial = 0, label = '' }) => [trial, label])
     )
   );
-  // A picked trial may have made way for later ones.
+  // The service charts only the latest trials, so a picked one may be gone.
   const kept = picked.filter(trial => labels.has(trial));
   const isDrawn = (trial = 0) => kept.length === 0 || kept.includes(trial);
   const toggle = (trial: number) =>

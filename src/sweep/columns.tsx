@@ -1,24 +1,26 @@
+/** The columns of a sweep's table of trials, and how they sort. */
+
 import type { TranslationBundle } from '@jupyterlab/translation';
 import React from 'react';
 
 import type { ITrialRow } from '../api';
 import { JobLink } from '../components/text';
+import { CommandIDs } from '../tokens';
 import {
   formatDuration,
   formatNumber,
   formatPercent,
   statusLabels
-} from '../format';
-import { statusIcons } from '../icons';
-import { CommandIDs } from '../tokens';
+} from '../utils/format';
+import { statusIcons } from '../utils/icons';
 
-const MOST_METRICS = 20;
-const BY_WORDS = new Intl.Collator(undefined, { numeric: true });
+const MAX_METRICS = 20;
+const NATURAL_ORDER = new Intl.Collator(undefined, { numeric: true });
 
 type Key = number | string | null | undefined;
 
 export interface IColumn {
-  /** Tells it from the others while metrics come and go. */
+  /** Stays the same when columns for new metrics appear. */
   readonly id: string;
   readonly title: string;
   readonly kind?: 'code' | 'number';
@@ -26,7 +28,7 @@ export interface IColumn {
   readonly cell: (row: ITrialRow) => React.ReactNode;
 }
 
-/** In the panel there is room only for what tells trials apart. */
+/** The columns for these trials. The panel has only parameters and metrics. */
 export function columnsOf(
   rows: readonly ITrialRow[],
   place: 'panel' | 'page',
@@ -84,7 +86,7 @@ export function columnsOf(
       cell: row => <Clipped text={row.parameters[name]} />
     })
   );
-  const metrics = [...names].slice(0, MOST_METRICS).map((name): IColumn => ({
+  const metrics = [...names].slice(0, MAX_METRICS).map((name): IColumn => ({
     id: `metric ${name}`,
     title: name,
     kind: 'number',
@@ -122,7 +124,9 @@ export function columnsOf(
     : [trial, ...parameters, ...metrics];
 }
 
-/** Trials without a value come last in both directions. */
+/**
+ * Sort trials by a column. Those without a value come last in both directions.
+ */
 export function sorted(
   rows: readonly ITrialRow[],
   { key }: IColumn,
@@ -136,7 +140,7 @@ export function sorted(
       typeof a === 'number' && typeof b === 'number'
         ? a - b
         : Number(typeof b === 'number') - Number(typeof a === 'number') ||
-          BY_WORDS.compare(String(a), String(b));
+          NATURAL_ORDER.compare(String(a), String(b));
     return isDescending ? -ascending : ascending;
   };
   return [...rows].sort((a, b) => compare(key(a) ?? null, key(b) ?? null));

@@ -1,18 +1,20 @@
+/** A sweep's table of trials. */
+
 import { caretLeftIcon, caretRightIcon } from '@jupyterlab/ui-components';
 import React from 'react';
 
 import type { IJob, ITrialRow } from '../api';
 import { ActionButton } from '../components/actions';
 import { useJobsContext } from '../components/context';
-import { Loaded, useJobPart } from '../components/fetching';
-import { Table } from '../page/tables';
+import { Loaded, useJobPart } from '../components/fetch';
+import { Table } from '../components/tables';
 import { columnsOf, sorted } from './columns';
 
 const PAGE_ROWS = 100;
 
 type Place = 'panel' | 'page';
 
-/** A sweep's trials with their latest metrics. Each leads to its job. */
+/** The trials with their latest metrics, sortable and in pages. */
 export function Trials(props: {
   sweep: IJob;
   place: Place;

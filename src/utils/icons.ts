@@ -1,6 +1,8 @@
+/** The extension's icons. */
+
 import { LabIcon } from '@jupyterlab/ui-components';
 
-import type { JobStatus } from './api';
+import type { JobStatus } from '../api';
 
 function strokedIcon(name: string, shapes: string): LabIcon {
   return new LabIcon({
@@ -29,12 +31,12 @@ const busyIcon = strokedIcon(
     '<circle cx="12" cy="12" r="3" fill="currentColor"/>'
 );
 
-export const troubleIcon = strokedIcon(
-  'trouble',
+export const warningIcon = strokedIcon(
+  'warning',
   '<path d="M12 3.5 2.5 20h19zM12 10v4m0 3v.01"/>'
 );
 
-/** Shapes differ as well as colours, for those who cannot tell colours apart. */
+/** An icon for each status. They differ in shape, and not only in colour. */
 export const statusIcons: Record<JobStatus, LabIcon> = {
   queued: strokedIcon('queued', `${RING}<path d="M12 7v5l3 2"/>`),
   starting: busyIcon,

@@ -1,29 +1,37 @@
+/** Hooks that fetch data from the service and keep it current. */
+
 import { ServerConnection } from '@jupyterlab/services';
 import React from 'react';
 
 import type { IJobParts, IListings, INews } from '../api';
-import { messageOf } from '../client';
+import { messageOf } from '../api/client';
 import { useIsVisible, useJobsContext, useModel } from './context';
 
+/**
+ * The latest result of a fetch. Neither key is set until the first one ends.
+ */
 export interface IFetched<T> {
   readonly value?: T;
   readonly error?: string;
 }
 
-interface IRefreshing {
+interface IRefreshOptions {
+  /** Load again on news of this type. */
   readonly type?: INews['type'];
+  /** Load again when this changes. */
   readonly version?: unknown;
-  /** The least time between two loads, for what is large and changes often. */
+  /** The minimum time between loads, for large values that change often. */
   readonly pauseMs?: number;
 }
 
 /**
- * Loads a value while it is visible: at first, on a new connection, when `load`
- * or `version` changes, and on news. The last value stays meanwhile.
+ * Call `load` while the widget is visible: at first, after reconnecting, when
+ * `load` or `version` changes, and on news of the given `type`. The last value
+ * is kept until the next one arrives.
  */
 export function useFetched<T>(
   load: () => Promise<T>,
-  options: IRefreshing & { id?: string } = {}
+  options: IRefreshOptions & { id?: string } = {}
 ): IFetched<T> {
   const { model } = useJobsContext();
   const { type, id, version, pauseMs } = options;
@@ -32,17 +40,18 @@ export function useFetched<T>(
     model.connectionStatus === 'connected' ? model.epoch : null
   );
   const [fetched, setFetched] = React.useState<IFetched<T>>({});
-  const again = React.useRef<() => Promise<void>>();
-  // It waits for a load that is under way, or quick changes would let none end.
-  React.useEffect(() => void again.current?.(), [version]);
+  const refreshRef = React.useRef<() => Promise<void>>();
+  // A new version waits for the running load and does not cancel it. Otherwise
+  // no load would finish while versions change quickly.
+  React.useEffect(() => void refreshRef.current?.(), [version]);
   React.useEffect(() => {
     if (!isVisible || epoch === null) {
       return;
     }
-    const state = { isOver: false, isBusy: false, isStale: false };
+    const state = { isCancelled: false, isBusy: false, isStale: false };
     const refresh = async () => {
       Object.assign(state, { isStale: true });
-      while (state.isStale && !state.isBusy && !state.isOver) {
+      while (state.isStale && !state.isBusy && !state.isCancelled) {
         Object.assign(state, { isStale: false, isBusy: true });
         const result = await load().then(
           value => ({ value }),
@@ -52,7 +61,7 @@ export function useFetched<T>(
               ? null
               : { error: messageOf(error) }
         );
-        setFetched(old => (state.isOver ? old : (result ?? old)));
+        setFetched(old => (state.isCancelled ? old : (result ?? old)));
         if (pauseMs) {
           await new Promise(resolve => setTimeout(resolve, pauseMs));
         }
@@ -65,21 +74,22 @@ export function useFetched<T>(
       }
     };
     model.news.connect(onNews);
-    again.current = refresh;
+    refreshRef.current = refresh;
     void refresh();
     return () => {
-      again.current = undefined;
-      state.isOver = true;
+      refreshRef.current = undefined;
+      state.isCancelled = true;
       model.news.disconnect(onNews);
     };
   }, [epoch, id, isVisible, load, model, pauseMs, type]);
   return fetched;
 }
 
+/** Fetch one of a job's resources; see `useFetched`. */
 export function useJobPart<Part extends keyof IJobParts>(
   id: string,
   part: Part,
-  options: IRefreshing = {}
+  options: IRefreshOptions = {}
 ): IFetched<IJobParts[Part]> {
   const { client } = useJobsContext().model;
   const load = React.useCallback(
@@ -89,16 +99,17 @@ export function useJobPart<Part extends keyof IJobParts>(
   return useFetched(load, { ...options, id });
 }
 
+/** Fetch a top-level resource; see `useFetched`. */
 export function useListing<Name extends keyof IListings>(
   name: Name,
-  options: IRefreshing = {}
+  options: IRefreshOptions = {}
 ): IFetched<IListings[Name]> {
   const { client } = useJobsContext().model;
   const load = React.useCallback(() => client.listing(name), [client, name]);
   return useFetched(load, options);
 }
 
-/** The value, or why it is not here. */
+/** Renders a fetched value, or else a loading message or the error. */
 export function Loaded<T>(props: {
   from: IFetched<T>;
   children: (value: T) => React.ReactNode;

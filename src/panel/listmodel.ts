@@ -1,15 +1,20 @@
+/** The state behind the panel's list: its filter, its pages and its order. */
+
 import { Signal } from '@lumino/signaling';
 
 import type { IJob, IJobsFilter } from '../api';
-import { messageOf } from '../client';
-import { listOrder, matches } from '../job';
+import { messageOf } from '../api/client';
 import type { IJobsModel } from '../tokens';
+import { listOrder, matches } from '../utils/job';
 
 const FIRST_PAGE = 50;
 const LATER_PAGES = 250;
 
-/** The jobs that pass a filter: all live ones, and the others as far as paged. */
-export class JobListing {
+/**
+ * The jobs that pass a filter: all live ones, and the pages fetched of the
+ * rest.
+ */
+export class JobListModel {
   readonly changed = new Signal<this, void>(this);
 
   constructor(private readonly _model: IJobsModel) {
@@ -17,12 +22,14 @@ export class JobListing {
     _model.jobChanged.connect((_, { job }) => this._ids.add(job.id));
   }
 
-  /** Of every job that was listed, since the configuration may have lost one. */
+  /**
+   * The backends of all jobs listed so far, which may no longer be configured.
+   */
   readonly backends = new Set<string>();
   filter: IJobsFilter = {};
   jobs: readonly IJob[] = [];
   error: string | null = null;
-  /** Until the first page has come, an empty list means nothing. */
+  /** Whether the first page for the current filter has arrived. */
   isLoaded = false;
 
   get hasMore(): boolean {
@@ -33,7 +40,7 @@ export class JobListing {
     return Object.values(this.filter).some(Boolean);
   }
 
-  /** Nothing is fetched before this. */
+  /** Connect and fetch the first page. Nothing is fetched before this. */
   start(): void {
     this._isStarted = true;
     this._model.connect();
@@ -71,21 +78,21 @@ export class JobListing {
     ) {
       this._epoch = epoch;
       void this._load(null, Math.max(FIRST_PAGE, this.jobs.length));
-    } else if (!this._isRenewing) {
+    } else if (!this._isReloading) {
       this._update();
     }
   }
 
   private async _load(cursor: string | null, limit: number): Promise<void> {
     const request = (this._request = {});
-    this._isRenewing = cursor === null;
+    this._isReloading = cursor === null;
     const page = await this._model.client
       .list(this._query, limit, cursor)
       .catch(messageOf);
     if (request !== this._request) {
       return;
     }
-    [this._request, this._isRenewing] = [null, false];
+    [this._request, this._isReloading] = [null, false];
     this.error = typeof page === 'string' ? page : null;
     if (typeof page !== 'string' && this._epoch === this._model.epoch) {
       this._model.learn(page.jobs);
@@ -103,10 +110,13 @@ export class JobListing {
     this._update();
   }
 
-  /** Those that another filter had paged to would leave gaps in this one's list. */
-  private _forgetOlderThan(moment = ''): void {
+  /**
+   * Drop jobs older than the first page. They were fetched under another
+   * filter, and would leave gaps in the list.
+   */
+  private _forgetOlderThan(time = ''): void {
     for (const id of this._ids) {
-      if ((this._model.get(id)?.created_at ?? '') < moment) {
+      if ((this._model.get(id)?.created_at ?? '') < time) {
         this._ids.delete(id);
       }
     }
@@ -128,7 +138,7 @@ export class JobListing {
   private readonly _ids = new Set<string>();
   private _cursor: string | null = null;
   private _epoch = 0;
-  private _isRenewing = false;
+  private _isReloading = false;
   private _isStarted = false;
   private _request: object | null = null;
 }

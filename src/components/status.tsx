@@ -1,42 +1,45 @@
+/** The pieces that show a job's status in the list, the page and the card. */
+
 import type { TranslationBundle } from '@jupyterlab/translation';
 import React from 'react';
 
 import type { IJob } from '../api';
-import {
-  formatDuration,
-  formatMoment,
-  formatStatus,
-  formatTally,
-  formatTeam
-} from '../format';
-import { statusIcons, troubleIcon } from '../icons';
-import { isLive } from '../job';
 import { CommandIDs } from '../tokens';
+import {
+  formatDateTime,
+  formatDuration,
+  formatStatus,
+  formatTrialCounts,
+  formatWorkers
+} from '../utils/format';
+import { statusIcons, warningIcon } from '../utils/icons';
+import { isLive } from '../utils/job';
 import { CommandButton } from './actions';
 import { useJobsContext } from './context';
-import { Prose } from './text';
+import { ServiceMessage } from './text';
 
 interface IJobProps {
   job: IJob;
 }
 
-const TROUBLES = ['needs_sign_in', 'stalled', 'unreachable'];
+const WARNING_REASONS = ['needs_sign_in', 'stalled', 'unreachable'];
 
-function lookOf(job: IJob): string {
-  const isTroubled = isLive(job)
-    ? TROUBLES.includes(job.reason ?? '')
+/** The job's status, or `warning` if it needs the user's attention. */
+function displayStatus(job: IJob): string {
+  const needsAttention = isLive(job)
+    ? WARNING_REASONS.includes(job.reason ?? '')
     : job.status === 'completed' && !!job.trials?.failed;
-  return isTroubled ? 'trouble' : job.status;
+  return needsAttention ? 'warning' : job.status;
 }
 
 /** A job's icon, name, status, instance and duration. CSS lays them out. */
-export function JobFacts({ job }: IJobProps): React.JSX.Element {
+export function JobStatusLine({ job }: IJobProps): React.JSX.Element {
   const { trans } = useJobsContext();
   const { team, trials } = job;
-  const look = lookOf(job);
-  const icon = look === 'trouble' ? troubleIcon : statusIcons[job.status];
+  const status = displayStatus(job);
+  const icon = status === 'warning' ? warningIcon : statusIcons[job.status];
   return (
-    <div className="jp-Jobs-facts" data-status={look}>
+    <div className="jp-Jobs-facts" data-status={status}>
       <span className="jp-Jobs-icon" aria-hidden="true">
         <icon.react tag={null} />
       </span>
@@ -46,13 +49,16 @@ export function JobFacts({ job }: IJobProps): React.JSX.Element {
       <span className="jp-Jobs-state">
         <span className="jp-Jobs-status">{formatStatus(job, trans)}</span>
         {trials && (
-          <span className="jp-Jobs-detail" title={formatTally(trials, trans)}>
+          <span
+            className="jp-Jobs-detail"
+            title={formatTrialCounts(trials, trans)}
+          >
             {trans.__('%1/%2 trials', trials.completed, trials.total)}
           </span>
         )}
         <span
           className="jp-Jobs-detail"
-          title={team ? formatTeam(team, trans) : undefined}
+          title={team ? formatWorkers(team, trans) : undefined}
         >
           {team && team.workers > 1 && `${team.workers} × `}
           {job.instance ?? job.backend}
@@ -63,7 +69,10 @@ export function JobFacts({ job }: IJobProps): React.JSX.Element {
   );
 }
 
-/** Only for the eye, since the status says the same. */
+/**
+ * A progress bar. It is hidden from screen readers, since the status has the
+ * percentage.
+ */
 export function JobProgress({ job }: IJobProps): React.JSX.Element | null {
   return job.progress !== null && isLive(job) ? (
     <div className="jp-Jobs-progress" aria-hidden="true">
@@ -72,7 +81,7 @@ export function JobProgress({ job }: IJobProps): React.JSX.Element | null {
   ) : null;
 }
 
-/** How long it has run, and how long it still may. */
+/** How long the job has run, and the time left until its limit. */
 function Times({ job, start }: IJobProps & { start: string }) {
   const { trans } = useJobsContext();
   const { finished_at: end, ends_at: limit } = job;
@@ -88,14 +97,14 @@ function Times({ job, start }: IJobProps & { start: string }) {
     <>
       <span
         className="jp-Jobs-duration"
-        title={trans.__('Started %1', formatMoment(start))}
+        title={trans.__('Started %1', formatDateTime(start))}
       >
         {formatDuration(now - Date.parse(start), trans)}
       </span>
       {limit && isLive(job) && (
         <span
           className="jp-Jobs-duration jp-mod-left"
-          title={trans.__('Reaches its time limit %1', formatMoment(limit))}
+          title={trans.__('Reaches its time limit %1', formatDateTime(limit))}
         >
           {trans.__('%1 left', formatDuration(Date.parse(limit) - now, trans))}
         </span>
@@ -104,16 +113,16 @@ function Times({ job, start }: IJobProps & { start: string }) {
   );
 }
 
-/** A sweep's counts. */
-export function JobTally({ job }: IJobProps): React.JSX.Element | null {
+/** How many of a sweep's trials are in each state. Nothing for other jobs. */
+export function SweepCounts({ job }: IJobProps): React.JSX.Element | null {
   const { trans } = useJobsContext();
   return (
     job.trials && (
       <p
         className="jp-Jobs-message"
-        data-status={job.trials.failed > 0 ? 'trouble' : undefined}
+        data-status={job.trials.failed > 0 ? 'warning' : undefined}
       >
-        {formatTally(job.trials, trans)}
+        {formatTrialCounts(job.trials, trans)}
       </p>
     )
   );
@@ -127,8 +136,8 @@ export function JobMessage({ job }: IJobProps): React.JSX.Element | null {
     return null;
   }
   return (
-    <p className="jp-Jobs-message" data-status={lookOf(job)}>
-      <Prose text={job.message} />{' '}
+    <p className="jp-Jobs-message" data-status={displayStatus(job)}>
+      <ServiceMessage text={job.message} />{' '}
       {job.status === 'failed' && remedy(job.reason, trans)}
       {job.reason === 'needs_sign_in' && (
         <CommandButton

@@ -1,14 +1,17 @@
+/** The React component around one line chart. */
+
 import React from 'react';
 
 import type { IChart } from '../api';
 import { ActionButton } from '../components/actions';
 import { useJobsContext } from '../components/context';
-import { formatSize } from '../format';
+import { formatSize } from '../utils/format';
 import type { ISeries, Plot } from './plot';
 
 const EXAMPLE = `from jupyterlab_jobs import report
 report(loss=0.3, step=7, progress=0.25)`;
 
+/** Shown in place of charts: how a job reports metrics. */
 export function NoMetrics(): React.JSX.Element {
   const { trans } = useJobsContext();
   return (
@@ -25,13 +28,14 @@ export interface IChartProps {
   chart: IChart;
   title: string;
   format: (value: number) => string;
-  leastTop?: number;
-  /** In a sweep's chart, the trial to bring to the fore. */
+  minAxisTop?: number;
+  /** In a sweep's chart, the trial to highlight. */
   focus?: number;
 }
 
+/** A chart with its title, latest value and range. */
 export function Chart(props: IChartProps): React.JSX.Element {
-  const { chart, title, format, leastTop, focus } = props;
+  const { chart, title, format, minAxisTop, focus } = props;
   const { trans } = useJobsContext();
   const { axis, lines } = chart;
   const host = React.useRef<HTMLDivElement>(null);
@@ -43,11 +47,11 @@ export function Chart(props: IChartProps): React.JSX.Element {
     (lines.length === 1 && attempt === 1
       ? trans.__('Value')
       : trans.__('Attempt %1', attempt));
-  // As text, so that new points alone make no new plot.
+  // Compared as text, so that the plot is not recreated when only points change.
   const series = JSON.stringify(
     lines.map((line, at): ISeries => ({
       label: labelOf(line),
-      look: line.trial ?? at
+      styleIndex: line.trial ?? at
     }))
   );
 
@@ -66,7 +70,7 @@ export function Chart(props: IChartProps): React.JSX.Element {
         format,
         isLogarithmic,
         isSize: format === formatSize,
-        leastTop
+        minAxisTop
       };
       const fresh = host.current && new Plot(host.current, options);
       setPlot(fresh);
@@ -76,7 +80,7 @@ export function Chart(props: IChartProps): React.JSX.Element {
       setPlot(null);
       void made.then(old => old?.dispose());
     };
-  }, [axis, format, isLogarithmic, isOverlay, leastTop, series, trans]);
+  }, [axis, format, isLogarithmic, isOverlay, minAxisTop, series, trans]);
   React.useEffect(() => plot?.show(lines), [lines, plot]);
   const focused = lines.findIndex(line => isOverlay && line.trial === focus);
   React.useEffect(() => plot?.focus(focused), [focused, plot]);
@@ -108,7 +112,7 @@ export function Chart(props: IChartProps): React.JSX.Element {
         <span className="jp-Jobs-muted" title={range}>
           {range}
         </span>
-        {leastTop === undefined && (
+        {minAxisTop === undefined && (
           <ActionButton
             label={trans.__('Log scale')}
             aria-pressed={isLogarithmic}

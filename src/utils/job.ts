@@ -1,4 +1,6 @@
-import type { IJob, IJobsFilter } from './api';
+/** Predicates, sort orders and the list filter for jobs. */
+
+import type { IJob, IJobsFilter } from '../api';
 
 export function isJobId(value: unknown): value is string {
   return typeof value === 'string' && /^[a-z0-9]{10}$/.test(value);
@@ -12,30 +14,37 @@ export function hasResults(job: IJob): boolean {
   return !isLive(job) && job.results !== null;
 }
 
-/** A sweep has no log, reports or files of its own. */
+/** False for a sweep, which has no log, metrics or files of its own. */
 export function hasOutput(job: IJob): boolean {
   return !job.trials;
 }
 
-/** A JupyterLab works on its files in place. */
+/**
+ * False for a sweep, and for a JupyterLab job, which edits its files in place.
+ */
 export function returnsFiles(job: IJob): boolean {
   return hasOutput(job) && job.kind !== 'lab';
 }
 
-/** Whether `%job pull` brings something: for a sweep, its trials. */
-export function canLoad(job: IJob): boolean {
+/**
+ * Whether `%job pull` has something to load: a cell's results or a sweep's
+ * trials.
+ */
+export function canLoadResults(job: IJob): boolean {
   return job.kind === 'cell' && (job.trials ? !isLive(job) : hasResults(job));
 }
 
-/** Spark's executors are its own affair, so only its driver counts. */
+/** The number of processes with a log. Under Spark only the driver has one. */
 export function rankCount({ team }: IJob): number {
   return !team || team.launcher === 'spark'
     ? 1
     : team.workers * (team.processes ?? 1);
 }
 
-/** A trial is reached through its sweep, which also speaks for it. */
-export function standsAlone(job: IJob): boolean {
+/**
+ * False for a trial, which is listed, counted and deleted through its sweep.
+ */
+export function isTopLevel(job: IJob): boolean {
   return !job.trial;
 }
 
@@ -45,7 +54,9 @@ export function newestFirst(a: IJob, b: IJob): number {
   );
 }
 
-/** Started jobs, then the queue in its order, other waiting jobs, ended jobs. */
+/**
+ * Sorts started jobs first, then the queue, other waiting jobs and ended jobs.
+ */
 export function listOrder(a: IJob, b: IJob): number {
   return rank(a) - rank(b) || newestFirst(a, b);
 }
@@ -58,7 +69,11 @@ function rank(job: IJob): number {
   return isLive(job) ? 0 : last;
 }
 
-/** As the service decides it, for a job that changes after it has answered. */
+/**
+ * Whether a job passes the list's filter. The service applies the same filter
+ * to the pages that it returns, and this one is for jobs that change
+ * afterwards. Both are tested against tests/fixtures/job_filters.json.
+ */
 export function matches(job: IJob, filter: IJobsFilter): boolean {
   const { active, status, backend, notebook, search, trials } = filter;
   const words = search?.toLowerCase().split(/\s+/) ?? [];
@@ -68,7 +83,7 @@ export function matches(job: IJob, filter: IJobsFilter): boolean {
       .join(' ')
       .toLowerCase();
   return (
-    (trials !== false || standsAlone(job)) &&
+    (trials !== false || isTopLevel(job)) &&
     (!active || isLive(job)) &&
     (!status || job.status === status) &&
     (!backend || job.backend === backend) &&

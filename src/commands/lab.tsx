@@ -1,10 +1,10 @@
+/** The commands that start a JupyterLab as a job, and open it. */
+
 import { Notification } from '@jupyterlab/apputils';
 import { addIcon, launchIcon, linkIcon } from '@jupyterlab/ui-components';
 import React from 'react';
 
-import type { IJob, ISubmitted } from '../api';
-import { addJobCommand, addServiceCommand } from '../commands/registering';
-import { copy } from '../commands/taking';
+import type { IJob, ISubmitReply } from '../api';
 import {
   Field,
   InstanceField,
@@ -14,8 +14,9 @@ import {
 } from '../components/form';
 import type { IJobsContext } from '../context';
 import { CommandIDs } from '../tokens';
+import { copy, openTab } from '../utils/dom';
+import { addJobCommand, addServiceCommand } from './helpers';
 
-/** Add the commands that start a JupyterLab as a job, and lead into it. */
 export function addLabCommands(context: IJobsContext): void {
   const { model, trans } = context;
 
@@ -23,14 +24,14 @@ export function addLabCommands(context: IJobsContext): void {
     label: trans.__('Start JupyterLab as Job…'),
     caption: trans.__('Start JupyterLab on a compute node'),
     icon: ({ isPalette }) => (isPalette ? undefined : addIcon),
-    failure: trans.__('Could not start JupyterLab'),
+    errorTitle: trans.__('Could not start JupyterLab'),
     run: () => askAndStart(context)
   });
 
-  const ofALab = {
-    failure: trans.__('Could not get the link'),
-    suits: (job: IJob) => job.kind === 'lab',
-    applies: (job: IJob) => job.status === 'running'
+  const labOptions = {
+    errorTitle: trans.__('Could not get the link'),
+    isVisibleFor: (job: IJob) => job.kind === 'lab',
+    isEnabledFor: (job: IJob) => job.status === 'running'
   };
   const linkOf = async ({ id }: IJob) => {
     const { url } = await model.client.part(id, 'link');
@@ -40,12 +41,12 @@ export function addLabCommands(context: IJobsContext): void {
     return url;
   };
   addJobCommand(context, CommandIDs.openLab, {
-    ...ofALab,
+    ...labOptions,
     label: trans.__('Open JupyterLab'),
     icon: launchIcon,
     run: async job => {
       const url = await linkOf(job);
-      // After a slow answer, a browser wants another click for a new tab.
+      // If the reply was slow, the browser needs a new click to open a tab.
       if (!openTab(url)) {
         Notification.info(trans.__('The browser blocked the new tab.'), {
           autoClose: false,
@@ -57,20 +58,11 @@ export function addLabCommands(context: IJobsContext): void {
     }
   });
   addJobCommand(context, CommandIDs.copyLabLink, {
-    ...ofALab,
+    ...labOptions,
     label: trans.__('Copy Link to JupyterLab'),
     icon: linkIcon,
-    run: async job => copy(context, await linkOf(job))
+    run: async job => copy(await linkOf(job), trans)
   });
-}
-
-/** With `noopener`, a blocked tab could not be told from an open one. */
-function openTab(url: string): boolean {
-  const tab = window.open(url);
-  if (tab) {
-    tab.opener = null;
-  }
-  return tab !== null;
 }
 
 async function askAndStart(context: IJobsContext): Promise<void> {
@@ -78,13 +70,13 @@ async function askAndStart(context: IJobsContext): Promise<void> {
   const { instances } = await model.client.listing('instances');
   await showForm(context, {
     title: trans.__('Start JupyterLab as a job'),
-    verb: trans.__('Start'),
+    acceptLabel: trans.__('Start'),
     initial: { instance: '', timeout: '', image: '', dir: '' },
     fields: (values, change) => (
       <>
         <InstanceField
           instances={instances}
-          unnamed={trans.__('Default')}
+          emptyLabel={trans.__('Default')}
           value={values.instance}
           onChange={instance => change({ instance })}
         />
@@ -123,7 +115,7 @@ async function askAndStart(context: IJobsContext): Promise<void> {
         text.trim() ? [[key, text.trim()] as const] : []
       );
       const submitted = await model.client.startLab(Object.fromEntries(given));
-      // Whatever fails from here on must not offer to submit it again.
+      // Not awaited: an error now must not reopen the form, since the job exists.
       showStarted(context, submitted).catch(console.warn);
     }
   });
@@ -131,7 +123,7 @@ async function askAndStart(context: IJobsContext): Promise<void> {
 
 async function showStarted(
   { commands, model, trans }: IJobsContext,
-  { id, notices }: ISubmitted
+  { id, notices }: ISubmitReply
 ): Promise<void> {
   const job = id === null ? null : await model.lookUp(id);
   await commands.execute(CommandIDs.showPanel, { id });

@@ -1,3 +1,5 @@
+/** Draws line charts with uPlot. This module is loaded on first use. */
+
 import UPlot from 'uplot';
 import 'uplot/dist/uPlot.min.css';
 
@@ -14,43 +16,43 @@ const LOGARITHMIC: object = { distr: 3 };
 export interface ISeries {
   readonly label: string;
   /** Chooses the colour and the dashes. */
-  readonly look: number;
+  readonly styleIndex: number;
 }
 
 export interface IPlotOptions {
   readonly axis: IChart['axis'];
   readonly axisLabel: string;
   readonly series: readonly ISeries[];
-  /** Of many lines, the one nearest to the pointer stands out and is named. */
+  /** For a sweep: highlight and name the line nearest to the pointer. */
   readonly isOverlay: boolean;
   readonly format: (value: number) => string;
   readonly isLogarithmic: boolean;
   readonly isSize: boolean;
-  /** A use of resources is read against zero, and against at least this much. */
-  readonly leastTop?: number;
+  /** If set, the y axis runs from zero to at least this value. */
+  readonly minAxisTop?: number;
 }
 
-/** A line chart in the theme's colours. This module is loaded on first use. */
+/** A line chart that follows the theme's colours and its host's width. */
 export class Plot {
   constructor(
     host: HTMLElement,
     private readonly _options: IPlotOptions
   ) {
-    const { axis, format, isLogarithmic, isOverlay, leastTop, series } =
+    const { axis, format, isLogarithmic, isOverlay, minAxisTop, series } =
       _options;
     const themed = (name: string) => () =>
       getComputedStyle(host).getPropertyValue(name);
     const lines = { stroke: themed('--jp-border-color2'), width: 1 };
-    const looks = {
+    const axisStyle = {
       stroke: themed('--jp-ui-font-color2'),
       font: `11px ${themed('--jp-ui-font-family')()}`,
       grid: lines,
       ticks: { ...lines, size: 4 }
     };
     const range: UPlot.Scale.Range | undefined =
-      leastTop === undefined
+      minAxisTop === undefined
         ? undefined
-        : (_, __, max) => [0, Math.max(leastTop, 1.1 * max)];
+        : (_, __, max) => [0, Math.max(minAxisTop, 1.1 * max)];
     const shown = (value: number | null | undefined) =>
       typeof value === 'number' ? format(value) : '';
     this._plot = new UPlot(
@@ -67,7 +69,7 @@ export class Plot {
         },
         axes: [
           {
-            ...looks,
+            ...axisStyle,
             size: 24,
             space: axis === 'time' ? 80 : 50,
             ...(axis === 'time' && {
@@ -75,7 +77,7 @@ export class Plot {
             })
           },
           {
-            ...looks,
+            ...axisStyle,
             ...(_options.isSize && { incrs: POWERS_OF_TWO }),
             size: 62,
             values: (_, values) => values.map(shown)
@@ -89,9 +91,9 @@ export class Plot {
                 time === null ? '' : formatClock(time)
             })
           },
-          ...series.map(({ label, look }) => ({
+          ...series.map(({ label, styleIndex }) => ({
             label,
-            ...strokeOf(look),
+            ...strokeOf(styleIndex),
             width: 1.5,
             // Among many lines, close points would hide the dashes.
             points: { size: 4, ...(isOverlay && { space: 40 }) },
@@ -108,7 +110,7 @@ export class Plot {
       }
     });
     this._resizes.observe(host);
-    // A theme sets its name there once its colours are in force.
+    // JupyterLab sets this attribute once a new theme's colours apply.
     this._themes.observe(document.body, {
       attributeFilter: ['data-jp-theme-name']
     });
@@ -128,7 +130,7 @@ export class Plot {
 
   show(lines: IChart['lines']): void {
     if (lines.length !== this._options.series.length) {
-      return; // They are for the plot that is about to take this one's place.
+      return; // The series have changed, and this plot is about to be replaced.
     }
     const fits = (y: number | null) =>
       !this._options.isLogarithmic || (y ?? 0) > 0;

@@ -1,4 +1,6 @@
-/** A word that a shell, or the magic's line, reads as it is. */
+/** Splits and quotes words as a POSIX shell and the magic's line do. */
+
+/** Quote a word if it has special characters. */
 export function quote(word: string): string {
   return /^[\w@%+=:,./-]+$/.test(word)
     ? word
@@ -13,7 +15,9 @@ export function unquote(word: string): string {
   );
 }
 
-/** The words of a line with their quotes, and a comment as one last word. */
+/**
+ * Split a line into words, which keep their quotes. A comment is one last word.
+ */
 export function split(line: string): string[] {
   return line.match(/#.*|(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|\S)+/g) ?? [];
 }

@@ -1,6 +1,9 @@
+/** Helpers for defining commands, and the dialogs that commands share. */
+
 import {
   Dialog,
   type ICommandPalette,
+  InputDialog,
   showDialog,
   showErrorMessage
 } from '@jupyterlab/apputils';
@@ -8,22 +11,22 @@ import type { CommandRegistry } from '@lumino/commands';
 import type { ReadonlyPartialJSONObject } from '@lumino/coreutils';
 
 import type { IJob } from '../api';
-import { messageOf } from '../client';
+import { messageOf } from '../api/client';
 import type { IJobsContext } from '../context';
-import { isJobId } from '../job';
+import { isJobId } from '../utils/job';
 
 export type Args = ReadonlyPartialJSONObject;
 
 type Options = Omit<CommandRegistry.ICommandOptions, 'execute'> & {
   /** The title of the dialog that shows an error. */
-  failure?: string;
+  errorTitle?: string;
   /** The JSON type and the meaning of each argument. */
   args?: Record<string, [type: string, description: string]>;
 };
 
 type JobOptions = Options & {
-  /** For another kind of job the command is hidden, but in the palette. */
-  suits?: (job: IJob) => boolean;
+  /** Buttons and menus hide the command for other jobs. The palette never does. */
+  isVisibleFor?: (job: IJob) => boolean;
 };
 
 /** Add a command that describes its arguments and shows its errors. */
@@ -44,14 +47,14 @@ export function addCommand(
       try {
         return await options.run(args);
       } catch (error) {
-        const title = options.failure ?? trans.__('Error');
+        const title = options.errorTitle ?? trans.__('Error');
         await showErrorMessage(title, messageOf(error));
       }
     }
   });
 }
 
-/** Add a command that is of no use without the service. */
+/** Add a command that is disabled while the service is disconnected. */
 export function addServiceCommand(
   context: IJobsContext,
   id: string,
@@ -63,6 +66,7 @@ export function addServiceCommand(
   model.changed.connect(() => commands.notifyCommandChanged(id));
 }
 
+/** List commands in the palette, skipping those that are not registered. */
 export function addToPalette(
   { commands, trans }: IJobsContext,
   palette: ICommandPalette | null,
@@ -81,32 +85,34 @@ export function addToPalette(
   }
 }
 
+/** The job ids in a command's arguments, or else those of the focused view. */
 export function idsOf(context: IJobsContext, { id, ids }: Args): string[] {
   const given: unknown = ids ?? id ?? context.currentIds();
   return [given].flat().filter(isJobId);
 }
 
+/** The known jobs among `idsOf`. */
 export function jobsOf(context: IJobsContext, args: Args): IJob[] {
   return idsOf(context, args).flatMap(id => context.model.get(id) ?? []);
 }
 
-/** Add a command that acts on those of the jobs to which it applies. */
+/** Add a command that acts on all the given jobs for which it is enabled. */
 export function addJobsCommand(
   context: IJobsContext,
   id: string,
   options: JobOptions & {
-    applies: (job: IJob, args: Args) => boolean;
+    isEnabledFor: (job: IJob, args: Args) => boolean;
     run: (jobs: [IJob, ...IJob[]], args: Args) => unknown;
   }
 ): void {
   const { model, trans } = context;
-  const { suits = () => true } = options;
+  const { isVisibleFor = () => true } = options;
   const chosen = (args: Args) =>
     jobsOf(context, args).filter(
-      job => suits(job) && options.applies(job, args)
+      job => isVisibleFor(job) && options.isEnabledFor(job, args)
     );
   addServiceCommand(context, id, {
-    isVisible: args => !args.id || jobsOf(context, args).every(suits),
+    isVisible: args => !args.id || jobsOf(context, args).every(isVisibleFor),
     ...options,
     args: { id: ['string', trans.__('The id of the job')], ...options.args },
     isEnabled: args =>
@@ -119,41 +125,59 @@ export function addJobsCommand(
   });
 }
 
-/** Add a command that acts on one job, and never on one of several. */
+/**
+ * Add a command that acts on one job, and is disabled if several are selected.
+ */
 export function addJobCommand(
   context: IJobsContext,
   id: string,
   options: JobOptions & {
-    applies?: (job: IJob) => boolean;
+    isEnabledFor?: (job: IJob) => boolean;
     run: (job: IJob, args: Args) => unknown;
   }
 ): void {
   addJobsCommand(context, id, {
     ...options,
-    applies: (job, args) =>
-      idsOf(context, args).length === 1 && (options.applies?.(job) ?? true),
+    isEnabledFor: (job, args) =>
+      idsOf(context, args).length === 1 &&
+      (options.isEnabledFor?.(job) ?? true),
     run: ([job], args) => options.run(job, args)
   });
 }
 
-/** A button or a menu beside a job says less than the palette has to. */
-export function labelled(beside: string, alone: string) {
-  return ({ id, ids }: Args): string => ((id ?? ids) ? beside : alone);
+/** A label that is short next to a job, and long in the palette. */
+export function shortOrLongLabel(short: string, long: string) {
+  return ({ id, ids }: Args): string => ((id ?? ids) ? short : long);
 }
 
+/** Ask before a destructive action. Cancel is the default button. */
 export async function confirm(question: {
   title: string;
   body: string;
-  verb: string;
+  acceptLabel: string;
 }): Promise<boolean> {
   const { button } = await showDialog({
     title: question.title,
     body: question.body,
     buttons: [
       Dialog.cancelButton(),
-      Dialog.warnButton({ label: question.verb })
+      Dialog.warnButton({ label: question.acceptLabel })
     ],
     defaultButton: 0
   });
   return button.accept;
+}
+
+/**
+ * Let the user pick one of some values from a list. The result is wrapped, so
+ * that a value of undefined can be told from a cancelled dialog.
+ */
+export async function chooseItem<T>(
+  title: string,
+  values: readonly T[],
+  label: (value: T) => string
+): Promise<{ value: T } | undefined> {
+  const items = values.map(label);
+  const { value } = await InputDialog.getItem({ title, items });
+  return values.map(value => ({ value }))[items.indexOf(value ?? '')];
 }

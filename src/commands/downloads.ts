@@ -1,14 +1,17 @@
-import { Clipboard, Notification } from '@jupyterlab/apputils';
+/**
+ * The commands that download or copy a job's log, files, parameters or link.
+ */
+
 import { copyIcon, downloadIcon, linkIcon } from '@jupyterlab/ui-components';
 
 import type { IJob } from '../api';
 import type { IJobsContext } from '../context';
-import { hasOutput, hasResults, returnsFiles } from '../job';
 import { CommandIDs } from '../tokens';
-import { addJobCommand, type Args, labelled } from './registering';
+import { copy, download } from '../utils/dom';
+import { hasOutput, hasResults, returnsFiles } from '../utils/job';
+import { addJobCommand, type Args, shortOrLongLabel } from './helpers';
 
-/** Add the commands that download or copy something of a job. */
-export function addTakingCommands(context: IJobsContext): void {
+export function addDownloadCommands(context: IJobsContext): void {
   const { model, trans } = context;
   const { client } = model;
 
@@ -36,7 +39,7 @@ export function addTakingCommands(context: IJobsContext): void {
       attempt: ['number', trans.__('One attempt, in place of all')],
       rank: ['number', trans.__('One rank, in place of all')]
     },
-    suits: hasOutput,
+    isVisibleFor: hasOutput,
     run: ({ id }, { plain, attempt, rank }) =>
       download(
         client.downloadUrl(id, 'log', {
@@ -52,10 +55,10 @@ export function addTakingCommands(context: IJobsContext): void {
     label: trans.__('Download Result Files'),
     caption: trans.__('Download the files that the job wrote, as an archive'),
     icon: downloadIcon,
-    failure: trans.__('Could not download the files'),
+    errorTitle: trans.__('Could not download the files'),
     args: { path: ['string', trans.__('One file, in place of all')] },
-    suits: returnsFiles,
-    applies: job => hasResults(job) && !job.results_held,
+    isVisibleFor: returnsFiles,
+    isEnabledFor: job => hasResults(job) && !job.results_held,
     run: async ({ id }, { path }) => {
       if ((await client.part(id, 'results')).file_count === 0) {
         throw new Error(trans.__('This job wrote no files.'));
@@ -69,8 +72,8 @@ export function addTakingCommands(context: IJobsContext): void {
     label: trans.__('Fetch Held Results'),
     caption: trans.__('Bring home results that are still on the node'),
     icon: downloadIcon,
-    failure: trans.__('Could not fetch the results'),
-    applies: job => job.results_held,
+    errorTitle: trans.__('Could not fetch the results'),
+    isEnabledFor: job => job.results_held,
     run: ({ id }) => client.fetchResults(id)
   });
 
@@ -78,7 +81,7 @@ export function addTakingCommands(context: IJobsContext): void {
     label: trans.__('Download Metrics'),
     caption: trans.__('Download every report, as JSON lines'),
     icon: downloadIcon,
-    suits: hasOutput,
+    isVisibleFor: hasOutput,
     run: ({ id }) => download(client.downloadUrl(id, 'metrics', {}))
   });
 
@@ -86,7 +89,7 @@ export function addTakingCommands(context: IJobsContext): void {
     label: trans.__('Download Job File'),
     caption: trans.__('Download the launch parameters as a job file'),
     icon: downloadIcon,
-    failure: trans.__('Could not download the job file'),
+    errorTitle: trans.__('Could not download the job file'),
     run: async ({ id }) => {
       const { job_file } = await client.part(id, 'launch');
       const text = encodeURIComponent(job_file);
@@ -94,7 +97,7 @@ export function addTakingCommands(context: IJobsContext): void {
     }
   });
 
-  const asRun = async (job: IJob, { form }: Args) => {
+  const launchText = async (job: IJob, { form }: Args) => {
     const { line, source, job_file } = await client.part(job.id, 'launch');
     if (form === 'file' || line === null) {
       return job_file;
@@ -104,30 +107,17 @@ export function addTakingCommands(context: IJobsContext): void {
   addJobCommand(context, CommandIDs.copyLaunch, {
     label: trans.__('Copy Launch Parameters'),
     icon: copyIcon,
-    failure: trans.__('Could not copy the launch parameters'),
+    errorTitle: trans.__('Could not copy the launch parameters'),
     args: { form: ['string', trans.__('"file" for the job file')] },
-    run: async (job, args) => copy(context, await asRun(job, args))
+    run: async (job, args) => copy(await launchText(job, args), trans)
   });
 
   addJobCommand(context, CommandIDs.copyLink, {
-    label: labelled(
+    label: shortOrLongLabel(
       trans.__('Copy Link to Page'),
       trans.__('Copy Link to Job')
     ),
     icon: linkIcon,
-    run: ({ id }) => copy(context, client.pageUrl(id))
+    run: ({ id }) => copy(client.pageUrl(id), trans)
   });
-}
-
-export function copy({ trans }: IJobsContext, text: string): void {
-  Clipboard.copyToSystem(text);
-  Notification.success(trans.__('Copied.'), { autoClose: 1500 });
-}
-
-/** The browser streams a link to disk, however large the file. */
-function download(url: string, name = ''): void {
-  const link = document.createElement('a');
-  link.href = url;
-  link.download = name;
-  link.click();
 }

@@ -1,13 +1,17 @@
+/**
+ * The “Run Cell as Job” command, which adds the magic's line and runs the cell.
+ */
+
 import type { JupyterFrontEnd } from '@jupyterlab/application';
 import { isCodeCellModel } from '@jupyterlab/cells';
 import { type INotebookTracker, NotebookActions } from '@jupyterlab/notebook';
 import React from 'react';
 
-import { addCommand } from '../commands/registering';
+import { addCommand } from '../commands/helpers';
 import { InstanceField, showForm } from '../components/form';
 import type { IJobsContext } from '../context';
-import { jobsIcon } from '../icons';
 import { CommandIDs } from '../tokens';
+import { jobsIcon } from '../utils/icons';
 import { loadExtension } from './kernel';
 import { codeOf, instanceOf, lineWith, magicRange } from './magic';
 
@@ -32,7 +36,7 @@ export function addRunCellCommand(
     label: ({ toolbar }) => (toolbar ? '' : trans.__('Run Cell as Job…')),
     caption: trans.__('Run this cell as a job'),
     icon: jobsIcon,
-    failure: trans.__('Could not run the cell as a job'),
+    errorTitle: trans.__('Could not run the cell as a job'),
     isEnabled: isPythonCell,
     isVisible: ({ isPalette }) => Boolean(isPalette) || isPythonCell(),
     run: async () => {
@@ -49,7 +53,7 @@ export function addRunCellCommand(
       const { instances } = await model.client.listing('instances');
       await showForm(context, {
         title: trans.__('Run the cell as a job'),
-        verb: trans.__('Run'),
+        acceptLabel: trans.__('Run'),
         initial: {
           instance: magicRange(text.source)
             ? instanceOf(text.source)
@@ -59,7 +63,7 @@ export function addRunCellCommand(
           <>
             <InstanceField
               instances={instances}
-              unnamed={trans.__('Default')}
+              emptyLabel={trans.__('Default')}
               value={instance}
               onChange={chosen => change({ instance: chosen })}
             />
@@ -74,7 +78,7 @@ export function addRunCellCommand(
             magicRange(text.source),
             lineWith(text.source, instance)
           ];
-          // A busy kernel would answer too late. It loads it when the cell runs.
+          // Do not wait for a busy kernel. `loadOnDemand` covers that case.
           const isIdle =
             panel.sessionContext.session?.kernel?.status === 'idle';
           if (isIdle) {

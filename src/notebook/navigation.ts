@@ -1,3 +1,5 @@
+/** The commands that go to a job's cell, and load its results there. */
+
 import type { JupyterFrontEnd } from '@jupyterlab/application';
 import type { Cell } from '@jupyterlab/cells';
 import {
@@ -12,23 +14,25 @@ import {
   addJobCommand,
   confirm,
   jobsOf,
-  labelled
-} from '../commands/registering';
+  shortOrLongLabel
+} from '../commands/helpers';
 import type { IJobsContext } from '../context';
-import { canLoad } from '../job';
-import { browserPath } from '../paths';
 import { CommandIDs } from '../tokens';
+import { canLoadResults } from '../utils/job';
+import { browserPath } from '../utils/paths';
 import { codeOf, magicRange } from './magic';
 
-/** Add the commands that lead from a job back to its notebook. */
-export function addReturnCommands(
+export function addNavigationCommands(
   app: JupyterFrontEnd,
   context: IJobsContext,
   notebooks: INotebookTracker
 ): void {
   const { commands, model, trans } = context;
 
-  /** The notebook may have been renamed, and another given its name. */
+  /**
+   * Open the job's notebook and find its cell. Open notebooks are searched too,
+   * since the notebook may have been renamed and its name reused.
+   */
   const findCell = async (job: IJob) => {
     const { cell } = await model.client.part(job.id, 'spec');
     const path = browserPath(job.notebook);
@@ -71,7 +75,7 @@ export function addReturnCommands(
         path,
         factory: 'Notebook'
       }));
-    // Jupyter Notebook opens it in another tab of the browser, out of our reach.
+    // Jupyter Notebook opens it in another browser tab, which we cannot control.
     if (!(panel instanceof NotebookPanel) || panel.isDisposed) {
       return null;
     }
@@ -82,10 +86,13 @@ export function addReturnCommands(
   const isCell = (job: IJob) => job.kind === 'cell';
 
   addJobCommand(context, CommandIDs.goToCell, {
-    label: labelled(trans.__('Go to Cell'), trans.__('Go to Cell of Job')),
+    label: shortOrLongLabel(
+      trans.__('Go to Cell'),
+      trans.__('Go to Cell of Job')
+    ),
     icon: codeIcon,
-    failure: trans.__('Could not go to the cell'),
-    suits: isCell,
+    errorTitle: trans.__('Could not go to the cell'),
+    isVisibleFor: isCell,
     run: async job => {
       const found = await findCell(job);
       if (found && !found.cell) {
@@ -102,15 +109,18 @@ export function addReturnCommands(
   });
 
   addJobCommand(context, CommandIDs.loadResults, {
-    label: labelled(trans.__('Load Results'), trans.__('Load Results of Job')),
+    label: shortOrLongLabel(
+      trans.__('Load Results'),
+      trans.__('Load Results of Job')
+    ),
     caption: args =>
       jobsOf(context, args)[0]?.trials
         ? trans.__('Bring its trials into its notebook, as one variable')
         : trans.__('Bring its variables and files into its notebook'),
     icon: variableIcon,
-    failure: trans.__('Could not load the results'),
-    suits: isCell,
-    applies: canLoad,
+    errorTitle: trans.__('Could not load the results'),
+    isVisibleFor: isCell,
+    isEnabledFor: canLoadResults,
     run: async job => {
       const found = await findCell(job);
       if (!found) {
@@ -123,9 +133,9 @@ export function addReturnCommands(
       const { panel, cell } = found;
       const source = `%job pull ${job.id}`;
       const cells = () => panel.content.widgets;
-      const puller = () =>
+      const findPullCell = () =>
         cells().find(each => each.model.sharedModel.source === source);
-      if (!puller()) {
+      if (!findPullCell()) {
         const question = {
           title: trans.__('Load the results here?'),
           body: trans.__(
@@ -133,7 +143,7 @@ export function addReturnCommands(
             panel.title.label,
             job.name
           ),
-          verb: trans.__('Load')
+          acceptLabel: trans.__('Load')
         };
         if (!cell && !(await confirm(question))) {
           return;
@@ -145,7 +155,7 @@ export function addReturnCommands(
           metadata: { trusted: true }
         });
       }
-      const target = puller();
+      const target = findPullCell();
       if (target) {
         await reveal(panel, target);
         await panel.sessionContext.ready;

@@ -16,7 +16,7 @@ export interface IResources {
   readonly gpu_type: string | null;
 }
 
-export interface ITeam {
+export interface IWorkerGroup {
   readonly launcher: string;
   readonly workers: number;
   /** On each worker. */
@@ -24,7 +24,7 @@ export interface ITeam {
 }
 
 /** How a sweep's trials stand. The rest are queued. */
-export interface ITally {
+export interface ITrialCounts {
   readonly total: number;
   readonly running: number;
   readonly completed: number;
@@ -66,9 +66,9 @@ export interface IJob {
   readonly resources: IResources;
   /** Of one worker. */
   readonly price_per_hour: number | null;
-  readonly team: ITeam | null;
+  readonly team: IWorkerGroup | null;
   /** If it is a sweep, which runs nothing itself. */
-  readonly trials: ITally | null;
+  readonly trials: ITrialCounts | null;
   readonly trial: (ITrial & { readonly sweep: string }) | null;
   readonly engine_id: string | null;
   /** Of the backend's own page for it. */
@@ -101,7 +101,7 @@ export interface IJob {
   readonly pulled: boolean;
 }
 
-export interface IJobsPage {
+export interface IJobList {
   readonly jobs: readonly IJob[];
   readonly next: string | null;
 }
@@ -116,7 +116,7 @@ export interface IJobsFilter {
   readonly trials?: boolean;
 }
 
-export interface ISpec {
+export interface IJobSpec {
   readonly cell: { source: string; cell_id: string | null } | null;
   readonly timeout: number | null;
   readonly env: Readonly<Record<string, string>>;
@@ -138,14 +138,14 @@ export interface ISpec {
   };
 }
 
-export interface ILaunch {
+export interface ILaunchParameters {
   readonly source: string;
   /** The magic's line or the command line. A job file has neither. */
   readonly line: string | null;
   readonly job_file: string;
 }
 
-export interface IFile {
+export interface IFileRow {
   readonly path: string;
   readonly kind: 'file' | 'link' | 'mount' | 'deleted';
   readonly size: number;
@@ -160,7 +160,7 @@ export interface IContents {
     size: number;
     why: string;
   }[];
-  readonly files: readonly IFile[];
+  readonly files: readonly IFileRow[];
   readonly file_count: number;
   readonly file_size: number;
   readonly notices?: readonly string[];
@@ -188,8 +188,8 @@ export interface IDisplay {
 
 /** What each `GET jobs/ID/PART` gives. */
 export interface IJobParts {
-  spec: ISpec;
-  launch: ILaunch;
+  spec: IJobSpec;
+  launch: ILaunchParameters;
   inputs: IContents;
   results: IContents;
   charts: {
@@ -216,7 +216,7 @@ export interface INode {
   readonly free: IResources;
 }
 
-export interface IBackend {
+export interface IBackendState {
   readonly name: string;
   readonly type: string;
   readonly state: 'ready' | 'unreachable' | 'needs_sign_in';
@@ -238,7 +238,7 @@ export interface ISchedule {
 
 /** What each `GET NAME` gives. */
 export interface IListings {
-  backends: { backends: readonly IBackend[] };
+  backends: { backends: readonly IBackendState[] };
   configuration: { backends: Readonly<Record<string, string>> };
   instances: { instances: readonly IInstance[] };
   schedules: { schedules: readonly ISchedule[] };
@@ -277,7 +277,7 @@ export type LogQuery =
   | { cursor: string; limit: number }
   | { tail_lines: number; tail_bytes: number; end?: number };
 
-export interface IMatches {
+export interface ILogMatches {
   /** The offsets of the lines that match. */
   readonly lines: readonly number[];
   /** Whether earlier ones were left out. */
@@ -309,7 +309,7 @@ export interface IRunRequest {
   readonly timezone: string;
 }
 
-export interface ISubmitted {
+export interface ISubmitReply {
   /** That of the job or the schedule; a dry run has none. */
   readonly id: string | null;
   readonly notices: string[];

@@ -1,18 +1,20 @@
+/** The search box of a job's log. */
+
 import {
   caretDownEmptyThinIcon,
   caretUpEmptyThinIcon
 } from '@jupyterlab/ui-components';
 import React from 'react';
 
-import type { ILogSource, IMatches } from '../api';
-import { messageOf } from '../client';
+import type { ILogMatches, ILogSource } from '../api';
+import { messageOf } from '../api/client';
 import { ActionButton } from '../components/actions';
-import { useJobsContext } from '../components/context';
-import type { LogViewer } from '../log/viewer';
+import { useCounter, useJobsContext } from '../components/context';
+import type { LogViewer } from './viewer';
 
-const TYPING_MS = 250;
+const DEBOUNCE_MS = 250;
 
-interface IFound extends IMatches {
+interface IFound extends ILogMatches {
   readonly query: string;
   readonly index: number;
   readonly error?: string;
@@ -26,10 +28,7 @@ export function LogSearch(props: {
   const { model, trans } = useJobsContext();
   const { viewer, source } = props;
   const [query, setQuery] = React.useState('');
-  const [round, searchAgain] = React.useReducer(
-    (count: number) => count + 1,
-    0
-  );
+  const [round, searchAgain] = useCounter();
   const [last, setFound] = React.useState<IFound | null>(null);
   const found = last?.query === query ? last : null;
 
@@ -50,7 +49,7 @@ export function LogSearch(props: {
         setFound({ ...reply, query, index: reply.lines.length - 1 });
       }
     };
-    const timer = setTimeout(() => void search(), TYPING_MS);
+    const timer = setTimeout(() => void search(), DEBOUNCE_MS);
     return () => {
       clearTimeout(timer);
       aborter.abort();
@@ -63,7 +62,7 @@ export function LogSearch(props: {
 
   const count = found?.lines.length ?? 0;
   const move = (by: number) => {
-    // The log may have grown, so the way round leads through a new search.
+    // Wrapping around to the end searches again, since the log may have grown.
     if (found && (count === 0 || found.index + by < 0)) {
       searchAgain();
     } else if (found) {
@@ -78,7 +77,7 @@ export function LogSearch(props: {
       viewer.node.focus();
     }
   };
-  const tally = () => {
+  const statusText = () => {
     if (!found) {
       return trans.__('Searching…');
     }
@@ -113,7 +112,7 @@ export function LogSearch(props: {
         disabled={count === 0}
         onClick={() => move(1)}
       />
-      <span role="status">{query && tally()}</span>
+      <span role="status">{query && statusText()}</span>
     </div>
   );
 }

@@ -1,12 +1,17 @@
-import type { Update } from './api';
+/** The WebSocket on which the service reports changes. */
+
+import type { Update } from '.';
 
 const FIRST_RETRY_MS = 250;
-const LAST_RETRY_MS = 15_000;
+const MAX_RETRY_MS = 15_000;
 
 /** The service pings every 15 s, so a socket this silent is dead. */
-const SILENCE_MS = 45_000;
+const TIMEOUT_MS = 45_000;
 
-/** The one socket that carries all updates. It reopens itself when lost. */
+/**
+ * Delivers updates in order, and reconnects with backoff when the socket is
+ * lost.
+ */
 export class UpdateSocket {
   constructor(
     private readonly _create: () => WebSocket,
@@ -20,13 +25,13 @@ export class UpdateSocket {
     }
     const socket = (this._socket = this._create());
     socket.onmessage = (event: MessageEvent<string>) => {
-      this._setTimer(() => this.drop(), SILENCE_MS);
+      this._setTimer(() => this.drop(), TIMEOUT_MS);
       const update = JSON.parse(event.data) as Update;
       this._handling = this._handling.then(() => this._handle(socket, update));
     };
     socket.onclose = () => this.drop();
     this._handling = Promise.resolve();
-    this._setTimer(() => this.drop(), SILENCE_MS);
+    this._setTimer(() => this.drop(), TIMEOUT_MS);
   }
 
   close(): void {
@@ -37,14 +42,14 @@ export class UpdateSocket {
     }
   }
 
-  /** Give up on the socket, and open another after a pause. */
+  /** Close the socket, tell the listener, and reconnect after a pause. */
   drop(): void {
     if (!this._socket) {
       return;
     }
     this.close();
     this._setTimer(() => this.open(), this._retryMs);
-    this._retryMs = Math.min(2 * this._retryMs, LAST_RETRY_MS);
+    this._retryMs = Math.min(2 * this._retryMs, MAX_RETRY_MS);
     this._listener.onLost();
   }
 

@@ -1,32 +1,36 @@
+/** The link to a JupyterLab that runs as a job. */
+
 import { linkIcon } from '@jupyterlab/ui-components';
 import React from 'react';
 
 import type { IJob } from '../api';
-import { copy } from '../commands/taking';
-import { ActionButton } from '../components/actions';
-import { useJobsContext } from '../components/context';
-import { useJobPart } from '../components/fetching';
-import { Notice, Sentence } from '../components/text';
+import { copy } from '../utils/dom';
+import { ActionButton } from './actions';
+import { useCounter, useJobsContext } from './context';
+import { useJobPart } from './fetch';
+import { Interpolated, Notice } from './text';
 
-const ASK_AGAIN_MS = 1000;
-const DOUBT_AFTER_TRIES = 60;
+const RETRY_MS = 1000;
+const HINT_AFTER_TRIES = 60;
 const LOOPBACK = /^(localhost|.+\.localhost|127(\.\d+){3}|\[::1\])$/;
 
-/** The way into a JupyterLab job: a plain link, which no popup blocker stops. */
+/**
+ * Waits until the JupyterLab answers, then shows a plain link, which no popup
+ * blocker stops.
+ */
 export function LabLink({ job }: { job: IJob }): React.JSX.Element | null {
-  const context = useJobsContext();
-  const { trans } = context;
-  const [tries, askAgain] = React.useReducer((count: number) => count + 1, 0);
+  const { trans } = useJobsContext();
+  const [tries, retry] = useCounter();
   const { value, error } = useJobPart(job.id, 'link', {
     version: `${job.address} ${job.reason} ${tries}`
   });
-  const isSilent = value?.url === null && job.address !== null && !job.reason;
+  const isStarting = value?.url === null && job.address !== null && !job.reason;
   React.useEffect(() => {
-    if (isSilent) {
-      const timer = setTimeout(askAgain, ASK_AGAIN_MS);
+    if (isStarting) {
+      const timer = setTimeout(retry, RETRY_MS);
       return () => clearTimeout(timer);
     }
-  }, [isSilent, value]);
+  }, [isStarting, retry, value]);
 
   const url = value?.url;
   if (!url && job.message) {
@@ -39,7 +43,7 @@ export function LabLink({ job }: { job: IJob }): React.JSX.Element | null {
     return (
       <p className="jp-Jobs-message" role="status">
         {trans.__('Waiting for JupyterLab to answer…')}{' '}
-        {tries > DOUBT_AFTER_TRIES &&
+        {tries > HINT_AFTER_TRIES &&
           trans.__(
             'If the log shows it running, the site forbids SSH forwarding or its port.'
           )}
@@ -61,12 +65,12 @@ export function LabLink({ job }: { job: IJob }): React.JSX.Element | null {
         <ActionButton
           icon={linkIcon}
           label={trans.__('Copy Link')}
-          onClick={() => copy(context, url)}
+          onClick={() => copy(url, trans)}
         />
       </p>
       {!LOOPBACK.test(location.hostname) && (
         <p className="jp-Jobs-notice">
-          <Sentence
+          <Interpolated
             text={command =>
               trans.__(
                 'The link works on this server’s machine. On yours, first run %1',
@@ -75,7 +79,7 @@ export function LabLink({ job }: { job: IJob }): React.JSX.Element | null {
             }
           >
             <code>{`ssh -N -L ${port}:127.0.0.1:${port} ${location.hostname}`}</code>
-          </Sentence>
+          </Interpolated>
         </p>
       )}
     </>

@@ -1,6 +1,14 @@
+/** Formats statuses, durations, sizes and numbers for display. */
+
 import type { TranslationBundle } from '@jupyterlab/translation';
 
-import type { IJob, IResources, ITally, ITeam, JobStatus } from './api';
+import type {
+  IJob,
+  IResources,
+  ITrialCounts,
+  IWorkerGroup,
+  JobStatus
+} from '../api';
 
 export function statusLabels(
   trans: TranslationBundle
@@ -16,13 +24,13 @@ export function statusLabels(
   };
 }
 
-/** The status, or the reason where that says more. */
+/** A job's status, or its reason where that is more informative. */
 export function formatStatus(job: IJob, trans: TranslationBundle): string {
   if (job.queue_position !== null) {
     return trans.__('Queued #%1', job.queue_position);
   }
   const reasons: Record<string, string | undefined> = {
-    // With these two, the status is only the last that was seen.
+    // In these two cases the status may be out of date.
     needs_sign_in: trans.__('Needs sign-in'),
     unreachable: trans.__('Unreachable'),
     scheduled: trans.__('Scheduled'),
@@ -35,8 +43,11 @@ export function formatStatus(job: IJob, trans: TranslationBundle): string {
 }
 
 /** Such as "3 of 24 trials completed, 2 running, 1 failed". */
-export function formatTally(tally: ITally, trans: TranslationBundle): string {
-  const { total, completed, running, failed, stopped } = tally;
+export function formatTrialCounts(
+  counts: ITrialCounts,
+  trans: TranslationBundle
+): string {
+  const { total, completed, running, failed, stopped } = counts;
   const count = (amount: number) => amount.toLocaleString();
   return [
     trans.__('%1 of %2 trials completed', count(completed), count(total)),
@@ -49,7 +60,10 @@ export function formatTally(tally: ITally, trans: TranslationBundle): string {
 }
 
 /** Such as "2 workers, 4 processes on each, torchrun". */
-export function formatTeam(team: ITeam, trans: TranslationBundle): string {
+export function formatWorkers(
+  team: IWorkerGroup,
+  trans: TranslationBundle
+): string {
   const processes = team.processes ?? 1;
   return [
     trans._n('%1 worker', '%1 workers', team.workers),
@@ -60,7 +74,9 @@ export function formatTeam(team: ITeam, trans: TranslationBundle): string {
     .join(', ');
 }
 
-/** Rounded down, so that only finished work reads 100%. */
+/**
+ * A share as a percentage, rounded down so that only finished work reads 100%.
+ */
 export function formatPercent(share: number): string {
   return `${Math.floor(share * 100 + 1e-9)}%`;
 }
@@ -102,7 +118,7 @@ export function formatNumber(value: number): string {
   return value.toLocaleString(undefined, { maximumSignificantDigits: digits });
 }
 
-export function formatMoment(text: string, seconds = false): string {
+export function formatDateTime(text: string, seconds = false): string {
   return new Date(text).toLocaleString(undefined, {
     dateStyle: 'medium',
     timeStyle: seconds ? 'medium' : 'short'

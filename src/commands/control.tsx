@@ -1,3 +1,5 @@
+/** The commands that restart, kill and delete jobs. */
+
 import {
   deleteIcon,
   redoIcon,
@@ -7,23 +9,22 @@ import {
 import React from 'react';
 
 import type { IJob } from '../api';
-import { messageOf } from '../client';
+import { messageOf } from '../api/client';
 import { InstanceField, showForm, TimeLimitField } from '../components/form';
 import type { IJobsContext } from '../context';
-import { formatDuration } from '../format';
-import { hasResults, isLive, standsAlone } from '../job';
 import { CommandIDs } from '../tokens';
+import { formatDuration } from '../utils/format';
+import { hasResults, isLive, isTopLevel } from '../utils/job';
 import {
   addJobCommand,
   addJobsCommand,
   type Args,
   confirm,
   jobsOf,
-  labelled
-} from './registering';
+  shortOrLongLabel
+} from './helpers';
 
-/** Add the commands that restart, kill and delete jobs. */
-export function addSteeringCommands(context: IJobsContext): void {
+export function addControlCommands(context: IJobsContext): void {
   addRestart(context);
   addRerunFailed(context);
   addKill(context);
@@ -32,15 +33,16 @@ export function addSteeringCommands(context: IJobsContext): void {
 
 function addRestart(context: IJobsContext): void {
   const { commands, model, trans } = context;
-  // Stopping takes a while, and a second click would make a second child.
+  // A restart first waits for the job to stop. A second click in that time
+  // would start a second copy.
   const restarting = new Set<string>();
 
   addJobCommand(context, CommandIDs.restart, {
-    label: labelled(trans.__('Restart…'), trans.__('Restart Job…')),
+    label: shortOrLongLabel(trans.__('Restart…'), trans.__('Restart Job…')),
     caption: trans.__('Run this job again with the same inputs'),
     icon: refreshIcon,
-    failure: trans.__('Could not restart the job'),
-    applies: job => !restarting.has(job.id),
+    errorTitle: trans.__('Could not restart the job'),
+    isEnabledFor: job => !restarting.has(job.id),
     run: async job => {
       restarting.add(job.id);
       try {
@@ -61,7 +63,7 @@ function addRestart(context: IJobsContext): void {
     const limit = spec.timeout && formatDuration(spec.timeout * 1000, trans);
     await showForm(context, {
       title: trans.__('Restart the job?'),
-      verb: trans.__('Restart'),
+      acceptLabel: trans.__('Restart'),
       isDestructive: isLive(job),
       initial: { instance: '', timeout: '' },
       fields: (values, change) => (
@@ -81,7 +83,7 @@ function addRestart(context: IJobsContext): void {
           </p>
           <InstanceField
             instances={instances}
-            unnamed={asBefore(job.instance ?? job.backend)}
+            emptyLabel={asBefore(job.instance ?? job.backend)}
             value={values.instance}
             onChange={instance => change({ instance })}
           />
@@ -106,12 +108,15 @@ function addRestart(context: IJobsContext): void {
 function addRerunFailed(context: IJobsContext): void {
   const { model, trans } = context;
   addJobCommand(context, CommandIDs.rerunFailed, {
-    label: labelled(trans.__('Rerun Failed'), trans.__('Rerun Failed Trials')),
+    label: shortOrLongLabel(
+      trans.__('Rerun Failed'),
+      trans.__('Rerun Failed Trials')
+    ),
     caption: trans.__('Run the failed and the stopped trials again'),
     icon: redoIcon,
-    failure: trans.__('Could not rerun the trials'),
-    suits: job => job.trials !== null,
-    applies: ({ trials, status }) =>
+    errorTitle: trans.__('Could not rerun the trials'),
+    isVisibleFor: job => job.trials !== null,
+    isEnabledFor: ({ trials, status }) =>
       status !== 'stopping' && !!trials && trials.failed + trials.stopped > 0,
     run: ({ id }) => model.client.restart(id, { failed: true })
   });
@@ -121,22 +126,25 @@ function addKill(context: IJobsContext): void {
   const { model, trans } = context;
   const isStopping = (jobs: IJob[]) =>
     jobs.length > 0 && jobs.every(job => job.status === 'stopping');
-  const forces = (args: Args) =>
+  const isForced = (args: Args) =>
     isStopping(jobsOf(context, args).filter(isLive));
 
   addJobsCommand(context, CommandIDs.kill, {
     label: args =>
-      forces(args)
-        ? labelled(trans.__('Force Kill'), trans.__('Force Kill Job'))(args)
-        : labelled(trans.__('Kill'), trans.__('Kill Job'))(args),
+      isForced(args)
+        ? shortOrLongLabel(
+            trans.__('Force Kill'),
+            trans.__('Force Kill Job')
+          )(args)
+        : shortOrLongLabel(trans.__('Kill'), trans.__('Kill Job'))(args),
     caption: args =>
-      forces(args)
+      isForced(args)
         ? trans.__('End without waiting')
         : trans.__('Stop, and keep the log'),
     icon: stopIcon,
-    failure: trans.__('Could not kill the job'),
+    errorTitle: trans.__('Could not kill the job'),
     args: { ids: ['array', trans.__('The ids of several jobs')] },
-    applies: isLive,
+    isEnabledFor: isLive,
     run: async jobs => {
       const force = isStopping(jobs);
       const question = {
@@ -144,16 +152,16 @@ function addKill(context: IJobsContext): void {
         body: force
           ? trans.__(
               '%1 will end at once, with no time to clean up.',
-              names(context, jobs)
+              formatNames(context, jobs)
             )
           : trans.__(
               '%1 will be stopped. Logs are kept.',
-              names(context, jobs)
+              formatNames(context, jobs)
             ),
-        verb: force ? trans.__('Force Kill') : trans.__('Kill')
+        acceptLabel: force ? trans.__('Force Kill') : trans.__('Kill')
       };
       if (await confirm(question)) {
-        await each(jobs, ({ id }) => model.client.kill(id, force));
+        await applyToAll(jobs, ({ id }) => model.client.kill(id, force));
       }
     }
   });
@@ -162,15 +170,15 @@ function addKill(context: IJobsContext): void {
 function addDelete(context: IJobsContext): void {
   const { model, trans } = context;
   addJobsCommand(context, CommandIDs.remove, {
-    label: labelled(trans.__('Delete'), trans.__('Delete Job')),
+    label: shortOrLongLabel(trans.__('Delete'), trans.__('Delete Job')),
     caption: trans.__('Delete, with the log and the results'),
     icon: deleteIcon,
-    failure: trans.__('Could not delete the job'),
+    errorTitle: trans.__('Could not delete the job'),
     args: { ids: ['array', trans.__('The ids of several jobs')] },
-    suits: standsAlone,
-    applies: job => !isLive(job),
+    isVisibleFor: isTopLevel,
+    isEnabledFor: job => !isLive(job),
     run: async jobs => {
-      const unseen = jobs.filter(
+      const unpulled = jobs.filter(
         job =>
           (job.trials ? job.trials.completed > 0 : hasResults(job)) &&
           !job.pulled
@@ -178,28 +186,29 @@ function addDelete(context: IJobsContext): void {
       const body = [
         trans.__(
           '%1 will be deleted for good, with logs and results.',
-          names(context, jobs)
+          formatNames(context, jobs)
         ),
-        unseen > 0 &&
+        unpulled > 0 &&
           trans._n(
             'The results of %1 job were never brought back.',
             'The results of %1 jobs were never brought back.',
-            unseen
+            unpulled
           )
       ];
       const question = {
         title: trans._n('Delete the job?', 'Delete %1 jobs?', jobs.length),
         body: body.filter(Boolean).join(' '),
-        verb: trans.__('Delete')
+        acceptLabel: trans.__('Delete')
       };
       if (await confirm(question)) {
-        await each(jobs, ({ id }) => model.client.remove(id));
+        await applyToAll(jobs, ({ id }) => model.client.remove(id));
       }
     }
   });
 }
 
-function names({ trans }: IJobsContext, jobs: IJob[]): string {
+/** The names of the first three jobs, and how many more there are. */
+function formatNames({ trans }: IJobsContext, jobs: IJob[]): string {
   const named = jobs
     .slice(0, 3)
     .map(({ name, trials }) =>
@@ -211,8 +220,11 @@ function names({ trans }: IJobsContext, jobs: IJob[]): string {
     : named.join(', ');
 }
 
-/** One failure does not spare the rest. From the end, so no queued job starts. */
-async function each(
+/**
+ * Act on every job even if some fail, and then throw their errors. The last job
+ * goes first, so that killing a running job does not start a queued one.
+ */
+async function applyToAll(
   jobs: IJob[],
   act: (job: IJob) => Promise<unknown>
 ): Promise<void> {

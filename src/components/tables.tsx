@@ -1,15 +1,19 @@
+/** Tables and definition lists. */
+
 import { caretDownIcon, caretUpIcon } from '@jupyterlab/ui-components';
 import React from 'react';
 
-import type { IContents, IFile } from '../api';
-import { useJobsContext } from '../components/context';
-import { formatSize } from '../format';
+import type { IContents, IFileRow } from '../api';
+import { formatSize } from '../utils/format';
+import { useJobsContext } from './context';
 
+/** The column by which a table is sorted, and the direction. */
 export interface IOrder {
   readonly column: number;
   readonly isDescending: boolean;
 }
 
+/** A table whose column titles can be buttons that sort it. */
 export function Table(props: {
   label: string;
   /** A column's title, and the class of its cells. */
@@ -18,7 +22,7 @@ export function Table(props: {
     kind?: 'code' | 'number' | 'buttons'
   ])[];
   rows: readonly (readonly React.ReactNode[])[];
-  /** With these the titles are buttons. The rows come sorted. */
+  /** With both of these, the titles are buttons. The caller sorts the rows. */
   order?: IOrder;
   onOrder?: (order: IOrder) => void;
 }): React.JSX.Element {
@@ -71,13 +75,13 @@ export function Table(props: {
   );
 }
 
-/** Names with their values. Those without one are left out. */
-export function Facts(props: {
-  facts: readonly (readonly [string, React.ReactNode])[];
+/** A list of names and values. Items without a value are left out. */
+export function DefinitionList(props: {
+  items: readonly (readonly [string, React.ReactNode])[];
 }): React.JSX.Element {
   return (
     <dl className="jp-Jobs-definitions">
-      {props.facts
+      {props.items
         .filter(([, value]) => value || value === 0)
         .map(([name, value]) => (
           <React.Fragment key={name}>
@@ -89,6 +93,7 @@ export function Facts(props: {
   );
 }
 
+/** The variables that went into a job, or came out of it. */
 export function VariableTable({
   contents
 }: {
@@ -114,13 +119,14 @@ export function VariableTable({
   );
 }
 
+/** The files that went into a job, or came out of it. */
 export function FileTable(props: {
   contents: IContents;
-  actions?: (file: IFile) => React.ReactNode;
+  actions?: (file: IFileRow) => React.ReactNode;
 }): React.JSX.Element {
   const { trans } = useJobsContext();
   const { files, file_count, file_size } = props.contents;
-  const note = (file: IFile) =>
+  const note = (file: IFileRow) =>
     ({
       file: props.actions?.(file),
       deleted: trans.__('deleted'),

@@ -1,23 +1,25 @@
+/** The client of the job service's HTTP API. */
+
 import { URLExt } from '@jupyterlab/coreutils';
 import { ServerConnection } from '@jupyterlab/services';
 
 import type {
   IDisplay,
   IJob,
+  IJobList,
   IJobParts,
   IJobsFilter,
-  IJobsPage,
   ILabRequest,
   IListings,
   ILogChunk,
+  ILogMatches,
   ILogPage,
   ILogSource,
-  IMatches,
   IRestart,
   IRunRequest,
-  ISubmitted,
+  ISubmitReply,
   LogQuery
-} from './api';
+} from '.';
 
 const ROOT = 'jupyterlab-jobs';
 const API = 'api/v1';
@@ -28,7 +30,10 @@ type OutputLine =
   | ({ type: 'text'; data: string } & Omit<ILogChunk, 'bytes'>)
   | ({ type: 'end' } & Omit<ILogPage, 'chunks'>);
 
-/** The job service's HTTP API, and the Jupyter server's own routes for jobs. */
+/**
+ * Calls the job service through the Jupyter server, and that server's own
+ * routes.
+ */
 export class JobsClient {
   constructor(private readonly _settings: ServerConnection.ISettings) {}
 
@@ -41,11 +46,12 @@ export class JobsClient {
     filter: IJobsFilter,
     limit: number,
     cursor: string | null
-  ): Promise<IJobsPage> {
+  ): Promise<IJobList> {
     const query = { ...filter, limit, cursor: cursor ?? undefined };
     return this._get(`${API}/jobs`, query);
   }
 
+  /** Fetch a top-level resource, such as the backends or the schedules. */
   listing<Name extends keyof IListings>(name: Name): Promise<IListings[Name]> {
     return this._get(`${API}/${name}`);
   }
@@ -54,7 +60,7 @@ export class JobsClient {
   async get(id: string): Promise<IJob | null> {
     try {
       const job = await this._get<IJob>(jobRoute(id));
-      // The route also answers to a name that looks like an id.
+      // The route also matches names, and a name may look like an id.
       return job.id === id ? job : null;
     } catch (error) {
       if (isNotFound(error)) {
@@ -64,6 +70,7 @@ export class JobsClient {
     }
   }
 
+  /** Fetch one of a job's resources, such as its spec or its charts. */
   part<Part extends keyof IJobParts>(
     id: string,
     part: Part
@@ -71,8 +78,9 @@ export class JobsClient {
     return this._get(`${jobRoute(id)}/${part}`);
   }
 
-  display(id: string, place: number): Promise<IDisplay> {
-    return this._get(`${jobRoute(id)}/displays/${place}`);
+  /** Fetch the rich output at an offset in the job's event file. */
+  display(id: string, offset: number): Promise<IDisplay> {
+    return this._get(`${jobRoute(id)}/displays/${offset}`);
   }
 
   kill(id: string, force: boolean): Promise<IJob> {
@@ -99,11 +107,11 @@ export class JobsClient {
     await this._request(scheduleRoute(id), {}, { method: 'DELETE' });
   }
 
-  runFile(request: IRunRequest): Promise<ISubmitted> {
+  runFile(request: IRunRequest): Promise<ISubmitReply> {
     return this._post('workspace/run', request);
   }
 
-  startLab(request: ILabRequest): Promise<ISubmitted> {
+  startLab(request: ILabRequest): Promise<ISubmitReply> {
     return this._post('workspace/lab', request);
   }
 
@@ -142,7 +150,7 @@ export class JobsClient {
     { id, ...part }: ILogSource,
     text: string,
     signal: AbortSignal
-  ): Promise<IMatches> {
+  ): Promise<ILogMatches> {
     return this._get(`${jobRoute(id)}/search`, { ...part, text }, { signal });
   }
 
@@ -159,19 +167,25 @@ export class JobsClient {
     return new URL(url, location.href).href;
   }
 
-  /** With `wait`, it stays silent until somebody else starts the service. */
+  /**
+   * Open the update socket. With `wait`, this does not start the service, and
+   * the socket is silent until something else does.
+   */
   openUpdates(wait: boolean): WebSocket {
     const query = { wait: wait || undefined, ...this._credentials() };
     const url = buildUrl(this._settings.wsUrl, `${API}/updates`, query);
     return new this._settings.WebSocket(url);
   }
 
-  /** Links and sockets send no headers, so these go in the address. */
+  /**
+   * Query arguments that authenticate links and sockets, which send no headers.
+   */
   private _credentials(): Query {
     const { appendToken, token } = this._settings;
     return {
       _xsrf: /(?:^|;\s*)_xsrf=([^;]*)/.exec(document.cookie)?.[1],
-      // On the page's own host the login cookie does, and no token is logged.
+      // On the page's own host the login cookie is enough, which keeps the
+      // token out of logs.
       token: appendToken && token ? token : undefined
     };
   }

@@ -1,6 +1,10 @@
+/**
+ * Converts between jobs' absolute paths and the file browser's relative ones.
+ */
+
 import { PageConfig } from '@jupyterlab/coreutils';
 
-/** Jobs know files by absolute paths, and JupyterLab from the server's root. */
+/** The file browser's root, with a final slash. Null if it is not on a disk. */
 function root(): string | null {
   const folder = PageConfig.getOption('jupyterlabJobsRoot');
   return folder ? folder.replace(/\/?$/, '/') : null;
@@ -10,7 +14,7 @@ export function absolutePath(path: string): string {
   return `${root() ?? ''}${path}`;
 }
 
-/** Null if the file browser cannot reach it. */
+/** The path in the file browser, or null if it is outside its root. */
 export function browserPath(absolute: string | null): string | null {
   const start = root();
   return start && absolute && `${absolute}/`.startsWith(start)
