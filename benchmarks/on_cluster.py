@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).absolute().parents[1] / "tests"))
 @contextmanager
 def cluster_as_backend(kind: str, software: str = "python") -> Iterator[Any]:
     """In an empty home. `software` is `python` or `wheels`."""
-    with importlib.import_module("clusters").start(kind) as cluster:
+    with importlib.import_module("clusters").start(kind, tuned=False) as cluster:
         backend = cluster.backend | {software: str(getattr(cluster, software))}
         with empty_home(json.dumps({"default-backend": kind, "backends": {kind: backend}})):
             yield cluster

@@ -27,10 +27,15 @@ KINDS = {kind.type: kind for kind in (Host, Slurm, Pbs, Ray, DataSphere, MlSpace
 
 
 @contextmanager
-def start(name, containers=False):
+def start(name, containers=False, tuned=True):
+    """Start a cluster of this kind, and end all that runs in it on leaving.
+
+    `containers` adds Apptainer and an image. `tuned` saves CPU time with shortcuts that no real
+    cluster has, so a benchmark turns it off.
+    """
     kind = KINDS[name]
     with Sandbox(kind.hostname) as sandbox, ExitStack() as cleanup:
-        cluster = kind(sandbox, cleanup)
+        cluster = kind(sandbox, cleanup, tuned)
         cluster.prepare()
         if containers:
             cluster.add_containers()

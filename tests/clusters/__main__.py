@@ -13,7 +13,7 @@ from jupyterlab_jobs.storage.layout import Home
 
 
 def run_with_cluster(name, with_wheels, command):
-    with clusters.start(name) as cluster, ExitStack() as cleanup:
+    with clusters.start(name, tuned=False) as cluster, ExitStack() as cleanup:
         # In the sandbox's folder, which is removed even if this process is killed.
         folder = cluster.sandbox.folder
         packages = {"wheels": cluster.wheels} if with_wheels else {"python": cluster.python}

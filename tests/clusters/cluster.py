@@ -17,14 +17,17 @@ class Cluster:
     hostname = "farhost"
     home = HOME
 
-    def __init__(self, sandbox, cleanup):
+    def __init__(self, sandbox, cleanup, tuned):
         self.sandbox, self.files, self.cleanup = sandbox, sandbox.files, cleanup
+        self.is_tuned = tuned
         self.backend = {}
         self.python = self.files.add_test_environment()
         self.shared = sandbox.folder / "shared"
         self.shared.mkdir()
         self.files.mount("as-user", self.shared, self.shared, UID)
         self.files.write(_CALLS, "", mode=0o666)
+        if tuned:
+            self.files.add_bytecode_cache()
 
     def prepare(self):
         raise NotImplementedError

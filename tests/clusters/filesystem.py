@@ -1,12 +1,13 @@
 """What a sandbox's disk holds: the system's programs, and nothing of the caller's."""
 
+import compileall
 import os
 import shutil
 import stat
 import sysconfig
 from pathlib import Path
 
-from .programs import PYTHON_NAME, system_python
+from .programs import PYTHON_NAME, made_once, system_python
 
 USER, UID, HOME = "far", 61234, "/home/far"
 FAR_PROGRAMS = "/opt/cluster"
@@ -41,11 +42,9 @@ class Filesystem:
             self.make_folder(name)
         self.link("/var/run", "/run")
         self.make_folder(HOME, mode=0o700, owner=UID)
-        shutil.copytree(
-            Path(__file__).parent / "far",
-            self.path(FAR_PROGRAMS),
-            ignore=shutil.ignore_patterns("__pycache__"),
-        )
+        programs = Path(__file__).parent / "far"
+        compileall.compile_dir(programs, quiet=2)  # The far user cannot write bytecode there.
+        shutil.copytree(programs, self.path(FAR_PROGRAMS))
 
     def path(self, far_path):
         """Where the caller finds a far file, unless that file is under a mount."""
@@ -97,6 +96,12 @@ class Filesystem:
         for name in ("python", "python3"):
             self.link(f"{TEST_ENVIRONMENT}/bin/{name}", system_python())
         return f"{TEST_ENVIRONMENT}/bin/python"
+
+    def add_bytecode_cache(self):
+        """Let every Python here reuse what any sandbox has compiled. See far/sitecustomize.py."""
+        self.link(f"/etc/{PYTHON_NAME}/sitecustomize.py", f"{FAR_PROGRAMS}/sitecustomize.py")
+        cache = made_once(f"bytecode-{PYTHON_NAME}", lambda _folder: None)
+        self.mount("as-user", "/var/cache/bytecode", cache, UID)
 
     def _new(self, far_path):
         path = self.path(far_path)

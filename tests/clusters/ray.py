@@ -17,6 +17,23 @@ _STAY_INSIDE = {
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # Even when off, it reports once.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Stops it finding its address through a DNS server.
 }
+# Left alone, Ray keeps spare workers, gathers metrics and events, and polls many times a second.
+_LESS_CPU = {
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_local_fs_monitor_interval_ms": "60000",
+    "RAY_raylet_check_gc_period_milliseconds": "60000",
+    "RAY_DASHBOARD_AGGREGATOR_AGENT_PUBLISH_EVENTS_TO_EXTERNAL_HTTP_SERVICE": "0",
+    "RAY_DASHBOARD_AGGREGATOR_AGENT_CHECK_MAIN_THREAD_LIVENESS_INTERVAL_SECONDS": "60",
+    "EVENT_AGENT_REPORT_INTERVAL_SECONDS": "60",
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+    "METRICS_RECORD_INTERVAL_S": "3600",
+    "AUTOSCALER_UPDATE_INTERVAL_S": "1",  # It is what reports a node's free resources.
+}
 
 
 class Ray(Cluster):
@@ -36,6 +53,7 @@ class Ray(Cluster):
             [ray_python(), f"{FAR_PROGRAMS}/ray_nodes.py", str(API_PORT), str(WORKER_AGENT_PORT)],
             as_root=False,
             variables={
+                **(_LESS_CPU if self.is_tuned else {}),
                 **_STAY_INSIDE,
                 "PATH": f"{ray_python().parent}:{USER_PATH}",
                 "RAY_AUTH_MODE": "token",
