@@ -97,8 +97,8 @@ def _kill_jobs(home):
 
 
 @contextmanager
-def fresh_home(folder, monkeypatch):
-    """A new home, whose service starts when first needed. Its jobs and its service end with it."""
+def home_in(folder, monkeypatch):
+    """The home in `folder`, whose service starts when first needed. Leaving it kills its jobs."""
     home = _use_home(folder, monkeypatch)
     (folder / "jupyter_jobs.yaml").write_text(CONFIGURATION)
     plain_command = discovery.service_command
@@ -112,6 +112,13 @@ def fresh_home(folder, monkeypatch):
     yield home
     _use_home(folder, monkeypatch)
     _kill_jobs(home)
+
+
+@contextmanager
+def fresh_home(folder, monkeypatch):
+    """A new home, whose service starts when first needed. Its jobs and its service end with it."""
+    with home_in(folder, monkeypatch) as home:
+        yield home
     discovery.stop_service(home)
 
 

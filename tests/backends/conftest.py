@@ -1,20 +1,25 @@
-import json
-import os
-import shlex
-import subprocess
-from contextlib import ExitStack
+"""Runs each test that is marked `on(...)` on those backends, and gives it a `site`.
+
+The tests of one kind of cluster run one after another, and share the cluster, a service with its
+connection, and the backend's `dir`. The mark `own_service` gives a test a new service and `dir`.
+"""
+
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import clusters
 import pytest
 import support
 import yaml
-from support import Gate, cli, detach
+from backends.sites import LiveSite, Site, new_dir_name
 
 from jupyterlab_jobs.backends import settings_class
 from jupyterlab_jobs.config.loader import load_config
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.text.files import read_text
+from jupyterlab_jobs.service_client import ServiceClient
+from jupyterlab_jobs.service_client.discovery import stop_service
+from jupyterlab_jobs.storage.layout import Home
 
 _LIVE_ENTRY = pytest.StashKey[dict]()
 _LIVE_PATIENCE = 1800
@@ -48,102 +53,65 @@ def _configured(name):
 
 
 def pytest_generate_tests(metafunc):
-    """`@pytest.mark.on("host", ...)` runs a test on each of those. One worker has each cluster."""
+    """Give a test one case for each kind in its mark. Under xdist, one worker has each cluster."""
     if _LIVE_ENTRY in metafunc.config.stash and metafunc.module.__name__.endswith("test_contract"):
-        long = pytest.mark.timeout(4 * _LIVE_PATIENCE)
-        metafunc.parametrize("kind", [pytest.param("live", marks=long)])
+        marks = [pytest.mark.timeout(4 * _LIVE_PATIENCE), pytest.mark.own_service]
+        metafunc.parametrize("kind", [pytest.param("live", marks=marks)])
     elif mark := metafunc.definition.get_closest_marker("on"):
-        kinds = [pytest.param(kind, marks=pytest.mark.xdist_group(kind)) for kind in mark.args]
-        for kind in mark.kwargs.get("on_demand", ()):
-            marks = [pytest.mark.xdist_group(kind), pytest.mark.on_demand]
-            kinds.append(pytest.param(kind, marks=marks))
-        metafunc.parametrize("kind", kinds)
+        cases = [_case(kind) for kind in mark.args]
+        cases += [_case(kind, pytest.mark.on_demand) for kind in mark.kwargs.get("on_demand", ())]
+        metafunc.parametrize("kind", cases)
 
 
-class Site:
-    """A backend called `far`, or this machine, and a way to look at it from outside the product."""
-
-    is_live = False
-
-    def __init__(self, kind, cluster, configure, folder):
-        self.kind, self.cluster = kind, cluster
-        self.type = kind
-        # Each job gets a machine of its own, and nothing stays there.
-        self.is_on_demand = kind == "datasphere"
-        self.name = "far" if cluster else "local"
-        self._configure = configure
-        self._shared = cluster.shared if cluster else folder
-        # Each test has a folder of its own there. Its name is a test of every script.
-        self._leaf = f"""it's "$(echo a)" 100% {os.urandom(4).hex()}"""
-        self.dir = f"{cluster.home}/{self._leaf}" if cluster else None
-        self.configure()
-
-    def configure(self, **keys):
-        """Keys are added to the backend's, and None removes one."""
-        backends = {"local": {"cpus": 2, "gpu-ids": ["0"]}}
-        if self.cluster:
-            usual = {"dir": f"~/{self._leaf}", "python": str(self.cluster.python)}
-            usual |= {"dir": None} if self.is_on_demand else {}
-            usual |= {"cpus": 2, "gpu-ids": ["0"]} if self.kind == "host" else {}
-            given = {key.replace("_", "-"): value for key, value in keys.items()}
-            far = self.cluster.backend | usual | given
-            backends["far"] = {key: value for key, value in far.items() if value is not None}
-        self._configure(json.dumps({"default-backend": self.name, "backends": backends}))
-
-    def gate(self):
-        """The one shared folder carries nothing but the signal to go on."""
-        return Gate(self._shared / f"gate-{os.urandom(4).hex()}")
-
-    def run(self, script, *options, code=0):
-        return cli("run", "--quiet", *options, "--", "sh", "-c", script, code=code)
-
-    def detach(self, script, *options):
-        return detach(script, *options)
-
-    def sh(self, script):
-        if self.cluster:
-            return self.cluster.run(script, check=False).stdout
-        return subprocess.run(
-            ["sh", "-c", script], capture_output=True, text=True, check=False
-        ).stdout
-
-    def files(self, folder):
-        if self.is_on_demand:
-            return self.sh(f"find cloud/machines -path '*/home/{folder}/*'").split()
-        return self.sh(f"cd {shlex.quote(f'{self.dir}/{folder}')} && find . -mindepth 1").split()
-
-    def is_running(self, pid):
-        return self.sh(f"cut -d' ' -f3 /proc/{int(pid)}/stat").strip() not in ("", "Z")
+def _case(kind, *marks):
+    group = [pytest.mark.xdist_group(kind)] if kind in clusters.KINDS else []
+    return pytest.param(kind, marks=[*group, *marks])
 
 
-class LiveSite(Site):
-    """The user's own backend. Nothing there can be seen or touched but through the product."""
-
-    is_live, is_on_demand = True, False
-
-    def __init__(self, entry, configure, hold):
-        self.kind, self.type, self.cluster, self.name = "live", entry["type"], None, "far"
-        self._hold = hold
-        configure(json.dumps({"default-backend": self.name, "backends": {self.name: entry}}))
-
-    def gate(self):
-        return _Pause(self._hold)
-
-    def sh(self, script):
-        raise NotImplementedError("A live site has no shell.")
+def _cluster_kind(item):
+    """The kind of cluster that a test needs, or None."""
+    kind = item.callspec.params.get("kind") if hasattr(item, "callspec") else None
+    return kind if kind in clusters.KINDS and item.get_closest_marker("on") else None
 
 
-class _Pause:
-    """A gate that opens by itself, for a job that no file of ours reaches."""
-
-    def __init__(self, seconds):
-        self.sh, self.py = f"sleep {seconds}", f"__import__('time').sleep({seconds})"
-
-    def open(self):
-        pass
+def pytest_collection_modifyitems(items):
+    """Put the tests of each cluster together, so that it starts once without xdist too."""
+    items.sort(key=lambda item: (not _cluster_kind(item), _cluster_kind(item) or ""))
 
 
-def _enter(stack, starting, config):
+class _SharedCluster:
+    """A running cluster, with the service and the `dir` that its tests share."""
+
+    def __init__(self, kind, config, new_folder):
+        self._stack, self._new_folder = ExitStack(), new_folder
+        self.kind, self.cluster = kind, _enter_or_skip(self._stack, clusters.start(kind), config)
+        self._folder, self.dir_name = new_folder(kind), new_dir_name()
+
+    @contextmanager
+    def lend_home(self, session, monkeypatch):
+        """The shared home. A test that fails may leave anything there, so the next starts anew."""
+        failures, is_clean = session.testsfailed, False
+        try:
+            with support.home_in(self._folder, monkeypatch) as home:
+                yield home
+            is_clean = session.testsfailed == failures
+        finally:
+            if not is_clean:
+                self._stop_service()
+                self._folder, self.dir_name = self._new_folder(self.kind), new_dir_name()
+
+    def close(self):
+        with self._stack:
+            self._stop_service()
+
+    def _stop_service(self):
+        stop_service(Home(self._folder / "home"))
+
+
+_SHARED = pytest.StashKey[_SharedCluster]()
+
+
+def _enter_or_skip(stack, starting, config):
     try:
         return stack.enter_context(starting)
     except clusters.MissingProgram as error:
@@ -151,66 +119,79 @@ def _enter(stack, starting, config):
         return give_up(str(error))
 
 
-@pytest.fixture
-def s3(pytestconfig):
-    """For one test only, since SeaweedFS keeps a core busy while it idles."""
-    with ExitStack() as stack:
-        yield _enter(stack, clusters.start_s3(), pytestconfig)
-
-
-class _Running:
-    """A worker's cluster, for as long as its tests are of that kind. An idle Ray is not cheap."""
-
-    def __init__(self):
-        self.stack, self.kind, self.cluster = ExitStack(), None, None
-
-    def of(self, kind, config):
-        if kind != self.kind:
-            self.close()
-            self.cluster, self.kind = _enter(self.stack, clusters.start(kind), config), kind
-        return self.cluster
-
-    def close(self):
-        self.kind = None
-        self.stack.close()
-
-
-_running = _Running()
-
-
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_teardown(nextitem):
+def pytest_runtest_teardown(item, nextitem):
+    """Stop a cluster after its last test, since even an idle one takes CPU time."""
     try:
         return (yield)
     finally:
-        if not (
-            nextitem
-            and nextitem.get_closest_marker("xdist_group")
-            and "site" in nextitem.fixturenames
-        ):
-            _running.close()
+        shared = item.config.stash.get(_SHARED, None)
+        if shared and not (nextitem and _cluster_kind(nextitem) == shared.kind):
+            del item.config.stash[_SHARED]
+            shared.close()
 
 
 @pytest.fixture
-def home(own_home):
-    """A service keeps its links to clusters, so each test has its own."""
-    return own_home
+def shared_cluster(request, pytestconfig, tmp_path_factory):
+    """This test's cluster, which the first test of its kind starts. None if it needs none."""
+    kind, stash = _cluster_kind(request.node), pytestconfig.stash
+    if kind and _SHARED not in stash:
+        stash[_SHARED] = _SharedCluster(kind, pytestconfig, tmp_path_factory.mktemp)
+    return stash[_SHARED] if kind else None
 
 
 @pytest.fixture
-def site(kind, home, configure, tmp_path, pytestconfig):
-    if kind == "live":
-        hold = pytestconfig.getoption("--live-hold")
-        site = LiveSite(pytestconfig.stash[_LIVE_ENTRY], configure, hold)
+def home(request, shared_cluster, folder, monkeypatch):
+    if request.node.get_closest_marker("own_service"):
+        yield request.getfixturevalue("own_home")
+    elif shared_cluster:
+        with shared_cluster.lend_home(request.session, monkeypatch) as home:
+            yield home
     else:
-        cluster = None if kind == "local" else _running.of(kind, pytestconfig)
+        yield request.getfixturevalue("shared_home")
+
+
+@pytest.fixture
+def earlier_jobs(home):
+    """The ids of the jobs that earlier tests left. Deleting them would cost more than a test."""
+    return {path.name for path in home.jobs.glob("*")}
+
+
+@pytest.fixture
+def client(home, earlier_jobs):
+    """A client that lists only this test's jobs."""
+
+    class OwnJobsClient(ServiceClient):
+        def jobs(self, **filters):
+            return [job for job in super().jobs(**filters) if job.id not in earlier_jobs]
+
+    return OwnJobsClient(home)
+
+
+@pytest.fixture
+def site(kind, shared_cluster, home, earlier_jobs, configure, tmp_path, request):
+    """The backend under test, which is the default one. A fault in the service fails the test."""
+    cluster = shared_cluster and shared_cluster.cluster
+    if kind == "live":
+        hold = request.config.getoption("--live-hold")
+        site = LiveSite(request.config.stash[_LIVE_ENTRY], configure, hold)
+    elif cluster and not request.node.get_closest_marker("own_service"):
+        site = Site(kind, cluster, configure, tmp_path, shared_cluster.dir_name, earlier_jobs)
+    else:
         site = Site(kind, cluster, configure, tmp_path)
-    if site.is_on_demand:
-        site.cluster.reset()
+    if cluster:
+        cluster.reset()
+    if home.service_log.exists():
+        home.service_log.write_text("")
     yield site
-    if site.cluster:
-        site.cluster.restore_link()
-    if site.is_on_demand:
-        site.cluster.recover()
+    if cluster:
+        cluster.recover()
     log = home.service_log.read_text() if home.service_log.exists() else ""
     assert "Traceback" not in log, log
+
+
+@pytest.fixture
+def s3(pytestconfig):
+    """An S3 server for one test only, since SeaweedFS keeps a core busy while it idles."""
+    with ExitStack() as stack:
+        yield _enter_or_skip(stack, clusters.start_s3(), pytestconfig)

@@ -115,6 +115,7 @@ def test_status_is_one_call_for_all_jobs_and_a_rare_one(site, client):
     def status_calls():
         return [c for c in site.cluster.calls() if Path(c[0]).name in ("squeue", "qstat")]
 
+    site.configure(poll=None)
     gate, before, began = site.gate(), len(status_calls()), time.monotonic()
     jobs = [site.detach(f"echo up; {gate.sh}") for _ in range(5)]
     for job_id in jobs:
@@ -126,6 +127,7 @@ def test_status_is_one_call_for_all_jobs_and_a_rare_one(site, client):
 
 
 @pytest.mark.on("slurm")
+@pytest.mark.own_service
 def test_submission_works_from_inside_a_slurm_job(site):
     """As when Jupyter itself runs on the cluster. The agent is given such a job's variables."""
     site.sh("echo 'export SLURM_CPU_BIND=quiet,mask_cpu:0xF0 SLURM_MEM_PER_GPU=1' >~/.bashrc")

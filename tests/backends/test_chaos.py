@@ -118,6 +118,7 @@ class Chaos:
     [(1, 12), *(pytest.param(seed, 200, marks=pytest.mark.on_demand) for seed in (2, 3))],
 )
 @pytest.mark.timeout(1800)
+@pytest.mark.own_service
 def test_no_job_is_lost_run_twice_or_stuck(
     site, client, folder, new_kernel, seed, count, monkeypatch
 ):

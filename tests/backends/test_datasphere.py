@@ -143,6 +143,7 @@ def test_a_permanent_refusal_ends_at_once_with_its_remedy(site, client):
 
 
 @on_datasphere
+@pytest.mark.own_service
 def test_a_token_that_expires_under_a_job_is_asked_for_and_never_shown(
     site, client, home, tmp_path
 ):
@@ -165,6 +166,7 @@ def test_a_token_that_expires_under_a_job_is_asked_for_and_never_shown(
 
 
 @on_datasphere
+@pytest.mark.own_service
 def test_a_service_accounts_key_renews_its_tokens(site, client, tmp_path):
     key, pem = rsa.generate_private_key(65537, 2048), serialization.Encoding.PEM
     private = key.private_bytes(
@@ -189,6 +191,7 @@ def test_a_service_accounts_key_renews_its_tokens(site, client, tmp_path):
 
 @on_datasphere
 @pytest.mark.on_demand
+@pytest.mark.own_service
 def test_the_variable_and_yc_sign_in_too(site, tmp_path, monkeypatch):
     monkeypatch.delenv("YC_IAM_TOKEN", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))

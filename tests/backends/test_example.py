@@ -12,6 +12,7 @@ from support import ROOT, cli
 
 
 @pytest.mark.on("local", "slurm")
+@pytest.mark.own_service
 def test_the_example_runs_and_its_second_run_uploads_nothing(site, folder, home, client, tmp_path):
     def stored():
         """Each chunk, by its place on the disk, so that one that is written again shows."""

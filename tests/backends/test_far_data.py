@@ -47,6 +47,7 @@ def use_s3(site, s3, monkeypatch, **keys):
 
 
 @pytest.mark.on("host")
+@pytest.mark.own_service
 def test_what_a_job_returned_is_not_uploaded_again_by_a_python_without_blake3(site, kernel, client):
     kernel.run("import numpy as np, pandas as pd")
     start = traffic(site)
@@ -60,6 +61,7 @@ def test_what_a_job_returned_is_not_uploaded_again_by_a_python_without_blake3(si
 
 
 @pytest.mark.on("host", "mlspace", on_demand=["slurm", "ray"])
+@pytest.mark.own_service
 def test_a_deleted_jobs_data_goes_but_for_what_another_job_has(site, client, write):
     own, shared, made, saved = (os.urandom(8).hex() for _ in range(4))
     write({"own.txt": own, "shared.txt": shared, "made.txt": made[::-1], "saved.txt": saved[::-1]})
@@ -82,6 +84,7 @@ def test_a_deleted_jobs_data_goes_but_for_what_another_job_has(site, client, wri
 
 
 @pytest.mark.on("host")
+@pytest.mark.own_service
 def test_data_goes_later_if_the_backend_does_not_answer(site, client, write):
     ended, forgotten, gate = os.urandom(8).hex(), os.urandom(8).hex(), site.gate()
     write({"ended.txt": ended})
@@ -131,6 +134,7 @@ def test_datasphere_deletes_its_own_job(site, client):
 
 @pytest.mark.on_demand
 @pytest.mark.on("ray", "mlspace")
+@pytest.mark.own_service
 def test_a_store_keeps_results_for_the_next_job_until_both_are_deleted(
     site, s3, client, monkeypatch
 ):

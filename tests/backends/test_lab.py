@@ -110,6 +110,7 @@ def test_a_lab_has_a_token_of_its_own_and_outlives_the_service_and_the_link(
 
 @pytest.mark.on_demand
 @pytest.mark.parametrize("in_image", [True, False])
+@pytest.mark.own_service
 def test_jupyterlab_is_installed_where_there_is_none(in_image, client, configure, request):
     with or_skip(request, clusters.start("host", containers=in_image)) as host:
         wheels, version = host.shared / "wheels", host.run("python3 -V").stdout.split()[1]
@@ -127,6 +128,7 @@ def test_jupyterlab_is_installed_where_there_is_none(in_image, client, configure
 
 
 @pytest.mark.on("local")
+@pytest.mark.own_service
 def test_what_cannot_be_a_lab_is_refused(site, client, configure):
     assert "--dir nowhere: " in cli("lab", "--dir", "nowhere", code=None).stderr
     job_id = site.detach("true")

@@ -21,10 +21,7 @@ CPU, V100, A100 = "cpu.2C.8G", "v100.1gpu", "a100.2gpu.80vG.24C.192G"
 
 @pytest.fixture
 def cloud(site):
-    site.cluster.control("reset")
-    yield site.cluster
-    site.cluster.control("calm")
-    site.cluster.write_profile(Path(site.cluster.backend["profile-dir"]))
+    return site.cluster
 
 
 @pytest.fixture
@@ -55,6 +52,7 @@ def statuses(cloud):
     return [job["status"] for job in cloud.control("jobs")]
 
 
+@pytest.mark.own_service
 def test_a_job_gets_the_type_that_it_names_or_the_smallest_that_fits(site, cloud, client, tmp_path):
     cloud.control("set", types=[CPU, V100, A100], unlisted_regions=["SR006"])
     site.configure(options={"base-image": IMAGE, "priority-class": "low"})
@@ -191,6 +189,7 @@ def test_a_kill_counts_only_when_the_status_confirms_it(site, cloud, client):
     assert statuses(cloud) == ["deleted", "deleted"]
 
 
+@pytest.mark.own_service
 def test_a_job_that_vanishes_or_whose_keys_fail_is_shown_so_and_kept(site, cloud, client, home):
     profile = Path(cloud.backend["profile-dir"])
     site.configure(patience="300ms")
@@ -247,6 +246,7 @@ def test_workers_are_on_nodes_of_their_own_and_join_each_attempt(cloud, client):
     assert [(j["n_workers"], j["status"]) for j in cloud.control("jobs")] == [(2, "succeeded")]
 
 
+@pytest.mark.own_service
 def test_client_lib_reaches_it_with_its_image_built_there_once(cloud, client, write, capsys):
     make_wheel(cloud.files.path(cloud.wheels), "added")
     write(
@@ -289,6 +289,7 @@ def test_a_build_that_fails_or_is_killed_takes_no_node(cloud, client):
     assert (len(cloud.control("builds")), statuses(cloud)) == (1, [])
 
 
+@pytest.mark.own_service
 def test_an_encrypted_profile_is_read_and_keys_go_only_over_tls(
     site, cloud, tmp_path, need, monkeypatch
 ):
@@ -309,6 +310,7 @@ def test_an_encrypted_profile_is_read_and_keys_go_only_over_tls(
 
 
 @pytest.mark.on_demand
+@pytest.mark.own_service
 def test_a_store_carries_a_cell_its_output_and_a_kill(outside, site, cloud, kernel, client):
     gate = site.gate()
     kernel.run("import numpy as np\nbig = np.zeros(1_500_000)")
@@ -330,6 +332,7 @@ def test_a_store_carries_a_cell_its_output_and_a_kill(outside, site, cloud, kern
 
 
 @pytest.mark.on_demand
+@pytest.mark.own_service
 def test_a_job_goes_through_a_store_while_the_service_is_away(outside, site, cloud, client, write):
     write({"in.txt": "data"})
     gate = site.gate()
@@ -342,6 +345,7 @@ def test_a_job_goes_through_a_store_while_the_service_is_away(outside, site, clo
 
 
 @pytest.mark.on_demand
+@pytest.mark.own_service
 def test_a_store_brings_what_is_left_of_each_rough_ending(outside, site, cloud, client):
     save = "echo $$ >part; echo $PPID."
     forced = running(client, f"trap '' TERM; {save}; while :; do sleep 1; done")
@@ -380,6 +384,7 @@ def test_client_libs_conda_env_is_looked_up_in_the_image(site, cloud, write, cap
 
 
 @pytest.mark.on_demand
+@pytest.mark.own_service
 def test_results_that_the_store_did_not_take_are_kept_and_fetched(outside, site, cloud, client):
     gate = site.gate()
     job = running(client, f"{gate.sh}; echo kept >out.txt; echo down")

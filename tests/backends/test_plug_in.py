@@ -1,5 +1,6 @@
 """A backend from another package, as docs/writing-a-backend.md describes one."""
 
+import pytest
 from support import cli
 
 PACKAGE = """
@@ -45,6 +46,7 @@ class LsfBackend(Backend[LsfSettings]):
 """
 
 
+@pytest.mark.own_service
 def test_an_entry_point_adds_a_type(configure, client, tmp_path, monkeypatch):
     (about := tmp_path / "site/my_package-1.dist-info").mkdir(parents=True)
     (about / "METADATA").write_text("Name: my-package\nVersion: 1\n")

@@ -55,6 +55,7 @@ def test_held_results_survive_a_fetch_that_fails(site, client, home):
 
 
 @pytest.mark.on_demand
+@pytest.mark.own_service
 def test_an_s3_store_carries_large_payloads_with_no_account_on_the_node(site, s3, monkeypatch):
     s3.serve_in(site.cluster)
     for name, value in s3.environment.items():
@@ -91,6 +92,7 @@ def test_a_job_whose_relay_dies_is_stopped_and_its_files_are_fetched(site, clien
     assert Path("half.txt").read_text() == "half\n"
 
 
+@pytest.mark.own_service
 def test_the_token_may_come_from_the_environment_and_a_wrong_one_is_said(site, monkeypatch):
     site.configure(token_file=None)
     monkeypatch.setenv("RAY_AUTH_TOKEN", "wrong")

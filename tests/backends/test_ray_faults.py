@@ -11,6 +11,8 @@ from jupyterlab_jobs.backends.remote.frames import End, as_line
 from jupyterlab_jobs.backends.remote.wire import frame
 from jupyterlab_jobs.model.job import Outcome, Status, now
 
+pytestmark = pytest.mark.own_service
+
 NODE = {"node_id": "n", "node_ip": "n", "state": "ALIVE", "resources_total": {"CPU": 1}}
 COMPLETED = as_line(frame({"end": End(Outcome(Status.COMPLETED, now(), exit_code=0), "")})).decode()
 

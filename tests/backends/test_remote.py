@@ -36,6 +36,7 @@ def test_a_pandas_cell_reads_a_workbook_on_an_account_with_no_packages(site, ker
 
 
 @pytest.mark.on("host")
+@pytest.mark.own_service
 def test_only_what_the_far_side_lacks_is_sent(site):
     def stored():
         listing = site.sh(f"find {shlex.quote(site.dir)}/blobs -size +1M -printf '%i\\n'")
@@ -52,6 +53,7 @@ def test_only_what_the_far_side_lacks_is_sent(site):
 
 
 @pytest.mark.on("host")
+@pytest.mark.own_service
 def test_a_transfer_goes_on_after_the_link_drops(site, client):
     site.run("true")
     Path("big.bin").write_bytes(os.urandom(160 << 20))
@@ -84,6 +86,7 @@ def test_a_job_submitted_or_killed_during_an_outage_waits_for_its_end(site, clie
 
 
 @pytest.mark.on("host")
+@pytest.mark.own_service
 def test_a_job_that_is_out_of_sight_can_be_forgotten(site, client):
     gate = site.gate()
     until_logged(client, job_id := site.detach(f"echo up; {gate.sh}"), "up")
@@ -96,6 +99,7 @@ def test_a_job_that_is_out_of_sight_can_be_forgotten(site, client):
 
 
 @pytest.mark.on("host")
+@pytest.mark.own_service
 def test_a_live_job_outlasts_any_edit_of_the_configuration(site, client, configure):
     gate = site.gate()
     until_logged(client, job_id := site.detach(f"echo up; {gate.sh}; echo down"), "up")
@@ -108,6 +112,7 @@ def test_a_live_job_outlasts_any_edit_of_the_configuration(site, client, configu
 
 
 @pytest.mark.on("host")
+@pytest.mark.own_service
 def test_a_purged_folder_is_a_lost_job_and_never_a_second_run(site, client):
     gate = site.gate()
     until_logged(client, job_id := site.detach(f"echo up; {gate.sh}"), "up")
@@ -175,6 +180,7 @@ def test_data_that_is_there_already_is_linked_and_not_sent(site, folder):
 
 
 @pytest.mark.on("host")
+@pytest.mark.own_service
 def test_unused_inputs_go_after_a_while_but_not_those_of_a_live_job(site, client, write):
     write({"old.txt": "old data", "held.txt": "held data"})
     site.run("cat old.txt")
@@ -192,6 +198,7 @@ def test_unused_inputs_go_after_a_while_but_not_those_of_a_live_job(site, client
 @pytest.mark.on_demand
 @pytest.mark.timeout(1800)
 @pytest.mark.on("host", "slurm", "pbs", "ray", "mlspace")
+@pytest.mark.own_service
 def test_the_cases_pass_whole(site):
     site.configure(dir=None)
     for name in ("basic", "demanding", "in_place") if site.kind == "host" else ("basic",):

@@ -58,6 +58,7 @@ def staged(scheduler, job_id="a" * 10, **facts):
     return folder
 
 
+@pytest.mark.own_service
 def test_a_cluster_is_used_without_ssh_from_one_of_its_jobs(
     commands, configure, client, tmp_path, monkeypatch
 ):

@@ -47,6 +47,7 @@ def assert_no_reply_holds_one(api):
 
 
 @pytest.mark.on("local", "host", on_demand=["slurm"])
+@pytest.mark.own_service
 def test_a_command_runs_and_restarts_with_its_secrets(site, write, client, api, home):
     write({"show.py": SHOW})
     words = [
@@ -157,6 +158,7 @@ def test_a_notebook_gets_its_secret_parameter_and_its_copy_hides_it(write, api, 
     assert holders(home.jobs) == {"private.json"}
 
 
+@pytest.mark.own_service
 def test_packages_come_from_behind_a_password(tmp_path, write, api, home, monkeypatch):
     expected = f"Basic {base64.b64encode(f'me:{MARK}'.encode()).decode()}"
 

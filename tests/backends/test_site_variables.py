@@ -65,6 +65,7 @@ def test_a_job_does_not_inherit_the_rank_of_a_jupyter_that_mpi_started():
 
 
 @pytest.mark.on("slurm")
+@pytest.mark.own_service
 def test_sbatch_sees_the_profile_and_the_setup_lines(site):
     with home_file(site, ".profile", "export SBATCH_ACCOUNT=profiles SBATCH_PARTITION=short"):
         assert site.run(CHARGED).stdout == "profiles short\n"
@@ -74,6 +75,7 @@ def test_sbatch_sees_the_profile_and_the_setup_lines(site):
         assert site.run(CHARGED, "--option", "partition=main").stdout == "setups main\n"
 
 
+@pytest.mark.own_service
 def test_without_ssh_each_job_has_its_submitters_account(configure, tmp_path, monkeypatch):
     (programs := tmp_path / "bin").mkdir()
     start = 'for script; do :; done; SEEN="$SBATCH_ACCOUNT $SBATCH_QOS" setsid "$script" >&- 2>&- &'
@@ -102,6 +104,7 @@ def test_without_ssh_each_job_has_its_submitters_account(configure, tmp_path, mo
 
 
 @pytest.mark.on("host")
+@pytest.mark.own_service
 def test_a_host_gives_its_cards_by_uuid(site):
     write_driver(driver := site.cluster.shared / "driver", V100, B200)
     site.configure(gpu_ids=["1"])
@@ -110,6 +113,7 @@ def test_a_host_gives_its_cards_by_uuid(site):
 
 
 @pytest.mark.on("slurm")
+@pytest.mark.own_service
 def test_a_login_node_builds_for_the_card_that_the_compute_node_has(site, client, tmp_path):
     wheels, driver = site.cluster.shared / "torch", site.cluster.shared / "driver"
     make_torch(wheels, "", "cpu", "cu126")

@@ -9,7 +9,7 @@ from support import CLI, cli, cli_json, until
 
 from jupyterlab_jobs.model.job import Reason
 
-pytestmark = pytest.mark.on("host")
+pytestmark = [pytest.mark.on("host"), pytest.mark.own_service]
 
 
 def attempts(site):

@@ -180,6 +180,7 @@ def test_a_cell_does_not_attach_to_a_job_that_read_an_older_file(site, kernel, w
 
 
 @pytest.mark.on("host")
+@pytest.mark.own_service
 def test_what_may_not_leave_is_named_and_stops_the_job(site, write, folder):
     secret = "aws_secret_access_key = wJalrXUtnFEMI7K7MDENGbPxRfiCY"
     write({"data/.aws/credentials": secret, "data/a": "fine", "data/raw.big": "", "x": "1"})
@@ -237,6 +238,7 @@ def test_git_changes_the_index_here_only_if_the_job_stages_something(site, write
 
 
 @pytest.mark.on("host")
+@pytest.mark.own_service
 def test_a_restart_elsewhere_takes_the_checkpoints_and_no_secret(site, write, client):
     write({".env": "API_KEY=Zk3vQ8mW1xT7bN5r"})
     script = "ls -A out || { mkdir out; cp .env out; cp .env out/run.cfg; touch out/1.pt; false; }"

@@ -2,6 +2,7 @@
 
 import os
 from itertools import islice
+from typing import ClassVar
 
 from . import image, programs
 from .filesystem import HOME, UID
@@ -16,6 +17,7 @@ class Cluster:
 
     hostname = "farhost"
     home = HOME
+    test_settings: ClassVar = {}  # What tests/backends adds to `backend`. None removes a key.
 
     def __init__(self, sandbox, cleanup, tuned):
         self.sandbox, self.files, self.cleanup = sandbox, sandbox.files, cleanup
@@ -34,6 +36,20 @@ class Cluster:
 
     def start(self):
         raise NotImplementedError
+
+    def cut_link(self):
+        """Drop every connection from the caller, and refuse new ones."""
+        raise NotImplementedError
+
+    def restore_link(self):
+        raise NotImplementedError
+
+    def reset(self):
+        """Before a test: forget what a stand-in has recorded of earlier ones."""
+
+    def recover(self):
+        """After a test: undo its faults, so that the jobs which it left can be killed."""
+        self.restore_link()
 
     @property
     def wheels(self):

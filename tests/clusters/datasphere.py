@@ -5,6 +5,7 @@ import secrets
 import subprocess
 import sys
 from pathlib import Path
+from typing import ClassVar
 
 import httpx
 
@@ -20,6 +21,7 @@ CLIENT = "datasphere==0.10.0"
 
 class DataSphere(Cluster):
     type = "datasphere"
+    test_settings: ClassVar = {"dir": None}
 
     def prepare(self):
         self.files.write(f"/srv/datasets/{DATASET}/rows.txt", "from the dataset\n")
@@ -86,11 +88,10 @@ class DataSphere(Cluster):
         self._ask("fail", call=call, code=code, times=times, after=after)
 
     def reset(self):
-        """Forgets jobs, files, calls and quirks."""
         self._ask("reset")
 
     def recover(self):
-        """Forgets faults and quirks, so that the jobs which are left can be killed."""
+        super().recover()
         self._ask("recover")
 
     def act(self, verb, job_id):

@@ -4,6 +4,7 @@ import secrets
 import signal
 import subprocess
 from contextlib import suppress
+from typing import ClassVar
 
 import psutil
 
@@ -61,6 +62,7 @@ Host {cluster.alias} {cluster.second_factor_alias} jump
 
 class Host(Cluster):
     type = "host"
+    test_settings: ClassVar = {"cpus": 2, "gpu-ids": ["0"]}
     alias = "far"
     second_factor_alias = "far-second-factor"
 

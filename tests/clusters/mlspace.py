@@ -78,6 +78,14 @@ class MlSpace(Cluster):
         """Calls a method of `Control` in far/mlspace/control.py."""
         return self._http.post(f"{self._control}/{verb}", json=arguments).raise_for_status().json()
 
+    def reset(self):
+        self.control("reset")
+
+    def recover(self):
+        super().recover()
+        self.control("calm")
+        self.write_profile(self.sandbox.folder / ".mls")
+
     def cut_link(self):
         self._forwarder.stop()
 

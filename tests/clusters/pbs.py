@@ -1,5 +1,7 @@
 """Stand-ins for OpenPBS, which has no package, behind the SSH host. Their code is in far/pbs."""
 
+from typing import ClassVar
+
 from .filesystem import FAR_PROGRAMS, UID, USER
 from .host import Host
 
@@ -17,6 +19,7 @@ runpy.run_module("pbs", run_name="__main__")
 class Pbs(Host):
     type = "pbs"
     hostname = "pbshost"
+    test_settings: ClassVar = {"poll": "0.5s"}
 
     def prepare(self):
         super().prepare()

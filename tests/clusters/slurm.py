@@ -1,6 +1,7 @@
 """A real Slurm of two nodes, behind the SSH host."""
 
 import secrets
+from typing import ClassVar
 
 from .host import Host
 from .programs import system_program
@@ -49,6 +50,7 @@ PartitionName=urgent PriorityTier=2 PreemptMode=OFF
 
 class Slurm(Host):
     type = "slurm"
+    test_settings: ClassVar = {"poll": "0.5s"}
 
     def prepare(self):
         super().prepare()
