@@ -163,13 +163,13 @@ class SharedService:
         if self._configuration.read_bytes() != CONFIGURATION.encode():
             self._configuration.write_text(CONFIGURATION)
             client.configuration()  # makes it read the file again
-        for schedule in client.schedules() if home.schedules.exists() else ():
+        for schedule in client.schedules() if any(home.schedules.glob("*")) else ():
             client.delete_schedule(schedule.id)
         for job in client.jobs(trials=False) if any(home.jobs.iterdir()) else ():
             client.wait(job.id)
             client.delete(job.id, force=True)
         assert not any(home.jobs.iterdir())
-        for path in {*home.root.iterdir()} - {home.service, home.jobs, home.drafts}:
+        for path in {*home.root.iterdir()} - {home.service, home.jobs, home.drafts, home.schedules}:
             remove_tree(path) if path.is_dir() else path.unlink()
         home.create()
 
@@ -339,17 +339,7 @@ class Kernel:
             f"{sockets}.json", transport="ipc", ip=str(sockets), key=os.urandom(16).hex().encode()
         )
         arguments = ["ipykernel_launcher", "-f", file, "--HistoryManager.hist_file=:memory:"]
-        if self._server.suits(self._env):
-            with Path(os.devnull).open() as null:
-                env = self._env | {"JPY_PARENT_PID": str(self._server.pid)}
-                streams = (null.fileno(), 1, 2)
-                pid = fork_server.start(self._server.address, arguments, self._folder, env, streams)
-            self.process = psutil.Process(pid)
-        else:
-            env = self._env | {"JPY_PARENT_PID": str(os.getpid())}
-            options = {"cwd": self._folder, "env": env, "stdin": subprocess.DEVNULL}
-            command = [sys.executable, "-m", *arguments]
-            self.process = psutil.Popen(command, start_new_session=True, **options)
+        self.process = self._start_process(arguments)
         # A client that connects too early waits 0.1 s to try again.
         until(Path(f"{sockets}-{info['iopub_port']}").exists)
         self.client = BlockingKernelClient()
@@ -358,6 +348,22 @@ class Kernel:
         until(self._publishes_to_us)
         if self._load_extension:
             self.run("%load_ext jupyterlab_jobs")
+
+    def _start_process(self, arguments):
+        """The kernel ends with its parent, so none is left if pytest is killed."""
+        if not self._server.suits(self._env):
+            command = [
+                sys.executable,
+                "-m",
+                *arguments,
+                f"--IPKernelApp.parent_handle={os.getpid()}",
+            ]
+            options = {"cwd": self._folder, "env": self._env, "stdin": subprocess.DEVNULL}
+            return psutil.Popen(command, start_new_session=True, **options)
+        arguments = [*arguments, f"--IPKernelApp.parent_handle={self._server.pid}"]
+        with Path(os.devnull).open() as null:
+            request = (arguments, self._folder, self._env, (null.fileno(), 1, 2))
+            return psutil.Process(fork_server.start(self._server.address, *request))
 
     def _publishes_to_us(self):
         """What a kernel publishes before our subscription reaches it is lost."""
