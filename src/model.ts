@@ -98,7 +98,7 @@ export class JobsModel implements IJobsModel {
       case 'ping':
         break;
       default:
-        this._news.emit(update);
+        this._news.emit({ type: update.type, id: update.id });
     }
   }
 

@@ -5,6 +5,7 @@ import { ServerConnection } from '@jupyterlab/services';
 
 import type {
   IDisplay,
+  IEndLine,
   IJob,
   IJobList,
   IJobParts,
@@ -15,20 +16,17 @@ import type {
   ILogMatches,
   ILogPage,
   ILogSource,
-  IRestart,
   IRunRequest,
   ISubmitReply,
-  LogQuery
+  ITextLine,
+  LogQuery,
+  RestartRequest
 } from '.';
 
 const ROOT = 'jupyterlab-jobs';
 const API = 'api/v1';
 
 type Query = Record<string, string | number | boolean | undefined>;
-
-type OutputLine =
-  | ({ type: 'text'; data: string } & Omit<ILogChunk, 'bytes'>)
-  | ({ type: 'end' } & Omit<ILogPage, 'chunks'>);
 
 /**
  * Calls the job service through the Jupyter server, and that server's own
@@ -87,7 +85,7 @@ export class JobsClient {
     return this._post(`${jobRoute(id)}/kill`, { force });
   }
 
-  restart(id: string, changes: IRestart): Promise<IJob> {
+  restart(id: string, changes: RestartRequest): Promise<IJob> {
     return this._post(`${jobRoute(id)}/restart`, changes);
   }
 
@@ -132,7 +130,7 @@ export class JobsClient {
     const response = await this._request(route, { ...part, ...query, rich: 0 });
     const chunks: ILogChunk[] = [];
     for (const json of (await response.text()).split('\n').filter(Boolean)) {
-      const line = JSON.parse(json) as OutputLine;
+      const line = JSON.parse(json) as ITextLine | IEndLine;
       switch (line.type) {
         case 'text':
           chunks.push({ ...line, bytes: decodeBase64(line.data) });

@@ -135,7 +135,7 @@ export class Plot {
     const fits = (y: number | null) =>
       !this._options.isLogarithmic || (y ?? 0) > 0;
     const tables = lines.map(({ x, y }): UPlot.AlignedData => [
-      x,
+      [...x],
       y.map(value => (fits(value) ? value : null))
     ]);
     const [steps] = this._plot.data;

@@ -129,6 +129,7 @@ export function FileTable(props: {
   const note = (file: IFileRow) =>
     ({
       file: props.actions?.(file),
+      folder: null,
       deleted: trans.__('deleted'),
       link: trans.__('a link to %1', file.to),
       mount: trans.__('linked to %1, not copied', file.to)

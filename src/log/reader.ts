@@ -1,6 +1,6 @@
 /** Fetches a job's log from the service into lines. */
 
-import type { ILogChunk, ILogPage, ILogSource, LogStream } from '../api';
+import type { ILogChunk, ILogPage, ILogSource } from '../api';
 import type { JobsClient } from '../api/client';
 import { LogLines } from './lines';
 import { StreamParser } from './parser';
@@ -89,8 +89,8 @@ export class LogReader {
     }
   }
 
-  private readonly _parsers = new Map<LogStream, StreamParser>();
+  private readonly _parsers = new Map<string, StreamParser>();
   private _cursor = '';
-  private _lastStream: LogStream | null = null;
+  private _lastStream: string | null = null;
   private _time: number | null = null;
 }

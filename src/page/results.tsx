@@ -2,7 +2,7 @@
 
 import React from 'react';
 
-import type { IContents, IJob } from '../api';
+import type { IJob, IResultContents } from '../api';
 import { CommandButton } from '../components/actions';
 import { useJobsContext } from '../components/context';
 import { Loaded, useJobPart } from '../components/fetch';
@@ -43,12 +43,12 @@ function StoredResults({ id }: { id: string }) {
   );
 }
 
-function Results({ id, contents }: { id: string; contents: IContents }) {
+function Results({ id, contents }: { id: string; contents: IResultContents }) {
   const { trans } = useJobsContext();
   const { variables, files, notices } = contents;
   return (
     <>
-      {notices?.map(notice => (
+      {notices.map(notice => (
         <Notice key={notice} text={notice} />
       ))}
       {variables.length + files.length === 0 && (

@@ -74,7 +74,7 @@ function Backend(props: {
   const { trans } = useJobsContext();
   const { backend, instances } = props;
   const { name, type, state, nodes } = backend;
-  const states = {
+  const states: Record<string, string | undefined> = {
     ready: trans.__('Ready'),
     unreachable: trans.__('Unreachable'),
     needs_sign_in: trans.__('Needs sign-in')

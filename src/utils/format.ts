@@ -7,12 +7,10 @@ import type {
   IResources,
   ITrialCounts,
   IWorkerGroup,
-  JobStatus
+  Status
 } from '../api';
 
-export function statusLabels(
-  trans: TranslationBundle
-): Record<JobStatus, string> {
+export function statusLabels(trans: TranslationBundle): Record<Status, string> {
   return {
     queued: trans.__('Queued'),
     starting: trans.__('Starting'),

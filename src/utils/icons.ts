@@ -2,7 +2,7 @@
 
 import { LabIcon } from '@jupyterlab/ui-components';
 
-import type { JobStatus } from '../api';
+import type { Status } from '../api';
 
 function strokedIcon(name: string, shapes: string): LabIcon {
   return new LabIcon({
@@ -37,7 +37,7 @@ export const warningIcon = strokedIcon(
 );
 
 /** An icon for each status. They differ in shape, and not only in colour. */
-export const statusIcons: Record<JobStatus, LabIcon> = {
+export const statusIcons: Record<Status, LabIcon> = {
   queued: strokedIcon('queued', `${RING}<path d="M12 7v5l3 2"/>`),
   starting: busyIcon,
   running: busyIcon,

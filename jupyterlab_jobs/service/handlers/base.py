@@ -7,7 +7,7 @@ import hmac
 import json
 import re
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from types import TracebackType
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -173,8 +173,8 @@ class StreamHandler(BaseHandler):
         await self.flush()
         await asyncio.sleep(0)
 
-    async def send_line(self, kind: str, **keys: Any) -> None:
-        await self.send(json.dumps({"type": kind, **keys}).encode() + b"\n")
+    async def send_line(self, line: Mapping[str, Any]) -> None:
+        await self.send(json.dumps(line).encode() + b"\n")
 
     def offer_download(self, job: Job, extension: str, content_type: str) -> None:
         words = re.sub(r"[\W_]+", "-", job.name).strip("-")[:60]

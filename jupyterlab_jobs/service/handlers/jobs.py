@@ -11,6 +11,7 @@ from jupyterlab_jobs.model.spec import Kill, Private, Restart, Submission
 from jupyterlab_jobs.options.export import launch_parameters
 from jupyterlab_jobs.service.handlers.base import BaseHandler
 from jupyterlab_jobs.service.jobs.index import JobFilter
+from jupyterlab_jobs.service.replies import JobList, LabLink, TrialList
 from jupyterlab_jobs.util.timers import timer
 
 _PAGE, _LARGEST_PAGE = 100, 1000
@@ -39,7 +40,7 @@ class JobsHandler(BaseHandler):
         )
         found = self.context.store.read_all(ids[:limit], include_damaged=True)
         cursor = self.context.store.index.position_of(ids[limit - 1]) if ids[limit:] else None
-        self.reply({"jobs": list(map(self.context.live.view, found)), "next": cursor})
+        self.reply(JobList(jobs=list(map(self.context.live.view, found)), next=cursor))
 
     async def post(self) -> None:
         submission = self.body(Submission)
@@ -129,7 +130,7 @@ class TrialsHandler(BaseHandler):
             with self.context.updates.subscribe(job.id) as changes:
                 await changes.next(_TRIALS_WAIT_SECONDS)
         job = self.context.live.current(job.id) or job
-        self.reply({"sweep": job, "trials": self.context.sweeps.rows(job)})
+        self.reply(TrialList(sweep=job, trials=self.context.sweeps.rows(job)))
 
 
 class LinkHandler(BaseHandler):
@@ -137,4 +138,4 @@ class LinkHandler(BaseHandler):
 
     async def get(self, name: str) -> None:
         job = self.job(name)
-        self.reply({"url": await self.context.tunnels.url(job)})
+        self.reply(LabLink(url=await self.context.tunnels.url(job)))

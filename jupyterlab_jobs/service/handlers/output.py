@@ -20,6 +20,16 @@ from jupyterlab_jobs.service.context import ServiceContext
 from jupyterlab_jobs.service.handlers.base import BaseHandler, StreamHandler
 from jupyterlab_jobs.service.output.reader import Cursor, OutputReader, TextChunk
 from jupyterlab_jobs.service.output.text import matching_lines, plain_text
+from jupyterlab_jobs.service.replies import (
+    Chart,
+    Charts,
+    ConnectionUpdate,
+    EndLine,
+    IdUpdate,
+    JobUpdate,
+    LogMatches,
+    TextLine,
+)
 from jupyterlab_jobs.service.updates import Topic
 from jupyterlab_jobs.storage.records import to_json
 from jupyterlab_jobs.util.timers import timer
@@ -78,8 +88,15 @@ class OutputHandler(StreamHandler):
         behind = max(0, size - reader.cursor.offset)
         if reader.has_lost_events:
             await self._send("notice", message=_LOST_EVENTS)
-        await self._send(
-            "end", size=size, skipped=skipped, behind=behind, finished=ended and caught_up
+        await self.send_line(
+            EndLine(
+                type="end",
+                size=size,
+                skipped=skipped,
+                behind=behind,
+                finished=ended and caught_up,
+                cursor=str(reader.cursor),
+            )
         )
 
     def _seek(self) -> None:
@@ -94,8 +111,16 @@ class OutputHandler(StreamHandler):
     async def _send_output(self) -> bool:
         for item in self._reader.read():
             if isinstance(item, TextChunk):
-                data = base64.b64encode(item.data).decode()
-                await self._send("text", **{**vars(item), "data": data})
+                await self.send_line(
+                    TextLine(
+                        type="text",
+                        stream=item.stream,
+                        offset=item.offset,
+                        data=base64.b64encode(item.data).decode(),
+                        time=item.time,
+                        cursor=str(self._reader.cursor),
+                    )
+                )
             elif self._with_events and item["type"] not in events.READINGS:
                 await self._send(item.pop("type"), **item)
             if (
@@ -106,7 +131,7 @@ class OutputHandler(StreamHandler):
         return True
 
     async def _send(self, kind: str, **keys: Any) -> None:
-        await self.send_line(kind, **keys, cursor=str(self._reader.cursor))
+        await self.send_line({"type": kind, **keys, "cursor": str(self._reader.cursor)})
 
 
 class UpdatesHandler(StreamHandler):
@@ -115,17 +140,17 @@ class UpdatesHandler(StreamHandler):
     async def get(self) -> None:
         self.set_header("Content-Type", "application/x-ndjson")
         with self.context.updates.subscribe() as self.changes:
-            await self.send_line("hello")
+            await self.send_line(ConnectionUpdate(type="hello"))
             while not self.closed:
                 await self.flush_and_yield()
                 changes = await self.changes.next(_PING_SECONDS)
                 for topic, job_id in changes:
                     if topic != "job":
-                        await self.send_line(topic, id=job_id)
+                        await self.send_line(IdUpdate(type=topic, id=job_id))
                     elif job := self.context.live.current(job_id):
-                        await self.send_line("job", job=to_json(job))
+                        await self.send_line(to_json(JobUpdate(type="job", job=job)))
                 if not changes:
-                    await self.send_line("ping")
+                    await self.send_line(ConnectionUpdate(type="ping"))
                 await self.flush_and_yield()
                 await asyncio.sleep(_UPDATE_SECONDS)
 
@@ -159,7 +184,7 @@ class SearchHandler(StreamHandler):
             if (offsets := await asyncio.to_thread(next, blocks, None)) is None:
                 break
             found += offsets
-        self.reply({"lines": found[:_MAX_MATCHES][::-1], "more": len(found) > _MAX_MATCHES})
+        self.reply(LogMatches(lines=found[:_MAX_MATCHES][::-1], more=len(found) > _MAX_MATCHES))
 
 
 class DisplaysHandler(BaseHandler):
@@ -209,11 +234,11 @@ def _report_lines(reader: OutputReader) -> Iterator[bytes]:
             yield "".join(lines).encode()
 
 
-async def _overlaid_charts(context: ServiceContext, sweep: Job) -> dict[str, Any]:
+async def _overlaid_charts(context: ServiceContext, sweep: Job) -> Charts:
     """Overlay the latest attempts of the trials that started last."""
     started = [job for job in context.sweeps.trials(sweep).latest.values() if job.started_at]
     chosen = sorted(started, key=lambda job: job.started_at or "")[-_MAX_OVERLAID_TRIALS:]
-    charts: dict[str, dict[str, Any]] = {}
+    charts: dict[str, Chart] = {}
     for number, job in sorted((job.trial.number, job) for job in chosen if job.trial):
         assert job.trial
         for chart in (await context.summaries.up_to_date(job)).charts()["metrics"]:

@@ -19,6 +19,7 @@ from jupyterlab_jobs.model.errors import (
 from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.results import Results, Variable
 from jupyterlab_jobs.service.handlers.base import BaseHandler, StreamHandler
+from jupyterlab_jobs.service.replies import Contents, ResultContents
 from jupyterlab_jobs.storage.records import from_json
 
 _MAX_FILES = 1000
@@ -40,7 +41,8 @@ class ResultsHandler(BaseHandler):
         job, blobs = self.job(name), self.context.blobs
         results = _results(job, blobs)
         parts = (blobs, job.folder, results.cell.state if results.cell else None, results.files)
-        self.reply({**await asyncio.to_thread(_contents, *parts), "notices": results.notices})
+        contents = await asyncio.to_thread(_contents, *parts)
+        self.reply(ResultContents(**contents, notices=results.notices))
 
 
 class FilesHandler(StreamHandler):
@@ -72,7 +74,7 @@ def _written_files(job: Job, blobs: BlobStore) -> Tree:
     return {os.path.relpath(p, job.folder): e for p, e in tree.items() if e.kind is Kind.FILE}
 
 
-def _contents(blobs: BlobStore, folder: str, state: str | None, tree: str | None) -> dict[str, Any]:
+def _contents(blobs: BlobStore, folder: str, state: str | None, tree: str | None) -> Contents:
     entries = [(p, e) for p, e in read_tree(blobs, tree).items() if e.kind is not Kind.FOLDER]
     return {
         "variables": Variable.listed_in(blobs.read_document(state)) if state else [],

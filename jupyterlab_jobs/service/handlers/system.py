@@ -18,6 +18,7 @@ from jupyterlab_jobs.service import usage
 from jupyterlab_jobs.service.handlers.base import BaseHandler
 from jupyterlab_jobs.service.jobs.index import JobFilter
 from jupyterlab_jobs.service.placement import resolve_placement
+from jupyterlab_jobs.service.replies import BackendList, Configuration, InstanceList, ScheduleList
 
 
 class StatusHandler(BaseHandler):
@@ -48,14 +49,14 @@ class ConfigurationHandler(BaseHandler):
         config = self.context.backends.reload()
         types = {name: backend.type for name, backend in config.backends.items()}
         self.reply(
-            {
-                "files": config.files,
-                "backends": types,
-                "traits": config.traits,
-                "default": config.default_backend,
-                "data": config.data,
-                "images": config.images,
-            }
+            Configuration(
+                files=config.files,
+                backends=types,
+                traits=config.traits,
+                default=config.default_backend,
+                data=config.data,
+                images=config.images,
+            )
         )
 
 
@@ -63,7 +64,7 @@ class InstancesHandler(BaseHandler):
     """Lists the instance types."""
 
     async def get(self) -> None:
-        self.reply({"instances": await self.context.backends.instances()})
+        self.reply(InstanceList(instances=await self.context.backends.instances()))
 
 
 class PlacementHandler(BaseHandler):
@@ -79,7 +80,7 @@ class BackendsHandler(BaseHandler):
     async def get(self) -> None:
         backends = self.context.backends
         states = await asyncio.gather(*map(backends.state, backends.reload().backends))
-        self.reply({"backends": states})
+        self.reply(BackendList(backends=states))
 
 
 class CheckHandler(BaseHandler):
@@ -136,7 +137,7 @@ class SchedulesHandler(BaseHandler):
     """Lists the schedules."""
 
     def get(self) -> None:
-        self.reply({"schedules": self.context.schedules.all()})
+        self.reply(ScheduleList(schedules=self.context.schedules.all()))
 
 
 class ScheduleHandler(BaseHandler):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.events import STEP, LatestMetrics, metrics_in
 from jupyterlab_jobs.model.job import Job
+from jupyterlab_jobs.service.replies import Axis, Chart, ChartLine, Charts, DisplayList
 from jupyterlab_jobs.service.updates import Topic, Updates
 from jupyterlab_jobs.storage.layout import Home, JobFolder
 from jupyterlab_jobs.util.timers import timer
@@ -54,13 +55,13 @@ class OutputSummary:
         self.is_behind = self._position >= stop_at
         return kinds
 
-    def charts(self) -> dict[str, Any]:
+    def charts(self) -> Charts:
         return {
             "usage": _chart_list(self._usage, "time"),
             "metrics": _chart_list(self._metrics, "step"),
         }
 
-    def displays(self) -> dict[str, Any]:
+    def displays(self) -> DisplayList:
         return {"displays": [position for position, _ in self._displays], "dropped": self._dropped}
 
     def _add_event(self, event: dict[str, Any]) -> None:
@@ -97,11 +98,11 @@ class OutputSummary:
                 self._dropped += 1
 
 
-def _chart_list(charts: _Charts, axis: str) -> list[dict[str, Any]]:
-    result = []
+def _chart_list(charts: _Charts, axis: Axis) -> list[Chart]:
+    result: list[Chart] = []
     for name, attempts in charts.items():
         by_step = all(series.has_steps for series in attempts.values())
-        lines = [{"attempt": n, **series.line(by_step=by_step)} for n, series in attempts.items()]
+        lines = [series.line(n, by_step=by_step) for n, series in attempts.items()]
         result.append({"name": name, "axis": axis if by_step else "count", "lines": lines})
     return result
 
@@ -136,12 +137,13 @@ class Series:
             self._width *= 2
         self._buckets.append([point])
 
-    def line(self, *, by_step: bool) -> dict[str, Any]:
+    def line(self, attempt: int, *, by_step: bool) -> ChartLine:
         """Return the points to draw. Unless `by_step`, they are numbered from 1."""
         points = [point for bucket in self._buckets for point in _extremes(bucket)]
         points += [self._last] * (points[-1] is not self._last)
         return {
-            "x": [point.x if by_step else point.number for point in points],
+            "attempt": attempt,
+            "x": [p.x if by_step and p.x is not None else p.number for p in points],
             "y": [point.y for point in points],
             "count": self._last.number,
         }

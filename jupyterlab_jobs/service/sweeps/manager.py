@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
-from typing import Any
 
 from jupyterlab_jobs.model.errors import ConflictError, InputError, JobsError
 from jupyterlab_jobs.model.job import Job, Reason, Status, now
@@ -15,6 +14,7 @@ from jupyterlab_jobs.service.jobs.manager import JobManager
 from jupyterlab_jobs.service.jobs.policy import Hold, hold_for
 from jupyterlab_jobs.service.jobs.store import JobStore
 from jupyterlab_jobs.service.placement import placement_fields
+from jupyterlab_jobs.service.replies import TrialRow
 from jupyterlab_jobs.service.sweeps.trials import Rerun, TrialSet
 from jupyterlab_jobs.storage.records import find_record, write_record
 
@@ -43,7 +43,7 @@ class SweepManager:
             self._cache[sweep.id] = trials
         return trials
 
-    def rows(self, sweep: Job) -> list[dict[str, Any]]:
+    def rows(self, sweep: Job) -> list[TrialRow]:
         """Return a row for each trial, as the API serves them."""
         trials = self.trials(sweep)
         return trials.rows({job.id: self._live.view(job) for job in trials.live if job.started_at})

@@ -11,7 +11,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from jupyterlab_jobs.model.job import Job, Outcome, Reason, Status, StatusChange, new_id, now
 from jupyterlab_jobs.model.spec import JobSpec
@@ -22,6 +21,7 @@ from jupyterlab_jobs.model.sweep import (
     format_parameters,
 )
 from jupyterlab_jobs.service.placement import PLACEMENT_FIELDS
+from jupyterlab_jobs.service.replies import TrialRow
 
 _INHERITED_FIELDS = (
     *PLACEMENT_FIELDS,
@@ -125,16 +125,25 @@ class TrialSet:
             return Outcome.failed(failed.reason or Reason.ERROR, message, failed.exit_code)
         return Outcome(Status.COMPLETED, now(), exit_code=0)
 
-    def rows(self, current: dict[str, Job]) -> list[dict[str, Any]]:
+    def rows(self, current: dict[str, Job]) -> list[TrialRow]:
         """Return a row for each trial. `current` holds the live jobs with their latest metrics."""
-        fields = ("id", "reason", "message", "metrics", "progress", "duration")
         rows = []
         for number in range(len(self._sweep.points)):
-            row = {"number": number, "parameters": self._sweep.parameters(number)}
+            parameters = self._sweep.parameters(number)
+            row = TrialRow(number=number, parameters=parameters, status=self._status(number))
             if number not in self._due and (job := self.latest.get(number)):
                 job = current.get(job.id, job)
-                row |= {name: getattr(job, name) for name in fields}
-            rows.append({**row, "status": self._status(number)})
+                row.update(
+                    {
+                        "id": job.id,
+                        "reason": job.reason,
+                        "message": job.message,
+                        "metrics": job.metrics,
+                        "progress": job.progress,
+                        "duration": job.duration,
+                    }
+                )
+            rows.append(row)
         return rows
 
     def _status(self, number: int) -> Status:

@@ -1,0 +1,203 @@
+"""The replies of the HTTP API that are not records of `model/`.
+
+The front end's types are generated from these. After a change, run scripts/generate_api_types.py.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypedDict
+
+from jupyterlab_jobs.blobs.trees import Kind
+from jupyterlab_jobs.model.backends import BackendState, BackendTraits
+from jupyterlab_jobs.model.job import Instance, Job, Reason, Status
+from jupyterlab_jobs.model.results import Variable
+from jupyterlab_jobs.model.schedule import Schedule
+
+Axis = Literal["time", "step", "count"]
+
+
+class JobList(TypedDict):
+    """One page of jobs, newest first."""
+
+    jobs: list[Job]
+    next: str | None  # the cursor of the next page
+
+
+class BackendList(TypedDict):
+    """The state of every configured backend."""
+
+    backends: list[BackendState]
+
+
+class Configuration(TypedDict):
+    """The parts of the configuration that clients need."""
+
+    files: list[str]
+    backends: dict[str, str]  # the type of each
+    traits: dict[str, BackendTraits]
+    default: str
+    data: dict[str, str]
+    images: dict[str, str]
+
+
+class InstanceList(TypedDict):
+    """The instances that a job can ask for."""
+
+    instances: list[Instance]
+
+
+class ScheduleList(TypedDict):
+    """Every schedule."""
+
+    schedules: list[Schedule]
+
+
+class LabLink(TypedDict):
+    """The link to a JupyterLab that runs as a job."""
+
+    url: str | None  # with its token, while it answers
+
+
+class FileRow(TypedDict):
+    """A file that went into a job, or came out of it."""
+
+    path: str  # from the job's folder
+    kind: Kind
+    size: int
+    to: str  # the target of a link or a mount
+
+
+class Contents(TypedDict):
+    """The variables and files that went into a job, or came out of it."""
+
+    variables: list[Variable]
+    files: list[FileRow]  # only the first ones
+    file_count: int
+    file_size: int
+
+
+class ResultContents(Contents):
+    """What came out of a job."""
+
+    notices: list[str]
+
+
+class _SweepLabels(TypedDict, total=False):
+    trial: int  # only in a sweep's charts
+    label: str  # likewise
+
+
+class ChartLine(_SweepLabels):
+    """The points of one attempt or one trial, thinned to a bounded number."""
+
+    attempt: int
+    x: list[float]
+    y: list[float | None]  # null where a value was not finite
+    count: int  # of points before thinning
+
+
+class Chart(TypedDict):
+    """One metric or resource over time."""
+
+    name: str
+    axis: Axis
+    lines: list[ChartLine]
+
+
+class _SweepRemainder(TypedDict, total=False):
+    left_out: int  # how many of a sweep's started trials are not drawn
+
+
+class Charts(_SweepRemainder):
+    """All charts of a job."""
+
+    usage: list[Chart]
+    metrics: list[Chart]
+
+
+class DisplayList(TypedDict):
+    """The rich outputs that a job's cell would show now."""
+
+    displays: list[int]  # their offsets in the event file
+    dropped: int  # how many earlier ones are not listed
+
+
+class Display(TypedDict, total=False):
+    """A rich output: the keys of its event that hold a MIME bundle or a traceback."""
+
+    data: dict[str, Any]
+    metadata: dict[str, Any]
+    traceback: list[str]
+
+
+class LogMatches(TypedDict):
+    """The result of searching a log."""
+
+    lines: list[int]  # the offsets of the last lines that match
+    more: bool  # whether earlier ones were left out
+
+
+class _TrialJob(TypedDict, total=False):
+    id: str
+    reason: Reason | None
+    message: str | None
+    metrics: dict[str, float | None]  # null where a value was not finite
+    progress: float | None
+    duration: float | None  # in seconds
+
+
+class TrialRow(_TrialJob):
+    """A trial of a sweep. It has the optional keys once it is a job."""
+
+    number: int
+    parameters: dict[str, str]
+    status: Status
+
+
+class TrialList(TypedDict):
+    """A sweep and all its trials."""
+
+    sweep: Job
+    trials: list[TrialRow]
+
+
+class TextLine(TypedDict):
+    """A line of a job's output stream: a run of bytes of its log."""
+
+    type: Literal["text"]
+    stream: str  # stdout, stderr, system or rich
+    offset: int
+    time: float | None  # in Unix seconds; null if it is that of the line before
+    data: str  # base64. It may end inside a character or an escape sequence
+    cursor: str
+
+
+class EndLine(TypedDict):
+    """The last line of a job's output stream."""
+
+    type: Literal["end"]
+    size: int  # of the log
+    skipped: int  # bytes of the log before what was read
+    behind: int  # bytes of the log after what was read
+    finished: bool
+    cursor: str  # resumes after what was read
+
+
+class ConnectionUpdate(TypedDict):
+    """A line of the update stream: its first, or a sign of life."""
+
+    type: Literal["hello", "ping"]
+
+
+class JobUpdate(TypedDict):
+    """A line of the update stream: a job is new or has changed."""
+
+    type: Literal["job"]
+    job: Job
+
+
+class IdUpdate(TypedDict):
+    """A line of the update stream: a job was deleted, or something must be fetched again."""
+
+    type: Literal["deleted", "output", "displays", "readings", "schedule"]
+    id: str  # of the job or the schedule

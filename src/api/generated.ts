@@ -1,0 +1,655 @@
+// Generated from the Python records. Do not edit; run `python scripts/generate_api_types.py`.
+
+/** One that failed, and was followed by another. Its log ends where the next one's begins. */
+export interface IAttempt {
+  readonly number: number;
+  readonly ended_at: string;
+  readonly reason: Reason | null;
+  readonly message: string | null;
+  readonly exit_code: number | null;
+  readonly log_end: number;
+}
+
+/** The state of every configured backend. */
+export interface IBackendList {
+  readonly backends: readonly IBackendState[];
+}
+
+export interface IBackendState {
+  readonly name: string;
+  readonly type: string;
+  /** ready, unreachable or needs_sign_in */
+  readonly state: string;
+  readonly message: string | null;
+  readonly nodes: readonly INode[];
+  readonly has_sign_in: boolean;
+}
+
+/** What a front may know of a backend without asking its engine. */
+export interface IBackendTraits {
+  readonly aliases: readonly string[];
+  readonly options: readonly string[];
+  readonly has_catalogue: boolean;
+}
+
+export interface ICell {
+  readonly source: string;
+  readonly python: string;
+  /** the variables, as a reference */
+  readonly state: string;
+  readonly state_fingerprint: string;
+  readonly import_paths: readonly IImportPath[];
+  /** None: every variable that changed */
+  readonly returns: readonly string[] | null;
+  /** as they were given */
+  readonly send: readonly string[];
+  /** likewise */
+  readonly skip: readonly string[];
+  readonly execution_count: number;
+  readonly cell_id: string | null;
+  readonly libraries: ILibraries;
+  /** of a trial: which of each swept value */
+  readonly point: Readonly<Record<string, number>>;
+}
+
+/** One metric or resource over time. */
+export interface IChart {
+  readonly name: string;
+  readonly axis: 'time' | 'step' | 'count';
+  readonly lines: readonly IChartLine[];
+}
+
+/** The points of one attempt or one trial, thinned to a bounded number. */
+export interface IChartLine {
+  /** only in a sweep's charts */
+  readonly trial?: number;
+  /** likewise */
+  readonly label?: string;
+  readonly attempt: number;
+  readonly x: readonly number[];
+  /** null where a value was not finite */
+  readonly y: readonly (number | null)[];
+  /** of points before thinning */
+  readonly count: number;
+}
+
+/** All charts of a job. */
+export interface ICharts {
+  /** how many of a sweep's started trials are not drawn */
+  readonly left_out?: number;
+  readonly usage: readonly IChart[];
+  readonly metrics: readonly IChart[];
+}
+
+/** The parts of the configuration that clients need. */
+export interface IConfiguration {
+  readonly files: readonly string[];
+  /** the type of each */
+  readonly backends: Readonly<Record<string, string>>;
+  readonly traits: Readonly<Record<string, IBackendTraits>>;
+  readonly default: string;
+  readonly data: Readonly<Record<string, string>>;
+  readonly images: Readonly<Record<string, string>>;
+}
+
+/** A line of the update stream: its first, or a sign of life. */
+export interface IConnectionUpdate {
+  readonly type: 'hello' | 'ping';
+}
+
+/** The variables and files that went into a job, or came out of it. */
+export interface IContents {
+  readonly variables: readonly IVariable[];
+  /** only the first ones */
+  readonly files: readonly IFileRow[];
+  readonly file_count: number;
+  readonly file_size: number;
+}
+
+/** A rich output: the keys of its event that hold a MIME bundle or a traceback. */
+export interface IDisplay {
+  readonly data?: Readonly<Record<string, unknown>>;
+  readonly metadata?: Readonly<Record<string, unknown>>;
+  readonly traceback?: readonly string[];
+}
+
+/** The rich outputs that a job's cell would show now. */
+export interface IDisplayList {
+  /** their offsets in the event file */
+  readonly displays: readonly number[];
+  /** how many earlier ones are not listed */
+  readonly dropped: number;
+}
+
+/** The last line of a job's output stream. */
+export interface IEndLine {
+  readonly type: 'end';
+  /** of the log */
+  readonly size: number;
+  /** bytes of the log before what was read */
+  readonly skipped: number;
+  /** bytes of the log after what was read */
+  readonly behind: number;
+  readonly finished: boolean;
+  /** resumes after what was read */
+  readonly cursor: string;
+}
+
+/** A file that went into a job, or came out of it. */
+export interface IFileRow {
+  /** from the job's folder */
+  readonly path: string;
+  readonly kind: Kind;
+  readonly size: number;
+  /** the target of a link or a mount */
+  readonly to: string;
+}
+
+/** A line of the update stream: a job was deleted, or something must be fetched again. */
+export interface IIdUpdate {
+  readonly type: 'deleted' | 'output' | 'displays' | 'readings' | 'schedule';
+  /** of the job or the schedule */
+  readonly id: string;
+}
+
+/** An entry of `sys.path`. One with the user's own modules is replaced by its frozen copy. */
+export interface IImportPath {
+  readonly path: string;
+  readonly frozen: boolean;
+}
+
+export interface IInstance {
+  readonly name: string;
+  readonly backend: string;
+  readonly cpus: number | null;
+  readonly memory: number | null;
+  readonly gpus: number | null;
+  readonly gpu_type: string | null;
+  readonly disk: number | null;
+  readonly options: Readonly<Record<string, string>>;
+  readonly price_per_hour: number | null;
+}
+
+/** The instances that a job can ask for. */
+export interface IInstanceList {
+  readonly instances: readonly IInstance[];
+}
+
+export interface IJob {
+  readonly id: string;
+  readonly name: string;
+  readonly kind: string;
+  readonly backend: string;
+  readonly folder: string;
+  readonly created_at: string;
+  readonly desc: string;
+  readonly notebook: string | null;
+  /** by which its folder is found after a renaming */
+  readonly folder_id: string;
+  /** whoever started it did not stay to wait */
+  readonly detached: boolean;
+  readonly status: Status;
+  readonly reason: Reason | null;
+  readonly message: string | null;
+  readonly exit_code: number | null;
+  readonly instance: string | null;
+  readonly resources: IResources;
+  readonly options: Readonly<Record<string, string>>;
+  /** for the engine to try next */
+  readonly fallbacks: readonly IInstance[];
+  readonly team: IWorkerGroup | null;
+  /** if it is a sweep, which runs nothing itself */
+  readonly trials: ITrialCounts | null;
+  /** if it is one of a sweep's */
+  readonly trial: ITrialInfo | null;
+  /** when it reaches its time limit */
+  readonly ends_at: string | null;
+  /** HOST:PORT, where a JupyterLab listens */
+  readonly address: string | null;
+  /** what the backend's own tools call it */
+  readonly engine_id: string | null;
+  /** of the engine's own page for it */
+  readonly url: string | null;
+  readonly node: string | null;
+  readonly gpu_ids: readonly string[];
+  readonly gpu_model: string | null;
+  readonly notices: readonly string[];
+  readonly is_remote: boolean;
+  readonly price_per_hour: number | null;
+  /** of the attempts that have been counted: all, once it has ended */
+  readonly usage: IUsage;
+  /** the latest; None is not finite */
+  readonly metrics: Readonly<Record<string, number | null>>;
+  readonly progress: number | null;
+  readonly attempt: number;
+  readonly max_attempts: number;
+  /** the earlier ones */
+  readonly attempts: readonly IAttempt[];
+  readonly start_at: string | null;
+  readonly after: readonly string[];
+  readonly depends_on: readonly string[];
+  readonly schedule: string | null;
+  readonly parent: string | null;
+  /** the first job in a chain of restarts, which share a checkpoint folder */
+  readonly lineage: string;
+  readonly started_at: string | null;
+  readonly finished_at: string | null;
+  readonly history: readonly IStatusChange[];
+  readonly results: string | null;
+  readonly results_held: boolean;
+  readonly pulled: boolean;
+  /** when it ended, so that a later loss shows */
+  readonly events_size: number;
+  /** Its record cannot be read, and this is pieced together. */
+  readonly is_damaged: boolean;
+  readonly queue_position: number | null;
+  readonly children: readonly string[];
+}
+
+/** One page of jobs, newest first. */
+export interface IJobList {
+  readonly jobs: readonly IJob[];
+  /** the cursor of the next page */
+  readonly next: string | null;
+}
+
+/** Paths are absolute, on the machine that submitted. The job's folder mirrors them. */
+export interface IJobSpec {
+  readonly name: string;
+  readonly folder: string;
+  readonly cell: ICell | null;
+  readonly command: readonly string[] | null;
+  /** what the command was made from */
+  readonly template: ITemplate | null;
+  /** likewise, as `run` takes them */
+  readonly notebook_arguments: readonly string[];
+  readonly desc: string;
+  readonly detached: boolean;
+  readonly notebook: string | null;
+  readonly placement: IPlacement;
+  /** a reference to a tree */
+  readonly files: string | null;
+  readonly unsent: IUnsentFiles;
+  /** a tree of what the job that this one restarts had written */
+  readonly carried: string | null;
+  /** and of the files here that it had found and changed */
+  readonly carried_seen: string | null;
+  /** patterns, as they were given */
+  readonly inputs: readonly string[];
+  /** likewise */
+  readonly outputs: readonly string[];
+  /** likewise */
+  readonly mounts: readonly string[];
+  readonly attached: Readonly<Record<string, string>>;
+  readonly downloads: readonly ITransfer[];
+  readonly uploads: readonly ITransfer[];
+  /** files not frozen, with their times */
+  readonly in_place: Readonly<Record<string, number>>;
+  readonly env: Readonly<Record<string, string>>;
+  /** names only */
+  readonly secrets: readonly string[];
+  /** differs if a variable that the record may not show does */
+  readonly private_digest: string;
+  readonly software: ISoftware;
+  readonly timeout: number | null;
+  readonly grace: number;
+  /** what a command gets at the start of the grace period */
+  readonly stop_signal: string;
+  readonly retries: number | null;
+  readonly stall: IStall | null;
+  readonly start_at: string | null;
+  /** jobs, as they were named */
+  readonly after: readonly string[];
+  readonly team: IWorkerGroup | null;
+  readonly sweep: ISweep | null;
+}
+
+/** A line of the update stream: a job is new or has changed. */
+export interface IJobUpdate {
+  readonly type: 'job';
+  readonly job: IJob;
+}
+
+/** The link to a JupyterLab that runs as a job. */
+export interface ILabLink {
+  /** with its token, while it answers */
+  readonly url: string | null;
+}
+
+/** Slow imports that may be done before a cell's process is forked. */
+export interface ILibraries {
+  /** in the notebook, with their files */
+  readonly loaded: Readonly<Record<string, string>>;
+  /** of their modules, by the cell */
+  readonly used: readonly string[];
+}
+
+/** The result of searching a log. */
+export interface ILogMatches {
+  /** the offsets of the last lines that match */
+  readonly lines: readonly number[];
+  /** whether earlier ones were left out */
+  readonly more: boolean;
+}
+
+export interface INode {
+  readonly name: string;
+  readonly total: IResources;
+  /** None where the engine does not say */
+  readonly free: IResources;
+  readonly state: string;
+  readonly queues: readonly string[];
+  /** if it stands for an instance type: how many can be had now */
+  readonly available: number | null;
+}
+
+/** A distribution as it is installed where the job was submitted. */
+export interface IPackage {
+  readonly name: string;
+  readonly version: string;
+  readonly role: Role;
+  readonly why: string;
+  readonly extras: readonly string[];
+  /** the only one on which it is needed */
+  readonly platform: string | null;
+  readonly is_from_conda: boolean;
+  /** an editable install, whose source is among the job's files */
+  readonly is_own: boolean;
+  readonly url: string | null;
+  readonly wheel: IWheel | null;
+}
+
+/** Where a job says that its packages come from, in pip's terms. */
+export interface IPackageIndex {
+  readonly url: string | null;
+  readonly extra_urls: readonly string[];
+  readonly trusted_hosts: readonly string[];
+  readonly no_deps: boolean;
+}
+
+/** Where the user asked to run, before the configuration is applied. */
+export interface IPlacement {
+  /** in order of preference */
+  readonly instances: readonly string[];
+  readonly backend: string | null;
+  readonly cpus: number | null;
+  readonly memory: number | null;
+  readonly gpus: number | null;
+  readonly gpu_type: string | null;
+  readonly disk: number | null;
+  /** the backend's own settings */
+  readonly options: Readonly<Record<string, string>>;
+}
+
+/** None means that nothing was asked for, and nothing is limited. */
+export interface IResources {
+  readonly cpus: number | null;
+  readonly memory: number | null;
+  readonly gpus: number | null;
+  readonly gpu_type: string | null;
+  readonly disk: number | null;
+}
+
+/** What a restart changes. Whatever is left out stays as it was. */
+export interface IRestart {
+  readonly id: string | null;
+  readonly placement: IPlacement;
+  readonly timeout: number | null;
+  /** in place of the job's own. Its secrets keep their values */
+  readonly spec: IJobSpec | null;
+  /** Of a sweep, only the trials that did not complete run again. */
+  readonly failed: boolean;
+  /** new ones, and new values */
+  readonly secrets: Readonly<Record<string, string>>;
+}
+
+/** What came out of a job. */
+export interface IResultContents {
+  readonly variables: readonly IVariable[];
+  /** only the first ones */
+  readonly files: readonly IFileRow[];
+  readonly file_count: number;
+  readonly file_size: number;
+  readonly notices: readonly string[];
+}
+
+export interface ISchedule {
+  readonly id: string;
+  readonly name: string;
+  readonly kind: string;
+  readonly folder: string;
+  readonly notebook: string | null;
+  readonly cron: string;
+  readonly timezone: string;
+  readonly created_at: string;
+  /** every run that was due by then has been started, skipped or missed */
+  readonly settled_until: string;
+  readonly paused: boolean;
+  readonly last_job: string | null;
+  /** because the last run was still live */
+  readonly skipped: number;
+  /** while the service was away */
+  readonly missed: number;
+  /** why the last run that was due did not start */
+  readonly message: string | null;
+  /** derived when it is served */
+  readonly next_runs: readonly string[];
+}
+
+/** Every schedule. */
+export interface IScheduleList {
+  readonly schedules: readonly ISchedule[];
+}
+
+/** What a job asks for, and what was pinned for it. */
+export interface ISoftware {
+  readonly pip: readonly string[];
+  readonly pip_wheels: readonly IWheel[];
+  /** a version, or an existing interpreter */
+  readonly python: string | null;
+  readonly conda_env: string | null;
+  readonly image: string | null;
+  readonly no_internet: boolean;
+  readonly index: IPackageIndex;
+  readonly runs_notebook: boolean;
+  readonly runs_lab: boolean;
+  readonly interpreter: string | null;
+  readonly imports: readonly string[];
+  readonly programs: readonly string[];
+  /** that it computes with, if that was looked into */
+  readonly frameworks: readonly string[] | null;
+  /** Its script seems to choose a Python or libraries of its own. */
+  readonly sets_itself_up: boolean;
+  readonly is_pinned: boolean;
+  /** None if the job uses no Python */
+  readonly python_version: string | null;
+  readonly packages: readonly IPackage[];
+  /** a command's own, such as editables */
+  readonly import_folders: readonly string[];
+}
+
+/** What to do with a job that has printed nothing for so long. */
+export interface IStall {
+  readonly seconds: number;
+  readonly action: string;
+}
+
+export interface IStatusChange {
+  readonly status: Status;
+  readonly at: string;
+}
+
+export interface ISweep {
+  /** of each parameter, as text */
+  readonly values: Readonly<Record<string, readonly string[]>>;
+  /** for each trial, the place of each of its values in those lists */
+  readonly points: readonly (readonly number[])[];
+  /** NAME=EXPR */
+  readonly given: readonly string[];
+  readonly samples: number | null;
+  readonly max_parallel: number | null;
+  readonly into: string | null;
+  /** a notebook's values, as code */
+  readonly literals: Readonly<Record<string, readonly string[]>>;
+}
+
+/** A job file's `cmd` before its variables are filled in, so that a restart can change them. */
+export interface ITemplate {
+  readonly cmd: string;
+  readonly args: Readonly<Record<string, string>>;
+  /** paths from the job's folder, by variable */
+  readonly inputs: Readonly<Record<string, string>>;
+  /** likewise */
+  readonly outputs: Readonly<Record<string, string>>;
+  /** likewise, of datasets and their like */
+  readonly data: Readonly<Record<string, string>>;
+  readonly local_paths: readonly string[];
+  readonly root_paths: readonly string[];
+}
+
+/** A line of a job's output stream: a run of bytes of its log. */
+export interface ITextLine {
+  readonly type: 'text';
+  /** stdout, stderr, system or rich */
+  readonly stream: string;
+  readonly offset: number;
+  /** in Unix seconds; null if it is that of the line before */
+  readonly time: number | null;
+  /** base64. It may end inside a character or an escape sequence */
+  readonly data: string;
+  readonly cursor: string;
+}
+
+/** An input or an output in S3, which the node moves itself. */
+export interface ITransfer {
+  /** from the job's folder */
+  readonly path: string;
+  readonly url: string;
+}
+
+/** How a sweep's trials stand. The rest are queued. */
+export interface ITrialCounts {
+  readonly total: number;
+  readonly running: number;
+  readonly completed: number;
+  readonly failed: number;
+  readonly stopped: number;
+  /** of those, the ones that the service has yet to hand to the backend */
+  readonly unsent: number;
+}
+
+/** A job's place in a sweep. */
+export interface ITrialInfo {
+  readonly sweep: string;
+  readonly number: number;
+  readonly parameters: Readonly<Record<string, string>>;
+}
+
+/** A sweep and all its trials. */
+export interface ITrialList {
+  readonly sweep: IJob;
+  readonly trials: readonly ITrialRow[];
+}
+
+/** A trial of a sweep. It has the optional keys once it is a job. */
+export interface ITrialRow {
+  readonly id?: string;
+  readonly reason?: Reason | null;
+  readonly message?: string | null;
+  /** null where a value was not finite */
+  readonly metrics?: Readonly<Record<string, number | null>>;
+  readonly progress?: number | null;
+  /** in seconds */
+  readonly duration?: number | null;
+  readonly number: number;
+  readonly parameters: Readonly<Record<string, string>>;
+  readonly status: Status;
+}
+
+/** How a job sees the submitter's files that were not sent with it. Paths are absolute. */
+export interface IUnsentFiles {
+  /** folders that were sent with all they hold */
+  readonly whole: readonly string[];
+  /** earlier results, which it must not see */
+  readonly withheld: readonly string[];
+  /** import paths, and `..` if its code has it */
+  readonly searched: readonly string[];
+  /** What is under these is linked. */
+  readonly shared: readonly string[];
+  /** It runs a program under which its calls cannot be intercepted. */
+  readonly escapes: boolean;
+}
+
+export interface IUsage {
+  /** for which it held its resources */
+  readonly seconds: number;
+  readonly cpu_seconds: number;
+  readonly peak_memory: number;
+  /** the mean */
+  readonly gpu_percent: number | null;
+  readonly peak_gpu_memory: number | null;
+}
+
+export interface IVariable {
+  readonly name: string;
+  readonly type: string;
+  readonly size: number;
+  readonly why: string;
+}
+
+export interface IWheel {
+  readonly file: string;
+  readonly ref: string;
+}
+
+/** Each worker has the job's resources, and each of its processes is a rank. */
+export interface IWorkerGroup {
+  readonly launcher: string;
+  readonly workers: number;
+  /** on each worker. None: one for each GPU */
+  readonly processes: number | null;
+  readonly min_workers: number | null;
+  readonly max_restarts: number | null;
+  readonly executor_memory: number | null;
+}
+
+/** What a path in a tree is. */
+export type Kind =
+  | 'file'
+  | 'folder'
+  | 'link'
+  | 'mount'
+  | 'deleted';
+
+export type Reason =
+  | 'resources'
+  | 'parent'
+  | 'scheduled'
+  | 'dependency'
+  | 'transfer'
+  | 'building'
+  | 'unreachable'
+  | 'needs_sign_in'
+  | 'error'
+  | 'timeout'
+  | 'out_of_memory'
+  | 'stalled'
+  | 'preempted'
+  | 'lost'
+  | 'setup_failed'
+  | 'killed';
+
+export type Role =
+  | 'used'
+  | 'shell'
+  | 'optional'
+  | 'indirect';
+
+export type Status =
+  | 'queued'
+  | 'starting'
+  | 'running'
+  | 'stopping'
+  | 'completed'
+  | 'failed'
+  | 'stopped';
