@@ -219,7 +219,7 @@ class Patcher:
         near += map(attributes_of, filter(gc.is_tracked, near.copy()))
         hidden = [each for each in near if type(each) is dict and not gc.is_tracked(each)]
         del near
-        for holder in (*gc.get_referrers(*olds), *hidden):
+        for holder in (namespace, *gc.get_referrers(*olds), *hidden):
             _swap_within(holder, fresh)
         alone = max(map(sys.getrefcount, (object(),)))
         anchors = Counter(id(a) for s in self._table.segments if s for a, _, _ in s.anchors)

@@ -1,7 +1,11 @@
 """A notebook and its jobs as separate processes, with nothing between them but a blob store."""
 
+import contextlib
+import functools
 import json
 import os
+import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -16,38 +20,77 @@ class RemoteError(Exception):
     pass
 
 
+class ForkServer:
+    """A process that has imported IPython and `modules`, and forks a new shell on request."""
+
+    def __init__(self, modules):
+        self._control, theirs = socket.socketpair()
+        code = "import notebook_process; notebook_process.serve_forks()"
+        folders = os.pathsep.join([str(HERE), str(HERE.parents[1])])
+        self._environment = {"PYTHONPATH": folders, "MPLBACKEND": "agg"}
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", code, *modules],
+                cwd=HERE,
+                env=os.environ | self._environment,
+                stdin=theirs,
+            )
+
+    def fork(self, root):
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            socket.send_fds(self._control, [b"."], [theirs.fileno()])
+            return Shell(ours.makefile("rw"), root, os.environ | self._environment)
+
+    def close(self):
+        self._control.close()
+        self._process.wait()
+
+
 class Shell:
-    def __init__(self, root):
-        folders = [str(HERE), str(HERE.parents[1])]
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", "import notebook_process; notebook_process.serve()", str(root)],
-            cwd=root / "notebook",
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(folders), "MPLBACKEND": "agg"},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
+    """A forked process with an IPython shell."""
+
+    def __init__(self, channel, root, environment):
+        self._channel = channel
+        self._pid = self.call("start", str(root), environment).pid
 
     def call(self, *order):
-        print(json.dumps(order), file=self.process.stdin, flush=True)
-        reply = json.loads(self.process.stdout.readline())
+        print(json.dumps(order), file=self._channel, flush=True)
+        reply = json.loads(self._channel.readline())
         if "raised" in reply:
             raise RemoteError(reply["raised"])
         return SimpleNamespace(**reply["returned"] or {})
 
     def close(self):
-        self.process.kill()
-        self.process.communicate()
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._pid, signal.SIGKILL)
+        self._channel.close()
 
 
 class Notebook:
     error = RemoteError
 
-    def __init__(self, root):
+    def __init__(self, root, fork_server):
         self.root = root
         self.folder = root / "notebook"
         self.folder.mkdir()
-        self.kernel = Shell(root)
+        self._fork_server = fork_server
+        self._preloaded = ()
+        self._kernel = None
+        self._restarts = 0
+
+    def preload(self, *modules):
+        """Save time: later processes start with these modules already imported."""
+        self._preloaded = modules
+
+    def _fork(self, side):
+        # Two servers, so that a job differs from its kernel in string hashes and in addresses.
+        return self._fork_server(self._preloaded, side % 2).fork(self.root)
+
+    @property
+    def kernel(self):
+        self._kernel = self._kernel or self._fork(self._restarts)
+        return self._kernel
 
     def run(self, source):
         """Run a cell in the kernel, and return the repr of its value."""
@@ -61,7 +104,7 @@ class Notebook:
         return sent
 
     def work(self, sent, source=None, moved=None, **options):
-        worker = Shell(self.root)
+        worker = self._fork(self._restarts + 1)
         try:
             job = worker.call(
                 "work", source or sent.source, sent.ref, sent.path, moved or {}, options
@@ -89,12 +132,24 @@ class Notebook:
         return job
 
     def restart(self):
-        self.kernel.close()
-        self.kernel = Shell(self.root)
+        self.close()
+        self._kernel = None
+        self._restarts += 1
+
+    def close(self):
+        if self._kernel:
+            self._kernel.close()
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(
+            lambda modules, _side: stack.enter_context(contextlib.closing(ForkServer(modules)))
+        )
 
 
 @pytest.fixture
-def notebook(tmp_path):
-    opened = Notebook(tmp_path)
-    yield opened
-    opened.kernel.close()
+def notebook(tmp_path, fork_server):
+    with contextlib.closing(Notebook(tmp_path, fork_server)) as opened:
+        yield opened

@@ -1,9 +1,13 @@
 """One IPython shell that plays a kernel or a job, and takes its orders as lines of JSON."""
 
 import dataclasses
+import gc
+import importlib
 import io
 import json
 import os
+import signal
+import socket
 import sys
 import tempfile
 import traceback
@@ -19,9 +23,7 @@ from jupyterlab_jobs.capture.analysis.cell_names import read_cell
 
 
 class Process:
-    def __init__(self, root):
-        self.root = Path(root)
-        self.store = BlobStore(self.root / "blobs")
+    def __init__(self):
         self.sent = {}
         self.shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
         self.shell.displayhook.write_output_prompt = lambda: None
@@ -29,6 +31,15 @@ class Process:
         self.shell.showtraceback = lambda *_, **__: None
         self.shell.enable_gui = lambda *_: None
         sys.stdout, sys.stderr = io.StringIO(), io.StringIO()
+
+    def start(self, root, environment):
+        self.root = Path(root)
+        self.store = BlobStore(self.root / "blobs")
+        os.chdir(self.root / "notebook")
+        os.environ.clear()
+        os.environ.update(environment)
+        sys.path_importer_cache.clear()
+        return {"pid": os.getpid()}
 
     def run(self, source):
         result = self.shell.run_cell(source, store_history=True)
@@ -94,12 +105,28 @@ def drain(stream):
     return text
 
 
-def serve():
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    orders = os.fdopen(os.dup(0))
+def serve_forks():
+    """Import the modules in argv, then fork a process for each socket that comes over stdin."""
+    control = socket.socket(fileno=os.dup(0))
     sys.path.insert(0, "")
-    process = Process(sys.argv[1])
+    process = Process()
+    for module in ("cloudpickle", *sys.argv[1:]):
+        importlib.import_module(module)
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as link:
+            if not os.fork():
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                control.close()
+                try:
+                    serve(process, link.makefile("r"), link.makefile("w"))
+                finally:
+                    os._exit(0)
+    os._exit(0)
+
+
+def serve(process, orders, replies):
     for line in orders:
         method, *arguments = json.loads(line)
         try:

@@ -132,6 +132,7 @@ def test_what_cannot_be_chosen_again_is_refused(notebook, gpus):
 
 
 def test_models_and_tensors_follow_the_device_and_come_back(notebook):
+    notebook.preload("torch")
     notebook.run(
         "import os, torch\n"
         "device = 'cpu:1' if os.environ.get('CUDA_VISIBLE_DEVICES') == 'mine' else 'cpu'\n"

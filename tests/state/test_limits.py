@@ -81,6 +81,7 @@ def test_alias_that_cannot_follow_is_reported(notebook):
 
 def test_torch_says_what_it_left_behind(notebook):
     """There is no GPU to test on: the job only labels its memory as one that does not exist."""
+    notebook.preload("torch")
     job = notebook.detach(
         "import torch\nw = torch.ones(2, requires_grad=True); loss = (w * 2).sum()\n"
         "from jupyterlab_jobs.state import writer\n"

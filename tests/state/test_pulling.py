@@ -140,6 +140,7 @@ def test_new_kernel_keeps_what_the_user_gave_another_value(notebook):
 
 
 def test_torch_training_goes_on_in_a_new_kernel(notebook):
+    notebook.preload("torch")
     set_up = (
         "import torch\nnet = torch.nn.Linear(2, 1)\nopt = torch.optim.SGD(net.parameters(), lr=1)"
     )

@@ -13,6 +13,8 @@ DRAW = """[random.random(), float(np.random.rand()), torch.rand(1).item(), float
 
 
 def test_detached_jobs_draw_apart_and_reproducibly(notebook):
+    notebook.preload("torch")
+
     def draw(sent):
         return ast.literal_eval(notebook.work(sent).value)
 
@@ -32,6 +34,7 @@ def test_detached_jobs_draw_apart_and_reproducibly(notebook):
     notebook.run(SEED)
     detach(1)
     notebook.run(SEED)
+    notebook.preload()  # The job now imports the libraries after it has received their settings.
     assert draw(detach(2)[1]) == drawn[1]
 
 

@@ -60,6 +60,7 @@ def test_unchanged_data_is_stored_once(notebook):
 
 
 def test_added_column_is_all_that_is_stored(notebook):
+    notebook.preload("pandas")
     notebook.run(
         "import numpy as np, pandas as pd; df = pd.DataFrame(np.arange(4e6).reshape(-1, 8))"
     )
@@ -139,6 +140,7 @@ def test_workers_know_the_notebook(notebook, method):
 
 
 def test_spawned_loader_workers_know_the_dataset(notebook):
+    notebook.preload("torch")
     notebook.run(
         "import torch\ndata = torch.arange(4)\nclass Numbers(torch.utils.data.Dataset):\n"
         "    def __len__(self): return 4\n    def __getitem__(self, i): return data[i]"

@@ -24,6 +24,7 @@ AS_IT_WAS = "(None, 0, [], [0.0, 0.0], {'n': 0}, [1], False)"
 
 
 def test_a_part_that_fails_at_any_step_leaves_its_variable_as_it_was(notebook):
+    notebook.preload("pandas")
     notebook.run(SET_UP + "unsaved, unloaded, unset, fine = (make() for _ in range(4)); log = 0")
     job = notebook.detach(
         "for each in (unsaved, unloaded, unset, fine): train(each)\n"
@@ -43,6 +44,7 @@ def test_a_part_that_fails_at_any_step_leaves_its_variable_as_it_was(notebook):
 
 
 def test_what_was_held_back_can_still_be_taken(notebook):
+    notebook.preload("pandas")
     notebook.run(SET_UP + "a = make(); w = a.w")
     job = notebook.detach("train(a); a.h = threading.Lock(); w")
     assert "keeps a, w as before" in notebook.pull(job, waited=True).errors[0]
@@ -54,6 +56,7 @@ def test_what_was_held_back_can_still_be_taken(notebook):
 
 
 def test_a_lazy_copy_made_since_submission_is_not_written_to(notebook):
+    notebook.preload("pandas")
     notebook.run(
         "import pandas as pd\n"
         "written, grown = (pd.DataFrame({'v': [1, 2]}) for _ in range(2))\n"
