@@ -15,6 +15,7 @@ from jupyterlab_jobs.state.inputs import InputLoader
 from jupyterlab_jobs.state.memory import extent_of
 from jupyterlab_jobs.state.parcel import Unit, chunks_of
 from jupyterlab_jobs.state.process import own_modules
+from jupyterlab_jobs.state.process.adapters import REGISTERED
 from jupyterlab_jobs.state.results import Result
 from jupyterlab_jobs.state.writer import Draft, Writer
 
@@ -83,8 +84,12 @@ class Rebuilder:
         for attribute in loader.contents.attributes if whole else ():
             with contextlib.suppress(Exception):
                 own_modules.restore(attribute, loader.reader)
-        numbered = [group.unit for group in loader.contents.settings if not group.module]
-        for index in [*loader.contents.adapters, *numbered]:
+        for index in loader.contents.adapters:
+            with contextlib.suppress(Exception):
+                adapter = loader.reader.load(index)
+                if whole:  # The result may have settings for it.
+                    REGISTERED.setdefault(adapter.name, adapter)
+        for index in (group.unit for group in loader.contents.settings if not group.module):
             with contextlib.suppress(Exception):
                 loader.reader.load(index)
 
