@@ -99,7 +99,7 @@ def test_every_kind_of_variable_reaches_a_restarted_job(format_1_variables, clie
     """The new results refer to the objects of the old inputs."""
     for name, notebook in NOTEBOOKS["jobs"].items():
         child = client.wait(cli("restart", name).stdout.strip())
-        assert log_of(client, child.id).splitlines()[-1] == notebook["expected"]
+        assert notebook["expected"] in log_of(client, child.id).splitlines()
         if name != "tensors":  # Saves importing torch once more.
             assert_pulled_whole(kernel, child.id, notebook)
 

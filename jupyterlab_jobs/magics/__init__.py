@@ -29,10 +29,10 @@ class JobMagics(Magics):
     @cached_property
     def session(self) -> Session:
         from jupyterlab_jobs.magics.session import Session
-        from jupyterlab_jobs.state import note_untouched_random
+        from jupyterlab_jobs.state import note_initial_random_state
 
         if self.untouched_random:
-            note_untouched_random(self.untouched_random)
+            note_initial_random_state(self.untouched_random)
         return Session(self.shell)
 
     @cached_property

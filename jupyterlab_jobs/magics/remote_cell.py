@@ -28,7 +28,7 @@ from jupyterlab_jobs.service_client.download import roll_back_unfinished
 from jupyterlab_jobs.service_client.progress import store_with_progress
 from jupyterlab_jobs.service_client.unsent import has_stale_files
 from jupyterlab_jobs.state import Sent
-from jupyterlab_jobs.state.hints import facts_about
+from jupyterlab_jobs.state.analysis.hints import facts_about
 
 _ALIKE = 0.5
 

@@ -20,7 +20,7 @@ from jupyterlab_jobs.model.spec import Restart
 from jupyterlab_jobs.model.sweep import GRID_VARIABLE
 from jupyterlab_jobs.model.text.tables import format_table
 from jupyterlab_jobs.service_client.trials import trial_of
-from jupyterlab_jobs.state.hints import facts_about
+from jupyterlab_jobs.state.analysis.hints import facts_about
 from jupyterlab_jobs.trials import Trials, as_html, table_of
 
 _REDRAW_SECONDS = 0.25
@@ -72,7 +72,7 @@ def _trials(session: Session, job_id: str) -> Trials:
     values: dict[str, list[Any]] = dict(spec.sweep.values)
     if spec.cell:
         try:
-            values = state.load_input(
+            values = state.load_input_variable(
                 session.shell, source.blobs(spec.refs), spec.cell.state, GRID_VARIABLE
             )
         except Exception as error:
@@ -97,7 +97,7 @@ class _Source:
         return self._load(job, None) if self._state(job) else None
 
     def is_light(self, job: str) -> bool:
-        return not (ref := self._state(job)) or state.has_light_value(self._client.blobs, ref)
+        return not (ref := self._state(job)) or state.has_small_value(self._client.blobs, ref)
 
     def variable(self, job: str, name: str) -> Any:
         return self._load(job, name)
@@ -123,7 +123,9 @@ class _Source:
             raise StateError(f"Job {job} saved no variables. `%job logs {job}` shows its output.")
         if name and cell.returns is not None and name not in cell.returns:
             raise StateError(f"{name} was not among the variables that the trials returned.")
-        value = state.load_apart(self._session.shell, self._client.blobs, cell.state, result, name)
+        value = state.load_result_variable(
+            self._session.shell, self._client.blobs, cell.state, result, name
+        )
         if read := _globals_read(value).intersection(cell.point):
             warn(
                 f"Its code reads {min(read)}, which here is the notebook's and not the trial's. "

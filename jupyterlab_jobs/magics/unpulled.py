@@ -15,7 +15,7 @@ from jupyterlab_jobs.magics.withheld import Withheld
 from jupyterlab_jobs.model.errors import JobsError, NotFoundError
 from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.spec import Cell
-from jupyterlab_jobs.state.hints import facts_about
+from jupyterlab_jobs.state.analysis.hints import facts_about
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell

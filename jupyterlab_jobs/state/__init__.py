@@ -1,32 +1,62 @@
-"""Python state to blobs and back: sent by need, and returned by change."""
+"""Carries Python variables and process settings to a job, and the job's changes back.
+
+    kernel                               job
+    send()   --- input archive --->      receive()
+                                         the cell runs
+    apply()  <-- result archive ---      Received.collect()
+
+Both sides give each object the same number, so a result can say "object 17 now has this content",
+and the kernel updates its own object in place. Each call takes an IPython shell, or a
+`PythonSession` around any other namespace.
+
+    kernel/, job/   the four steps above
+    codec/          objects to archives and back, and finding and applying changes
+    kinds/          how each kind of object is pickled. To add one, start in kinds/registry.py
+    analysis/       what source code reads, assigns and imports
+    process/        state outside variables: options, random generators, the user's modules
+    libraries/      what cells did to libraries
+    hardware/       choosing devices again on the job's machine
+"""
 
 from jupyterlab_jobs.model.results import Variable
-from jupyterlab_jobs.state.apart import has_light_value, load_apart, load_input
-from jupyterlab_jobs.state.applying import apply
+from jupyterlab_jobs.state.analysis.hints import Mentions
+from jupyterlab_jobs.state.codec.diagnosis import Problem
+from jupyterlab_jobs.state.contents import changed_names, withheld_names
+from jupyterlab_jobs.state.ipython import session_for
+from jupyterlab_jobs.state.job.receive import Received, receive
+from jupyterlab_jobs.state.kernel.apply import Applied, apply
+from jupyterlab_jobs.state.kernel.peek import (
+    has_small_value,
+    load_input_variable,
+    load_result_variable,
+)
+from jupyterlab_jobs.state.kernel.send import Sent, send
 from jupyterlab_jobs.state.process.adapters import Adapter, register_adapter
-from jupyterlab_jobs.state.process.generators import keep_unseeded_apart, note_untouched_random
-from jupyterlab_jobs.state.receiving import Received, receive
-from jupyterlab_jobs.state.reports import Applied, Mentions, Problem
-from jupyterlab_jobs.state.results import changed_names, withheld_names
-from jupyterlab_jobs.state.sending import Sent, send
+from jupyterlab_jobs.state.process.random_state import (
+    ignore_system_seeds,
+    note_initial_random_state,
+)
+from jupyterlab_jobs.state.session import PythonSession
 
 __all__ = [
     "Adapter",
     "Applied",
     "Mentions",
     "Problem",
+    "PythonSession",
     "Received",
     "Sent",
     "Variable",
     "apply",
     "changed_names",
-    "has_light_value",
-    "keep_unseeded_apart",
-    "load_apart",
-    "load_input",
-    "note_untouched_random",
+    "has_small_value",
+    "ignore_system_seeds",
+    "load_input_variable",
+    "load_result_variable",
+    "note_initial_random_state",
     "receive",
     "register_adapter",
     "send",
+    "session_for",
     "withheld_names",
 ]

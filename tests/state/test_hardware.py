@@ -142,11 +142,11 @@ def test_models_and_tensors_follow_the_device_and_come_back(notebook):
         "def step():\n    optimizer.zero_grad()\n"
         "    (model(X) - 3).square().mean().backward(); optimizer.step()\n"
         "step(); address = model.weight.data_ptr()\n"
-        "from jupyterlab_jobs.state.hardware import moving"
+        "from jupyterlab_jobs.state.hardware import move"
     )
     sent = notebook.send(
         "for _ in range(50): step()\nX += 1\n"
-        "import gc; (mover,) = [o for o in gc.get_objects() if type(o) is moving.Mover]\n"
+        "import gc; (mover,) = [o for o in gc.get_objects() if type(o) is move.TensorMover]\n"
         "momentum = optimizer.state[model.weight]['momentum_buffer']\n"
         "print([id(t) in mover._tensors for t in (model.weight, X, momentum, kept)], head.item())\n"
         "del mover"

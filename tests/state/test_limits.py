@@ -84,7 +84,7 @@ def test_torch_says_what_it_left_behind(notebook):
     notebook.preload("torch")
     job = notebook.detach(
         "import torch\nw = torch.ones(2, requires_grad=True); loss = (w * 2).sum()\n"
-        "from jupyterlab_jobs.state import writer\n"
+        "from jupyterlab_jobs.state.codec import writer\n"
         "writer.StoredSegment = (lambda make: lambda size, _, *rest: make(size, 'cuda:99', *rest))"
         "(writer.StoredSegment)",
         only=["w", "loss"],

@@ -19,7 +19,7 @@ def test_detached_jobs_draw_apart_and_reproducibly(notebook):
         return ast.literal_eval(notebook.work(sent).value)
 
     def detach(count):
-        return [notebook.send(DRAW, takes_turn=True) for _ in range(count)]
+        return [notebook.send(DRAW, own_random_stream=True) for _ in range(count)]
 
     notebook.run(SEED)
     local = ast.literal_eval(notebook.run(DRAW))

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from jupyterlab_jobs.capture.analysis.source import shell_imports
-from jupyterlab_jobs.state.hints import WORD, Hints, hints_in, parse_quietly
-from jupyterlab_jobs.state.reports import Mentions
+from jupyterlab_jobs.state.analysis.hints import WORD, Hints, Mentions, hints_in
+from jupyterlab_jobs.state.analysis.syntax import parse_quietly
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

@@ -33,8 +33,8 @@ from jupyterlab_jobs.model.spec import Cell, Libraries
 from jupyterlab_jobs.model.sweep import GRID_VARIABLE
 from jupyterlab_jobs.model.text.units import format_size
 from jupyterlab_jobs.options.definitions import Options
-from jupyterlab_jobs.state.digests import attributes_of
-from jupyterlab_jobs.state.history import imports_for_effect, statements
+from jupyterlab_jobs.state.analysis.history import imports_for_effect, statements
+from jupyterlab_jobs.state.introspection import attributes_of
 from jupyterlab_jobs.state.process.imports import extended_packages
 
 if TYPE_CHECKING:
@@ -85,8 +85,8 @@ def capture_cell(
             hints=names.hints,
             extra=[*options.send, *[GRID_VARIABLE] * bool(grid)],
             skip=[*options.skip, *swept],
-            classes_apart=bool(grid),
-            takes_turn=options.detaches and not (grid or options.cron or options.dry_run),
+            separate_classes=bool(grid),
+            own_random_stream=options.detaches and not (grid or options.cron or options.dry_run),
             gpus=grant.resources.gpus,
             is_own_module=is_own_module,
         )
@@ -218,7 +218,9 @@ def _unmentioned_modules(shell: InteractiveShell, sent: state.Sent) -> set[str]:
     values = {variable.name: shell.user_ns.get(variable.name) for variable in sent.variables}
     kinds = set(map(type, (*sent.tracker.table.objects, *values.values())))
     found = {str(getattr(kind, "__module__", "__main__")) for kind in kinds}
-    for module, name in {pair for statement in statements(shell) for pair in statement.imports}:
+    for module, name in {
+        pair for statement in statements(state.session_for(shell)) for pair in statement.imports
+    }:
         if name in values and module in sys.modules:
             members = list(attributes_of(sys.modules[module]).values())
             found.update(module for member in members if member is values[name])
@@ -228,7 +230,7 @@ def _unmentioned_modules(shell: InteractiveShell, sent: state.Sent) -> set[str]:
 def _plugins(shell: InteractiveShell, names: CellNames, modules: Modules) -> Iterator[str]:
     """What the notebook imported to extend a package that the cell uses, as `hvplot.pandas` is."""
     used = {module.partition(".")[0] for module in modules.foreign} - sys.stdlib_module_names
-    for module in imports_for_effect(shell, names.reads):
+    for module in imports_for_effect(state.session_for(shell), names.reads):
         if module.partition(".")[0] not in modules.own and extended_packages(module) & used:
             yield module
 

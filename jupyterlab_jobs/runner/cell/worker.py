@@ -114,7 +114,7 @@ class _Worker:
             intercepted.adapt(self._work)
         sys.path[:] = _import_paths(self._cell, brief)
         if self._rank or self._cell.point:
-            state.keep_unseeded_apart()
+            state.ignore_system_seeds()
         with channel.interruptible():
             self._received = state.receive(
                 self._shell,

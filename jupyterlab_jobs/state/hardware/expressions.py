@@ -8,20 +8,19 @@ import os
 import re
 import sys
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from jupyterlab_jobs.state.digests import attributes_of
-from jupyterlab_jobs.state.hints import body_of, dotted_name
-from jupyterlab_jobs.state.kinds.dispatch import is_subclass
+from jupyterlab_jobs.state.analysis.syntax import dotted_name, parse_expression, root_of
+from jupyterlab_jobs.state.analysis.user_code import body_of, functions_of, resolve
+from jupyterlab_jobs.state.introspection import ABSENT, attributes_of, is_subclass
 from jupyterlab_jobs.state.process.imports import output_muted
-from jupyterlab_jobs.state.user_code import ABSENT, functions_of, resolve
 
 BEST_DEVICE = "_best_device()"
 
-_QUESTIONS = (
+_PROBE_FUNCTIONS = (
     r"is_available|device_count|is_bf16_supported|current_accelerator|get_device_capability"
     r"|get_device_properties|is_torch_(?:cuda|mps|bf16_gpu)_available|is_cuda_available|has_mps"
     r"|list_(?:physical|logical)_devices|gpu_device_name|is_gpu_available|default_backend"
@@ -29,10 +28,10 @@ _QUESTIONS = (
 )
 _PROBE = (
     r"(?:torch|tensorflow|jax|cupy|numba|transformers|accelerate)\.(?!distributed)(?:\w+\.)*"
-    rf"(?:{_QUESTIONS})|torch\.version\.cuda|torch\.backends\.\w+\.is_built"
+    rf"(?:{_PROBE_FUNCTIONS})|torch\.version\.cuda|torch\.backends\.\w+\.is_built"
 )
 _PROBING_TEXTS = ("CUDA_VISIBLE_DEVICES", "nvidia-smi")
-_ANY_SIGN = "|".join((_QUESTIONS, "cuda", *_PROBING_TEXTS))
+_ANY_PROBE_WORD = "|".join((_PROBE_FUNCTIONS, "cuda", *_PROBING_TEXTS))
 _DEVICE = r"/?(?:device:)?(cpu|cuda|gpu|mps|xpu)(?::(\d+))?"
 _HARMLESS_CALLS = {
     *("str", "int", "float", "bool", "len", "min", "max", "round", "abs", "any", "all", "print"),
@@ -53,7 +52,7 @@ _HARMLESS_STATEMENTS = (
 @lru_cache(maxsize=4096)
 def may_probe(source: str) -> bool:
     """A quick test, which spares most notebooks all the rest."""
-    return bool(re.search(_ANY_SIGN, source))
+    return bool(re.search(_ANY_PROBE_WORD, source))
 
 
 def is_probe(node: ast.AST, namespace: dict[str, Any]) -> bool:
@@ -152,7 +151,7 @@ def best_device() -> str:
     return "cuda" if is_visible and Path("/dev/nvidiactl").exists() else "cpu"
 
 
-def answer_to(expression: str, namespace: dict[str, Any]) -> str:
+def repr_of(expression: str, namespace: dict[str, Any]) -> str:
     value = evaluate(expression, namespace)
     return "" if value is ABSENT else repr(value)
 
@@ -164,3 +163,86 @@ def device_named(value: Any) -> str | None:
         return None
     match = re.fullmatch(_DEVICE, str(value).lower())
     return match and f"{match[1]}:{match[2] or 0}"
+
+
+def substitute_names(
+    root: ast.AST, loads: Mapping[str, str], stores: Mapping[str, str] = {}
+) -> str:
+    """Its source, with other expressions in place of some names or dotted names."""
+
+    class Renamer(ast.NodeTransformer):
+        def visit(self, node: ast.AST) -> Any:
+            is_stored = isinstance(getattr(node, "ctx", None), ast.Store)
+            new = (stores if is_stored else loads).get(
+                ast.unparse(node) if hasattr(node, "ctx") else ""
+            )
+            return parse_expression(new) if new else self.generic_visit(node)
+
+    return ast.unparse(Renamer().visit(ast.parse(ast.unparse(root))))
+
+
+def assigned_variables(root: ast.AST) -> list[str]:
+    nodes = [
+        n
+        for s in getattr(root, "body", ())
+        if not isinstance(s, ast.FunctionDef)
+        for n in ast.walk(s)
+    ]
+    nodes += [n for s in getattr(root, "orelse", ()) for n in ast.walk(s)]
+    return [root_of(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+
+
+def _device_moves(root: ast.AST) -> Iterator[tuple[str, list[ast.expr]]]:
+    for node in ast.walk(root):
+        if isinstance(node, ast.Call):
+            method = getattr(node.func, "attr", "")
+            if method in ("to", "cuda", "cpu"):
+                yield method, node.args[:1]
+            yield from (("to", [k.value]) for k in node.keywords if k.arg == "device")
+
+
+def moves_to_device(root: ast.AST) -> bool:
+    return any(method != "cpu" for method, _ in _device_moves(root))
+
+
+def literal_gpus(root: ast.AST) -> Iterator[str]:
+    """The GPUs that it names outright."""
+    for method, arguments in _device_moves(root):
+        named = "cuda" if method == "cuda" else _literal_argument(arguments)
+        if device_named(named) and named != "cpu":
+            yield named
+
+
+def moves_to_cpu(root: ast.AST) -> bool:
+    return any(
+        "cpu" in (method, _literal_argument(arguments)) for method, arguments in _device_moves(root)
+    )
+
+
+def _literal_argument(arguments: list[ast.expr]) -> str:
+    match arguments:
+        case [ast.Constant(str(text))] | [ast.Call(_, [ast.Constant(str(text))])]:
+            return text
+    return ""
+
+
+def names_a_gpu(body: ast.AST) -> bool:
+    texts = (node.value for node in ast.walk(body) if isinstance(node, ast.Constant))
+    return any(literal_gpus(body)) or any(str(text).startswith("cuda") for text in texts)
+
+
+def tries_a_gpu(node: ast.AST) -> bool:
+    """As in `try: torch.zeros(1).cuda(); device = "cuda"`, with the CPU in its `except`."""
+    if not isinstance(node, ast.Try) or not names_a_gpu(ast.Module(node.body, [])):
+        return False
+    return any("'cpu'" in ast.unparse(handler) for handler in node.handlers)
+
+
+def dict_entries(node: ast.expr) -> list[tuple[ast.expr, ast.expr]]:
+    """The keys and values of a dictionary that is written out, or nothing."""
+    match node:
+        case ast.Dict(keys, values) if all(keys):
+            return list(zip(filter(None, keys), values, strict=True))
+        case ast.Call(ast.Name("dict"), [], keywords) if all(each.arg for each in keywords):
+            return [(ast.Constant(each.arg), each.value) for each in keywords]
+    return []

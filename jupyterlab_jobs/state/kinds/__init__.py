@@ -1,1 +1,1 @@
-"""How each kind of object is taken apart and put together, where pickle's own way is not enough."""
+"""How each kind of object is pickled where the default is not enough. Start in `registry`."""

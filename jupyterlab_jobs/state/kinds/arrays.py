@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import sys
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from jupyterlab_jobs.state.kinds import texts
-from jupyterlab_jobs.state.kinds.classes import attributes_of
-from jupyterlab_jobs.state.kinds.context import READER, Context, Reduced
-from jupyterlab_jobs.state.kinds.definitions import lookup
-from jupyterlab_jobs.state.memory import extent_of, first_element_offset
-
-if TYPE_CHECKING:
-    from jupyterlab_jobs.state.reader import Reader
+from jupyterlab_jobs.state.codec.memory import extent_of, first_element_offset
+from jupyterlab_jobs.state.introspection import attributes_of, lookup
+from jupyterlab_jobs.state.kinds import text_arrays
+from jupyterlab_jobs.state.kinds.context import READER, LoadContext, ReduceContext, Reduced
 
 _PICKLING_METHODS = ("__reduce__", "__reduce_ex__", "__setstate__")
 
 
-def reduce_array(array: Any, context: Context) -> Reduced | None:
+def reduce_array(array: Any, context: ReduceContext) -> Reduced | None:
     np, cls = sys.modules["numpy"], type(array)
     if cls is not np.ndarray and _pickles_itself(cls):
         return None
@@ -32,12 +28,14 @@ def reduce_array(array: Any, context: Context) -> Reduced | None:
     if plain.dtype.hasobject:
         return _reduce_object_array(array, plain, state)
     if not plain.nbytes:
-        return _make_empty, (cls, plain.shape, plain.dtype, "C"), state, None, None, _finish
-    if texts.holds_text(plain.dtype) and (moved := texts.reduce_array(array, plain, context)):
-        return *moved, state, None, None, _finish
+        return _make_empty, (cls, plain.shape, plain.dtype, "C"), state, None, None, _set_state
+    if text_arrays.holds_text(plain.dtype) and (
+        moved := text_arrays.reduce_array(array, plain, context)
+    ):
+        return *moved, state, None, None, _set_state
     layout = (plain.shape, plain.dtype, first_element_offset(plain), plain.strides)
     arguments = (READER, context.span(array, plain), cls, layout, array.flags.owndata)
-    return _make_array, arguments, state, None, None, _finish
+    return _make_array, arguments, state, None, None, _set_state
 
 
 def _pickles_itself(cls: type) -> bool:
@@ -49,17 +47,17 @@ def _pickles_itself(cls: type) -> bool:
     )
 
 
-def _make_array(reader: Reader, span: int, cls: type, layout: Any, owns_data: bool) -> Any:
+def _make_array(reader: LoadContext, span: int, cls: type, layout: Any, owns_data: bool) -> Any:
     np = import_module("numpy")
     shape, dtype, first, strides = layout
     segment, offset, size = reader.span(span)
-    if not segment.anchors:
+    if not segment.backings:
         if owns_data and cls is np.ndarray and size == segment.size:
             array = np.ndarray(shape, dtype, strides=strides)
             reader.fill(span, array)
             return array
         reader.fill(span, np.empty(segment.size, "u1"))
-    owner, _, owned = segment.anchors[0]
+    owner, _, owned = segment.backings[0]
     is_whole = type(owner) is np.ndarray and owned == segment.size and owner.flags.forc
     buffer = owner if is_whole and owner.flags.writeable else segment.buffer()
     array = np.ndarray(shape, dtype, buffer, offset + first, strides)
@@ -72,7 +70,7 @@ def _make_empty(cls: type, shape: tuple[int, ...], dtype: Any, order: str) -> An
     return array if cls is np.ndarray else array.view(cls)
 
 
-def _finish(array: Any, state: tuple[bool, dict[str, Any]]) -> None:
+def _set_state(array: Any, state: tuple[bool, dict[str, Any]]) -> None:
     writeable, attributes = state
     if array.flags.writeable != writeable:
         array.flags.writeable = writeable
@@ -86,17 +84,24 @@ def _reduce_object_array(array: Any, plain: Any, state: Any) -> Reduced:
     if is_view and array.dtype == base.dtype == object:
         start = extent_of(array).address + first_element_offset(array) - extent_of(base).address
         arguments = (base, start, array.shape, array.strides)
-        return _make_object_view, arguments, state, None, None, _finish
+        return _make_object_view, arguments, state, None, None, _set_state
     order = "F" if plain.flags.fnc else "C"
     contents = (plain.ravel().tolist(), state)
-    return _make_empty, (type(array), plain.shape, plain.dtype, order), contents, None, None, _fill
+    return (
+        _make_empty,
+        (type(array), plain.shape, plain.dtype, order),
+        contents,
+        None,
+        None,
+        _fill_objects,
+    )
 
 
 def _make_object_view(base: Any, start: int, shape: Any, strides: Any) -> Any:
     return import_module("numpy").ndarray(shape, object, base, start, strides)
 
 
-def _fill(array: Any, contents: tuple[list[Any], Any]) -> None:
+def _fill_objects(array: Any, contents: tuple[list[Any], Any]) -> None:
     np = sys.modules["numpy"]
     elements, state = contents
     if array.dtype == object:
@@ -105,10 +110,10 @@ def _fill(array: Any, contents: tuple[list[Any], Any]) -> None:
         values = np.array(elements, array.dtype)
     array.flags.writeable = True
     np.ndarray.view(array, np.ndarray)[...] = values.reshape(array.shape)
-    _finish(array, state)
+    _set_state(array, state)
 
 
-def _reduce_mapped(array: Any, context: Context) -> Reduced | None:
+def _reduce_mapped(array: Any, context: ReduceContext) -> Reduced | None:
     """A mapped file travels as its path, unless the notebook's mapping must see the changes."""
     np = sys.modules["numpy"]
     if array._mmap is None or not array.filename or not array.size or array.mode == "c":
@@ -134,10 +139,10 @@ def _map_file(path: str, mode: str, start: int, size: int, layout: Any) -> Any:
     return array
 
 
-def become(array: Any, fresh: Any) -> bool:
+def update_array(array: Any, fresh: Any) -> bool:
     """Give `array` the layout and content of `fresh`, if NumPy allows that in place."""
     np = sys.modules["numpy"]
-    if array.dtype != fresh.dtype and texts.fits(fresh, array.dtype):
+    if array.dtype != fresh.dtype and text_arrays.fits(fresh, array.dtype):
         fresh = fresh.astype(array.dtype)
     if array.nbytes != fresh.nbytes or not (array.flags.forc or array.shape == fresh.shape):
         return False
@@ -151,11 +156,11 @@ def become(array: Any, fresh: Any) -> bool:
             np.ndarray.view(array, np.ndarray)[...] = np.ndarray.view(fresh, np.ndarray)
     except (AttributeError, TypeError, ValueError):
         return False
-    _finish(array, (fresh.flags.writeable, getattr(fresh, "__dict__", {})))
+    _set_state(array, (fresh.flags.writeable, getattr(fresh, "__dict__", {})))
     return bool(not shares_memory or array.strides == fresh.strides)
 
 
-def reduce_ufunc(ufunc: Any, context: Context) -> Reduced | None:
+def reduce_ufunc(ufunc: Any, context: ReduceContext) -> Reduced | None:
     """Pickle would ask each module for the name, and one of torch's claims to have any."""
     name = ufunc.__name__
     for module, holder in list(sys.modules.items()):  # In the order in which imports finished.
@@ -168,7 +173,7 @@ def reduce_ufunc(ufunc: Any, context: Context) -> Reduced | None:
     return None
 
 
-def reduce_jax_array(array: Any, context: Context) -> Reduced:
+def reduce_jax_array(array: Any, context: ReduceContext) -> Reduced:
     """JAX would load it with 32 bits wherever its 64-bit mode is not yet on."""
     return _make_jax_array, array.__reduce__()
 

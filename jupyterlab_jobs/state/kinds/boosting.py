@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jupyterlab_jobs.state.kinds.context import CannotTravelError, Context, Reduced
+from jupyterlab_jobs.state.kinds.context import CannotTravelError, ReduceContext, Reduced
 
 _DATASET_FIELDS = ("label", "weight", "init_score", "position")
 _MATRIX_FIELDS = (
@@ -23,7 +23,7 @@ _MATRIX_FIELDS = (
 _FILE_PARAMETERS = ("categorical", "cat_", "header", "label", "weight", "group", "query", "ignore")
 
 
-def reduce_dataset(dataset: Any, context: Context) -> Reduced:
+def reduce_dataset(dataset: Any, context: ReduceContext) -> Reduced:
     """A Dataset that training has constructed has dropped its raw data, and is only its bins."""
     attributes, built = dict(vars(dataset)), None
     if handle := attributes.get("_handle"):
@@ -54,7 +54,7 @@ def _fill_dataset(dataset: Any, state: tuple[dict[str, Any], Any]) -> None:
     vars(dataset).update(attributes, _handle=handle)
 
 
-def reduce_matrix(matrix: Any, context: Context) -> Reduced:
+def reduce_matrix(matrix: Any, context: ReduceContext) -> Reduced:
     if any(base.__name__.endswith("QuantileDMatrix") for base in type(matrix).__mro__):
         raise CannotTravelError(
             "is a QuantileDMatrix, which XGBoost cannot save",

@@ -16,16 +16,15 @@ from collections.abc import Iterator
 from itertools import filterfalse, repeat, starmap
 from typing import Any
 
-from jupyterlab_jobs.state.kinds.classes import is_installed
-from jupyterlab_jobs.state.kinds.context import READER, Context, Reduced
-from jupyterlab_jobs.state.kinds.definitions import _make_cached_function, is_importable, lookup
+from jupyterlab_jobs.state.introspection import is_importable, is_installed, lookup
+from jupyterlab_jobs.state.kinds.context import READER, LoadContext, ReduceContext, Reduced
 
-CACHED = type(functools.cache(int))
+CACHED_FUNCTION = type(functools.cache(int))
 _Entry = tuple[tuple[Any, ...], dict[str, Any], Any]
 """The arguments of a call, its keywords and its result."""
 
 
-def reduce_cached_function(cached: Any, context: Context) -> Reduced:
+def reduce_cached_function(cached: Any, context: ReduceContext) -> Reduced:
     if is_importable(cached):
         made: Reduced = lookup, (cached.__module__, cached.__qualname__)
         context.note_module(cached.__module__)
@@ -36,7 +35,7 @@ def reduce_cached_function(cached: Any, context: Context) -> Reduced:
     # A library's function is trusted to give the same again.
     is_users = type(cached.__wrapped__) is types.FunctionType and not is_installed(cached)
     # One that cannot travel, such as a connection, is made by each side for itself.
-    entries = list(filter(context.travels, _entries(cached))) if is_users else []
+    entries = list(filter(context.can_travel, _entries(cached))) if is_users else []
     state = (READER, attributes, entries, cached.cache_info()[:2] if is_users else None)
     return *made, state, None, None, _fill
 
@@ -49,9 +48,9 @@ def _entries(cached: Any) -> list[_Entry]:
     pairs: Any = cache.items()
     if cache and options["maxsize"] is not None:  # The results are in a linked list.
         link = type(next(iter(cache.values())))
-        listed = [each for each in held if each is not link and each is not CACHED]
+        listed = [each for each in held if each is not link and each is not CACHED_FUNCTION]
         pairs = zip(listed[: 2 * len(cache) : 2], listed[1 : 2 * len(cache) : 2], strict=True)
-    return [(*_call_of(key, typed=options["typed"]), result) for key, result in pairs]
+    return [(*_arguments_of(key, typed=options["typed"]), result) for key, result in pairs]
 
 
 @functools.cache
@@ -60,7 +59,7 @@ def _keyword_mark() -> object:
     return next(each for each in gc.get_referents(functools.cache(int)) if type(each) is object)
 
 
-def _call_of(key: Any, *, typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _arguments_of(key: Any, *, typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if type(key) is not tuple:
         return (key,), {}
     mark = _keyword_mark()
@@ -71,19 +70,19 @@ def _call_of(key: Any, *, typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]
     return key[:at], dict(zip(key[at + 1 : end : 2], key[at + 2 : end : 2], strict=True))
 
 
-def _fill(cached: Any, state: tuple[Any, dict[str, Any], list[_Entry], Any]) -> None:
+def _fill(cached: Any, state: tuple[LoadContext, dict[str, Any], list[_Entry], Any]) -> None:
     reader, attributes, entries, counts = state
     vars(cached).update(attributes)
     if counts is None:
         return
     if any(counts):  # Unless it was cleared, this side keeps those that could not travel.
-        entries = [*filterfalse(reader.travels, _entries(cached)), *entries]
+        entries = [*filterfalse(reader.can_travel, _entries(cached)), *entries]
     cached.cache_clear()
     if not any(counts):
         return
     hits, misses = counts
     pending: deque[Any] = deque(maxlen=1)
-    with _handing_out(cached.__wrapped__, pending):
+    with _returning_from(cached.__wrapped__, pending):
         for arguments, keywords, result in entries:
             pending.append(result)
             cached(*arguments, **keywords)
@@ -101,7 +100,7 @@ def _pop_result(*_: Any, **__: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _handing_out(function: types.FunctionType, results: deque[Any]) -> Iterator[None]:
+def _returning_from(function: types.FunctionType, results: deque[Any]) -> Iterator[None]:
     code, template = function.__code__, _pop_result.__code__
     constants = tuple(results if each == "results" else each for each in template.co_consts)
     function.__code__ = template.replace(co_consts=constants, co_freevars=code.co_freevars)
@@ -109,3 +108,7 @@ def _handing_out(function: types.FunctionType, results: deque[Any]) -> Iterator[
         yield
     finally:
         function.__code__ = code
+
+
+def _make_cached_function(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)

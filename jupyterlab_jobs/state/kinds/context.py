@@ -2,19 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import repeat
-from typing import Any
+from typing import Any, Protocol
+
+from jupyterlab_jobs.state.codec.memory import Segment
 
 Reduced = tuple[Any, ...]
 """What `__reduce__` returns."""
 
 
-def complete(reduced: Reduced) -> Reduced:
+def pad_reduction(reduced: Reduced) -> Reduced:
     """All six parts of a reduction, with lists in place of iterators."""
     maker, arguments, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
     items, pairs = (None if each is None else list(each) for each in (items, pairs))
     return maker, arguments, state, items, pairs, setter
+
+
+class LoadContext(Protocol):
+    """What a function may ask of the reader that calls it while it loads a pickle."""
+
+    def span(self, span: int) -> tuple[Segment, int, int]:
+        """The segment, offset and size of a token from `ReduceContext.span`."""
+
+    def fill(self, span: int, backing: Any) -> None:
+        """Make `backing` the memory of a span's whole segment, and read the content into it."""
+
+    def filename_for(self, key: str) -> str:
+        """The file name under which the source of a stored cell can be found here."""
+
+    def can_travel(self, value: Any) -> bool:
+        """Whether a value of this side could have come from the other."""
+
+    def notify(self, notice: str) -> None:
+        """Tell the user something, once."""
 
 
 class _ReaderPlaceholder:
@@ -33,7 +55,7 @@ class CannotTravelError(Exception):
         self.remedy = remedy
 
 
-class Call:
+class DeferredCall:
     """Becomes the result of a call when it is loaded."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
@@ -43,7 +65,7 @@ class Call:
         return self._reduced
 
 
-class Context:
+class ReduceContext:
     """The base only looks: it stores nothing and follows nothing."""
 
     stores = False
@@ -55,12 +77,12 @@ class Context:
         self.namespace = namespace
         # Caches for one pass, during which no user code changes classes or modules.
         self.reducers: dict[type, Any] = {}
-        self.homeless: set[type] = set()
+        self.never_global: set[type] = set()
         self.module_globals: dict[str, dict[int, str]] = {}
         self.foreign_globals: dict[int, dict[str, Any]] = {}
 
-    def span(self, owner: Any, anchor: Any) -> object:
-        """A token for the memory of `anchor`, which the array or tensor `owner` uses."""
+    def span(self, owner: Any, backing: Any) -> object:
+        """A token for the memory of `backing`, which the array or tensor `owner` uses."""
         return None
 
     def source(self, filename: str) -> object:
@@ -82,7 +104,7 @@ class Context:
     def note_values(self, values: list[Any]) -> None:
         """Plain values travel in bulk."""
 
-    def travels(self, value: Any) -> bool:
+    def can_travel(self, value: Any) -> bool:
         """Whether to take along a part that the object can do without."""
         return False
 
@@ -103,3 +125,16 @@ class Context:
     def is_users(self, cls: type) -> bool:
         """Whether the class is the user's, so that what its hooks once did travels too."""
         return cls.__module__ == "__main__"
+
+
+@contextmanager
+def temporarily_bound(namespace: dict[str, Any], values: dict[str, Any]) -> Iterator[None]:
+    """Bind names for code that runs during loading, when they may be unbound or out of date."""
+    before = {name: namespace[name] for name in values.keys() & namespace.keys()}
+    namespace.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before.keys():
+            del namespace[name]
+        namespace.update(before)

@@ -6,19 +6,23 @@ import abc
 import builtins
 import contextlib
 import enum
-import functools
 import gc
 import sys
 import types
 import typing
 from collections.abc import Iterator
-from importlib import import_module
 from typing import Any
 from weakref import WeakValueDictionary
 
-from jupyterlab_jobs.state.hints import facts_about
-from jupyterlab_jobs.state.kinds.classes import all_classes
-from jupyterlab_jobs.state.kinds.context import READER, Call, Context, Reduced
+from jupyterlab_jobs.state.analysis.hints import facts_about
+from jupyterlab_jobs.state.introspection import all_classes
+from jupyterlab_jobs.state.kinds.context import (
+    READER,
+    DeferredCall,
+    LoadContext,
+    ReduceContext,
+    Reduced,
+)
 
 _CODE_FIELDS = [
     name
@@ -41,28 +45,12 @@ _FUNCTION_FIELDS = [
 # Python makes these for each class, or keeps caches in them.
 _MADE_WITH_CLASS = {"__dict__", "__weakref__", "__slots__", "_abc_impl", "__slotnames__"}
 # A proxy defines these for its instances, but assigning one would set that of the class.
-_TAKEN_BY_TYPE = ("__class__", "__dict__", "__name__")
+_RESERVED_BY_TYPE = ("__class__", "__dict__", "__name__")
 _NEEDED_BY_METACLASS = ("__module__", "__slots__", "__orig_bases__")
 _CLASS_BY_DICTIONARY: WeakValueDictionary[int, type] = WeakValueDictionary()
 
 
-def lookup(module: str, qualname: str) -> Any:
-    return functools.reduce(getattr, filter(None, qualname.split(".")), import_module(module))
-
-
-def is_importable(obj: Any) -> bool:
-    module, qualname = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
-    if module == "__main__" or module not in sys.modules or not isinstance(qualname, str):
-        return False
-    if type(obj) is types.FunctionType and obj.__globals__.get("__name__") == "__main__":
-        return False  # It wraps a library's function, and may have been put in its place.
-    try:
-        return functools.reduce(getattr, qualname.split("."), sys.modules[module]) is obj
-    except Exception:
-        return False
-
-
-def reduce_code(code: types.CodeType, context: Context) -> Reduced:
+def reduce_code(code: types.CodeType, context: ReduceContext) -> Reduced:
     # Not marshal, whose bytes depend on reference counts.
     fields = [getattr(code, name) for name in _CODE_FIELDS]
     return _make_code, (context.source(code.co_filename), fields)
@@ -73,14 +61,14 @@ def _make_code(filename: str, fields: list[Any]) -> types.CodeType:
     return template.replace(co_filename=filename, **dict(zip(_CODE_FIELDS, fields, strict=True)))
 
 
-def reduce_cell(cell: types.CellType, context: Context) -> Reduced:
+def reduce_cell(cell: types.CellType, context: ReduceContext) -> Reduced:
     try:
         contents = [cell.cell_contents]
     except ValueError:
         contents = []
     # Lazy annotations and type parameters hold their class's very dictionary.
-    if contents and type(contents[0]) is dict and (owner := _class_with(contents[0])):
-        contents = [Call(_dictionary_of, owner)]
+    if contents and type(contents[0]) is dict and (owner := _class_owning(contents[0])):
+        contents = [DeferredCall(_dictionary_of, owner)]
     return _make_cell, (), contents, None, None, _fill_cell
 
 
@@ -88,7 +76,7 @@ def _dictionary_of(cls: type) -> Any:
     return gc.get_referents(type.__getattribute__(cls, "__dict__"))[0]
 
 
-def _class_with(dictionary: dict[Any, Any]) -> type | None:
+def _class_owning(dictionary: dict[Any, Any]) -> type | None:
     if "__module__" not in dictionary or "__doc__" not in dictionary:
         return None
     if id(dictionary) not in _CLASS_BY_DICTIONARY:
@@ -107,7 +95,7 @@ def _fill_cell(cell: types.CellType, contents: list[Any]) -> None:
         del cell.cell_contents
 
 
-def reduce_function(function: types.FunctionType, context: Context) -> Reduced:
+def reduce_function(function: types.FunctionType, context: ReduceContext) -> Reduced:
     context.note_definition(function)
     fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
     # From Python 3.14 annotations are a function, which must not be called early.
@@ -119,14 +107,14 @@ def reduce_function(function: types.FunctionType, context: Context) -> Reduced:
     return _make_function, arguments, state, None, None, _fill_function
 
 
-def _scope_of(function: types.FunctionType, context: Context) -> tuple[Any, dict[str, Any]]:
+def _scope_of(function: types.FunctionType, context: ReduceContext) -> tuple[Any, dict[str, Any]]:
     """The function's globals, and what to add to them if they are neither notebook nor module."""
     scope = function.__globals__
     if scope is context.namespace:
         return scope, {}
     module = sys.modules.get(scope.get("__name__", ""))
     if module and vars(module) is scope:
-        return Call(vars, module), {}
+        return DeferredCall(vars, module), {}
     stand_in = context.foreign_globals.setdefault(id(scope), {"__name__": scope.get("__name__")})
     return stand_in, {
         name: scope[name] for name in facts_about(function.__code__).reads if name in scope
@@ -146,11 +134,7 @@ def _fill_function(function: types.FunctionType, state: tuple[dict[str, Any], ..
     function.__globals__.update(used)
 
 
-def _make_cached_function(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
-
-
-def reduce_class(cls: type, context: Context) -> Reduced:
+def reduce_class(cls: type, context: ReduceContext) -> Reduced:
     context.note_definition(cls)
     attributes = {
         name: value
@@ -166,7 +150,7 @@ def reduce_class(cls: type, context: Context) -> Reduced:
     arguments = (metaclass, builder, cls.__name__, cls.__bases__, body, muted)
     # Methods go first: an instance among the attributes needs them in order to load.
     methods = {name: value for name, value in attributes.items() if _is_method(value)}
-    first = Call(_set_attributes, cls, methods) if context.stores else None
+    first = DeferredCall(_set_attributes, cls, methods) if context.stores else None
     state = (first, attributes, _virtual_subclasses(cls))
     return _make_class, arguments, state, None, None, _fill_class
 
@@ -195,11 +179,11 @@ def _make_class(
         namespace = builder.__prepare__(name, bases)
         for key, value in body.items():
             namespace[key] = value
-        with _subclass_hooks_muted(muted):
+        with _without_subclass_hooks(muted):
             cls = builder.__new__(metaclass, name, bases, namespace)
         builder.__init__(cls, name, bases, namespace)
     except Exception:  # They wanted the class's body or its keywords.
-        with _subclass_hooks_muted([c for base in bases for c in base.__mro__]):
+        with _without_subclass_hooks([c for base in bases for c in base.__mro__]):
             cls = type.__new__(metaclass, name, bases, body)
         if isinstance(cls, abc.ABCMeta):
             abc._abc_init(cls)  # type: ignore[attr-defined]
@@ -207,7 +191,7 @@ def _make_class(
 
 
 @contextlib.contextmanager
-def _subclass_hooks_muted(classes: list[type]) -> Iterator[None]:
+def _without_subclass_hooks(classes: list[type]) -> Iterator[None]:
     hooks = {
         cls: vars(cls)["__init_subclass__"]
         for cls in classes
@@ -224,7 +208,7 @@ def _subclass_hooks_muted(classes: list[type]) -> Iterator[None]:
 
 def _set_attributes(cls: type, attributes: dict[str, Any]) -> None:
     for name, value in attributes.items():
-        if name in _TAKEN_BY_TYPE:
+        if name in _RESERVED_BY_TYPE:
             _dictionary_of(cls)[name] = value
             type.__setattr__(cls, "__module__", cls.__module__)  # Lookups are cached until a write.
             continue
@@ -241,7 +225,7 @@ def _fill_class(cls: Any, state: tuple[None, dict[str, Any], list[type]]) -> Non
         cls.register(subclass)
 
 
-def reduce_enum_member(member: enum.Enum, context: Context) -> Reduced:
+def reduce_enum_member(member: enum.Enum, context: ReduceContext) -> Reduced:
     """A member of a notebook enum is made while its class is still empty."""
     base = member._member_type_  # type: ignore[attr-defined]
     if hasattr(base, "__getnewargs__"):
@@ -255,7 +239,7 @@ def _make_enum_member(cls: type, base: Any, arguments: tuple[Any, ...]) -> Any:
     return base.__new__(cls, *arguments)
 
 
-def reduce_type_variable(variable: Any, context: Context) -> Reduced:
+def reduce_type_variable(variable: Any, context: ReduceContext) -> Reduced:
     options = {
         name: getattr(variable, f"__{name}__")
         for name in ("bound", "covariant", "contravariant", "infer_variance")
@@ -267,12 +251,12 @@ def reduce_type_variable(variable: Any, context: Context) -> Reduced:
     return _make_with_keywords, (type(variable), arguments, options)
 
 
-def reduce_type_alias(alias: Any, context: Context) -> Reduced:
+def reduce_type_alias(alias: Any, context: ReduceContext) -> Reduced:
     options = {"type_params": alias.__type_params__}
     return _make_with_keywords, (type(alias), (alias.__name__, alias.__value__), options)
 
 
-def reduce_new_type(new_type: Any, context: Context) -> Reduced:
+def reduce_new_type(new_type: Any, context: ReduceContext) -> Reduced:
     return typing.NewType, (new_type.__name__, new_type.__supertype__), dict(vars(new_type))
 
 
@@ -280,9 +264,9 @@ def _make_with_keywords(cls: type, arguments: tuple[Any, ...], options: dict[str
     return cls(*arguments, **options)
 
 
-def cell_filename(key: str) -> Call:
-    return Call(_filename_for, READER, key)
+def cell_filename(key: str) -> DeferredCall:
+    return DeferredCall(_filename_for, READER, key)
 
 
-def _filename_for(reader: Any, key: str) -> Any:
+def _filename_for(reader: LoadContext, key: str) -> str:
     return reader.filename_for(key)

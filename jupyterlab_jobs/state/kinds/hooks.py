@@ -6,6 +6,7 @@ travel, and then the attributes are put back as they were.
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import enum
 import pickle
@@ -15,18 +16,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from jupyterlab_jobs.secrets.patterns import looks_secret
-from jupyterlab_jobs.state.kinds import inner_pickles, instances
-from jupyterlab_jobs.state.kinds.classes import (
-    MAKING_HOOKS,
-    REDUCE_HOOKS,
-    added_hooks,
+from jupyterlab_jobs.state.introspection import (
     attributes_of,
-    definer,
+    defining_class,
     is_installed,
     per_class,
-    users_hooks,
 )
-from jupyterlab_jobs.state.kinds.context import Context, Reduced
+from jupyterlab_jobs.state.kinds import instances
+from jupyterlab_jobs.state.kinds.context import ReduceContext, Reduced, temporarily_bound
+from jupyterlab_jobs.state.kinds.instances import (
+    CREATION_HOOKS,
+    REDUCE_HOOKS,
+    added_hooks,
+    user_hooks,
+)
 
 # Code that uses these may keep numbers which mean nothing in another process.
 _PROCESS_WORDS = {"id", "hash", "getpid", "get_ident", "fileno", "close", "ctypes", "__del__"}
@@ -38,13 +41,13 @@ def keeps_attributes(cls: type) -> bool:
         return False
     library = list(filter(is_installed, cls.__mro__[:-1]))
     return (
-        bool(users_hooks(cls))
+        bool(user_hooks(cls))
         or any(not REDUCE_HOOKS.isdisjoint(vars(base)) for base in library)
         or not any(base.__dictoffset__ for base in library)
     )
 
 
-class Hooks:
+class HookReducer:
     """How the instances of one class are taken apart."""
 
     def __init__(self, cls: type) -> None:
@@ -55,56 +58,62 @@ class Hooks:
         )
         self._keeps_all = keeps_attributes(cls)
         self._starts_blank = (
-            is_users and instances.has_known_base(cls) and MAKING_HOOKS.isdisjoint(added_hooks(cls))
+            is_users
+            and instances.has_known_base(cls)
+            and CREATION_HOOKS.isdisjoint(added_hooks(cls))
         )
-        self._is_made_by_library = is_users and MAKING_HOOKS.isdisjoint(users_hooks(cls))
+        self._is_made_by_library = is_users and CREATION_HOOKS.isdisjoint(user_hooks(cls))
         # Pickle would ask the new, empty instance for its __setstate__.
-        self._forwards = definer(cls, "__getattr__") is not object and (
-            definer(cls, "__setstate__") is object
+        self._forwards = defining_class(cls, "__getattr__") is not object and (
+            defining_class(cls, "__setstate__") is object
         )
 
-    def reduce(self, obj: Any, context: Context) -> Reduced | None:
+    def reduce(self, obj: Any, context: ReduceContext) -> Reduced | None:
         if self._is_left_alone:
             return None
-        attributes = instances.copied(attributes_of(obj))  # First, since a hook may change them.
+        attributes = instances.copy_attributes(
+            attributes_of(obj)
+        )  # First, since a hook may change them.
         reduced = obj.__reduce_ex__(5)
         return None if isinstance(reduced, str) else self.amend(obj, reduced, attributes, context)
 
     def amend(
-        self, obj: Any, reduced: Reduced, attributes: dict[str, Any], context: Context
+        self, obj: Any, reduced: Reduced, attributes: dict[str, Any], context: ReduceContext
     ) -> Reduced:
         """Add to a reduction what it would lose, and keep the user's constructor from running."""
         cls, content = self._cls, None
         maker, arguments, state, items, pairs, setter = reduced + (None,) * (6 - len(reduced))
         if self._starts_blank:
-            maker, arguments = instances.blank(obj)
+            maker, arguments = instances.reduce_blank(obj)
             content, items, pairs = instances.content_of(obj), None, None
         elif self._is_made_by_library and maker is cls:
             maker, arguments = instances.construct, (cls, arguments, True)
         elif self._is_made_by_library and maker is copyreg.__newobj__:  # type: ignore[attr-defined]
             maker, arguments = instances.construct, (cls, arguments[1:], False)
         kept = self._kept(obj, attributes, state, context) if context.stores else None
-        if context.stores and (pickles := inner_pickles.pickles_in(state, attributes)):
-            named = inner_pickles.definitions_named(pickles, context.namespace)
-            state, setter = (named, state, setter), _set_state_finding
+        if context.stores and (pickles := _inner_pickles(state, attributes)):
+            named = _definitions_named(pickles, context.namespace)
+            state, setter = (named, state, setter), _set_state_with_definitions
         if kept or content is not None or self._forwards:
             state, setter = (
-                (content, detached(obj, state), setter, kept or ({}, None, None)),
+                (content, without_own_dict(obj, state), setter, kept or ({}, None, None)),
                 _restore,
             )
         return maker, arguments, state, items, pairs, setter
 
-    def _kept(self, obj: Any, attributes: dict[str, Any], state: Any, context: Context) -> Any:
+    def _kept(
+        self, obj: Any, attributes: dict[str, Any], state: Any, context: ReduceContext
+    ) -> Any:
         """The attributes to put back, the names of all, and `vars(obj)` if it is shared."""
-        in_state, names = list(map(id, _parts(state))), None
+        in_state, names = list(map(id, _state_parts(state))), None
         if self._keeps_all:
-            attributes |= users_slots(obj)
+            attributes |= user_slots(obj)
             names, going = list(attributes), set(in_state)
             kept = {
                 name: value
                 for name, value in attributes.items()
                 if id(value) in going
-                or (not _stays_behind(self._cls, name, value) and context.travels(value))
+                or (not _stays_behind(self._cls, name, value) and context.can_travel(value))
             }
         else:
             saved = state if type(state) is dict else {}
@@ -113,34 +122,35 @@ class Hooks:
                 for name, value in attributes.items()
                 if saved.get(name, value) is not value and _is_copy(saved[name], value)
             }
-            if inner_pickles.pickles_in(state, attributes):  # They would arrive as copies.
+            if _inner_pickles(state, attributes):  # They would arrive as copies.
                 kept |= {
                     name: value
                     for name, value in attributes.items()
-                    if not (name in saved or _holds_secret(name, value)) and context.travels(value)
+                    if not (name in saved or _is_secret_attribute(name, value))
+                    and context.can_travel(value)
                 }
         is_shared = context.shares_attributes(obj, ours=in_state.count(id(attributes_of(obj))))
-        if is_shared and (len(kept) == len(names) if names else context.travels(attributes)):
+        if is_shared and (len(kept) == len(names) if names else context.can_travel(attributes)):
             return kept, names, attributes_of(obj)
         return (kept, names, None) if kept or names is not None else None
 
 
-def users_slots(obj: Any) -> dict[str, Any]:
+def user_slots(obj: Any) -> dict[str, Any]:
     """A library's hooks see to those of its own classes."""
     members = instances.slot_descriptors(type(obj))
     filled = instances.slots_of(obj).items()
     return {name: value for name, value in filled if not is_installed(members[name].__objclass__)}
 
 
-def detached(obj: Any, state: Any) -> Any:
+def without_own_dict(obj: Any, state: Any) -> Any:
     """`state` with a copy for `vars(obj)`, which would stand for the other side's own."""
     own = attributes_of(obj)
     if type(state) is tuple:
-        return tuple(instances.copied(part) if part is own else part for part in state)
-    return instances.copied(state) if state is own else state
+        return tuple(instances.copy_attributes(part) if part is own else part for part in state)
+    return instances.copy_attributes(state) if state is own else state
 
 
-def _parts(state: Any) -> Iterator[Any]:
+def _state_parts(state: Any) -> Iterator[Any]:
     for part in state if type(state) is tuple else [state]:
         yield part
         if type(part) is dict:
@@ -162,22 +172,22 @@ def _is_copy(saved: Any, value: Any) -> bool:
 
 def _stays_behind(cls: type, name: str, value: Any) -> bool:
     """Whether a hook has good reason to leave out an attribute that could travel."""
-    if _holds_secret(name, value):
+    if _is_secret_attribute(name, value):
         return True
     numbers = value if type(value) in (dict, set) else [value]
-    return name in _used_with_process(cls) and any(type(each) is int for each in numbers)
+    return name in _process_bound_names(cls) and any(type(each) is int for each in numbers)
 
 
-def _holds_secret(name: Any, value: Any) -> bool:
+def _is_secret_attribute(name: Any, value: Any) -> bool:
     if type(value) is dict:
-        return any(type(v) is not dict and _holds_secret(k, v) for k, v in value.items())
+        return any(type(v) is not dict and _is_secret_attribute(k, v) for k, v in value.items())
     if type(value) is bytes:
         value = value[:4096].decode(errors="replace")
     return type(value) is str and looks_secret(str(name).strip("_"), value[:4096])
 
 
 @per_class
-def _used_with_process(cls: type) -> set[str]:
+def _process_bound_names(cls: type) -> set[str]:
     """The names in those of its methods that deal in addresses, hashes or file descriptors."""
     found = set()
     for name, member in (item for base in cls.__mro__[:-1] for item in vars(base).items()):
@@ -193,28 +203,28 @@ def _used_with_process(cls: type) -> set[str]:
 
 def _restore(obj: Any, whole: tuple[Any, Any, Any, Any]) -> None:
     content, state, setter, (kept, names, shared) = whole
-    before = instances.copied(attributes_of(obj))
+    before = instances.copy_attributes(attributes_of(obj))
     instances.set_content(obj, content)
     set_state(obj, state, setter)
     if names is None:
         attributes_of(obj).update(kept)
     else:
-        _put_back(obj, kept, names, before, shared)
+        _restore_attributes(obj, kept, names, before, shared)
     if shared is not None:
         instances.adopt_attributes(obj, shared)
 
 
-def _set_state_finding(obj: Any, whole: tuple[dict[str, Any], Any, Any]) -> None:
+def _set_state_with_definitions(obj: Any, whole: tuple[dict[str, Any], Any, Any]) -> None:
     definitions, state, setter = whole
-    with inner_pickles.findable(definitions):
+    with temporarily_bound(vars(sys.modules["__main__"]), definitions):
         set_state(obj, state, setter)
 
 
-def _put_back(
+def _restore_attributes(
     obj: Any, kept: dict[str, Any], names: list[str], before: dict[str, Any], shared: Any
 ) -> None:
     own, slots = attributes_of(obj), instances.slot_descriptors(type(obj))
-    made = instances.copied(own) | users_slots(obj)
+    made = instances.copy_attributes(own) | user_slots(obj)
     if len(kept) < len(names):
         # A flag such as `connected` goes with the part that stayed behind.
         flags = {name: made[name] for name in kept if type(made.get(name)) is bool}
@@ -223,7 +233,7 @@ def _put_back(
     unsent = {
         name: value
         for name, value in before.items()
-        if name not in names or (_holds_secret(name, value) and _is_blank(kept.get(name)))
+        if name not in names or (_is_secret_attribute(name, value) and _is_blank(kept.get(name)))
     }
     ordered = {name: kept[name] for name in names if name in kept} | kept | unsent
     of_library = {n: v for n, v in instances.slots_of(obj).items() if n not in made}
@@ -250,3 +260,29 @@ def set_state(obj: Any, state: Any, setter: Any) -> None:
         attributes_of(obj).update(attributes or {})
         for name, value in slots.items():
             object.__setattr__(obj, name, value)
+
+
+def _inner_pickles(state: Any, attributes: dict[str, Any]) -> list[bytes]:
+    """Those that the hooks have added."""
+    added = (v for n, v in state.items() if n not in attributes) if type(state) is dict else ()
+    return [
+        value
+        for value in added
+        if type(value) is bytes and value.startswith(pickle.PROTO) and value.endswith(pickle.STOP)
+    ]
+
+
+def _definitions_named(pickles: list[bytes], namespace: dict[str, Any]) -> dict[str, Any]:
+    """The notebook's classes and functions that loading them will look up."""
+    import pickletools
+
+    words: set[str] = set()
+    with contextlib.suppress(ValueError):  # It only looked like a pickle.
+        for _, argument, _ in (step for each in pickles for step in pickletools.genops(each)):
+            words.update(argument.replace(".", " ").split() if type(argument) is str else ())
+    return {
+        name: value
+        for name in sorted(words & namespace.keys() if "__main__" in words else ())
+        if issubclass(type(value := namespace[name]), type | types.FunctionType)
+        and value.__module__ == "__main__"
+    }

@@ -8,30 +8,57 @@ from __future__ import annotations
 
 import array
 import contextlib
+import copyreg
 import inspect
 import types
 from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
-from jupyterlab_jobs.state.kinds.classes import (
-    added_hooks,
+from jupyterlab_jobs.state.introspection import (
+    SCALARS,
     attributes_of,
-    definer,
+    defining_class,
     is_installed,
     is_written_in_python,
     native_base,
     per_class,
 )
-from jupyterlab_jobs.state.kinds.context import Context, Reduced
-from jupyterlab_jobs.state.table import SCALARS
+from jupyterlab_jobs.state.kinds.context import ReduceContext, Reduced
+
+STATE_HOOKS = frozenset({"__getstate__", "__setstate__"})
+REDUCE_HOOKS = frozenset({"__reduce__", "__reduce_ex__"})
+CREATION_HOOKS = REDUCE_HOOKS | {"__getnewargs__", "__getnewargs_ex__"}
+HOOKS = STATE_HOOKS | CREATION_HOOKS
+# Their hooks, on named tuples, counters and data classes, only get round pickle's own limits.
+_HARMLESS_HOOK_MODULES = ("collections", "dataclasses")
 
 _IMMUTABLE = (tuple, frozenset, str, bytes, int, float, complex)
 _MAPPINGS = (dict, OrderedDict, defaultdict)
 _COLLECTIONS = (list, set, deque, bytearray, array.array)
 _MUTABLE = (object, types.SimpleNamespace, *_MAPPINGS, *_COLLECTIONS)
 
-State = tuple[Any, dict[str, Any], bool, dict[str, Any]]
+InstanceState = tuple[Any, dict[str, Any], bool, dict[str, Any]]
 """The content, the attributes, whether those are the very `__dict__`, and the slots."""
+
+
+def hooks_in(cls: type) -> set[str]:
+    """The pickling hooks that this very class defines."""
+    if cls in copyreg.dispatch_table:
+        return set(REDUCE_HOOKS)
+    return {
+        name
+        for name in HOOKS & vars(cls).keys()
+        if getattr(vars(cls)[name], "__module__", None) not in _HARMLESS_HOOK_MODULES
+    }
+
+
+def added_hooks(cls: type) -> set[str]:
+    """The pickling hooks that Python code adds to the native base."""
+    return set().union(*map(hooks_in, filter(is_written_in_python, cls.__mro__)))
+
+
+def user_hooks(cls: type) -> set[str]:
+    return set().union(*(hooks_in(base) for base in cls.__mro__ if not is_installed(base)))
 
 
 def has_known_base(cls: type) -> bool:
@@ -43,18 +70,18 @@ def is_transparent(cls: type) -> bool:
     return native_base(cls) in _MUTABLE
 
 
-def is_direct(cls: type) -> bool:
+def is_filled_directly(cls: type) -> bool:
     """Whether instances travel by `reduce_instance`."""
     has_attributes = is_written_in_python(cls) or cls is types.SimpleNamespace
     return has_attributes and has_known_base(cls) and not added_hooks(cls)
 
 
-def reduce_instance(obj: Any, context: Context) -> Reduced:
+def reduce_instance(obj: Any, context: ReduceContext) -> Reduced:
     state = state_of(obj, shared=context.shares_attributes(obj))
     is_bare = state[0] is None and not (state[1] or state[2] or state[3])
-    made = blank(obj)
+    made = reduce_blank(obj)
     if context.stores and hashes_by_value(type(obj)):
-        made = _with_key(made, state)
+        made = _with_hash_key(made, state)
     return made if is_bare else (*made, state, None, None, fill)
 
 
@@ -62,13 +89,13 @@ def hashes_by_value(cls: type) -> bool:
     return type(cls.__hash__) is types.FunctionType
 
 
-def _with_key(made: Reduced, state: State) -> Reduced:
+def _with_hash_key(made: Reduced, state: InstanceState) -> Reduced:
     """In a cycle it may be put in a set before it is filled, so it starts with its plain values."""
     _, attributes, _, slots = state
     plain = [{n: v for n, v in each.items() if _is_constant(v)} for each in (attributes, slots)]
     if len(plain[0]) + len(plain[1]) == len(attributes) + len(slots):
         return made
-    return _make_with_key, (*made, *plain)
+    return _make_with_hash_key, (*made, *plain)
 
 
 def _is_constant(value: Any) -> bool:
@@ -77,7 +104,7 @@ def _is_constant(value: Any) -> bool:
     return type(value) in SCALARS
 
 
-def _make_with_key(
+def _make_with_hash_key(
     maker: Any, arguments: tuple[Any, ...], attributes: dict[str, Any], slots: dict[str, Any]
 ) -> Any:
     obj = maker(*arguments)
@@ -85,7 +112,7 @@ def _make_with_key(
     return obj
 
 
-def blank(obj: Any) -> Reduced:
+def reduce_blank(obj: Any) -> Reduced:
     """What makes `obj` without its attributes, and without content that can change."""
     cls = type(obj)
     base = native_base(cls)
@@ -97,11 +124,11 @@ def blank(obj: Any) -> Reduced:
         return _make_deque, (cls, base.maxlen.__get__(obj))
     if base is array.array:
         return _make, (cls, base, base.typecode.__get__(obj))
-    return _make, (cls, _creator(cls) if base is object else base)
+    return _make, (cls, _allocating_base(cls) if base is object else base)
 
 
 @per_class
-def _creator(cls: type) -> type:
+def _allocating_base(cls: type) -> type:
     """A library's `__new__` runs if it can, as under pickle: it may hand out the only instance."""
     for base in cls.__mro__[:-1]:
         if "__new__" in vars(base) and is_installed(base):
@@ -131,12 +158,17 @@ def construct(cls: type, arguments: tuple[Any, ...], initialise: bool) -> Any:
     return obj
 
 
-def state_of(obj: Any, *, shared: bool = False) -> State:
+def state_of(obj: Any, *, shared: bool = False) -> InstanceState:
     attributes = attributes_of(obj)
-    return content_of(obj), attributes if shared else copied(attributes), shared, slots_of(obj)
+    return (
+        content_of(obj),
+        attributes if shared else copy_attributes(attributes),
+        shared,
+        slots_of(obj),
+    )
 
 
-def fill(obj: Any, state: State) -> None:
+def fill(obj: Any, state: InstanceState) -> None:
     content, attributes, shared, slots = state
     if shared:
         adopt_attributes(obj, attributes)
@@ -147,7 +179,7 @@ def fill(obj: Any, state: State) -> None:
     set_slots(obj, slots)
 
 
-def copied(attributes: dict[str, Any]) -> dict[str, Any]:
+def copy_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
     return attributes.copy() if type(attributes) is dict else dict(dict.items(attributes))
 
 
@@ -229,10 +261,11 @@ def is_plain(cls: type) -> bool:
     return (
         bool(cls.__dictoffset__)
         and native_base(cls) is object
-        and is_direct(cls)
+        and is_filled_directly(cls)
         and not slot_descriptors(cls)
-        and definer(cls, "__getattribute__") is object
-        and type(vars(definer(cls, "__dict__")).get("__dict__")) is types.GetSetDescriptorType
+        and defining_class(cls, "__getattribute__") is object
+        and type(vars(defining_class(cls, "__dict__")).get("__dict__"))
+        is types.GetSetDescriptorType
     )
 
 
@@ -240,19 +273,19 @@ def suits_pickle(cls: type) -> bool:
     """Whether pickle's own, quicker way loses nothing and runs none of the user's code."""
     base = native_base(cls)
     watched = ["__getattr__", "__class__"]
-    if not is_direct(cls) or definer(cls, "__getattribute__") is not base:
+    if not is_filled_directly(cls) or defining_class(cls, "__getattribute__") is not base:
         return False
     if cls.__dictoffset__:
-        is_simple = is_plain(cls) and definer(cls, "__new__") is object
+        is_simple = is_plain(cls) and defining_class(cls, "__new__") is object
     elif base is tuple:
         is_named = str(cls.__new__.__module__).startswith("namedtuple_")
-        is_simple = is_named and definer(cls, "__iter__") is tuple
+        is_simple = is_named and defining_class(cls, "__iter__") is tuple
     else:
         watched += ["__new__", "__setattr__"]
         slots = slot_descriptors(cls).items()
         is_simple = (
             base is object
             and not hashes_by_value(cls)
-            and all(vars(definer(cls, n))[n] is slot for n, slot in slots)
+            and all(vars(defining_class(cls, n))[n] is slot for n, slot in slots)
         )
-    return is_simple and all(definer(cls, name) is object for name in watched)
+    return is_simple and all(defining_class(cls, name) is object for name in watched)

@@ -10,13 +10,13 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from jupyterlab_jobs.state.kinds.context import Call, Context, Reduced
+from jupyterlab_jobs.state.kinds.context import DeferredCall, ReduceContext, Reduced
 
 _TRACED = ("train_function", "test_function", "predict_function")
 _FUNCTION_OPTIONS = ("input_signature", "_autograph", "_jit_compile", "_reduce_retracing")
 
 
-def reduce_saveable(obj: Any, context: Context) -> Reduced:
+def reduce_saveable(obj: Any, context: ReduceContext) -> Reduced:
     attributes = dict(vars(obj))
     attributes.update(dict.fromkeys(attributes.keys() & _TRACED))  # Keras traces them again.
     nodes = None
@@ -46,7 +46,7 @@ def _fill_saveable(obj: Any, state: tuple[dict[str, Any], list[Any] | None]) -> 
         vars(obj)["_nodes"] = {_node_key(*node) for node in nodes}
 
 
-def reduce_tracker(tracker: Any, context: Context) -> Reduced:
+def reduce_tracker(tracker: Any, context: ReduceContext) -> Reduced:
     """It knows a layer's parts by their addresses."""
     attributes = {name: value for name, value in vars(tracker).items() if name != "stored_ids"}
     stored = {name: list(parts) for name, (_, parts) in tracker.config.items()}
@@ -59,7 +59,7 @@ def _fill_tracker(tracker: Any, state: tuple[dict[str, Any], dict[str, list[Any]
     tracker.stored_ids = {name: set(map(id, parts)) for name, parts in stored.items()}
 
 
-def reduce_list_wrapper(wrapper: Any, context: Context) -> Reduced:
+def reduce_list_wrapper(wrapper: Any, context: ReduceContext) -> Reduced:
     return type(wrapper), ([],), list(wrapper), None, None, _fill_list_wrapper
 
 
@@ -68,11 +68,11 @@ def _fill_list_wrapper(wrapper: Any, items: list[Any]) -> None:
     wrapper._last_wrapped_list_snapshot = list(items)
 
 
-def reduce_dict_wrapper(wrapper: Any, context: Context) -> Reduced:
+def reduce_dict_wrapper(wrapper: Any, context: ReduceContext) -> Reduced:
     content = list(wrapper.__wrapped__.items())
     return (
         type(wrapper),
-        (Call(type(wrapper.__wrapped__)),),
+        (DeferredCall(type(wrapper.__wrapped__)),),
         content,
         None,
         None,
@@ -86,7 +86,7 @@ def _fill_dict_wrapper(wrapper: Any, content: list[Any]) -> None:
     wrapper._self_last_wrapped_dict_snapshot = dict(content)
 
 
-def reduce_variable(variable: Any, context: Context) -> Reduced:
+def reduce_variable(variable: Any, context: ReduceContext) -> Reduced:
     options = {
         "name": variable.name.rpartition(":")[0],
         "dtype": variable.dtype.name,
@@ -114,7 +114,7 @@ def _assign(variable: Any, value: list[Any]) -> None:
     variable.assign(value[0])
 
 
-def reduce_traced_function(function: Any, context: Context) -> Reduced:
+def reduce_traced_function(function: Any, context: ReduceContext) -> Reduced:
     options = {name.lstrip("_"): getattr(function, name) for name in _FUNCTION_OPTIONS}
     return _trace, (function.python_function, options)
 
@@ -123,5 +123,5 @@ def _trace(function: Any, options: dict[str, Any]) -> Any:
     return import_module("tensorflow").function(function, **options)
 
 
-def reduce_default_strategy(strategy: Any, context: Context) -> Reduced:
+def reduce_default_strategy(strategy: Any, context: ReduceContext) -> Reduced:
     return sys.modules["tensorflow"].distribute.get_strategy, ()

@@ -8,21 +8,18 @@ import sys
 import warnings
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from jupyterlab_jobs.state.kinds.context import READER, Context, Reduced
-from jupyterlab_jobs.state.memory import CPU
+from jupyterlab_jobs.state.codec.memory import CPU
+from jupyterlab_jobs.state.kinds.context import READER, LoadContext, ReduceContext, Reduced
 
-if TYPE_CHECKING:
-    from jupyterlab_jobs.state.reader import Reader
-
-GRAPH_LEFT_BEHIND = (
+_NO_GRAPH_WARNING = (
     "backward() reached a tensor that was computed in another process. Its graph did not travel, "
     "so no gradient flows past it. Run the forward and the backward pass in the same cell."
 )
 
 
-def reduce_tensor(tensor: Any, context: Context) -> Reduced | None:
+def reduce_tensor(tensor: Any, context: ReduceContext) -> Reduced | None:
     torch = sys.modules["torch"]
     if not _is_dense(tensor):
         return None
@@ -36,7 +33,7 @@ def reduce_tensor(tensor: Any, context: Context) -> Reduced | None:
         hooks = list((tensor._backward_hooks or {}).values())
         state = (tensor.requires_grad, grad, hooks, dict(vars(tensor)))
     arguments = (READER, span, type(tensor), layout, flags, made_by)
-    return _make_tensor, arguments, state, None, None, _finish
+    return _make_tensor, arguments, state, None, None, _set_state
 
 
 def _is_dense(tensor: Any) -> bool:
@@ -50,7 +47,7 @@ def _is_dense(tensor: Any) -> bool:
 
 
 def _make_tensor(
-    reader: Reader, span: int | None, cls: Any, layout: Any, flags: Any, made_by: str | None
+    reader: LoadContext, span: int | None, cls: Any, layout: Any, flags: Any, made_by: str | None
 ) -> Any:
     torch = import_module("torch")
     dtype, offset, shape, strides = layout
@@ -63,21 +60,21 @@ def _make_tensor(
     torch._C._set_neg(tensor, flags[1])
     if made_by:
         with torch.enable_grad():
-            return _graph_end(made_by).apply(tensor, torch.zeros((), requires_grad=True))
+            return _graph_stub(made_by).apply(tensor, torch.zeros((), requires_grad=True))
     return tensor
 
 
-def _storage(reader: Reader, span: int) -> Any:
+def _storage(reader: LoadContext, span: int) -> Any:
     torch = sys.modules["torch"]
     segment, offset, size = reader.span(span)
-    if not segment.anchors:
+    if not segment.backings:
         if not _is_visible(segment.device):
             reader.notify(f"Tensors from {segment.device} are now on the CPU: no such GPU is here.")
             segment.device = CPU
         reader.fill(span, torch.UntypedStorage(segment.size, device=segment.device))
-    for anchor, *place in segment.anchors:
-        if isinstance(anchor, torch.UntypedStorage) and place == [offset, size]:
-            return anchor
+    for backing, *place in segment.backings:
+        if isinstance(backing, torch.UntypedStorage) and place == [offset, size]:
+            return backing
     view = torch.frombuffer(segment.buffer(), dtype=torch.uint8, count=size, offset=offset)
     return view.untyped_storage()
 
@@ -90,7 +87,7 @@ def _is_visible(name: str) -> bool:
 
 
 @cache
-def _graph_end(name: str) -> Any:
+def _graph_stub(name: str) -> Any:
     """Stands where a tensor's graph was: it prints alike, and warns if a gradient arrives."""
 
     def forward(context: Any, tensor: Any, _leaf: Any) -> Any:
@@ -98,7 +95,7 @@ def _graph_end(name: str) -> Any:
         return tensor
 
     def backward(_context: Any, _gradient: Any) -> tuple[None, None]:
-        warnings.warn_explicit(GRAPH_LEFT_BEHIND, RuntimeWarning, "<jupyterlab_jobs>", 0)
+        warnings.warn_explicit(_NO_GRAPH_WARNING, RuntimeWarning, "<jupyterlab_jobs>", 0)
         return None, None
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
@@ -107,7 +104,7 @@ def _graph_end(name: str) -> Any:
     return function
 
 
-def _finish(tensor: Any, state: tuple[bool, Any, list[Any], dict[str, Any]]) -> None:
+def _set_state(tensor: Any, state: tuple[bool, Any, list[Any], dict[str, Any]]) -> None:
     requires_grad, grad, hooks, attributes = state
     with sys.modules["torch"]._C.DisableTorchFunctionSubclass():
         if tensor.is_leaf:
@@ -122,7 +119,7 @@ def _finish(tensor: Any, state: tuple[bool, Any, list[Any], dict[str, Any]]) -> 
     vars(tensor).update(attributes)
 
 
-def become(tensor: Any, fresh: Any) -> bool:
+def update_tensor(tensor: Any, fresh: Any) -> bool:
     """Point `tensor` at the data of `fresh`, so that an optimizer which holds it follows."""
     if not (tensor.is_leaf and fresh.is_leaf):
         return False
@@ -133,22 +130,22 @@ def become(tensor: Any, fresh: Any) -> bool:
         except RuntimeError:
             return False
         hooks = list((fresh._backward_hooks or {}).values())
-        _finish(tensor, (fresh.requires_grad, fresh.grad, hooks, vars(fresh)))
+        _set_state(tensor, (fresh.requires_grad, fresh.grad, hooks, vars(fresh)))
     tensor.__class__ = type(fresh)
     return True
 
 
-def reduce_optimizer(optimizer: Any, context: Context) -> Reduced:
+def reduce_optimizer(optimizer: Any, context: ReduceContext) -> Reduced:
     """Its own `__getstate__` drops hooks, a scheduler's wrapper and a subclass's attributes."""
     return copyreg.__newobj__, (type(optimizer),), dict(vars(optimizer))  # type: ignore[attr-defined]
 
 
-def reduce_distributed(wrapper: Any, context: Context) -> Reduced:
+def reduce_distributed(wrapper: Any, context: ReduceContext) -> Reduced:
     """Its process group stays behind. What comes calls the model, and has it as `module`."""
-    return _wrap_plainly, (wrapper.module,)
+    return _make_data_parallel, (wrapper.module,)
 
 
-def _wrap_plainly(module: Any) -> Any:
+def _make_data_parallel(module: Any) -> Any:
     nn = import_module("torch").nn
     wrapper = nn.DataParallel.__new__(nn.DataParallel)
     nn.Module.__init__(wrapper)
@@ -156,7 +153,7 @@ def _wrap_plainly(module: Any) -> Any:
     return wrapper
 
 
-def reduce_script(script: Any, context: Context) -> Reduced:
+def reduce_script(script: Any, context: ReduceContext) -> Reduced:
     """TorchScript goes as its archive. Its weights go as tensors too, to keep their identity."""
     torch = sys.modules["torch"]
     if isinstance(script, torch.jit.ScriptModule):
@@ -194,3 +191,11 @@ def reduce_compiled(function: Any) -> Reduced | None:
 
 def _compile(function: Any, options: dict[str, Any]) -> Any:
     return import_module("torch").compile(function, **options)
+
+
+def reduce_summary_writer(writer: Any, context: ReduceContext) -> Reduced:
+    """It arrives closed, and starts a new event file in the same folder when it next writes."""
+    if context.stores:
+        writer.flush()
+    state = {**vars(writer), "file_writer": None, "all_writers": None}
+    return copyreg.__newobj__, (type(writer),), state  # type: ignore[attr-defined]

@@ -6,6 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+SettingKey = tuple[str, str]
+"""The names of an adapter and of one of its settings."""
+
 
 @dataclass(frozen=True)
 class Adapter:

@@ -11,7 +11,7 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from jupyterlab_jobs.state.digests import attributes_of
+from jupyterlab_jobs.state.introspection import attributes_of
 
 
 class _ImportWatcher:
@@ -84,7 +84,7 @@ def extended_packages(module: str) -> set[str]:
     return {name for name in packages if name in sys.modules and name != module}
 
 
-def import_along(pairs: Iterable[tuple[str, str]]) -> None:
+def import_after(pairs: Iterable[tuple[str, str]]) -> None:
     """For each pair of a package and a module, import the module once the package is imported."""
     for package, module in pairs:
         when_imported(package, partial(import_quietly, module))

@@ -10,7 +10,7 @@ from typing import Any
 
 from jupyterlab_jobs.state.process.adapters import Adapter
 
-_OF_THE_PROCESS = {
+_INFRASTRUCTURE_LOGGERS = {
     *("IPKernelApp", "TerminalIPythonApp", "ipykernel", "IPython", "traitlets", "tornado"),
     *("jupyterlab_jobs", "parso"),
 }
@@ -20,7 +20,7 @@ _UNTOUCHED: tuple[Any, ...] = (logging.NOTSET, True, False, [], [])
 _configured: set[str] = {_ROOT}
 
 
-class _Loggers(Adapter):
+class _LoggingAdapter(Adapter):
     def module_for(self, setting: str) -> str | None:
         """A library configures its loggers on import, and the user's choices come after that."""
         while setting and setting not in sys.modules:
@@ -34,7 +34,7 @@ def _loggers() -> dict[str, logging.Logger]:
     return {_ROOT: logging.root, **named}
 
 
-def _travels(part: Any, logger: str) -> bool:
+def _can_travel(part: Any, logger: str) -> bool:
     """A library makes the handlers and filters of its own loggers again."""
     if type(part) is logging.NullHandler:
         return False
@@ -47,10 +47,10 @@ def _travels(part: Any, logger: str) -> bool:
 def _get() -> dict[str, Any]:
     settings: dict[str, Any] = {_DISABLED: logging.root.manager.disable}
     for name, logger in sorted(_loggers().items()):
-        if name.partition(".")[0] in _OF_THE_PROCESS:
+        if name.partition(".")[0] in _INFRASTRUCTURE_LOGGERS:
             continue
-        handlers = [handler for handler in logger.handlers if _travels(handler, name)]
-        filters = [each for each in logger.filters if _travels(each, name)]
+        handlers = [handler for handler in logger.handlers if _can_travel(handler, name)]
+        filters = [each for each in logger.filters if _can_travel(each, name)]
         setting = (logger.level, logger.propagate, logger.disabled, handlers, filters)
         if name in _configured or setting != _UNTOUCHED:
             _configured.add(name)
@@ -66,8 +66,8 @@ def _set(settings: dict[str, Any]) -> None:
         logger = logging.getLogger(name)
         level, logger.propagate, logger.disabled, handlers, filters = setting
         logger.setLevel(level)
-        logger.handlers[:] = [*(h for h in logger.handlers if not _travels(h, name)), *handlers]
-        logger.filters[:] = [*(f for f in logger.filters if not _travels(f, name)), *filters]
+        logger.handlers[:] = [*(h for h in logger.handlers if not _can_travel(h, name)), *handlers]
+        logger.filters[:] = [*(f for f in logger.filters if not _can_travel(f, name)), *filters]
 
 
 def reopen_log_files() -> None:
@@ -91,4 +91,4 @@ def _is_outdated(handler: logging.FileHandler) -> bool:
         return False
 
 
-ADAPTER = _Loggers("logging", get=_get, set=_set)
+ADAPTER = _LoggingAdapter("logging", get=_get, set=_set)

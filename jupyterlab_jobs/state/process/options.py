@@ -8,16 +8,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from jupyterlab_jobs.state.kinds.definitions import is_importable, lookup
+from jupyterlab_jobs.state.codec import names
+from jupyterlab_jobs.state.introspection import is_importable, lookup
 from jupyterlab_jobs.state.process.adapters import Adapter
 
 Accessors = dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]
 
 # These describe the front end, not the plots.
-_RC_OF_THE_PROCESS = {"backend", "backend_fallback", "interactive"}
+_RC_OF_THE_FRONT_END = {"backend", "backend_fallback", "interactive"}
 
 
-def _from_accessors(module: str, accessors: Callable[[Any], Accessors], name: str = "") -> Adapter:
+def accessor_adapter(module: str, accessors: Callable[[Any], Accessors], name: str = "") -> Adapter:
     """`accessors` is given the module, and returns a getter and a setter for each setting."""
 
     def get() -> dict[str, Any]:
@@ -31,7 +32,7 @@ def _from_accessors(module: str, accessors: Callable[[Any], Accessors], name: st
     return Adapter(name or module, module=module, get=get, set=set_)
 
 
-def _attributes(owner: Any, *names: str) -> Accessors:
+def attribute_accessors(owner: Any, *names: str) -> Accessors:
     return {name: (partial(getattr, owner, name), partial(setattr, owner, name)) for name in names}
 
 
@@ -42,7 +43,10 @@ def _python(module: Any) -> Accessors:
 def _decimal(decimal: Any) -> Accessors:
     context = decimal.getcontext()
     traps = {"traps": (lambda: dict(context.traps), partial(setattr, context, "traps"))}
-    return _attributes(context, "prec", "rounding", "Emin", "Emax", "capitals", "clamp") | traps
+    return (
+        attribute_accessors(context, "prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+        | traps
+    )
 
 
 def _numpy(np: Any) -> Accessors:
@@ -75,7 +79,7 @@ def _matplotlib(matplotlib: Any) -> Accessors:
     rc = matplotlib.rcParams
     return {
         key: (partial(dict.__getitem__, rc, key), partial(dict.__setitem__, rc, key))
-        for key in sorted(dict.keys(rc) - _RC_OF_THE_PROCESS)
+        for key in sorted(dict.keys(rc) - _RC_OF_THE_FRONT_END)
     }
 
 
@@ -99,8 +103,8 @@ def _torch(torch: Any) -> Accessors:
             ),
             lambda modes: torch.use_deterministic_algorithms(modes[0], warn_only=modes[1]),
         ),
-        **_attributes(torch.backends.cudnn, "enabled", "benchmark", "deterministic"),
-        **_attributes(torch._tensor_str.PRINT_OPTS, *printing),
+        **attribute_accessors(torch.backends.cudnn, "enabled", "benchmark", "deterministic"),
+        **attribute_accessors(torch._tensor_str.PRINT_OPTS, *printing),
     }
 
 
@@ -131,40 +135,6 @@ def _tensorflow(_module: Any) -> Accessors:
     }
 
 
-def _ipython(shell: Any, _module: Any) -> Accessors:
-    text = shell.display_formatter.formatters["text/plain"]
-
-    def configure_inline(options: dict[str, Any]) -> None:
-        shell.config.InlineBackend.update(options)
-        if inline := sys.modules.get("matplotlib_inline.config"):
-            inline.InlineBackend.instance(parent=shell).update_config(shell.config)
-
-    return {
-        "inline": (lambda: dict(shell.config.get("InlineBackend", {})), configure_inline),
-        "xmode": (lambda: shell.InteractiveTB.mode, shell.InteractiveTB.set_mode),
-        **_attributes(shell, "ast_node_interactivity"),
-        **_attributes(text, "float_precision", "pprint", "max_width", "max_seq_length"),
-    }
-
-
-def _inline_figures(shell: Any, _module: Any) -> Accessors:
-    """`%config InlineBackend` and `set_matplotlib_formats` both end up as printers for Figure."""
-    figure = sys.modules["matplotlib.figure"].Figure
-    formatters = shell.display_formatter.formatters
-
-    def get() -> dict[str, Any]:
-        found = {mime: each.type_printers.get(figure) for mime, each in formatters.items()}
-        return {mime: printer for mime, printer in found.items() if printer}
-
-    def set_(printers: dict[str, Any]) -> None:
-        for mime, formatter in formatters.items() if printers else ():
-            formatter.pop(figure, None)
-            if mime in printers:
-                formatter.for_type(figure, printers[mime])
-
-    return {"formats": (get, set_)}
-
-
 class _NamedCategory(type):
     """Stands in a warning filter for a class whose library need not be imported yet."""
 
@@ -180,6 +150,7 @@ def _get_filters() -> list[tuple[Any, ...]]:
     def portable(category: Any) -> Any:
         is_class = isinstance(category, type)
         by_name = is_class and (isinstance(category, _NamedCategory) or is_importable(category))
+        by_name = by_name and not names.reduce_name(category)  # Ours have wire names.
         return ":".join(_full_name(category)) if by_name else category
 
     return [(a, text, portable(kind), where, n) for a, text, kind, where, n in warnings.filters]
@@ -190,6 +161,8 @@ def _set_filters(filters: list[tuple[Any, ...]]) -> None:
         if not isinstance(category, str):
             return category
         module, _, name = category.partition(":")
+        if ours := names.from_format_1_name(module, name):
+            return ours
         if module in sys.modules:
             return lookup(module, name)
         return _NamedCategory(name, (Warning,), {"__module__": module})
@@ -199,21 +172,18 @@ def _set_filters(filters: list[tuple[Any, ...]]) -> None:
     warnings.filters.extend(usable_filters)  # type: ignore[attr-defined]
 
 
-def adapters_for(shell: Any) -> list[Adapter]:
-    return [
-        _from_accessors("sys", _python),
-        _from_accessors("warnings", lambda _: {"filters": (_get_filters, _set_filters)}),
-        _from_accessors("decimal", _decimal),
-        _from_accessors("IPython", partial(_ipython, shell)),
-        _from_accessors("numpy", _numpy),
-        _from_accessors("pandas", _pandas),
-        _from_accessors("sklearn", _sklearn),
-        _from_accessors("matplotlib", _matplotlib),
-        _from_accessors(
-            "matplotlib_inline.backend_inline", partial(_inline_figures, shell), "figures"
-        ),
-        _from_accessors("torch", _torch),
-        _from_accessors("tensorflow", _tensorflow),
-        _from_accessors("keras", _keras),
-        _from_accessors("param", lambda param: _attributes(param.parameterized, "object_count")),
-    ]
+ADAPTERS = [
+    accessor_adapter("sys", _python),
+    accessor_adapter("warnings", lambda _: {"filters": (_get_filters, _set_filters)}),
+    accessor_adapter("decimal", _decimal),
+    accessor_adapter("numpy", _numpy),
+    accessor_adapter("pandas", _pandas),
+    accessor_adapter("sklearn", _sklearn),
+    accessor_adapter("matplotlib", _matplotlib),
+    accessor_adapter("torch", _torch),
+    accessor_adapter("tensorflow", _tensorflow),
+    accessor_adapter("keras", _keras),
+    accessor_adapter(
+        "param", lambda param: attribute_accessors(param.parameterized, "object_count")
+    ),
+]

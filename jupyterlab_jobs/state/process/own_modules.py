@@ -7,30 +7,39 @@ since the module's functions may hold it as a default or in a closure.
 from __future__ import annotations
 
 import abc
-import functools
+import inspect
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from jupyterlab_jobs.state.baseline import CONTAINERS
-from jupyterlab_jobs.state.diagnosis import diagnose
-from jupyterlab_jobs.state.digests import attributes_of
-from jupyterlab_jobs.state.kinds.classes import is_installed
+from jupyterlab_jobs.blobs import PORTABLE, digest_of
+from jupyterlab_jobs.state.analysis.hints import Hints
+from jupyterlab_jobs.state.analysis.user_code import functions_of, with_nested
+from jupyterlab_jobs.state.codec.diagnosis import diagnose
+from jupyterlab_jobs.state.codec.patches import fill_simple, make_patch
+from jupyterlab_jobs.state.codec.reader import ObjectReader
+from jupyterlab_jobs.state.codec.variables import VariableWriter
+from jupyterlab_jobs.state.codec.writer import NumberedFirst, ObjectWriter
+from jupyterlab_jobs.state.introspection import (
+    CONTAINERS,
+    SCALARS,
+    attributes_of,
+    is_importable,
+    is_installed,
+    lookup,
+)
+from jupyterlab_jobs.state.kinds.caches import CACHED_FUNCTION
 from jupyterlab_jobs.state.kinds.context import READER
-from jupyterlab_jobs.state.kinds.definitions import is_importable, lookup
-from jupyterlab_jobs.state.kinds.dispatch import is_plain
-from jupyterlab_jobs.state.patches import describe, fill_simple
-from jupyterlab_jobs.state.reader import Reader
-from jupyterlab_jobs.state.user_code import functions_of
-from jupyterlab_jobs.state.variables import VariableWriter
-from jupyterlab_jobs.state.writer import Early
+from jupyterlab_jobs.state.kinds.registry import is_plain
+from jupyterlab_jobs.state.unsent import Placeholder, UnsentValue
 
-_LOOKS_AT_ITS_CALLER = {"f_globals", "f_locals", "user_ns"}
-_CACHED_FUNCTION = type(functools.cache(int))
+_CALLER_SCOPE_ATTRIBUTES = {"f_globals", "f_locals", "user_ns"}
+
+_OUTLINE_DEPTH = 4
 
 
-class Place(NamedTuple):
+class AttributePath(NamedTuple):
     module: str
     owner: str
     """The name of a class in the module, or empty."""
@@ -40,24 +49,26 @@ class Place(NamedTuple):
         return ".".join(filter(None, self))
 
 
-class Attribute(NamedTuple):
-    place: Place
+class StoredAttribute(NamedTuple):
+    path: AttributePath
     unit: int | None
     """None if it was deleted."""
     content: int | None = None
     """The unit of a patch that fills the value."""
 
 
-def attributes_in(modules: Iterable[str]) -> dict[Place, Any]:
+def attributes_in(modules: Iterable[str]) -> dict[AttributePath, Any]:
     """Everything but what the modules' own `def` and `class` statements made."""
     found = {}
     for module in modules:
         for name, value in list(attributes_of(sys.modules.get(module)).items()):
             if not _is_definition(value, module, name):
-                found[Place(module, "", name)] = value
+                found[AttributePath(module, "", name)] = value
             elif _is_plain_class(value) and is_importable(value):
                 members = vars(value).items()
-                found |= {Place(module, name, n): v for n, v in members if _is_class_data(n, v)}
+                found |= {
+                    AttributePath(module, name, n): v for n, v in members if _is_class_data(n, v)
+                }
     return found
 
 
@@ -70,7 +81,7 @@ def _is_plain_class(value: Any) -> bool:
 def _is_definition(value: Any, module: str, name: str) -> bool:
     if name.startswith("__") and name.endswith("__"):
         return True
-    if type(value) is _CACHED_FUNCTION:  # Its cache is data.
+    if type(value) is CACHED_FUNCTION:  # Its cache is data.
         return False
     if isinstance(value, type | types.FunctionType):
         claimed = (value.__module__, value.__name__)
@@ -86,7 +97,7 @@ def _is_class_data(name: str, value: Any) -> bool:
     return not is_machinery and not hasattr(type(value), "__get__")
 
 
-def reached(variables: VariableWriter, done: set[str]) -> list[str]:
+def newly_needed(variables: VariableWriter, done: set[str]) -> list[str]:
     """Own modules that travelling code or values refer to, with the rest of their packages."""
     packages = {name.partition(".")[0] for name in variables.hints.mentions.modules}
     loaded = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
@@ -97,56 +108,174 @@ def note_code_of(module: str, variables: VariableWriter) -> None:
     """A module's functions may import further ones, or evaluate names in their caller's scope."""
     values = list(attributes_of(sys.modules[module]).values())
     for code in (f.__code__ for value in values for f in functions_of(value, [module])):
-        variables.hints.evaluates |= not _LOOKS_AT_ITS_CALLER.isdisjoint(code.co_names)
+        variables.hints.evaluates |= not _CALLER_SCOPE_ATTRIBUTES.isdisjoint(code.co_names)
         variables.hints.mentions.modules.update(filter(variables.writer.is_own, code.co_names))
 
 
 def write_attributes(
-    values: dict[Place, Any],
+    values: dict[AttributePath, Any],
     variables: VariableWriter,
     *,
     refill: bool,
-    on_failure: Callable[[Place, str], object],
-) -> list[Attribute]:
+    on_failure: Callable[[AttributePath, str], object],
+) -> list[StoredAttribute]:
     written = []
-    for place, value in values.items():
+    for path, value in values.items():
         try:
-            written.append(_write(place, value, variables, refill=refill))
+            written.append(_write(path, value, variables, refill=refill))
         except Exception as error:
-            on_failure(place, str(diagnose(str(place), value, error, variables.writer)))
+            on_failure(path, str(diagnose(str(path), value, error, variables.session)))
     return written
 
 
-def _write(place: Place, value: Any, variables: VariableWriter, *, refill: bool) -> Attribute:
+def _write(
+    path: AttributePath, value: Any, variables: VariableWriter, *, refill: bool
+) -> StoredAttribute:
     writer, cls = variables.writer, type(value)
     is_refillable = cls in CONTAINERS or (is_plain(cls) and writer.is_own(cls.__module__))
-    is_known = id(value) in writer.table.numbers or id(value) in writer.fixtures
+    is_known = id(value) in writer.table.numbers or id(value) in writer.process_objects
     if not refill or not is_refillable or is_known:
-        return Attribute(place, variables.write(value))
-    unit = writer.write(Early(value, (_existing_or_blank, READER, tuple(place), cls)))
+        return StoredAttribute(path, variables.write(value))
+    unit = writer.write(NumberedFirst(value, (_existing_or_blank, READER, tuple(path), cls)))
     number = writer.table.numbers[id(value)]
     try:
-        return Attribute(place, unit, variables.write(describe([number], writer.table, writer, {})))
+        return StoredAttribute(
+            path, unit, variables.write(make_patch([number], writer.table, writer, {}))
+        )
     except Exception:
         writer.table.forget(number, number + 1)
         raise
 
 
-def _existing_or_blank(reader: Reader, place: tuple[str, str, str], cls: type) -> Any:
-    existing = attributes_of(lookup(*place[:2])).get(place[2])
+def _existing_or_blank(reader: ObjectReader, path: tuple[str, str, str], cls: type) -> Any:
+    existing = attributes_of(lookup(*path[:2])).get(path[2])
     if type(existing) is cls and id(existing) not in reader.table.numbers:
         return existing
     return cls() if cls in CONTAINERS else object.__new__(cls)
 
 
-def restore(attribute: Attribute, reader: Reader) -> None:
-    place = attribute.place
-    owner = lookup(place.module, place.owner)
+def restore_attribute(attribute: StoredAttribute, reader: ObjectReader) -> None:
+    path = attribute.path
+    owner = lookup(path.module, path.owner)
     if attribute.unit is None:
-        if place.name in vars(owner):
-            delattr(owner, place.name)
+        if path.name in vars(owner):
+            delattr(owner, path.name)
         return
     value = reader.load(attribute.unit)
     if attribute.content is not None:
         fill_simple(reader.load(attribute.content), reader.table)
-    setattr(owner, place.name, value)
+    setattr(owner, path.name, value)
+
+
+def write_shared_class_attributes(writer: ObjectWriter, first: int = 0) -> list[StoredAttribute]:
+    """The class attributes of libraries that are among the objects numbered from `first`."""
+    objects, numbers = writer.table.objects[first:], writer.table.numbers
+    kinds = {base for cls in set(map(type, objects)) for base in cls.__mro__}
+    shared = {
+        AttributePath(cls.__module__, cls.__qualname__, name): (cls, value)
+        for cls in kinds
+        if cls.__module__ != "builtins"
+        for name, value in list(vars(cls).items())
+        if type(value) in CONTAINERS and numbers.get(id(value), -1) >= first
+        if not name.startswith("__") and is_importable(cls) and not writer.is_users(cls)
+    }
+    return [
+        StoredAttribute(path, writer.write(value))
+        for path, (cls, value) in sorted(shared.items())
+        # A registry that began empty in a job must not replace the notebook's.
+        if not writer.returning
+        or any(attributes_of(obj) is value for obj in objects if cls in type(obj).__mro__)
+    ]
+
+
+class WithheldAttribute(NamedTuple):
+    path: AttributePath
+    unsent: UnsentValue
+    outline: str | None
+
+
+def withhold_secret(path: AttributePath, value: Any) -> WithheldAttribute:
+    why = (
+        f"{path} looks like a secret, and no code of the job was seen to read it, so it was not "
+        f"sent. To send it, write {path} in the cell."
+    )
+    return WithheldAttribute(path, UnsentValue.of(value, why), None)
+
+
+def withhold_unpicklable(
+    path: AttributePath, value: Any, problem: str, modules: Collection[str]
+) -> WithheldAttribute:
+    why = f"{problem} Importing {path.module} gives it another value, so set it up in the cell."
+    return WithheldAttribute(path, UnsentValue.of(value, why), _outline(value, modules))
+
+
+def names_read(hints: Hints, modules: Collection[str]) -> set[str]:
+    """The attributes that the travelling code reads, and the modules' code that it leads to."""
+    definitions: dict[str, list[types.CodeType]] = {}
+    for module in modules:
+        for name, value in list(attributes_of(sys.modules.get(module)).items()):
+            functions = functions_of(value, modules)
+            definitions.setdefault(name, []).extend(each.__code__ for each in functions)
+    names = {part for chain in hints.chains for part in chain.split(".")} | hints.reads
+    # Pickle writes the name of a function or a class as a string.
+    pending = list((names | hints.mentions.strings) & definitions.keys())
+    while pending:
+        for code in definitions.pop(pending.pop(), ()):
+            used = {name for each in with_nested(code) for name in each.co_names}
+            names |= used
+            pending += used & definitions.keys()
+    return names
+
+
+def _outline(value: Any, modules: Collection[str]) -> str:
+    """A digest of its plain parts, and of the classes of the others. It is the same anywhere."""
+
+    def parts(obj: Any, depth: int) -> Iterator[str]:
+        cls = type(obj)
+        yield cls.__name__
+        if cls in SCALARS:
+            yield "" if cls is str and "/" in obj else ascii(obj)  # A path differs in a job.
+        elif cls is types.GeneratorType:
+            yield inspect.getgeneratorstate(obj)
+        elif issubclass(cls, set | frozenset):
+            yield str(len(obj))
+        elif depth:
+            children = list(attributes_of(obj).items()) if cls.__module__ in modules else []
+            if issubclass(cls, dict | list | tuple):
+                children += obj.items() if issubclass(cls, dict) else enumerate(obj)
+            for key, child in children:
+                yield from (*parts(key, 0), *parts(child, depth - 1))
+
+    return digest_of(" ".join(parts(value, _OUTLINE_DEPTH)).encode(), like=PORTABLE)
+
+
+class AttributeGuards:
+    """In the job: the placeholders of withheld attributes, and a watch on those that it kept."""
+
+    def __init__(self, withheld: Iterable[WithheldAttribute], modules: Collection[str]) -> None:
+        self._modules = modules
+        self._kept: list[tuple[WithheldAttribute, Any]] = []
+        self._replaced: list[tuple[Any, str, Any, Placeholder]] = []
+        for each in withheld:
+            path = each.path
+            if path.module not in sys.modules:
+                continue
+            owner = lookup(path.module, path.owner)
+            made = attributes_of(owner).get(path.name)
+            if each.outline and each.outline == _outline(made, modules):
+                self._kept.append((each, made))
+            else:
+                placeholder = Placeholder(str(path), each.unsent)
+                self._replaced.append((owner, path.name, made, placeholder))
+                setattr(owner, path.name, placeholder)
+
+    def remove(self, notify: Callable[[str], object]) -> None:
+        for owner, name, made, placeholder in self._replaced:
+            if attributes_of(owner).get(name) is placeholder:
+                setattr(owner, name, made)
+        for each, made in self._kept:
+            if each.outline != _outline(made, self._modules):
+                notify(
+                    f"The job's change to {each.path} did not return, since it cannot be pickled. "
+                    "Keep its data apart from its locks, files and connections."
+                )

@@ -10,20 +10,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from jupyterlab_jobs.model.errors import StateError
-from jupyterlab_jobs.state.diagnosis import describe_error, diagnose
-from jupyterlab_jobs.state.digests import Digester
-from jupyterlab_jobs.state.libraries.changes import LibraryChanges, must_precede_variables
-from jupyterlab_jobs.state.process import generators, loggers, options, shell_additions
-from jupyterlab_jobs.state.process.adapters import REGISTERED, Adapter
+from jupyterlab_jobs.state.codec.diagnosis import describe_error, diagnose
+from jupyterlab_jobs.state.codec.digests import Digester
+from jupyterlab_jobs.state.codec.reader import ObjectReader
+from jupyterlab_jobs.state.codec.variables import VariableWriter
+from jupyterlab_jobs.state.libraries.replay import LibraryChanges, must_precede_variables
+from jupyterlab_jobs.state.process import loggers, options, random_state
+from jupyterlab_jobs.state.process.adapters import REGISTERED, Adapter, SettingKey
 from jupyterlab_jobs.state.process.imports import when_imported
-from jupyterlab_jobs.state.reader import Reader
-from jupyterlab_jobs.state.variables import VariableWriter
-
-Key = tuple[str, str]
-"""The names of an adapter and of one of its settings."""
+from jupyterlab_jobs.state.session import PythonSession
 
 
-class Group(NamedTuple):
+class SettingsGroup(NamedTuple):
     """Settings of one adapter that wait for the same module."""
 
     adapter: str
@@ -33,39 +31,39 @@ class Group(NamedTuple):
     """Whether a job applies them before it loads the variables."""
 
 
-class Settings:
+class ProcessSettings:
     def __init__(
-        self, shell: Any, is_own: Callable[[str], bool], notify: Callable[[str], object]
+        self, session: PythonSession, is_own: Callable[[str], bool], notify: Callable[[str], object]
     ) -> None:
-        self._shell = shell
-        self.libraries = LibraryChanges(shell, is_own, self._kept, notify)
-        self.failures: dict[Key, str] = {}
+        self._session = session
+        self.libraries = LibraryChanges(session, is_own, self._preserving_settings, notify)
+        self.failures: dict[SettingKey, str] = {}
         self._built_in = [
             *self.libraries.adapters,
-            *generators.ADAPTERS,
-            *shell_additions.adapters_for(shell),
-            *options.adapters_for(shell),
+            *random_state.ADAPTERS,
+            *session.adapters(),
+            *options.ADAPTERS,
             loggers.ADAPTER,
         ]
         self._notify = notify
-        self._before: dict[Key, bytes] = {}
+        self._before: dict[SettingKey, bytes] = {}
 
     @property
     def adapters(self) -> dict[str, Adapter]:
         return {adapter.name: adapter for adapter in self._built_in} | REGISTERED
 
-    def current(self) -> dict[Key, Any]:
+    def current(self) -> dict[SettingKey, Any]:
         active = (a for a in self.adapters.values() if not a.module or a.module in sys.modules)
         return {key: value for adapter in active for key, value in self._read(adapter).items()}
 
-    def remember(self, values: dict[Key, Any]) -> None:
+    def remember(self, values: dict[SettingKey, Any]) -> None:
         self._before |= self._digests(values)
 
     def remember_on_import(self) -> None:
         for adapter in self.adapters.values():
             when_imported(adapter.module, partial(self._remember_adapter, adapter))
 
-    def changed(self) -> dict[Key, Any]:
+    def changed(self) -> dict[SettingKey, Any]:
         values = self.current()
         digests = self._digests(values)
         return {
@@ -74,23 +72,23 @@ class Settings:
 
     def write(
         self,
-        values: dict[Key, Any],
+        values: dict[SettingKey, Any],
         variables: VariableWriter,
         is_used: Callable[[str], bool] = bool,
-    ) -> list[Group]:
+    ) -> list[SettingsGroup]:
         """What the functions among a module's settings read is a guess, unless it `is_used`."""
         grouped: dict[tuple[str, str | None, bool], dict[str, Any]] = defaultdict(dict)
         adapters = self.adapters
         for (adapter, name), value in values.items():
             module = adapters[adapter].module_for(name)
             grouped[adapter, module, must_precede_variables(value)][name] = value
-        groups: list[Group] = []
+        groups: list[SettingsGroup] = []
         for (adapter, module, is_early), settings in grouped.items():
             guess = bool(module and not is_used(module))
             # A group that loads late, or never, cannot lend its objects to other units.
             write = partial(variables.write, numbered=module is None, guess=guess)
             units = self._write_group(adapter, settings, variables, write)
-            groups += (Group(adapter, module, unit, is_early) for unit in units)
+            groups += (SettingsGroup(adapter, module, unit, is_early) for unit in units)
         return groups
 
     def _write_group(
@@ -106,7 +104,7 @@ class Settings:
             if len(settings) == 1:
                 ((name, value),) = settings.items()
                 label = f"The {adapter} setting {name!r}"
-                self.failures[adapter, name] = str(diagnose(label, value, error, variables.writer))
+                self.failures[adapter, name] = str(diagnose(label, value, error, variables.session))
                 self._notify(self.failures[adapter, name])
                 return []
         singles = ({name: value} for name, value in settings.items())
@@ -114,11 +112,18 @@ class Settings:
             unit for one in singles for unit in self._write_group(adapter, one, variables, write)
         ]
 
-    def restore(self, groups: Iterable[Group], reader: Reader, keep: Collection[Key] = ()) -> None:
+    def restore(
+        self,
+        groups: Iterable[SettingsGroup],
+        reader: ObjectReader,
+        keep: Collection[SettingKey] = (),
+    ) -> None:
         for group in groups:
             when_imported(group.module, partial(self._restore_group, group, reader, keep))
 
-    def _restore_group(self, group: Group, reader: Reader, keep: Collection[Key]) -> None:
+    def _restore_group(
+        self, group: SettingsGroup, reader: ObjectReader, keep: Collection[SettingKey]
+    ) -> None:
         try:
             adapter = self.adapters[group.adapter]
             wanted = {
@@ -138,7 +143,7 @@ class Settings:
             self._notify(f"The {group.adapter} settings were not applied: {describe_error(error)}")
 
     @contextmanager
-    def _kept(self) -> Iterator[None]:
+    def _preserving_settings(self) -> Iterator[None]:
         """Settings travel as they ended, so a call that is made again must not change them."""
         adapters = [
             each
@@ -158,16 +163,16 @@ class Settings:
     def _remember_adapter(self, adapter: Adapter) -> None:
         self.remember(self._read(adapter))
 
-    def _read(self, adapter: Adapter) -> dict[Key, Any]:
+    def _read(self, adapter: Adapter) -> dict[SettingKey, Any]:
         try:
             return {(adapter.name, name): value for name, value in adapter.get().items()}
         except Exception as error:
             self._notify(f"The {adapter.name} settings could not be read: {describe_error(error)}")
             return {}
 
-    def _digests(self, values: dict[Key, Any]) -> dict[Key, bytes]:
-        digester = Digester(self._shell, self._shell.user_ns, {})
-        return {key: digester.value(value) for key, value in values.items()}
+    def _digests(self, values: dict[SettingKey, Any]) -> dict[SettingKey, bytes]:
+        digester = Digester(self._session, {})
+        return {key: digester.digest(value) for key, value in values.items()}
 
 
 def write_adapters(
@@ -178,5 +183,5 @@ def write_adapters(
         try:
             units.append(variables.write(REGISTERED[name]))
         except Exception as error:
-            notify(str(diagnose(f"The adapter {name}", REGISTERED[name], error, variables.writer)))
+            notify(str(diagnose(f"The adapter {name}", REGISTERED[name], error, variables.session)))
     return units

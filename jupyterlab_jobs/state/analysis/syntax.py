@@ -1,0 +1,57 @@
+"""What a piece of code suggests about the variables, files and modules it will use."""
+
+from __future__ import annotations
+
+import ast
+import warnings
+
+
+def parse_quietly(source: str) -> ast.Module:
+    """The syntax tree of code that has already been run once, or an empty one."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return ast.parse(source)
+        except (SyntaxError, ValueError, RecursionError):
+            return ast.Module([], [])
+
+
+def parse_expression(expression: str) -> ast.expr:
+    return ast.parse(expression, mode="eval").body
+
+
+def dotted_name(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Attribute) and (owner := dotted_name(node.value)):
+        return f"{owner}.{node.attr}"
+    return None
+
+
+def root_of(node: ast.AST) -> str:
+    """The variable that an attribute, an item or a method's result is taken from."""
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call | ast.Starred):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def names_in(*roots: ast.AST) -> set[str]:
+    return {node.id for root in roots for node in ast.walk(root) if isinstance(node, ast.Name)}
+
+
+def calls_in(root: ast.AST) -> list[ast.Call]:
+    return [node for node in ast.walk(root) if isinstance(node, ast.Call)]
+
+
+def imported_modules(node: ast.Import | ast.ImportFrom) -> list[str]:
+    """Every module the statement may import: in `from a import b`, b may be one."""
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    if node.level or not node.module:
+        return []
+    return [node.module, *(f"{node.module}.{a.name}" for a in node.names if a.name != "*")]
+
+
+def short_source(node: ast.AST) -> str:
+    text = " ".join(ast.unparse(node).split())
+    return text if len(text) <= 120 else f"{text[:117]}..."

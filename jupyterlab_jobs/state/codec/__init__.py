@@ -1,0 +1,1 @@
+"""Writes objects to archives and reads them back, and finds and applies changes to them."""

@@ -1,0 +1,173 @@
+"""The stored form of a transfer: separately pickled units, and the memory they refer to."""
+
+from __future__ import annotations
+
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from jupyterlab_jobs.blobs import CHUNK_SIZE, BlobStore, digest_of, map_chunks
+from jupyterlab_jobs.model.errors import StateError
+from jupyterlab_jobs.state.codec import names
+from jupyterlab_jobs.state.codec.memory import Span, StridedView
+
+FORMAT = 2
+"""Format 1 differs only in how it names our functions and classes: see `names`."""
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+_PACKED_BELOW = 256 << 10
+_MEAN_PACK_SIZE = 1 << 20
+
+
+class ByteRange(NamedTuple):
+    """At most one chunk of bytes: a chunk of the store by its digest, or part of a pack."""
+
+    source: str | int
+    offset: int
+    size: int
+
+
+@dataclass
+class PickleUnit:
+    """One pickle. It refers to objects of earlier units by number, so it can fail alone."""
+
+    data: list[ByteRange]
+    digest: str
+    numbers: range
+    early: int
+    """How many of its numbers are given outside the pickle's memo."""
+    live: list[ByteRange]
+    """One byte for each number: whether the sender still holds that object."""
+    spans: range
+    buffers: list[list[ByteRange]]
+    buffer_digests: list[str]
+    borrowed: list[int]
+    size: int
+
+
+class StoredSegment(NamedTuple):
+    size: int
+    device: str
+    view: StridedView | None
+    pieces: list[ByteRange]
+    digests: list[str]
+    members: list[int]
+
+
+@dataclass
+class ArchiveManifest:
+    units: list[PickleUnit] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    segments: dict[int, StoredSegment] = field(default_factory=dict)
+    sources: dict[str, str] = field(default_factory=dict)
+    packs: list[str] = field(default_factory=list)
+
+
+def chunks_of(data: bytes | memoryview) -> Iterator[memoryview]:
+    view = memoryview(data)
+    return (view[at : at + CHUNK_SIZE] for at in range(0, len(view), CHUNK_SIZE))
+
+
+class ArchiveWriter:
+    """Puts large pieces in the store straight from memory, and small ones together."""
+
+    def __init__(self, store: BlobStore, manifest: ArchiveManifest) -> None:
+        self._store = store
+        self._manifest = manifest
+        self._pack = bytearray()
+        self._refs: set[str] = set()
+
+    def put(self, data: bytes | memoryview) -> list[ByteRange]:
+        return self.put_pieces(chunks_of(data))
+
+    def put_digested(self, chunks: Iterable[memoryview], digests: list[str]) -> list[ByteRange]:
+        """Also add the digest of each chunk to `digests`, hashing nothing twice."""
+        stored = map_chunks(self._store_if_large, chunks)
+        digests += [
+            str(each.source) if isinstance(each, ByteRange) else digest_of(each) for each in stored
+        ]
+        return list(map(self._packed, stored))
+
+    def put_pieces(self, chunks: Iterable[memoryview]) -> list[ByteRange]:
+        return list(map(self._packed, map_chunks(self._store_if_large, chunks)))
+
+    def _store_if_large(self, data: memoryview) -> ByteRange | memoryview:
+        if len(data) < _PACKED_BELOW:
+            return data
+        self._refs.add(ref := self._store.put_chunk(data))
+        return ByteRange(ref, 0, len(data))
+
+    def _packed(self, data: ByteRange | memoryview) -> ByteRange:
+        if isinstance(data, ByteRange):
+            return data
+        if len(self._pack) + len(data) > CHUNK_SIZE:
+            self._flush()
+        piece = ByteRange(len(self._manifest.packs), len(self._pack), len(data))
+        self._pack += data
+        # The content says where a pack ends, so that a value has the same packs whatever goes
+        # before it, and is not sent again.
+        if zlib.crc32(data) % _MEAN_PACK_SIZE < len(data):
+            self._flush()
+        return piece
+
+    def close(self, contents: object, **summary: Any) -> str:
+        """Store the parcel and what its units mean. `summary` can be read without unpickling."""
+        self._flush()
+        index = self._store.put(names.dumps((self._manifest, contents)))
+        body = {"format": FORMAT, "python": _PYTHON, "index": index, **summary}
+        return self._store.put_document(body, [index, *self._refs, *self._manifest.packs])
+
+    def _flush(self) -> None:
+        if self._pack:
+            self._manifest.packs.append(self._store.put_chunk(self._pack))
+            self._pack = bytearray()
+
+
+class ArchiveReader:
+    def __init__(self, store: BlobStore, ref: str) -> None:
+        body = store.read_document(ref)
+        if body["format"] not in (1, FORMAT):
+            raise StateError(
+                "These variables were stored by another release of jupyterlab-jobs. "
+                "Use the release that submitted the job."
+            )
+        if body["python"] != _PYTHON:
+            raise StateError(
+                f"These variables were stored by Python {body['python']}, and this is Python "
+                f"{_PYTHON}. Code cannot travel between them: use {body['python']} on both sides."
+            )
+        self.format: int = body["format"]
+        self._store = store
+        self._packs: dict[int, memoryview] = {}
+        self.manifest: ArchiveManifest
+        self.manifest, self.contents = names.loads(store.read(body["index"]))
+
+    def pieces(self, pieces: Iterable[ByteRange]) -> Iterator[memoryview]:
+        for source, offset, size in pieces:
+            if isinstance(source, str):
+                yield memoryview(self._store.read_chunk(source))
+                continue
+            if source not in self._packs:
+                if len(self._packs) > 3:
+                    del self._packs[next(iter(self._packs))]
+                self._packs[source] = memoryview(
+                    self._store.read_chunk(self.manifest.packs[source])
+                )
+            yield self._packs[source][offset : offset + size]
+
+    def read_into(self, pieces: Iterable[ByteRange], targets: Iterable[memoryview]) -> None:
+        def fill(pair: tuple[ByteRange, memoryview]) -> None:
+            piece, target = pair
+            if isinstance(piece.source, str):
+                self._store.read_chunk_into(piece.source, target)
+            else:  # Only the last is small enough to be packed.
+                (target[:],) = self.pieces([piece])
+
+        map_chunks(fill, zip(pieces, targets, strict=True))
+
+    def read(self, pieces: Iterable[ByteRange]) -> bytearray:
+        data = bytearray()
+        for piece in self.pieces(pieces):
+            data += piece
+        return data

@@ -1,0 +1,142 @@
+"""Digests that tell, within one process, whether an object is as it was."""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+from itertools import chain, filterfalse
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from jupyterlab_jobs.blobs import digest_of
+from jupyterlab_jobs.state.codec.diagnosis import PickleProbe
+from jupyterlab_jobs.state.codec.memory import Segment, extent_of
+from jupyterlab_jobs.state.introspection import SCALARS, attributes_of
+from jupyterlab_jobs.state.kinds.context import READER, ReduceContext, pad_reduction
+from jupyterlab_jobs.state.kinds.dispatch import reduce_object, reduce_or_default
+from jupyterlab_jobs.state.kinds.frames import arrays_in, is_pandas_reduction
+from jupyterlab_jobs.state.kinds.hooks import keeps_attributes, user_slots
+from jupyterlab_jobs.state.kinds.instances import is_filled_directly
+from jupyterlab_jobs.state.kinds.text_arrays import holds_text
+from jupyterlab_jobs.state.session import PythonSession
+
+
+class ShallowDigest(NamedTuple):
+    """An object's own part of the graph. Children that have numbers count only as those."""
+
+    arguments: bytes
+    state: bytes
+    attributes: tuple[str, ...]
+    children: tuple[int, ...]
+
+
+class Digester(ReduceContext):
+    def __init__(self, session: PythonSession, numbers: dict[int, int]) -> None:
+        super().__init__(session.namespace)
+        self.numbers = numbers
+        self.process_objects = {id(READER), *map(id, session.process_objects().values())}
+        self._subject: Any = None
+        self._probe: PickleProbe | None = None
+        self._keeping: dict[type, bool] = {}
+
+    def shallow_digest(self, obj: Any) -> ShallowDigest | None:
+        """None for an object that travels by name, or that cannot be taken apart."""
+        self._subject = obj
+        try:
+            reduced = reduce_or_default(obj, self)
+            if isinstance(reduced, str):
+                return None
+            parts, pickler = pad_reduction(reduced), _HashingPickler(self)
+            digests = pickler.digest(parts[:2]), pickler.digest(parts[2:])
+        except Exception:
+            return None
+        finally:
+            self._subject = None
+        hidden = self._hidden(obj, parts)
+        state = digests[1] + b"".join(map(self.digest, hidden))
+        children = pickler.children + [self.numbers[id(v)] for v in hidden if id(v) in self.numbers]
+        # Pickling an instance leaves this one on its class.
+        names = tuple(name for name in attributes_of(obj) if name != "__slotnames__")
+        return ShallowDigest(digests[0], state, names, tuple(children))
+
+    def _hidden(self, obj: Any, parts: tuple[Any, ...]) -> list[Any]:
+        """What a reduction may leave out, though a change to it counts."""
+        cls = type(obj)
+        if is_pandas_reduction(parts):  # Reading a column fills a cache in pandas 2.
+            return []
+        if cls not in self._keeping:
+            self._keeping[cls] = keeps_attributes(cls) and not is_filled_directly(cls)
+        if self._keeping[cls]:
+            return [*attributes_of(obj).values(), *chain.from_iterable(user_slots(obj).items())]
+        # What __setstate__ derives, such as an index.
+        if not parts[5] and type(getattr(cls, "__setstate__", None)) is FunctionType:
+            return list(filterfalse(self._is_evident, attributes_of(obj).values()))
+        return []
+
+    def _is_evident(self, value: Any) -> bool:
+        return id(value) in self.numbers or value is None or type(value) is bool
+
+    def digest(self, obj: Any) -> bytes:
+        """Parts that cannot be taken apart count by their identity."""
+        try:
+            return _HashingPickler(self).digest(obj)
+        except Exception:
+            return b"%d" % id(obj)
+
+    def are_equal(self, one: Any, other: Any) -> bool:
+        return self.digest(one) == self.digest(other)
+
+    def can_travel(self, value: Any) -> bool:
+        self._probe = self._probe or PickleProbe(self.namespace, self.numbers, self.process_objects)
+        return self._probe.passes(value)
+
+    def shares_attributes(self, obj: Any, *, ours: int = 0) -> bool:
+        return id(attributes_of(obj)) in self.numbers
+
+    def viewed_arrays(self, frame: Any) -> list[Any]:
+        return [array for array in arrays_in(frame) if id(array) in self.numbers]
+
+    def span(self, owner: Any, backing: Any) -> object:
+        # Its content is watched as a segment, unless it has paths and so came as a list.
+        if owner is self._subject and not holds_text(getattr(backing, "dtype", None)):
+            return tuple(extent_of(backing))
+        return [digest_of(chunk) for chunk in Segment.around(backing).chunks()]
+
+
+class _HashSink:
+    def __init__(self) -> None:
+        self.hash = hashlib.sha256()
+
+    def write(self, data: Any) -> None:
+        self.hash.update(data)
+
+    def add_buffer(self, buffer: pickle.PickleBuffer) -> None:
+        self.write(digest_of(buffer.raw()).encode())
+
+
+class _HashingPickler(pickle.Pickler):
+    def __init__(self, digester: Digester) -> None:
+        self._sink = _HashSink()
+        super().__init__(self._sink, 5, buffer_callback=self._sink.add_buffer)
+        self._digester = digester
+        self.children: list[int] = []
+
+    def digest(self, obj: Any) -> bytes:
+        self._sink.hash = hashlib.sha256()
+        self.dump(obj)
+        return self._sink.hash.digest()
+
+    def persistent_id(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls in SCALARS:
+            # Which equal strings are the same object must not matter.
+            return hash(obj) if cls is str else None
+        if (number := self._digester.numbers.get(id(obj))) is not None:
+            self.children.append(number)
+            return number
+        if (cls is set or cls is frozenset) and SCALARS.issuperset(map(type, obj)):
+            return sorted(map(repr, obj))
+        return id(obj) if id(obj) in self._digester.process_objects else None
+
+    def reducer_override(self, obj: Any) -> Any:
+        return reduce_object(obj, self._digester) or NotImplemented

@@ -1,0 +1,185 @@
+"""The memory behind arrays and tensors, which travels by address so that views stay views."""
+
+from __future__ import annotations
+
+import sys
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from jupyterlab_jobs.blobs import CHUNK_SIZE, digest_of, map_chunks
+
+CPU = "cpu"
+_SPARSE_RATIO = 4
+
+
+class Extent(NamedTuple):
+    device: str
+    address: int
+    size: int
+
+
+class StridedView(NamedTuple):
+    """The only bytes of a segment that matter: those of one strided view."""
+
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def extent_of(backing: Any) -> Extent:
+    """Where the bytes of a NumPy array or a torch storage are now."""
+    if not hasattr(backing, "strides"):
+        return Extent(str(backing.device), backing.data_ptr(), backing.nbytes())
+    start = backing.__array_interface__["data"][0]
+    if backing.flags.forc:
+        return Extent(CPU, start, backing.nbytes)
+    reaches = [(n - 1) * step for n, step in zip(backing.shape, backing.strides, strict=True)]
+    before = sum(reachable for reachable in reaches if reachable < 0)
+    return Extent(CPU, start + before, sum(map(abs, reaches)) + backing.itemsize)
+
+
+def first_element_offset(array: Any) -> int:
+    """How far into its extent an array starts. Not zero when it runs backwards."""
+    pairs = zip(array.shape, array.strides, strict=True)
+    return sum((1 - n) * step for n, step in pairs if step < 0)
+
+
+@dataclass
+class Segment:
+    """One stretch of memory, kept alive by the arrays and storages that lie in it."""
+
+    size: int
+    device: str = CPU
+    view: StridedView | None = None
+    backings: list[tuple[Any, int, int]] = field(default_factory=list)
+    """Each with its offset and size."""
+    digests: list[str] = field(default_factory=list)
+    """One for each chunk, as it was sent."""
+    members: list[int] = field(default_factory=list)
+    """The numbers of the arrays and tensors that use it."""
+
+    @classmethod
+    def around(cls, backing: Any) -> Segment:
+        device, _, size = extent_of(backing)
+        return cls(size, device, _sparse_view_of(backing, size), [(backing, 0, size)])
+
+    def locate(self) -> int | None:
+        """The address, unless the memory is not allocated or has been resized."""
+        starts = set()
+        for backing, offset, size in self.backings:
+            extent = extent_of(backing)
+            starts.add(extent.address - offset if extent.size == size else None)
+        return starts.pop() if len(starts) == 1 else None
+
+    def buffer(self) -> Any:
+        """The whole segment as a buffer that keeps the memory alive."""
+        import ctypes
+
+        address = self.locate()
+        if address is None:
+            raise ValueError("its memory was resized after the job was submitted")
+        buffer = (ctypes.c_ubyte * self.size).from_address(address)
+        buffer.backings = self.backings  # type: ignore[attr-defined]
+        return buffer
+
+    def chunks(self) -> Iterator[memoryview]:
+        """The content, without a copy where it is contiguous and on the CPU."""
+        content, size = self._content()
+        for at in range(0, size, CHUNK_SIZE):
+            piece = content[at : at + CHUNK_SIZE]
+            yield memoryview(piece if self.device == CPU else _to_host(piece)).cast("B")
+
+    def write(self, chunks: Iterable[tuple[int, bytes | memoryview]]) -> None:
+        content, _ = self._content()
+        for index, data in chunks:
+            where = slice(index * CHUNK_SIZE, index * CHUNK_SIZE + len(data))
+            if self.device != CPU:
+                torch = sys.modules["torch"]
+                content[where] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+            elif self.view:
+                content[where] = sys.modules["numpy"].frombuffer(data, "u1")
+            else:
+                content[where] = data
+
+    def current_digests(self) -> list[str] | None:
+        if self.locate() is None:
+            return None
+        return map_chunks(partial(digest_of, like=self.digests[0]), self.chunks())
+
+    def _content(self) -> tuple[Any, int]:
+        if self.device != CPU:
+            torch, storage = sys.modules["torch"], self.backings[0][0]
+            return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage), self.size
+        if self.view:
+            offset, shape, strides = self.view
+            view = import_module("numpy").ndarray(shape, "u1", self.buffer(), offset, strides)
+            return view.flat, view.size
+        return memoryview(self.buffer()).cast("B"), self.size
+
+
+def _to_host(piece: Any) -> bytearray:
+    torch, host = sys.modules["torch"], bytearray(len(piece))
+    torch.frombuffer(host, dtype=torch.uint8).copy_(piece)
+    return host
+
+
+def _sparse_view_of(backing: Any, size: int) -> StridedView | None:
+    if not hasattr(backing, "strides") or backing.nbytes * _SPARSE_RATIO > size:
+        return None
+    return StridedView(
+        first_element_offset(backing), (*backing.shape, backing.itemsize), (*backing.strides, 1)
+    )
+
+
+class Span(NamedTuple):
+    """The place of one array or storage."""
+
+    segment: int
+    offset: int
+    size: int
+
+
+def assign_spans(backings: list[Any], segments: list[Segment | None]) -> list[Span]:
+    """Find each anchor in `segments`, or add segments for it. Overlapping anchors share one."""
+    extents = list(map(extent_of, backings))
+    known = sorted(
+        (segment.device, address, segment.size, index)
+        for index, segment in enumerate(segments if backings else ())
+        if segment and (address := segment.locate()) is not None
+    )
+    spans: dict[int, Span] = {}
+    groups: list[list[int]] = []
+    group_end = (CPU, 0)
+    for which in sorted(range(len(backings)), key=extents.__getitem__):
+        device, address, size = extents[which]
+        if span := _find(known, extents[which]):
+            spans[which] = span
+        elif groups and device == group_end[0] and address < group_end[1]:
+            groups[-1].append(which)
+            group_end = (device, max(group_end[1], address + size))
+        else:
+            groups.append([which])
+            group_end = (device, address + size)
+    # In order of first use, not of address, so that equal inputs are numbered alike.
+    for group in sorted(groups, key=min):
+        device, start, _ = extents[group[0]]
+        parts = [(backings[i], extents[i].address - start, extents[i].size) for i in group]
+        size = max(offset + length for _, offset, length in parts)
+        view = _sparse_view_of(backings[group[0]], size) if len(group) == 1 else None
+        for which, (_, offset, length) in zip(group, parts, strict=True):
+            spans[which] = Span(len(segments), offset, length)
+        segments.append(Segment(size, device, view, parts))
+    return [spans[which] for which in range(len(backings))]
+
+
+def _find(known: list[tuple[str, int, int, int]], extent: Extent) -> Span | None:
+    position = bisect_right(known, (extent.device, extent.address + 1, 0, 0))
+    if not position:
+        return None
+    device, start, size, index = known[position - 1]
+    inside = device == extent.device and extent.address + extent.size <= start + size
+    return Span(index, extent.address - start, extent.size) if inside else None

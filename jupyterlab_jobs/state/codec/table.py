@@ -1,0 +1,83 @@
+"""The numbers by which the notebook and the job refer to the same objects."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from itertools import compress, repeat
+from operator import is_not
+from typing import Any
+
+from jupyterlab_jobs.state.codec.memory import Segment
+
+_MANY_NEW_OBJECTS = 100_000
+
+
+class ObjectTable:
+    """Objects and memory segments by number. `None` is a number that only one side could use."""
+
+    def __init__(self) -> None:
+        self.objects: list[Any] = []
+        self.numbers: dict[int, int] = {}
+        self.segments: list[Segment | None] = []
+
+    def put(self, start: int, objects: list[Any]) -> None:
+        self.objects[start : start + len(objects)] = objects
+        pairs = zip(map(id, objects), range(start, start + len(objects)), strict=True)
+        self.numbers.update(compress(pairs, map(is_not, objects, repeat(None))))
+
+    def forget(self, start: int, stop: int) -> None:
+        for obj in self.objects[start:stop]:
+            self.numbers.pop(id(obj), None)
+        self.objects[start:stop] = [None] * (stop - start)
+
+    def truncate(self, size: int) -> None:
+        self.forget(size, len(self.objects))
+        del self.objects[size:]
+
+    def copy(self) -> ObjectTable:
+        clone = ObjectTable()
+        clone.objects, clone.numbers = self.objects.copy(), self.numbers.copy()
+        clone.segments = self.segments.copy()
+        return clone
+
+    def drop_temporaries(self, start: int, also_held: Collection[int]) -> None:
+        """Forget objects that nothing else holds, such as the copies made by `__getstate__`.
+
+        A change to one belongs to its owner. Ids in `also_held` have one more holder of ours.
+        """
+        alone = max(map(sys.getrefcount, [object()])) + 1
+        while True:
+            counts = list(map(sys.getrefcount, self.objects[start:]))
+            limit = alone + 1 if also_held else alone
+            if not counts or min(counts) > limit:
+                return
+            suspects = compress(range(start, len(self.objects)), map(limit.__ge__, counts))
+            dead = [
+                number
+                for number in suspects
+                if counts[number - start] <= alone or id(self.objects[number]) in also_held
+            ]
+            if not dead:
+                return
+            for number in dead:
+                del self.numbers[id(self.objects[number])]
+                self.objects[number] = None
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """Making millions of containers would otherwise set off one futile collection after another."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            if gc.get_count()[0] > _MANY_NEW_OBJECTS:
+                # Straight to the oldest generation: they live on, so a look at each finds nothing.
+                gc.freeze()
+                gc.unfreeze()
+            gc.enable()

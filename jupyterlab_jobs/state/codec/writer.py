@@ -1,0 +1,381 @@
+"""Objects to a parcel, one unit at a time. The same in both directions."""
+
+from __future__ import annotations
+
+import io
+import linecache
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import compress, count, repeat
+from operator import is_not, itemgetter
+from typing import Any
+
+from jupyterlab_jobs.blobs import PORTABLE, BlobStore, digest_of
+from jupyterlab_jobs.secrets.scan import mask_cell
+from jupyterlab_jobs.state.analysis.hints import Mentions
+from jupyterlab_jobs.state.codec import names, rows
+from jupyterlab_jobs.state.codec.archive import (
+    ArchiveManifest,
+    ArchiveWriter,
+    PickleUnit,
+    StoredSegment,
+    chunks_of,
+)
+from jupyterlab_jobs.state.codec.diagnosis import PickleProbe
+from jupyterlab_jobs.state.codec.memory import assign_spans
+from jupyterlab_jobs.state.codec.table import ObjectTable
+from jupyterlab_jobs.state.introspection import SCALARS, attributes_of
+from jupyterlab_jobs.state.kinds import frames
+from jupyterlab_jobs.state.kinds.context import READER, ReduceContext
+from jupyterlab_jobs.state.kinds.definitions import cell_filename
+from jupyterlab_jobs.state.kinds.dispatch import reduce_object
+from jupyterlab_jobs.state.kinds.registry import is_value
+from jupyterlab_jobs.state.session import PythonSession
+
+_MAX_PATH_LENGTH = 1024
+_MAX_MENTIONED_WORDS = 2_000
+_MAX_MENTIONED_PATHS = 20_000
+
+
+@dataclass
+class UnitFindings:
+    """What was met while one unit was pickled."""
+
+    mentions: Mentions = field(default_factory=Mentions)
+    definitions: list[Any] = field(default_factory=list)
+    classes: set[type] = field(default_factory=set)
+    """The classes of its instances."""
+    unnumbered: set[int] = field(default_factory=set)
+    borrowed: set[int] = field(default_factory=set)
+    backings: list[tuple[int, Any]] = field(default_factory=list)
+    """The id of each array or tensor, and what holds its memory."""
+    buffers: list[pickle.PickleBuffer] = field(default_factory=list)
+
+
+@dataclass
+class UnitDraft:
+    """A unit that has its numbers, and can still be discarded."""
+
+    data: memoryview
+    start: int
+    early: int
+    findings: UnitFindings
+
+
+class ObjectWriter(ReduceContext):
+    stores = True
+
+    def __init__(
+        self,
+        session: PythonSession,
+        store: BlobStore,
+        table: ObjectTable,
+        *,
+        is_own_module: Callable[[types.ModuleType], bool] = lambda _: False,
+        work_root: str | None = None,
+    ) -> None:
+        """`work_root` is given when returning from a job, and paths lose it."""
+        super().__init__(session.namespace)
+        self.session = session
+        self.returning = work_root is not None
+        self.path_prefix = "/" if work_root is None else work_root
+        self.table = table
+        self.manifest = ArchiveManifest()
+        self.archive = ArchiveWriter(store, self.manifest)
+        self.findings = UnitFindings()
+        self.cell_labels: dict[str, str] = {}
+        self.process_objects = {id(obj): name for name, obj in session.process_objects().items()}
+        self.process_objects[id(READER)] = "reader"
+        # No method, since whoever keeps it would keep all that was written alive.
+        self.is_own = cache(partial(_is_own_by_name, is_own_module))
+        self._backings: list[tuple[int | None, Any]] = []
+        self._probe: PickleProbe | None = None
+        self._viewed: dict[int, bool] = {}
+        self.owners = _owners_of_shared_attributes(table)
+        """By the id of `vars(obj)`, the number of `obj`. The other side has that dictionary."""
+
+    def write(self, value: Any, *, numbered: bool = True) -> int:
+        return self.commit(self.draft(value), numbered=numbered)
+
+    def draft(self, value: Any, *, as_format_1: bool = False) -> UnitDraft:
+        """Raises whatever pickling raises, and then leaves no trace."""
+        table, file = self.table, io.BytesIO()
+        start = len(table.objects)
+        self.findings = findings = UnitFindings()
+        try:
+            pickler = (_Format1Pickler if as_format_1 else _UnitPickler)(file, self)
+            pickler.dump(value)
+        except BaseException:
+            table.truncate(start)
+            raise
+        finally:
+            self._probe = None  # What it holds would not look temporary.
+        early = len(table.objects) - start
+        table.put(start + early, pickler.take_memo())
+        backings = {id(backing) for _, backing in findings.backings}
+        table.drop_temporaries(start + early, backings)
+        if early:  # Last, so that millions of rows are mostly looked at once.
+            table.drop_temporaries(start, backings)
+        return UnitDraft(file.getbuffer(), start, early, findings)
+
+    def discard(self, draft: UnitDraft) -> None:
+        self.table.truncate(draft.start)
+
+    def commit(self, draft: UnitDraft, *, numbered: bool = True) -> int:
+        """Store the latest draft. Later units cannot refer to one that is not `numbered`."""
+        table, findings, stop = self.table, draft.findings, len(self.table.objects)
+        if not numbered:
+            table.forget(draft.start, stop)
+        spans = range(len(self._backings), len(self._backings) + len(findings.backings))
+        self._backings += [
+            (table.numbers.get(owner), backing) for owner, backing in findings.backings
+        ]
+        digests: list[str] = []
+        buffers = [self.archive.put_digested(chunks_of(b.raw()), digests) for b in findings.buffers]
+        live = self.liveness(draft)
+        unit = PickleUnit(
+            data=self.archive.put(draft.data),
+            digest=self.digest(draft),
+            numbers=range(draft.start, stop),
+            early=draft.early,
+            live=self.archive.put(live),
+            spans=spans,
+            buffers=buffers,
+            buffer_digests=digests,
+            borrowed=[number for number in findings.borrowed if number < draft.start],
+            size=len(draft.data) + sum(piece.size for pieces in buffers for piece in pieces),
+        )
+        self.manifest.units.append(unit)
+        return len(self.manifest.units) - 1
+
+    def liveness(self, draft: UnitDraft) -> bytes:
+        return bytes(map(is_not, self.table.objects[draft.start :], repeat(None)))
+
+    def digest(self, draft: UnitDraft) -> str:
+        """Equal for drafts that differ at most in the content of their arrays."""
+        return digest_of(draft.data) + digest_of(self.liveness(draft))
+
+    def store_memory(self) -> None:
+        """Store the memory that the units use. Overlaps are known only after the last one."""
+        segments, manifest = self.table.segments, self.manifest
+        first_new = len(segments)
+        manifest.spans = assign_spans([backing for _, backing in self._backings], segments)
+        for (number, _), span in zip(self._backings, manifest.spans, strict=True):
+            if number is not None and span.segment >= first_new:
+                segments[span.segment].members.append(number)  # type: ignore[union-attr]
+        for index, segment in enumerate(segments[first_new:], first_new):
+            assert segment
+            pieces = self.archive.put_digested(segment.chunks(), segment.digests)
+            manifest.segments[index] = StoredSegment(
+                segment.size, segment.device, segment.view, pieces, segment.digests, segment.members
+            )
+            if not segment.members:  # Only temporaries lie in it, and their memory may not last.
+                segments[index] = None
+        self._backings = []
+
+    def size_of(self, unit_index: int) -> int:
+        unit, manifest = self.manifest.units[unit_index], self.manifest
+        used = {manifest.spans[span].segment for span in unit.spans} & manifest.segments.keys()
+        return unit.size + sum(p.size for index in used for p in manifest.segments[index].pieces)
+
+    def fingerprint(self, *meaning: object) -> str:
+        manifest = self.manifest
+        memory = [segment.digests for segment in manifest.segments.values()]
+        units = [(unit.digest, unit.buffer_digests) for unit in manifest.units]
+        return digest_of(ascii((units, manifest.spans, memory, meaning)).encode())
+
+    def span(self, owner: Any, backing: Any) -> object:
+        return _SpanRequest(id(owner), backing)
+
+    def source(self, filename: str) -> object:
+        entry = linecache.cache.get(filename, ())
+        if len(entry) != 4 or entry[1] is not None:  # Only a cell's entry has no modification time.
+            return filename
+        text = mask_cell("".join(entry[2]))
+        key = digest_of(text.encode(errors="replace"), like=PORTABLE)[-16:]
+        self.manifest.sources[key] = text
+        self.cell_labels[key] = filename
+        return cell_filename(key)
+
+    def note_definition(self, definition: Any) -> None:
+        self.findings.definitions.append(definition)
+
+    def note_reference(self, obj: Any, module: str) -> None:
+        self.leave_unnumbered(obj)
+        self.note_module(module)
+
+    def note_module(self, module: str) -> None:
+        if module.partition(".")[0] != "jupyterlab_jobs":
+            self.findings.mentions.modules.add(module)
+
+    def leave_unnumbered(self, obj: Any) -> None:
+        self.findings.unnumbered.add(id(obj))
+
+    def can_travel(self, value: Any) -> bool:
+        self._probe = self._probe or PickleProbe(
+            self.namespace, self.table.numbers, self.process_objects
+        )
+        return self._probe.passes(value)
+
+    def shares_attributes(self, obj: Any, *, ours: int = 0) -> bool:
+        return (
+            _count_references(obj) - _UNSHARED > ours and id(attributes_of(obj)) not in self.owners
+        )
+
+    def viewed_arrays(self, frame: Any) -> list[Any]:
+        return frames.viewed_arrays(frame, self._viewed)
+
+    def note_values(self, values: list[Any]) -> None:
+        for value in values[:_MAX_MENTIONED_PATHS]:
+            if type(value) is str:
+                self.note_string(value)
+
+    def note_string(self, text: str) -> None:
+        strings = self.findings.mentions.strings
+        limit = _MAX_MENTIONED_PATHS if "." in text or "/" in text else _MAX_MENTIONED_WORDS
+        if len(strings) < limit and len(text) < _MAX_PATH_LENGTH:
+            strings.add(text)
+
+    def is_users(self, cls: type) -> bool:
+        return cls.__module__ == "__main__" or self.is_own(cls.__module__)
+
+
+def _is_own_by_name(is_own_module: Callable[[types.ModuleType], bool], name: str) -> bool:
+    module = sys.modules.get(name)
+    is_ours = str(name).partition(".")[0] in ("jupyterlab_jobs", "__main__")
+    return bool(module and not is_ours and is_own_module(module))
+
+
+def _count_references(obj: Any) -> int:
+    return sys.getrefcount(attributes_of(obj))
+
+
+_UNSHARED = _count_references(UnitFindings())
+
+
+def _owners_of_shared_attributes(table: ObjectTable) -> dict[int, int]:
+    objects = table.objects
+    classes = {c for c in set(map(type, objects)) if c.__dictoffset__ and not issubclass(c, type)}
+    numbers = compress(count(), map(classes.__contains__, map(type, objects))) if classes else ()
+    shared = (n for n in numbers if _count_references(objects[n]) > _UNSHARED)
+    found = {id(attributes_of(objects[number])): number for number in shared}
+    return {key: number for key, number in found.items() if key not in table.numbers}
+
+
+class NumberedFirst:
+    """Travels as the persistent id `how`, and gives `obj` its number before it has content."""
+
+    def __init__(self, obj: Any, how: tuple[Any, ...]) -> None:
+        self.obj, self.how = obj, how
+
+
+class _SpanRequest:
+    """Becomes a span of whichever unit it is pickled in."""
+
+    def __init__(self, owner: int, backing: Any) -> None:
+        self.owner, self.backing = owner, backing
+
+
+class _PicklerHooks:
+    memo: Any
+    clear_memo: Callable[[], None]
+
+    def __init__(self, file: io.BytesIO, writer: ObjectWriter) -> None:
+        super().__init__(file, 5, buffer_callback=writer.findings.buffers.append)  # type: ignore[call-arg]
+        self._writer = writer
+        self._findings = writer.findings
+        self._numbers = writer.table.numbers
+        self._process_objects = writer.process_objects
+        self._owners = writer.owners
+        self._containers: set[int] = set()
+
+    def persistent_id(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls in SCALARS:
+            return self._path_id(obj) if cls is str else None
+        key = id(obj)
+        if (number := self._numbers.get(key)) is not None:
+            self._findings.borrowed.add(number)
+            return number
+        if key in self._process_objects:
+            return self._process_objects[key]
+        if key in self._owners:
+            self._findings.borrowed.add(self._owners[key])
+            return "attributes", self._owners[key]
+        if (cls is dict or cls is list) and key not in self._containers:
+            if cls is list and len(obj) >= rows.MIN_LENGTH and (packed := self._rows_id(obj)):
+                return packed
+            self._containers.add(key)
+        elif cls is NumberedFirst:
+            self._number([obj.obj])
+            return obj.how
+        elif cls is _SpanRequest:
+            self._findings.backings.append((obj.owner, obj.backing))
+            return float(len(self._findings.backings) - 1)
+        return None
+
+    def _path_id(self, text: str) -> Any:
+        writer = self._writer
+        writer.note_string(text)
+        prefix = writer.path_prefix
+        if not prefix or not text.startswith(prefix) or len(text) > _MAX_PATH_LENGTH * 4:
+            return None
+        if not text.strip("/."):  # A separator, not a path.
+            return None
+        # As bytes, since the parts of a persistent id come through here too.
+        if writer.returning:
+            return "text", (text.removeprefix(prefix) or "/").encode(errors="surrogatepass")
+        return "path", text.encode(errors="surrogatepass")
+
+    def _rows_id(self, items: list[Any]) -> Any:
+        packed = rows.pack(items, self._writer, self._numbers, self._containers)
+        if not packed:
+            return None
+        self._number([items, *packed.fresh])
+        return "rows", packed.data, tuple(packed.met_before), bool(packed.fresh)
+
+    def _number(self, objects: list[Any]) -> None:
+        table = self._writer.table
+        table.put(len(table.objects), objects)
+
+    def reducer_override(self, obj: Any) -> Any:
+        self._findings.classes.add(type(obj))
+        return reduce_object(obj, self._writer) or NotImplemented
+
+    def take_memo(self) -> list[Any]:
+        """What was pickled, in the order in which the unpickler will remember it."""
+        entries = sorted(self.memo.copy().values(), key=itemgetter(0))
+        self.clear_memo()
+        objects = list(map(itemgetter(1), entries))
+        values = set(filter(is_value, set(map(type, objects))))
+        unnumbered = self._findings.unnumbered
+        return [None if type(o) in values or id(o) in unnumbered else o for o in objects]
+
+
+class _UnitPickler(_PicklerHooks, pickle.Pickler):
+    """The C pickler, which writes all that is stored."""
+
+
+class _Format1Pickler(_PicklerHooks, pickle._Pickler):
+    """Gives the bytes that format 1 had, to compare a value with one that was stored so.
+
+    Only the Python pickler can write a name that no longer exists.
+    """
+
+    def save(self, obj: Any, save_persistent_id: bool = True) -> None:
+        pickler: Any = super()
+        is_new_global = (
+            issubclass(type(obj), type | types.FunctionType) and id(obj) not in self.memo
+        )
+        if is_new_global and (old_name := names.format_1_name(obj)):
+            self._writer.leave_unnumbered(obj)
+            for part in old_name:
+                pickler.save(sys.intern(part))
+            self.write(pickle.STACK_GLOBAL)  # type: ignore[attr-defined]
+            pickler.memoize(obj)
+        else:
+            pickler.save(obj, save_persistent_id)

@@ -1,0 +1,200 @@
+"""A job's input: how it is written in the notebook, and loaded wherever it is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.results import Variable
+from jupyterlab_jobs.state.codec.archive import ArchiveReader, ByteRange
+from jupyterlab_jobs.state.codec.diagnosis import Problem, unloadable
+from jupyterlab_jobs.state.codec.reader import ObjectReader
+from jupyterlab_jobs.state.codec.table import ObjectTable
+from jupyterlab_jobs.state.codec.variables import VariableWriter
+from jupyterlab_jobs.state.hardware.plan import HardwarePlan
+from jupyterlab_jobs.state.process import own_modules
+from jupyterlab_jobs.state.process.imports import import_after, output_muted, submodules_named
+from jupyterlab_jobs.state.process.own_modules import (
+    AttributePath,
+    StoredAttribute,
+    WithheldAttribute,
+)
+from jupyterlab_jobs.state.process.random_streams import Streams
+from jupyterlab_jobs.state.process.settings import SettingsGroup
+from jupyterlab_jobs.state.session import PythonSession
+from jupyterlab_jobs.state.unsent import UnsentValue, holds_secret
+
+
+@dataclass
+class InputContents:
+    """What the units of an input mean."""
+
+    variables: dict[str, int] = field(default_factory=dict)
+    attributes: list[StoredAttribute] = field(default_factory=list)
+    own_modules: list[str] = field(default_factory=list)
+    submodules: list[str] = field(default_factory=list)
+    settings: list[SettingsGroup] = field(default_factory=list)
+    adapters: list[int] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+    """Which of the variables are the shell's record of earlier results, such as `_`."""
+    future_flags: int = 0
+    certain: list[str] = field(default_factory=list)
+    guessed: list[str] = field(default_factory=list)
+    withheld: list[WithheldAttribute] = field(default_factory=list)
+    hardware: HardwarePlan = field(default_factory=HardwarePlan)
+
+
+@dataclass
+class NotebookInfo:
+    """What is known of the notebook's past. It does not make one job differ from another."""
+
+    statements: set[str] = field(default_factory=set)
+    imports: list[tuple[str, str]] = field(default_factory=list)
+    execution_count: int = 1
+    cell_numbers: dict[str, int] = field(default_factory=dict)
+    names: dict[str, UnsentValue | None] = field(default_factory=dict)
+    """The notebook's variables in their order, with a note on each that was not sent."""
+    streams: Streams = field(default_factory=dict)
+
+
+def with_defaults(stored: Any) -> Any:
+    """A stored dataclass, with the fields that the release which stored it did not have."""
+    return type(stored)(**vars(stored))
+
+
+def write_needed(variables: VariableWriter, contents: InputContents) -> None:
+    """Write the wanted variables and the own modules that they reach, until nothing is missing."""
+
+    def write(values: dict[AttributePath, Any]) -> None:
+        def on_failure(path: AttributePath, problem: str) -> None:
+            contents.withheld.append(
+                own_modules.withhold_unpicklable(path, values[path], problem, contents.own_modules)
+            )
+
+        contents.attributes += own_modules.write_attributes(
+            values, variables, refill=True, on_failure=on_failure
+        )
+
+    secrets: dict[AttributePath, Any] = {}
+    while True:
+        variables.run()
+        modules = own_modules.newly_needed(variables, set(contents.own_modules))
+        contents.own_modules += modules
+        for module in modules:
+            own_modules.note_code_of(module, variables)
+        values = own_modules.attributes_in(modules)
+        secrets |= {at: values.pop(at) for at in list(values) if holds_secret(at.name, values[at])}
+        read = own_modules.names_read(variables.hints, contents.own_modules) if secrets else ()
+        values |= {at: secrets.pop(at) for at in list(secrets) if at.name in read}
+        if not modules and not values:
+            break
+        write(values)
+    contents.withheld += [
+        own_modules.withhold_secret(path, value) for path, value in secrets.items()
+    ]
+    contents.variables = variables.units
+    contents.submodules = sorted(
+        submodules_named(variables.hints.chains, variables.session.namespace)
+    )
+
+
+class InputLoader:
+    def __init__(
+        self,
+        session: PythonSession,
+        store: BlobStore,
+        ref: str,
+        *,
+        relocate: Callable[[str], str] = str,
+        source_folder: Path | None = None,
+    ) -> None:
+        archive = ArchiveReader(store, ref)
+        self.contents: InputContents
+        self.notebook: NotebookInfo
+        self.contents, self.notebook = map(with_defaults, archive.contents)
+        self.table = ObjectTable()
+        self.reader = ObjectReader(
+            session, archive, self.table, relocate=relocate, source_folder=source_folder
+        )
+        self._namespace = session.namespace
+
+    def load_all(self) -> list[Problem]:
+        """Bind each variable as it loads, since loading the next may run code that reads it."""
+        problems = []
+        import_after((name.partition(".")[0], name) for name in self.contents.submodules)
+        with output_muted():
+            for name, unit in self.contents.variables.items():
+                try:
+                    self._namespace[name] = self.reader.load(unit)
+                except Exception as error:
+                    problems.append(unloadable(name, error))
+            for attribute in self.contents.attributes:
+                try:
+                    own_modules.restore_attribute(attribute, self.reader)
+                except Exception as error:
+                    problems.append(unloadable(str(attribute.path), error))
+        return problems
+
+
+@dataclass
+class ChangeGroup:
+    """The changed objects and memory that the same variables hold."""
+
+    holders: frozenset[str]
+    keys: list[int]
+    patches: list[int] = field(default_factory=list)
+    chunks: dict[int, list[tuple[int, ByteRange]]] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+
+    def write_memory(self, reader: ObjectReader) -> None:
+        for index, chunks in self.chunks.items():
+            positions, pieces = zip(*chunks, strict=True)
+            reader.segment(index).write(zip(positions, reader.archive.pieces(pieces), strict=True))
+
+
+@dataclass
+class ResultContents:
+    source: str = ""
+    bound: dict[str, int] = field(default_factory=dict)
+    deleted: list[str] = field(default_factory=list)
+    lost: dict[str, str] = field(default_factory=dict)
+    """Rebound names that cannot return, each with a notice unless it is a mere leftover."""
+    changes: list[ChangeGroup] = field(default_factory=list)
+    attributes: list[StoredAttribute] = field(default_factory=list)
+    adapters: list[int] = field(default_factory=list)
+    settings: list[SettingsGroup] = field(default_factory=list)
+    imports: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    value: int | None = None
+    device: str | None = None
+    """The best that torch found, if the job used it."""
+
+    @property
+    def rebound(self) -> list[str]:
+        return [*self.bound, *self.deleted, *self.lost]
+
+    @property
+    def names(self) -> list[str]:
+        holders = (name for change in self.changes for name in sorted(change.holders))
+        return list(dict.fromkeys([*self.rebound, *holders]))
+
+    def sharing_changes_with(self, names: Collection[str]) -> set[str]:
+        """The names, and all that would be half updated if those were left as they are."""
+        found = set(names)
+        while more := [c for c in self.changes if c.holders & found and c.holders - found]:
+            found.update(*(change.holders for change in more))
+        return found
+
+
+def withheld_names(ref: str, store: BlobStore) -> tuple[list[str], list[str]]:
+    """What a job assigned, and what it changed in path, but was told not to return."""
+    assigned, changed = store.read_document(ref).get("withheld", ([], []))
+    return assigned, changed
+
+
+def changed_names(ref: str, store: BlobStore) -> list[Variable]:
+    """What a result binds, deletes or changes. Nothing is unpickled."""
+    return Variable.listed_in(store.read_document(ref))

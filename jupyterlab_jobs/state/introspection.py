@@ -1,0 +1,134 @@
+"""Who wrote a class, and what it says about pickling."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any, TypeVar
+
+ABSENT: Any = object()
+"""Stands for a variable or an attribute that does not exist."""
+SCALARS = frozenset({type(None), bool, int, float, str, bytes, complex})
+
+CONTAINERS = (dict, list, set)
+
+_T = TypeVar("_T")
+_HEAP_TYPE = 1 << 9
+
+
+def per_class(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
+    """Remember the answers to a question about what never changes in a class."""
+    return functools.lru_cache(maxsize=4096)(function)
+
+
+def lookup(module: str, qualname: str) -> Any:
+    return functools.reduce(getattr, filter(None, qualname.split(".")), import_module(module))
+
+
+def is_importable(obj: Any) -> bool:
+    module, qualname = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
+    if module == "__main__" or module not in sys.modules or not isinstance(qualname, str):
+        return False
+    if type(obj) is types.FunctionType and obj.__globals__.get("__name__") == "__main__":
+        return False  # It wraps a library's function, and may have been put in its place.
+    try:
+        return functools.reduce(getattr, qualname.split("."), sys.modules[module]) is obj
+    except Exception:
+        return False
+
+
+def is_subclass(cls: type, *bases: Any) -> bool:
+    """Like `issubclass`, but runs no code. A base may be "module:name", and is never imported."""
+    for base in bases:
+        found = base
+        if isinstance(base, str):
+            module, _, name = base.partition(":")
+            found = getattr(sys.modules.get(module), name, ())
+        if any(each in cls.__mro__ for each in (found if isinstance(found, tuple) else (found,))):
+            return True
+    return False
+
+
+def all_classes() -> Iterator[type]:
+    pending: list[type] = [object]
+    while pending:
+        cls = pending.pop()
+        yield cls
+        # Each class once, under the base that it extends.
+        subclasses: list[type] = type.__subclasses__(cls)
+        pending += (subclass for subclass in subclasses if subclass.__base__ is cls)
+
+
+def is_written_in_python(cls: type) -> bool:
+    if not cls.__flags__ & _HEAP_TYPE:
+        return False
+    native = types.WrapperDescriptorType | types.MethodDescriptorType | types.BuiltinFunctionType
+    return not any(
+        issubclass(type(value), native)
+        and cls in (getattr(value, "__objclass__", None), getattr(value, "__self__", None))
+        for value in vars(cls).values()
+    )
+
+
+def is_installed(definition: Any) -> bool:
+    """Whether a class or a function belongs to Python or to a package, and not to the user."""
+    name = str(definition.__module__)
+    if name == "__main__":
+        return False
+    file = attributes_of(sys.modules.get(name)).get("__file__")
+    if not isinstance(file, str) or name.partition(".")[0] == "jupyterlab_jobs":
+        return True
+    path = file.replace("\\", "/")
+    is_standard = name.partition(".")[0] in sys.stdlib_module_names
+    return is_standard or "/site-packages/" in path or "/dist-packages/" in path
+
+
+def attributes_of(obj: Any) -> Any:
+    """`vars(obj)`, or nothing, without running a `__getattr__`."""
+    if issubclass(type(obj), type):
+        return vars(obj)
+    if _hides_attributes(type(obj)):
+        import ctypes
+
+        prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
+        return prototype(("PyObject_GenericGetDict", ctypes.pythonapi))(ctypes.py_object(obj), None)
+    try:
+        return object.__getattribute__(obj, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+
+
+@per_class
+def _hides_attributes(cls: type) -> bool:
+    """Whether it is a proxy whose `__dict__` is that of something else."""
+    found = vars(defining_class(cls, "__dict__")).get("__dict__")
+    return bool(cls.__dictoffset__) and isinstance(found, property)
+
+
+def defining_class(cls: type, name: str) -> type:
+    """The class from which `cls` has an attribute. It is `object` if there is none."""
+    return next((base for base in cls.__mro__ if name in vars(base)), object)
+
+
+@per_class
+def native_base(cls: type) -> Any:
+    """The nearest base that is written in C."""
+    return next(base for base in cls.__mro__ if not is_written_in_python(base))
+
+
+@contextmanager
+def attribute_replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute for the time of a `with` block."""
+    own = attributes_of(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, own)

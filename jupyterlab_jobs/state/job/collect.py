@@ -1,0 +1,264 @@
+"""In the job: find what the cell changed, and store it as a result."""
+
+from __future__ import annotations
+
+import operator
+import sys
+import types
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import astuple, dataclass
+from itertools import compress, count
+from typing import Any
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.results import Variable
+from jupyterlab_jobs.state.analysis import history
+from jupyterlab_jobs.state.codec.baseline import Baseline
+from jupyterlab_jobs.state.codec.diagnosis import diagnose
+from jupyterlab_jobs.state.codec.patches import Patch, make_patch
+from jupyterlab_jobs.state.codec.variables import (
+    VariableWriter,
+    definitions_first,
+    type_name,
+)
+from jupyterlab_jobs.state.codec.writer import ObjectWriter
+from jupyterlab_jobs.state.contents import ChangeGroup, InputLoader, ResultContents
+from jupyterlab_jobs.state.hardware.expressions import best_device
+from jupyterlab_jobs.state.introspection import ABSENT, attributes_of
+from jupyterlab_jobs.state.process import own_modules
+from jupyterlab_jobs.state.process.adapters import REGISTERED, Adapter
+from jupyterlab_jobs.state.process.imports import submodules_named
+from jupyterlab_jobs.state.process.own_modules import (
+    AttributePath,
+    StoredAttribute,
+    write_shared_class_attributes,
+)
+from jupyterlab_jobs.state.process.settings import ProcessSettings, write_adapters
+from jupyterlab_jobs.state.session import PythonSession
+
+
+@dataclass
+class InitialState:
+    """How things stood before the cell ran."""
+
+    session: PythonSession
+    loader: InputLoader
+    baseline: Baseline
+    bindings: dict[str, Any]
+    attributes: dict[AttributePath, Any]
+    settings: ProcessSettings
+    adapters: dict[str, Adapter]
+
+
+class ResultCollector:
+    def __init__(self, start: InitialState, store: BlobStore, work_root: str) -> None:
+        self._start = start
+        self._session = session = start.session
+        self._namespace = session.namespace
+        self._work_root = work_root.rstrip("/")
+        self._writer = ObjectWriter(
+            session,
+            store,
+            start.loader.table.copy(),
+            is_own_module=self._is_own_module,
+            work_root=self._work_root,
+        )
+        self._variables = VariableWriter(self._writer, follow_code=False)
+        self._withheld: tuple[list[str], list[str]] = ([], [])  # assigned, and changed in place
+        self._result = ResultContents(source=session.cells[-1])
+
+    def collect(
+        self, value: object, only: Collection[str] | None, notices: Callable[[], list[str]]
+    ) -> str:
+        result = self._result
+        changed = self._start.baseline.changed()
+        self._collect_names(only)
+        self._collect_changes(changed, only)
+        if only is None:
+            self._collect_process()
+        if value is not None:
+            try:
+                result.value = self._writer.write(value)
+            except Exception:
+                result.value = None  # It has been displayed, and was never assigned.
+        self._writer.store_memory()
+        result.device = best_device() if "torch" in sys.modules else None
+        result.notices += notices()
+        listing = [astuple(self._listing(name)) for name in result.names]
+        return self._writer.archive.close(result, variables=listing, withheld=self._withheld)
+
+    def _is_own_module(self, module: types.ModuleType) -> bool:
+        attributes = attributes_of(module)
+        is_frozen = str(attributes.get("__file__")).startswith(f"{self._work_root}/")
+        is_sent = attributes.get("__name__") in self._start.loader.contents.own_modules
+        return is_sent or bool(self._work_root and is_frozen)
+
+    def _collect_names(self, only: Collection[str] | None) -> None:
+        before, now, result = self._start.bindings, dict(self._namespace), self._result
+
+        def is_users(name: Any) -> bool:
+            session = self._session
+            return isinstance(name, str) and not (
+                session.is_internal(name) or session.is_output(name)
+            )
+
+        def is_wanted(name: Any) -> bool:
+            return is_users(name) and (only is None or name in only)
+
+        rebound = [name for name in now if before.get(name, ABSENT) is not now[name]]
+        self._withheld[0].extend(n for n in rebound if is_users(n) and not is_wanted(n))
+        for name in definitions_first(filter(is_wanted, rebound), now):
+            self._variables.want(name, "assigned")
+        self._variables.run()
+        result.bound = self._variables.units
+        result.deleted = [name for name in before if name not in now and is_wanted(name)]
+        handles = {name for s in history.statements(self._session) for name in s.handles}
+        for name, problem in self._variables.problems.items():
+            is_leftover = name in handles or name == "_" or _is_exhausted(now[name])
+            result.lost[name] = "" if is_leftover else str(problem)
+
+    def _collect_changes(self, changed: set[int], only: Collection[str] | None) -> None:
+        groups: dict[frozenset[str], set[int]] = {frozenset(): changed}
+        for name, held in self._holdings(changed).items():
+            for holders, keys in list(groups.items()):
+                if len(held) == len(changed):  # Usual, and spares a million changes the arithmetic.
+                    groups[holders | {name}] = groups.pop(holders)
+                elif shared := keys & held:
+                    groups[holders | {name}], groups[holders] = shared, keys - shared
+        patches = PatchWriter(self._writer, self._start.baseline, self._start.bindings)
+        for holders, keys in groups.items():
+            if keys and (only is None or not holders.isdisjoint(only)):
+                change = ChangeGroup(holders, sorted(keys))
+                self._write_chunks(change)
+                patches.write(change, change.keys[bisect_left(change.keys, 0) :])
+                self._result.changes.append(change)
+            elif keys:
+                self._withheld[1].extend(sorted(holders))
+
+    def _holdings(self, changed: set[int]) -> dict[str, set[int]]:
+        """The changed objects that each variable held at the start, or holds now."""
+        loader, baseline = self._start.loader, self._start.baseline
+        held: dict[str, set[int]] = defaultdict(set)
+        for name, index in loader.contents.variables.items():
+            unit = loader.reader.manifest.units[index]
+            held[name] = baseline.reachable(unit.numbers, unit.borrowed, changed)
+        inputs, units = len(loader.table.objects), self._writer.manifest.units
+        for name, index in self._result.bound.items():
+            borrowed = [number for number in units[index].borrowed if number < inputs]
+            held[name] |= baseline.reachable(range(0), borrowed, changed)
+            for other, earlier in self._result.bound.items() if changed else ():
+                if earlier < index and any(
+                    n in units[earlier].numbers for n in units[index].borrowed
+                ):
+                    held[name] |= held[other]
+        return held
+
+    def _write_chunks(self, change: ChangeGroup) -> None:
+        baseline = self._start.baseline
+        for index in (~key for key in change.keys[: bisect_left(change.keys, 0)]):
+            segment, now = baseline.table.segments[index], baseline.new_digests[index]
+            if segment and now:  # Resized memory returns with the tensors that moved.
+                differs = list(map(operator.ne, now, segment.digests))
+                pieces = self._writer.archive.put_pieces(compress(segment.chunks(), differs))
+                change.chunks[index] = list(zip(compress(count(), differs), pieces, strict=True))
+
+    def _collect_process(self) -> None:
+        start, result, variables = self._start, self._result, self._variables
+        sent = start.loader.contents.own_modules
+        now = own_modules.attributes_in(sent)
+        rebound = {at: v for at, v in now.items() if start.attributes.get(at, ABSENT) is not v}
+        result.attributes = [
+            StoredAttribute(path, None) for path in start.attributes if path not in now
+        ]
+        result.attributes += own_modules.write_attributes(
+            rebound, variables, refill=False, on_failure=lambda _, why: result.notices.append(why)
+        )
+        first_imported = [m for m in list(sys.modules) if m not in sent and self._writer.is_own(m)]
+        result.attributes += own_modules.write_attributes(
+            own_modules.attributes_in(first_imported),
+            variables,
+            refill=True,
+            on_failure=lambda *_: None,
+        )
+        result.attributes += write_shared_class_attributes(
+            self._writer, len(start.loader.table.objects)
+        )
+        added = [name for name, each in REGISTERED.items() if start.adapters.get(name) is not each]
+        result.adapters = write_adapters(added, variables, result.notices.append)
+        result.settings = start.settings.write(start.settings.changed(), variables)
+        imported = history.modules_imported(self._session)
+        imported += submodules_named(variables.hints.chains, self._namespace)
+        result.imports = [module for module in dict.fromkeys(imported) if module in sys.modules]
+
+    def _listing(self, name: str) -> Variable:
+        result = self._result
+        if name in result.bound:
+            return self._variables.listing(name)
+        if name not in self._namespace:
+            return Variable(name, type_name(self._start.bindings.get(name)), 0, "deleted")
+        changes = [change for change in result.changes if name in change.holders]
+        size = sum(self._writer.size_of(unit) for change in changes for unit in change.patches)
+        size += sum(p.size for c in changes for pieces in c.chunks.values() for _, p in pieces)
+        why = "assigned, but cannot return" if name in result.lost else "changed in place"
+        return Variable(name, type_name(self._namespace[name]), size, why)
+
+
+def _is_exhausted(value: Any) -> bool:
+    return isinstance(value, types.GeneratorType) and value.gi_frame is None
+
+
+class PatchWriter:
+    def __init__(
+        self, writer: ObjectWriter, baseline: Baseline, bindings: Mapping[str, Any]
+    ) -> None:
+        """`bindings` are the variables as they were before the cell ran."""
+        self._writer = writer
+        self._baseline = baseline
+        self._bindings = bindings
+        self._shallow = {n: (baseline.shallow[n], now) for n, now in baseline.new_shallow.items()}
+
+    def write(self, change: ChangeGroup, numbers: list[int]) -> None:
+        """All at once if possible. Otherwise by halves, to find each object that is at fault."""
+        if not numbers:
+            return
+        try:
+            change.patches.append(self._writer.write(self._describe(numbers)))
+        except Exception as error:
+            if len(numbers) == 1:
+                self._write_partial(change, numbers[0], error)
+                return
+        else:
+            return
+        self.write(change, numbers[: len(numbers) // 2])
+        self.write(change, numbers[len(numbers) // 2 :])
+
+    def _describe(self, numbers: list[int]) -> Patch:
+        return make_patch(numbers, self._writer.table, self._writer, self._shallow)
+
+    def _write_partial(self, change: ChangeGroup, number: int, error: Exception) -> None:
+        """Name what cannot return. The rest of its owner is stored for a pull with `--force`."""
+        obj = self._writer.table.objects[number]
+        name = min(change.holders, default="An object of a module")
+        failure = diagnose(name, self._bindings.get(name, obj), error, self._writer.session)
+        change.failures.append(str(failure))
+        try:
+            patch = self._describe([number])
+            if patch.updates:
+                state = patch.updates[0].reduced[2]
+                if type(state) is dict:
+                    self._put_back(state, {})
+            elif patch.instances or type(obj) is dict:
+                mapping = patch.instances[0][2] if patch.instances else patch.contents[0]
+                self._put_back(mapping, self._baseline.mapping_before(number))
+            change.patches.append(self._writer.write(patch))
+        except Exception:
+            change.keys.remove(number)
+
+    def _put_back(self, mapping: dict[Any, Any], before: dict[Any, Any]) -> None:
+        for key in [key for key, child in mapping.items() if not self._writer.can_travel(child)]:
+            if key in before:
+                mapping[key] = before[key]
+            else:
+                del mapping[key]

@@ -1,0 +1,123 @@
+"""In the job: set the shell up as the notebook was."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.errors import StateError
+from jupyterlab_jobs.state.analysis.user_code import is_users_module
+from jupyterlab_jobs.state.codec.baseline import Baseline
+from jupyterlab_jobs.state.codec.diagnosis import unloadable
+from jupyterlab_jobs.state.codec.table import gc_paused
+from jupyterlab_jobs.state.contents import InputLoader
+from jupyterlab_jobs.state.hardware.executor import PlanExecutor
+from jupyterlab_jobs.state.ipython import (
+    SessionOrShell,
+    session_for,
+)
+from jupyterlab_jobs.state.job.collect import InitialState, ResultCollector
+from jupyterlab_jobs.state.job.spawn import support_spawning
+from jupyterlab_jobs.state.libraries.replay import scanner_for
+from jupyterlab_jobs.state.process import own_modules
+from jupyterlab_jobs.state.process.adapters import REGISTERED, register_adapter
+from jupyterlab_jobs.state.process.imports import import_after
+from jupyterlab_jobs.state.process.own_modules import AttributeGuards
+from jupyterlab_jobs.state.process.random_state import use_streams
+from jupyterlab_jobs.state.process.settings import ProcessSettings
+from jupyterlab_jobs.state.session import PythonSession
+from jupyterlab_jobs.state.unsent import bind_placeholders, make_placeholders, remove_placeholders
+
+
+class Received:
+    def __init__(self, start: InitialState, notices: list[str]) -> None:
+        contents = start.loader.contents
+        self._hardware = PlanExecutor(start.session)
+        self._hardware.execute(contents.hardware, start.loader.table.objects)
+        self._guards = AttributeGuards(contents.withheld, contents.own_modules)
+        self.notices = notices
+        self._start = start
+        self._notices_at_start = len(notices)
+
+    @gc_paused()
+    def collect(
+        self,
+        store: BlobStore,
+        *,
+        value: object = None,
+        only: Collection[str] | None = None,
+        work_root: str = "",
+    ) -> str:
+        """Store what the cell changed, and its last expression. Paths lose `work_root`."""
+        remove_placeholders(self._start.session.namespace)
+        self._guards.remove(self.notices.append)
+        self._hardware.undo()
+        scanner_for(self._start.session).is_paused = False
+        return ResultCollector(self._start, store, work_root).collect(
+            value, only, self._later_notices
+        )
+
+    def _later_notices(self) -> list[str]:
+        return list(dict.fromkeys(self.notices[self._notices_at_start :]))
+
+
+@gc_paused()
+def receive(
+    where: SessionOrShell,
+    ref: str,
+    store: BlobStore,
+    *,
+    scratch: Path,
+    relocate: Callable[[str], str],
+) -> Received:
+    """Raises StateError if a variable that the cell is sure to read cannot be loaded."""
+    cells = scratch / "cells"
+    cells.mkdir(parents=True, exist_ok=True)
+    session = session_for(where)
+    namespace = session.namespace
+    loader = InputLoader(session, store, ref, relocate=relocate, source_folder=cells)
+    contents, notices = loader.contents, loader.reader.notices
+
+    placeholders = make_placeholders(loader.notebook.names)
+    with session.prepare_job(contents.future_flags, cells):
+        settings = _load_input(session, loader)
+
+    session.restore_outputs(contents.outputs, loader.notebook.execution_count)
+    for key, number in loader.notebook.cell_numbers.items():
+        session.cell_numbers()[loader.reader.filename_for(key)] = number
+    support_spawning(session, scratch)
+    start = InitialState(
+        session=session,
+        loader=loader,
+        baseline=Baseline(session, loader.table),
+        bindings=dict(namespace),
+        attributes=own_modules.attributes_in(contents.own_modules),
+        settings=settings,
+        adapters=dict(REGISTERED),
+    )
+    received = Received(start, notices)
+    bind_placeholders(namespace, placeholders)
+    return received
+
+
+def _load_input(session: PythonSession, loader: InputLoader) -> ProcessSettings:
+    """Load the variables, and apply the settings of the process."""
+    contents, reader, notices = loader.contents, loader.reader, loader.reader.notices
+    scanner_for(session).is_job = scanner_for(session).is_paused = True
+    settings = ProcessSettings(session, is_users_module, reader.notify)
+    settings.restore((group for group in contents.settings if group.is_early), reader)
+    import_after(loader.notebook.imports)
+    problems = loader.load_all()
+    if fatal := [str(problem) for problem in problems if problem.name in contents.certain]:
+        raise StateError("\n".join(fatal))
+    notices += [str(problem) for problem in problems if problem.name not in contents.guessed]
+    for unit in contents.adapters:
+        try:
+            register_adapter(reader.load(unit))
+        except Exception as error:
+            notices.append(str(unloadable("An adapter", error)))
+    use_streams(loader.notebook.streams, loader.table.objects)
+    settings.remember_on_import()
+    settings.restore((group for group in contents.settings if not group.is_early), reader)
+    return settings

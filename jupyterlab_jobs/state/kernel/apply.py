@@ -1,0 +1,243 @@
+"""In the kernel: bring a job's result into the notebook."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from importlib import import_module, invalidate_caches
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.errors import InputError, unknown
+from jupyterlab_jobs.state.analysis import history
+from jupyterlab_jobs.state.analysis.user_code import is_users_module
+from jupyterlab_jobs.state.codec.archive import ArchiveReader
+from jupyterlab_jobs.state.codec.diagnosis import describe_error, unloadable
+from jupyterlab_jobs.state.codec.reader import ObjectReader
+from jupyterlab_jobs.state.codec.table import ObjectTable, gc_paused
+from jupyterlab_jobs.state.contents import ResultContents
+from jupyterlab_jobs.state.hardware.executor import PlanExecutor
+from jupyterlab_jobs.state.hardware.expressions import best_device
+from jupyterlab_jobs.state.hardware.planner import HardwarePlanner
+from jupyterlab_jobs.state.ipython import SessionOrShell, session_for
+from jupyterlab_jobs.state.kernel.rebuild import InputRebuilder
+from jupyterlab_jobs.state.kernel.send import Sent
+from jupyterlab_jobs.state.kernel.update import ObjectUpdater
+from jupyterlab_jobs.state.process import own_modules
+from jupyterlab_jobs.state.process.adapters import register_adapter
+from jupyterlab_jobs.state.process.imports import output_muted
+from jupyterlab_jobs.state.process.loggers import reopen_log_files
+from jupyterlab_jobs.state.process.settings import ProcessSettings
+from jupyterlab_jobs.state.session import PythonSession
+
+# For each shell, result and variable: the place in the history at which it was taken.
+_TAKEN: WeakKeyDictionary[Any, dict[str, dict[str, int]]] = WeakKeyDictionary()
+
+
+@dataclass
+class Applied:
+    """What a result did to the notebook. `errors` name values that are now out of date."""
+
+    loaded: list[str] = field(default_factory=list)
+    deleted: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    value: object = None
+
+
+@gc_paused()
+def apply(
+    where: SessionOrShell,
+    result_ref: str,
+    store: BlobStore,
+    *,
+    input_ref: str,
+    sent: Sent | None,
+    waited: bool,
+    force: bool = False,
+    names: Collection[str] | None = None,
+) -> Applied:
+    """`sent` is None in a kernel that did not submit the job.
+
+    `waited` means that nothing has run since it was sent, and uses it up. Otherwise it must have
+    been watched since then.
+    """
+    session, archive = session_for(where), ArchiveReader(store, result_ref)
+    result: ResultContents = archive.contents
+    for name in set(names or ()).difference(result.names):
+        if not result.names:
+            raise InputError(f"The job changed no variables, so there is no {name!r} to pull.")
+        raise InputError(unknown("result", name, result.names))
+    taken = _TAKEN.setdefault(session, {})
+    is_first = result_ref not in taken
+    applier = _ResultApplier(session, archive, names, (store, input_ref), force=force)
+    invalidate_caches()  # The job may have written a module.
+    with output_muted():
+        if sent:
+            applier.update(sent, store, input_ref, waited=waited)
+        else:
+            applier.rebuild(InputRebuilder(session, store, input_ref), taken.get(result_ref, {}))
+        if names is None and (is_first or force or waited):
+            applier.restore_process(sent, waited=waited)
+        applied = applier.finish()
+    now = dict.fromkeys(applier.chosen, session.position)
+    taken.setdefault(result_ref, {}).update(now)
+    # The history has only the magic, and not the statements that took effect.
+    session.job_cells.append((session.position - 1, result.source))
+    applier.choose_devices_again()
+    return applied
+
+
+class _ResultApplier:
+    def __init__(
+        self,
+        session: PythonSession,
+        archive: ArchiveReader,
+        names: Collection[str] | None,
+        source: tuple[BlobStore, str],
+        *,
+        force: bool,
+    ) -> None:
+        self._session = session
+        self._namespace = session.namespace
+        self._archive = archive
+        self._source = source
+        self._result: ResultContents = archive.contents
+        self._whole = names is None
+        self._force = force
+        self._applied = Applied()
+        self.chosen = [name for name in self._result.names if names is None or name in names]
+
+    def update(self, sent: Sent, store: BlobStore, input_ref: str, *, waited: bool) -> None:
+        tracker, result = sent.tracker, self._result
+        self._open(tracker.table)
+        if waited:
+            self._apply_chosen(set())
+            return
+        conflicts, clashing = tracker.conflicts(result, self._reader)
+        self._choose(conflicts)
+        forced = conflicts.intersection(self.chosen)
+        tracker.rewind(
+            result, self.chosen, forced, whole=self._whole, store=store, input_ref=input_ref
+        )
+        if forced:  # Without what was merged into it.
+            self._open(tracker.table)
+        keys = self._apply_chosen(set() if self._force else clashing)
+        tracker.note_applied(keys, self.chosen)
+
+    def rebuild(self, rebuilder: InputRebuilder, taken: dict[str, int]) -> None:
+        conflicts = rebuilder.conflicts(self._result).difference(taken)
+        present = (
+            [] if self._force else [n for n in self.chosen if n in taken and n in self._namespace]
+        )
+        for name in present:
+            since = history.statements(self._session, taken[name], include_jobs=False)
+            if name in history.possibly_changed(since, self._namespace):
+                conflicts.add(name)
+        self._choose(conflicts)
+        # Taking these again would only cut them off from the variables that refer to them.
+        self._applied.loaded += [name for name in self.chosen if name in present]
+        self.chosen = [name for name in self.chosen if name not in present]
+        rebuilder.rebuild(self._result, self.chosen, whole=self._whole and not taken)
+        self._applied.notices += rebuilder.notices
+        self._open(rebuilder.table)
+        self._apply_chosen(set())
+
+    def _open(self, table: ObjectTable) -> None:
+        self._reader = ObjectReader(self._session, self._archive, table.copy())
+        self._updater = ObjectUpdater(self._session, self._reader, table, *self._source)
+
+    def _choose(self, conflicts: set[str]) -> None:
+        if not self._force:
+            held_back = self._result.sharing_changes_with(conflicts)
+            self._applied.skipped = [name for name in self.chosen if name in held_back]
+            self.chosen = [name for name in self.chosen if name not in held_back]
+
+    def _apply_chosen(self, untouchable: set[int]) -> list[int]:
+        """Bind the chosen names and update their objects. Returns the keys of what was updated."""
+        result, applied, chosen = self._result, self._applied, set(self.chosen)
+        changes = [
+            change
+            for change in result.changes
+            if change.holders & chosen
+            or (self._whole and not change.holders and untouchable.isdisjoint(change.keys))
+        ]
+        bound = list(filter(chosen.__contains__, result.bound))
+        outcome = self._updater.apply(changes, bound, self._bind, force=self._force)
+        applied.errors += outcome.errors
+        applied.notices += outcome.notices
+        chosen -= outcome.held_back
+        self.chosen = [name for name in self.chosen if name in chosen]
+        for name in filter(chosen.__contains__, result.lost):
+            self._remove(name, result.lost[name])
+        for name in filter(chosen.__contains__, result.deleted):
+            self._namespace.pop(name, None)
+            applied.deleted.append(name)
+        applied.loaded += [name for name in self.chosen if name in self._namespace]
+        return outcome.keys
+
+    def _bind(self, name: str) -> None:
+        try:
+            self._namespace[name] = self._reader.load(self._result.bound[name])
+        except Exception as error:
+            self._remove(name, str(unloadable(name, error)))
+
+    def _remove(self, name: str, notice: str) -> None:
+        if name in self._namespace and notice:
+            notice += f" The earlier {name} was removed from the notebook."
+        self._namespace.pop(name, None)
+        if notice:
+            self._applied.notices.append(notice)
+
+    def restore_process(self, sent: Sent | None, *, waited: bool) -> None:
+        result, notices = self._result, self._applied.notices
+        guarded = sent.tracker if sent and not (waited or self._force) else None
+        for module in result.imports:
+            try:
+                import_module(module)
+            except Exception as error:
+                notices.append(
+                    f"{module} was imported in the job but not here: {describe_error(error)}"
+                )
+        edited = guarded.edited_attributes() if guarded else set()
+        for attribute in result.attributes:
+            try:
+                if attribute.path in edited:
+                    self._applied.skipped.append(str(attribute.path))
+                else:
+                    own_modules.restore_attribute(attribute, self._reader)
+            except Exception as error:
+                self._applied.errors.append(str(unloadable(str(attribute.path), error)))
+        for unit in result.adapters:
+            try:
+                register_adapter(self._reader.load(unit))
+            except Exception as error:
+                notices.append(str(unloadable("An adapter", error)))
+        keep = guarded.settings.changed().keys() if guarded else set()
+        ProcessSettings(self._session, is_users_module, notices.append).restore(
+            result.settings, self._reader, keep
+        )
+        reopen_log_files()
+
+    def choose_devices_again(self) -> None:
+        """Devices that the job chose for its machine are chosen again for this one."""
+        try:
+            plan = HardwarePlanner(self._session, is_users_module).devices_of(self._applied.loaded)
+            if plan.placements and self._result.device in (None, best_device()):
+                plan.placements = []
+            PlanExecutor(self._session).execute(plan, self._reader.table.objects, is_result=True)
+        except Exception as error:
+            self._applied.notices.append(
+                f"The results are still set up for the job's hardware: {describe_error(error)}"
+            )
+
+    def finish(self) -> Applied:
+        applied, result = self._applied, self._result
+        if result.value is not None and self._whole:
+            with contextlib.suppress(Exception):
+                applied.value = self._reader.load(result.value)
+        applied.notices += [*result.notices, *self._reader.notices]
+        return applied

@@ -1,0 +1,92 @@
+"""In the kernel: one variable of a job's result, or its value, with the notebook left untouched."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.errors import InputError, StateError, unknown
+from jupyterlab_jobs.state.codec.archive import ArchiveReader
+from jupyterlab_jobs.state.codec.diagnosis import unloadable
+from jupyterlab_jobs.state.codec.patches import Patcher
+from jupyterlab_jobs.state.codec.reader import ObjectReader
+from jupyterlab_jobs.state.codec.table import gc_paused
+from jupyterlab_jobs.state.contents import ResultContents
+from jupyterlab_jobs.state.ipython import SessionOrShell, session_for
+from jupyterlab_jobs.state.kernel.rebuild import InputRebuilder
+from jupyterlab_jobs.state.process.imports import output_muted
+from jupyterlab_jobs.state.session import PythonSession
+
+_SMALL_BYTES = 1 << 16
+
+
+def load_input_variable(where: SessionOrShell, store: BlobStore, input_ref: str, name: str) -> Any:
+    rebuilder = InputRebuilder(session_for(where), store, input_ref)
+    rebuilder.adopt_definitions(())
+    with output_muted():
+        return rebuilder.copy_of(name)
+
+
+def has_small_value(store: BlobStore, result_ref: str) -> bool:
+    """Whether its value is small, and is made of nothing else."""
+    archive = ArchiveReader(store, result_ref)
+    if (index := archive.contents.value) is None:
+        return True
+    unit = archive.manifest.units[index]
+    sizes = (archive.manifest.spans[span].size for span in unit.spans)
+    return not unit.borrowed and unit.size + sum(sizes) <= _SMALL_BYTES
+
+
+@gc_paused()
+def load_result_variable(
+    where: SessionOrShell, store: BlobStore, input_ref: str, result_ref: str, name: str | None
+) -> Any:
+    """None names the value. What it shares with the job's inputs is a copy, as the job left it."""
+    session, archive = session_for(where), ArchiveReader(store, result_ref)
+    result: ResultContents = archive.contents
+    if name in result.lost:
+        raise StateError(result.lost[name] or f"{name} could not be saved.")
+    if name is None and result.value is None:
+        return None
+    index = result.value if name is None else result.bound.get(name)
+    rebuilder = InputRebuilder(session, store, input_ref)
+    if index is None and (name not in rebuilder.names or name in result.deleted):
+        raise InputError(unknown("variable", name or "", [*result.bound, *rebuilder.names]))
+    changes = [change for change in result.changes if change.holders]
+    rebuilder.adopt_definitions({key for change in changes for key in change.keys})
+    with output_muted():
+        if index is not None:
+            with contextlib.suppress(Exception):  # It needs an input, and those may be large.
+                return ObjectReader(session, archive, rebuilder.table.copy()).load(index)
+        try:
+            return _load_with_inputs(session, rebuilder, archive, name, index)
+        except Exception as error:
+            raise StateError(str(unloadable(name or "The trial's value", error))) from None
+
+
+def _load_with_inputs(
+    session: PythonSession,
+    rebuilder: InputRebuilder,
+    archive: ArchiveReader,
+    name: str | None,
+    index: int | None,
+) -> Any:
+    for each in rebuilder.names:
+        with contextlib.suppress(Exception):  # Whatever needs it says so.
+            rebuilder.copy_of(each)
+    table = rebuilder.table
+    reader = ObjectReader(session, archive, table.copy())
+    changes = [change for change in archive.contents.changes if change.holders]
+    for change in changes:
+        if change.failures and (name is None or name in change.holders):
+            raise StateError(change.failures[0])
+        change.write_memory(reader)
+    holder = {"it": rebuilder.copy_of(name or "") if index is None else reader.load(index)}
+    patcher = Patcher(session, table)
+    for cause in patcher.apply(
+        *(reader.load(unit) for c in changes for unit in c.patches)
+    ).values():
+        raise cause
+    patcher.swap_replaced(holder)
+    return holder["it"]

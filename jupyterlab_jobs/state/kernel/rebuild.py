@@ -1,0 +1,167 @@
+"""In a kernel that did not submit the job: make again the objects that its result refers to."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Collection
+from typing import Any
+
+from jupyterlab_jobs.blobs import BlobStore, digest_of
+from jupyterlab_jobs.model.sweep import GRID_VARIABLE
+from jupyterlab_jobs.state.analysis import history
+from jupyterlab_jobs.state.codec.archive import PickleUnit, chunks_of
+from jupyterlab_jobs.state.codec.digests import Digester
+from jupyterlab_jobs.state.codec.memory import extent_of
+from jupyterlab_jobs.state.codec.writer import ObjectWriter, UnitDraft
+from jupyterlab_jobs.state.contents import InputLoader, ResultContents
+from jupyterlab_jobs.state.process import own_modules
+from jupyterlab_jobs.state.process.adapters import REGISTERED
+from jupyterlab_jobs.state.session import PythonSession
+
+_CODE = (type, types.FunctionType, types.ModuleType)
+
+
+class InputRebuilder:
+    def __init__(self, session: PythonSession, store: BlobStore, input_ref: str) -> None:
+        self._session = session
+        self._namespace = namespace = session.namespace
+        self._source = (session, store, input_ref)
+        self._loader = InputLoader(*self._source)
+        self.table = self._loader.table
+        self._writer = ObjectWriter(session, BlobStore(store.root, dry=True), self.table)
+        self.notices = self._loader.reader.notices
+        run, known = history.statements(session), self._loader.notebook.statements
+        self._set_up = history.possibly_changed((s for s in run if s.digest in known), namespace)
+        self._touched = history.possibly_changed(
+            (s for s in run if s.digest not in known), namespace
+        )
+
+    def conflicts(self, result: ResultContents) -> set[str]:
+        """Variables that differ from what was sent, though not through the same statements."""
+        suspects = [
+            name
+            for name in result.names
+            if name in self._namespace and (name in self._touched or name not in self._set_up)
+        ]
+        copy = InputLoader(*self._source) if suspects else None
+        return {name for name in suspects if copy and not self._is_as_sent(name, copy)}
+
+    def _is_as_sent(self, name: str, copy: InputLoader) -> bool:
+        try:
+            sent = copy.reader.load(copy.contents.variables[name])
+        except Exception:
+            return False
+        return Digester(self._session, {}).are_equal(sent, self._namespace[name])
+
+    def rebuild(self, result: ResultContents, chosen: Collection[str], *, whole: bool) -> None:
+        """Use the kernel's own objects where set-up cells have made the same ones again.
+
+        Then an optimizer that never travelled steps the trained model here too.
+        """
+        loader, namespace = self._loader, self._namespace
+        mutated = {name for c in result.changes for name in c.holders if name in chosen}
+        results = set(result.names)
+        for name, index in loader.contents.variables.items():
+            unit = loader.reader.manifest.units[index]
+            if name in namespace and self._adopt(namespace[name], unit, overwrite=name in mutated):
+                loader.reader.values[index] = namespace[name]
+                continue
+            try:
+                value = loader.reader.load(index)
+            except Exception:
+                continue  # Whatever needs it says so.
+            if name in mutated and name not in result.rebound:
+                if name in namespace:
+                    self.notices.append(
+                        f"{name} was replaced by the job's own copy. Variables that hold parts of "
+                        "the old one, such as an optimizer, must be made again."
+                    )
+                namespace[name] = value
+            elif name not in results and self._should_bind(name, value, whole=whole):
+                namespace[name] = value
+        for attribute in loader.contents.attributes if whole else ():
+            with contextlib.suppress(Exception):
+                own_modules.restore_attribute(attribute, loader.reader)
+        for index in loader.contents.adapters:
+            with contextlib.suppress(Exception):
+                adapter = loader.reader.load(index)
+                if whole:  # The result may have settings for it.
+                    REGISTERED.setdefault(adapter.name, adapter)
+        for index in (group.unit for group in loader.contents.settings if not group.module):
+            with contextlib.suppress(Exception):
+                loader.reader.load(index)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._loader.contents.variables)
+
+    def adopt_definitions(self, changed: Collection[int]) -> None:
+        """Use the kernel's classes, functions and modules where they are the same as were sent."""
+        reader = self._loader.reader
+        for name, index in self._loader.contents.variables.items():
+            unit, value = reader.manifest.units[index], self._namespace.get(name)
+            is_unchanged = isinstance(value, _CODE) and not any(
+                key in unit.numbers for key in changed
+            )
+            if is_unchanged and self._adopt(value, unit, overwrite=False):
+                reader.values[index] = value
+
+    def copy_of(self, name: str) -> Any:
+        return self._loader.reader.load(self._loader.contents.variables[name])
+
+    def _should_bind(self, name: str, value: Any, *, whole: bool) -> bool:
+        """Whether an input that the job left alone should be bound as well."""
+        contents = self._loader.contents
+        if name in contents.outputs or name == GRID_VARIABLE:
+            return False
+        if name in self._namespace:  # The results must be instances of the class of this name.
+            return isinstance(value, type) and name not in self._touched
+        is_code = isinstance(value, _CODE)
+        return whole or is_code or name not in contents.certain
+
+    def _adopt(self, value: Any, unit: PickleUnit, *, overwrite: bool) -> bool:
+        """Give `value` the unit's numbers, if it pickles alike but for the content of arrays."""
+        objects = self.table.objects
+        size = len(objects)
+        del objects[unit.numbers.start :]
+        try:
+            draft = self._writer.draft(value, as_format_1=self._loader.reader.archive.format == 1)
+            if self._is_alike(draft, unit) and self._adopt_memory(draft, unit, overwrite=overwrite):
+                return True
+            self._writer.discard(draft)
+        except Exception:
+            self.table.truncate(unit.numbers.start)
+        finally:
+            objects += [None] * (size - len(objects))
+        return False
+
+    def _is_alike(self, draft: UnitDraft, unit: PickleUnit) -> bool:
+        chunks = (chunk for buffer in draft.findings.buffers for chunk in chunks_of(buffer.raw()))
+        return self._writer.digest(draft) == unit.digest and unit.buffer_digests == list(
+            map(digest_of, chunks)
+        )
+
+    def _adopt_memory(self, draft: UnitDraft, unit: PickleUnit, *, overwrite: bool) -> bool:
+        reader = self._loader.reader
+        claimed = {}
+        is_alike = True
+        for span, (_, backing) in zip(unit.spans, draft.findings.backings, strict=True):
+            index, offset, size = reader.manifest.spans[span]
+            segment, extent = reader.segment(index), extent_of(backing)
+            if not segment.backings and (extent.size, extent.device) == (
+                segment.size,
+                segment.device,
+            ):
+                segment.backings = [(backing, 0, size)]
+                claimed[index] = segment
+            is_alike &= extent.size == size and segment.locate() == extent.address - offset
+        differing = [i for i, s in claimed.items() if s.current_digests() != s.digests]
+        may_write = overwrite and all(claimed[index].members for index in differing)
+        if not is_alike or (differing and not may_write):
+            for segment in claimed.values():
+                segment.backings = []
+            return False
+        for index in differing:
+            reader.restore_segment(index, claimed[index])
+        return True

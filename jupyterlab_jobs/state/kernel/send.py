@@ -1,0 +1,184 @@
+"""In the kernel: store what a cell needs."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import astuple, dataclass, field, replace
+from types import ModuleType
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.model.results import Variable
+from jupyterlab_jobs.state.analysis import history
+from jupyterlab_jobs.state.analysis.hints import Hints, Mentions
+from jupyterlab_jobs.state.codec.diagnosis import Problem
+from jupyterlab_jobs.state.codec.table import ObjectTable, gc_paused
+from jupyterlab_jobs.state.codec.variables import VariableWriter, definitions_first
+from jupyterlab_jobs.state.codec.writer import ObjectWriter
+from jupyterlab_jobs.state.contents import InputContents, NotebookInfo, write_needed
+from jupyterlab_jobs.state.hardware.plan import NOTEBOOK, check_assumptions
+from jupyterlab_jobs.state.hardware.planner import HardwarePlanner, needs_of
+from jupyterlab_jobs.state.ipython import SessionOrShell, session_for
+from jupyterlab_jobs.state.kernel.conflicts import EditTracker
+from jupyterlab_jobs.state.libraries.replay import ChangeSelector
+from jupyterlab_jobs.state.process import random_state
+from jupyterlab_jobs.state.process.adapters import REGISTERED
+from jupyterlab_jobs.state.process.imports import extended_packages
+from jupyterlab_jobs.state.process.own_modules import write_shared_class_attributes
+from jupyterlab_jobs.state.process.random_streams import assign_streams
+from jupyterlab_jobs.state.process.settings import ProcessSettings, write_adapters
+from jupyterlab_jobs.state.session import PythonSession
+
+
+@dataclass
+class Sent:
+    """A stored input. It keeps the objects that went, so that a result can update them."""
+
+    ref: str
+    fingerprint: str
+    variables: list[Variable]
+    problems: list[Problem]
+    notices: list[str]
+    settings: list[str]
+    mentions: Mentions
+    wanted: set[str]
+    tracker: EditTracker = field(repr=False)
+
+    @gc_paused()
+    def watch(self) -> None:
+        """Needed if the notebook runs on before the result is applied, and only then."""
+        self.tracker.watch()
+
+
+@gc_paused()
+def send(
+    where: SessionOrShell,
+    store: BlobStore,
+    *,
+    reads: Collection[str],
+    maybe: Collection[str] = (),
+    writes: Collection[str] = (),
+    hints: Hints | None = None,
+    extra: Collection[str] = (),
+    skip: Collection[str] = (),
+    separate_classes: bool = False,
+    own_random_stream: bool = False,
+    gpus: int | None = None,
+    is_own_module: Callable[[ModuleType], bool],
+) -> Sent:
+    """`reads`, `maybe`, `writes` and `hints` are those of the cell. Absent names are ignored.
+
+    A job that `takes_turn` draws other random numbers than earlier ones from the same state.
+    Raises StateError if the job cannot be given what the notebook would have with its `gpus`.
+    """
+    session = session_for(where)
+    namespace, notices = session.namespace, list[str]()
+    writer = ObjectWriter(session, store, ObjectTable(), is_own_module=is_own_module)
+    variables = VariableWriter(
+        writer, follow_code=True, skip=skip, separate_classes=separate_classes
+    )
+    hints = hints or Hints()
+    own = Mentions(set(hints.mentions.strings), set(filter(writer.is_own, hints.mentions.modules)))
+    variables.hints.update(replace(hints, mentions=own))
+    variables.hints.chains |= hints.mentions.modules  # as in `from config import KEY`
+    for name in definitions_first([*reads, *extra], namespace):
+        variables.want(name, "read by the cell" if name in reads else "asked for with --send")
+    variables.run()
+
+    contents = InputContents(future_flags=session.future_flags())
+    settings = ProcessSettings(session, writer.is_own, notices.append)
+    contents.adapters = write_adapters(REGISTERED, variables, notices.append)
+    write_needed(variables, contents)
+    _write_hardware_plan(variables, contents, exempt=extra)
+    check_assumptions(contents.hardware, gpus)
+    # Libraries that the job may never import do not make it need their modules.
+    needed = set(variables.hints.mentions.modules)
+    values = settings.current()
+    spelled = {*reads, *(part for chain in hints.chains for part in chain.split("."))}
+    selector = ChangeSelector({*needed, *hints.mentions.modules, *_modules_of(writer)}, spelled)
+    needed |= (further := selector.further_modules(values))
+    variables.hints.mentions.modules |= further
+    contents.settings = settings.write(selector.choose(values), variables, selector.is_used)
+    selector.check(settings.libraries.log, settings.failures)
+    settings.remember(values)
+    mentions = variables.hints.mentions
+    mentions.modules = {name for name in mentions.modules if name in needed or writer.is_own(name)}
+    write_needed(variables, contents)
+    mentions.modules.update(contents.own_modules, contents.submodules)
+    contents.attributes += write_shared_class_attributes(writer)
+    writer.store_memory()
+
+    certain = {*extra, *(name for name in reads if name not in maybe)}
+    contents.certain, contents.guessed = sorted(certain), sorted(variables.guessed)
+    contents.outputs = [name for name in variables.units if session.is_output(name)]
+    unneeded = variables.guessed | (set(writes) - certain)
+    listing = list(map(variables.listing, variables.units))
+    notebook = _notebook_info(session, writer, reads)
+    notebook.names = variables.all_names()
+    if own_random_stream:
+        sent = {group.adapter for group in contents.settings}
+        modules = [str(each.module) for each in random_state.ADAPTERS if each.name in sent]
+        notebook.streams = assign_streams(session, modules, writer.table.objects)
+    return Sent(
+        ref=writer.archive.close((contents, notebook), variables=list(map(astuple, listing))),
+        fingerprint=writer.fingerprint(astuple(contents)),
+        variables=listing,
+        problems=[
+            replace(problem, certain=name in certain)
+            for name, problem in variables.problems.items()
+            if name not in unneeded
+        ],
+        notices=list(dict.fromkeys(notices)),
+        settings=list(dict.fromkeys(group.adapter for group in contents.settings)),
+        mentions=mentions,
+        wanted=variables.wanted | variables.hints.possible_names(),
+        tracker=EditTracker(
+            session, writer, contents, settings, {*writes, *variables.global_writes}
+        ),
+    )
+
+
+def _modules_of(writer: ObjectWriter) -> set[str]:
+    """Arrays and frames travel in ways that mention no module."""
+    return {str(cls.__module__) for cls in set(map(type, writer.table.objects))}
+
+
+def _notebook_info(
+    session: PythonSession, writer: ObjectWriter, reads: Iterable[str]
+) -> NotebookInfo:
+    for_effect = history.imports_for_effect(session, reads)
+    numbers = session.cell_numbers()
+    return NotebookInfo(
+        statements={statement.digest for statement in history.statements(session)},
+        imports=[
+            (package, module)
+            for module in for_effect
+            if not writer.is_own(module) and module.partition(".")[0] not in sys.stdlib_module_names
+            for package in sorted(extended_packages(module))
+        ],
+        execution_count=session.position - 1,
+        cell_numbers={
+            key: numbers[filename]
+            for key, filename in writer.cell_labels.items()
+            if filename in numbers
+        },
+    )
+
+
+def _write_hardware_plan(
+    variables: VariableWriter, contents: InputContents, exempt: Collection[str]
+) -> None:
+    """Plan for all that is written, and write what the plan reads."""
+    planner, size = HardwarePlanner(variables.session, variables.writer.is_own), None
+    while size != (size := (len(variables.wanted), len(contents.own_modules))):
+        plan = contents.hardware = planner.plan(variables.needed(), contents.own_modules)
+        kept = {*exempt, *["torch"] * ("torch.set_default_device" in variables.hints.chains)}
+        plan.assumptions = [
+            d for d in plan.assumptions if d.module != NOTEBOOK or d.name not in kept
+        ]
+        if plan.choices or plan.placements or plan.assumptions:
+            names, modules = needs_of(plan)
+            for name in sorted(names):
+                variables.want(name, "needed to choose the device again")
+            variables.hints.mentions.modules |= modules
+            write_needed(variables, contents)

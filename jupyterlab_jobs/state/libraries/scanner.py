@@ -1,0 +1,294 @@
+"""Keeps a shell's ledger up to date with the cells that it has run."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from jupyterlab_jobs.state.analysis import history
+from jupyterlab_jobs.state.analysis.syntax import dotted_name
+from jupyterlab_jobs.state.analysis.user_code import (
+    attribute,
+    own_modules,
+    source_of,
+    statements_in,
+)
+from jupyterlab_jobs.state.introspection import ABSENT
+from jupyterlab_jobs.state.libraries import heuristics
+from jupyterlab_jobs.state.libraries.recorder import ChangeLog, ChangeRecorder
+from jupyterlab_jobs.state.libraries.values import (
+    UNKNOWN,
+    LazyValue,
+    StaticFrame,
+    UnknownValueError,
+    UserFunction,
+    known,
+)
+from jupyterlab_jobs.state.session import PythonSession
+
+_MAX_ITERATIONS = 1000
+_MAX_CALL_DEPTH = 6
+_JUMPS = (ast.Return, ast.Break, ast.Continue)
+
+
+class HistoryScanner:
+    def __init__(self) -> None:
+        self.log = ChangeLog()
+        self.is_job = self.is_paused = False
+        """A job's cell is read only once it has ended."""
+        self.repeated: set[str] = set()
+        """The calls of the notebook that this job has made."""
+        self._position = 0
+        self._modules: set[str] = set()
+
+    def update(self, session: PythonSession, is_own: Callable[[str], bool]) -> None:
+        runs = [run for run in history.runs(session) if not run.is_job]
+        imported = history.modules_imported(session)
+        modules = own_modules(is_own) if self.is_job or any(map(is_own, imported)) else []
+        paths: dict[int, tuple[Any, heuristics.LibraryPath | None]] = {}
+
+        def path_of(value: Any) -> heuristics.LibraryPath | None:
+            if id(value) not in paths:
+                paths[id(value)] = value, heuristics.library_path_of(value, imported, is_own)
+            return paths[id(value)][1]
+
+        recorder = ChangeRecorder(self.log, path_of)
+        read = functools.partial(_scan_statements, session, recorder, {"__main__", *modules})
+        for module in () if self.is_job else [m for m in modules if m not in self._modules]:
+            self._modules.add(module)
+            with recorder.within(importer=module):
+                read(vars(sys.modules[module]), statements_in(source_of(module)), 0)
+        # The last cell is still running, and is read again when it has ended.
+        ended = [node for run in runs[:-1] for node in run.nodes]
+        running = _until_submission(runs[-1].nodes if runs else [])
+        first = sum(len(run.nodes) for run in runs[: self._position])
+        read(session.namespace, [*ended, *running], first)
+        self._position = len(runs) - 1
+
+
+def _until_submission(nodes: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Of a loop that submits jobs, the present round."""
+    for node in nodes:
+        is_block = isinstance(node, ast.For | ast.While | ast.With | ast.If | ast.Try)
+        if (is_block or isinstance(node, ast.Expr)) and any(
+            getattr(part, "value", None) == "remote_job" for part in ast.walk(node)
+        ):
+            yield from _until_submission(getattr(node, "body", []))
+            return
+        yield node
+
+
+def _scan_statements(
+    session: PythonSession,
+    recorder: ChangeRecorder,
+    modules: set[str],
+    namespace: dict[str, Any],
+    nodes: list[ast.stmt],
+    first: int,
+) -> None:
+    """Scan the statements from `first` on. The others tell what a name held before."""
+    stores: dict[str, list[int]] = {}
+    for at, node in enumerate(nodes if first < len(nodes) else ()):
+        for name in history.read_statement(node).binds:
+            stores.setdefault(name, []).append(at)
+
+    def frame_at(at: int) -> StaticFrame:
+        return StaticFrame(session, namespace, modules, functools.partial(earlier, at))
+
+    def earlier(at: int, name: str) -> LazyValue | None:
+        """None if the name still holds what it did before the statement `at`."""
+        places = stores.get(name, [])
+        if not places or places[-1] < at:
+            return None
+        before = [place for place in places if place < at]
+        return bound_by(before[-1]).get(name, UNKNOWN) if before else UNKNOWN
+
+    @functools.cache
+    def bound_by(at: int) -> dict[str, LazyValue]:
+        frame = frame_at(at)
+        frame.bind(nodes[at])
+        return frame.bound
+
+    scanner = StatementScanner(recorder)
+    for at in range(first, len(nodes)):
+        recorder.start_statement()
+        scanner.scan(nodes[at], frame_at(at))
+
+
+class StatementScanner:
+    def __init__(self, recorder: ChangeRecorder) -> None:
+        self._recorder = recorder
+        self._stack: list[UserFunction] = []
+        self._without_changes: set[tuple[object, ...]] = set()
+
+    def scan(self, node: ast.stmt, frame: StaticFrame) -> ast.stmt | None:
+        """Returns the `return`, `break` or `continue` by which it was left."""
+        match node:
+            case ast.If():
+                return self._branch(node, frame)
+            case ast.For() | ast.While():
+                return self._loop(node, frame)
+            case ast.Try(body, _, otherwise, final):
+                with self._recorder.within(is_optional=True):
+                    jump = self._block(body, frame)
+                return self._block([*(() if jump else otherwise), *final], frame) or jump
+            case ast.With(items, body):
+                for item in items:
+                    frame.forget(item)
+                return self._block(body, frame)
+            case ast.FunctionDef() | ast.ClassDef():
+                self._recorder.definition(node, frame)
+            case ast.Expr(ast.ListComp(element, [each])):
+                test = ast.BoolOp(ast.And(), [ast.Constant(1), ast.Constant(1), *each.ifs])
+                inner = ast.If(test, [ast.Expr(element)], [])
+                self._loop(ast.For(each.target, each.iter, [inner], []), frame.copy())
+            case _:
+                self._simple(node, frame)
+        frame.bind(node)
+        return node if isinstance(node, _JUMPS) else None
+
+    def _block(self, nodes: Iterable[ast.stmt], frame: StaticFrame) -> ast.stmt | None:
+        for node in nodes:
+            if (jump := self.scan(node, frame)) and not self._recorder.is_dry_run:
+                return jump
+        return None
+
+    def _changes_a_library(self, nodes: list[ast.stmt], frame: StaticFrame) -> bool:
+        before = self._recorder.found
+        with self._recorder.within(is_dry_run=True):
+            self._block(nodes, frame.copy())
+        return self._recorder.found > before
+
+    def _simple(self, node: ast.stmt, frame: StaticFrame) -> None:
+        for part in _evaluated_parts(node):
+            if isinstance(part, ast.Call):
+                is_whole = isinstance(node, ast.Expr) and part is node.value
+                self._recorder.call(part, frame, is_result_used=not is_whole)
+                self._enter(part, frame)
+            elif isinstance(part, ast.Attribute | ast.Subscript) and type(part.ctx) is not ast.Load:
+                self._recorder.store(part, frame, node)
+
+    def _enter(self, call: ast.Call, frame: StaticFrame) -> None:
+        callee, given = frame.peek(call.func), list(map(frame.later, call.args))
+        owner = frame.peek(call.func.value) if isinstance(call.func, ast.Attribute) else ABSENT
+        if issubclass(type(callee), type):
+            callee, given = attribute(callee, "__init__"), [UNKNOWN, *given]
+        elif (
+            type(callee) is classmethod
+            or attribute(type(owner), getattr(call.func, "attr", "")) is callee
+        ):
+            given[:0] = [] if type(callee) is staticmethod else [known(owner)]
+        user_function = frame.user_function(callee)
+        if not user_function or len(self._stack) > _MAX_CALL_DEPTH:
+            return
+        arguments = dict(zip(user_function.parameters, given, strict=False))
+        arguments |= {each.arg: frame.later(each.value) for each in call.keywords if each.arg}
+        user_function.frame.bound |= arguments
+        paths = (self._recorder.path_of(each.peek()) for each in arguments.values())
+        key = (*user_function.body[:1], *filter(None, paths))
+        if key in self._without_changes or any(
+            user_function.body == each.body for each in self._stack
+        ):
+            return
+        self._stack.append(user_function)
+        if not self._changes_a_library(user_function.body, user_function.frame):
+            self._without_changes.add(key)
+        elif not self._recorder.is_dry_run:
+            self._block(user_function.body, user_function.frame)
+        self._stack.pop()
+
+    def _branch(self, node: ast.If, frame: StaticFrame) -> ast.stmt | None:
+        both, jumps = [*node.body, *node.orelse], isinstance(node.body[-1], _JUMPS)
+        if self._recorder.is_dry_run:
+            return self._block(both, frame)
+        if self._changes_a_library(both, frame) or jumps:
+            if self._is_once_only(node, frame):
+                is_done_first = jumps or not self._changes_a_library(node.body, frame)
+                return self._block(node.orelse if is_done_first else node.body, frame)
+            try:
+                is_true = frame.evaluate(ast.UnaryOp(ast.Not(), node.test)) is False
+            except UnknownValueError:
+                with self._recorder.within(may_not_have_run=True):
+                    self._block(both, frame)
+            else:
+                return self._block(node.body if is_true else node.orelse, frame)
+        self._bind_lazily(node, frame)
+        return None
+
+    def _bind_lazily(self, node: ast.If, frame: StaticFrame) -> None:
+        """`if big: n = 8` gives `n` a value that is worked out if a later statement needs it."""
+        choice, sides = frame.later(ast.UnaryOp(ast.Not(), node.test)), (frame.copy(), frame.copy())
+        for side, block in zip(sides, (node.body, node.orelse), strict=True):
+            for each in block:
+                side.bind(each)
+
+        def value_of(name: str) -> Any:
+            return sides[choice.get()].evaluate(ast.Name(name))
+
+        bound = {n for side in sides for n, v in side.bound.items() if v is not frame.bound.get(n)}
+        frame.bound |= {name: LazyValue(partial(value_of, name)) for name in bound}
+
+    def _is_once_only(self, node: ast.If, frame: StaticFrame) -> bool:
+        """Whether it tests if the change was made already, and so now has another answer."""
+        parts = list(ast.walk(node.test))
+        scope = self._stack[-1].body if self._stack else []
+        flags = {name for each in scope if isinstance(each, ast.Global) for name in each.names}
+        flags |= {ast.unparse(t) for each in node.body for t in getattr(each, "targets", ())}
+        searched = [
+            part.args[0] if isinstance(part, ast.Call) else part.comparators[0]
+            for part in parts
+            if (isinstance(part, ast.Call) and dotted_name(part.func) in ("hasattr", "getattr"))
+            or (isinstance(part, ast.Compare) and isinstance(part.ops[0], ast.In | ast.NotIn))
+        ]
+        paths = (self._recorder.locate(getattr(each, "func", each), frame) for each in searched)
+        is_searched = any(path and path.package not in ("os", "sys") for path in paths)
+        return is_searched or not flags.isdisjoint(map(dotted_name, parts))
+
+    def _loop(self, node: ast.For | ast.While, frame: StaticFrame) -> ast.stmt | None:
+        uncertain = frame.copy()
+        uncertain.forget(node)
+        if isinstance(node, ast.For):
+            for first in getattr(node.iter, "elts", ())[:1]:
+                uncertain.unpack(node.target, frame.later(first))
+        items = None
+        if self._changes_a_library(node.body, uncertain) and not self._recorder.is_dry_run:
+            items = _loop_items(node.iter, frame) if isinstance(node, ast.For) else None
+            if items is None:  # Once is enough for what does not depend on the round.
+                frame.forget(node)
+                self._block(node.body, frame)
+        for item in items or ():
+            frame.unpack(node.target, known(item))  # type: ignore[union-attr]
+            if isinstance(jump := self._block(node.body, frame), ast.Return | ast.Break):
+                return jump if isinstance(jump, ast.Return) else None
+        if items is None:
+            frame.forget(node)
+        return None
+
+
+def _loop_items(node: ast.expr, frame: StaticFrame) -> list[Any] | None:
+    """Only of a plain collection, since going through anything else may do work or use it up."""
+    with suppress(UnknownValueError, TypeError):
+        items = frame.evaluate(node)
+        is_fresh = type(items) in (zip, enumerate, reversed) and all(
+            isinstance(each, ast.Constant) or _loop_items(each, frame) is not None
+            for each in getattr(node, "args", [ast.Name("")])
+        )
+        if is_fresh or (type(items).__module__ == "builtins" and iter(items) is not items):
+            found = list(itertools.islice(items, _MAX_ITERATIONS + 1))
+            return found if len(found) <= _MAX_ITERATIONS else None
+    return None
+
+
+def _evaluated_parts(node: ast.AST) -> Iterator[ast.AST]:
+    """Its parts that are sure to be evaluated, the inner ones first."""
+    is_lazy = ast.Lambda | ast.IfExp | ast.BoolOp | ast.ListComp | ast.DictComp | ast.GeneratorExp
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, is_lazy | ast.stmt):
+            yield from _evaluated_parts(child)
+    yield node

@@ -1,0 +1,147 @@
+"""Adapters for the global random generators.
+
+One that was seeded by the system and never used stays behind: the job's own is as good, jobs
+submitted together then differ, and a restarted kernel still recognises its job.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from jupyterlab_jobs.state.process import random_streams
+from jupyterlab_jobs.state.process.adapters import Adapter
+
+_WORDS = 624
+_MASK = 0xFFFFFFFF
+_TOP_BIT = 0x80000000
+_FEW_DRAWS = 64
+
+_BY_SYSTEM = "seeded by the system"
+_MIN_SYSTEM_SEED = 1 << 48  # and above, for torch
+
+_seeded_by_system: set[tuple[int, ...]] = set()
+_ignored_marks: set[str] = set()
+_pending_streams: random_streams.Streams = {}
+
+
+def ignore_system_seeds() -> None:
+    """For one of many processes: as in a script, they draw alike only after the user's seed."""
+    _ignored_marks.add(_BY_SYSTEM)
+
+
+def use_streams(taken: random_streams.Streams, objects: list[Any]) -> None:
+    """In a detached job, before its settings are restored. A global generator waits for those."""
+    for key, stream in taken.items():
+        if isinstance(key, str):
+            _pending_streams[key] = stream
+        elif objects[key] is not None:
+            random_streams.seed_for_stream(objects[key], stream)
+
+
+def _switch_stream(module: str) -> None:
+    if module in _pending_streams:
+        random_streams.seed_global(module, _pending_streams.pop(module))
+
+
+def note_initial_random_state(twister: tuple[int, ...]) -> None:
+    """`twister` is from before the notebook called anything, but IPython draws for its banner."""
+    if twister[_WORDS] <= _FEW_DRAWS and _has_long_key(_untwisted(twister)):
+        _seeded_by_system.add(twister[:_WORDS])
+
+
+def _get_python() -> dict[str, Any]:
+    state = random_streams.unmarked_state("random")
+    twister = state[1]
+    is_fresh = twister[_WORDS] == _WORDS and twister[0] == _TOP_BIT and _has_long_key(twister)
+    return {} if is_fresh or twister[:_WORDS] in _seeded_by_system else {"state": state}
+
+
+def _untwisted(twister: Sequence[int]) -> list[int]:
+    """The words as they were before the first of the present batch was drawn."""
+    words = list(twister[:_WORDS])
+
+    def joined(at: int) -> int:  # the top bit of word `at`, and the rest of the next
+        mixed = words[at] ^ words[(at + 397) % _WORDS]
+        return ((mixed ^ 0x9908B0DF) << 1 | 1 if mixed & _TOP_BIT else mixed << 1) & _MASK
+
+    for at in range(_WORDS - 1, 0, -1):
+        words[at] = joined(at) & _TOP_BIT | joined(at - 1) & ~_TOP_BIT
+    return words
+
+
+def _has_long_key(twister: Sequence[int]) -> bool:
+    """Undo the Mersenne Twister's seeding: a user's short key repeats, the system's does not."""
+
+    def scrambled(word: int, factor: int) -> int:
+        return (word ^ word >> 30) * factor & _MASK
+
+    blank = [19650218]
+    for i in range(1, 200):
+        blank.append(scrambled(blank[-1], 1812433253) + i & _MASK)
+    mixed = {
+        i: (twister[i] + i & _MASK) ^ scrambled(twister[i - 1], 1566083941) for i in range(3, 200)
+    }
+    key = [mixed[i] - (blank[i] ^ scrambled(mixed[i - 1], 1664525)) & _MASK for i in range(4, 200)]
+    return len(set(key)) > len(key) - 4
+
+
+def _set_python(settings: dict[str, Any]) -> None:
+    sys.modules["random"].setstate(settings["state"])
+    _switch_stream("random")
+
+
+def _get_numpy() -> dict[str, Any]:
+    random = sys.modules["numpy.random"]
+    bits = random.mtrand._rand._bit_generator
+    state = random_streams.unmarked_state("numpy.random")
+    if isinstance(bits, random.MT19937) and bits._seed_seq is not None:  # seed() drops it.
+        fresh, now = random.MT19937(bits._seed_seq).state["state"], state["state"]
+        if fresh["pos"] == now["pos"] and (fresh["key"] == now["key"]).all():
+            return {}
+        return {"state": {**state, _BY_SYSTEM: True}}
+    return {"state": state}
+
+
+def _set_numpy(settings: dict[str, Any]) -> None:
+    if not _ignored_marks.isdisjoint(settings["state"]):
+        return
+    random, state = sys.modules["numpy.random"], settings["state"]
+    if state["bit_generator"] != random.get_state(legacy=False)["bit_generator"]:
+        random.set_bit_generator(getattr(random, state["bit_generator"])())
+    random.set_state(state)
+    _switch_stream("numpy.random")
+
+
+def _get_torch() -> dict[str, Any]:
+    torch = sys.modules["torch"]
+    state, seed = random_streams.unmarked_state("torch"), torch.initial_seed()
+    tracker = getattr(torch.cuda, "_lazy_seed_tracker", None)
+    is_seeded = seed < _MIN_SYSTEM_SEED or getattr(tracker, "manual_seed_all_cb", None)
+    if not is_seeded and torch.equal(state, torch.Generator().manual_seed(seed).get_state()):
+        return {}
+    settings = {"seed": seed, "state": state}
+    if torch.cuda.is_initialized():
+        settings["cuda"] = torch.cuda.get_rng_state_all()
+    return settings
+
+
+def _set_torch(settings: dict[str, Any]) -> None:
+    if _ignored_marks and settings.get("seed", 0) >= _MIN_SYSTEM_SEED:
+        return
+    torch = sys.modules["torch"]
+    if "seed" in settings:  # For the GPUs, which the other side may not have had.
+        torch.cuda.manual_seed_all(settings["seed"])
+    if "state" in settings:
+        torch.set_rng_state(settings["state"])
+    if "cuda" in settings:
+        torch.cuda.set_rng_state_all(settings["cuda"][: torch.cuda.device_count()])
+    _switch_stream("torch")
+
+
+ADAPTERS = [
+    Adapter("random", module="random", get=_get_python, set=_set_python),
+    Adapter("numpy.random", module="numpy.random", get=_get_numpy, set=_set_numpy),
+    Adapter("torch.random", module="torch", get=_get_torch, set=_set_torch),
+]

@@ -1,0 +1,143 @@
+"""Keeps detached jobs that start from one state of a random generator from drawing alike.
+
+The first such job, of turn 0, gets the state as it is. Each later one seeds its copy from the state
+and its turn. The notebook draws what it would have drawn, and the turn is no part of a job's
+fingerprint, so a cell that is run again still finds its live job.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import random
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from jupyterlab_jobs.state.analysis import history
+from jupyterlab_jobs.state.introspection import is_subclass
+from jupyterlab_jobs.state.session import PythonSession
+
+Streams = dict[str | int, int]
+"""By the module of a global generator, or by the number of another."""
+
+_OTHER_KINDS = ("numpy.random:BitGenerator", "numpy.random:RandomState", "torch:Generator")
+_TORCH_FIRST_WORD = 24
+
+
+@dataclass
+class _StreamCounter:
+    generator: Any
+    state: bytes
+    position: int
+    unmarked: Any = None
+    jobs: int = 0
+
+
+_counters: dict[int, _StreamCounter] = {}
+
+
+def _global_generator(module: str) -> Any:
+    found: Any = sys.modules[module]
+    if module == "numpy.random":
+        return found.mtrand._rand
+    return found.default_generator if module == "torch" else found._inst
+
+
+def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    if isinstance(generator, random.Random):
+        return generator.getstate, generator.setstate
+    if is_subclass(type(generator), "numpy.random:RandomState"):
+        return lambda: generator.get_state(legacy=False), generator.set_state
+    if is_subclass(type(generator), "torch:Generator"):
+        return generator.get_state, generator.set_state
+    return lambda: generator.state, lambda state: setattr(generator, "state", state)
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _plain(part) for key, part in state.items()}
+    return state.tolist() if hasattr(state, "tolist") else state
+
+
+def _state_of(generator: Any) -> bytes:
+    return hashlib.sha256(repr(_plain(_accessors(generator)[0]())).encode()).digest()
+
+
+def _marked(state: Any) -> Any:
+    """With a change to a part that no draw reads and that seeding resets, so that seeding shows.
+
+    A Mersenne Twister uses only the top bit of its first word again.
+    """
+    if isinstance(state, dict):
+        return state if state["has_gauss"] else {**state, "gauss": 1.0}
+    if isinstance(state, tuple):
+        version, (first, *words), gauss = state
+        return version, (first ^ 1, *words), gauss
+    marked = state.clone()
+    marked[_TORCH_FIRST_WORD] ^= 1
+    return marked
+
+
+def unmarked_state(module: str) -> Any:
+    """The state of a global generator, as it would be had no detached job been given it."""
+    generator = _global_generator(module)
+    counter = _counters.get(id(generator))
+    if counter and counter.state == _state_of(generator):
+        return counter.unmarked
+    return _accessors(generator)[0]()
+
+
+def assign_streams(session: PythonSession, modules: Iterable[str], objects: list[Any]) -> Streams:
+    """Count one more job for the global generators of `modules`, and those among `objects`."""
+    kinds = {
+        cls
+        for cls in set(map(type, objects))
+        if (issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom))
+        or is_subclass(cls, *_OTHER_KINDS)
+    }
+    generators: dict[str | int, Any] = {module: _global_generator(module) for module in modules}
+    generators |= {n: obj for n, obj in enumerate(objects if kinds else ()) if type(obj) in kinds}
+    streams: Streams = {}
+    for key, generator in generators.items():
+        counter = _counters.get(id(generator))
+        if (
+            not counter
+            or counter.state != _state_of(generator)
+            or _is_seeded_again(session, counter)
+        ):
+            read, write = _accessors(generator)
+            state = read()
+            if isinstance(key, str):  # A mark on a variable would count as a change to it.
+                write(_marked(state))
+            counter = _StreamCounter(generator, _state_of(generator), session.position, state)
+            _counters[id(generator)] = counter
+        streams[key], counter.position = counter.jobs, session.position
+        counter.jobs += 1
+    return {key: stream for key, stream in streams.items() if stream}
+
+
+def _is_seeded_again(session: PythonSession, counter: _StreamCounter) -> bool:
+    calls = (callee for s in history.statements(session, counter.position) for callee, _ in s.calls)
+    return any(
+        method in ("seed", "manual_seed") and session.namespace.get(name) is counter.generator
+        for name, _, method in (callee.partition(".") for callee in calls)
+    )
+
+
+def seed_global(module: str, stream: int) -> None:
+    seed = seed_for_stream(_global_generator(module), stream)
+    if module == "torch":
+        sys.modules["torch"].cuda.manual_seed_all(seed)
+
+
+def seed_for_stream(generator: Any, stream: int) -> int:
+    seed = int.from_bytes(hashlib.sha256(_state_of(generator) + b"%d" % stream).digest()[:6], "big")
+    if isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif is_subclass(type(generator), "torch:Generator"):
+        generator.manual_seed(seed)
+    else:
+        bits = getattr(generator, "_bit_generator", generator)
+        _accessors(generator)[1](type(bits)(seed).state)
+    return seed
