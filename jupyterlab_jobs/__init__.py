@@ -23,11 +23,9 @@ if TYPE_CHECKING:
         NotFoundError,
         ServiceError,
     )
-    from jupyterlab_jobs.python_api.client import Client
-    from jupyterlab_jobs.python_api.job import Job
-    from jupyterlab_jobs.python_api.keywords import JobOptions
-    from jupyterlab_jobs.python_api.notices import JobsWarning
-    from jupyterlab_jobs.python_api.schedule import Schedule
+    from jupyterlab_jobs.options.definitions import JobOptions
+    from jupyterlab_jobs.python_api.client import Client, JobsWarning
+    from jupyterlab_jobs.python_api.handles import Job, Schedule
     from jupyterlab_jobs.python_api.work import JobFile, Notebook
     from jupyterlab_jobs.reporting import report
     from jupyterlab_jobs.state import Adapter, register_adapter
@@ -57,11 +55,9 @@ __all__ = [
 ]
 
 _EXPORTS = {
-    "python_api.client": ("Client",),
-    "python_api.job": ("Job",),
-    "python_api.keywords": ("JobOptions",),
-    "python_api.notices": ("JobsWarning",),
-    "python_api.schedule": ("Schedule",),
+    "options.definitions": ("JobOptions",),
+    "python_api.client": ("Client", "JobsWarning"),
+    "python_api.handles": ("Job", "Schedule"),
     "python_api.work": ("JobFile", "Notebook"),
     "model.errors": (
         "ConflictError",
@@ -124,4 +120,4 @@ def _jupyter_labextension_paths() -> list[dict[str, str]]:
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:
     _refuse_windows()
-    return [{"module": "jupyterlab_jobs.server_extension"}]
+    return [{"module": "jupyterlab_jobs.server_extension.app"}]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jupyterlab_jobs.model.errors import InputError, JobsError, NotFoundError
-from jupyterlab_jobs.model.job import new_id
+from jupyterlab_jobs.model.job import Job, Status, new_id, timestamp
 
 try:
     from airflow.sdk import BaseOperator
@@ -18,11 +18,10 @@ except ImportError:  # Airflow 2
 
 # Airflow reads a DAG's file every few seconds, so the rest is imported when a task runs.
 if TYPE_CHECKING:
-    from jupyterlab_jobs.capture.draft import Draft
-    from jupyterlab_jobs.python_api.client import Client
-    from jupyterlab_jobs.python_api.job import Job
-    from jupyterlab_jobs.python_api.keywords import JobOptions
-    from jupyterlab_jobs.python_api.work import Work
+    from jupyterlab_jobs.actions.submit import Submitter
+    from jupyterlab_jobs.options.definitions import JobOptions
+    from jupyterlab_jobs.python_api.work import WorkArg
+    from jupyterlab_jobs.service_client import ServiceClient
 
 __all__ = ["JobOperator"]
 
@@ -38,7 +37,7 @@ class JobOperator(BaseOperator):  # type: ignore[misc]  # Airflow is not among o
     template_fields: Sequence[str] = ("work", "options", "cwd")
 
     def __init__(
-        self, *, work: Work, options: JobOptions | None = None, cwd: str = ".", **kwargs: Any
+        self, *, work: WorkArg, options: JobOptions | None = None, cwd: str = ".", **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         self.work = work
@@ -48,84 +47,90 @@ class JobOperator(BaseOperator):  # type: ignore[misc]  # Airflow is not among o
         self._is_killed = False
 
     def execute(self, context: Mapping[str, Any]) -> str:
-        from jupyterlab_jobs.python_api.client import Client
+        from jupyterlab_jobs.actions.submit import Submitter
+        from jupyterlab_jobs.python_api import handles
+        from jupyterlab_jobs.service_client import ServiceClient
 
-        client = Client(on_notice=lambda notice: self.log.warning("%s", notice))
-        job = self._start(client, context)
+        submitter = Submitter(ServiceClient(), lambda notice: self.log.warning("%s", notice))
+        record = self._start(submitter, context)
         while True:
-            self._job_id = job.id
+            job, self._job_id = handles.Job(submitter, record), record.id
             if self._is_killed:  # Airflow 3 lets a task go on after on_kill.
                 job.kill(wait=False)
             for line in _lines(job.stream_logs(attempt="all")):
                 self.log.info("%s", line)
-            if not (child := job._fetch().restarted_as):
+            if not (child := submitter.service.get(job.id).restarted_as):
                 break
             self.log.info("Job %s was restarted as %s, which is now followed.", job.id, child)
-            job = client.get(child)
+            record = submitter.service.get(child)
         for path in job.download():
             self.log.info("Brought back %s", path)
         return job.wait().id
 
     def on_kill(self) -> None:
-        from jupyterlab_jobs.python_api.client import Client
+        from jupyterlab_jobs.service_client import ServiceClient
 
         self._is_killed = True
         if self._job_id:
-            # This runs in a signal handler, which may have interrupted the other client.
-            client = Client()
+            # A new client: this runs in a signal handler, which may have interrupted the other.
             with suppress(NotFoundError):
-                client._service.kill(self._job_id)
+                ServiceClient().kill(self._job_id)
 
-    def _start(self, client: Client, context: Mapping[str, Any]) -> Job:
-        """The job's name is all that a try leaves for the next: Airflow clears its XComs."""
-        task = context["ti"]
+    def _start(self, submitter: Submitter, context: Mapping[str, Any]) -> Job:
+        """Submit the job, or adopt an earlier try's. That is found by name: XComs are cleared."""
+        from jupyterlab_jobs.actions.dedup import find_identical_job
+        from jupyterlab_jobs.python_api.work import make_work
+
+        service, task = submitter.service, context["ti"]
         index = f"[{task.map_index}]" if task.map_index not in (None, -1) else ""
         name = f"{task.dag_id}.{task.task_id}{index} {task.run_id}"
         if "name" in (self.options or {}):
             raise InputError("The job is named after its task. Give desc in place of name.")
-        earlier = _unfinished_business(client, name)
+        earlier = _find_uncollected_job(service, name)
         if earlier and self._is_retry_of(earlier, context):
             return self._adopt(earlier)
         with _working_in(Path(self.dag.folder, Path(self.cwd).expanduser())):
-            draft = client._draft(self.work, {"quiet": True, **(self.options or {}), "name": name})
-        if earlier and _is_same_work(client, earlier, draft):
-            return self._adopt(earlier)
-        if earlier and not earlier.ended:
-            self.log.warning("Job %s runs an older version of this task. Killing it.", earlier.id)
-            earlier.kill()
+            keywords = {"quiet": True, **(self.options or {}), "name": name}
+            draft = submitter.capture(make_work(service, self.work, keywords))
+        if earlier:
+            if find_identical_job(
+                service.home, draft.spec, [earlier], lambda j: service.spec(j.id)
+            ):
+                return self._adopt(earlier)
+            if not service.get(earlier.id).status.ended:
+                self.log.warning(
+                    "Job %s runs an older version of this task. Killing it.", earlier.id
+                )
+                service.wait(service.kill(earlier.id).id)
         if self._is_killed:
             raise JobsError("The task was killed before its job was submitted.")
         self._job_id = new_id()  # Known beforehand, for a kill that comes during the request.
-        job = client._submit(draft, self._job_id)
+        job = submitter.submit(draft, self._job_id)
+        submitter.wait_until_submitted(job)
         self.log.info("Job %s submitted to %s.", job.id, job.backend)
         return job
 
     def _is_retry_of(self, job: Job, context: Mapping[str, Any]) -> bool:
-        """As opposed to a try after the task was cleared, perhaps to run new code."""
+        """Whether this try is a retry, and not a run after clearing, which may have new code."""
         task, run_start = context["ti"], context["dag_run"].start_date
         # Clearing a task raises max_tries by as many tries as it has had.
         is_retry = task.try_number > task.max_tries - (self.retries or 0) + 1
-        return bool(is_retry and run_start and job.created_at >= run_start)
+        return bool(is_retry and run_start and timestamp(job.created_at) >= run_start.timestamp())
 
     def _adopt(self, job: Job) -> Job:
         self.log.info("An earlier try left job %s, which is now followed.", job.id)
         return job
 
 
-def _unfinished_business(client: Client, name: str) -> Job | None:
-    """This task's job, if it may yet succeed and no try has collected it."""
+def _find_uncollected_job(service: ServiceClient, name: str) -> Job | None:
+    """Return the task's job, if it may yet succeed and no try has downloaded its files."""
     try:
-        job = client.get(name)
+        job = service.get(name)
     except NotFoundError:
         return None
-    if job.status == "stopping":
-        job.wait(check=False)
-    record = job._record
-    return None if record.pulled or record.status.value in ("failed", "stopped") else job
-
-
-def _is_same_work(client: Client, job: Job, draft: Draft) -> bool:
-    return client._service.spec(job.id) == draft.spec
+    if job.status is Status.STOPPING:
+        job = service.wait(job.id)
+    return None if job.pulled or job.status in (Status.FAILED, Status.STOPPED) else job
 
 
 @contextmanager
@@ -142,7 +147,7 @@ def _working_in(folder: Path) -> Iterator[None]:
 
 
 def _lines(pieces: Iterable[str]) -> Iterator[str]:
-    """A log has no way to redraw a line, so a progress bar is shown in its last state."""
+    """Yield whole lines. A log cannot redraw one, so a progress bar shows its last state."""
     unfinished = ""
     for piece in pieces:
         *lines, unfinished = (unfinished + piece).split("\n")

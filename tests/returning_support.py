@@ -14,10 +14,10 @@ from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.runner.workspace import Workspace
 from jupyterlab_jobs.service_client.download import (
-    Delivery,
-    return_files,
+    DownloadOptions,
+    apply_files,
     roll_back_unfinished,
-    undo_files,
+    undo_download,
 )
 from jupyterlab_jobs.storage.layout import Home
 from jupyterlab_jobs.util.disk import folder_id
@@ -97,11 +97,13 @@ class Ended:
 
     def bring(self, **how):
         bench, parts = self.bench, (self.job, self.spec, self.results)
-        returned = return_files(bench.home, bench.blobs, *parts, bench.told.append, Delivery(**how))
+        returned = apply_files(
+            bench.home, bench.blobs, *parts, bench.told.append, DownloadOptions(**how)
+        )
         if returned.errors:
             raise StorageError("\n".join(returned.errors))
         return self
 
     def undo(self):
         service = SimpleNamespace(home=self.bench.home, blobs=self.bench.blobs)
-        return undo_files(service, self.job, self.bench.told.append)
+        return undo_download(service, self.job, self.bench.told.append)

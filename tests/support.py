@@ -39,7 +39,10 @@ CONFIGURATION = "backends: {local: {cpus: 2, gpu-ids: []}}"
 _FIRST_ENVIRONMENT = {}
 _KERNEL_MODULES = (
     *("ipykernel.kernelapp", "ipykernel.debugger", "IPython.extensions.storemagic"),
-    *(f"jupyterlab_jobs.{name}.*" for name in ("magics", "capture", "service_client", "state")),
+    *(
+        f"jupyterlab_jobs.{name}.*"
+        for name in ("magics", "actions", "capture", "service_client", "state")
+    ),
 )
 _SERVICE_MODULES = ("jupyterlab_jobs.service.*", "jupyterlab_jobs.backends.local.*")
 
@@ -218,10 +221,10 @@ def _run_cli_here(command, text, env):
     with ExitStack() as stack:
         if env is not None:
             stack.enter_context(patch.dict(os.environ, env, clear=True))
-        stack.enter_context(patch.multiple(sys, argv=command, stdin=io.StringIO()))
+        stack.enter_context(patch.object(sys, "stdin", io.StringIO()))
         streams = [stack.enter_context(_captured(*each)) for each in (("stdout", 1), ("stderr", 2))]
         with pytest.raises(SystemExit) as ended:
-            command_line.main()
+            command_line.main(command[1:])
         for stream in streams:
             stream.seek(0)
         outputs = [stream.read() if text else stream.buffer.read() for stream in streams]

@@ -20,8 +20,15 @@ from jupyterlab_jobs import (
     NotFoundError,
 )
 from jupyterlab_jobs.model.spec import Stall
-from jupyterlab_jobs.options.definitions import BUILD_OPTIONS, JOB_OPTIONS, RESTART_OPTIONS
-from jupyterlab_jobs.python_api import keywords
+from jupyterlab_jobs.options.definitions import (
+    BuildOptions,
+    JobOptions,
+    Options,
+    RestartOptions,
+    options_for,
+)
+from jupyterlab_jobs.options.option import For
+from jupyterlab_jobs.python_api.work import METHODS, option_fields
 
 pytestmark = pytest.mark.filterwarnings("error::jupyterlab_jobs.JobsWarning")
 
@@ -32,20 +39,20 @@ def jobs(home):
 
 
 @pytest.mark.parametrize(
-    ("typed", "definitions"),
+    ("typed", "command"),
     [
-        (keywords.JobOptions, JOB_OPTIONS),
-        (keywords.RestartOptions, RESTART_OPTIONS),
-        (keywords.BuildOptions, BUILD_OPTIONS),
+        (JobOptions, For.COMMAND),
+        (RestartOptions, For.RESTART),
+        (BuildOptions, For.BUILD),
     ],
 )
-def test_every_option_is_a_typed_keyword_or_a_method(typed, definitions):
-    assert set(typed.__annotations__) == {o.name for o in definitions} - set(keywords.METHODS)
+def test_every_option_is_a_typed_keyword_or_a_method(typed, command):
+    assert set(typed.__annotations__) == {o.name for o in options_for(command)} - set(METHODS)
 
 
 def test_values_of_python_mean_what_their_words_do():
     def read(**given):
-        return keywords.read_options(given, JOB_OPTIONS)
+        return Options(**option_fields(given, For.COMMAND))
 
     words = read(memory="4GB", timeout="2h", env=["A=1", "B=--x=y z"], instance="a,b", input="-d")
     assert words == read(
@@ -83,7 +90,7 @@ def test_values_of_python_mean_what_their_words_do():
 )
 def test_a_bad_option_is_refused_by_name(given, complaint):
     with pytest.raises(InputError, match=complaint):
-        keywords.read_options(given, JOB_OPTIONS)
+        Options(**option_fields(given, For.COMMAND))
 
 
 def test_a_job_from_submission_to_its_files(jobs, write, gate, folder):

@@ -14,7 +14,7 @@ from software import configuration, make_wheel, or_skip
 from support import until
 
 from jupyterlab_jobs import InputError, JobsWarning, client_lib
-from jupyterlab_jobs.client_lib import JobHealthAction, JobHealthParams, recovery
+from jupyterlab_jobs.client_lib import JobHealthAction, JobHealthParams, parameters
 
 pytestmark = pytest.mark.filterwarnings("error::jupyterlab_jobs.JobsWarning")
 
@@ -164,7 +164,7 @@ def test_a_retry_sees_its_count_and_the_checkpoints(site, capsys, client):
 
 @pytest.mark.own_service
 def test_each_health_action_and_the_stop_timer(configure, capsys, client, gate, monkeypatch):
-    monkeypatch.setattr(recovery, "MINUTE", 0.02)
+    monkeypatch.setattr(parameters, "MINUTE", 0.02)
     news = []
 
     class Hook(BaseHTTPRequestHandler):

@@ -9,9 +9,9 @@ from software import make_wheel
 from support import ROOT, cli, until_logged
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.capture.jobfile.reader import capture_job_file, read_job_file
-from jupyterlab_jobs.capture.jobfile.schema import schema
-from jupyterlab_jobs.capture.jobfile.template import command_of
+from jupyterlab_jobs.capture.jobfile.reader import JobFileWork
+from jupyterlab_jobs.capture.jobfile.schema import json_schema
+from jupyterlab_jobs.capture.jobfile.template import render_command
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import ResolvedPlacement, Resources, Status
 from jupyterlab_jobs.model.software import PackageIndex
@@ -52,7 +52,7 @@ option: {partition: gpu}
 
 def read(text, **overrides):
     Path("job.yaml").write_text(text)
-    return read_job_file(Path("job.yaml"), {}, overrides)
+    return JobFileWork.read(Path("job.yaml"), {}, overrides)
 
 
 def execute(text, *options, code=0):
@@ -66,9 +66,11 @@ def test_every_key_is_read_as_typed_from_any_editors_file(encoding, write, clien
     listing = "# pins\nnumpy>=1  # why\n\n--trusted-host 127.0.0.1\ntqdm \\\n <9\n"
     for name, text in (("job.yaml", EVERYTHING), ("requirements.txt", listing)):
         Path(name).write_text(text, encoding, newline="\r\n")
-    file = read_job_file(Path("job.yaml"), {"bt1aaaaaaaaaaaaaaaaa": str(tmp_path / "project")})
-    draft = capture_job_file(file, client.grant(PlacementQuery(Placement())), client.blobs)
-    assert draft.files.notices == ["The code uses pyyaml, which `requirements-file` does not name."]
+    file = JobFileWork.read(
+        Path("job.yaml"), {"bt1aaaaaaaaaaaaaaaaa": str(tmp_path / "project")}, {}
+    )
+    draft = file.capture(client.resolve_placement(PlacementQuery(Placement())), client.blobs)
+    assert draft.notices == ["The code uses pyyaml, which `requirements-file` does not name."]
     spec = draft.spec
     assert (spec.name, spec.desc, spec.env) == ("007", "no", {"EMPTY": "", "VERSION": "3.10"})
     assert spec.template.args == {"RATE": "7e-5"}
@@ -94,7 +96,9 @@ def test_every_key_is_read_as_typed_from_any_editors_file(encoding, write, clien
 
 def test_the_committed_schema_is_current_and_fits_the_examples():
     committed = json.loads((ROOT / "jupyterlab_jobs/job-file.schema.json").read_text())
-    assert committed == schema(), "Run: jupyter jobs schema >jupyterlab_jobs/job-file.schema.json"
+    assert committed == json_schema(), (
+        "Run: jupyter jobs schema >jupyterlab_jobs/job-file.schema.json"
+    )
     jsonschema.validate(yaml.safe_load(EVERYTHING), committed)
     for example in ROOT.glob("examples/*/config.yaml"):
         jsonschema.validate(yaml.safe_load(example.read_text()), committed)
@@ -115,7 +119,7 @@ def test_the_committed_schema_is_current_and_fits_the_examples():
 )
 @pytest.mark.parametrize("value", [HOSTILE, "", "plain"])
 def test_a_value_stays_text_in_and_out_of_quotes(cmd, value):
-    command = command_of(Template(cmd.replace(" <${V}>", r" \<${V}\>"), {"V": value}))
+    command = render_command(Template(cmd.replace(" <${V}>", r" \<${V}\>"), {"V": value}))
     assert subprocess.check_output(command, text=True) == f"<{value}>"
     assert not Path("hacked").exists()
 
@@ -173,7 +177,7 @@ def test_a_command_that_cannot_be_filled_in_is_refused(cmd, said):
 def test_what_the_backend_does_not_hold_gets_its_line(text, attaches, said, tmp_path):
     grant = ResolvedPlacement("far", None, Resources(), attaches=attaches)
     with pytest.raises(InputError, match=f"job.yaml, line {said}"):
-        capture_job_file(read(f"cmd: a\n{text}"), grant, BlobStore(tmp_path))
+        read(f"cmd: a\n{text}").capture(grant, BlobStore(tmp_path))
 
 
 def test_what_only_the_service_can_check_gets_its_line_too(client, write):

@@ -10,10 +10,11 @@ from zoneinfo import ZoneInfo
 import pytest
 from support import cli, cli_json, detach, log_of, until, until_logged
 
+from jupyterlab_jobs.actions.dedup import find_schedule_to_replace
 from jupyterlab_jobs.model.errors import ConflictError, InputError
-from jupyterlab_jobs.model.job import Job, Reason, Status, iso_time, timestamp
+from jupyterlab_jobs.model.job import Job, Reason, Status, iso_time, new_id, timestamp
 from jupyterlab_jobs.model.schedule import ScheduleRequest
-from jupyterlab_jobs.model.spec import JobSpec, Placement, Private, Restart
+from jupyterlab_jobs.model.spec import JobSpec, Placement, Restart
 from jupyterlab_jobs.model.text.times import cron_times, parse_moment
 from jupyterlab_jobs.service.context import ServiceContext
 from jupyterlab_jobs.service.jobs.index import JobFilter
@@ -185,7 +186,8 @@ def test_a_schedule_keeps_the_service_up_and_runs_again_after_its_restart(client
 def test_long_commands_that_differ_at_their_end_have_a_schedule_each(client, folder):
     for region in ("eu", "us", "eu"):
         spec = JobSpec("report --a-long-li…", str(folder), command=["report", region])
-        client.schedule(spec, Private(), "0 0 1 1 *", "UTC")
+        earlier = find_schedule_to_replace(client, spec, is_named=False)
+        client.put_schedule(earlier or new_id(), ScheduleRequest("0 0 1 1 *", "UTC", spec))
     assert len(client.schedules()) == 2
 
 

@@ -11,13 +11,13 @@ from jupyterlab_jobs import Client, InputError
 from jupyterlab_jobs.capture.analysis.source import shell_words
 from jupyterlab_jobs.capture.inputs import files
 from jupyterlab_jobs.capture.inputs.requirements import read_requirements
-from jupyterlab_jobs.capture.jobfile.template import script_of
+from jupyterlab_jobs.capture.jobfile.template import render_script
 from jupyterlab_jobs.config.yaml_file import read_yaml
-from jupyterlab_jobs.magics import _words
+from jupyterlab_jobs.magics.grammar import split_words
 from jupyterlab_jobs.model.spec import Submission, Template
 from jupyterlab_jobs.model.text.times import cron_times, parse_moment, zone_named
 from jupyterlab_jobs.model.text.units import parse_duration, parse_price, parse_size
-from jupyterlab_jobs.options.definitions import parse_stall
+from jupyterlab_jobs.options.value_types import StallRule
 from jupyterlab_jobs.runner import journal
 from jupyterlab_jobs.runner.masking import Masker
 from jupyterlab_jobs.service.output.reader import Cursor
@@ -42,13 +42,13 @@ PARSERS = {
     "size": parse_size,
     "duration": parse_duration,
     "price": parse_price,
-    "stall": parse_stall,
+    "stall": StallRule().parse,
     "cursor": Cursor.parse,
-    "magic line": _words,
+    "magic line": split_words,
     "shell words": shell_words,
     "moment": lambda text: parse_moment(text, ZONE, time.time()),
     "cron": lambda text: next(cron_times(f"{text} * * * *", ZONE, 0), None),
-    "cmd": lambda text: script_of(Template(text, {"A": "a b"})),
+    "cmd": lambda text: render_script(Template(text, {"A": "a b"})),
     "requirement": lambda text: list(read_requirements([text], Path("/nonexistent"))),
 }
 

@@ -9,7 +9,7 @@ from support import cli
 
 from jupyterlab_jobs.capture.analysis.notebook import read_notebook
 from jupyterlab_jobs.capture.analysis.parameter_types import codes_in_kernel
-from jupyterlab_jobs.capture.analysis.parameters import Untyped, inject
+from jupyterlab_jobs.capture.analysis.parameters import UntypedText, inject
 from jupyterlab_jobs.model.errors import InputError
 
 IMPORTS = """
@@ -29,7 +29,7 @@ def write_notebook(defaults, *later):
 
 def typed(default, given):
     """Both steps, as the submitter and the kernel take them. Returns the kernel's namespace."""
-    found = inject(read_notebook(write_notebook(default)), {"x": Untyped(given)})
+    found = inject(read_notebook(write_notebook(default)), {"x": UntypedText(given)})
     exec(IMPORTS + default, namespace := {})
     request = {name: {**each, "code": found.codes[name]} for name, each in found.untyped.items()}
     answer = json.loads(codes_in_kernel(json.dumps(request), namespace))

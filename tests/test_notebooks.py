@@ -6,8 +6,8 @@ import pytest
 from nbformat import v4
 from support import cli, until, until_logged
 
-from jupyterlab_jobs.capture.analysis.notebook import read_notebook, uses_of
-from jupyterlab_jobs.capture.analysis.parameters import Untyped, inject
+from jupyterlab_jobs.capture.analysis.notebook import notebook_references, read_notebook
+from jupyterlab_jobs.capture.analysis.parameters import UntypedText, inject
 from jupyterlab_jobs.model.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -108,7 +108,9 @@ def test_output_is_live_and_survives_a_kill(client, gate, home, folder, force):
     ],
 )
 def test_a_value_is_typed_by_its_look_and_its_default(default, given, value):
-    found = inject(read_notebook(notebook(f"#parameters\nx = {default}")), {"x": Untyped(given)})
+    found = inject(
+        read_notebook(notebook(f"#parameters\nx = {default}")), {"x": UntypedText(given)}
+    )
     assert (found.codes, found.notices) == ({"x": value}, [])
 
 
@@ -123,7 +125,7 @@ def test_a_value_is_typed_by_its_look_and_its_default(default, given, value):
 )
 def test_a_parameter_that_would_not_take_effect_is_refused(sources, said):
     with pytest.raises(InputError, match=said):
-        inject(read_notebook(notebook(*sources)), {"rate": Untyped("no")})
+        inject(read_notebook(notebook(*sources)), {"rate": UntypedText("no")})
 
 
 def test_code_that_would_undo_a_parameter_is_pointed_out():
@@ -140,7 +142,7 @@ def test_magics_shell_lines_and_other_notebooks_are_read():
         "%%time\nimport timed",
         "%%bash\npython -m tool b.csv",
     )
-    code, words = uses_of(read_notebook(path))
+    code, words = notebook_references(read_notebook(path))
     assert code.imports == {"ext", "inner", "timed", "tool"}
     assert {"a.csv", "b.csv", "train.py", "other.ipynb"} <= code.strings
     assert "torchrun" in words

@@ -9,7 +9,8 @@ import pytest
 from software import PYTHON, Venv, make_wheel
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.capture.work.command import capture_command
+from jupyterlab_jobs.capture.preview import format_preview
+from jupyterlab_jobs.capture.work.command import CommandWork
 from jupyterlab_jobs.environments.choice import needs_building, needs_uv
 from jupyterlab_jobs.environments.install.uv_binary import uv_blob
 from jupyterlab_jobs.environments.installed import missing_package_hints
@@ -60,7 +61,7 @@ def capture(venv, folder, store, monkeypatch):
 
     def draft(*command, is_remote=True, **options):
         grant = ResolvedPlacement("far", None, Resources(), is_remote=is_remote)
-        return capture_command(list(command), Options(**options), grant, store)
+        return CommandWork(Options(**options), list(command)).capture(grant, store)
 
     return draft
 
@@ -79,7 +80,7 @@ def test_a_script_needs_what_it_imports_and_what_that_needs_or_may_load(capture,
         "speed": Role.INDIRECT,
     }
     assert draft.spec.software.python_version == PYTHON
-    assert "data-frames may load it, optional" in draft.preview()
+    assert "data-frames may load it, optional" in format_preview(draft)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +118,7 @@ def test_conda_packages_are_marked_and_loose_modules_named(capture):
     draft = capture("python", "-c", "import condaed, loose")
     [package] = draft.spec.software.packages
     assert (package.is_from_conda, package.wheel, package.url) == (True, None, None)
-    assert "loose is installed here by no package" in draft.files.notices[0]
+    assert "loose is installed here by no package" in draft.notices[0]
 
 
 def test_a_local_job_is_pinned_only_when_it_moves(capture, store):

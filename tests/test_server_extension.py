@@ -177,6 +177,26 @@ def test_files_are_run_and_saved_only_within_reach_and_with_leave(server, client
     assert len(client.jobs()) == 1
 
 
+def test_a_submission_answers_with_its_id_its_notices_or_its_error(server, client, write):
+    noisy = "cmd: 'true'\nsweep: 'n=[print(\"noise\", end=\"\") or 1]'"
+    write({"job.yaml": noisy, "bad.yaml": "cmd: a\nretries: some", "a.sh": "", "a.txt": ""})
+
+    def run(path, **body):
+        url = f"{server.url}jupyterlab-jobs/workspace/run"
+        return server.http.post(url, json={"path": path, **body}, headers=TOKEN)
+
+    submitted = run("job.yaml", instance="g1.1").json()
+    assert client.wait(submitted["id"]).trials.completed == 1
+    assert "g1.1 asks for" in submitted["notices"][0]
+    scheduled = run("a.sh", cron="0 3 * * *", timezone="UTC").json()
+    assert [schedule.id for schedule in client.schedules()] == [scheduled["id"]]
+    assert "runs next at" in scheduled["notices"][-1]
+    for path, cause in (("bad.yaml", "bad.yaml, line 2: `retries`"), ("a.txt", "a.txt is no")):
+        refused = run(path)
+        assert (refused.status_code, refused.json()["code"]) == (400, "bad_input")
+        assert refused.json()["message"].startswith(cause)
+
+
 def test_only_those_who_may_execute_start_a_lab_or_get_its_link(server, client, folder):
     url, reader = f"{server.url}jupyterlab-jobs/workspace/lab", {"Deny": "execute:jupyterlab-jobs"}
     assert server.http.post(url, json={}, headers=TOKEN | reader).status_code == 403

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from jupyterlab_jobs.capture.inputs.environment import capture_environment
-from jupyterlab_jobs.capture.inputs.mlflow import follow_mlflow
+from jupyterlab_jobs.capture.inputs.mlflow import configure_mlflow
 from jupyterlab_jobs.model.job import ResolvedPlacement, Resources
 from jupyterlab_jobs.options.definitions import Options
 
@@ -32,7 +32,7 @@ def followed(monkeypatch, variables, *, is_remote):
         monkeypatch.setenv(name, value)
     environment = capture_environment(Options(), at_start=os.environ)
     grant = ResolvedPlacement("far", None, Resources(), is_remote=is_remote)
-    return environment, follow_mlflow(environment, ["mlflow"], grant, "false", is_dry=True)
+    return environment, configure_mlflow(environment, ["mlflow"], grant, "false", dry_run=True)
 
 
 def test_a_servers_settings_travel_but_for_its_token(monkeypatch):
@@ -41,7 +41,7 @@ def test_a_servers_settings_travel_but_for_its_token(monkeypatch):
         monkeypatch, {**settings, "MLFLOW_TRACKING_TOKEN": "t"}, is_remote=True
     )
     assert environment.values == settings
-    assert "--secret MLFLOW_TRACKING_TOKEN" in environment.held_back()[0]
+    assert "--secret MLFLOW_TRACKING_TOKEN" in environment.secret_notices()[0]
 
 
 def test_a_store_here_is_shared_with_a_local_job_and_named_for_a_remote_one(monkeypatch, folder):

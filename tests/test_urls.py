@@ -8,7 +8,7 @@ import pytest
 from s3fs import S3FileSystem
 from software import configuration, last_log, or_skip, run
 
-from jupyterlab_jobs.capture.inputs.s3 import split_urls
+from jupyterlab_jobs.capture.inputs.paths import split_urls
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Reason
 from jupyterlab_jobs.runner.s3 import downloads

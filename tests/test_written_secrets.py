@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from jupyterlab_jobs.capture.inputs.secrets import Secrets
+from jupyterlab_jobs.capture.inputs.secrets import SecretRedactor
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.software import PackageIndex, Software
 from jupyterlab_jobs.model.spec import Cell, JobSpec, Placement
@@ -17,7 +17,7 @@ from jupyterlab_jobs.storage.records import to_json
 
 def found_in(**work):
     spec, values = JobSpec("name", "/", **work), {}
-    hidden = Secrets(values).hidden_in(spec)
+    hidden = SecretRedactor(values).redact_spec(spec)
     assert "hunter2" not in str(to_json(hidden))
     back = reveal_secrets(hidden, values)
     assert (back.command, back.cell) == (spec.command, spec.cell)
@@ -87,7 +87,9 @@ def test_passwords_of_packages_and_indexes():
         ["a @ https://me:hunter2@x/a.whl"], index=PackageIndex("https://me:hunter2@x")
     )
     values = {}
-    hidden = Secrets(values).hidden_in(JobSpec("name", "/", command=["a"], software=software))
+    hidden = SecretRedactor(values).redact_spec(
+        JobSpec("name", "/", command=["a"], software=software)
+    )
     assert hidden.software.pip == ["a @ https://me:${JOB_SECRET_1}@x/a.whl"]
     assert hidden.software.index.url == "https://me:<secret.JOB_SECRET_1>@x"
     assert values == {"JOB_SECRET_1": "hunter2"}

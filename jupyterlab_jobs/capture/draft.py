@@ -1,47 +1,77 @@
-"""A job that is captured and not yet submitted."""
+"""`Work`, which is what a user asks to run, and `Draft`, the job that capturing it gives."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.capture.inputs.environment import Environment
-from jupyterlab_jobs.capture.inputs.files import Files
-from jupyterlab_jobs.capture.inputs.secrets import Secrets
+from jupyterlab_jobs.capture.inputs.environment import JobEnvironment
+from jupyterlab_jobs.capture.inputs.files import FileSelection
+from jupyterlab_jobs.capture.inputs.secrets import SecretRedactor
 from jupyterlab_jobs.model.job import ResolvedPlacement
-from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.model.spec import JobSpec, PlacementQuery
 from jupyterlab_jobs.options.definitions import Options
 from jupyterlab_jobs.storage.layout import Home
+
+if TYPE_CHECKING:
+    from jupyterlab_jobs.state import Sent
 
 _NAME_LENGTH = 60
 
 
+@dataclass(frozen=True)
+class Work(ABC):
+    """Something to run as a job, with the options that were given for it."""
+
+    options: Options
+
+    @property
+    def placement_query(self) -> PlacementQuery:
+        return self.options.placement_query
+
+    @abstractmethod
+    def capture(self, target: ResolvedPlacement, store: BlobStore) -> Draft:
+        """Put the job's inputs into `store`, as it needs them on `target`, and describe it."""
+
+    def locate_errors(self) -> AbstractContextManager[None]:
+        """Return a context in which an error about an option says where that was written."""
+        return nullcontext()
+
+
 @dataclass
 class Draft:
+    """A job that is captured and not yet submitted."""
+
     spec: JobSpec
-    grant: ResolvedPlacement
-    files: Files
-    environment: Environment
-    variables: list[list[str]] = field(default_factory=list)  # rows of the preview
-    settings: list[str] = field(default_factory=list)
-    options: Options = field(default_factory=Options)
+    options: Options
+    target: ResolvedPlacement
+    files: FileSelection
+    environment: JobEnvironment
+    notices: list[str]
+    sent: Sent | None = None  # a cell's variables
 
-    def preview(self) -> str:
-        from jupyterlab_jobs.capture.preview import preview_of
+    def update_spec(self, **changes: Any) -> None:
+        """Change fields of the spec, and move any secrets written in them to the environment."""
+        spec = SecretRedactor(self.environment.private.secrets).redact_spec(
+            replace(self.spec, **changes)
+        )
+        digest = self.environment.private_digest(Home(self.files.home))
+        self.spec = replace(spec, private_digest=digest)
 
-        return preview_of(self)
 
-
-def build_spec(
+def build_draft(
     options: Options,
-    default_name: str,
-    files: Files,
-    environment: Environment,
+    target: ResolvedPlacement,
     store: BlobStore,
+    files: FileSelection,
+    environment: JobEnvironment,
+    default_name: str,
     **work: Any,
-) -> JobSpec:
-    """The keys that cells and commands share. `work` holds the rest."""
+) -> Draft:
+    """Store `files`, and make the spec. `work` has the fields that depend on the kind of work."""
     spec = JobSpec(
         name=options.name or default_name,
         desc=options.desc or "",
@@ -65,17 +95,10 @@ def build_spec(
         env=environment.values,
         **work,
     )
-    spec = without_secrets(spec, environment, store)
-    # Only now, since the start of a secret that was cut would not be known for one.
-    return spec if options.name else replace(spec, name=_shortened(spec.name))
-
-
-def without_secrets(spec: JobSpec, environment: Environment, store: BlobStore) -> JobSpec:
-    """They join the environment's. Whoever changes the text of a spec calls this again."""
-    spec = Secrets(environment.private.secrets).hidden_in(spec)
-    return replace(spec, private_digest=environment.private_digest(Home(store.root.parent)))
-
-
-def _shortened(name: str) -> str:
-    name = " ".join(name.split())
-    return f"{name[: _NAME_LENGTH - 1]}…" if len(name) > _NAME_LENGTH else name
+    draft = Draft(spec, options, target, files, environment, list(files.notices))
+    draft.update_spec()
+    if not options.name:  # Shortened only now: a secret that is cut in two is not recognised.
+        name = " ".join(draft.spec.name.split())
+        short = f"{name[: _NAME_LENGTH - 1]}…" if len(name) > _NAME_LENGTH else name
+        draft.spec = replace(draft.spec, name=short)
+    return draft

@@ -1,15 +1,15 @@
-"""What `--dry-run` shows: all that a job would do, and every file and variable that would go."""
+"""The text of `--dry-run`: all that a job would do, and every file and variable it would get."""
 
 from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from jupyterlab_jobs.capture.inputs.files import Files
-from jupyterlab_jobs.capture.inputs.secrets import Secrets
-from jupyterlab_jobs.capture.inputs.software import package_rows, software_rows
-from jupyterlab_jobs.capture.jobfile.template import script_of
+from jupyterlab_jobs.capture.draft import Draft
+from jupyterlab_jobs.capture.inputs.files import FileSelection
+from jupyterlab_jobs.capture.inputs.secrets import SecretRedactor
+from jupyterlab_jobs.capture.jobfile.template import render_script
+from jupyterlab_jobs.model.software import Package, Role, Software
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.model.text.tables import describe_workers, format_table
 from jupyterlab_jobs.model.text.units import (
@@ -20,18 +20,16 @@ from jupyterlab_jobs.model.text.units import (
     format_size,
 )
 
-if TYPE_CHECKING:
-    from jupyterlab_jobs.capture.draft import Draft
-
-_MOST_SWEPT = 20
+_MAX_SWEPT_VALUES = 20
 _LONGEST_VALUE = 60
 
 Rows = list[list[str]]
 
 
-def preview_of(draft: Draft) -> str:
-    spec, files, grant = draft.spec, draft.files, draft.grant
+def format_preview(draft: Draft) -> str:
+    spec, files, target = draft.spec, draft.files, draft.target
     sweep = spec.sweep
+    variables, settings = (draft.sent.variables, draft.sent.settings) if draft.sent else ([], [])
     sections = {
         "Notebook" if spec.notebook_arguments else "Command": [
             [line] for line in _command(spec).splitlines()
@@ -39,50 +37,50 @@ def preview_of(draft: Draft) -> str:
         "Settings": _settings(draft),
         "Workers": _workers(draft),
         f"Sweep of {format_count(len(sweep.points) if sweep else 0, 'trial')}": [
-            [name, format_list(values, _MOST_SWEPT)]
+            [name, format_list(values, _MAX_SWEPT_VALUES)]
             for name, values in (sweep.values if sweep else {}).items()
         ],
-        "Variables": draft.variables,
-        "Library settings": [[", ".join(draft.settings)]] if draft.settings else [],
-        "Modules": list(_sent(files, modules=True)),
-        "Files": list(_sent(files, modules=False)),
+        "Variables": [[v.name, v.type, format_size(v.size), v.why] for v in variables],
+        "Library settings": [[", ".join(settings)]] if settings else [],
+        "Modules": list(_file_rows(files, modules=True)),
+        "Files": list(_file_rows(files, modules=False)),
         "Outputs": [[pattern] for pattern in spec.outputs],
         "In S3": [
             *([each.path, f"from {each.url}"] for each in files.downloads),
             *([each.path, f"to {each.url}"] for each in files.uploads),
         ],
-        "Software": software_rows(spec.software),
-        "Packages": package_rows(spec.software),
+        "Software": _software(spec.software),
+        "Packages": _packages(spec.software),
         "Linked, not copied": [
-            [files.shown(path), f"to {to}"] for path, to in files.mounts.items()
+            [files.display_name(path), f"to {to}"] for path, to in files.links.mounts.items()
         ],
         "Used in place, by absolute path": [[str(path)] for path in sorted(files.in_place)],
-        "Left out": sorted([files.shown(path), why] for path, why in files.left_out.items()),
+        "Left out": sorted([files.display_name(path), why] for path, why in files.left_out.items()),
         "Environment variables": _environment(draft),
     }
-    where = " on ".join(filter(None, (grant.instance, grant.backend)))
+    where = " on ".join(filter(None, (target.instance, target.backend)))
     parts = [f"Dry run of {spec.name!r} for {where}. Nothing was submitted."]
     parts += [
         f"{title}\n{format_table(rows, indent='  ')}" for title, rows in sections.items() if rows
     ]
     parts.append(_other_files(files))
-    return Secrets(dict(draft.environment.private.secrets)).hide("\n\n".join(parts))
+    return SecretRedactor(dict(draft.environment.private.secrets)).redact("\n\n".join(parts))
 
 
 def _command(spec: JobSpec) -> str:
     if spec.template:
-        return script_of(spec.template, to_read=True)
+        return render_script(spec.template, for_display=True)
     return "" if spec.serves else shlex.join(spec.notebook_arguments or spec.command or [])
 
 
 def _settings(draft: Draft) -> Rows:
-    spec, grant, options = draft.spec, draft.grant, draft.options
+    spec, target, options = draft.spec, draft.target, draft.options
     stall, index = spec.stall, spec.software.index
     is_usual_stop = (spec.stop_signal, spec.grace) == (JobSpec.stop_signal, JobSpec.grace)
     rows = {
         "desc": spec.desc,
         "instances": spec.placement.instances[1:] and ", ".join(spec.placement.instances),
-        "resources": ", ".join(describe_resources(grant.resources).values()),
+        "resources": ", ".join(describe_resources(target.resources).values()),
         **{f"option {k}": v for k, v in (spec.placement.options | spec.attached).items()},
         "timeout": spec.timeout and format_duration(spec.timeout),
         "graceful-shutdown": not is_usual_stop
@@ -111,45 +109,91 @@ def _workers(draft: Draft) -> Rows:
         "max-restarts": team.max_restarts,
         "executor-memory": team.executor_memory and format_size(team.executor_memory),
     }
-    said = [f"{name} {value}" for name, value in more.items() if value is not None]
+    details = [f"{name} {value}" for name, value in more.items() if value is not None]
     return [
         [
             ", ".join(
-                [describe_workers(team.with_default_processes(draft.grant.resources.gpus)), *said]
+                [
+                    describe_workers(team.with_default_processes(draft.target.resources.gpus)),
+                    *details,
+                ]
             )
         ]
     ]
 
 
-def _sent(files: Files, *, modules: bool) -> Iterator[list[str]]:
-    for item in (item for item in files.items if item.is_module == modules):
-        extent = format_count(len(item.files), "file")
-        yield [files.shown(item.path), extent, format_size(item.size), item.why]
-        if item.files.keys() != {item.path}:
-            for path, size in sorted(item.files.items()):
-                yield [f"  {files.shown(path)}", "", format_size(size), ""]
+def _file_rows(files: FileSelection, *, modules: bool) -> Iterator[list[str]]:
+    for group in (group for group in files.groups if group.is_module == modules):
+        extent = format_count(len(group.files), "file")
+        yield [files.display_name(group.path), extent, format_size(group.size), group.why]
+        if group.files.keys() != {group.path}:
+            for path, size in sorted(group.files.items()):
+                yield [f"  {files.display_name(path)}", "", format_size(size), ""]
 
 
-def _other_files(files: Files) -> str:
+def _other_files(files: FileSelection) -> str:
     unless = ", unless it looks secret or .jobsignore lists it" * files.is_remote
-    said = (
+    text = (
         f"Any other file of the project is fetched if the job opens it{unless}."
         if files.can_fetch
         else "If the job opens any other file that is here, it fails and names it."
     )
-    return said + " The names and sizes of the project's files go with the job." * files.is_remote
+    return text + " The names and sizes of the project's files go with the job." * files.is_remote
 
 
 def _environment(draft: Draft) -> Rows:
     environment = draft.environment
     held = "looks secret, so it stays on this machine without --secret"
     return [
-        *([name, _brief(environment.values[name]), why] for name, why in environment.why.items()),
+        *(
+            [name, _abbreviated(environment.values[name]), why]
+            for name, why in environment.why.items()
+        ),
         *([name, "", "a secret: private, and masked"] for name in environment.private.secrets),
-        *([name, "", held] for name in environment.secret_looking),
-        *([name, "", "describes this machine, so it stays"] for name in environment.left_behind),
+        *([name, "", held] for name in environment.suspected_secrets),
+        *(
+            [name, "", "describes this machine, so it stays"]
+            for name in environment.machine_specific
+        ),
     ]
 
 
-def _brief(value: str) -> str:
+def _abbreviated(value: str) -> str:
     return value if len(value) <= _LONGEST_VALUE else format_size(len(value))
+
+
+def _software(software: Software) -> Rows:
+    rows = {
+        "Image": software.image,
+        "Conda environment": software.conda_env,
+        "Python": software.python or software.python_version,
+        "Indexes": ", ".join(filter(None, (software.index.url, *software.index.extra_urls))),
+        "Network": software.no_internet and "none",
+    }
+    return [[name, value] for name, value in rows.items() if value]
+
+
+def _packages(software: Software) -> Rows:
+    asked = [*software.pip, *(wheel.file for wheel in software.pip_wheels)]
+    pins = sorted(software.packages, key=lambda package: list(Role).index(package.role))
+    return [
+        *([text, "", "--pip"] for text in asked),
+        *([package.name, package.version, _package_notes(package)] for package in pins),
+    ]
+
+
+def _package_notes(package: Package) -> str:
+    from jupyterlab_jobs.environments.gpu.builds import framework_of
+
+    label = package.version.partition("+")[2]
+    is_fitted = bool(framework_of(package.name)) and not (package.wheel or package.url)
+    notes = [
+        package.why,
+        package.role is Role.OPTIONAL and "optional",
+        package.is_from_conda and "from conda",
+        package.wheel and "sent from here",
+        package.url and f"from {package.url}",
+        label and not (package.wheel or is_fitted) and f"installed without +{label}",
+        is_fitted and "in the build that suits the node",
+    ]
+    return ", ".join(note for note in notes if note)

@@ -1,14 +1,15 @@
-"""`jupyter jobs`."""
+"""The command line, `jupyter jobs`."""
 
 from __future__ import annotations
 
 import gc
 import sys
+from collections.abc import Sequence
 
 import click
 
 from jupyterlab_jobs._version import __version__
-from jupyterlab_jobs.cli import backends, build, job_files, lab, listing, running, service, upkeep
+from jupyterlab_jobs.cli import backends, jobs, maintenance, service, submit
 from jupyterlab_jobs.model.errors import (
     ConflictError,
     InputError,
@@ -16,10 +17,10 @@ from jupyterlab_jobs.model.errors import (
     NotFoundError,
     explained,
 )
-from jupyterlab_jobs.options.definitions import Verbs, usage_message
+from jupyterlab_jobs.options.flags import VerbGroup, usage_message
 
 
-@click.group(cls=Verbs, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=VerbGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="%(version)s")
 def cli() -> None:
     """Run commands, notebooks and job files as durable jobs, and watch and steer all jobs.
@@ -28,23 +29,17 @@ def cli() -> None:
     """
 
 
-for command in (
-    *running.COMMANDS,
-    *job_files.COMMANDS,
-    *listing.COMMANDS,
-    *backends.COMMANDS,
-    *upkeep.COMMANDS,
-    build.build,
-    lab.lab,
-    service.service,
-):
+for command in (*submit.COMMANDS, *jobs.COMMANDS, *backends.COMMANDS, *maintenance.COMMANDS):
     cli.add_command(command)
+cli.add_command(service.service)
 
 
-def main() -> None:
-    gc.freeze()  # or the exit would walk all that is imported
+def main(args: Sequence[str] | None = None) -> None:
+    """Run the command in `args`, or else in `sys.argv`, and exit."""
+    if args is None:  # The process is ours, so spare its exit from collecting all that is imported.
+        gc.freeze()
     try:
-        sys.exit(cli.main(prog_name="jupyter jobs", standalone_mode=False))
+        sys.exit(cli.main(args, prog_name="jupyter jobs", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(2)

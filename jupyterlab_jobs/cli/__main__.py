@@ -1,4 +1,4 @@
-"""For a caller that knows our Python, and not whether its programs are on PATH."""
+"""`python -m jupyterlab_jobs.cli`, for a caller that cannot rely on PATH."""
 
 from jupyterlab_jobs.cli import main
 

@@ -1,4 +1,4 @@
-"""The verbs about where jobs run."""
+"""The commands that list, check and sign in to backends."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import subprocess
 
 import click
 
-from jupyterlab_jobs.cli.terminal import json_option, print_json, say
+from jupyterlab_jobs.cli.common import json_option, print_json, say
 from jupyterlab_jobs.model.backends import BackendState, Check
 from jupyterlab_jobs.model.errors import InputError, SignInError, unknown
 from jupyterlab_jobs.model.job import Instance
@@ -16,7 +16,7 @@ from jupyterlab_jobs.model.text.tables import format_table, printable
 from jupyterlab_jobs.model.text.units import format_size
 from jupyterlab_jobs.service_client import ServiceClient
 
-_MOST_NODES = 40
+_MAX_NODES = 40
 
 
 @click.command()
@@ -98,7 +98,7 @@ def _row(instance: Instance) -> list[str]:
 def _nodes(backend: BackendState) -> str:
     rows = [["Node", "State", "Free CPUs", "Free memory", "Free GPUs", "Queues"]]
     freest = sorted(backend.nodes, key=lambda n: (-(n.free.gpus or 0), -(n.free.cpus or 0)))
-    for node in freest[:_MOST_NODES]:
+    for node in freest[:_MAX_NODES]:
         free, total = node.free, node.total
         memory = [
             None if size is None else format_size(size) for size in (free.memory, total.memory)
@@ -106,7 +106,7 @@ def _nodes(backend: BackendState) -> str:
         gpus = f"{_share(free.gpus, total.gpus)} {total.gpu_type or ''}" if total.gpus else ""
         shares = [_share(free.cpus, total.cpus), _share(*memory), gpus]
         rows.append([node.name, node.state, *shares, ", ".join(node.queues)])
-    more = len(freest) - _MOST_NODES
+    more = len(freest) - _MAX_NODES
     return format_table(rows, "  ") + (f"\n  and {more} more, which --json lists" * (more > 0))
 
 

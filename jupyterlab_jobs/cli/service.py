@@ -1,4 +1,4 @@
-"""`jupyter jobs service`."""
+"""`jupyter jobs service`: starts, stops and inspects the job service."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import os
 
 import click
 
-from jupyterlab_jobs.cli.terminal import json_option, print_json, say
+from jupyterlab_jobs.cli.common import json_option, print_json, say
 from jupyterlab_jobs.model.text.tables import format_table
-from jupyterlab_jobs.options.definitions import Verbs
+from jupyterlab_jobs.options.flags import VerbGroup
 from jupyterlab_jobs.service_client import ServiceClient, discovery
 from jupyterlab_jobs.storage.layout import Home
 
 
-@click.group(cls=Verbs)
+@click.group(cls=VerbGroup)
 def service() -> None:
     """Start, stop and inspect the job service. It starts by itself when needed."""
 

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 from jupyterlab_jobs.client_lib.actions import get_job_status, job_status, jobs, kill, logs
 from jupyterlab_jobs.client_lib.job import ImageBuildJob, Job
-from jupyterlab_jobs.client_lib.names import (
+from jupyterlab_jobs.client_lib.parameters import (
     ClusterType,
     JobHealthAction,
+    JobHealthParams,
     JobHealthSubAction,
     JobSharedMemorySizeClass,
     PriorityClass,
     RegionMT,
 )
-from jupyterlab_jobs.client_lib.recovery import JobHealthParams
 from jupyterlab_jobs.client_lib.regions import get_available_resources_count, get_instance_types
 
 __all__ = [

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from jupyterlab_jobs.client_lib.regions import backend_of, traits_of
+from jupyterlab_jobs.actions.submit import Submitter
+from jupyterlab_jobs.client_lib.regions import backend_of, backend_traits
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Job as Record
-from jupyterlab_jobs.model.job import Reason
+from jupyterlab_jobs.model.job import Job, Reason
 from jupyterlab_jobs.model.text.tables import local_time
-from jupyterlab_jobs.python_api.client import Client
-from jupyterlab_jobs.python_api.job import Job
-from jupyterlab_jobs.python_api.notices import warn
+from jupyterlab_jobs.python_api import handles
+from jupyterlab_jobs.python_api.client import warn
+from jupyterlab_jobs.service_client import ServiceClient
 
 PREFIX = "lm-mpi-job-"
 # Only the words that ML Space's API gives too, since loops that wait for a job test for those.
@@ -26,17 +24,16 @@ _STATUSES = {
     "failed": "Failed",
     "stopped": "Stopped",
 }
-_FOR_NO_ENGINE = (
+_NO_ENGINE_HINT = (
     " To run without the image, map its name to `none` under `images:` in jupyter_jobs.yaml."
 )
 
 
 def job_status(job_name: str | None, region: str | None = None) -> str:
-    """Such as `Job status=Running`. Once the job has ended, its files are brought back."""
-    with found(job_name, region) as job:
-        # One reading, so that an end is never reported before the files are here.
-        _settle(job, record := job._last)
-        return f"Job status={_status(record)}"
+    """Return text such as `Job status=Running`. An ended job's files are brought back first."""
+    submitter, job = find_job(job_name, region)
+    _collect(submitter, job)
+    return f"Job status={_status(job)}"
 
 
 get_job_status = job_status
@@ -46,64 +43,61 @@ def logs(
     job_name: str | None, region: str | None = None, tail: int = 0, verbose: bool = False
 ) -> None:
     """Print the log and follow it to the job's end, or with `tail`, print its last lines."""
-    with found(job_name, region) as job:
-        if job._last.is_delayed:
-            print(job._last.summary, file=sys.stderr)
-        for text in (
-            [job.logs(tail=tail, verbose=verbose)] if tail else job.stream_logs(verbose=verbose)
-        ):
-            print(text, end="", flush=True)
-        _settle(job, job._fetch())
+    submitter, job = find_job(job_name, region)
+    if job.is_delayed:
+        print(job.summary, file=sys.stderr)
+    handle = handles.Job(submitter, job)
+    for text in (
+        [handle.logs(tail=tail, verbose=verbose)] if tail else handle.stream_logs(verbose=verbose)
+    ):
+        print(text, end="", flush=True)
+    _collect(submitter, submitter.service.get(job.id))
 
 
 def kill(job_name: str | None, region: str | None = None) -> str:
     """Stop the job, and wait until it has. Its log and files are kept."""
-    with found(job_name, region) as job:
-        job.kill()
-        _settle(job, job._fetch())
+    submitter, job = find_job(job_name, region)
+    handles.Job(submitter, job).kill()
+    _collect(submitter, submitter.service.get(job.id))
     return f'Job "{job_name}" deleted'
 
 
 def jobs(region: str | None = None) -> None:
     """Print the jobs, newest first."""
-    client = Client()
-    backend = region and backend_of(client, region)
-    for record in client._service.jobs():
-        if not backend or record.backend == backend:
-            name = record.name if record.name.startswith(PREFIX) else record.id
-            print(f"{local_time(record.created_at)} : {name} : {_status(record)}")
+    service = ServiceClient()
+    backend = region and backend_of(service, region)
+    for job in service.jobs():
+        if not backend or job.backend == backend:
+            name = job.name if job.name.startswith(PREFIX) else job.id
+            print(f"{local_time(job.created_at)} : {name} : {_status(job)}")
 
 
-@contextmanager
-def found(job_name: str | None, region: str | None = None) -> Iterator[Job]:
+def find_job(job_name: str | None, region: str | None = None) -> tuple[Submitter, Job]:
+    """Return the job of that name, and a submitter for acting on it."""
     if not job_name:
         raise InputError("The job has not been submitted. Call submit() first.")
     if not isinstance(region, str | None):
         raise InputError(f"{region!r} is not a region. Give tail and verbose by name.")
-    client = Client()
-    job = client.get(job_name)
-    is_there = region in (None, "", job.backend, (job.instance or "").partition("/")[0])
-    if not (is_there or region in _aliases(client, job.backend)):
-        warn(f"{job_name} is on {job.backend}, and not in the region {region}.")
-    yield job
+    service = ServiceClient()
+    job = service.get(job_name)
+    if region not in (None, "", job.backend, (job.instance or "").partition("/")[0]):
+        traits = backend_traits(service).get(job.backend)
+        if not (traits and region in traits.aliases):
+            warn(f"{job_name} is on {job.backend}, and not in the region {region}.")
+    return Submitter(service, warn), job
 
 
-def _aliases(client: Client, backend: str) -> list[str]:
-    traits = traits_of(client).get(backend)
-    return traits.aliases if traits else []
+def _status(job: Job) -> str:
+    return "Stopped" if job.reason is Reason.TIMEOUT else _STATUSES[job.status.value]
 
 
-def _status(record: Record) -> str:
-    return "Stopped" if record.reason is Reason.TIMEOUT else _STATUSES[record.status.value]
-
-
-def _settle(job: Job, record: Record) -> None:
-    """Code for ML Space expects a job's files to be there, and has no way to ask why it failed."""
-    if record.is_unreachable:
-        warn(record.summary)
-    if not record.status.ended or record.pulled:
+def _collect(submitter: Submitter, job: Job) -> None:
+    """Download an ended job's files, and warn of why it failed: ML Space code never asks."""
+    if job.is_unreachable:
+        warn(job.summary)
+    if not job.status.ended or job.pulled:
         return
-    job.download()
-    if record.reason not in (None, Reason.KILLED):
-        lacks_engine = record.reason is Reason.SETUP_FAILED and "apptainer, " in record.summary
-        warn(record.summary + _FOR_NO_ENGINE * lacks_engine)
+    handles.Job(submitter, job).download()
+    if job.reason not in (None, Reason.KILLED):
+        lacks_engine = job.reason is Reason.SETUP_FAILED and "apptainer, " in job.summary
+        warn(job.summary + _NO_ENGINE_HINT * lacks_engine)

@@ -14,23 +14,23 @@ from jupyterlab_jobs.capture.inputs.requirements import read_requirements
 from jupyterlab_jobs.model.backends import BackendTraits
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.software import PackageIndex
-from jupyterlab_jobs.python_api.client import Client
-from jupyterlab_jobs.python_api.keywords import BuildOptions
+from jupyterlab_jobs.options.definitions import BuildOptions
+from jupyterlab_jobs.service_client import ServiceClient
 
 NO_IMAGE = "none"
 _MARK = "#pip="
-_AS_IT_IS = "base-image"  # the option of a backend whose machines are images
+_BASE_IMAGE_OPTION = "base-image"  # the option of a backend whose machines are images
 
 
 @dataclass(frozen=True)
-class Image:
-    """Its name spells out the packages on top, so any process can use it, at any later time."""
+class BaseImage:
+    """An image with packages on top. Its name lists them, so that any process can use it later."""
 
     base: str
     packages: list[str] = field(default_factory=list)  # lines of a requirements file
 
     @classmethod
-    def named(cls, name: str) -> Image:
+    def named(cls, name: str) -> BaseImage:
         if not isinstance(name, str) or not name.strip():
             raise InputError(f"{name!r} is not an image's name. For no image, write {NO_IMAGE!r}.")
         base, mark, packages = name.partition(_MARK)
@@ -41,32 +41,37 @@ class Image:
         query = urlencode([("pip", text) for text in self.packages], safe="=<>!~,/[]:@")
         return f"{self.base}#{query}" if query else self.base
 
-    def with_requirements(self, file: str) -> Image:
+    def with_requirements(self, file: str) -> BaseImage:
         read = read_requirements([f"-r {file}"], Path.cwd())
         added = (line for each in read for line in _lines(each))
-        return Image(self.base, list(dict.fromkeys((*self.packages, *added))))
+        return BaseImage(self.base, list(dict.fromkeys((*self.packages, *added))))
 
     @contextmanager
     def options(
-        self, client: Client, traits: BackendTraits, conda_env: str | None = None
+        self, service: ServiceClient, traits: BackendTraits, conda_env: str | None = None
     ) -> Iterator[BuildOptions]:
-        takes_it = _AS_IT_IS in traits.options and self.base != NO_IMAGE
-        base = self._as_it_is(conda_env) if takes_it else self._base(client, conda_env)
+        """Yield the job options for this image. They are valid only within the context."""
+        takes_it = _BASE_IMAGE_OPTION in traits.options and self.base != NO_IMAGE
+        base = (
+            self._native_options(conda_env)
+            if takes_it
+            else self._mapped_options(service, conda_env)
+        )
         # Only a file may name an index.
         with NamedTemporaryFile("w", encoding="utf-8") as file:
             file.write("\n".join(self.packages))
             file.flush()
             yield {**base, "pip": f"-r {file.name}"}
 
-    def _as_it_is(self, conda_env: str | None) -> BuildOptions:
-        """For a backend that starts the image itself, so that names can be looked up inside."""
+    def _native_options(self, conda_env: str | None) -> BuildOptions:
+        """Return the options for a backend that starts the image itself."""
         if conda_env:
-            return {"option": {_AS_IT_IS: self.base}, "conda_env": conda_env}
+            return {"option": {_BASE_IMAGE_OPTION: self.base}, "conda_env": conda_env}
         return {"image": self.base}
 
-    def _base(self, client: Client, conda_env: str | None) -> BuildOptions:
-        """Another image, or none, takes its place only if the configuration says so."""
-        names: dict[str, str] = client._service.configuration()["images"]
+    def _mapped_options(self, service: ServiceClient, conda_env: str | None) -> BuildOptions:
+        """Return the options for the image that the configuration maps this one to, if any."""
+        names: dict[str, str] = service.configuration()["images"]
         fitting = (to for pattern, to in names.items() if fnmatchcase(self.base, pattern))
         image = names.get(self.base) or next(fitting, self.base)
         if image == NO_IMAGE:

@@ -5,25 +5,34 @@ from __future__ import annotations
 import os
 import uuid
 import weakref
-from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar, cast
+from typing import cast
 
+from jupyterlab_jobs.actions.submit import Submitter
 from jupyterlab_jobs.capture.draft import Draft
-from jupyterlab_jobs.client_lib import actions, launching
-from jupyterlab_jobs.client_lib.images import Image
-from jupyterlab_jobs.client_lib.launching import DEFAULT
-from jupyterlab_jobs.client_lib.names import JobType
-from jupyterlab_jobs.client_lib.places import Places
-from jupyterlab_jobs.client_lib.recovery import JobHealthParams, recovery_options
-from jupyterlab_jobs.client_lib.regions import backend_of, placement, smallest_of, traits_of
+from jupyterlab_jobs.client_lib import actions
+from jupyterlab_jobs.client_lib.command import job_command, job_variables, worker_options
+from jupyterlab_jobs.client_lib.images import BaseImage
+from jupyterlab_jobs.client_lib.parameters import (
+    JobParameters,
+    recovery_options,
+)
+from jupyterlab_jobs.client_lib.paths import JobPaths
+from jupyterlab_jobs.client_lib.regions import (
+    backend_of,
+    backend_traits,
+    placement,
+    smallest_instance,
+)
 from jupyterlab_jobs.model.backends import BackendTraits
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.spec import PlacementQuery, Restart
-from jupyterlab_jobs.python_api.client import Client
-from jupyterlab_jobs.python_api.keywords import JobOptions, Location, plain
-from jupyterlab_jobs.python_api.notices import warn
+from jupyterlab_jobs.options.definitions import JobOptions, PathArg
+from jupyterlab_jobs.options.value_types import as_text
+from jupyterlab_jobs.python_api.client import Client, warn
+from jupyterlab_jobs.python_api.work import make_work
+from jupyterlab_jobs.service_client import ServiceClient
 
 _IN_THE_INSTANCE = "Set the backend's own equivalent in the instance's `options`."
 # Where the backend has an option of that name, it is passed on.
@@ -42,10 +51,12 @@ _WITHOUT_EFFECT = {
 
 @dataclass(eq=False)
 class _Submitted:
+    """The methods that a training job and an image build share."""
+
     job_name: str | None = field(default=None, init=False)
 
     def status(self) -> str:
-        """Such as `Job status=Running`. Once the job has ended, its files are brought back."""
+        """Return text such as `Job status=Running`. An ended job's files are brought back."""
         return actions.job_status(self.job_name)
 
     def logs(self, tail: int = 0, verbose: bool = False) -> None:
@@ -58,113 +69,76 @@ class _Submitted:
 
 
 @dataclass(eq=False, repr=False)
-class Job(_Submitted):
+class Job(JobParameters, _Submitted):
     """A training job. Nothing is checked or sent before `submit`."""
-
-    Type: ClassVar = JobType
-
-    script: Location
-    base_image: str
-    instance_type: str
-    _: KW_ONLY
-    region: str | None = None
-    type: str = JobType.horovod
-    job_desc: str | None = None
-    n_workers: int = 1
-    processes_per_worker: int | str = DEFAULT
-    flags: Mapping[str, Any] | None = None
-    env_variables: Mapping[str, Any] | None = None
-    conda_env: str | None = None
-    pytorch_use_env: bool = False
-    elastic_min_workers: int | str = DEFAULT
-    elastic_max_workers: int | str = DEFAULT
-    elastic_max_restarts: int = 5
-    spark_executor_memory: float | None = None
-    stop_timer: int = 0
-    internet: bool | None = True
-    forbid_internet: bool = False
-    max_retry: int | None = None
-    checkpoints_dir: Location | None = None
-    checkpoint_dir: Location | None = None  # ML Space has spelt it both ways
-    health_params: JobHealthParams | Mapping[str, Any] | None = None
-    detached: bool = True
-    priority_class: str | None = None
-    queue_name: str | None = None
-    allocation_name: str | None = None
-    include_nodes: Sequence[str] | None = None
-    exclude_nodes: Sequence[str] | None = None
-    shm_size_class: str | None = None
-    tmp_storage: str | None = None
-    logs_dir: Location | None = None
-    preflight_check: bool | None = None
-    forbid_s3: bool = False
 
     def submit(self) -> str:
         """Start a job, and set `job_name`. Each call starts another."""
         name = _new_name()
-        client = Client()
-        job = client._submit(self._draft(client, name))
+        submitter = Submitter(ServiceClient(), warn)
+        job = submitter.submit(self._capture(submitter, name))
+        submitter.wait_until_submitted(job)
         self.job_name = name
         if not self.detached:
-            weakref.finalize(self, job.kill, wait=False)
+            weakref.finalize(self, submitter.service.kill, job.id)
         return f'Job "{name}" created.'
 
     @classmethod
     def restart(cls, job_name: str) -> str:
         """Stop that job, and start another with the same parameters."""
         name = _new_name()
-        with actions.found(job_name) as job:
-            service = job._client._service
-            renamed = replace(service.spec(job.id), name=name)
-            job._client._announce(service.restart(job.id, Restart(spec=renamed)))
+        submitter, job = actions.find_job(job_name)
+        renamed = replace(submitter.service.spec(job.id), name=name)
+        submitter.wait_until_submitted(submitter.restart(job.id, Restart(spec=renamed)))
         return f"Job {job_name} restarted at {name}."
 
-    def _draft(self, client: Client, name: str) -> Draft:
+    def _capture(self, submitter: Submitter, name: str) -> Draft:
+        service = submitter.service
         recovery = recovery_options(self.max_retry, self.stop_timer, self.health_params)
-        where = placement(client, self.region, self.instance_type)
-        grant = client._service.grant(PlacementQuery(where))
-        traits = traits_of(client)[grant.backend]
-        if traits.has_catalogue and grant.resources.gpus is None:
+        where = placement(service, self.region, self.instance_type)
+        target = service.resolve_placement(PlacementQuery(where))
+        traits = backend_traits(service)[target.backend]
+        if traits.has_catalogue and target.resources.gpus is None:
             raise InputError(
-                f"{grant.backend} does not tell the size of {self.instance_type}, so the job's "
-                f"processes cannot be counted. See `jupyter jobs doctor {grant.backend}`."
+                f"{target.backend} does not tell the size of {self.instance_type}, so the job's "
+                f"processes cannot be counted. See `jupyter jobs doctor {target.backend}`."
             )
-        team = launching.team_options(self, grant.resources.gpus or 0)
-        passed_on = self._backends_own(traits)
-        places = Places(grant, self._checkpoints())
-        command = launching.command(self, places, team)
-        env = launching.variables(self, team)
-        places.show(self.conda_env or "", *env.values())
+        workers = worker_options(self, target.resources.gpus or 0)
+        passed_on = self._backend_options(traits)
+        paths = JobPaths(target, self._checkpoints())
+        command = job_command(self, paths, workers)
+        env = job_variables(self, workers)
+        paths.mount_shared(self.conda_env or "", *env.values())
         options: JobOptions = {
             "name": name,
             "desc": self.job_desc or os.fspath(self.script),
             "instance": where.instances,
             "backend": where.backend,
             "env": env,
-            "mount": places.mounts,
+            "mount": paths.mounts,
             "no_internet": bool(self.forbid_internet or self.internet in (False, 0)),
         }
-        image = Image.named(self.base_image)
-        with image.options(client, traits, self.conda_env or None) as software:
+        image = BaseImage.named(self.base_image)
+        with image.options(service, traits, self.conda_env or None) as software:
             own = {**passed_on, **cast("dict[str, str]", software.get("option", {}))}
-            return client._draft(
-                command, {**options, **software, **recovery, **team, "option": own}
-            )
+            keywords = {**options, **software, **recovery, **workers, "option": own}
+            return submitter.capture(make_work(service, command, keywords))
 
-    def _backends_own(self, traits: BackendTraits) -> dict[str, str]:
+    def _backend_options(self, traits: BackendTraits) -> dict[str, str]:
+        """Pass on the parameters that the backend has an option for, and warn of the others."""
         options = {}
         for parameter in filter(partial(getattr, self), _WITHOUT_EFFECT):
             value, option = getattr(self, parameter), parameter.replace("_", "-")
             if option in traits.options:
                 values = value if isinstance(value, list | tuple) else [value]
-                options[option] = ",".join(plain(parameter, each) for each in values)
+                options[option] = ",".join(as_text(parameter, each) for each in values)
             else:
                 warn(f"{parameter} has no effect here. {_WITHOUT_EFFECT[parameter]}")
         return options
 
     def _checkpoints(self) -> str | None:
         given = {
-            plain("checkpoints_dir", each)
+            as_text("checkpoints_dir", each)
             for each in (self.checkpoints_dir, self.checkpoint_dir)
             if each
         }
@@ -178,23 +152,23 @@ class ImageBuildJob(_Submitted):
     """Prepares `from_image` with packages on top. `submit` sets `new_image`, for `base_image`."""
 
     from_image: str
-    requirements_file: Location
+    requirements_file: PathArg
     _: KW_ONLY
     region: str | None = None
     new_image: str | None = field(default=None, init=False)
 
     def submit(self) -> str:
-        file = plain("requirements_file", self.requirements_file)
-        image = Image.named(self.from_image).with_requirements(file)
-        client = Client()
-        backend = backend_of(client, self.region)
-        with image.options(client, traits_of(client)[backend]) as options:
-            options |= {"backend": backend, "instance": smallest_of(client, backend)}
-            self.job_name, self.new_image = client.build(**options).id, image.name
+        file = as_text("requirements_file", self.requirements_file)
+        image = BaseImage.named(self.from_image).with_requirements(file)
+        service = ServiceClient()
+        backend = backend_of(service, self.region)
+        with image.options(service, backend_traits(service)[backend]) as options:
+            options |= {"backend": backend, "instance": smallest_instance(service, backend)}
+            self.job_name, self.new_image = Client().build(**options).id, image.name
         return f'ImageBuildJob "{self.job_name}" created.'
 
     def logs(self, tail: int = 0, verbose: bool = True) -> None:
-        """As for a `Job`. A build prints only the runner's lines, so those are shown."""
+        """Print the log. It is verbose by default, since a build has only the runner's lines."""
         super().logs(tail, verbose)
 
 

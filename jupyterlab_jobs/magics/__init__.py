@@ -1,39 +1,38 @@
-"""`%%remote_job`, `%job` and `%jobs`. Their work is imported when one is first used."""
+"""The IPython magics `%%remote_job`, `%job` and `%jobs`. Their code is imported at first use."""
 
 from __future__ import annotations
 
 import random
-import shlex
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import click
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from jupyterlab_jobs.magics import grammar
 from jupyterlab_jobs.magics.completion import Completion
-from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.options.definitions import Options, usage_message
+from jupyterlab_jobs.options.definitions import Options
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from jupyterlab_jobs.magics.session import Session
+    from jupyterlab_jobs.magics.session import KernelSession
 
 
 @magics_class
 class JobMagics(Magics):
+    """Registers the magics, and parses their lines."""
+
     shell: InteractiveShell
     untouched_random: tuple[int, ...] | None = None
 
     @cached_property
-    def session(self) -> Session:
-        from jupyterlab_jobs.magics.session import Session
-        from jupyterlab_jobs.state import note_initial_random_state
+    def session(self) -> KernelSession:
+        from jupyterlab_jobs.magics.session import KernelSession
+        from jupyterlab_jobs.state import note_untouched_random
 
         if self.untouched_random:
-            note_initial_random_state(self.untouched_random)
-        return Session(self.shell)
+            note_untouched_random(self.untouched_random)
+        return KernelSession(self.shell)
 
     @cached_property
     def completion(self) -> Completion:
@@ -42,25 +41,25 @@ class JobMagics(Magics):
     @no_var_expand
     @cell_magic
     def remote_job(self, line: str, cell: str) -> None:
-        from jupyterlab_jobs.magics.remote_cell import run_remote_cell
-        from jupyterlab_jobs.magics.scope import expanded
+        from jupyterlab_jobs.magics.caller_scope import expand_line
+        from jupyterlab_jobs.magics.remote_job import run_remote_cell
 
-        line = expanded(line, self.shell.user_ns)
-        if (given := _parse(grammar.REMOTE_JOB, line)) is not None:
+        line = expand_line(line, self.shell.user_ns)
+        if (given := grammar.parse_line(grammar.REMOTE_JOB, line)) is not None:
             run_remote_cell(self.session, cell, Options(**given))
 
     @line_magic
     def job(self, line: str) -> None:
         from jupyterlab_jobs.magics.job_verbs import VERBS
 
-        if (given := _parse(grammar.JOB, line)) is not None:
+        if (given := grammar.parse_line(grammar.JOB, line)) is not None:
             VERBS[given.pop("verb")](self.session, **given)
 
     @line_magic
     def jobs(self, line: str) -> None:
-        from jupyterlab_jobs.magics.table import show_jobs
+        from jupyterlab_jobs.magics.job_table import show_jobs
 
-        if (given := _parse(grammar.JOBS, line)) is not None:
+        if (given := grammar.parse_line(grammar.JOBS, line)) is not None:
             show_jobs(self.session, **given)
 
     remote_job.__doc__ = grammar.help_text(grammar.REMOTE_JOB)
@@ -70,6 +69,7 @@ class JobMagics(Magics):
 
 def install(shell: InteractiveShell) -> None:
     magics = JobMagics(shell)
+    # If nothing has been called yet, nothing can have seeded `random`.
     history = "".join(shell.history_manager.input_hist_raw if shell.history_manager else [])
     before = history.rsplit("ext jupyterlab_jobs", 1)[0]
     if "(" not in before and "%run" not in before:
@@ -87,27 +87,3 @@ def uninstall(shell: InteractiveShell) -> None:
     shell.Completer.custom_matchers.remove(magics.completion.matcher)
     if "session" in vars(magics):
         magics.session.close()
-
-
-def _parse(command: click.Command, line: str) -> dict[str, Any] | None:
-    """The options on a magic's line, or None if it asked for help, which is then printed."""
-    try:
-        given = command.main(_words(line), prog_name=command.name, standalone_mode=False)
-    except click.UsageError as error:
-        raise InputError(f"{usage_message(error)} `{command.name}?` shows the options.") from None
-    return given if isinstance(given, dict) else None
-
-
-def _words(line: str) -> list[str]:
-    """As a shell splits them: a `#` starts a comment only at the start of a word."""
-    lexer = shlex.shlex(line, posix=True)
-    lexer.whitespace_split, lexer.commenters = True, ""
-    words = []
-    try:
-        while not line[lexer.instream.tell() :].lstrip().startswith("#"):  # type: ignore[attr-defined]
-            if (word := lexer.get_token()) is None:
-                break
-            words.append(word)
-    except ValueError as error:
-        raise InputError(f"Cannot read the options: {str(error).lower()}.") from None
-    return words

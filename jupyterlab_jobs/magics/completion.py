@@ -25,6 +25,8 @@ _COMMANDS = {command.name: command for command in (grammar.REMOTE_JOB, grammar.J
 
 
 class Completion:
+    """An IPython completer for the lines of our magics."""
+
     def __init__(self, shell: InteractiveShell, client: Callable[[], ServiceClient]) -> None:
         self._shell = shell
         self._client = client

@@ -1,23 +1,25 @@
-"""What each magic's line may hold. Parsing one gives its options as a dict."""
+"""The options that each magic's line may hold, and the parser for such a line."""
 
 from __future__ import annotations
 
+import shlex
 from functools import partial
+from typing import Any
 
 import click
 
-from jupyterlab_jobs.options.definitions import (
-    CELL_OPTIONS,
-    FAILED_OPTION,
-    RANK_OPTION,
-    RESTART_OPTIONS,
-    Verbs,
-    flag,
+from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.options.definitions import options_for
+from jupyterlab_jobs.options.flags import (
+    FAILED_FLAG,
+    RANK_FLAG,
+    VerbGroup,
+    count,
+    flags,
+    switch,
+    usage_message,
 )
-
-
-def _count(name: str, text: str, least: int, default: int | None = None) -> click.Option:
-    return click.Option([name], type=click.IntRange(least), default=default, metavar="N", help=text)
+from jupyterlab_jobs.options.option import For
 
 
 def _verb(name: str, text: str, *params: click.Parameter) -> click.Command:
@@ -30,11 +32,11 @@ REMOTE_JOB = click.Command(
     help="Run the cell as a job, with the variables, modules and files that it needs. "
     "Its output streams in, and what it assigns, changes or writes comes back. "
     "An interrupt detaches from the job and never kills it.",
-    params=list(CELL_OPTIONS),
+    params=flags(options_for(For.CELL)),
     callback=dict,
 )
 
-JOB = Verbs(
+JOB = VerbGroup(
     "%job",
     help="Act on one job: an id, the start of one, or a name. By default, this notebook's latest.",
     no_args_is_help=False,
@@ -44,31 +46,31 @@ JOB = Verbs(
         _verb(
             "logs",
             "Print its output so far.",
-            flag("--follow", "Go on until the job ends."),
-            _count("--tail", "Start at the last N lines.", 0),
-            flag("--verbose", "Add the runner's own lines."),
+            switch("--follow", "Go on until the job ends."),
+            count("--tail", "Start at the last N lines.", 0),
+            switch("--verbose", "Add the runner's own lines."),
             click.Option(["--attempt"], metavar="N|all", help="By default, the latest."),
-            RANK_OPTION,
+            RANK_FLAG,
         ),
         _verb(
             "attach",
             "Replay its output, follow it, and load its results.",
-            flag("--force", "Also load variables and files that you have changed since."),
-            flag("--quiet", "No card and no progress lines."),
+            switch("--force", "Also load variables and files that you have changed since."),
+            switch("--quiet", "No card and no progress lines."),
         ),
         _verb(
             "pull",
             "Load its results, or only the variables named after the job.",
             click.Argument(["names"], nargs=-1),
-            flag("--force", "Also load variables and files that you have changed since."),
+            switch("--force", "Also load variables and files that you have changed since."),
         ),
         _verb("undo", "Put back the files that it replaced or deleted, and remove those it added."),
-        _verb("kill", "Stop it.", flag("--force", "Skip the grace period.")),
+        _verb("kill", "Stop it.", switch("--force", "Skip the grace period.")),
         _verb(
             "restart",
             "Run it again from the same inputs, stopping it first.",
-            *RESTART_OPTIONS,
-            FAILED_OPTION,
+            *flags(options_for(For.RESTART)),
+            FAILED_FLAG,
         ),
     ],
 )
@@ -77,8 +79,8 @@ JOBS = click.Command(
     "%jobs",
     help="List jobs, newest first. In a notebook the table is live.",
     params=[
-        flag("--active", "Only jobs that have not ended."),
-        _count("--limit", "At most N jobs.", 1, 20),
+        switch("--active", "Only jobs that have not ended."),
+        count("--limit", "At most N jobs.", 1, default=20),
     ],
     callback=dict,
 )
@@ -86,3 +88,27 @@ JOBS = click.Command(
 
 def help_text(command: click.Command) -> str:
     return command.get_help(click.Context(command, info_name=command.name, terminal_width=96))
+
+
+def parse_line(command: click.Command, line: str) -> dict[str, Any] | None:
+    """Return the options on a magic's line, or None if it asked for help, which is printed."""
+    try:
+        given = command.main(split_words(line), prog_name=command.name, standalone_mode=False)
+    except click.UsageError as error:
+        raise InputError(f"{usage_message(error)} `{command.name}?` shows the options.") from None
+    return given if isinstance(given, dict) else None
+
+
+def split_words(line: str) -> list[str]:
+    """Split a line as a shell does: a `#` starts a comment only at the start of a word."""
+    lexer = shlex.shlex(line, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    words = []
+    try:
+        while not line[lexer.instream.tell() :].lstrip().startswith("#"):  # type: ignore[attr-defined]
+            if (word := lexer.get_token()) is None:
+                break
+            words.append(word)
+    except ValueError as error:
+        raise InputError(f"Cannot read the options: {str(error).lower()}.") from None
+    return words

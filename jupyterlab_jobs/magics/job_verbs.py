@@ -1,4 +1,4 @@
-"""What each verb of `%job` does."""
+"""The verbs of `%job`. Their options are in `grammar`."""
 
 from __future__ import annotations
 
@@ -6,32 +6,31 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from jupyterlab_jobs.magics.card import Card
-from jupyterlab_jobs.magics.cell_output import CellOutput
-from jupyterlab_jobs.magics.loading import Loaded, Pull, load_results
-from jupyterlab_jobs.magics.session import Session, warn
-from jupyterlab_jobs.magics.waiting import detached, wait_in_cell
+from jupyterlab_jobs.actions.load import Loaded, LoadOptions
+from jupyterlab_jobs.magics.follow import wait_in_cell
+from jupyterlab_jobs.magics.output import CellOutput, JobCard, detached_error
+from jupyterlab_jobs.magics.session import KernelSession, warn
 from jupyterlab_jobs.model.errors import ConflictError, InputError, NotFoundError, unknown
 from jupyterlab_jobs.model.job import Job, Status
 from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.text.tables import job_details
 from jupyterlab_jobs.model.text.units import format_list
 from jupyterlab_jobs.options.definitions import Options
-from jupyterlab_jobs.service_client.download import undo_files, undo_summary
-from jupyterlab_jobs.service_client.trials import refuse_sweep, trials_table
+from jupyterlab_jobs.service_client.download import undo_download, undo_summary
+from jupyterlab_jobs.service_client.messages import refuse_sweep, trials_table
 from jupyterlab_jobs.state import changed_names
 
-_MOST_NAMED = 12
+_MAX_LISTED = 12
 
 
-def status(session: Session, job: str | None) -> None:
+def status(session: KernelSession, job: str | None) -> None:
     print(job_details(found := session.find(job)))
     if found.trials:
         print(f"\n{trials_table(session.client.trials(found.id)[1])}")
 
 
 def logs(
-    session: Session,
+    session: KernelSession,
     job: str | None,
     follow: bool,
     tail: int | None,
@@ -41,7 +40,6 @@ def logs(
 ) -> None:
     found = session.find(job)
     refuse_sweep(found, "%job logs")
-    chosen = attempt or "last"
     output = CellOutput(session, found.id, None)
     try:
         for item in session.client.output(
@@ -50,19 +48,19 @@ def logs(
             tail_lines=tail,
             system=verbose,
             rich=False,
-            attempt=chosen,
+            attempt=attempt or "last",
             rank=rank,
         ):
             output.show(item)
     except KeyboardInterrupt:
-        raise detached(found) from None
+        raise detached_error(found) from None
 
 
-def attach(session: Session, job: str | None, force: bool, quiet: bool) -> None:
-    wait_in_cell(session, session.find(job), Pull(force=force, quiet=quiet))
+def attach(session: KernelSession, job: str | None, force: bool, quiet: bool) -> None:
+    wait_in_cell(session, session.find(job), LoadOptions(force=force, quiet=quiet))
 
 
-def pull(session: Session, job: str | None, names: tuple[str, ...], force: bool) -> None:
+def pull(session: KernelSession, job: str | None, names: tuple[str, ...], force: bool) -> None:
     found, wanted = _job_and_names(session, job, names)
     if found.status is Status.STOPPING:
         found = session.client.wait(found.id)
@@ -80,16 +78,16 @@ def pull(session: Session, job: str | None, names: tuple[str, ...], force: bool)
     if found.status is not Status.COMPLETED:
         warn(f"{found.summary} Its results are what it had computed until then.")
     spec = session.client.spec(found.id)
-    how = Pull(force=force, names=wanted or None, again=True)
-    print(_report(found, load_results(session, found, spec, results, how)))
+    how = LoadOptions(force=force, names=wanted or None, again=True)
+    print(_report(found, session.loader.load(found, spec, results, how)))
 
 
-def undo(session: Session, job: str | None) -> None:
+def undo(session: KernelSession, job: str | None) -> None:
     found = session.find(job)
-    print(undo_summary(found, undo_files(session.client, found, warn)))
+    print(undo_summary(found, undo_download(session.client, found, warn)))
 
 
-def kill(session: Session, job: str | None, force: bool) -> None:
+def kill(session: KernelSession, job: str | None, force: bool) -> None:
     found = session.find(job)
     session.client.kill(found.id, force=force)
     print(
@@ -97,26 +95,26 @@ def kill(session: Session, job: str | None, force: bool) -> None:
     )
 
 
-def restart(session: Session, job: str | None, **given: Any) -> None:
-    child = session.client.restart(session.find(job).id, Options(**given).restart)
-    warn(*child.notices)
-    session.unpulled.add(child)
-    Card(session, child, detached=True).show()
+def restart(session: KernelSession, job: str | None, failed: bool, **given: Any) -> None:
+    changes = Options(**given).as_restart(failed=failed)
+    child = session.submitter.restart(session.find(job).id, changes)
+    session.pending_results.add(child)
+    JobCard(session, child, detached=True).show()
 
 
-def _pull_sweep(session: Session, sweep: Job, names: list[str]) -> None:
-    from jupyterlab_jobs.magics.sweeps import take_sweep
+def _pull_sweep(session: KernelSession, sweep: Job, names: list[str]) -> None:
+    from jupyterlab_jobs.magics.sweeps import bind_trials
 
-    name = take_sweep(session, sweep)
+    name = bind_trials(session, sweep)
     if names:
         raise InputError(f"Each trial has its own. Choose one, as in {name}[0].pull({names[0]!r}).")
     print(f"{sweep.summary} `{name}` holds its trials{'' if sweep.status.ended else ' so far'}.")
 
 
 def _job_and_names(
-    session: Session, first: str | None, rest: tuple[str, ...]
+    session: KernelSession, first: str | None, rest: tuple[str, ...]
 ) -> tuple[Job, list[str]]:
-    """In `%job pull model`, the word is a variable of the latest job if it has one of that name."""
+    """Split the words after `%job pull`. The first may be a variable of the latest job."""
     names = [name for word in rest for name in word.split(",") if name]
     if first:
         own = [name for name in first.split(",") if name]
@@ -132,13 +130,13 @@ def _job_and_names(
         raise NotFoundError(f"{error} Nor has the latest job a result of that name.") from None
 
 
-def _variables(session: Session, results: Results) -> list[str]:
+def _variables(session: KernelSession, results: Results) -> list[str]:
     if not (results.cell and results.cell.state):
         return []
     return [variable.name for variable in changed_names(results.cell.state, session.client.blobs)]
 
 
-def _check_names(session: Session, results: Results, wanted: list[str]) -> None:
+def _check_names(session: KernelSession, results: Results, wanted: list[str]) -> None:
     available = _variables(session, results) if wanted else []
     for name in wanted:
         if name not in available:
@@ -148,7 +146,7 @@ def _check_names(session: Session, results: Results, wanted: list[str]) -> None:
 def _report(job: Job, loaded: Loaded) -> str:
     kinds = {"Variables": loaded.variables, "Files": list(map(os.path.relpath, loaded.files))}
     parts = [
-        f"{noun}: {format_list(names, _MOST_NAMED)}." for noun, names in kinds.items() if names
+        f"{noun}: {format_list(names, _MAX_LISTED)}." for noun, names in kinds.items() if names
     ]
     return f"Pulled from job {job.id}. {' '.join(parts) or 'Nothing was loaded.'}"
 

@@ -1,13 +1,15 @@
-"""What one kernel knows of its jobs."""
+"""The state that the magics keep in a kernel."""
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jupyterlab_jobs.capture.work.cell import notebook_path
-from jupyterlab_jobs.magics.unpulled import Unpulled
+from jupyterlab_jobs.actions.load import LoadOptions, ResultLoader
+from jupyterlab_jobs.actions.submit import Submitter
+from jupyterlab_jobs.magics.stale_variables import PendingResults
 from jupyterlab_jobs.model.errors import NotFoundError
 from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.spec import JobSpec
@@ -18,20 +20,22 @@ if TYPE_CHECKING:
 
     from IPython.core.interactiveshell import InteractiveShell
 
-    from jupyterlab_jobs.state import Sent
+    from jupyterlab_jobs.state import Applied
 
 
-class Session:
+class KernelSession:
+    """One kernel's connection to the service, and what it knows of its jobs."""
+
     def __init__(self, shell: InteractiveShell) -> None:
         self.shell = shell
         self.client = ServiceClient()
-        # By lineage, since a restart has the same inputs. It ties results to the live objects.
-        self.sent: dict[str, Sent] = {}
-        self.unpulled = Unpulled(shell, self.client)
+        self.submitter = Submitter(self.client, warn)
+        self.loader = ResultLoader(self.client, shell, warn, self._on_applied)
+        self.pending_results = PendingResults(shell, self.client)
         self._specs: dict[str, JobSpec] = {}
-        self.named_as_left_behind: set[str] = set()
-        self._run: object = None
-        self._met: set[str] = set()
+        self.warned_variables: set[str] = set()  # of the environment, that do not reach jobs
+        self._execution: object = None
+        self._execution_jobs: set[str] = set()
         self.close_table: Callable[[], None] = lambda: None
 
     @property
@@ -39,12 +43,12 @@ class Session:
         return hasattr(getattr(self.shell, "kernel", None), "iopub_socket")
 
     @property
-    def met_in_this_run(self) -> set[str]:
+    def jobs_of_this_execution(self) -> set[str]:
         """The jobs that the cell now running has submitted or attached to."""
-        run = self.request.get("header", {}).get("msg_id") or self.shell.execution_count
-        if run != self._run:
-            self._run, self._met = run, set()
-        return self._met
+        execution = self.request.get("header", {}).get("msg_id") or self.shell.execution_count
+        if execution != self._execution:
+            self._execution, self._execution_jobs = execution, set()
+        return self._execution_jobs
 
     @property
     def request(self) -> dict[str, Any]:
@@ -52,7 +56,7 @@ class Session:
         return (self.shell.get_parent() if hasattr(self.shell, "get_parent") else None) or {}
 
     def own_jobs(self, *, limit: int | None = None, active: bool = False) -> list[Job]:
-        """This notebook's, or with no notebook, this folder's."""
+        """List this notebook's jobs, or outside a notebook, this folder's."""
         notebook = notebook_path(self.shell)
         folder = None if notebook else str(Path.cwd())
         return self.client.jobs(
@@ -60,13 +64,14 @@ class Session:
         )
 
     def spec_of(self, job: Job, submitted: JobSpec | None = None) -> JobSpec:
-        """Remembered while the job is live. Only a sweep's can change."""
+        """Return a job's spec, cached while it is live. A sweep's can change, and is not."""
         spec = self._specs.pop(job.id, submitted) or self.client.spec(job.id)
         if not (job.status.ended or job.trials):
             self._specs[job.id] = spec
         return spec
 
     def find(self, name: str | None) -> Job:
+        """Return the job of that name, or by default this notebook's latest."""
         if name is not None:
             return self.client.get(name)
         if latest := self.own_jobs(limit=1):
@@ -74,11 +79,30 @@ class Session:
         place = notebook_path(self.shell) or Path.cwd()
         raise NotFoundError(f"No job was submitted from {place}. Name one; `%jobs` lists them all.")
 
+    def _on_applied(self, job: Job, applied: Applied, how: LoadOptions) -> None:
+        if applied.skipped:
+            warn(
+                f"Not loaded, because you changed them after the job was submitted: "
+                f"{', '.join(applied.skipped)}. `%job pull {job.id} --force` takes the job's."
+            )
+        self.pending_results.forget({*applied.loaded, *applied.deleted, *applied.skipped})
+        if how.names is None:
+            self.pending_results.remove(job)
+            if applied.value is not None:  # The job has shown it. This sets `_` and `Out`.
+                self.shell.displayhook.update_user_ns(applied.value)
+                self.shell.displayhook.fill_exec_result(applied.value)
+
     def close(self) -> None:
-        self.unpulled.close()
+        self.pending_results.close()
         self.close_table()
 
 
 def warn(*lines: str) -> None:
     for line in lines:
         print(line, file=sys.stderr, flush=True)
+
+
+def notebook_path(shell: InteractiveShell) -> str | None:
+    """Return the notebook's path, as Jupyter or VS Code has told it to the kernel."""
+    told = os.environ.get("JPY_SESSION_NAME") or shell.user_ns.get("__vsc_ipynb_file__")
+    return os.path.normpath(told) if isinstance(told, str) else None

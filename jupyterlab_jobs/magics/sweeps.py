@@ -1,4 +1,4 @@
-"""A cell that waits for a sweep: a live table, and then its trials in one variable."""
+"""Makes a cell wait for a sweep: shows a live table, and then binds its trials to a variable."""
 
 from __future__ import annotations
 
@@ -10,27 +10,26 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from jupyterlab_jobs import state
-from jupyterlab_jobs.magics.card import Card
-from jupyterlab_jobs.magics.errors import as_raised
-from jupyterlab_jobs.magics.loading import Pull, load_results
-from jupyterlab_jobs.magics.session import Session, warn
+from jupyterlab_jobs.actions.load import LoadOptions
+from jupyterlab_jobs.magics.output import JobCard, rebuild_exception
+from jupyterlab_jobs.magics.session import KernelSession, warn
 from jupyterlab_jobs.model.errors import JobFailedError, StateError
 from jupyterlab_jobs.model.job import Job, Status
 from jupyterlab_jobs.model.spec import Restart
 from jupyterlab_jobs.model.sweep import GRID_VARIABLE
 from jupyterlab_jobs.model.text.tables import format_table
-from jupyterlab_jobs.service_client.trials import trial_of
-from jupyterlab_jobs.state.analysis.hints import facts_about
+from jupyterlab_jobs.service_client.messages import trial_from_row
+from jupyterlab_jobs.state.hints import facts_about
 from jupyterlab_jobs.trials import Trials, as_html, table_of
 
 _REDRAW_SECONDS = 0.25
-_MOST_SEARCHED = 10_000
+_MAX_SEARCHED = 10_000
 
 Rows = list[dict[str, Any]]
 
 
-def follow_sweep(session: Session, job: Job, card: Card | None) -> Job:
-    table = _Table(session) if card else None
+def follow_sweep(session: KernelSession, job: Job, card: JobCard | None) -> Job:
+    table = _TrialsTable(session) if card else None
     job, rows = session.client.trials(job.id)
     while True:
         if card and table:
@@ -41,22 +40,24 @@ def follow_sweep(session: Session, job: Job, card: Card | None) -> Job:
         job, rows = session.client.trials(job.id, wait=True)
 
 
-def take_sweep(session: Session, job: Job) -> str:
-    """Binds its trials as they are now, and returns the variable's name."""
+def bind_trials(session: KernelSession, job: Job) -> str:
+    """Bind a sweep's trials, as they are now, to a variable, and return its name."""
     spec = session.client.spec(job.id)
     assert spec.sweep
     session.shell.user_ns[name := spec.sweep.into or "sweep"] = _trials(session, job.id)
-    session.unpulled.remove(job)
+    session.pending_results.remove(job)
     return name
 
 
-def judge_sweep(session: Session, job: Job, name: str) -> None:
-    """Only a sweep with no completed trial is an error."""
+def check_sweep(session: KernelSession, job: Job, name: str) -> None:
+    """Raise if no trial completed, and warn if some failed."""
     failed = session.shell.user_ns[name].failed
     if job.status is Status.FAILED:
         cell = session.client.results(session.client.get(failed[0].job)).cell if failed else None
         if cell and cell.error:
-            raise as_raised(cell.error, [f"No trial completed. This is trial {failed[0].number}."])
+            raise rebuild_exception(
+                cell.error, [f"No trial completed. This is trial {failed[0].number}."]
+            )
     if job.status is not Status.COMPLETED:
         raise JobFailedError(f"{job.summary} `{name}` holds its trials.")
     if failed:
@@ -66,8 +67,8 @@ def judge_sweep(session: Session, job: Job, name: str) -> None:
         )
 
 
-def _trials(session: Session, job_id: str) -> Trials:
-    spec, source = session.client.spec(job_id), _Source(session)
+def _trials(session: KernelSession, job_id: str) -> Trials:
+    spec, source = session.client.spec(job_id), _TrialResults(session)
     assert spec.sweep
     values: dict[str, list[Any]] = dict(spec.sweep.values)
     if spec.cell:
@@ -77,15 +78,17 @@ def _trials(session: Session, job_id: str) -> Trials:
             )
         except Exception as error:
             warn(f"The swept values could not be loaded ({error}), so `params` holds their text.")
-    trials = [trial_of(row) for row in session.client.trials(job_id)[1]]
+    trials = [trial_from_row(row) for row in session.client.trials(job_id)[1]]
     for trial in trials:
         trial.params = {k: values[k][at] for k, at in spec.sweep.places(trial.number).items()}
         trial._source = source
     return Trials(job_id, trials, source)
 
 
-class _Source:
-    def __init__(self, session: Session) -> None:
+class _TrialResults:
+    """Loads results on demand for the `Trial` objects in the notebook."""
+
+    def __init__(self, session: KernelSession) -> None:
         self._session = session
         self._client = session.client
 
@@ -105,11 +108,11 @@ class _Source:
     def pull(self, job: str, names: list[str]) -> None:
         found = self._client.get(job)
         parts = (found, self._client.spec(job), self._client.results(found))
-        load_results(self._session, *parts, Pull(force=True, names=names or None, again=True))
+        self._session.loader.load(*parts, LoadOptions(force=True, names=names or None, again=True))
 
     def rerun_failed(self, sweep: Trials) -> None:
         job = self._client.restart(sweep.job, Restart(failed=True))
-        (card := Card(self._session, job)).show()
+        (card := JobCard(self._session, job)).show()
         follow_sweep(self._session, job, card)
         sweep._trials = list(_trials(self._session, job.id))
 
@@ -135,9 +138,9 @@ class _Source:
 
 
 def _globals_read(value: Any) -> set[str]:
-    """By the notebook's own code in a value, as far as a short search finds."""
+    """Return the globals that notebook functions within `value` read, by a bounded search."""
     names, pending, seen = set[str](), [value], set[int]()
-    while pending and len(seen) < _MOST_SEARCHED:
+    while pending and len(seen) < _MAX_SEARCHED:
         if id(each := pending.pop()) in seen:
             continue
         seen.add(id(each))
@@ -147,12 +150,14 @@ def _globals_read(value: Any) -> set[str]:
         elif (
             not isinstance(each, type | ModuleType) or getattr(each, "__module__", "") == "__main__"
         ):
-            pending += filter(gc.is_tracked, gc.get_referents(each)[:_MOST_SEARCHED])
+            pending += filter(gc.is_tracked, gc.get_referents(each)[:_MAX_SEARCHED])
     return names
 
 
-class _Table:
-    def __init__(self, session: Session) -> None:
+class _TrialsTable:
+    """The table of a sweep's trials, redrawn in place."""
+
+    def __init__(self, session: KernelSession) -> None:
         self._session = session
         self._display_id = f"sweep-{os.urandom(8).hex()}"
         self._shown: dict[str, str] | None = None
@@ -161,7 +166,7 @@ class _Table:
     def show(self, job: Job, rows: Rows) -> None:
         if not (job.status.ended or self._session.has_rich_front_end):
             return  # A terminal cannot redraw it.
-        table, caption = table_of(list(map(trial_of, rows))), f"{job.trials}."
+        table, caption = table_of(list(map(trial_from_row, rows))), f"{job.trials}."
         data = {"text/html": as_html(caption, table), "text/plain": format_table(table)}
         if data != self._shown:
             self._session.shell.display_pub.publish(

@@ -1,70 +1,219 @@
-"""The options of a job. Each has one definition, shared by the magics and the command line."""
+"""Every option of a job, defined once.
+
+To add one, give `Options` a field and add its keyword to a `TypedDict` below. That is enough for
+`jupyter jobs`, `%%remote_job`, `Client` and job files to accept it. Then act on it, usually in
+`capture.draft.build_draft`, and run `jupyter jobs schema > jupyterlab_jobs/job-file.schema.json`.
+"""
+
+# ruff: noqa: RUF009 - `define` returns a dataclass field, and not a shared default
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 from keyword import iskeyword
-from typing import Any
-
-import click
+from typing import Literal, Protocol, TypedDict
 
 from jupyterlab_jobs.model.distributed import WorkerGroup
-from jupyterlab_jobs.model.errors import InputError, unknown
+from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import iso_time
 from jupyterlab_jobs.model.spec import Placement, PlacementQuery, Restart, Stall
-from jupyterlab_jobs.model.text.units import parse_duration, parse_size
+from jupyterlab_jobs.options.option import For, Option, define, options_of
+from jupyterlab_jobs.options.value_types import (
+    Count,
+    Duration,
+    JobName,
+    KeyValue,
+    PythonVersion,
+    Size,
+    StallRule,
+    StartTime,
+    SweepAxis,
+    Switch,
+    Text,
+    parse_pairs,
+)
 
 
 @dataclass(frozen=True)
 class Options:
-    instance: list[str] = field(default_factory=list)
-    backend: str | None = None
-    cpus: int | None = None
-    memory: int | None = None
-    gpus: int | None = None
-    gpu_type: str | None = None
-    disk: int | None = None
-    option: list[str] = field(default_factory=list)
-    timeout: float | None = None
-    retries: int | None = None
-    stall: Stall | None = None
-    at: str | None = None
-    cron: str | None = None
-    timezone: str | None = None
-    after: list[str] = field(default_factory=list)
-    name: str | None = None
-    desc: str | None = None
-    detach: bool = False
-    quiet: bool = False
-    dry_run: bool = False
-    input: list[str] = field(default_factory=list)
-    output: list[str] = field(default_factory=list)
-    mount: list[str] = field(default_factory=list)
-    env: list[str] = field(default_factory=list)
-    secret: list[str] = field(default_factory=list)
-    pip: list[str] = field(default_factory=list)
-    python: str | None = None
-    conda_env: str | None = None
-    image: str | None = None
-    no_internet: bool = False
-    workers: int | None = None
-    processes_per_worker: int | None = None
-    launcher: str | None = None
-    min_workers: int | None = None
-    max_restarts: int | None = None
-    executor_memory: int | None = None
-    sweep: list[str] = field(default_factory=list)
-    samples: int | None = None
-    max_parallel: int | None = None
-    into: str | None = None
-    new: bool = False
-    send: list[str] = field(default_factory=list)
-    skip: list[str] = field(default_factory=list)
-    returns: list[str] = field(default_factory=list)
-    no_return: bool = False
-    failed: bool = False
+    """The options that were given for one job. The fields are in the order of `--help`."""
+
+    # Where it runs
+    instance: list[str] = define(
+        "NAME[,NAME]", "Where to run, in order of preference.", Text(), For.ALL,
+        "placement.instances", repeats=True, commas=True,
+    )  # fmt: skip
+    backend: str | None = define(
+        "NAME", "The backend, in place of the instance's.", Text(), For.ALL, "placement.backend"
+    )
+    cpus: int | None = define(
+        "N", "CPUs, in place of the instance's.", Count(1), For.ALL, "placement.cpus"
+    )
+    memory: int | None = define(
+        "SIZE", "Memory, in place of the instance's: 16GB.", Size(), For.ALL, "placement.memory"
+    )
+    gpus: int | None = define(
+        "N", "GPUs, in place of the instance's.", Count(0), For.ALL, "placement.gpus"
+    )
+    gpu_type: str | None = define(
+        "MODEL", "The GPUs' model, as the backend names it: a100.", Text(), For.ALL,
+        "placement.gpu_type",
+    )  # fmt: skip
+    disk: int | None = define(
+        "SIZE", "Scratch space on the node: 100GB.", Size(), For.ALL, "placement.disk"
+    )
+    option: list[str] = define(
+        "K=V", "A backend's own setting, such as partition or queue.", KeyValue(), For.ALL,
+        lambda spec: spec.placement.options | spec.attached, repeats=True,
+    )  # fmt: skip
+
+    # When it runs, and for how long
+    timeout: float | None = define(
+        "TIME",
+        "Stop the job after running this long: 2h.",
+        Duration(),
+        For.ALL ^ For.BUILD,
+        "timeout",
+    )
+    retries: int | None = define(
+        "N", "Run it again up to N times if it fails.", Count(0), in_spec="retries"
+    )
+    stall: Stall | None = define(
+        "TIME[:ACTION]",
+        "If it prints nothing for this long: notify (the default), kill or restart.",
+        StallRule(), in_spec="stall",
+    )  # fmt: skip
+    at: str | None = define(
+        "TIME", "Start no sooner, and detach: 22:00, '2027-01-31 03:00', +2h.", StartTime(),
+        replaces=("cron",),
+    )  # fmt: skip
+    after: list[str] = define(
+        "JOB", "Start when this job has completed, and detach.", JobName(),
+        repeats=True, commas=True, replaces=("cron",),
+    )  # fmt: skip
+    cron: str | None = define(
+        "EXPR", "Run it on a schedule: '0 3 * * *'.", replaces=("at", "after")
+    )
+    timezone: str | None = define(
+        "ZONE", "That of --at or --cron, if not this machine's: Europe/Prague."
+    )
+
+    # How it is submitted
+    name: str | None = define("TEXT", "The job's name.", Text(), For.JOBS | For.LAB, "name")
+    desc: str | None = define("TEXT", "A longer description.", Text(), For.JOBS | For.LAB, "desc")
+    detach: bool = define("", "Return at once, and bring the results later.", Switch(), For.NEW)
+    quiet: bool = define(
+        "", "No card and no progress lines. Warnings are still shown.", Switch(), For.JOBS | For.LAB
+    )
+    dry_run: bool = define(
+        "", "Show what would travel, why, and its size. Submit nothing.", Switch(), For.NEW
+    )
+
+    # Files and environment variables
+    input: list[str] = define(
+        "PATH", "A file, folder, glob or [PATH=]s3://URL, beyond those found.",
+        in_spec="inputs", repeats=True,
+    )  # fmt: skip
+    output: list[str] = define(
+        "PATH", "A file, folder, glob or [PATH=]s3://URL that it is to write.",
+        in_spec=lambda spec: [*spec.outputs, *(f"{up.path}={up.url}" for up in spec.uploads)],
+        repeats=True,
+    )  # fmt: skip
+    mount: list[str] = define(
+        "PATH[=THERE]", "Data to link into the job, and never copy.", Text(), For.JOBS | For.LAB,
+        "mounts", repeats=True,
+    )  # fmt: skip
+    env: list[str] = define(
+        "K=V", "Set an environment variable.", KeyValue(), For.NEW, "env", repeats=True
+    )
+    secret: list[str] = define(
+        "K", "Pass this environment variable privately, and mask it.", Text(), For.NEW, "secrets",
+        repeats=True, commas=True,
+    )  # fmt: skip
+
+    # Software
+    pip: list[str] = define(
+        "SPEC", "A package to add: a requirement, a wheel or a requirements file.", Text(), For.NEW,
+        lambda spec: [*spec.software.pip, *(wheel.file for wheel in spec.software.pip_wheels)],
+        repeats=True,
+    )  # fmt: skip
+    python: str | None = define(
+        "VERSION|PATH", "The Python to build on, or an existing one to use.", PythonVersion(),
+        For.NEW, "software.python", replaces=("conda_env",),
+    )  # fmt: skip
+    conda_env: str | None = define(
+        "NAME", "An existing conda environment to use, by name or path.", Text(), For.NEW,
+        "software.conda_env", replaces=("python", "image"),
+    )  # fmt: skip
+    image: str | None = define(
+        "REF", "A container image to run in.", Text(), For.NEW, "software.image",
+        replaces=("python", "conda_env"),
+    )  # fmt: skip
+    no_internet: bool = define(
+        "", "Cut the job off from the network, once its packages are in place.", Switch(),
+        in_spec="software.no_internet",
+    )  # fmt: skip
+
+    # Distributed jobs
+    workers: int | None = define(
+        "N", "Nodes, each with the instance's resources. They start together.", Count(1),
+        in_spec="team.workers", aliases=("--max-workers",),
+    )  # fmt: skip
+    processes_per_worker: int | None = define(
+        "N", "By default, one for each GPU.", Count(1), in_spec="team.processes"
+    )
+    launcher: str | None = define(
+        "NAME", "torchrun (the default), elastic, mpi, spark or plain.", in_spec="team.launcher"
+    )
+    min_workers: int | None = define(
+        "N", "elastic: the fewest with which it goes on.", Count(1), in_spec="team.min_workers"
+    )
+    max_restarts: int | None = define(
+        "N", "elastic: how often its ranks start again.", Count(0), in_spec="team.max_restarts"
+    )
+    executor_memory: int | None = define(
+        "SIZE", "spark: the memory of each executor.", Size(), in_spec="team.executor_memory"
+    )
+
+    # Sweeps
+    sweep: list[str] = define(
+        "NAME=EXPR", "Run once for each value: 'lr=[0.1, 0.01]'. Several make a grid.", SweepAxis(),
+        in_spec="sweep.given", repeats=True,
+    )  # fmt: skip
+    samples: int | None = define(
+        "N", "Run only N random combinations of the grid.", Count(1), in_spec="sweep.samples"
+    )
+    max_parallel: int | None = define(
+        "N", "At most N trials at a time.", Count(1), in_spec="sweep.max_parallel"
+    )
+    into: str | None = define(
+        "NAME", "The variable for a sweep's trials, if not `sweep`.", Text(), For.CELL, "sweep.into"
+    )
+
+    # Cells
+    new: bool = define(
+        "", "Start another job even if an identical one is live.", Switch(), For.CELL
+    )
+    send: list[str] = define(
+        "A,B", "Variables to send, beyond those found.", Text(), For.CELL, "cell.send",
+        repeats=True, commas=True,
+    )  # fmt: skip
+    skip: list[str] = define(
+        "A,B", "Variables to leave behind.", Text(), For.CELL, "cell.skip",
+        repeats=True, commas=True,
+    )  # fmt: skip
+    returns: list[str] = define(
+        "A,B", "Bring back only these variables.", Text(), For.CELL, "cell.returns",
+        repeats=True, commas=True, key="return",
+    )  # fmt: skip
+    no_return: bool = define(
+        "", "Bring back no variables.", Switch(), For.CELL,
+        lambda spec: spec.cell and spec.cell.returns == [],
+    )  # fmt: skip
 
     def __post_init__(self) -> None:
         if self.cron and (self.at or self.after):
@@ -73,16 +222,27 @@ class Options:
             raise InputError("--timezone has no use without --at or --cron.")
         for name in ("samples", "max_parallel", "into"):
             if getattr(self, name) is not None and not self.sweep:
-                raise InputError(f"--{name.replace('_', '-')} has no use without --sweep.")
+                raise InputError(f"--{OPTIONS[name].key} has no use without --sweep.")
         if self.into is not None and (not self.into.isidentifier() or iskeyword(self.into)):
             raise InputError(f"--into takes the name of a variable, not {self.into!r}.")
 
     @property
+    def placement(self) -> Placement:
+        sizes = (self.cpus, self.memory, self.gpus, self.gpu_type, self.disk)
+        return Placement(self.instance, self.backend, *sizes, parse_pairs("--option", self.option))
+
+    @property
+    def placement_query(self) -> PlacementQuery:
+        brings_software = bool(self.pip or self.python or self.conda_env or self.image)
+        return PlacementQuery(
+            self.placement, timeout=self.timeout, team=self.team, brings_software=brings_software
+        )
+
+    @property
     def team(self) -> WorkerGroup | None:
+        """The workers and their launcher, or None for a job of one process."""
         own = (self.min_workers, self.max_restarts, self.executor_memory)
-        if all(
-            each is None for each in (self.launcher, self.workers, self.processes_per_worker, *own)
-        ):
+        if {self.launcher, self.workers, self.processes_per_worker, *own} == {None}:
             return None
         return WorkerGroup(
             self.launcher or WorkerGroup.launcher,
@@ -92,18 +252,12 @@ class Options:
         )
 
     @property
-    def query(self) -> PlacementQuery:
-        brings_software = bool(self.pip or self.python or self.conda_env or self.image)
-        return PlacementQuery(
-            self.placement, timeout=self.timeout, team=self.team, brings_software=brings_software
-        )
-
-    @property
     def detaches(self) -> bool:
         return bool(self.detach or self.at or self.after)
 
     @property
     def zone(self) -> str:
+        """The name of the time zone of `--at` and `--cron`."""
         from jupyterlab_jobs.model.text.times import zone_named
 
         return zone_named(self.timezone).key
@@ -116,184 +270,80 @@ class Options:
 
         return iso_time(parse_moment(self.at, zone_named(self.timezone), time.time()))
 
+    def as_restart(self, *, failed: bool) -> Restart:
+        return Restart(placement=self.placement, timeout=self.timeout, failed=failed)
+
+
+OPTIONS = options_of(Options)
+
+
+def options_for(command: For) -> list[Option]:
+    return [each for each in OPTIONS.values() if command in each.used]
+
+
+# The same options as Python keywords, spelled out for editors and type checkers. A test holds
+# these to the fields above.
+
+PathArg = str | os.PathLike[str]
+DurationArg = str | float | timedelta
+_Paths = PathArg | Sequence[PathArg]
+_Pairs = Mapping[str, str | float | os.PathLike[str]] | Sequence[str]
+
+
+class _JobHandle(Protocol):
     @property
-    def placement(self) -> Placement:
-        sizes = (self.cpus, self.memory, self.gpus, self.gpu_type, self.disk)
-        return Placement(self.instance, self.backend, *sizes, pairs("--option", self.option))
-
-    @property
-    def restart(self) -> Restart:
-        return Restart(placement=self.placement, timeout=self.timeout, failed=self.failed)
+    def id(self) -> str: ...
 
 
-def pairs(option: str, given: list[str]) -> dict[str, str]:
-    if odd := [text for text in given if text.startswith("=") or "=" not in text]:
-        raise InputError(f"{option} takes NAME=VALUE, not {odd[0]!r}.")
-    return {name: value for name, _, value in (text.partition("=") for text in given)}
+class _PlacementOptions(TypedDict, total=False):
+    instance: str | Sequence[str] | None
+    backend: str | None
+    cpus: int | None
+    memory: str | int | None
+    gpus: int | None
+    gpu_type: str | None
+    disk: str | int | None
+    option: _Pairs | None
 
 
-def parse_stall(text: str) -> Stall:
-    """`20m`, or with an action, `20m:kill`. The time may hold colons of its own."""
-    duration, _, action = text.rpartition(":")
-    if duration and action.strip().isalpha():
-        return Stall(parse_duration(duration), action.strip().lower())
-    return Stall(parse_duration(text))
+class RestartOptions(_PlacementOptions, total=False):
+    """The keyword arguments of `Job.restart`."""
+
+    timeout: DurationArg | None
 
 
-class Parsed(click.ParamType):  # type: ignore[type-arg]  # generic only in the newest click
-    name = "value"
+class BuildOptions(_PlacementOptions, total=False):
+    """The keyword arguments of `Client.build`."""
 
-    def __init__(self, parse: Callable[[str], Any]) -> None:
-        self._parse = parse
-
-    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        try:
-            return self._parse(value)
-        except InputError as error:
-            self.fail(str(error), param, ctx)
+    pip: _Paths | None
+    python: PathArg | None
+    conda_env: PathArg | None
+    image: PathArg | None
+    env: _Pairs | None
+    secret: str | Sequence[str] | None
 
 
-def _value(flag: str, metavar: str, text: str, kind: Any = str) -> click.Option:
-    return click.Option([flag], metavar=metavar, help=text, type=kind)
+class JobOptions(BuildOptions, RestartOptions, total=False):
+    """The keyword arguments of `Client.submit`, `Client.preview` and `Client.schedule`."""
 
-
-def flag(name: str, text: str) -> click.Option:
-    return click.Option([name], is_flag=True, help=text)
-
-
-def _repeated(flags: str, metavar: str, text: str, *, commas: bool = False) -> click.Option:
-    def flatten(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[str]:
-        if not commas:
-            return list(values)
-        return [word.strip() for value in values for word in value.split(",") if word.strip()]
-
-    return click.Option(flags.split(), metavar=metavar, help=text, multiple=True, callback=flatten)
-
-
-# What a restart may change.
-RESTART_OPTIONS = [
-    _repeated("--instance", "NAME[,NAME]", "Where to run, in order of preference.", commas=True),
-    _value("--backend", "NAME", "The backend, in place of the instance's."),
-    _value("--cpus", "N", "CPUs, in place of the instance's.", click.IntRange(min=1)),
-    _value("--memory", "SIZE", "Memory, in place of the instance's: 16GB.", Parsed(parse_size)),
-    _value("--gpus", "N", "GPUs, in place of the instance's.", click.IntRange(min=0)),
-    _value("--gpu-type", "MODEL", "The GPUs' model, as the backend names it: a100."),
-    _value("--disk", "SIZE", "Scratch space on the node: 100GB.", Parsed(parse_size)),
-    _repeated("--option", "K=V", "A backend's own setting, such as partition or queue."),
-    _value(
-        "--timeout", "TIME", "Stop the job after running this long: 2h.", Parsed(parse_duration)
-    ),
-]
-
-SOFTWARE_OPTIONS = [
-    _repeated("--pip", "SPEC", "A package to add: a requirement, a wheel or a requirements file."),
-    _value("--python", "VERSION|PATH", "The Python to build on, or an existing one to use."),
-    _value("--conda-env", "NAME", "An existing conda environment to use, by name or path."),
-    _value("--image", "REF", "A container image to run in."),
-]
-
-_TEAM_OPTIONS = [
-    click.Option(
-        ["--workers", "--max-workers"],
-        metavar="N",
-        help="Nodes, each with the instance's resources. They start together.",
-        type=click.IntRange(min=1),
-    ),
-    _value("--processes-per-worker", "N", "By default, one for each GPU.", click.IntRange(min=1)),
-    _value("--launcher", "NAME", "torchrun (the default), elastic, mpi, spark or plain."),
-    _value(
-        "--min-workers", "N", "elastic: the fewest with which it goes on.", click.IntRange(min=1)
-    ),
-    _value(
-        "--max-restarts", "N", "elastic: how often its ranks start again.", click.IntRange(min=0)
-    ),
-    _value("--executor-memory", "SIZE", "spark: the memory of each executor.", Parsed(parse_size)),
-]
-
-_SWEEP_OPTIONS = [
-    _repeated(
-        "--sweep", "NAME=EXPR", "Run once for each value: 'lr=[0.1, 0.01]'. Several make a grid."
-    ),
-    _value("--samples", "N", "Run only N random combinations of the grid.", click.IntRange(min=1)),
-    _value("--max-parallel", "N", "At most N trials at a time.", click.IntRange(min=1)),
-]
-
-JOB_OPTIONS = [
-    *RESTART_OPTIONS,
-    _value("--retries", "N", "Run it again up to N times if it fails.", click.IntRange(min=0)),
-    _value(
-        "--stall",
-        "TIME[:ACTION]",
-        "If it prints nothing for this long: notify (the default), kill or restart.",
-        Parsed(parse_stall),
-    ),
-    _value("--at", "TIME", "Start no sooner, and detach: 22:00, '2027-01-31 03:00', +2h."),
-    _repeated("--after", "JOB", "Start when this job has completed, and detach.", commas=True),
-    _value("--cron", "EXPR", "Run it on a schedule: '0 3 * * *'."),
-    _value("--timezone", "ZONE", "That of --at or --cron, if not this machine's: Europe/Prague."),
-    _value("--name", "TEXT", "The job's name."),
-    _value("--desc", "TEXT", "A longer description."),
-    flag("--detach", "Return at once, and bring the results later."),
-    flag("--quiet", "No card and no progress lines. Warnings are still shown."),
-    flag("--dry-run", "Show what would travel, why, and its size. Submit nothing."),
-    _repeated("--input", "PATH", "A file, folder, glob or [PATH=]s3://URL, beyond those found."),
-    _repeated("--output", "PATH", "A file, folder, glob or [PATH=]s3://URL that it is to write."),
-    _repeated("--mount", "PATH[=THERE]", "Data to link into the job, and never copy."),
-    _repeated("--env", "K=V", "Set an environment variable."),
-    _repeated(
-        "--secret", "K", "Pass this environment variable privately, and mask it.", commas=True
-    ),
-    *SOFTWARE_OPTIONS,
-    flag("--no-internet", "Cut the job off from the network, once its packages are in place."),
-    *_TEAM_OPTIONS,
-    *_SWEEP_OPTIONS,
-]
-
-_FOR_BUILDS = ("detach", "dry_run", "env", "secret")
-BUILD_OPTIONS = [
-    *(option for option in RESTART_OPTIONS if option.name != "timeout"),
-    *SOFTWARE_OPTIONS,
-    *(option for option in JOB_OPTIONS if option.name in _FOR_BUILDS),
-]
-
-_FOR_LABS = ("name", "desc", "detach", "dry_run", "quiet", "mount", "env", "secret")
-LAB_OPTIONS = [
-    *RESTART_OPTIONS,
-    *SOFTWARE_OPTIONS,
-    *(option for option in JOB_OPTIONS if option.name in _FOR_LABS),
-]
-
-RANK_OPTION = _value("--rank", "N", "Only the output of this rank.", click.IntRange(min=0))
-FAILED_OPTION = flag("--failed", "Of a sweep, only the trials that did not complete.")
-
-CELL_OPTIONS = [
-    *JOB_OPTIONS,
-    _value("--into", "NAME", "The variable for a sweep's trials, if not `sweep`."),
-    flag("--new", "Start another job even if an identical one is live."),
-    _repeated("--send", "A,B", "Variables to send, beyond those found.", commas=True),
-    _repeated("--skip", "A,B", "Variables to leave behind.", commas=True),
-    _repeated("--return returns", "A,B", "Bring back only these variables.", commas=True),
-    flag("--no-return", "Bring back no variables."),
-]
-
-
-def usage_message(error: click.UsageError) -> str:
-    """One sentence or two, with the nearest valid name where a name was wrong."""
-    if isinstance(error, click.NoSuchOption) and error.ctx:
-        parameters = error.ctx.command.get_params(error.ctx)
-        valid = [name for option in parameters for name in option.opts if name.startswith("--")]
-        return unknown("option", error.option_name, valid)
-    return error.format_message()
-
-
-class Verbs(click.Group):
-    def resolve_command(
-        self, ctx: click.Context, args: list[str]
-    ) -> tuple[str | None, click.Command | None, list[str]]:
-        if (
-            args[0] not in self.commands
-            and not args[0].startswith("-")
-            and not ctx.resilient_parsing
-        ):
-            raise click.UsageError(unknown("verb", args[0], self.commands), ctx)
-        return super().resolve_command(ctx, args)
+    retries: int | None
+    stall: DurationArg | None
+    at: str | datetime | timedelta | None
+    after: str | _JobHandle | Sequence[str | _JobHandle] | None
+    timezone: str | None
+    name: str | None
+    desc: str | None
+    quiet: bool
+    input: _Paths | None
+    output: _Paths | None
+    mount: _Paths | None
+    no_internet: bool
+    workers: int | None
+    processes_per_worker: int | None
+    launcher: Literal["torchrun", "elastic", "mpi", "spark", "plain"] | None
+    min_workers: int | None
+    max_restarts: int | None
+    executor_memory: str | int | None
+    sweep: Mapping[str, Iterable[object]] | str | Sequence[str] | None
+    samples: int | None
+    max_parallel: int | None

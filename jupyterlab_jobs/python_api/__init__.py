@@ -1,1 +1,1 @@
-"""Jobs from Python. Its public names are exported by the package itself."""
+"""The Python API: `Client` and its handles. The top-level package exports its public names."""

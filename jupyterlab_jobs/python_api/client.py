@@ -3,114 +3,92 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Collection, Mapping
-from functools import partial
+import sys
+import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from jupyterlab_jobs.capture.draft import Draft
-from jupyterlab_jobs.capture.work.build import capture_build
+from jupyterlab_jobs.actions.submit import Submitter
+from jupyterlab_jobs.capture.draft import Work
+from jupyterlab_jobs.capture.work.build import BuildWork
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Job as Record
-from jupyterlab_jobs.options.definitions import BUILD_OPTIONS, JOB_OPTIONS, Options
-from jupyterlab_jobs.python_api.job import Job
-from jupyterlab_jobs.python_api.keywords import (
-    BuildOptions,
-    JobOptions,
-    Location,
-    read_fields,
-    read_options,
-)
-from jupyterlab_jobs.python_api.notices import Tell, warn
-from jupyterlab_jobs.python_api.schedule import Schedule
-from jupyterlab_jobs.python_api.work import Work, planned
+from jupyterlab_jobs.options.definitions import BuildOptions, JobOptions, Options, PathArg
+from jupyterlab_jobs.options.option import For
+from jupyterlab_jobs.python_api.handles import Job, Schedule
+from jupyterlab_jobs.python_api.work import WorkArg, make_work, option_fields
 from jupyterlab_jobs.service_client import ServiceClient
-from jupyterlab_jobs.service_client.download import roll_back_unfinished
-from jupyterlab_jobs.service_client.progress import store_with_progress
+from jupyterlab_jobs.service_client.download import Notify
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from jupyterlab_jobs.python_api.work import Capture
-
 
 class Client:
-    """Talks to the service that `jupyter jobs` uses, and starts it if it must.
+    """Submits and finds jobs, through the service that `jupyter jobs` uses.
 
-    Notices are issued as `JobsWarning`, or handed to `on_notice`.
+    It starts the service if it must. Notices are issued as `JobsWarning`, or handed to `on_notice`.
     """
 
-    def __init__(self, *, on_notice: Tell | None = None) -> None:
-        self._tell = on_notice or warn
+    def __init__(self, *, on_notice: Notify | None = None) -> None:
         self._service = ServiceClient()
+        self._submitter = Submitter(self._service, on_notice or warn)
 
-    def submit(self, work: Work, /, **options: Unpack[JobOptions]) -> Job:
+    def submit(self, work: WorkArg, /, **options: Unpack[JobOptions]) -> Job:
         """Freeze the work and its files as they are in the current folder, and start a job."""
-        return self._submit(self._draft(work, options))
+        return self._start(make_work(self._service, work, options))
 
-    def preview(self, work: Work, /, **options: Unpack[JobOptions]) -> str:
-        """What `submit` would send, and why. Nothing is stored or submitted."""
-        return self._draft(work, options, dry_run=True).preview()
+    def preview(self, work: WorkArg, /, **options: Unpack[JobOptions]) -> str:
+        """Return what `submit` would send, and why. Nothing is stored or submitted."""
+        made = make_work(self._service, work, options, dry_run=True)
+        return self._submitter.preview(self._submitter.capture(made))
 
     def schedule(
-        self, work: Work, /, cron: str | None = None, **options: Unpack[JobOptions]
+        self, work: WorkArg, /, cron: str | None = None, **options: Unpack[JobOptions]
     ) -> Schedule:
         """Run it at the times of `cron`. This replaces the folder's schedule of the same name."""
-        fields = read_fields(options, JOB_OPTIONS) | {"cron": cron}
-        with planned(work, fields, self._service) as (given, capture):
-            if not given.cron:
-                raise InputError("A schedule needs a cron expression, such as '0 3 * * *'.")
-            draft = self._capture(given, capture)
-        private = draft.environment.private
-        return Schedule(self, self._service.schedule(draft.spec, private, given.cron, given.zone))
+        made = make_work(self._service, work, options, cron=cron)
+        if not (cron := made.options.cron):
+            raise InputError("A schedule needs a cron expression, such as '0 3 * * *'.")
+        return Schedule(
+            self._service, self._submitter.schedule(self._submitter.capture(made), cron)
+        )
 
-    def build(self, file: Location | None = None, /, **options: Unpack[BuildOptions]) -> Job:
+    def build(self, file: PathArg | None = None, /, **options: Unpack[BuildOptions]) -> Job:
         """Start a job that only prepares the software of a script, a notebook, `pip` or `image`."""
         path = None if file is None else Path(file)
         if path and not path.is_file():
             raise InputError(f"There is no file {path} to build for.")
-        given = read_options(options, BUILD_OPTIONS)
-        return self._submit(self._capture(given, partial(capture_build, path, given)))
+        return self._start(BuildWork(Options(**option_fields(options, For.BUILD)), path))
 
     def get(self, job: str, /) -> Job:
-        """By its id, the start of its id, or its name, which means the newest of that name."""
-        return Job(self, self._service.get(job))
+        """Find a job by its id, the start of its id, or its name, which means the newest."""
+        return Job(self._submitter, self._service.get(job))
 
     def list(self, *, active: bool = False, limit: int | None = None) -> builtins.list[Job]:
-        """Newest first. `active` leaves out those that have ended. A sweep has its `trials`."""
+        """List jobs, newest first, without a sweep's trials. `active` leaves out ended ones."""
         return [
-            Job(self, record)
+            Job(self._submitter, record)
             for record in self._service.jobs(active=active, limit=limit, trials=False)
         ]
 
     def schedules(self) -> builtins.list[Schedule]:
-        return [Schedule(self, record) for record in self._service.schedules()]
+        return [Schedule(self._service, record) for record in self._service.schedules()]
 
-    def _draft(self, work: Work, options: Mapping[str, Any], *, dry_run: bool = False) -> Draft:
-        fields = read_fields(options, JOB_OPTIONS) | {"dry_run": dry_run}
-        with planned(work, fields, self._service) as (given, capture):
-            if given.cron and not dry_run:
-                raise InputError("The job file has `cron`. Give it to Client.schedule.")
-            return self._capture(given, capture)
+    def _start(self, work: Work) -> Job:
+        record = self._submitter.submit(self._submitter.capture(work))
+        self._submitter.wait_until_submitted(record)  # The program may end at once.
+        return Job(self._submitter, record)
 
-    def _capture(self, options: Options, capture: Capture) -> Draft:
-        roll_back_unfinished(self._service.home, self._tell)
-        grant = self._service.grant(options.query)
-        with store_with_progress(
-            self._service.home.blobs, "Sending", quiet=options.quiet, dry=options.dry_run
-        ) as store:
-            draft = capture(grant, store)
-        for notice in (*grant.notices, *draft.files.notices):
-            self._tell(notice)
-        return draft
 
-    def _submit(self, draft: Draft, job_id: str | None = None) -> Job:
-        record = self._service.submit(draft.spec, draft.environment.private, job_id)
-        return self._announce(record, told=draft.grant.notices)
+class JobsWarning(UserWarning):
+    """A job will not do, or did not do, quite what was asked."""
 
-    def _announce(self, record: Record, told: Collection[str] = ()) -> Job:
-        """The program may end at once, so the job is seen to its machine first."""
-        for notice in (*record.notices, *self._service.see_off(record)):
-            if notice not in told:
-                self._tell(notice)
-        return Job(self, record)
+
+def warn(notice: str) -> None:
+    """Issue a `JobsWarning` that points at the first caller outside this package."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("jupyterlab_jobs."):
+        frame = frame.f_back
+    # With no registry, a notice that holds for a second job is shown a second time.
+    module = frame.f_globals.get("__name__", "<unknown>")
+    warnings.warn_explicit(notice, JobsWarning, frame.f_code.co_filename, frame.f_lineno, module)

@@ -1,26 +1,28 @@
-"""What a program may hand to `Client`, and how each kind is captured."""
+"""The arguments of `Client`'s methods, and their conversion to work and options."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.options.definitions import Options
-from jupyterlab_jobs.python_api.keywords import Location, plain
+from jupyterlab_jobs.options.definitions import Options, PathArg, options_for
+from jupyterlab_jobs.options.option import For, read_keywords
+from jupyterlab_jobs.options.value_types import as_text
 
-if TYPE_CHECKING:
-    from jupyterlab_jobs.blobs import BlobStore
-    from jupyterlab_jobs.capture.draft import Draft
-    from jupyterlab_jobs.model.job import ResolvedPlacement
+if TYPE_CHECKING:  # Airflow imports this module each time that it parses a DAG.
+    from jupyterlab_jobs.capture.draft import Work
     from jupyterlab_jobs.service_client import ServiceClient
 
-    Capture = Callable[[ResolvedPlacement, BlobStore], Draft]
+# These options choose what a call does and returns, so Python has a method for each.
+METHODS = {
+    "cron": "Call Client.schedule(work, cron).",
+    "dry_run": "Call Client.preview(work).",
+    "detach": "Client.submit always returns at once.",
+}
 
 
 @dataclass
@@ -29,7 +31,7 @@ class JobFile:
 
     template_fields: ClassVar = ("path",)  # Airflow renders these
 
-    path: Location
+    path: PathArg
 
 
 @dataclass
@@ -38,36 +40,42 @@ class Notebook:
 
     template_fields: ClassVar = ("path", "parameters")
 
-    path: Location
+    path: PathArg
     parameters: Mapping[str, object] = field(default_factory=dict)
 
 
-Work = str | Sequence[Location | float] | JobFile | Notebook
+WorkArg = str | Sequence[PathArg | float] | JobFile | Notebook
 
 
-@contextmanager
-def planned(
-    work: Work, given: dict[str, Any], service: ServiceClient
-) -> Iterator[tuple[Options, Capture]]:
-    """`given` are fields of `Options`. Within it, an error about a job file names its line."""
-    if isinstance(work, JobFile):
-        from jupyterlab_jobs.capture.jobfile.reader import capture_job_file, read_job_file
+def make_work(
+    service: ServiceClient, work: WorkArg, keywords: Mapping[str, Any], **mode: Any
+) -> Work:
+    """Convert the arguments of `Client.submit`. `mode` is `dry_run` or `cron`, for the others."""
+    fields = option_fields(keywords, For.COMMAND) | mode
+    if isinstance(work, Notebook):
+        from jupyterlab_jobs.capture.work.notebook import NotebookWork
 
-        file = read_job_file(Path(work.path), service.configuration()["data"], given)
-        if file.options.dry_run and not given.get("dry_run"):
-            raise InputError(f"{work.path} has `dry-run`. Remove that, or call Client.preview.")
-        with file.gathered.placing_errors():
-            yield file.options, partial(capture_job_file, file)
-    elif isinstance(work, Notebook):
-        from jupyterlab_jobs.capture.work.notebook import capture_notebook
+        return NotebookWork(Options(**fields), Path(work.path), work.parameters)
+    if not isinstance(work, JobFile):
+        from jupyterlab_jobs.capture.work.command import CommandExtras, CommandWork
 
-        options = Options(**given)
-        yield options, partial(capture_notebook, Path(work.path), work.parameters, options)
-    else:
-        from jupyterlab_jobs.capture.work.command import Beyond, capture_command
+        extras = CommandExtras(name=work if isinstance(work, str) else "")
+        return CommandWork(Options(**fields), _command(work), extras)
+    from jupyterlab_jobs.capture.jobfile.reader import JobFileWork
 
-        options, beyond = Options(**given), Beyond(name=work if isinstance(work, str) else "")
-        yield options, partial(capture_command, _command(work), options, beyond=beyond)
+    file = JobFileWork.read(Path(work.path), service.configuration()["data"], fields)
+    if file.options.dry_run and not mode.get("dry_run"):
+        raise InputError(f"{work.path} has `dry-run`. Remove that, or call Client.preview.")
+    if file.options.cron and not mode:
+        raise InputError("The job file has `cron`. Give it to Client.schedule.")
+    return file
+
+
+def option_fields(keywords: Mapping[str, Any], command: For) -> dict[str, Any]:
+    """Convert keyword arguments to fields of `Options`."""
+    for name in filter(METHODS.get, keywords):
+        raise InputError(f"{name} is not a keyword in Python. {METHODS[name]}")
+    return read_keywords(keywords, (o for o in options_for(command) if o.name not in METHODS))
 
 
 def _command(work: object) -> list[str]:
@@ -76,9 +84,9 @@ def _command(work: object) -> list[str]:
         if lone.endswith(endings) and os.path.isfile(lone):  # noqa: PTH113 - Path.is_file raises for a name that is too long
             raise InputError(f"{lone} is no command. Give {kind}({lone!r}).")
     if isinstance(work, str):
-        command = ["sh", "-c", plain("The command", work)] if work.strip() else []
+        command = ["sh", "-c", as_text("The command", work)] if work.strip() else []
     elif isinstance(work, Sequence) and not isinstance(work, bytes):
-        command = [plain("A word of the command", word) for word in work]
+        command = [as_text("A word of the command", word) for word in work]
     else:
         example = ["python", lone or "train.py"]
         raise InputError(f"A command is a line for the shell, or a list such as {example}.")

@@ -1,14 +1,17 @@
-"""Passes every route through, and the updates also as a WebSocket."""
+"""Forwards the service's routes through the Jupyter server, under Jupyter's access checks."""
 
 from __future__ import annotations
 
 import asyncio
 import json
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
 import httpx
+from jupyter_core.utils import ensure_async
 from jupyter_server.auth.decorator import authorized, ws_authenticated
 from jupyter_server.base.handlers import APIHandler, JupyterHandler
 from jupyter_server.base.websocket import WebSocketMixin
@@ -16,17 +19,51 @@ from tornado import web
 from tornado.iostream import StreamClosedError
 from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
-from jupyterlab_jobs.model.errors import JobsError
-from jupyterlab_jobs.server_extension.access import require
-from jupyterlab_jobs.server_extension.upstream import API_PATH, RESOURCE, Upstream
+from jupyterlab_jobs.model.errors import JobsError, ServiceError
+from jupyterlab_jobs.service_client.discovery import ensure_service, running_service
 from jupyterlab_jobs.service_client.page_links import announce_server
+from jupyterlab_jobs.storage.layout import Home
 
+API_PATH = "jupyterlab-jobs/api/v1/"
+RESOURCE = "jupyterlab-jobs"  # as Jupyter's authorizer knows us
 _WAIT_SECONDS = 2
 _JUPYTER_ARGUMENTS = ("token", "_xsrf")
 _PASSED_HEADERS = ("Content-Type", "Content-Disposition", "Content-Length", "Cache-Control")
 
 
+class Upstream:
+    """Makes requests to the service, which it looks up or starts each time."""
+
+    @cached_property
+    def _http(self) -> httpx.AsyncClient:
+        # Each open panel holds a stream, and a restart takes as long as its job does to stop.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        return httpx.AsyncClient(
+            trust_env=False, limits=limits, timeout=httpx.Timeout(None, connect=10)
+        )
+
+    async def is_running(self) -> bool:
+        return await asyncio.to_thread(running_service, Home.default()) is not None
+
+    @asynccontextmanager
+    async def open(
+        self, method: str, route: str, body: bytes = b""
+    ) -> AsyncIterator[httpx.Response]:
+        """Stream a request. Jupyter's token and cookies are not passed on."""
+        endpoint = await asyncio.to_thread(ensure_service, Home.default())
+        url = f"{endpoint.url}/api/v1/{route}"
+        try:
+            async with self._http.stream(
+                method, url, content=body, headers=endpoint.headers
+            ) as response:
+                yield response
+        except httpx.TransportError as error:
+            raise ServiceError(f"Cannot reach the job service at {endpoint.url}: {error}") from None
+
+
 class ProxyHandler(APIHandler):
+    """Forwards any route. Reading needs the right to `read`, and all else to `execute`."""
+
     auth_resource = RESOURCE
 
     def initialize(self, upstream: Upstream) -> None:
@@ -62,7 +99,10 @@ class ProxyHandler(APIHandler):
 
     @property
     def _gives_a_token(self) -> bool:
-        """Whoever has a JupyterLab's link can run code. The path is read as it will be sent."""
+        """Whether this asks for a JupyterLab's link, with which one can run code.
+
+        The path is normalised as it will be when it is sent.
+        """
         return httpx.URL(f"http://service/{self._route}").path.endswith("/link")
 
     async def _pass_through(self) -> None:
@@ -100,6 +140,8 @@ class ProxyHandler(APIHandler):
 
 
 class UpdatesSocket(WebSocketMixin, WebSocketHandler, JupyterHandler):
+    """Forwards the stream of updates as a WebSocket."""
+
     def initialize(self, upstream: Upstream) -> None:
         self._upstream = upstream
         self._relay: asyncio.Task[None] | None = None
@@ -117,7 +159,7 @@ class UpdatesSocket(WebSocketMixin, WebSocketHandler, JupyterHandler):
         self._relay = asyncio.create_task(self._copy())
 
     def on_message(self, message: str | bytes) -> None:
-        """Updates go one way."""
+        """Ignore it: updates go one way."""
 
     def on_close(self) -> None:
         if self._relay:
@@ -134,3 +176,10 @@ class UpdatesSocket(WebSocketMixin, WebSocketHandler, JupyterHandler):
                     async for line in response.aiter_lines():
                         await self.write_message(line)
         self.close()
+
+
+async def require(handler: JupyterHandler, action: str, resource: str) -> None:
+    """Ask Jupyter's authorizer, where its decorator does not fit."""
+    allowed = handler.authorizer.is_authorized(handler, handler.current_user, action, resource)
+    if not await ensure_async(allowed):
+        raise web.HTTPError(403)

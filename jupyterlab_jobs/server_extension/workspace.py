@@ -1,15 +1,14 @@
-"""The routes that touch the server's own files: submit from them, or save a job's there."""
+"""The routes that use the file browser's files: to submit from them, or to save a job's there."""
 
 from __future__ import annotations
 
 import asyncio
 import json
 import os
-import shlex
 import shutil
 import sys
-from collections.abc import Awaitable
-from dataclasses import asdict, dataclass
+from abc import abstractmethod
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,95 +18,92 @@ from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
-from jupyterlab_jobs.model.errors import InputError, JobsError, NotFoundError
+from jupyterlab_jobs.model.errors import InputError, JobsError, NotFoundError, error_from_code
 from jupyterlab_jobs.model.software import PYTHON_PROGRAM
-from jupyterlab_jobs.server_extension.access import require
-from jupyterlab_jobs.server_extension.upstream import RESOURCE
+from jupyterlab_jobs.server_extension.proxy import RESOURCE, require
+from jupyterlab_jobs.server_extension.records import (
+    LabRequest,
+    RunRequest,
+    SavedFiles,
+    SaveRequest,
+    Submitted,
+)
 from jupyterlab_jobs.service_client import ServiceClient
-from jupyterlab_jobs.service_client.download import Delivery, bring_files
-from jupyterlab_jobs.storage.records import from_json
+from jupyterlab_jobs.service_client.download import DownloadOptions, download_files
+from jupyterlab_jobs.storage.records import from_json, to_json
 
 WORKSPACE_PATH = "jupyterlab-jobs/workspace/"
-# Without the working folder on its path, where a user's `random.py` would break it.
-_START = "import sys; del sys.path[0]; from jupyterlab_jobs.cli import main; main()"
-_INTERPRETERS = {".sh": "bash", ".r": "Rscript", ".jl": "julia"}
+# The working folder is taken off `sys.path`, where a user's `random.py` would break the process.
+_START = """\
+import sys
+del sys.path[0]
+try:
+    from jupyterlab_jobs.server_extension.submit_process import main
+except ModuleNotFoundError as error:
+    if (error.name or "").startswith("jupyterlab_jobs"):
+        sys.exit(3)
+    raise
+main()
+"""
+_NOT_INSTALLED = 3
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class RunRequest:
-    path: str
-    arguments: str = ""  # a script's, or a notebook's parameters
-    kernel: str | None = None  # whose Python captures and runs it
-    instance: str | None = None
-    timeout: str | None = None
-    at: str | None = None
-    cron: str | None = None
-    timezone: str | None = None
-
-
-@dataclass(frozen=True)
-class LabRequest:
-    instance: str | None = None
-    timeout: str | None = None
-    image: str | None = None
-    dir: str | None = None  # where it runs
-
-
-@dataclass(frozen=True)
-class SaveRequest:
-    job: str
-    folder: str
-    path: str | None = None  # of one file, from the job's folder
-
-
 def root_of(contents_manager: object) -> Path | None:
-    """None if the server's files are not on its disk."""
+    """Return the file browser's root folder, or None if its files are not on this disk."""
     root = getattr(contents_manager, "root_dir", "")
     return Path(root) if hasattr(contents_manager, "_get_os_path") and root else None
 
 
 class _WorkspaceHandler(APIHandler):
+    """A route that takes a JSON request, and replies with a record or an error."""
+
     auth_resource = RESOURCE
 
     def parsed(self, kind: type[T]) -> T:
         return from_json(kind, self.get_json_body() or {}, strict=True)
 
-    async def place(self, path: str, action: str) -> Path:
-        """Only what the file browser could reach."""
+    async def local_path(self, path: str, action: str) -> Path:
+        """Return the file at a path of the file browser, if the user may do `action` there."""
         await require(self, action, "contents")
         if not (root := root_of(self.contents_manager)):
             raise InputError("This server's files are not on its disk, so jobs cannot use them.")
-        place = Path(os.path.normpath(root / path.strip("/")))  # noqa: ASYNC240 - it reads no disk
-        if not place.is_relative_to(root) or not await asyncio.to_thread(os.path.exists, place):
+        found = Path(os.path.normpath(root / path.strip("/")))  # noqa: ASYNC240 - it reads no disk
+        if not found.is_relative_to(root) or not await asyncio.to_thread(os.path.exists, found):
             raise NotFoundError(f"The file browser has no {path!r}.")
-        return place
+        return found
 
-    async def answer(self, work: Awaitable[dict[str, Any]]) -> None:
+    @web.authenticated
+    @authorized(action="execute")  # type: ignore[untyped-decorator]
+    async def post(self) -> None:
         try:
-            reply = await work
+            reply = to_json(await self.answer())
         except JobsError as error:
             self.set_status(error.http_status)
             reply = {"code": error.code, "message": str(error)}
         await self.finish(json.dumps(reply))
 
+    @abstractmethod
+    async def answer(self) -> Submitted | SavedFiles: ...
+
 
 class RunHandler(_WorkspaceHandler):
-    @web.authenticated
-    @authorized(action="execute")  # type: ignore[untyped-decorator]
-    async def post(self) -> None:
-        await self.answer(self._run())
+    """Submits a script, a notebook or a job file."""
 
-    async def _run(self) -> dict[str, Any]:
+    async def answer(self) -> Submitted:
         request = self.parsed(RunRequest)
-        file, python = await self.place(request.path, "read"), await self._python(request.kernel)
-        arguments = _cli_arguments(request, file, Path(python).name)
+        file, python = (
+            await self.local_path(request.path, "read"),
+            await self._python(request.kernel),
+        )
+        message = {"run": replace(request, path=file.name), "python": Path(python).name}
         # A notebook runs in the Python that captures it. A script only names its own.
         capturer = python if file.suffix == ".ipynb" else sys.executable
-        return await _submit(capturer, arguments, file.parent, Path(python).parent)
+        return await _submit(capturer, message, file.parent, Path(python).parent)
 
     async def _python(self, kernel: str | None) -> str:
+        """Return the Python of a kernel, or by default the server's."""
         if not kernel:
             return sys.executable
         try:
@@ -123,77 +119,52 @@ class RunHandler(_WorkspaceHandler):
 
 
 class LabHandler(_WorkspaceHandler):
-    @web.authenticated
-    @authorized(action="execute")  # type: ignore[untyped-decorator]
-    async def post(self) -> None:
-        await self.answer(self._start())
+    """Starts a JupyterLab as a job."""
 
-    async def _start(self) -> dict[str, Any]:
-        options = _detached(asdict(self.parsed(LabRequest)))
-        root, programs = await self.place("", "read"), Path(sys.executable).parent
-        return await _submit(sys.executable, ["lab", *options], root, programs)
+    async def answer(self) -> Submitted:
+        message = {"lab": self.parsed(LabRequest)}
+        root, programs = await self.local_path("", "read"), Path(sys.executable).parent
+        return await _submit(sys.executable, message, root, programs)
 
 
-async def _submit(
-    python: str, arguments: list[str], folder: Path, programs: Path
-) -> dict[str, Any]:
-    """In a process of its own, since capturing a job depends on the folder and the Python."""
+async def _submit(python: str, message: dict[str, Any], folder: Path, programs: Path) -> Submitted:
+    """Have `submit_process` answer `message` in `folder`, with `programs` first on its PATH."""
     path = os.pathsep.join((str(programs), os.environ.get("PATH", os.defpath)))
     process = await asyncio.create_subprocess_exec(
-        *(python, "-c", _START, *arguments),
+        *(python, "-c", _START),
         cwd=folder,
         env={**os.environ, "PATH": path},
-        stdin=asyncio.subprocess.DEVNULL,
+        stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.PIPE,
     )
-    printed, said = (out.decode(errors="replace").strip() for out in await process.communicate())
-    if "No module named 'jupyterlab_jobs'" in said:
-        raise InputError(f"{python} lacks jupyterlab-jobs. Install it there, with pip.")
+    stdout, stderr = await process.communicate(json.dumps(to_json(message)).encode())
+    if process.returncode == _NOT_INSTALLED:
+        raise InputError(
+            f"{python} lacks jupyterlab-jobs, or has an older release. Install it there, with pip."
+        )
     if process.returncode:
-        raise InputError(said.rpartition("Error: ")[2] if process.returncode == 2 else said)
-    return {"id": printed if printed.isalnum() else None, "notices": said.splitlines()}
-
-
-def _detached(given: dict[str, str | None]) -> list[str]:
-    return ["--detach", "--quiet", *(f"--{k}={v}" for k, v in given.items() if v is not None)]
-
-
-def _cli_arguments(request: RunRequest, file: Path, python: str) -> list[str]:
-    given = {key: getattr(request, key) for key in ("instance", "timeout", "at", "cron")}
-    given["timezone"] = request.timezone if request.at or request.cron else None
-    options = _detached(given)
-    try:
-        words = shlex.split(request.arguments)
-    except ValueError as error:
-        raise InputError(f"Cannot read the arguments: {str(error).lower()}.") from None
-    name, suffix = f"./{file.name}" if file.name[0] == "-" else file.name, file.suffix.lower()
-    if suffix in (".yaml", ".yml"):
-        if words:
-            raise InputError("A job file takes no arguments. Put them under its `args`.")
-        return ["execute", *options, f"--config={name}"]
-    if suffix == ".ipynb":
-        return ["run", *options, *(f"--param={word}" for word in words), name]
-    if not (program := {".py": python, **_INTERPRETERS}.get(suffix)):
-        raise InputError(f"{file.name} is no script, notebook or job file.")
-    return ["run", *options, "--", program, name, *words]
+        raise JobsError(f"{python} could not submit the job:\n{stderr.decode(errors='replace')}")
+    answer = json.loads(stdout.splitlines()[-1])
+    if "code" in answer:
+        raise error_from_code(answer["code"], answer["message"])
+    return from_json(Submitted, answer)
 
 
 class SaveHandler(_WorkspaceHandler):
-    @web.authenticated
-    @authorized(action="execute")  # type: ignore[untyped-decorator]
-    async def post(self) -> None:
-        await self.answer(self._save())
+    """Downloads a job's files into a folder."""
 
-    async def _save(self) -> dict[str, Any]:
+    async def answer(self) -> SavedFiles:
         request = self.parsed(SaveRequest)
-        return await asyncio.to_thread(_bring, request, await self.place(request.folder, "write"))
+        return await asyncio.to_thread(
+            _save, request, await self.local_path(request.folder, "write")
+        )
 
 
-def _bring(request: SaveRequest, folder: Path) -> dict[str, Any]:
+def _save(request: SaveRequest, folder: Path) -> SavedFiles:
     notices: list[str] = []
     client = ServiceClient()
     job, into = client.get(request.job), folder.resolve()
-    how = Delivery(into, request.path, again=True)
-    written = bring_files(client, job, notices.append, how, quiet=True)
-    return {"written": [os.path.relpath(path, into) for path in written], "notices": notices}
+    how = DownloadOptions(into, request.path, again=True)
+    written = download_files(client, job, notices.append, how, quiet=True)
+    return SavedFiles([os.path.relpath(path, into) for path in written], notices)

@@ -1,4 +1,4 @@
-"""Talks to the job service, and starts it when there is none."""
+"""The client side of the service's HTTP API: finds or starts it, calls it, and downloads files."""
 
 from jupyterlab_jobs.service_client.client import ServiceClient
 

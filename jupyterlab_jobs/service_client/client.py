@@ -6,17 +6,15 @@ import base64
 import json
 import os
 import socket
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 from urllib.parse import quote
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.backends import BackendState, Check, SignIn
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.job import Instance, Job, Reason, ResolvedPlacement, new_id
+from jupyterlab_jobs.model.job import Instance, Job, ResolvedPlacement, new_id
 from jupyterlab_jobs.model.maintenance import GcRequest, GcResult, UsageTotal
 from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.schedule import Schedule, ScheduleRequest
@@ -33,10 +31,11 @@ from jupyterlab_jobs.storage.layout import Home
 from jupyterlab_jobs.storage.records import from_json, to_json
 
 _PAGE = 1000
-_SEEING_OFF_SECONDS = 10
 
 
 class ServiceClient:
+    """Calls the service's routes. `job` arguments are an id, the start of one, or a name."""
+
     def __init__(self, home: Home | None = None) -> None:
         self.home = home or Home.default()
         self.blobs = BlobStore(self.home.blobs)
@@ -58,15 +57,15 @@ class ServiceClient:
         return [from_json(BackendState, item) for item in self._call("GET", "backends")["backends"]]
 
     def check(self, backend: str) -> list[Check]:
-        reply = self._call("POST", f"backends/{_segment(backend)}/check", self._surroundings())
+        reply = self._call("POST", f"backends/{_segment(backend)}/check", self._own_environment())
         return [from_json(Check, item) for item in reply["checks"]]
 
     def sign_in(self, backend: str) -> SignIn:
         return from_json(SignIn, self._call("GET", f"backends/{_segment(backend)}/sign-in"))
 
-    def grant(self, query: PlacementQuery) -> ResolvedPlacement:
-        """Checks a request before anything large is stored for it."""
-        query = replace(query, private=self._surroundings())
+    def resolve_placement(self, query: PlacementQuery) -> ResolvedPlacement:
+        """Ask where a job would run, so that a bad request fails before its inputs are stored."""
+        query = replace(query, private=self._own_environment())
         return from_json(ResolvedPlacement, self._call("POST", "placement", query))
 
     def submit(self, spec: JobSpec, private: Private, job_id: str | None = None) -> Job:
@@ -74,35 +73,14 @@ class ServiceClient:
         submission = Submission(job_id or new_id(), spec, self._for_service(private))
         return from_json(Job, self._call("POST", "jobs", submission))
 
-    def see_off(self, job: Job) -> list[str]:
-        """Wait a moment for a detached job to reach its machine. Returns a notice if it has not."""
-        deadline = time.monotonic() + _SEEING_OFF_SECONDS
-        while job.is_in_transit and job.reason is not Reason.SCHEDULED and not job.is_unreachable:
-            if time.monotonic() > deadline:
-                whose = "each trial" if job.trials else "the job"
-                advice = f"Keep this machine awake until {whose} has the backend's ID."
-                return [f"Job {job.id} has not reached {job.backend} yet. {advice}"]
-            time.sleep(0.05)
-            job = self.get(job.id)
-        return []
+    def put_schedule(self, schedule_id: str, request: ScheduleRequest) -> Schedule:
+        """Create a schedule, or replace the one with that id."""
+        self._upload(request.spec.refs)
+        request = replace(request, private=self._for_service(request.private))
+        return from_json(Schedule, self._call("PUT", f"schedules/{schedule_id}", request))
 
-    def schedule(
-        self,
-        spec: JobSpec,
-        private: Private,
-        cron: str,
-        timezone: str,
-        likeness: Callable[[JobSpec], float] | None = None,
-    ) -> Schedule:
-        """Replaces the most alike from the same notebook or folder. A likeness of 0 is none."""
-        place = (spec.notebook or spec.folder, "cell" if spec.cell else "command")
-        neighbours = [s for s in self.schedules() if (s.notebook or s.folder, s.kind) == place]
-        rate = likeness or partial(_is_same_command, spec)
-        rated = {other.id: rate(self._schedule_spec(other.id)) for other in neighbours}
-        twin = max(filter(rated.get, rated), key=rated.__getitem__, default=new_id())
-        self._upload(spec.refs)
-        request = ScheduleRequest(cron, timezone, spec, self._for_service(private))
-        return from_json(Schedule, self._call("PUT", f"schedules/{twin}", request))
+    def schedule_spec(self, schedule_id: str) -> JobSpec:
+        return from_json(JobSpec, self._call("GET", f"schedules/{schedule_id}/spec"))
 
     def schedules(self) -> list[Schedule]:
         return [from_json(Schedule, item) for item in self._call("GET", "schedules")["schedules"]]
@@ -124,7 +102,7 @@ class ServiceClient:
         return from_json(GcResult, self._call("POST", "gc", request))
 
     def mark_pulled(self, job: Job) -> None:
-        """Its results are with the user now, so a retention may delete it."""
+        """Record that the user has the job's results, so that clean-up may delete it."""
         if not job.pulled:
             self._call("POST", f"{_route(job.id)}/pulled")
 
@@ -137,7 +115,7 @@ class ServiceClient:
         folder: str | None = None,
         trials: bool = True,
     ) -> list[Job]:
-        """Newest first."""
+        """List jobs, newest first."""
         found: list[Job] = []
         params = {"active": active, "notebook": notebook, "folder": folder, "cursor": None}
         params["trials"] = trials
@@ -159,12 +137,12 @@ class ServiceClient:
         return from_json(JobSpec, self._call("GET", f"{_route(job)}/spec"))
 
     def trials(self, job: str, *, wait: bool = False) -> tuple[Job, list[dict[str, Any]]]:
-        """A sweep, and a row for each trial. With `wait`, after a change or a second."""
+        """Return a sweep, and a row for each trial. With `wait`, after a change or a second."""
         reply = self._call("GET", f"{_route(job)}/trials", wait=wait)
         return from_json(Job, reply["sweep"]), reply["trials"]
 
     def link(self, job: str) -> str | None:
-        """To a JupyterLab, once it answers."""
+        """Return the URL of a JupyterLab job, or None until it answers."""
         url: str | None = self._call("GET", f"{_route(job)}/link")["url"]
         return url
 
@@ -172,7 +150,7 @@ class ServiceClient:
         return from_json(Job, self._call("POST", f"{_route(job)}/kill", Kill(force)))
 
     def restart(self, job: str, changes: Restart) -> Job:
-        # By id, since after the first try a name means the child.
+        # By id: if the request is repeated, a name would mean the new job.
         route = f"{_route(self.get(job).id)}/restart"
         self._upload(changes.spec.refs if changes.spec else [])
         return from_json(
@@ -183,7 +161,7 @@ class ServiceClient:
         self._connection.request("DELETE", _route(self.get(job).id), force=force)
 
     def output(self, job_id: str, **params: Any) -> Iterator[dict[str, Any]]:
-        """The lines of the output route. None is lost or repeated if the service restarts."""
+        """Yield the items of a job's output. None is lost or repeated if the service restarts."""
         for item in self._connection.lines(f"{_route(job_id)}/output", lambda: params):
             params["cursor"] = item["cursor"]
             if item["type"] == "job":
@@ -191,7 +169,7 @@ class ServiceClient:
             yield item
 
     def follow(self, job_id: str, show: Callable[[dict[str, Any]], None], **params: Any) -> Job:
-        """Show each line of output until the job ends, and return it."""
+        """Pass each item of output to `show` until the job ends, and return the job."""
         last = None
         for item in self.output(job_id, follow=True, **params):
             if item["type"] == "job":
@@ -204,31 +182,28 @@ class ServiceClient:
         pieces = (base64.b64decode(item["data"]) for item in items if item["type"] == "text")
         return b"".join(pieces).decode(errors="replace")
 
-    def wait(self, job_id: str, tell: Callable[[Job], None] = lambda _: None) -> Job:
-        """`tell` hears of each change on the way."""
+    def wait(self, job_id: str, on_change: Callable[[Job], None] = lambda _: None) -> Job:
+        """Wait for a job to end, and return it."""
         return self.follow(
-            job_id, lambda item: tell(item["job"]) if "job" in item else None, content=False
+            job_id, lambda item: on_change(item["job"]) if "job" in item else None, content=False
         )
 
     def updates(self) -> Iterator[dict[str, Any]]:
-        """Never ends. A `hello` line means that changes may have been missed."""
+        """Yield changes to all jobs, for ever. After a `hello`, some may have been missed."""
         return self._connection.lines("updates", dict)
 
     def results(self, job: Job) -> Results:
-        """What a job left behind. All that it refers to is in `blobs` afterwards."""
+        """Return a job's results, after fetching all that they refer to into `blobs`."""
         if not job.results:
             return Results()
         if job.results_held:
-            self._call("POST", f"{_route(job.id)}/fetch", self._surroundings())
+            self._call("POST", f"{_route(job.id)}/fetch", self._own_environment())
         if not self._connection.endpoint().is_ours:  # Results are changes to the inputs.
             self.fetch([job.results, *self.spec(job.id).refs])
         return from_json(Results, self.blobs.read_document(job.results))
 
-    def _schedule_spec(self, schedule_id: str) -> JobSpec:
-        return from_json(JobSpec, self._call("GET", f"schedules/{schedule_id}/spec"))
-
     def fetch(self, refs: Iterable[str]) -> None:
-        """Makes sure that `blobs` has these."""
+        """Copy these blobs from a service with another home, unless `blobs` has them."""
         for ref in () if self._connection.endpoint().is_ours else self.blobs.closure(refs):
             if not self.blobs.has(ref):
                 self.blobs.put_chunk(self._connection.request("GET", f"blobs/{ref}"), like=ref)
@@ -242,11 +217,11 @@ class ServiceClient:
             for ref in self._call("POST", "blobs/missing", page)["missing"]:
                 self._connection.request("PUT", f"blobs/{ref}", self.blobs.read_chunk(ref))
 
-    def _surroundings(self) -> Private:
+    def _own_environment(self) -> Private:
         return self._for_service(Private(dict(os.environ)))
 
     def _for_service(self, private: Private) -> Private:
-        """Our environment never leaves this machine."""
+        """Drop this process's environment if the service is on another machine."""
         is_here = (
             self._connection.endpoint().is_ours or self.status()["host"] == socket.gethostname()
         )
@@ -254,12 +229,6 @@ class ServiceClient:
 
     def _call(self, method: str, route: str, body: Any = None, **params: Any) -> Any:
         return json.loads(self._connection.request(method, route, to_json(body), **params))
-
-
-def _is_same_command(spec: JobSpec, other: JobSpec) -> bool:
-    """A default name that was cut short says nothing of the arguments at its end."""
-    is_cut = spec.name.endswith("…")
-    return spec.name == other.name and (not is_cut or spec.command == other.command)
 
 
 def _route(job: str) -> str:

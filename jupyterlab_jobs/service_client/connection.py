@@ -6,10 +6,11 @@ It uses urllib: httpx takes longer to import than a job takes, and logs among th
 from __future__ import annotations
 
 import json
-import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from http.client import HTTPException, HTTPResponse
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 from urllib import request as urllib
 from urllib.parse import urlencode
 
@@ -18,19 +19,24 @@ from jupyterlab_jobs.model.limits import REQUEST_BYTES
 from jupyterlab_jobs.model.text.units import format_size
 from jupyterlab_jobs.service_client.discovery import Endpoint, ensure_service
 from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.util.retry import retry
 
 _PAUSES = (0, 0.05, 0.2, 0.5, 1, 2)
 _TIMEOUT_SECONDS = 120  # Streams are pinged every 15 s, so a longer silence is a dead link.
 _BROKEN = (OSError, HTTPException)
 
+T = TypeVar("T")
+
 
 class Connection:
+    """Sends requests to the service, starts it if it must, and retries broken connections."""
+
     def __init__(self, home: Home) -> None:
         self._home = home
         self._opener: urllib.OpenerDirector | None = None
 
     def endpoint(self) -> Endpoint:
-        """Looked up for each request: the port of a dead service may be a stranger's by now."""
+        """Find the service anew: once it has died, another program may have its port."""
         endpoint = ensure_service(self._home, check_config=self._opener is None)
         self._opener = self._opener or _opener(is_secure=endpoint.url.startswith("https://"))
         return endpoint
@@ -43,29 +49,33 @@ class Connection:
                 f"{format_size(REQUEST_BYTES)}. Put large data in a variable or a file, and not in "
                 "a cell's text or an option."
             )
-        pauses = iter(_PAUSES)
-        while True:
-            try:
-                with self._send(method, route, content, params) as response:
-                    return response.read()
-            except _BROKEN as error:
-                self._pause(pauses, error)
+
+        def send() -> bytes:
+            with self._send(method, route, content, params) as response:
+                return response.read()
+
+        return self._retry(send)
 
     def lines(self, route: str, params: Callable[[], dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        """JSON lines up to one of type `end`. `params` is asked anew at each reconnection."""
-        pauses = iter(_PAUSES)
+        """Yield JSON lines up to one of type `end`. `params` is called at each reconnection."""
+
+        def connect() -> Iterator[dict[str, Any]]:
+            items = self._stream(route, params())
+            return chain([next(items)], items)  # It has succeeded only once it gives a line.
+
         while True:
-            try:
-                with self._send("GET", route, None, params()) as response:
-                    for line in _whole_lines(response):
-                        pauses = iter(_PAUSES)
-                        item = json.loads(line)
-                        yield item
-                        if item["type"] == "end":
-                            return
-                raise HTTPException("the stream ended early")
-            except _BROKEN as error:
-                self._pause(pauses, error)
+            items = self._retry(connect)
+            with suppress(*_BROKEN):
+                yield from items
+                return
+
+    def _stream(self, route: str, params: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        with self._send("GET", route, None, params) as response:
+            for line in _whole_lines(response):
+                yield (item := json.loads(line))
+                if item["type"] == "end":
+                    return
+        raise HTTPException("the stream ended early")
 
     def _send(
         self, method: str, route: str, content: bytes | None, params: dict[str, Any]
@@ -87,18 +97,19 @@ class Connection:
             message = f"{endpoint.url} answered {response.status}, and not as a job service does."
             raise ServiceError(message) from None
 
-    def _pause(self, pauses: Iterator[float], error: Exception) -> None:
-        if (pause := next(pauses, None)) is None:
+    def _retry(self, call: Callable[[], T]) -> T:
+        try:
+            return retry(call, _PAUSES, lambda error: isinstance(error, _BROKEN))
+        except _BROKEN as error:
             raise ServiceError(
                 f"Cannot reach the job service at {self.endpoint().url} "
                 f"({getattr(error, 'reason', error)}). Jobs that it started go on. "
                 "Check it with `jupyter jobs service status`."
             ) from None
-        time.sleep(pause)
 
 
 def _opener(*, is_secure: bool) -> urllib.OpenerDirector:
-    """It follows no redirect, which would get the token. A proxy cannot reach loopback."""
+    """Make an opener that proxies only HTTPS, and leaks no token by following redirects."""
     opener = urllib.OpenerDirector()
     opener.add_handler(urllib.HTTPHandler())
     for handler in (urllib.HTTPSHandler, urllib.ProxyHandler) if is_secure else ():
@@ -111,7 +122,7 @@ def _as_text(value: object) -> str:
 
 
 def _whole_lines(response: HTTPResponse) -> Iterator[bytes]:
-    """A dying service may cut the last one short."""
+    """Yield complete lines. A service that dies may leave the last one unfinished."""
     start: list[bytes] = []
     while piece := response.read1(1 << 20):
         *ends, rest = piece.split(b"\n")

@@ -23,6 +23,8 @@ _CONFIG = "JUPYTERLAB_JOBS_CONFIG"
 
 @dataclass(frozen=True)
 class Endpoint:
+    """Where a service listens, and its token."""
+
     url: str
     token: str = field(repr=False)
     is_ours: bool = True  # it serves our home, so it reads the blobs that we write
@@ -33,13 +35,13 @@ class Endpoint:
 
 
 def running_service(home: Home) -> Endpoint | None:
-    if endpoint := _service_elsewhere():
+    if endpoint := _external_service():
         return endpoint
     address = live_address(home)
     return Endpoint(address.url, address.token) if address else None
 
 
-def _service_elsewhere() -> Endpoint | None:
+def _external_service() -> Endpoint | None:
     if url := os.environ.get("JUPYTERLAB_JOBS_URL"):
         if not url.startswith(("http://", "https://")):
             raise ServiceError(f"JUPYTERLAB_JOBS_URL must start with http:// or https://: {url!r}.")
@@ -49,33 +51,33 @@ def _service_elsewhere() -> Endpoint | None:
 
 
 def ensure_service(home: Home, *, check_config: bool = False) -> Endpoint:
-    """With `check_config`, a service that reads another file than the one we name is replaced."""
-    if endpoint := _service_elsewhere():
+    """Return the service, started if need be. `check_config` replaces one with another file."""
+    if endpoint := _external_service():
         return endpoint
     if (address := live_address(home)) and not _is_outdated(address, check_config):
         return Endpoint(address.url, address.token)
     try:
         home.create()
-        turn = lock_file(lock_path(home, "start"), fcntl.LOCK_EX)
+        start_lock = lock_file(lock_path(home, "start"), fcntl.LOCK_EX)
     except OSError as error:
         message = (
             f"Cannot keep jobs in {home.root}: {error}. Set JUPYTERLAB_JOBS_HOME to another folder."
         )
         raise ServiceError(message) from None
-    assert turn is not None
+    assert start_lock is not None
     try:
         if _is_outdated(live_address(home), check_config):
             stop_service(home)
-        complaint = "" if live_address(home) else _spawn(home)
+        failure = "" if live_address(home) else _spawn(home)
         if endpoint := running_service(home):
             return endpoint
-        raise ServiceError(complaint or f"The job service did not start. See {home.service_log}.")
+        raise ServiceError(failure or f"The job service did not start. See {home.service_log}.")
     finally:
-        os.close(turn)
+        os.close(start_lock)
 
 
 def stop_service(home: Home) -> bool:
-    """Returns when it is gone. False if none was running."""
+    """Stop the service and wait until it is gone. Return whether one was running."""
     if not (address := live_address(home)):
         return False
     with suppress(ProcessLookupError):
@@ -91,7 +93,7 @@ def service_command(*arguments: str) -> list[str]:
 
 
 def service_environment(home: Home) -> dict[str, str]:
-    """Ours, but for a job's mark, and with paths that hold in another folder."""
+    """Return the service's environment: ours, with absolute paths and without a job's id."""
     environment = {name: value for name, value in os.environ.items() if name != JOB_ID}
     environment["JUPYTERLAB_JOBS_HOME"] = str(home.root)
     if config := _named_config():
@@ -117,7 +119,7 @@ def _is_outdated(address: Address | None, check_config: bool) -> bool:
 
 
 def _spawn(home: Home) -> str:
-    """Returns when the service listens or has given up, with what it said if it did."""
+    """Start the service, and wait until it listens or fails. Return its error message, if any."""
     with home.service_log.open("ab") as log:
         started = subprocess.run(
             service_command("--daemon"),

@@ -1,4 +1,4 @@
-"""Links to a job's page. Each Jupyter server leaves a note of its address while it runs."""
+"""Links to a job's page in JupyterLab. Each Jupyter server records its address while it runs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ PAGE_PATH = "jupyterlab-jobs/jobs/"
 
 
 @dataclass(frozen=True)
-class _Note:
+class _ServerRecord:
+    """A running Jupyter server, and the home whose jobs it shows."""
+
     url: str
     home: str
     host: str
@@ -24,31 +26,31 @@ class _Note:
 
 
 def announce_server(url: str) -> None:
-    """`url` ends with a slash, and holds no token."""
-    note = _Note(url, str(Home.default().root), socket.gethostname(), os.getpid())
+    """Record this server's address. `url` ends with a slash, and holds no token."""
+    record = _ServerRecord(url, str(Home.default().root), socket.gethostname(), os.getpid())
     with suppress(OSError):
         _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_record(_own_note(), note)
+        write_record(_own_record(), record)
 
 
 def withdraw_server() -> None:
     with suppress(OSError):
-        _own_note().unlink()
+        _own_record().unlink()
 
 
 def page_url(home: Home, job_id: str) -> str | None:
-    """On the server that a browser last connected to, or that started last."""
+    """Return a job's page on the server that was last started or opened in a browser."""
     found = []
     for path in _folder().glob("jobs-server-*.json"):
         with suppress(OSError, StorageError):
-            note = read_record(_Note, path)
-            if (note.home, note.host) == (str(home.root), socket.gethostname()):
-                os.kill(note.pid, 0)  # sends nothing, and raises if it is gone
-                found.append((path.stat().st_mtime, note.url))
+            record = read_record(_ServerRecord, path)
+            if (record.home, record.host) == (str(home.root), socket.gethostname()):
+                os.kill(record.pid, 0)  # sends nothing, and raises if it is gone
+                found.append((path.stat().st_mtime, record.url))
     return f"{max(found)[1]}{PAGE_PATH}{job_id}" if found else None
 
 
-def _own_note() -> Path:
+def _own_record() -> Path:
     return _folder() / f"jobs-server-{os.getpid()}.json"
 
 

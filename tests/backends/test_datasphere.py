@@ -133,7 +133,7 @@ def test_a_permanent_refusal_ends_at_once_with_its_remedy(site, client):
         (PlacementQuery(Placement(options={"datasets": "mnist"})), "takes ids of 20 letters"),
     ):
         with pytest.raises(InputError, match=said):
-            client.grant(query)
+            client.resolve_placement(query)
     assert "Developer role" in site.run(":", "--instance", "g2.8", code=1).stderr
     assert "no machine is free" in site.run(":", "--instance", "g2.1", code=1).stderr
     assert [job.reason for job in client.jobs()] == [Reason.SETUP_FAILED] * 2

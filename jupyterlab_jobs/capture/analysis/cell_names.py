@@ -1,4 +1,4 @@
-"""Which names a cell reads and binds, in order of execution, without running it."""
+"""Finds which names a cell reads and binds, in order of execution, without running it."""
 
 from __future__ import annotations
 
@@ -32,14 +32,13 @@ _EXPANSION = re.compile(r"\{([^{}]+)\}|\$([^\W\d][\w.]*)")
 
 @dataclass(frozen=True)
 class CellNames:
-    reads: list[str]
-    """Names that the cell may read before it binds them."""
-    maybe: list[str]
-    """Those `reads` that may not happen."""
+    """What a cell needs from its namespace, and what it may leave there."""
+
+    reads: list[str]  # that it may read before it binds them
+    maybe: list[str]  # those `reads` that may not happen
     writes: list[str]
     hints: Hints
-    shell_words: set[str]
-    """The words of its shell lines and magics, among which are the programs that it runs."""
+    shell_words: set[str]  # of its shell lines and magics; they include the programs it runs
 
     @property
     def mentions(self) -> Mentions:
@@ -47,7 +46,7 @@ class CellNames:
 
 
 def read_cell(source: str, shell: InteractiveShell) -> CellNames:
-    """Raises SyntaxError for a cell that IPython could not run."""
+    """Analyse a cell. Raise SyntaxError if IPython could not run it."""
     reader = _CellReader(shell)
     reader.read(_parse(source, shell))
     reader.finish()
@@ -122,7 +121,7 @@ class _CellReader(ast.NodeVisitor):
                 self.visit(node)
 
     def _branch(self, *nodes: ast.AST | None) -> set[str]:
-        """Follow code that may not run. Returns what is bound if it does."""
+        """Visit code that may not run, and return the names that are bound if it does."""
         before = set(self._bound)
         self._run(nodes)
         after, self._bound = self._bound, before
@@ -227,7 +226,7 @@ class _CellReader(ast.NodeVisitor):
             super().generic_visit(node)
 
     def _scope_names(self, node: ast.AST) -> tuple[list[str], list[str]]:
-        """The globals that a nested scope reads where it stands, and those it reads when called."""
+        """Return the globals that a nested scope reads when it is defined, and when called."""
         now: list[str] = []
         later: list[str] = []
         # As the body of a function, `await` is allowed and comprehensions keep their own names.
@@ -309,7 +308,7 @@ def _scopes(
 
 
 def _magic_call(node: ast.AST) -> tuple[str, str, str] | None:
-    """The name, line and body of a transformed magic. A shell escape is named `!`."""
+    """Return the name, line and body of a transformed magic. A shell escape is named `!`."""
     match node:
         case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), arguments):
             texts = [str(a.value) for a in arguments if isinstance(a, ast.Constant)]

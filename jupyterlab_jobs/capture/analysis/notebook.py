@@ -7,7 +7,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from jupyterlab_jobs.capture.analysis.source import Source, read_code, shell_imports, shell_words
+from jupyterlab_jobs.capture.analysis.source import (
+    CodeReferences,
+    read_code,
+    shell_imports,
+    shell_words,
+)
 from jupyterlab_jobs.model.errors import InputError
 
 _CELL_MAGIC = re.compile(r"\s*%%(\w+).*\n?")
@@ -18,13 +23,15 @@ _ESCAPE = re.compile(r"(?m)^[ \t]*(?:[\w, ]+=\s*)?(?:!+|%+(\w+))[ \t]*(.*)")
 
 @dataclass(frozen=True)
 class CodeCell:
+    """A code cell of a notebook file."""
+
     index: int  # among all cells
     source: str
     tags: list[str]
 
     @property
     def python(self) -> str:
-        """Its magics become calls. It is empty if the cell is in another language."""
+        """Its code, with magics turned into calls. It is empty for a cell in another language."""
         from IPython.core.inputtransformer2 import TransformerManager
 
         body = self.source
@@ -34,14 +41,16 @@ class CodeCell:
 
 
 @dataclass(frozen=True)
-class Notebook:
+class ParsedNotebook:
+    """The parts of a notebook file that matter for running it."""
+
     path: Path
     cells: list[CodeCell]  # those that run
     kernel: str | None
     language: str | None
 
 
-def read_notebook(path: Path) -> Notebook:
+def read_notebook(path: Path) -> ParsedNotebook:
     try:
         document = json.loads(path.read_bytes())
         cells = [
@@ -53,7 +62,7 @@ def read_notebook(path: Path) -> Notebook:
         metadata = document.get("metadata", {})
         kernel = metadata.get("kernelspec", {})
         language = kernel.get("language") or metadata.get("language_info", {}).get("name")
-        return Notebook(path, cells, kernel.get("name"), language)
+        return ParsedNotebook(path, cells, kernel.get("name"), language)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -62,9 +71,9 @@ def read_notebook(path: Path) -> Notebook:
         raise InputError(f"{path} is not a notebook that Jupyter could open.") from None
 
 
-def uses_of(notebook: Notebook) -> tuple[Source, set[str]]:
-    """What its code holds, and the words of its shell commands. Notebooks that it runs count."""
-    code, words = Source(), set()
+def notebook_references(notebook: ParsedNotebook) -> tuple[CodeReferences, set[str]]:
+    """Return what a notebook and those it `%run`s refer to, and their shell commands' words."""
+    code, words = CodeReferences(), set()
     pending, seen = list(notebook.cells), {notebook.path.resolve()}
     while pending:
         cell = pending.pop()

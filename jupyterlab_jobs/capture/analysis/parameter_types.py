@@ -27,12 +27,12 @@ _READ_TEXT = (
 )
 
 
-class MisfitError(Exception):
-    """Its text continues a sentence that starts with the parameter's name."""
+class ParameterTypeError(Exception):
+    """A value does not fit its type. The message continues "The parameter NAME ..."."""
 
 
 def literal_of(value: object) -> str:
-    """Raises ValueError for what cannot be written out."""
+    """Return Python code for `value`, or raise ValueError if it has no literal."""
     if isinstance(value, float) and not math.isfinite(value):
         return f"float({str(value)!r})"
     with suppress(ValueError, SyntaxError):
@@ -42,7 +42,7 @@ def literal_of(value: object) -> str:
 
 
 def code_for(value: object, text: str, default: object, source: str) -> str:
-    """Code for `value`, which was written as `text`, in the type of the expression `source`."""
+    """Return code for `value`, given as `text`, in the type of the expression `source`."""
     kind = type(default)
     if kind is dict and isinstance(default, dict) and isinstance(value, dict):
         items = (
@@ -60,7 +60,7 @@ def code_for(value: object, text: str, default: object, source: str) -> str:
 
 
 def codes_in_kernel(request: str, namespace: dict[str, Any]) -> str:
-    """From JSON to JSON: each parameter's code, or why it has none."""
+    """Run in the job's kernel: return each parameter's code, or why it has none, as JSON."""
     codes, errors, notices = {}, [], []
     for name, given in json.loads(request).items():
         value = eval(given["code"])
@@ -70,10 +70,10 @@ def codes_in_kernel(request: str, namespace: dict[str, Any]) -> str:
                 codes[name] = _code_of_kind(value, text, *found, None)
             else:
                 codes[name] = code_for(value, text, default, name)
-            made = _try_out(codes[name], text, namespace)
+            made = _evaluate(codes[name], text, namespace)
             if isinstance(made, str) and isinstance(default, (int, float, dict, *_CONTAINERS)):
                 notices.append(f"{name} is text, of another type than its default.")
-        except MisfitError as error:
+        except ParameterTypeError as error:
             errors.append(f"The parameter {name} {error}")
     return json.dumps({"codes": codes, "errors": errors, "notices": notices})
 
@@ -84,7 +84,7 @@ def _code_for_item(value: object, default: object, source: str) -> str:
 
 
 def _code_of_kind(value: object, text: str, kind: type, maker: str, default: object) -> str:
-    """`maker` is code for `kind`."""
+    """Return code that makes a `kind` from `value`. `maker` is code for the class itself."""
     if value is None or kind is type(None):
         return literal_of(value)
     text = value if isinstance(value, str) else text
@@ -95,12 +95,12 @@ def _code_of_kind(value: object, text: str, kind: type, maker: str, default: obj
     if isinstance(value, kind):
         return literal_of(value)
     if kind in (datetime.date, datetime.datetime, datetime.time):
-        return f"{maker}.fromisoformat({_moment(kind, text, default)!r})"
+        return f"{maker}.fromisoformat({_iso_text(kind, text, default)!r})"
     if issubclass(kind, (pathlib.PurePath, *_loaded(*_READ_TEXT))):
         return f"{maker}({text!r})"
     if kind in _loaded("numpy.ndarray") and isinstance(value, list | tuple):
         return f"__import__('numpy').array({literal_of(value)})"
-    raise MisfitError(
+    raise ParameterTypeError(
         f"is a {kind.__name__}, which cannot be made from {text!r}. Give it a default that is a "
         f"number or text, and make the {kind.__name__} from that in a later cell."
     )
@@ -111,7 +111,7 @@ def _code_of_built_in(value: object, text: str, kind: type) -> str:
         return repr(text if kind is str else text.encode())  # so that 007 and 3.10 stay as typed
     if kind is bool:
         if value not in (0, 1):  # "no" would count as true
-            raise MisfitError(f"is True or False, not {text!r}.")
+            raise ParameterTypeError(f"is True or False, not {text!r}.")
         return repr(bool(value))
     if kind is int and isinstance(value, float) and value.is_integer() and "." not in text:
         return repr(int(value))  # 1e4
@@ -119,7 +119,7 @@ def _code_of_built_in(value: object, text: str, kind: type) -> str:
         plain = literal_of(list(value))
         return literal_of(kind(value)) if kind in (list, tuple) else f"{kind.__name__}({plain})"
     if kind in (*_CONTAINERS, dict) and isinstance(value, str) and value.startswith(tuple("[{(")):
-        raise MisfitError(f"is a {kind.__name__}, and {text} is neither Python nor JSON.")
+        raise ParameterTypeError(f"is a {kind.__name__}, and {text} is neither Python nor JSON.")
     return literal_of(value)
 
 
@@ -129,22 +129,24 @@ def _member(kind: type[enum.Enum], text: str) -> str:
     for name, member in kind.__members__.items():
         if text == str(member.value):
             return name
-    raise MisfitError(f"is one of {', '.join(kind.__members__)}, not {text!r}.")
+    raise ParameterTypeError(f"is one of {', '.join(kind.__members__)}, not {text!r}.")
 
 
-def _moment(kind: Any, text: str, default: object) -> str:
+def _iso_text(kind: Any, text: str, default: object) -> str:
     try:
         moment = kind.fromisoformat(text.replace("Z", "+00:00"))
     except ValueError:
         example = {"date": "2024-02-03", "time": "14:30"}.get(kind.__name__, "2024-02-03T14:30")
-        raise MisfitError(f"is a {kind.__name__} such as {example}, not {text!r}.") from None
+        raise ParameterTypeError(f"is a {kind.__name__} such as {example}, not {text!r}.") from None
     if (zone := getattr(default, "tzinfo", None)) and not moment.tzinfo:
-        raise MisfitError(f"has the time zone {zone}. Add an offset to {text}, such as +00:00.")
+        raise ParameterTypeError(
+            f"has the time zone {zone}. Add an offset to {text}, such as +00:00."
+        )
     return str(moment.isoformat())
 
 
 def _annotated(annotation: str, namespace: dict[str, Any]) -> tuple[type, str] | None:
-    """The class in `X`, `X | None` or `Optional[X]`, and code for it."""
+    """Return the class in the annotation `X`, `X | None` or `Optional[X]`, and code for it."""
     with suppress(Exception):
         hint = eval(annotation, namespace)
         is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
@@ -157,11 +159,11 @@ def _annotated(annotation: str, namespace: dict[str, Any]) -> tuple[type, str] |
     return None
 
 
-def _try_out(code: str, text: str, namespace: dict[str, Any]) -> object:
+def _evaluate(code: str, text: str, namespace: dict[str, Any]) -> object:
     try:
         return eval(code, namespace)
     except Exception as error:
-        raise MisfitError(f"cannot be {text!r}: {code} raises {error!r}.") from None
+        raise ParameterTypeError(f"cannot be {text!r}: {code} raises {error!r}.") from None
 
 
 def _loaded(*names: str) -> list[type]:

@@ -1,4 +1,4 @@
-"""A notebook's parameters, by papermill's conventions: a tagged cell, and one injected after it."""
+"""Sets a notebook's parameters as papermill does: with a cell injected after a tagged one."""
 
 from __future__ import annotations
 
@@ -8,8 +8,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from jupyterlab_jobs.capture.analysis.notebook import CodeCell, Notebook
-from jupyterlab_jobs.capture.analysis.parameter_types import MisfitError, code_for, literal_of
+from jupyterlab_jobs.capture.analysis.notebook import CodeCell, ParsedNotebook
+from jupyterlab_jobs.capture.analysis.parameter_types import (
+    ParameterTypeError,
+    code_for,
+    literal_of,
+)
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.secrets.scan import secrets_in_argument
 
@@ -18,14 +22,16 @@ _WORDS = {"true": True, "false": False}
 _COMPUTED = object()
 
 
-class Untyped(str):
-    """A value from a command line. Its look, and the notebook's default, give it a type."""
+class UntypedText(str):
+    """A value from a command line. It is parsed as a literal, and takes its default's type."""
 
     __slots__ = ()
 
 
 @dataclass(frozen=True)
 class Injection:
+    """The code of the cell that sets the parameters, and where it goes."""
+
     codes: dict[str, str] = field(default_factory=dict)  # of each parameter's value
     # Of those whose type only the kernel can tell: their annotation, and the text that was given.
     untyped: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -35,11 +41,11 @@ class Injection:
 
 
 def inject(
-    notebook: Notebook,
+    notebook: ParsedNotebook,
     parameters: Mapping[str, object],
     swept: Mapping[str, list[object]] | None = None,
 ) -> Injection:
-    """Refuses whatever the notebook would not see, since it would then run on its defaults."""
+    """Plan the injected cell. Refuse a value that the notebook would silently ignore."""
     swept = swept or {}
     given = {**{name: [value] for name, value in parameters.items()}, **swept}
     if not given:
@@ -52,25 +58,27 @@ def inject(
     found = Injection(after=tagged)
     for name, values in given.items():
         if name not in settable:
-            raise InputError(_refusal(notebook, name, trees, settable))
+            raise InputError(_not_a_parameter(notebook, name, trees, settable))
         default, annotation = _default(name, [tree for at, tree in trees.items() if at <= tagged])
         codes = [_code(name, value, default, found.notices) for value in values]
         found.codes[name] = codes[0]
         if name in swept:
             found.swept[name] = codes
         if default is _COMPUTED or (default is None and annotation):
-            text = {"text": str(values[0])} if isinstance(values[0], Untyped) else {}
+            text = {"text": str(values[0])} if isinstance(values[0], UntypedText) else {}
             found.untyped[name] = {"annotation": annotation, **text}
-        found.notices.extend(_pitfalls(name, trees, tagged, given))
+        found.notices.extend(_override_warnings(name, trees, tagged, given))
     return found
 
 
 def as_argument(value: object) -> str:
-    """What `--param` would take for it."""
+    """Return `value` as `--param` would take it."""
     return value if isinstance(value, str) else repr(value)
 
 
-def _refusal(notebook: Notebook, name: str, trees: dict[int, ast.Module], known: set[str]) -> str:
+def _not_a_parameter(
+    notebook: ParsedNotebook, name: str, trees: dict[int, ast.Module], known: set[str]
+) -> str:
     anywhere = {each for tree in trees.values() for each in _names(tree, ast.Store)}
     if name not in anywhere:
         choices = sorted(known or anywhere)
@@ -83,7 +91,7 @@ def _refusal(notebook: Notebook, name: str, trees: dict[int, ast.Module], known:
     return f"{notebook.path} would set {name} again, over the value that is given. {remedy}"
 
 
-def _pitfalls(
+def _override_warnings(
     name: str, trees: dict[int, ast.Module], tagged: int, given: Mapping[str, object]
 ) -> list[str]:
     found = []
@@ -102,13 +110,15 @@ def _pitfalls(
 
 def _code(name: str, given: object, default: object, notices: list[str]) -> str:
     text = as_argument(given)
-    value = _by_its_look(text) if isinstance(given, Untyped) else given
+    value = _parse_literal(text) if isinstance(given, UntypedText) else given
     try:
-        if default is _COMPUTED or (isinstance(default, str) and not isinstance(given, Untyped)):
+        if default is _COMPUTED or (
+            isinstance(default, str) and not isinstance(given, UntypedText)
+        ):
             code = literal_of(value)
         else:
             code = code_for(value, str(text), default, name)
-    except MisfitError as error:
+    except ParameterTypeError as error:
         raise InputError(f"{name} {error}") from None
     except (ValueError, TypeError):
         raise InputError(
@@ -120,7 +130,7 @@ def _code(name: str, given: object, default: object, notices: list[str]) -> str:
         if (
             default not in (None, _COMPUTED)
             and value is not None
-            and _sort(default) != _sort(value)
+            and _comparable_type(default) != _comparable_type(value)
         ):
             shown = f"{value!r}, of another type than its default, {default!r}"
             is_secret = any(secrets_in_argument(name, text))
@@ -128,7 +138,7 @@ def _code(name: str, given: object, default: object, notices: list[str]) -> str:
     return code
 
 
-def _by_its_look(text: str) -> object:
+def _parse_literal(text: str) -> object:
     for parse in (ast.literal_eval, json.loads, int, float):
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             return parse(text)
@@ -136,7 +146,7 @@ def _by_its_look(text: str) -> object:
 
 
 def _default(name: str, trees: list[ast.Module]) -> tuple[object, str]:
-    """With its annotation. It is `_COMPUTED` if it is not written out."""
+    """Return a parameter's default, or `_COMPUTED` if that is no literal, and its annotation."""
     default, annotation = _COMPUTED, ""
     for statement in (statement for tree in trees for statement in tree.body):
         if name not in _names(statement, ast.Store):
@@ -152,12 +162,12 @@ def _default(name: str, trees: list[ast.Module]) -> tuple[object, str]:
     return default, annotation
 
 
-def _sort(value: object) -> type:
+def _comparable_type(value: object) -> type:
     return float if type(value) is int else type(value)
 
 
 def _names(tree: ast.AST, use: type[ast.expr_context]) -> set[str]:
-    """Those of the notebook's own namespace, and not a function's."""
+    """Return the global names that `tree` loads or stores. Nested scopes are skipped."""
     if isinstance(tree, ast.Name):
         return {tree.id} if isinstance(tree.ctx, use) else set()
     if isinstance(tree, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda):

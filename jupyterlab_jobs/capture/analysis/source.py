@@ -14,23 +14,25 @@ from typing import Any
 
 
 @dataclass
-class Source:
+class CodeReferences:
+    """The modules that some code imports, and the strings in it that may be paths."""
+
     imports: set[str] = field(default_factory=set)
     strings: set[str] = field(default_factory=set)
-    knows_its_place: bool = False  # so its strings may be relative to itself
+    uses_own_path: bool = False  # It reads `__file__`, so its paths may be relative to that.
 
 
-def read_source(path: Path) -> Source:
-    """What cannot be read or parsed names nothing. Running it will say what is wrong."""
+def read_source(path: Path) -> CodeReferences:
+    """Read a Python or shell file. One that cannot be read or parsed refers to nothing."""
     try:
         status = path.stat()
         return _read(path, status.st_mtime_ns, status.st_size)
     except OSError:
-        return Source()
+        return CodeReferences()
 
 
 def shell_words(text: str) -> set[str]:
-    """The words of a command that may be paths, `--data=a.csv` and `$DIR/a.csv` included."""
+    """Return a command's words that may be paths, also within `--data=a.csv` or `$DIR/a.csv`."""
     lexer = shlex.shlex(text, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     try:
@@ -42,7 +44,7 @@ def shell_words(text: str) -> set[str]:
 
 
 def shell_imports(script: str) -> set[str]:
-    """The modules that a shell script has Python load, with -m or in code that it spells out."""
+    """Return the modules that a shell script has Python load, with -m or in inline code."""
     imports = set(re.findall(r"(?:python\S*|torchrun|\*|%?run)\s(?:.*?\s)?-m\s+([\w.]+)", script))
     for word in (*shell_words(script), *map(str.strip, script.splitlines())):
         imports |= read_code(word).imports if "import " in word else set()
@@ -62,7 +64,7 @@ def is_edited_since_import(module: ModuleType, process_start: float) -> bool:
         return False
     except SyntaxError:
         return True
-    on_disk = {_essence(inner) for inner in _all_code(code)}
+    on_disk = {_code_signature(inner) for inner in _all_code(code)}
     held = list(vars(module).values())
     held += [
         member for value in held if issubclass(type(value), type) for member in vars(value).values()
@@ -70,31 +72,31 @@ def is_edited_since_import(module: ModuleType, process_start: float) -> bool:
     return any(
         type(value) is FunctionType
         and value.__code__.co_filename == file
-        and _essence(value.__code__) not in on_disk
+        and _code_signature(value.__code__) not in on_disk
         for value in held
     )
 
 
 @lru_cache(maxsize=20_000)
-def _read(path: Path, *_version: int) -> Source:
+def _read(path: Path, *_version: int) -> CodeReferences:
     data = path.read_bytes()
     if path.suffix != ".py":
         script = data.decode(errors="replace")
-        return Source(shell_imports(script), shell_words(script))
+        return CodeReferences(shell_imports(script), shell_words(script))
     return read_code(data)
 
 
-def read_code(code: str | bytes) -> Source:
+def read_code(code: str | bytes) -> CodeReferences:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tree = ast.parse(code)
     except (SyntaxError, ValueError, RecursionError):
-        return Source()
-    source = Source()
+        return CodeReferences()
+    source = CodeReferences()
     for node in ast.walk(tree):
         if isinstance(node, ast.Name):
-            source.knows_its_place |= node.id == "__file__"
+            source.uses_own_path |= node.id == "__file__"
         elif isinstance(node, ast.Import):
             source.imports.update(alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
@@ -120,8 +122,13 @@ def _all_code(code: CodeType) -> list[CodeType]:
     ]
 
 
-def _essence(value: Any) -> Any:
-    """What code does, wherever in the file it stands."""
+def _code_signature(value: Any) -> Any:
+    """Return what identifies a code object, wherever in its file it stands."""
     if isinstance(value, CodeType):
-        return (value.co_name, value.co_code, value.co_names, tuple(map(_essence, value.co_consts)))
+        return (
+            value.co_name,
+            value.co_code,
+            value.co_names,
+            tuple(map(_code_signature, value.co_consts)),
+        )
     return value if isinstance(value, frozenset) else repr(value)

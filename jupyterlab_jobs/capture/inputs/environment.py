@@ -15,7 +15,8 @@ from jupyterlab_jobs.model.envvars import (
 )
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.spec import Private
-from jupyterlab_jobs.options.definitions import Options, pairs
+from jupyterlab_jobs.options.definitions import Options
+from jupyterlab_jobs.options.value_types import parse_pairs
 from jupyterlab_jobs.secrets.patterns import looks_secret
 from jupyterlab_jobs.secrets.placeholders import secrets_pattern
 from jupyterlab_jobs.storage.layout import Home
@@ -23,32 +24,35 @@ from jupyterlab_jobs.util.disk import atomic_write
 
 
 @dataclass
-class Environment:
+class JobEnvironment:
+    """A job's variables: `values` go into its spec, and `private` is never shown."""
+
     private: Private = field(repr=False)
     values: dict[str, str] = field(default_factory=dict)
     why: dict[str, str] = field(default_factory=dict)
-    secret_looking: list[str] = field(default_factory=list)
-    left_behind: list[str] = field(default_factory=list)
+    suspected_secrets: list[str] = field(default_factory=list)
+    machine_specific: list[str] = field(default_factory=list)
 
-    def prepare_for_another_machine(self, strings: Iterable[str]) -> None:
-        """A job there inherits nothing, so the variables that its code names must travel."""
+    def prepare_for_remote(self, strings: Iterable[str]) -> None:
+        """Add the variables that `strings` name, since a remote job inherits none."""
         for name in sorted((os.environ.keys() & strings) - {*self.values, *self.private.secrets}):
-            if not describes_machine(name) and name not in self.secret_looking:
-                self.add(name, "named by the code")
+            if not describes_machine(name) and name not in self.suspected_secrets:
+                self.inherit(name, "named by the code")
         for name in [name for name in self.values if self.why[name] != "--env"]:
             if is_cache_variable(name):
                 del self.values[name], self.why[name]
-                self.left_behind.append(name)
+                self.machine_specific.append(name)
 
-    def add(self, name: str, why: str) -> None:
+    def inherit(self, name: str, why: str) -> None:
+        """Pass on a variable of this process, unless it looks secret."""
         value = os.environ[name]
         if self._is_secret(name, value):
-            self.secret_looking.append(name)
+            self.suspected_secrets.append(name)
         else:
             self.values[name], self.why[name] = value, why
 
-    def give(self, name: str, value: str) -> None:
-        """For --env. To give a secret so is to name it."""
+    def set_explicit(self, name: str, value: str) -> None:
+        """Set a variable from `--env`. One that looks secret is passed as a secret."""
         if name in self.private.secrets:
             raise InputError(f"{name} is given to both --env and --secret. Give it to one.")
         if self._is_secret(name, value):
@@ -56,16 +60,16 @@ class Environment:
         else:
             self.values[name], self.why[name] = value, "--env"
 
-    def held_back(self) -> list[str]:
-        """The notice for a job on another machine."""
-        if not (names := self.secret_looking):
+    def secret_notices(self) -> list[str]:
+        """Return the notice about suspected secrets that a remote job does not get."""
+        if not (names := self.suspected_secrets):
             return []
         remedy = f"To pass one to the job, add --secret {names[0]}."
         return [f"These look secret, so they stay on this machine: {', '.join(names)}. {remedy}"]
 
     def private_digest(self, home: Home) -> str:
-        """Keyed, so that the record does not let anyone test guesses of a password."""
-        names = os.environ.keys() & {*self.secret_looking, "CUDA_VISIBLE_DEVICES"}
+        """Hash the hidden values, with a key, so that nobody can test guesses of a password."""
+        names = os.environ.keys() & {*self.suspected_secrets, "CUDA_VISIBLE_DEVICES"}
         inherited = {name: os.environ[name] for name in names}
         if not (values := sorted((inherited | self.private.secrets).items())):
             return ""
@@ -80,22 +84,22 @@ class Environment:
         return looks_secret(name, value) or bool(known and re.search(known, value))
 
 
-def capture_environment(options: Options, *, at_start: Mapping[str, str]) -> Environment:
-    """`at_start` is the environment before the notebook set any of it."""
+def capture_environment(options: Options, *, at_start: Mapping[str, str]) -> JobEnvironment:
+    """Collect the variables that the options give, and those that differ from `at_start`."""
     base = {name: value for name, value in os.environ.items() if not ignores_notebook_edits(name)}
     base |= {name: value for name, value in at_start.items() if ignores_notebook_edits(name)}
     secrets = {name: _secret(name) for name in options.secret}
-    found = Environment(Private(base, secrets))
+    found = JobEnvironment(Private(base, secrets))
     given = {*secrets, *(pair.partition("=")[0] for pair in options.env)}
     for name, value in os.environ.items():
         if at_start.get(name) == value or name in given:
             continue
         if describes_machine(name):
-            found.left_behind += [name] * ignores_notebook_edits(name)
+            found.machine_specific += [name] * ignores_notebook_edits(name)
         else:
-            found.add(name, "set in the notebook")
-    for name, value in pairs("--env", options.env).items():
-        found.give(name, value)
+            found.inherit(name, "set in the notebook")
+    for name, value in parse_pairs("--env", options.env).items():
+        found.set_explicit(name, value)
     return found
 
 
@@ -104,7 +108,7 @@ def shell_variables(text: str) -> set[str]:
 
 
 def environment_at_start() -> dict[str, str]:
-    """From the system, since the notebook may have set variables before it loaded the extension."""
+    """Return the environment that this process started with, before any cell changed it."""
     import psutil
 
     return psutil.Process().environ()

@@ -1,4 +1,4 @@
-"""Makes a job's MLflow log to where it would here. In its own folder it would start a new store."""
+"""Points a job's MLflow at the store that it would use here, and not at a new one."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Collection
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from jupyterlab_jobs.capture.inputs.environment import Environment
+from jupyterlab_jobs.capture.inputs.environment import JobEnvironment
 from jupyterlab_jobs.model.job import ResolvedPlacement
 
 _URI, _RUN = "MLFLOW_TRACKING_URI", "MLFLOW_RUN_ID"
@@ -18,17 +18,17 @@ _SQLITE = "sqlite:///"
 _WHY = "for MLflow"
 
 
-def follow_mlflow(
-    environment: Environment,
+def configure_mlflow(
+    environment: JobEnvironment,
     modules: Collection[str],
-    grant: ResolvedPlacement,
+    target: ResolvedPlacement,
     python: str,
     *,
-    is_dry: bool,
+    dry_run: bool,
     source: str = "",
-    is_many: bool = False,
+    is_sweep: bool = False,
 ) -> list[str]:
-    """`source` is a cell's, and `is_many` is for a sweep. Returns notices."""
+    """Set MLflow's variables in `environment`, and return notices. `source` is a cell's code."""
     is_used = any(name.partition(".")[0] == "mlflow" for name in modules)
     uri = os.environ.get(_URI)
     is_given = environment.why.get(_URI) == "--env" or (
@@ -38,31 +38,31 @@ def follow_mlflow(
         return []
     if uri and not _path_of(uri):
         named = (name for name in os.environ if name.startswith("MLFLOW_"))
-        given = {*environment.values, *environment.private.secrets, *environment.secret_looking}
-        for name in sorted(set(named) - given) if grant.is_remote else ():
-            environment.add(name, _WHY)
-    elif grant.is_remote:
-        for name in (_URI, "MLFLOW_EXPERIMENT_ID"):  # They name what is not there.
+        given = {*environment.values, *environment.private.secrets, *environment.suspected_secrets}
+        for name in sorted(set(named) - given) if target.is_remote else ():
+            environment.inherit(name, _WHY)
+    elif target.is_remote:
+        for name in (_URI, "MLFLOW_EXPERIMENT_ID"):  # They name a store that only we have.
             environment.values.pop(name, None)
             environment.why.pop(name, None)
         notice = (
-            f"{grant.backend} cannot reach MLflow's store here, so the job starts one of its own, "
+            f"{target.backend} cannot reach MLflow's store here, so the job starts one of its own, "
             f"which comes back among its files. To log to one place, set {_URI} to a server."
         )
         return [notice] if is_used else []
     else:
-        _use_local_store(environment, uri, python, is_dry=is_dry)
-    return _continue_run(environment, source, is_many=is_many)
+        _use_local_store(environment, uri, python, dry_run=dry_run)
+    return _continue_run(environment, source, is_sweep=is_sweep)
 
 
 def _use_local_store(
-    environment: Environment, uri: str | None, python: str, *, is_dry: bool
+    environment: JobEnvironment, uri: str | None, python: str, *, dry_run: bool
 ) -> None:
     if not uri and (loaded := sys.modules.get("mlflow")):
         uri = loaded.get_tracking_uri()
     if not (uri and (path := _path_of(uri)) and path.exists()):
-        # Made now, since the trials of a sweep would all try to make it at once.
-        making = "" if is_dry else "mlflow.MlflowClient(); "
+        # Create the store now, or the trials of a sweep would race to do so.
+        making = "" if dry_run else "mlflow.MlflowClient(); "
         code = f"import mlflow; {making}print(mlflow.get_tracking_uri())"
         done = subprocess.run([python, "-c", code], capture_output=True, text=True, check=False)
         uri = uri or done.stdout.strip().rpartition("\n")[2]
@@ -72,17 +72,18 @@ def _use_local_store(
             environment.values[name], environment.why[name] = value, _WHY
 
 
-def _continue_run(environment: Environment, source: str, *, is_many: bool) -> list[str]:
+def _continue_run(environment: JobEnvironment, source: str, *, is_sweep: bool) -> list[str]:
     loaded = sys.modules.get("mlflow") if source else None
     if not (loaded and (run := loaded.active_run())):
         return []
-    if is_many or "start_run" in source:
+    if is_sweep or "start_run" in source:
         return ["The notebook's MLflow run is not active in the job, which logs to a new one."]
     environment.values[_RUN], environment.why[_RUN] = run.info.run_id, _WHY
     return []
 
 
 def _path_of(uri: str) -> Path | None:
+    """Return the path of a tracking store on this disk, or None for a server."""
     if uri.startswith(_SQLITE):
         return Path(unquote(uri.removeprefix(_SQLITE))).absolute()
     scheme = urlsplit(uri).scheme

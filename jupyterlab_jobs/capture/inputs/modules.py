@@ -13,12 +13,16 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from jupyterlab_jobs.capture.analysis.source import Source, is_edited_since_import, read_source
-from jupyterlab_jobs.capture.inputs.files import Files
-from jupyterlab_jobs.capture.inputs.paths import add_named, upward_folders
+from jupyterlab_jobs.capture.analysis.source import (
+    CodeReferences,
+    is_edited_since_import,
+    read_source,
+)
+from jupyterlab_jobs.capture.inputs.files import FileSelection
+from jupyterlab_jobs.capture.inputs.named_files import add_named_files, upward_folders
 from jupyterlab_jobs.model.spec import ImportPath
 
-_US = __name__.partition(".")[0]
+_THIS_PACKAGE = __name__.partition(".")[0]
 
 
 @cache
@@ -28,22 +32,27 @@ def _installed_roots() -> tuple[str, ...]:
     return tuple({f"{form}/" for root in roots for form in (root, os.path.realpath(root))})
 
 
-@cache
 def _holds_own_code(folder: str) -> bool:
     """Whether a folder of top-level modules is the user's, and not part of the environment."""
+    return not _is_installed(folder) and (not _has_packages(folder) or Path(folder) == Path.cwd())
+
+
+@cache
+def _is_installed(folder: str) -> bool:
     path = Path(folder)
-    if f"{folder}/".startswith(_installed_roots()) or {"site-packages", "dist-packages"} & set(
-        path.parts
-    ):
-        return False
-    if path.suffix == ".zip" and path.name.startswith("python"):
-        return False
-    return path == Path.cwd() or not any(path.glob("*.dist-info"))
+    is_site = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    is_zipped_stdlib = path.suffix == ".zip" and path.name.startswith("python")
+    return is_site or is_zipped_stdlib or f"{folder}/".startswith(_installed_roots())
+
+
+@cache
+def _has_packages(folder: str) -> bool:
+    return any(Path(folder).glob("*.dist-info"))
 
 
 def _own_places(spec: ModuleSpec | None) -> list[Path]:
-    """A top-level module's file, or its package's folders."""
-    if spec is None or spec.name in (_US, "__main__"):
+    """Return a top-level module's file, or a package's folders, if they are the user's own."""
+    if spec is None or spec.name in (_THIS_PACKAGE, "__main__"):
         return []
     file = [spec.origin] if spec.origin and spec.has_location else []
     places = map(os.path.abspath, spec.submodule_search_locations or file)
@@ -55,17 +64,20 @@ def is_own_module(module: ModuleType) -> bool:
     return top is not None and bool(_own_places(vars(top).get("__spec__")))
 
 
-class Modules:
-    """With `search`, modules are looked for there. Otherwise, as this process would import them."""
+class ModuleFinder:
+    """Follows imports through the user's own code, and selects its modules and named files.
 
-    def __init__(self, files: Files, search: list[Path] | None = None) -> None:
+    Modules are looked for in `search`, or without it, as this process would import them.
+    """
+
+    def __init__(self, files: FileSelection, search: list[Path] | None = None) -> None:
         self._files = files
         self._search = search
         self._more_roots: dict[Path, None] = {}
         self._scanned: set[tuple[Path, Path | None]] = set()
         self._looked_up: set[tuple[str, Path | None]] = set()
         self.strings: set[str] = set()  # all that the followed code holds
-        self.foreign: set[str] = set()  # what it imports that is not the user's own
+        self.third_party: set[str] = set()  # what it imports that is not the user's own
         self.shell_words: set[str] = set()  # of the shell scripts among it
         self._own: dict[str, list[Path]] = {}
         self._importable_here: dict[str, list[Path]] = {}
@@ -78,16 +90,16 @@ class Modules:
         why: str,
         bases: Collection[Path] = (),
     ) -> None:
-        """Choose what some code imports and names, and so on through the code that this brings.
+        """Select what some code imports and names, and then what that code does in turn.
 
-        Its strings may be relative to `bases`, as well as to the job's folder.
+        `strings` may be paths relative to `bases`, as well as to the job's folder.
         """
-        pending: list[tuple[Source, str, Collection[Path], Path | None]]
-        pending = [(Source(set(imports), set(strings)), why, bases, None)]
+        pending: list[tuple[CodeReferences, str, Collection[Path], Path | None]]
+        pending = [(CodeReferences(set(imports), set(strings)), why, bases, None)]
         while pending:
             source, why, bases, main = pending.pop()
             self.strings |= source.strings
-            named = add_named(self._files, source.strings, f"named {why}", bases)
+            named = add_named_files(self._files, source.strings, f"named {why}", bases)
             # A script that is named may be run, and then imports from its own folder first.
             scripts: dict[Path, Path | None] = {
                 path: path.parent for path in named if path.suffix in (".py", ".sh")
@@ -100,34 +112,38 @@ class Modules:
             reasons |= {name.partition(".")[0]: "imported" for name in sorted(source.imports)}
             for name, reason in reasons.items():
                 scripts |= dict.fromkeys(self._add(name, f"{reason} {why}", main), main)
-            self.foreign |= {m for m in source.imports if not self._own.get(m.partition(".")[0])}
+            self.third_party |= {
+                m for m in source.imports if not self._own.get(m.partition(".")[0])
+            }
             for script, folder in scripts.items():
                 if (script, folder) not in self._scanned:
                     self._scanned.add((script, folder))
                     source = read_source(script)
                     self.shell_words |= source.strings if script.suffix == ".sh" else set()
                     self._files.note_code("\n".join(source.strings))
-                    beside = script.parents[:3] if source.knows_its_place else ()
-                    pending.append((source, f"in {self._files.shown(script)}", beside, folder))
+                    beside = script.parents[:3] if source.uses_own_path else ()
+                    pending.append(
+                        (source, f"in {self._files.display_name(script)}", beside, folder)
+                    )
 
     @property
     def own(self) -> dict[str, list[Path]]:
-        """The user's modules that were chosen, with their places."""
+        """The user's modules that were selected, with their files or folders."""
         return {name: places for name, places in self._own.items() if places}
 
     def import_paths(self) -> list[ImportPath]:
-        """This process's `sys.path`, then the places that editable installs add by other means."""
+        """Return `sys.path`, and then the folders that editable installs add by other means."""
         entries = [str(entry) for entry in sys.path]
         reachable = {os.path.abspath(entry) for entry in entries}  # noqa: PTH100
         roots = {str(place.parent) for places in self._importable_here.values() for place in places}
         entries += sorted(roots - reachable)
-        paths = [ImportPath(entry, is_frozen(entry)) for entry in entries]
+        paths = [ImportPath(entry, is_own_path_entry(entry)) for entry in entries]
         mirrored = (each.path for each in paths if each.frozen or not each.path.startswith("/"))
         self._files.searched.update(filter(Path.is_dir, map(self._files.absolute, mirrored)))
         return paths
 
     def edit_warnings(self) -> list[str]:
-        """The job imports a module's file, while the notebook runs what it imported earlier."""
+        """Warn of modules that were edited since the notebook imported them."""
         import psutil
 
         started = psutil.Process().create_time() - 1
@@ -140,7 +156,7 @@ class Modules:
         ]
 
     def _add(self, name: str, why: str, main: Path | None) -> list[Path]:
-        """Choose a module, as imported by a script in the folder `main`. Returns its sources."""
+        """Select a module that a script in the folder `main` imports. Return its source files."""
         if (name, main) in self._looked_up or not name.isidentifier():
             return []
         self._looked_up.add((name, main))
@@ -155,12 +171,12 @@ class Modules:
         return [
             file
             for place in places
-            for file in self._files.chosen_in(place)
+            for file in self._files.selected_in(place)
             if file.suffix == ".py"
         ]
 
     def _loaded_by_name(self, strings: Collection[str]) -> list[str]:
-        """Strings that `import_module`, `python -m` or a configuration could load from here."""
+        """Return the modules here that `import_module` or `python -m` could load by `strings`."""
         folder = self._files.folder
         words = {text.partition(".")[0].partition(":")[0] for text in strings}
         return sorted(
@@ -176,8 +192,8 @@ def _usual_spec(name: str) -> ModuleSpec | None:
     return importlib.util.find_spec(name)
 
 
-def is_frozen(entry: str) -> bool:
-    """A relative entry needs no change, since the job's folder mirrors this one."""
+def is_own_path_entry(entry: str) -> bool:
+    """Whether an absolute entry of `sys.path` holds the user's code, which is then sent."""
     return (
         entry.startswith("/") and Path(entry).is_dir() and _holds_own_code(os.path.normpath(entry))
     )

@@ -1,97 +1,129 @@
-"""Finds the files that strings name, so that they are frozen and need no fetching."""
+"""The paths and S3 URLs that options give, and the links and mounts among a job's files."""
 
 from __future__ import annotations
 
 import glob
 import os
 import re
-import sys
-from collections.abc import Collection, Iterator
+from difflib import get_close_matches
 from pathlib import Path
 
-from jupyterlab_jobs.capture.inputs.files import Files
+from jupyterlab_jobs.folders.listing import MAX_SYMLINKS
+from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.job import ResolvedPlacement
+from jupyterlab_jobs.model.spec import Transfer
 
-_UPWARDS = re.compile(r"(\.\.?/)*\.\./?")
-_SUFFIX = re.compile(r"\.\w{1,10}(\.\w{1,4})?")
-_LONGEST_PATH = 1024
-# A pattern from f"{seconds}s" must not send every folder whose name ends in s.
-_PATH_LIKE_PATTERN = re.compile(r"\.\w{1,10}$|\w{4}|\w/|/\w\w")
-# As in SQL's `from 'sales.parquet'`, and in `sqlite:///runs.db`.
-_EMBEDDED = re.compile(r"""['"]([^'"\n]+\.\w+)['"]|^[\w+]+:///([^?]+)|^file:([^?]+)""")
-# Files that a reader opens beside the one it is given.
-_COMPANIONS = (".data", ".idx", ".index", ".bai", ".fai", ".tbi", ".aux.xml")
-_CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_DATASETS_CACHE", "TORCH_HOME", "KERAS_HOME")
-_SHAPEFILE = (".dbf", ".shx", ".prj", ".cpg")
+_URL = re.compile(r"(?:((?:(?!://).)*?)=)?(\w+)://(.*)", re.DOTALL)
 
 
-def upward_folders(files: Files, strings: Collection[str]) -> list[Path]:
-    """Folders such as `..`, which are never sent whole, but other strings may be joined to."""
-    return [files.absolute(text) for text in strings if _UPWARDS.fullmatch(text)]
+class Links:
+    """The symbolic links and mounts in a job's folder. Nothing under a mount is copied."""
+
+    def __init__(self, folder: Path, target: ResolvedPlacement, downloads: list[Transfer]) -> None:
+        self.folder = folder
+        self.mounts: dict[Path, str] = {}
+        self.symlinks: dict[Path, str] = {}
+        self.shared = [Path(path).resolve() for path in target.shared_paths]
+        self._is_remote = target.is_remote
+        # A download from S3 must not be mixed with local files of the same name.
+        plain = (each.path for each in downloads if not glob.has_magic(each.url))
+        self._downloaded = set(map(self.absolute, plain)) - {folder, *folder.parents}
+
+    def absolute(self, path: str | Path) -> Path:
+        return Path(os.path.normpath(self.folder / path).replace("//", "/"))
+
+    def follow(self, path: Path) -> Path:
+        """Resolve `path`, and record each link on the way, so that the job gets it as a link."""
+        for _ in range(MAX_SYMLINKS):
+            steps = (*reversed(path.parents), path)
+            link = next((step for step in steps if step in self.mounts or step.is_symlink()), None)
+            if link is None or link in self.mounts:
+                break
+            self.symlinks[link] = str(link.readlink())
+            path = self.absolute(link.parent / link.readlink() / path.relative_to(link))
+        return path
+
+    def is_mounted(self, path: Path) -> bool:
+        """Whether the job gets `path` from a mount or from S3, and so needs no copy."""
+        return bool(self.mounts or self._downloaded) and any(
+            each in self.mounts or each in self._downloaded for each in (path, *path.parents)
+        )
+
+    def is_shared(self, real: Path) -> bool:
+        """Whether the job's machine sees `real` too."""
+        return any(map(real.is_relative_to, self.shared))
+
+    def mount_if_shared(self, real: Path) -> bool:
+        if should_mount := self.is_shared(real) and not self.folder.is_relative_to(real):
+            self.mounts[real] = str(real)
+        return should_mount
+
+    def mount(self, text: str) -> None:
+        """Add a `--mount PATH[=THERE]`."""
+        here, _, there = (text, "", "") if self.absolute(text).exists() else text.partition("=")
+        path = self.absolute(local_path(here, "--mount"))
+        target = self.absolute(local_path(there, "--mount")) if there else path
+        if self._is_remote and there.startswith("~"):  # the home of the remote account
+            target = Path(there)
+        if target != path and Path(here).expanduser().is_absolute():
+            raise InputError(
+                f"--mount {text}: an absolute path means the same in the job as here, so it cannot "
+                f"lead elsewhere. Use a relative one, as in --mount {path.name}={there}."
+            )
+        if not (self._is_remote or target.exists()):
+            raise InputError(f"--mount {text}: {target} does not exist.")
+        self.mounts[self.follow(path.parent) / path.name] = str(target)
 
 
-def add_named(
-    files: Files, strings: Collection[str], why: str, bases: Collection[Path] = ()
-) -> list[Path]:
-    """Choose what `strings` name in the job's folder or in `bases`. Returns the paths named."""
-    inner = ("".join(parts) for text in strings for parts in _EMBEDDED.findall(text))
-    strings = {*strings, *inner}
-    usable = {text for text in strings if text and len(text) < _LONGEST_PATH and "\0" not in text}
-    files.in_place.update(
-        Path(text).expanduser()
-        for text in usable
-        if re.match(r"~?/(?!(proc|sys|dev)/)\w", text) and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
+def local_path(path: str, option: str) -> str:
+    if not path or "://" in path:
+        raise InputError(f"{option} takes a path on this machine, not {path!r}.")
+    return os.path.expanduser(path)  # noqa: PTH111
+
+
+def relative_path(path: str, folder: Path) -> str:
+    """Make an absolute path relative to `folder`, so that it is sent and not used in place."""
+    if not path.startswith(("/", "~")):
+        return path
+    return os.path.relpath(os.path.expanduser(path), folder) + "/" * path.endswith("/")  # noqa: PTH111
+
+
+def existing_path(path: str) -> str:
+    """Return `path` relative to the current folder. If it is missing, suggest a near match."""
+    if os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111
+        return relative_path(path, Path.cwd())
+    meant = Path(path.replace("\\", "/")).expanduser()
+    beside = os.listdir(meant.parent) if os.path.isdir(meant.parent) else []  # noqa: PTH112, PTH208
+    nearest = get_close_matches(meant.name, beside, n=1)
+    remedy = (
+        f"Did you mean {str(meant.with_name(nearest[0]))!r}?"
+        if nearest
+        else f"Paths start at the current folder, {Path.cwd()}."
     )
-    files.searched.update(upward := upward_folders(files, usable))
-    named = []
-    for base in (files.folder, *bases, *upward) if usable else ():
-        for path, pattern in _candidates(files, base, usable):
-            if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises for a name that is too long
-                files.add_folder_of(path)
-            elif not files.folder.is_relative_to(path.resolve()):
-                files.add(path, f"matched by {pattern!r}, {why}" if pattern else why)
-                named.append(path)
-    if files.is_remote:  # Paths into the job's folder are led to their copies there.
-        for path in sorted(files.in_place.intersection(map(Path, usable))):
-            if files.folder in path.parents and not path.is_relative_to(sys.prefix):
-                files.add(path, why)
-                named.append(path)
-            elif _is_cached(path):
-                files.add(path, why)
-                files.add_folder_of(path)
-    for path in named:
-        for companion in filter(os.path.isfile, _companions(path)):
-            files.add(companion, f"read along with {path.name}")
-    return named
+    raise InputError(f"{path!r} does not exist. {remedy}")
 
 
-def _is_cached(path: Path) -> bool:
-    """A file that a library keeps for an object, as `datasets` does. No other machine has it."""
-    folders = (*map(os.environ.get, _CACHE_VARIABLES), Path.home() / ".cache")
-    is_temporary = any(part.startswith("hf_datasets-") for part in path.parts)
-    is_kept = any(folder and path.is_relative_to(folder) for folder in folders)
-    return (is_kept or is_temporary) and path.is_file() and not path.is_relative_to(sys.prefix)
+def split_urls(option: str, given: list[str]) -> tuple[list[str], list[Transfer]]:
+    """Split the values of `--input` or `--output` into local paths and S3 transfers."""
+    matches = {text: _URL.fullmatch(text) for text in given}
+    paths = [text for text, match in matches.items() if not match]
+    return paths, [_transfer(option, match) for match in matches.values() if match]
 
 
-def _companions(path: Path) -> list[Path]:
-    shapes = map(path.with_suffix, _SHAPEFILE) if path.suffix == ".shp" else ()
-    return [*shapes, *(Path(f"{path}{ending}") for ending in _COMPANIONS)]
-
-
-def _candidates(files: Files, base: Path, strings: Collection[str]) -> Iterator[tuple[Path, str]]:
-    """Paths, each with the pattern that matched it, if one did."""
-    for text in sorted(strings):
-        first = text.removeprefix("./").partition("/")[0]
-        if first not in ("", ".") and os.path.lexists(f"{base}/{first}"):
-            yield files.absolute(base / text), ""
-        elif text.startswith("/") and "." in strings and _has_child(base, text[1:]):
-            yield files.absolute(base / text[1:]), ""  # "." + "/data.csv"
-        if glob.has_magic(text) and not text.startswith("/") and _PATH_LIKE_PATTERN.search(text):
-            yield from ((path, text) for path in files.matching(f"{glob.escape(str(base))}/{text}"))
-        if _SUFFIX.fullmatch(text):  # "train" + ".csv"
-            joined = (f"{stem}{text}" for stem in strings if "/" not in stem)
-            yield from ((base / name, "") for name in joined if _has_child(base, name))
-
-
-def _has_child(base: Path, path: str) -> bool:
-    first = path.partition("/")[0]
-    return first not in ("", ".", "..") and os.path.lexists(f"{base}/{first}")
+def _transfer(option: str, match: re.Match[str]) -> Transfer:
+    text, path, scheme, name = match[0], *match.groups()
+    if scheme != "s3":
+        raise InputError(f"{option} takes a path on this machine or an s3:// URL, not {text!r}.")
+    if not re.fullmatch(r"[\w.-]+", name.partition("/")[0]):
+        raise InputError(f"{option} {text}: the bucket is missing. Write s3://BUCKET/KEY.")
+    is_pattern = glob.has_magic(name)
+    if is_pattern and option == "--output":
+        raise InputError(f"{option} {text}: put the pattern first, as in '*.pt=s3://BUCKET/run/'.")
+    if not path:
+        last = name.rstrip("/").rpartition("/")[2]
+        if last in (".", ".."):
+            raise InputError(f"{option} {text} ends in no name. Give one: NAME=s3://{name}")
+        path = "." if is_pattern else last + "/" * name.endswith("/")
+    if path.startswith(("/", "~")):
+        raise InputError(f"{option} {text}: the path must be relative to the job's folder.")
+    return Transfer(path, f"s3://{name}")

@@ -16,7 +16,7 @@ _INDEX_OPTION = re.compile(r"(-i|--index-url|--extra-index-url|--trusted-host)[\
 
 
 def read_requirements(given: list[str], folder: Path) -> Iterator[str | Path | PackageIndex]:
-    """A path is a wheel on this machine."""
+    """Yield requirements as text, local wheels as paths, and the settings of indexes."""
     for text in given:
         yield from _read(text.strip(), folder, "--pip got", ())
 
@@ -59,6 +59,7 @@ def _index(option: str, value: str) -> PackageIndex:
 
 
 def _lines(file: Path) -> Iterator[tuple[int, str]]:
+    """Yield numbered lines, without comments and with continuations joined."""
     begun = ""
     for number, line in enumerate([*read_text(file).splitlines(), ""], 1):
         begun += re.sub(r"(^|\s)#.*", "", line).rstrip()

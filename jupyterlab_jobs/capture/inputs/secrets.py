@@ -20,44 +20,48 @@ from jupyterlab_jobs.secrets.placeholders import (
 from jupyterlab_jobs.secrets.scan import secrets_in_spec
 from jupyterlab_jobs.storage.records import from_json, to_json
 
-# The user's free text, by its place in a spec. Only the runner acts on it.
-_TEXTS = (
+# The fields of a spec that hold the user's own text. The runner puts the secrets back into them.
+_FREE_TEXT_FIELDS = (
     *("name", "desc", "command", "notebook_arguments", "cell.source", "template.cmd"),
     *("template.args", "sweep.values", "sweep.given", "sweep.literals", "software.index.url"),
     "software.index.extra_urls",
 )
 
 
-class Secrets:
-    """`values` are a job's secrets by name, and this adds to them. Each is a variable there."""
+class SecretRedactor:
+    """Replaces secrets in text with placeholders.
+
+    `values` maps variable names to secrets, and gains each new one that is found. The names in
+    `taken` belong to secrets whose values are unknown here.
+    """
 
     def __init__(self, values: dict[str, str], taken: Iterable[str] = ()) -> None:
         self._values = values
         self._taken = set(taken)
 
-    def keep(self, found: Iterable[str]) -> None:
+    def register(self, found: Iterable[str]) -> None:
         for value in found:
             if value and not re.search(PLACEHOLDER, value):
                 self._name_of(value)
 
-    def hidden_in(self, spec: JobSpec) -> JobSpec:
+    def redact_spec(self, spec: JobSpec) -> JobSpec:
         for name, value in spec.placement.options.items():
             if any(secrets_in(value)):
                 raise InputError(
                     f"--option {name} holds a secret, which the backend and the job's record "
                     "would show. Pass it in a variable, with --secret NAME."
                 )
-        self.keep(secrets_in_spec(spec))
+        self.register(secrets_in_spec(spec))
         if not self._values:
             return spec
         data = to_json(spec)
-        for place in _TEXTS:
+        for place in _FREE_TEXT_FIELDS:
             *outer, key = place.split(".")
             part = data
             for step in outer:
                 part = part[step]
             if part:
-                part[key] = map_strings(part[key], self.hide)
+                part[key] = map_strings(part[key], self.redact)
         # uv fills in these itself, so that the lists kept with an environment hold no password.
         software = data["software"]
         software["pip"] = list(map(self._as_variable, software["pip"]))
@@ -65,8 +69,10 @@ class Secrets:
             package["url"] = package["url"] and self._as_variable(package["url"])
         return replace(from_json(JobSpec, data), secrets=sorted({*self._values, *self._taken}))
 
-    def hide(self, text: str) -> str:
-        forms = {form for value in self._values.values() for form in _forms(value) if form in text}
+    def redact(self, text: str) -> str:
+        forms = {
+            form for value in self._values.values() for form in _quoted_forms(value) if form in text
+        }
         if not forms:
             return text
         return re.sub(
@@ -77,7 +83,7 @@ class Secrets:
 
     def _as_variable(self, requirement: str) -> str:
         return (
-            re.sub(PLACEHOLDER, r"${\1}", self.hide(requirement))
+            re.sub(PLACEHOLDER, r"${\1}", self.redact(requirement))
             if "://" in requirement
             else requirement
         )
@@ -92,8 +98,8 @@ class Secrets:
         return name
 
 
-def _forms(value: str) -> set[str]:
-    """As it is, and as it stands within the quotes of a shell, of Python and of JSON."""
+def _quoted_forms(value: str) -> set[str]:
+    """Return `value` as it is, and as it looks within the quotes of a shell, Python and JSON."""
     in_python = {repr(value)[1:-1], repr(f'"{value}')[2:-1]}
     in_json = {json.dumps(each)[1:-1] for each in in_python}
     return {value, value.replace("'", "'\"'\"'"), *in_python, *in_json}

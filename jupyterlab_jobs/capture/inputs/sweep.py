@@ -1,4 +1,4 @@
-"""`--sweep NAME=EXPR` to the combinations that are run."""
+"""Evaluates `--sweep NAME=EXPR`, and chooses the combinations that are run."""
 
 from __future__ import annotations
 
@@ -16,18 +16,20 @@ from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.sweep import MAX_TRIALS, Sweep
 from jupyterlab_jobs.options.definitions import Options
 
-_MOST_VALUES = 1_000_000
+_MAX_VALUES = 1_000_000
 _LONGEST_LABEL = 60
 
 
 @dataclass(frozen=True)
-class Grid:
+class SweepGrid:
+    """A sweep, with the Python values that its spec holds only as text."""
+
     values: dict[str, list[Any]]  # only those that some trial has
     sweep: Sweep
 
 
-def read_grid(options: Options, namespace: dict[str, Any] | None) -> Grid:
-    """`namespace` is a notebook's. A command's expressions have only Python's built-in names."""
+def read_grid(options: Options, namespace: dict[str, Any] | None) -> SweepGrid:
+    """Evaluate the axes in a notebook's `namespace`, or for a command, with built-ins only."""
     axes: dict[str, Sequence[Any]] = {}
     for given in options.sweep:
         name, _, expression = (part.strip() for part in given.partition("="))
@@ -48,7 +50,7 @@ def read_grid(options: Options, namespace: dict[str, Any] | None) -> Grid:
         options.max_parallel,
         options.into,
     )
-    return Grid(values, sweep)
+    return SweepGrid(values, sweep)
 
 
 def _check_name(name: str, expression: str, *, is_variable: bool) -> None:
@@ -65,7 +67,7 @@ def _values(name: str, expression: str, namespace: dict[str, Any]) -> Sequence[A
         if isinstance(found, range):
             len(found)
         elif isinstance(found, Iterable) and not isinstance(found, str | bytes):
-            found = list(islice(found, _MOST_VALUES + 1))
+            found = list(islice(found, _MAX_VALUES + 1))
     except Exception as error:
         quoting = " Text needs quotes of its own." if isinstance(error, NameError) else ""
         raise InputError(
@@ -78,20 +80,20 @@ def _values(name: str, expression: str, namespace: dict[str, Any]) -> Sequence[A
         )
     if not found:
         raise InputError(f"--sweep {name}: {expression} has no values, so nothing would run.")
-    if isinstance(found, list) and len(found) > _MOST_VALUES:
-        raise InputError(f"--sweep {name}: {expression} has more than {_MOST_VALUES:,} values.")
+    if isinstance(found, list) and len(found) > _MAX_VALUES:
+        raise InputError(f"--sweep {name}: {expression} has more than {_MAX_VALUES:,} values.")
     return found
 
 
 def _points(sizes: list[int], options: Options) -> list[list[int]]:
-    """In the order of nested loops, with the last parameter innermost."""
+    """Return each trial's index along each axis, with the last axis changing fastest."""
     total = math.prod(sizes)
     if (count := min(total, options.samples or total)) > MAX_TRIALS:
         remedy = "Lower --samples." if options.samples else "--samples N runs a random part of it."
         raise InputError(
             f"The grid has {total:,} combinations, and a sweep at most {MAX_TRIALS:,}. {remedy}"
         )
-    # The same line draws the same ones, so that a rerun cell finds its live sweep.
+    # Seeded by the options, so that a cell that is run again finds its running sweep.
     draw, chosen = random.Random(ascii(options.sweep)), set(range(count) if count == total else ())
     while len(chosen) < count:
         chosen.add(draw.randrange(total))

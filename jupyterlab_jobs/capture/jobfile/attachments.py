@@ -1,4 +1,4 @@
-"""The data and the image that a job file names. What they are depends on where it runs."""
+"""The datasets and the image that a job file names. Their meaning depends on the backend."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from jupyterlab_jobs.capture.jobfile.options import Gathered
+from jupyterlab_jobs.capture.jobfile.options import OptionCollector
 from jupyterlab_jobs.config.yaml_file import YamlValue
 from jupyterlab_jobs.model.job import ResolvedPlacement
 from jupyterlab_jobs.model.spec import DATA_FOLDER, PROJECT_DISK, PROJECT_HOME
@@ -16,7 +16,9 @@ _BASE_IMAGE = "base-image"
 
 
 @dataclass(frozen=True)
-class Data:
+class NamedData:
+    """A dataset, an S3 mount or the project's disk, with the variables that hold its path."""
+
     key: str
     name: str
     variables: list[str]
@@ -28,30 +30,32 @@ class Data:
 
 
 @dataclass(frozen=True)
-class Image:
+class ImageSection:
+    """What `env.docker` says."""
+
     name: str
     place: YamlValue
-    sign_in: dict[str, YamlValue]  # `username` and `password`
+    credentials: dict[str, YamlValue]  # `username` and `password`
     is_base: bool  # `env.python` is to be built in it
 
     @property
-    def is_the_systems(self) -> bool:
+    def is_system_image(self) -> bool:
         return self.name.startswith("system-") and not self.place.is_mapping
 
 
-class Held:
-    """A backend attaches what it holds itself. For the rest, `gathered` gets further options."""
+class Attachments:
+    """Has the backend attach what it holds itself, and turns the rest into ordinary options."""
 
     def __init__(
-        self, grant: ResolvedPlacement, configured: Mapping[str, str], gathered: Gathered
+        self, target: ResolvedPlacement, configured: Mapping[str, str], collector: OptionCollector
     ) -> None:
         self.attached: dict[str, str] = {}
-        self._attaches = grant.attaches
+        self._attaches = target.attaches
         self._configured = configured
-        self._gathered = gathered
+        self._gathered = collector
 
-    def path_of(self, data: Data) -> str:
-        """Where the job finds it."""
+    def path_of(self, data: NamedData) -> str:
+        """Make `data` available to the job, and return its path there."""
         if data.key == "flags" and PROJECT_DISK in self._attaches:
             self.attached[PROJECT_DISK] = "true"
             return data.link
@@ -63,31 +67,31 @@ class Held:
             self._gathered.set_variable(PROJECT_HOME, path)
         return path
 
-    def takes_as_base(self, image: Image) -> bool:
-        """Whether the image is only the system, and the job's Python is built as usual."""
+    def attach_image(self, image: ImageSection) -> bool:
+        """Return whether the backend takes `image` as a base, on which Python is built as usual."""
         if _BASE_IMAGE not in self._attaches:
-            self._do_without(image)
+            self._warn_unsupported(image)
             return False
-        if user := image.sign_in.get("username"):
+        if user := image.credentials.get("username"):
             self.attached["registry-user"] = user.text()
-        if password := image.sign_in.get("password"):
+        if password := image.credentials.get("password"):
             if not (password.is_mapping and password.mapping(["secret-id"])):
                 raise password.error(
                     "A password would be stored with the job. Make it a secret of the project, "
                     "and write `password: {secret-id: NAME}`."
                 )
             self.attached["registry-secret"] = password.mapping()["secret-id"].text()
-        if is_base := image.is_base or image.is_the_systems:
+        if is_base := image.is_base or image.is_system_image:
             self.attached[_BASE_IMAGE] = image.name
         return is_base
 
-    def _do_without(self, image: Image) -> None:
+    def _warn_unsupported(self, image: ImageSection) -> None:
         place = image.place
-        if image.sign_in:  # A pull that needs them fails before the job runs.
-            names = " and ".join(f"`env.docker.{key}`" for key in image.sign_in)
+        if image.credentials:  # A pull that needs them fails before the job runs.
+            names = " and ".join(f"`env.docker.{key}`" for key in image.credentials)
             remedy = "If the registry is private, sign in to it where the job runs."
             self._gathered.notice(place, f"{names} cannot be used. {remedy}")
-        elif image.is_the_systems:
+        elif image.is_system_image:
             instead = "The job runs in the backend's usual surroundings."
             self._gathered.notice(place, f"`env.docker` names DataSphere's own image. {instead}")
         elif _ID.fullmatch(image.name) and not place.is_mapping:
@@ -96,7 +100,7 @@ class Held:
                 "registry and write `docker: {image: REF}`, or give --image REF."
             )
 
-    def _from_configuration(self, data: Data) -> str:
+    def _from_configuration(self, data: NamedData) -> str:
         key, name, place, link = data.key, data.name, data.place, data.link
         if not (there := self._configured.get(name)):
             known = f" It has: {', '.join(self._configured)}." if self._configured else ""

@@ -6,10 +6,11 @@ import os
 import re
 from dataclasses import dataclass, field
 
+from jupyterlab_jobs.capture.inputs.paths import existing_path
 from jupyterlab_jobs.capture.inputs.requirements import index_address
 from jupyterlab_jobs.capture.jobfile import schema as keys
-from jupyterlab_jobs.capture.jobfile.attachments import Image
-from jupyterlab_jobs.capture.jobfile.options import Gathered, existing, section
+from jupyterlab_jobs.capture.jobfile.attachments import ImageSection
+from jupyterlab_jobs.capture.jobfile.options import OptionCollector, section
 from jupyterlab_jobs.config.yaml_file import YamlValue
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.settings import Switch, one_of
@@ -18,8 +19,8 @@ from jupyterlab_jobs.secrets.patterns import looks_secret
 
 
 @dataclass(frozen=True)
-class Python:
-    """What `env.python` says that no option does."""
+class PythonSection:
+    """The settings in `env.python` for which there is no option."""
 
     index: PackageIndex = field(default_factory=PackageIndex)
     lists_packages: bool = False
@@ -27,25 +28,27 @@ class Python:
     root_paths: list[str] = field(default_factory=list)
 
 
-def read_env(place: YamlValue, gathered: Gathered) -> tuple[Python, Image | None]:
+def read_env(
+    place: YamlValue, collector: OptionCollector
+) -> tuple[PythonSection, ImageSection | None]:
     env = section(place, keys.ENV)
     if "vars" in env:
-        _read_variables(env["vars"], gathered)
+        _read_variables(env["vars"], collector)
     python, image = env.get("python"), None
-    if "docker" in env and "image" not in gathered.overrides:
-        is_base = bool(python or gathered.overrides.keys() & {"python", "conda_env"})
-        image = _read_image(env["docker"], gathered, is_base=is_base)
+    if "docker" in env and "image" not in collector.overrides:
+        is_base = bool(python or collector.overrides.keys() & {"python", "conda_env"})
+        image = _read_image(env["docker"], collector, is_base=is_base)
     if python and python.is_mapping:
-        return _read_python(section(python, keys.PYTHON), gathered), image
+        return _read_python(section(python, keys.PYTHON), collector), image
     if python and python.text().lower() != "auto":
         raise python.error(
             f"`env.python` is `auto` or a section, not {python.text()!r}. Write it like "
             "`python: {type: manual, version: 3.10, requirements-file: requirements.txt}`."
         )
-    return Python(), image
+    return PythonSection(), image
 
 
-def _read_variables(place: YamlValue, gathered: Gathered) -> None:
+def _read_variables(place: YamlValue, collector: OptionCollector) -> None:
     seen = set()
     for item in place.items():
         for name, value in item.mapping().items() if item.is_mapping else [(item.text(), None)]:
@@ -55,46 +58,48 @@ def _read_variables(place: YamlValue, gathered: Gathered) -> None:
                 raise (value or item).error(f"The variable {name} is given twice. Keep one.")
             seen.add(name)
             if value:
-                gathered.set_variable(name, value.verbatim())
-            elif not any(pair.startswith(f"{name}=") for pair in gathered.overrides.get("env", ())):
-                _copy_variable(name, item, gathered)
+                collector.set_variable(name, value.verbatim())
+            elif not any(
+                pair.startswith(f"{name}=") for pair in collector.overrides.get("env", ())
+            ):
+                _copy_variable(name, item, collector)
 
 
-def _copy_variable(name: str, place: YamlValue, gathered: Gathered) -> None:
+def _copy_variable(name: str, place: YamlValue, collector: OptionCollector) -> None:
     if name not in os.environ:
         raise place.error(f"{name} is not set here. Set it, or write `{name}: value`.")
     if looks_secret(name, os.environ[name]):
-        gathered.read("secret", place)
+        collector.read("secret", place)
     else:
-        gathered.set_variable(name, os.environ[name])
+        collector.set_variable(name, os.environ[name])
 
 
-def _read_image(place: YamlValue, gathered: Gathered, *, is_base: bool) -> Image:
+def _read_image(place: YamlValue, collector: OptionCollector, *, is_base: bool) -> ImageSection:
     docker = section(place, keys.DOCKER) if place.is_mapping else {"image": place}
     if not (name := docker.pop("image", None)):
         raise place.error("`env.docker` needs the key `image`.")
-    image = Image(name.text(), place, docker, is_base)
-    if not image.is_the_systems:
-        gathered.read("image", name)
+    image = ImageSection(name.text(), place, docker, is_base)
+    if not image.is_system_image:
+        collector.read("image", name)
     return image
 
 
-def _read_python(python: dict[str, YamlValue], gathered: Gathered) -> Python:
+def _read_python(python: dict[str, YamlValue], collector: OptionCollector) -> PythonSection:
     if kind := python.get("type"):
         kind.parsed(lambda text: one_of("auto", "manual")(text.lower()))
     if version := python.get("version"):
-        gathered.read("python", version, minor := version.parsed(_minor_version))
+        collector.read("python", version, minor := version.parsed(_minor_version))
         if minor != version.text():
-            gathered.notice(version, f"The job gets some release of Python {minor}.")
+            collector.notice(version, f"The job gets some release of Python {minor}.")
     if listing := python.get("requirements-file"):
-        gathered.read("pip", listing, f"-r {listing.parsed(existing)}")
+        collector.read("pip", listing, f"-r {listing.parsed(existing_path)}")
     paths: dict[str, list[str]] = {"local-paths": [], "root-paths": []}
     for key, found in paths.items():
         for item in python[key].items() if key in python else ():
-            found.append(item.parsed(existing))
-            gathered.read("input", item, found[-1])
+            found.append(item.parsed(existing_path))
+            collector.read("input", item, found[-1])
     index = _read_index(python["pip"]) if "pip" in python else PackageIndex()
-    return Python(index, bool(listing), paths["local-paths"], paths["root-paths"])
+    return PythonSection(index, bool(listing), paths["local-paths"], paths["root-paths"])
 
 
 def _minor_version(text: str) -> str:

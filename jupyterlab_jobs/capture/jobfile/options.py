@@ -1,36 +1,23 @@
-"""Gathers the options that a job file's keys amount to, and remembers the line of each."""
+"""Collects the options that a job file's keys amount to, and remembers the line of each."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from difflib import get_close_matches
-from pathlib import Path
 from typing import Any
-
-import click
 
 from jupyterlab_jobs.capture.jobfile.schema import OPTION_KEYS, Schema
 from jupyterlab_jobs.config.yaml_file import YamlValue
+from jupyterlab_jobs.model import settings
 from jupyterlab_jobs.model.errors import InputError, NotFoundError
-from jupyterlab_jobs.model.settings import Switch
-from jupyterlab_jobs.options.definitions import Options
+from jupyterlab_jobs.options.definitions import OPTIONS, Options
+from jupyterlab_jobs.options.value_types import KeyValue, SweepAxis, Switch
 
-# An option on the command line also replaces those of the file that could not stand beside it.
-_DISPLACES = {
-    "at": ("cron",),
-    "after": ("cron",),
-    "cron": ("at", "after"),
-    "image": ("python", "conda_env"),
-    "python": ("conda_env",),
-    "conda_env": ("python", "image"),
-}
-_IN_WORDS = {"timeout": "time limit"}  # as errors call them
+_IN_WORDS = {"timeout": "time limit"}  # what error messages call them
 
 
-class Gathered:
-    """`overrides` are fields of `Options`, and win over the file's."""
+class OptionCollector:
+    """A job file's options. `overrides` are fields of `Options`, and win over the file's."""
 
     def __init__(self, overrides: Mapping[str, Any]) -> None:
         self.overrides = {
@@ -40,36 +27,36 @@ class Gathered:
         }
         self.notices: list[str] = []
         self._values: dict[str, Any] = {}
+        # Text by which an error message may refer to an option, and where that option is.
         self._origins: list[tuple[str, YamlValue]] = []
 
-    def read(self, key: str, place: YamlValue, *texts: str) -> None:
-        """Take `place`, or `texts` that stand for it, as the command line would take `--key`."""
+    def read(self, key: str, place: YamlValue, text: str | None = None) -> None:
+        """Set the option `key` from the value at `place`, or from `text` that stands for it."""
         option = OPTION_KEYS[key]
-        name = str(option.name)
-        if name in self._values and (not option.multiple or name == "instance"):
+        name, kind = option.name, option.type
+        if name in self._values and (not option.repeats or name == "instance"):
             raise place.error(f"This sets `{key}`, and so does another key. Keep one.")
-        if option.is_flag:
-            self._values[name] = place.typed(Switch)
+        if isinstance(kind, Switch):
+            self._values[name] = place.typed(settings.Switch)
             return
-        if texts:
-            given = [(text, place) for text in texts]
-        elif name == "sweep" and place.is_mapping:
+        if text is not None:
+            given = [(text, place)]
+        elif isinstance(kind, SweepAxis) and place.is_mapping:
             given = [(f"{k}={_expression(v)}", v) for k, v in place.mapping().items()]
-        elif option.metavar == "K=V" and place.is_mapping:
+        elif isinstance(kind, KeyValue) and place.is_mapping:
             given = [(f"{k}={v.verbatim()}", v) for k, v in place.mapping().items()]
         else:
-            given = [
-                (item.text(), item) for item in (place.items() if option.multiple else [place])
-            ]
-        for text, item in given:
-            self._origins += [(repr(text), item), (f"--{key} {text}", item), (f"--{key}", item)]
+            given = [(item.text(), item) for item in (place.items() if option.repeats else [place])]
+        for each, item in given:
+            self._origins += [(repr(each), item), (f"--{key} {each}", item), (f"--{key}", item)]
             self._origins += [(_IN_WORDS[key], item)] if key in _IN_WORDS else []
-            context = click.Context(click.Command(key))
             try:
-                value = option.process_value(context, (text,) if option.multiple else text)
-            except click.BadParameter as error:
-                raise item.error(f"`{key}`: {error.message}") from None
-            self._values[name] = self._values.get(name, []) + value if option.multiple else value
+                value = kind.parse(each)
+            except InputError as error:
+                raise item.error(f"`{key}`: {error}") from None
+            if option.repeats:
+                value = self._values.get(name, []) + option.split([value])
+            self._values[name] = value
 
     def set_variable(self, name: str, value: str) -> None:
         self._values.setdefault("env", []).append(f"{name}={value}")
@@ -78,9 +65,9 @@ class Gathered:
         self.notices.append(str(place.error(message)))
 
     def options(self) -> Options:
-        displaced = {other for name in self.overrides for other in _DISPLACES.get(name, ())}
+        displaced = {other for name in self.overrides for other in OPTIONS[name].replaces}
         values = {name: value for name, value in self._values.items() if name not in displaced}
-        # A variable is either open or secret, and the command line says which.
+        # An override decides whether its variable is plain or secret.
         named = {
             text.partition("=")[0]
             for key in ("env", "secret")
@@ -91,50 +78,29 @@ class Gathered:
         for name, value in self.overrides.items():
             adds = isinstance(value, list) and name != "instance"
             values[name] = values.get(name, []) + value if adds else value
-        with self.placing_errors():
+        with self.locate_errors():
             return Options(**values)
 
     @contextmanager
-    def placing_errors(self) -> Iterator[None]:
-        """Much is checked only once the options are used. Such an error gets its line here."""
+    def locate_errors(self) -> Iterator[None]:
+        """Add the file's line to an error about an option. Many are found only when it is used."""
         try:
             yield
         except (InputError, NotFoundError) as error:
-            said = str(error)
-            origins = [origin for origin in self._origins if origin[0] in said]
-            overridden = {f"--{name.replace('_', '-')}" for name in self.overrides}
+            message = str(error)
+            origins = [origin for origin in self._origins if origin[0] in message]
+            overridden = {f"--{OPTIONS[name].key}" for name in self.overrides}
             origins = [origin for origin in origins if origin[0] not in overridden]
-            if not origins or ", line " in said:
+            if not origins or ", line " in message:
                 raise
-            raise max(origins, key=lambda origin: len(origin[0]))[1].error(said) from None
+            raise max(origins, key=lambda origin: len(origin[0]))[1].error(message) from None
 
 
 def _expression(place: YamlValue) -> str:
-    """A list's items reach the command as they are typed."""
+    """Return the Python expression for a sweep's axis. A list's items stay text, as typed."""
     return repr([item.verbatim() for item in place.items()]) if place.is_list else place.text()
 
 
 def section(place: YamlValue, form: Schema) -> dict[str, YamlValue]:
-    """Its keys, but for those that are left blank."""
+    """Return the keys of a mapping that `form` describes, without those that are blank."""
     return {k: v for k, v in place.mapping(form["properties"]).items() if not v.is_blank}
-
-
-def from_here(path: str, folder: Path) -> str:
-    """An absolute path would be used in place, and a job file's files are to travel."""
-    if not path.startswith(("/", "~")):
-        return path
-    return os.path.relpath(os.path.expanduser(path), folder) + "/" * path.endswith("/")  # noqa: PTH111
-
-
-def existing(path: str) -> str:
-    if os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111
-        return from_here(path, Path.cwd())
-    meant = Path(path.replace("\\", "/")).expanduser()
-    beside = os.listdir(meant.parent) if os.path.isdir(meant.parent) else []  # noqa: PTH112, PTH208
-    nearest = get_close_matches(meant.name, beside, n=1)
-    remedy = (
-        f"Did you mean {str(meant.with_name(nearest[0]))!r}?"
-        if nearest
-        else f"Paths start at the current folder, {Path.cwd()}."
-    )
-    raise InputError(f"{path!r} does not exist. {remedy}")

@@ -1,4 +1,4 @@
-"""A job file, in DataSphere's format with our options as further keys, to a job."""
+"""Reads a job file, and captures the job that it describes."""
 
 from __future__ import annotations
 
@@ -6,19 +6,21 @@ import copy
 import re
 import signal
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.capture.analysis.source import Source
-from jupyterlab_jobs.capture.draft import Draft, without_secrets
+from jupyterlab_jobs.capture.analysis.source import CodeReferences
+from jupyterlab_jobs.capture.draft import Draft, Work
+from jupyterlab_jobs.capture.inputs.paths import existing_path, relative_path
 from jupyterlab_jobs.capture.jobfile import schema as keys
-from jupyterlab_jobs.capture.jobfile.attachments import Data, Held, Image
-from jupyterlab_jobs.capture.jobfile.env import Python, read_env
-from jupyterlab_jobs.capture.jobfile.options import Gathered, existing, from_here, section
-from jupyterlab_jobs.capture.jobfile.template import command_of, script_of
-from jupyterlab_jobs.capture.work.command import Beyond, capture_command
+from jupyterlab_jobs.capture.jobfile.attachments import Attachments, ImageSection, NamedData
+from jupyterlab_jobs.capture.jobfile.env import PythonSection, read_env
+from jupyterlab_jobs.capture.jobfile.options import OptionCollector, section
+from jupyterlab_jobs.capture.jobfile.template import render_command, render_script
+from jupyterlab_jobs.capture.work.command import CommandExtras, CommandWork
 from jupyterlab_jobs.config.yaml_file import YamlValue, read_yaml
 from jupyterlab_jobs.environments.install.installer import names_asked_for
 from jupyterlab_jobs.model.errors import InputError
@@ -27,7 +29,6 @@ from jupyterlab_jobs.model.settings import one_of
 from jupyterlab_jobs.model.software import PackageIndex, Role, Software
 from jupyterlab_jobs.model.spec import PROJECT_DISK, PROJECT_HOME, STOP_SIGNALS, Template
 from jupyterlab_jobs.model.text.units import format_list, parse_duration
-from jupyterlab_jobs.options.definitions import Options
 
 _REFUSED = {
     "output-datasets": "DataSphere no longer makes datasets. List a folder with the same "
@@ -38,111 +39,109 @@ _REFUSED = {
 
 
 @dataclass(frozen=True)
-class JobFile:
-    options: Options
+class JobFileWork(Work):
+    """A job file that has been read and checked."""
+
     template: Template
-    python: Python
-    stopping: dict[str, Any]  # fields of the spec
+    collector: OptionCollector
+    python: PythonSection
+    image: ImageSection | None
+    stop_settings: dict[str, Any]  # fields of the spec
     results: list[str]
-    gathered: Gathered
-    data: list[Data]
+    data: list[NamedData]
     configured_data: Mapping[str, str]
-    image: Image | None
+
+    @classmethod
+    def read(
+        cls, path: Path, configured_data: Mapping[str, str], overrides: Mapping[str, Any]
+    ) -> JobFileWork:
+        """Read `path`. `overrides` are fields of `Options`, and win over the file's keys."""
+        if not (document := read_yaml(path)):
+            raise InputError(f"{path} is empty. A job file needs at least `cmd: COMMAND`.")
+        top = section(document, {"properties": [*keys.JOB_FILE["properties"], *_REFUSED]})
+        for key, remedy in _REFUSED.items():
+            if key in top and top[key].items():
+                raise top[key].error(f"`{key}` cannot be honoured. {remedy}")
+        if "cmd" not in top:
+            raise document.error("The key `cmd` is required: the command to run.")
+        collector = OptionCollector(overrides)
+        _read_options(top, collector)
+        python, image = read_env(top["env"], collector) if "env" in top else (PythonSection(), None)
+        variables = _Variables(top, collector)
+        template = replace(
+            variables.template, local_paths=python.local_paths, root_paths=python.root_paths
+        )
+        top["cmd"].parsed(lambda _: render_script(template))
+        stop = _stop_settings(top["graceful-shutdown"]) if "graceful-shutdown" in top else {}
+        options, stem = collector.options(), path.with_suffix("")
+        # The name includes a relative folder, since a schedule is identified by its name.
+        name = options.name or (stem.name if path.is_absolute() else str(stem))
+        sections = (python, image, stop, variables.results, variables.data, configured_data)
+        return cls(replace(options, name=name), template, collector, *sections)
+
+    def locate_errors(self) -> AbstractContextManager[None]:
+        return self.collector.locate_errors()
+
+    def capture(self, target: ResolvedPlacement, store: BlobStore) -> Draft:
+        python, collector = self.python, copy.deepcopy(self.collector)
+        attachments, paths = Attachments(target, self.configured_data, collector), dict[str, str]()
+        for data in self.data:
+            paths |= dict.fromkeys(data.variables, attachments.path_of(data))
+        template = replace(self.template, data=paths)
+        options = replace(collector.options(), name=self.options.name)
+        if self.image and attachments.attach_image(self.image):
+            options = replace(options, image=None)
+        code = CodeReferences(strings={*python.root_paths, *python.local_paths})
+        code.imports = {Path(path).name.removesuffix(".py") for path in python.local_paths}
+        folders = [Path(folder).resolve() for folder in template.import_folders]
+        extras = CommandExtras("by `env.python`", code, folders=folders, results=self.results)
+        with collector.locate_errors():
+            command = CommandWork(options, ["sh", "-c", render_script(template)], extras)
+            draft = command.capture(target, store)
+        software = replace(draft.spec.software, index=draft.spec.software.index.plus(python.index))
+        if python.lists_packages:
+            if target.is_remote or software.has_base_environment:
+                draft.notices += _unlisted_packages(software)
+            software = replace(software, packages=[])
+        draft.notices[:0] = collector.notices
+        if python.index != PackageIndex() and not software.is_pinned:
+            draft.notices.append("`env.python.pip` has no effect here: nothing is installed.")
+        draft.update_spec(
+            command=render_command(template),
+            template=template,
+            software=software,
+            attached=attachments.attached,
+            **self.stop_settings,
+        )
+        return draft
 
 
-def read_job_file(
-    path: Path, data: Mapping[str, str], overrides: Mapping[str, Any] | None = None
-) -> JobFile:
-    """`data` is the configuration's. `overrides` are fields of `Options`, which win."""
-    if not (document := read_yaml(path)):
-        raise InputError(f"{path} is empty. A job file needs at least `cmd: COMMAND`.")
-    top = section(document, {"properties": [*keys.JOB_FILE["properties"], *_REFUSED]})
-    for key, remedy in _REFUSED.items():
-        if key in top and top[key].items():
-            raise top[key].error(f"`{key}` cannot be honoured. {remedy}")
-    if "cmd" not in top:
-        raise document.error("The key `cmd` is required: the command to run.")
-    gathered = Gathered(overrides or {})
-    _read_options(top, gathered)
-    python, image = read_env(top["env"], gathered) if "env" in top else (Python(), None)
-    variables = _Variables(top, gathered)
-    template = replace(
-        variables.template, local_paths=python.local_paths, root_paths=python.root_paths
-    )
-    top["cmd"].parsed(lambda _: script_of(template))
-    stopping = _stopping(top["graceful-shutdown"]) if "graceful-shutdown" in top else {}
-    options = gathered.options()
-    # With its folder, since a schedule is known by its name.
-    inner = path.with_suffix("")
-    options = replace(
-        options, name=options.name or (inner.name if path.is_absolute() else str(inner))
-    )
-    held = (variables.data, data, image)
-    return JobFile(options, template, python, stopping, variables.results, gathered, *held)
-
-
-def capture_job_file(file: JobFile, grant: ResolvedPlacement, store: BlobStore) -> Draft:
-    python, gathered = file.python, copy.deepcopy(file.gathered)
-    held, paths = Held(grant, file.configured_data, gathered), dict[str, str]()
-    for data in file.data:
-        paths |= dict.fromkeys(data.variables, held.path_of(data))
-    template = replace(file.template, data=paths)
-    options = replace(gathered.options(), name=file.options.name)
-    if file.image and held.takes_as_base(file.image):
-        options = replace(options, image=None)
-    code = Source(strings={*python.root_paths, *python.local_paths})
-    code.imports = {Path(path).name.removesuffix(".py") for path in python.local_paths}
-    folders = [Path(folder).resolve() for folder in template.import_folders]
-    beyond = Beyond("by `env.python`", code, folders=folders, results=file.results)
-    with gathered.placing_errors():
-        draft = capture_command(["sh", "-c", script_of(template)], options, grant, store, beyond)
-    software = draft.spec.software
-    software = replace(software, index=software.index.plus(python.index))
-    if python.lists_packages:
-        if grant.is_remote or software.has_base_environment:
-            draft.files.notices += _unlisted(software)
-        software = replace(software, packages=[])
-    draft.files.notices[:0] = gathered.notices
-    if python.index != PackageIndex() and not software.is_pinned:
-        draft.files.notices.append("`env.python.pip` has no effect here: nothing is installed.")
-    spec = replace(
-        draft.spec,
-        command=command_of(template),
-        template=template,
-        software=software,
-        attached=held.attached,
-        **file.stopping,
-    )
-    draft.spec = without_secrets(spec, draft.environment, store)
-    return draft
-
-
-def _unlisted(software: Software) -> list[str]:
+def _unlisted_packages(software: Software) -> list[str]:
     used = {package.name for package in software.packages if package.role is Role.USED}
     if not (names := sorted(used - names_asked_for(software))):
         return []
     return [f"The code uses {format_list(names, 5)}, which `requirements-file` does not name."]
 
 
-def _read_options(top: dict[str, YamlValue], gathered: Gathered) -> None:
+def _read_options(top: dict[str, YamlValue], collector: OptionCollector) -> None:
     for key, place in top.items():
         if key in keys.OPTION_KEYS:
-            gathered.read(key, place)
+            collector.read(key, place)
     older, newer = top.get("cloud-instance-type"), top.get("cloud-instance-types")
     if older and newer:
-        gathered.notice(older, "`cloud-instance-type` is not used: `cloud-instance-types` wins.")
+        collector.notice(older, "`cloud-instance-type` is not used: `cloud-instance-types` wins.")
     if instances := newer or older:
-        gathered.read("instance", instances)
-    if whole := top.get("working-storage"):  # Once it was a list of its keys.
+        collector.read("instance", instances)
+    if whole := top.get("working-storage"):  # Older files give its keys as a list.
         storage = {k: v for item in whole.items() for k, v in section(item, keys.STORAGE).items()}
         if "type" in storage:
             storage["type"].parsed(lambda text: one_of("SSD")(text.upper()))
         if not (size := storage.get("size")):
             raise whole.error("`working-storage` needs a `size`, such as 100GB.")
-        gathered.read("disk", size, size.text() + "B" * size.text().isdecimal())
+        collector.read("disk", size, size.text() + "B" * size.text().isdecimal())
 
 
-def _stopping(place: YamlValue) -> dict[str, Any]:
+def _stop_settings(place: YamlValue) -> dict[str, Any]:
     def signal_named(text: str) -> str:
         by_number = {str(signal.Signals[name].value): name for name in STOP_SIGNALS}
         return one_of(*STOP_SIGNALS)(by_number.get(text, f"SIG{text.upper().removeprefix('SIG')}"))
@@ -153,21 +152,21 @@ def _stopping(place: YamlValue) -> dict[str, Any]:
 
 
 class _Variables:
-    """The keys that give values to `cmd`, and the files and data that those stand for."""
+    """Reads the keys that give values to `cmd`, and the files and data that those stand for."""
 
-    def __init__(self, top: dict[str, YamlValue], gathered: Gathered) -> None:
+    def __init__(self, top: dict[str, YamlValue], collector: OptionCollector) -> None:
         self._top = top
-        self.data: list[Data] = []
+        self.data: list[NamedData] = []
         self._taken: set[str] = set()
         self.template = template = Template(top["cmd"].text())
         self.results: list[str] = []
         for name, value in top["args"].mapping().items() if "args" in top else ():
             self._bind(template.args, name, value.verbatim(), value)
         for text, variable, place in self._entries("inputs"):
-            gathered.read("input", place, path := _at(place, text, must_exist=True))
+            collector.read("input", place, path := _checked_path(place, text, must_exist=True))
             self._bind(template.inputs, variable, path, place)
         for text, variable, place in self._entries("outputs"):
-            gathered.read("output", place, path := _at(place, text, must_exist=False))
+            collector.read("output", place, path := _checked_path(place, text, must_exist=False))
             self._bind(template.outputs, variable, path, place)
             self.results.append(path)
         for key in ("datasets", "s3-mounts"):
@@ -175,10 +174,10 @@ class _Variables:
                 variables = list(dict.fromkeys(filter(None, (name, variable))))
                 for each in variables:
                     self._bind(template.data, each, "", place)
-                self._name_data(Data(key, name, variables, place))
+                self._name_data(NamedData(key, name, variables, place))
         for place in top["flags"].items() if "flags" in top else ():
             place.parsed(one_of("attach-project-disk"))
-            self._name_data(Data("flags", PROJECT_DISK, [PROJECT_HOME], place))
+            self._name_data(NamedData("flags", PROJECT_DISK, [PROJECT_HOME], place))
 
     def _entries(self, key: str) -> Iterator[tuple[str, str | None, YamlValue]]:
         for item in self._top[key].items() if key in self._top else ():
@@ -203,15 +202,15 @@ class _Variables:
         self._taken.add(name)
         values[name] = value
 
-    def _name_data(self, data: Data) -> None:
+    def _name_data(self, data: NamedData) -> None:
         self.data.append(data)
         self.template.data.update(dict.fromkeys(data.variables, data.link))
 
 
-def _at(place: YamlValue, path: str, *, must_exist: bool) -> str:
+def _checked_path(place: YamlValue, path: str, *, must_exist: bool) -> str:
     if "://" in path:
         raise place.error(f"{path} is no path. For S3, use the key `input` or `output`.")
     try:
-        return existing(path) if must_exist else from_here(path, Path.cwd())
+        return existing_path(path) if must_exist else relative_path(path, Path.cwd())
     except InputError as error:
         raise place.error(f"The input {error}") from None

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import click
-
-from jupyterlab_jobs.options.definitions import JOB_OPTIONS
+from jupyterlab_jobs.options.definitions import options_for
+from jupyterlab_jobs.options.option import For, Option
+from jupyterlab_jobs.options.value_types import Count, KeyValue, SweepAxis, Switch
 
 Schema = dict[str, Any]
 
 # `env` is DataSphere's section, whose `vars` do what --env does.
-OPTION_KEYS = {o.opts[0].removeprefix("--"): o for o in JOB_OPTIONS if o.name != "env"}
+OPTION_KEYS = {each.key: each for each in options_for(For.COMMAND) if each.name != "env"}
 
 _TEXT, _TEXTS, _SWITCH, _PAIRS, _ENTRIES = (
     {"$ref": f"#/$defs/{name}"} for name in ("text", "texts", "switch", "pairs", "entries")
@@ -30,23 +30,24 @@ def _keys(properties: dict[str, Schema]) -> Schema:
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
-def _said(description: str, schema: Schema) -> Schema:
+def _described(description: str, schema: Schema) -> Schema:
     return {"description": description, **schema}
 
 
-def _of_option(option: click.Option) -> Schema:
+def _of_option(option: Option) -> Schema:
     form: Schema
-    if option.is_flag:
-        form = _SWITCH
-    elif option.name == "sweep":
-        form = _either(_TEXTS, {"type": "object", "additionalProperties": _TEXTS})
-    elif option.multiple:
-        form = _either(_TEXTS, _PAIRS) if option.metavar == "K=V" else _TEXTS
-    elif isinstance(option.type, click.IntRange):
-        form = {"type": "integer", "minimum": option.type.min}
-    else:
-        form = _TEXT
-    return _said(option.help or "", form)
+    match option.type:
+        case Switch():
+            form = _SWITCH
+        case Count(minimum):
+            form = {"type": "integer", "minimum": minimum}
+        case SweepAxis():
+            form = _either(_TEXTS, {"type": "object", "additionalProperties": _TEXTS})
+        case KeyValue():
+            form = _either(_TEXTS, _PAIRS)
+        case _:
+            form = _TEXTS if option.repeats else _TEXT
+    return _described(option.help, form)
 
 
 VARIABLE = _keys({"var": _TEXT})
@@ -64,18 +65,20 @@ PIP = _keys(
 PYTHON = _keys(
     {
         "type": {"enum": ["auto", "manual"]},
-        "version": _said("The Python to build on: 3.10.", _TEXT),
-        "requirements-file": _said("The packages, in place of those that are found.", _TEXT),
-        "local-paths": _said("Modules and packages to send and make importable.", _TEXTS),
-        "root-paths": _said("More scripts to send and read for imports.", _TEXTS),
-        "pip": _said("Where packages come from.", PIP),
+        "version": _described("The Python to build on: 3.10.", _TEXT),
+        "requirements-file": _described("The packages, in place of those that are found.", _TEXT),
+        "local-paths": _described("Modules and packages to send and make importable.", _TEXTS),
+        "root-paths": _described("More scripts to send and read for imports.", _TEXTS),
+        "pip": _described("Where packages come from.", PIP),
     }
 )
 DOCKER = _keys({"image": _TEXT, "username": _TEXT, "password": _either(_TEXT, _PAIRS)})
 ENV = _keys(
     {
-        "vars": _said("NAME: value, or NAME to copy it from here.", _list(_either(_TEXT, _PAIRS))),
-        "docker": _said("A container image to run in.", _either(_TEXT, DOCKER)),
+        "vars": _described(
+            "NAME: value, or NAME to copy it from here.", _list(_either(_TEXT, _PAIRS))
+        ),
+        "docker": _described("A container image to run in.", _either(_TEXT, DOCKER)),
         "python": _either({"const": "auto"}, PYTHON),
     }
 )
@@ -83,24 +86,30 @@ STORAGE = _keys({"type": {"const": "SSD"}, "size": _TEXT})
 SHUTDOWN = _keys({"signal": _TEXT, "timeout": _TEXT})
 JOB_FILE = _keys(
     {
-        "cmd": _said("A shell command, in which ${VAR} is filled in.", {"type": "string"}),
-        "args": _said("Values for ${VAR}.", _PAIRS),
-        "inputs": _said("Files and folders to send: PATH, or PATH: VAR.", _ENTRIES),
-        "outputs": _said("Files and folders that it writes: PATH, or PATH: VAR.", _ENTRIES),
-        "datasets": _said("The backend's ids, or names under `data`: ID, or ID: VAR.", _ENTRIES),
-        "s3-mounts": _said("The backend's ids, or names under `data`: ID, or ID: VAR.", _ENTRIES),
+        "cmd": _described("A shell command, in which ${VAR} is filled in.", {"type": "string"}),
+        "args": _described("Values for ${VAR}.", _PAIRS),
+        "inputs": _described("Files and folders to send: PATH, or PATH: VAR.", _ENTRIES),
+        "outputs": _described("Files and folders that it writes: PATH, or PATH: VAR.", _ENTRIES),
+        "datasets": _described(
+            "The backend's ids, or names under `data`: ID, or ID: VAR.", _ENTRIES
+        ),
+        "s3-mounts": _described(
+            "The backend's ids, or names under `data`: ID, or ID: VAR.", _ENTRIES
+        ),
         "flags": _list({"const": "attach-project-disk"}),
-        "cloud-instance-type": _said("The same as `instance`.", _TEXTS),
-        "cloud-instance-types": _said("The same as `instance`.", _TEXTS),
-        "working-storage": _said("Its size is the same as `disk`.", _list(STORAGE)),
-        "graceful-shutdown": _said("The signal that stops it, and the time to obey.", SHUTDOWN),
+        "cloud-instance-type": _described("The same as `instance`.", _TEXTS),
+        "cloud-instance-types": _described("The same as `instance`.", _TEXTS),
+        "working-storage": _described("Its size is the same as `disk`.", _list(STORAGE)),
+        "graceful-shutdown": _described(
+            "The signal that stops it, and the time to obey.", SHUTDOWN
+        ),
         "env": ENV,
         **{key: _of_option(option) for key, option in OPTION_KEYS.items()},
     }
 )
 
 
-def schema() -> Schema:
+def json_schema() -> Schema:
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "A job file of jupyterlab-jobs",

@@ -1,4 +1,4 @@
-"""A command line to a job."""
+"""Captures a command. Notebooks, job files and JupyterLab are captured as commands too."""
 
 from __future__ import annotations
 
@@ -9,107 +9,107 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.capture.analysis.source import Source, read_code, shell_imports, shell_words
-from jupyterlab_jobs.capture.draft import Draft, build_spec
-from jupyterlab_jobs.capture.inputs.environment import capture_environment, shell_variables
-from jupyterlab_jobs.capture.inputs.files import Files
-from jupyterlab_jobs.capture.inputs.mlflow import follow_mlflow
-from jupyterlab_jobs.capture.inputs.modules import Modules
-from jupyterlab_jobs.capture.inputs.s3 import s3_variables
-from jupyterlab_jobs.capture.inputs.secrets import Secrets
-from jupyterlab_jobs.capture.inputs.software import (
-    asked_for,
-    interpreter_for,
-    must_pin,
-    own_import_folders,
-    with_uses,
+from jupyterlab_jobs.capture.analysis.source import (
+    CodeReferences,
+    read_code,
+    shell_imports,
+    shell_words,
 )
+from jupyterlab_jobs.capture.draft import Draft, Work, build_draft
+from jupyterlab_jobs.capture.inputs.environment import capture_environment, shell_variables
+from jupyterlab_jobs.capture.inputs.files import FileSelection
+from jupyterlab_jobs.capture.inputs.mlflow import configure_mlflow
+from jupyterlab_jobs.capture.inputs.modules import ModuleFinder
+from jupyterlab_jobs.capture.inputs.secrets import SecretRedactor
+from jupyterlab_jobs.capture.inputs.software import SoftwareSelection, interpreter_for
 from jupyterlab_jobs.capture.inputs.sweep import read_grid
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import ResolvedPlacement
-from jupyterlab_jobs.options.definitions import Options
 
 
 @dataclass(frozen=True)
-class Beyond:
-    """What a job file or a notebook says of a job, and its command does not show."""
+class CommandExtras:
+    """What a job file or a notebook knows about a job that its command does not show."""
 
-    why: str = ""
-    code: Source = field(default_factory=Source)
+    why: str = ""  # for the preview, such as "by the notebook"
+    code: CodeReferences = field(default_factory=CodeReferences)
     words: set[str] = field(default_factory=set)  # of its shell commands
     folders: list[Path] = field(default_factory=list)  # where it imports from, or runs
-    results: list[str] = field(default_factory=list)  # not sent, unless they are asked for
+    results: list[str] = field(default_factory=list)  # not sent, unless --input names them
     name: str = ""  # the job's, unless --name gives one
     secrets: list[str] = field(default_factory=list)  # that are written in it
 
 
-def capture_command(
-    command: list[str],
-    options: Options,
-    grant: ResolvedPlacement,
-    store: BlobStore,
-    beyond: Beyond | None = None,
-) -> Draft:
-    _check_program(command[0])
-    beyond = beyond or Beyond()
-    software = asked_for(options, grant, store)
-    environment = capture_environment(options, at_start=os.environ)
-    Secrets(environment.private.secrets).keep(beyond.secrets)
-    files = Files(Path.cwd(), options, grant, store.root.parent, " ".join(command))
-    results = {files.absolute(path) for path in beyond.results}
-    files.withheld = results - {files.folder, *files.folder.parents}
-    # An argument may itself be a script, as after `sh -c` or `python -c`.
-    strings, imports = {*command, *environment.values.values()}, set()
-    for previous, argument in zip(["", *command], command, strict=False):
-        code = read_code(argument) if previous == "-c" else None
-        strings |= shell_words(argument) | (code.strings if code else set())
-        imports |= {argument} if previous == "-m" else code.imports if code else set()
-    words = {word for argument in command for word in (argument, *shell_words(argument))}
-    imports.update(*map(shell_imports, command))
-    sweep = read_grid(options, None).sweep if options.sweep else None
-    strings.update(*(sweep.values.values() if sweep else ()))  # A value may name a file.
-    words |= beyond.words
-    python = interpreter_for(command, words)
-    python_path = {**os.environ, **environment.values}.get("PYTHONPATH", "").split(os.pathsep)
-    search = [files.absolute(entry) for entry in ("", *python_path) if not entry.startswith("/")]
-    # Another Python will not find these by itself, so they travel too.
-    more = own_import_folders(python, words, imports) if must_pin(software, grant) else []
-    modules = Modules(files, [*beyond.folders, *search, *more])
-    modules.follow(imports, strings, "by the command")
-    modules.follow(beyond.code.imports, beyond.code.strings, beyond.why, beyond.folders)
-    software, notices = with_uses(
-        software,
-        python,
-        modules,
-        words,
-        grant,
-        store,
-        cell=False,
-        team=options.team,
-        program=command[0],
-    )
-    in_use = {place.parent for places in modules.own.values() for place in places}
-    folders = [str(folder) for folder in dict.fromkeys(more) if folder in in_use]
-    software = replace(software, import_folders=folders)
-    files.notices += notices
-    files.notices += follow_mlflow(
-        environment, modules.foreign, grant, python, is_dry=options.dry_run
-    )
-    if grant.is_remote:
+@dataclass(frozen=True)
+class CommandWork(Work):
+    """A program with its arguments."""
+
+    command: list[str]
+    extras: CommandExtras = field(default_factory=CommandExtras)
+
+    def capture(self, target: ResolvedPlacement, store: BlobStore) -> Draft:
+        options, command, extras = self.options, self.command, self.extras
+        _check_program(command[0])
+        selection = SoftwareSelection(options, target, store)
+        environment = capture_environment(options, at_start=os.environ)
+        SecretRedactor(environment.private.secrets).register(extras.secrets)
         text = " ".join(command)
-        files.warn_of_absolute_paths(" ".join(modules.strings))
-        named = modules.strings | shell_variables(text) | s3_variables(files)
-        environment.prepare_for_another_machine(named)
-        files.notices += environment.held_back()
-    name = beyond.name or shlex.join([Path(command[0]).name, *command[1:]])
-    spec = build_spec(
-        options, name, files, environment, store, command=command, software=software, sweep=sweep
-    )
-    return Draft(spec, grant, files, environment, options=options)
+        files = FileSelection(Path.cwd(), options, target, store.root.parent, text)
+        results = {files.absolute(path) for path in extras.results}
+        files.withheld.update(results - {files.folder, *files.folder.parents})
+
+        code = _references(command)
+        code.strings.update(environment.values.values())
+        sweep = read_grid(options, None).sweep if options.sweep else None
+        code.strings.update(*(sweep.values.values() if sweep else ()))  # A value may name a file.
+        words = extras.words.union(command, *map(shell_words, command))
+        python = interpreter_for(command, words)
+        python_path = {**os.environ, **environment.values}.get("PYTHONPATH", "").split(os.pathsep)
+        search = [
+            files.absolute(entry) for entry in ("", *python_path) if not entry.startswith("/")
+        ]
+        # Another Python will not find these by itself, so they are sent too.
+        own = (
+            selection.own_import_folders(python, words, code.imports) if selection.must_pin else []
+        )
+        modules = ModuleFinder(files, [*extras.folders, *search, *own])
+        modules.follow(code.imports, code.strings, "by the command")
+        modules.follow(extras.code.imports, extras.code.strings, extras.why, extras.folders)
+
+        files.notices += selection.add_used(python, modules, words, program=command[0])
+        in_use = {place.parent for places in modules.own.values() for place in places}
+        import_folders = [str(folder) for folder in dict.fromkeys(own) if folder in in_use]
+        files.notices += configure_mlflow(
+            environment, modules.third_party, target, python, dry_run=options.dry_run
+        )
+        if target.is_remote:
+            files.warn_of_absolute_paths(" ".join(modules.strings))
+            environment.prepare_for_remote(
+                modules.strings | shell_variables(text) | files.s3_variables
+            )
+            files.notices += environment.secret_notices()
+        name = extras.name or shlex.join([Path(command[0]).name, *command[1:]])
+        work = {"command": command, "sweep": sweep}
+        software = replace(selection.software, import_folders=import_folders)
+        return build_draft(
+            options, target, store, files, environment, name, software=software, **work
+        )
+
+
+def _references(command: list[str]) -> CodeReferences:
+    """Read a command's arguments, each of which may be a script, as after `sh -c`."""
+    found = CodeReferences(strings=set(command))
+    for previous, argument in zip(["", *command], command, strict=False):
+        code = read_code(argument) if previous == "-c" else CodeReferences()
+        found.strings |= shell_words(argument) | code.strings
+        found.imports |= shell_imports(argument) | (
+            {argument} if previous == "-m" else code.imports
+        )
+    return found
 
 
 def _check_program(program: str) -> None:
-    """Catches the usual slips. Whether a program exists is for the job's machine to say."""
+    """Refuse the usual mistakes. Whether the program exists is for the job's machine to say."""
     if shutil.which(program):
         return
     quoted = shlex.quote(program)

@@ -1,24 +1,26 @@
-"""A JupyterLab to a job."""
+"""Captures a JupyterLab server that runs as a job."""
 
 from __future__ import annotations
 
 import posixpath
 import secrets
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.capture.draft import Draft
-from jupyterlab_jobs.capture.work.command import capture_command
+from jupyterlab_jobs.capture.draft import Draft, Work
+from jupyterlab_jobs.capture.work.command import CommandWork
 from jupyterlab_jobs.model.envvars import LAB_TOKEN
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import ResolvedPlacement
-from jupyterlab_jobs.options.definitions import Options
+from jupyterlab_jobs.model.spec import PlacementQuery
 
+_DEFAULT_SECONDS = 4 * 3600
 _ROOT = "lab-root"
-# As arguments, these win over any configuration file there. Given from within, no `ps` shows them.
+# The settings are arguments, to win over any configuration file, but passed in process, so that
+# `ps` does not show the token.
 _START = f"""\
 import sys
 sys.path[:] = filter(None, sys.path)
@@ -44,34 +46,44 @@ LabApp.launch_instance([token, "--no-browser", *arguments])
 """
 
 
-def capture_lab(
-    folder: str | None, options: Options, grant: ResolvedPlacement, store: BlobStore
-) -> Draft:
-    """Its files are those of `folder` where it runs. None is the home there, or this folder."""
-    is_brought = options.python or options.conda_env or options.image or grant.has_own_python
-    # No state travels, so any version will do, and pins from here might not suit the Python there.
-    is_here = not grant.is_remote and find_spec("jupyterlab")
-    lacking = [] if is_brought or is_here else ["jupyterlab"]
-    options = replace(
-        options,
-        name=options.name or "JupyterLab",
-        detach=True,
-        mount=[f"{_ROOT}={_root(folder, grant)}", *options.mount],
-        pip=[*lacking, *options.pip],
-    )
-    draft = capture_command([sys.executable], options, grant, store)
-    draft.environment.private.secrets[LAB_TOKEN] = secrets.token_hex(24)
-    draft.spec = replace(
-        draft.spec,
-        command=[sys.executable, "-c", _START],
-        secrets=sorted(draft.environment.private.secrets),
-        software=replace(draft.spec.software, runs_lab=True),
-    )
-    return draft
+@dataclass(frozen=True)
+class LabWork(Work):
+    """A JupyterLab server."""
+
+    folder: str | None  # its root; by default the remote home, or the current folder
+
+    @property
+    def placement_query(self) -> PlacementQuery:
+        query = super().placement_query
+        return replace(query, timeout=query.timeout or _DEFAULT_SECONDS, serves=True)
+
+    def capture(self, target: ResolvedPlacement, store: BlobStore) -> Draft:
+        given = self.options
+        has_own = given.python or given.conda_env or given.image or target.has_own_python
+        is_installed = not target.is_remote and find_spec("jupyterlab")
+        # Unpinned: no state is sent, and our version might not suit the job's Python.
+        lacking = [] if has_own or is_installed else ["jupyterlab"]
+        options = replace(
+            given,
+            name=given.name or "JupyterLab",
+            timeout=self.placement_query.timeout,
+            detach=True,
+            mount=[f"{_ROOT}={_root(self.folder, target)}", *given.mount],
+            pip=[*lacking, *given.pip],
+        )
+        draft = CommandWork(options, [sys.executable]).capture(target, store)
+        draft.environment.private.secrets[LAB_TOKEN] = secrets.token_hex(24)
+        draft.spec = replace(
+            draft.spec,
+            command=[sys.executable, "-c", _START],
+            secrets=sorted(draft.environment.private.secrets),
+            software=replace(draft.spec.software, runs_lab=True),
+        )
+        return draft
 
 
-def _root(folder: str | None, grant: ResolvedPlacement) -> str:
-    if grant.is_remote:  # A relative path starts at the home, as it does for scp.
+def _root(folder: str | None, target: ResolvedPlacement) -> str:
+    if target.is_remote:  # A relative path starts at the home, as it does for scp.
         return folder if folder and folder.startswith("~") else posixpath.join("~", folder or "")
     if not (root := Path(folder or ".").expanduser().resolve()).is_dir():
         raise InputError(f"--dir {folder}: {root} is no folder.")

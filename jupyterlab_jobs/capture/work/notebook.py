@@ -1,30 +1,35 @@
-"""A whole notebook to a job."""
+"""Captures a whole notebook, which the job executes with the driver in `runner/notebook.py`."""
 
 from __future__ import annotations
 
 import json
 import re
 import sys
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
-from jupyterlab_jobs.capture.analysis.notebook import Notebook, read_notebook, uses_of
-from jupyterlab_jobs.capture.analysis.parameters import as_argument, inject
+from jupyterlab_jobs.capture.analysis.notebook import (
+    ParsedNotebook,
+    notebook_references,
+    read_notebook,
+)
+from jupyterlab_jobs.capture.analysis.parameters import UntypedText, as_argument, inject
 from jupyterlab_jobs.capture.analysis.source import read_code
-from jupyterlab_jobs.capture.draft import Draft, without_secrets
+from jupyterlab_jobs.capture.draft import Draft, Work
+from jupyterlab_jobs.capture.inputs.paths import existing_path, relative_path
 from jupyterlab_jobs.capture.inputs.sweep import read_grid
-from jupyterlab_jobs.capture.jobfile.options import existing, from_here
-from jupyterlab_jobs.capture.work.command import Beyond, capture_command
+from jupyterlab_jobs.capture.work.command import CommandExtras, CommandWork
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import ResolvedPlacement
 from jupyterlab_jobs.options.definitions import Options
+from jupyterlab_jobs.options.value_types import parse_pairs
 from jupyterlab_jobs.secrets.scan import mask_cell, secrets_in_argument, secrets_in_cell
 
 _REMOTE_JOB = r"\A\s*%%remote_job\b(.*)"
-# The notebook is a job already, so its own use of jobs falls away.
+# The notebook is a job already, so its own job magics are removed.
 _REWRITES = {
     _REMOTE_JOB: "",
     r"(?m)^([ \t]*)%((re)?load_ext[ \t]+jupyterlab_jobs|jobs?)([ \t].*)?$": r"\1pass",
@@ -34,60 +39,67 @@ _REWRITES = {
 _START = "import sys; sys.path[:] = filter(None, sys.path); exec(sys.argv.pop(1))"
 
 
-def capture_notebook(
-    path: Path,
-    parameters: Mapping[str, object],
-    options: Options,
-    grant: ResolvedPlacement,
-    store: BlobStore,
-) -> Draft:
-    """`parameters` are Python's values, or `Untyped` text."""
-    notebook = read_notebook(path := Path(existing(str(path))))
-    notices = _notices(notebook, options)
-    if options.team:
-        raise InputError(
-            "Each process would run and write the whole notebook. Use a cell or a script."
+@dataclass(frozen=True)
+class NotebookWork(Work):
+    """A whole notebook, with values for its parameters."""
+
+    path: Path
+    parameters: Mapping[str, object]
+
+    @classmethod
+    def from_arguments(cls, options: Options, path: Path, given: Iterable[str]) -> NotebookWork:
+        """Take the parameters as `NAME=VALUE` texts, which get the types of their defaults."""
+        texts = parse_pairs("--param", given)
+        return cls(options, path, {name: UntypedText(text) for name, text in texts.items()})
+
+    def capture(self, target: ResolvedPlacement, store: BlobStore) -> Draft:
+        options, parameters = self.options, self.parameters
+        notebook = read_notebook(path := Path(existing_path(str(self.path))))
+        notices = _check(notebook, options)
+        swept = read_grid(options, None).values if options.sweep else {}
+        if both := swept.keys() & parameters.keys():
+            raise InputError(f"{min(both)} is given to both --param and --sweep. Give it to one.")
+        injection = inject(notebook, parameters, swept)
+        executed, outputs = _outputs(path, options.output)
+        code, words = notebook_references(notebook)
+        code.imports |= {"nbclient", "ipykernel"}
+        code.strings |= read_code("\n".join(injection.codes.values())).strings
+        arguments = {name: str(as_argument(value)) for name, value in parameters.items()}
+        name = " ".join([path.name, *(f"{key}={text}" for key, text in arguments.items())])
+        options = replace(
+            options, name=options.name or name, input=[str(path), *options.input], output=outputs
         )
-    swept = read_grid(options, None).values if options.sweep else {}
-    if both := swept.keys() & parameters.keys():
-        raise InputError(f"{min(both)} is given to both --param and --sweep. Give it to one.")
-    injection = inject(notebook, parameters, swept)
-    executed, outputs = _outputs(path, options.output)
-    code, words = uses_of(notebook)
-    code.imports |= {"nbclient", "ipykernel"}
-    code.strings |= read_code("\n".join(injection.codes.values())).strings
-    arguments = {name: str(as_argument(value)) for name, value in parameters.items()}
-    name = " ".join([path.name, *(f"{key}={text}" for key, text in arguments.items())])
-    options = replace(
-        options, name=options.name or name, input=[str(path), *options.input], output=outputs
-    )
-    # Those in its cells are not in the record, but a traceback would put them in the log.
-    secrets = [each for cell in notebook.cells for each in secrets_in_cell(cell.source)]
-    secrets += [each for pair in arguments.items() for each in secrets_in_argument(*pair)]
-    folders = [path.absolute().parent]
-    beyond = Beyond("by the notebook", code, words, folders, [executed], secrets=secrets)
-    draft = capture_command([sys.executable], options, grant, store, beyond)
-    plan = {
-        "notebook": str(path),
-        "executed": executed,
-        "parameters": injection.codes,
-        "untyped": injection.untyped,
-        "typing": _text_of("capture/analysis/parameter_types.py") if injection.untyped else "",
-        "after": injection.after,
-        "rewrites": _REWRITES,
-        "secrets": draft.spec.secrets,
-    }
-    sweep = draft.spec.sweep
-    spec = replace(
-        draft.spec,
-        command=[sys.executable, "-c", _START, _text_of("runner/notebook.py"), json.dumps(plan)],
-        notebook_arguments=[str(path), *(f"--param={k}={text}" for k, text in arguments.items())],
-        software=replace(draft.spec.software, runs_notebook=True),
-        sweep=sweep and replace(sweep, literals=injection.swept),
-    )
-    draft.spec = without_secrets(spec, draft.environment, store)
-    draft.files.notices += [*notices, *injection.notices]
-    return draft
+        # The cells are not in the job's record, but a traceback would put their secrets in the log.
+        secrets = [each for cell in notebook.cells for each in secrets_in_cell(cell.source)]
+        secrets += [each for pair in arguments.items() for each in secrets_in_argument(*pair)]
+        folders = [path.absolute().parent]
+        extras = CommandExtras("by the notebook", code, words, folders, [executed], secrets=secrets)
+        draft = CommandWork(options, [sys.executable], extras).capture(target, store)
+        plan = {
+            "notebook": str(path),
+            "executed": executed,
+            "parameters": injection.codes,
+            "untyped": injection.untyped,
+            "typing": _text_of("capture/analysis/parameter_types.py") if injection.untyped else "",
+            "after": injection.after,
+            "rewrites": _REWRITES,
+            "secrets": draft.spec.secrets,
+        }
+        sweep = draft.spec.sweep
+        draft.update_spec(
+            command=[
+                sys.executable,
+                "-c",
+                _START,
+                _text_of("runner/notebook.py"),
+                json.dumps(plan),
+            ],
+            notebook_arguments=[str(path), *(f"--param={k}={v}" for k, v in arguments.items())],
+            software=replace(draft.spec.software, runs_notebook=True),
+            sweep=sweep and replace(sweep, literals=injection.swept),
+        )
+        draft.notices += [*notices, *injection.notices]
+        return draft
 
 
 def _text_of(module: str) -> str:
@@ -95,19 +107,24 @@ def _text_of(module: str) -> str:
 
 
 def _outputs(path: Path, given: list[str]) -> tuple[str, list[str]]:
-    """The executed notebook, and all outputs with it."""
+    """Return the path of the executed notebook, and all of the job's outputs."""
     named = [each for each in given if each.endswith(".ipynb") and not re.search(r"://|\*", each)]
-    executed = from_here(named[0], Path.cwd()) if named else str(path.with_suffix(".out.ipynb"))
+    executed = relative_path(named[0], Path.cwd()) if named else str(path.with_suffix(".out.ipynb"))
     if Path(executed).resolve() == path.resolve():
         raise InputError(f"--output {named[0]} would overwrite the notebook. Give another name.")
     return executed, [executed, *(each for each in given if each not in named[:1])]
 
 
-def _notices(notebook: Notebook, options: Options) -> list[str]:
+def _check(notebook: ParsedNotebook, options: Options) -> list[str]:
+    """Refuse a notebook that cannot run as a job, and return notices about one that can."""
     if (notebook.language or "python").lower() != "python":
         raise InputError(
             f"{notebook.path} is in {notebook.language}, and only Python notebooks run so. "
             f"Where its kernel is installed, run: -- jupyter execute --inplace {notebook.path}"
+        )
+    if options.team:
+        raise InputError(
+            "Each process would run and write the whole notebook. Use a cell or a script."
         )
     notices = []
     is_chosen = options.python or options.conda_env or options.image

@@ -1,12 +1,14 @@
-"""Brings back the files that a job wrote, in one operation that can be cut short and undone.
+"""Downloads the files that a job wrote, as one transaction that can be interrupted and undone.
 
-`requests` says what is wanted here, `planning` compares that with what is here and makes steps,
-`applying` makes them, and `operation` keeps their record. An undo and a roll-back are requests too.
+`changes` says what is wanted, `planner` compares that with the local files and makes a `plan`,
+`applier` carries it out, and `transaction` keeps its record. An undo and a roll-back take the same
+path. Those modules are imported only when a job has files.
 """
 
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,6 +17,7 @@ from typing import TYPE_CHECKING
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ReturnFolder, locks_folder
+from jupyterlab_jobs.folders.ignore import is_hidden_from_jobs
 from jupyterlab_jobs.folders.moved import find_folder
 from jupyterlab_jobs.model.errors import (
     ConflictError,
@@ -23,76 +26,87 @@ from jupyterlab_jobs.model.errors import (
     StorageError,
     explained,
 )
-from jupyterlab_jobs.model.job import Job
+from jupyterlab_jobs.model.job import Job, timestamp
 from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.model.text.units import format_list
 from jupyterlab_jobs.service_client.client import ServiceClient
-from jupyterlab_jobs.service_client.progress import store_with_progress
-from jupyterlab_jobs.service_client.unsent import missed_files
+from jupyterlab_jobs.service_client.messages import store_with_progress
 from jupyterlab_jobs.storage.layout import Home
 
 if TYPE_CHECKING:
-    from jupyterlab_jobs.service_client.download.changes import Request
+    from jupyterlab_jobs.service_client.download.changes import ChangeRequest
 
-_MOST_NAMED = 12
+_MAX_LISTED = 12
+_MAX_MISSED = 5
 
-Tell = Callable[[str], None]
+Notify = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Delivery:
-    """How a job's files are to come back."""
+class DownloadOptions:
+    """Where a job's files go, and what they may replace."""
 
     into: Path | None = None  # in place of the job's folder
     only: str | None = None  # one file, from the job's folder
     force: bool = False
-    again: bool = False  # Files that came back before do so again if they are missing.
+    again: bool = False  # Files that were downloaded before are restored if they are missing.
     in_notebook: bool = False  # Notices then name magics, and not commands.
 
 
 @dataclass(frozen=True)
-class Returned:
+class Downloaded:
+    """The files that a download wrote, and what went wrong."""
+
     written: list[Path] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
-    missed: list[str] = field(default_factory=list)  # errors too: it went on without these files
+    missed: list[str] = field(default_factory=list)  # errors about files that the job ran without
 
 
-def return_files(
+def apply_files(
     home: Home,
     store: BlobStore,
     job: Job,
     spec: JobSpec,
     results: Results,
-    tell: Tell,
-    how: Delivery,
-) -> Returned:
-    """Raises only for a wrong request. What could not be written is among the errors."""
-    returned = Returned()
+    notify: Notify,
+    how: DownloadOptions,
+) -> Downloaded:
+    """Write a job's files from `store`. What cannot be written is in the result's errors."""
+    returned = Downloaded()
     if results.files or how.only is not None:
-        roll_back_unfinished(home, tell)
+        roll_back_unfinished(home, notify)
         try:
             request = _request(store, job, spec, results, how)
-            returned = _bring(home, store, tell, job, request, how)
+            returned = _download(home, store, notify, job, request, how)
         except (OSError, StorageError, ConflictError) as error:
-            returned = Returned(errors=[explained(error)])
+            returned = Downloaded(errors=[explained(error)])
     for notice in results.notices:
-        tell(notice)
-    return replace(returned, missed=missed_files(job, results))
+        notify(notice)
+    return replace(returned, missed=_missed_files(job, results))
 
 
-def _request(store: BlobStore, job: Job, spec: JobSpec, results: Results, how: Delivery) -> Request:
-    from jupyterlab_jobs.service_client.download.changes import of_job
+def _request(
+    store: BlobStore, job: Job, spec: JobSpec, results: Results, how: DownloadOptions
+) -> ChangeRequest:
+    from jupyterlab_jobs.service_client.download.changes import changes_of_job
 
     folder = how.into or folder_of(job)
-    request = of_job(store, job, spec, results, folder, is_confined=bool(how.into), only=how.only)
+    request = changes_of_job(
+        store, job, spec, results, folder, is_confined=bool(how.into), only=how.only
+    )
     return replace(request, force=how.force)
 
 
-def _bring(
-    home: Home, store: BlobStore, tell: Tell, job: Job, request: Request, how: Delivery
-) -> Returned:
-    from jupyterlab_jobs.service_client.download.transaction import Operation, new_batch
+def _download(
+    home: Home,
+    store: BlobStore,
+    notify: Notify,
+    job: Job,
+    request: ChangeRequest,
+    how: DownloadOptions,
+) -> Downloaded:
+    from jupyterlab_jobs.service_client.download.transaction import Transaction, new_batch
 
     folder = request.folder
     if job.parent:  # Such as an earlier run of a trial, in the same folder of the sweep.
@@ -102,30 +116,32 @@ def _bring(
     folder.mkdir(parents=True, exist_ok=True)
     is_copy = folder != find_folder(Path(job.folder), job.folder_id)
     batch = replace(new_batch(folder), is_copy=is_copy, is_whole=how.only is None)
-    operation = Operation(home, store, job.id, tell)
-    with operation.locked():
-        operation.roll_back()
-        plan = operation.bring(request, batch, _commands(job, how), again=how.again)
+    transaction = Transaction(home, store, job.id, notify)
+    with transaction.locked():
+        transaction.roll_back()
+        plan = transaction.download(request, batch, _commands(job, how), again=how.again)
     if plan.steps and not how.into and str(folder) != job.folder:
-        tell(f"{job.folder} is now {folder}, so the job's files are there.")
-    return Returned(plan.written, plan.errors)
+        notify(f"{job.folder} is now {folder}, so the job's files are there.")
+    return Downloaded(plan.written, plan.errors)
 
 
-def _commands(job: Job, how: Delivery) -> dict[str, str]:
+def _commands(job: Job, how: DownloadOptions) -> dict[str, str]:
     program, verb = ("%job", "pull") if how.in_notebook else ("jupyter jobs", "download-files")
     return {"undo": f"`{program} undo {job.id}`", "again": f"`{program} {verb} {job.id}`"}
 
 
-def bring_files(
-    service: ServiceClient, job: Job, tell: Tell, how: Delivery, *, quiet: bool
+def download_files(
+    service: ServiceClient, job: Job, notify: Notify, how: DownloadOptions, *, quiet: bool
 ) -> list[Path]:
-    """A sweep's trials each have a folder of their own, since all write the same names."""
+    """Download an ended job's files, and return those written. Each trial gets its own folder."""
     if job.trials:
         folder, written, errors = how.into or sweep_folder(job), [], []
         for number, trial in _trials_of(service, job):
             into = folder / str(number)
             try:
-                written += bring_files(service, trial, tell, replace(how, into=into), quiet=True)
+                written += download_files(
+                    service, trial, notify, replace(how, into=into), quiet=True
+                )
             except (StorageError, JobFailedError) as error:  # The others still come back.
                 errors.append(error)
         if errors:
@@ -135,7 +151,7 @@ def bring_files(
         return written
     results, spec = service.results(job), service.spec(job.id)
     with store_with_progress(service.home.blobs, "Receiving", quiet=quiet) as store:
-        returned = return_files(service.home, store, job, spec, results, tell, how)
+        returned = apply_files(service.home, store, job, spec, results, notify, how)
     if returned.errors:
         elsewhere = f"`jupyter jobs download-files {job.id} --output-dir DIR`"
         raise StorageError(
@@ -149,48 +165,50 @@ def bring_files(
     return returned.written
 
 
-def undo_files(service: ServiceClient, job: Job, tell: Tell) -> list[Path]:
-    """Returns the files that it restored or removed."""
-    from jupyterlab_jobs.service_client.download.transaction import Operation
+def undo_download(service: ServiceClient, job: Job, notify: Notify) -> list[Path]:
+    """Undo a job's downloads, and return the files that were restored or removed."""
+    from jupyterlab_jobs.service_client.download.transaction import Transaction
 
     if job.trials:
-        return [p for _, each in _trials_of(service, job) for p in undo_files(service, each, tell)]
-    roll_back_unfinished(service.home, tell)
-    operation = Operation(service.home, service.blobs, job.id, tell)
-    with operation.locked():
-        operation.roll_back()
-        return operation.undo().changed
+        return [
+            p for _, each in _trials_of(service, job) for p in undo_download(service, each, notify)
+        ]
+    roll_back_unfinished(service.home, notify)
+    transaction = Transaction(service.home, service.blobs, job.id, notify)
+    with transaction.locked():
+        transaction.roll_back()
+        return transaction.undo().changed
 
 
 def undo_summary(job: Job, changed: list[Path]) -> str:
     if not changed:
         return f"There is nothing to undo for job {job.id}."
-    names = format_list(list(map(os.path.relpath, changed)), _MOST_NAMED)
+    names = format_list(list(map(os.path.relpath, changed)), _MAX_LISTED)
     return f"Put back as before job {job.id}: {names}."
 
 
-def roll_back_unfinished(home: Home, tell: Tell) -> None:
-    """Takes back every return whose process died, so that no job starts from half of one."""
+def roll_back_unfinished(home: Home, notify: Notify) -> None:
+    """Roll back each download whose process died, so that no job starts from half of one."""
     try:
         job_ids = os.listdir(locks_folder(home))  # noqa: PTH208
     except FileNotFoundError:
         return
     for job_id in job_ids:
-        from jupyterlab_jobs.service_client.download.transaction import Operation
+        from jupyterlab_jobs.service_client.download.transaction import Transaction
 
-        operation = Operation(home, BlobStore(home.blobs), job_id, tell)
+        transaction = Transaction(home, BlobStore(home.blobs), job_id, notify)
         cut_short = f"A change to the files of job {job_id} was cut short"
         try:
-            with operation.locked(wait=False) as is_abandoned:
-                if is_abandoned and operation.roll_back():
+            with transaction.locked(wait=False) as is_abandoned:
+                if is_abandoned and transaction.roll_back():
                     again = f"`jupyter jobs download-files {job_id}` brings back its files"
-                    tell(f"{cut_short}, and is now rolled back. {again}.")
+                    notify(f"{cut_short}, and is now rolled back. {again}.")
         except (OSError, JobsError) as error:
-            tell(f"{cut_short}, and cannot be rolled back yet. {explained(error)}")
+            notify(f"{cut_short}, and cannot be rolled back yet. {explained(error)}")
 
 
 def folder_of(job: Job) -> Path:
-    """The folder that it was submitted from, under the name that this has now."""
+    """Return the folder that a job was submitted from, even if it has since been renamed."""
 
     if folder := find_folder(Path(job.folder), job.folder_id):
         return folder
@@ -206,3 +224,18 @@ def sweep_folder(sweep: Job) -> Path:
 def _trials_of(service: ServiceClient, sweep: Job) -> list[tuple[int, Job]]:
     rows = service.trials(sweep.id)[1]
     return [(row["number"], service.get(row["id"])) for row in rows if "id" in row]
+
+
+def _missed_files(job: Job, results: Results) -> list[str]:
+    """Return an error for each local file that the job looked for, did not get, and ran without."""
+    errors = []
+    for path in results.missed:
+        with suppress(OSError):
+            was_here = os.lstat(path).st_ctime < timestamp(job.created_at)
+            if was_here and not is_hidden_from_jobs(path, is_folder=os.path.isdir(path)):  # noqa: PTH112
+                name = os.path.relpath(path, job.folder)
+                errors.append(
+                    f"The job looked for {name}, which is here but was not sent, and went on "
+                    f"without it. Run it again with --input {shlex.quote(name)}."
+                )
+    return errors[:_MAX_MISSED]

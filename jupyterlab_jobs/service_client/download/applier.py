@@ -1,4 +1,4 @@
-"""Makes a plan's steps: writes every file aside, then renames, and only then deletes."""
+"""Carries out a plan: stages every file, then renames them into place, and only then deletes."""
 
 from __future__ import annotations
 
@@ -18,52 +18,56 @@ from jupyterlab_jobs.blobs.trees import Kind
 from jupyterlab_jobs.model.errors import ConflictError, StorageError, is_disk_full
 from jupyterlab_jobs.service_client.download.databases import write_database
 from jupyterlab_jobs.service_client.download.local_files import LocalFiles
-from jupyterlab_jobs.service_client.download.plan import Plan
+from jupyterlab_jobs.service_client.download.plan import DownloadPlan
 
 
-class OutdatedError(ConflictError):
-    """A file changed here after its step was planned."""
+class PlanOutdatedError(ConflictError):
+    """A local file changed after its step was planned."""
 
 
 class Applier:
-    def __init__(self, store: BlobStore, here: LocalFiles, plan: Plan, job_id: str) -> None:
+    """Carries out a plan's steps. Its public methods are the phases, in order."""
+
+    def __init__(
+        self, store: BlobStore, local_files: LocalFiles, plan: DownloadPlan, job_id: str
+    ) -> None:
         self._store = store
-        self._here = here
+        self._local_files = local_files
         self._plan = plan
         self._job_id = job_id
-        self._drafts: dict[str, Path] = {}
-        self._asides: dict[Path, Path] = {}
+        self._staged: dict[str, Path] = {}
+        self._staging_folders: dict[Path, Path] = {}
         self._new = {step.path for step in plan.steps if step.after.kind is Kind.FOLDER}
 
-    def keep(self) -> None:
-        """Stores every version that is to be replaced or deleted."""
+    def back_up(self) -> None:
+        """Store every version that is to be replaced or deleted."""
         steps = self._plan.steps
         for at, step in enumerate(steps):
             if step.before.kind is Kind.FILE and not step.before.ref:
                 try:
-                    ref = self._store.keep(self._here.pieces(Path(step.path)))
+                    ref = self._store.keep(self._local_files.pieces(Path(step.path)))
                     steps[at] = replace(step, before=replace(step.before, ref=ref))
                 except OSError as error:
                     self._fail(step, error)
         if kept := [step.before.ref for step in steps if step.before.ref]:
             self._store.sync(kept)
 
-    def write_aside(self) -> None:
-        """After an error the plan lacks that step, and all that would replace or delete."""
+    def stage(self) -> None:
+        """Write the new files to hidden folders. After an error, only additions stay planned."""
         failed = set()
         for number, step in enumerate(self._plan.steps):
             if step.after.kind in (Kind.FILE, Kind.LINK) and not _is_chmod(step):
                 try:
-                    self._drafts[step.path] = self._draft(step, str(number))
+                    self._staged[step.path] = self._stage_file(step, str(number))
                 except (OSError, StorageError) as error:
                     self._fail(step, error)
                     failed.add(step.path)
         self._plan.steps = [step for step in self._plan.steps if step.path not in failed]
         if self._plan.errors:
             self._plan.keep_to_additions()
-        # What replaces a file must survive a power failure. The rest can be brought again.
+        # What replaces a file must survive a power failure. The rest can be downloaded again.
         replacing = (s for s in self._plan.steps if s.before.ref and s.after.ref)
-        sync_paths([self._drafts[s.path] for s in replacing if s.path in self._drafts])
+        sync_paths([self._staged[s.path] for s in replacing if s.path in self._staged])
 
     def check(self) -> None:
         for step in self._plan.steps:
@@ -74,14 +78,14 @@ class Applier:
         for step in self._plan.steps:
             links.setdefault(step.linked_to, []).append(step.path)
         old_journals = {s.path for s in self._plan.steps if s.path.endswith(".wal")}
-        for step in sorted(self._plan.steps, key=_turn):
+        for step in sorted(self._plan.steps, key=_phase):
             if f"{step.path}.wal" in old_journals and step.before.ref:
                 Path(f"{step.path}.wal").unlink(missing_ok=True)  # DuckDB would replay it.
             if not step.linked_to:
                 self._make(step, [step.path, *links.get(step.path, ())])
 
-    def tidy(self) -> None:
-        for folder in set(self._asides.values()):
+    def cleanup(self) -> None:
+        for folder in set(self._staging_folders.values()):
             shutil.rmtree(folder)
 
     def _fail(self, step: Step, error: Exception) -> None:
@@ -89,40 +93,42 @@ class Applier:
             raise error
         self._plan.fail(step.path, error)
 
-    def _draft(self, step: Step, name: str) -> Path:
-        draft, entry = self._aside(Path(step.path).parent) / name, step.after
+    def _stage_file(self, step: Step, name: str) -> Path:
+        staged, entry = self._staging_folder(Path(step.path).parent) / name, step.after
         if entry.kind is Kind.LINK:
-            draft.symlink_to(entry.target)
-        elif step.linked_to in self._drafts:
-            os.link(self._drafts[step.linked_to], draft)
+            staged.symlink_to(entry.target)
+        elif step.linked_to in self._staged:
+            os.link(self._staged[step.linked_to], staged)
         else:
-            with draft.open("xb") as file:
+            with staged.open("xb") as file:
                 file.writelines(self._store.pieces(entry.ref))
-            draft.chmod(entry.mode & 0o777)
-            os.utime(draft, ns=(entry.mtime_ns, entry.mtime_ns))
-        return draft
+            staged.chmod(entry.mode & 0o777)
+            os.utime(staged, ns=(entry.mtime_ns, entry.mtime_ns))
+        return staged
 
-    def _aside(self, folder: Path) -> Path:
-        """A hidden folder in the nearest that exists, and so on the same file system."""
-        if folder not in self._asides:
+    def _staging_folder(self, folder: Path) -> Path:
+        """Return a hidden folder in the nearest existing one, and so on the same file system."""
+        if folder not in self._staging_folders:
             if str(folder) in self._new:
-                self._asides[folder] = self._aside(folder.parent)
+                self._staging_folders[folder] = self._staging_folder(folder.parent)
             else:
-                (aside := folder / _aside_name(self._job_id)).mkdir(mode=0o700, exist_ok=True)
-                self._asides[folder] = aside
-        return self._asides[folder]
+                (staging := folder / _staging_name(self._job_id)).mkdir(mode=0o700, exist_ok=True)
+                self._staging_folders[folder] = staging
+        return self._staging_folders[folder]
 
     def _check(self, step: Step) -> None:
         paths = [Path(step.path)]
         if step.is_database and (log := Path(f"{step.path}-wal")).exists() and log.stat().st_size:
             paths.append(log)
-        if str(paths[0].parent) not in self._new and any(map(self._here.has_changed, paths)):
-            raise OutdatedError(f"{step.path} keeps changing here. Try again when it has stopped.")
+        if str(paths[0].parent) not in self._new and any(map(self._local_files.has_changed, paths)):
+            raise PlanOutdatedError(
+                f"{step.path} keeps changing here. Try again when it has stopped."
+            )
 
     def _make(self, step: Step, names: list[str]) -> None:
         path, before, after = Path(step.path), step.before, step.after
         if step.is_database:
-            write_database(self._drafts[step.path], path, partial(self._check, step))
+            write_database(self._staged[step.path], path, partial(self._check, step))
         elif step.moved_from:
             Path(step.moved_from).rename(path)
         elif _is_chmod(step):
@@ -138,21 +144,21 @@ class Applier:
         else:
             if before.kind is Kind.FOLDER:
                 path.rmdir()
-            self._rename_drafts(names)
+            self._rename_staged(names)
 
-    def _rename_drafts(self, names: list[str]) -> None:
+    def _rename_staged(self, names: list[str]) -> None:
         for name in names:
-            self._drafts[name].replace(name)
+            self._staged[name].replace(name)
 
     def _must_keep_inode(self, step: Step) -> bool:
-        """A new file of that name would leave the notebook's handle on the old one."""
+        """Whether this process has the file open, so that its handle would miss a new one."""
         path, is_new = Path(step.path), step.after.is_new_file
-        is_open = self._here.is_open_in_this_process(path, for_writing=is_new)
+        is_open = self._local_files.is_open_in_this_process(path, for_writing=is_new)
         return is_open and os.access(path, os.W_OK) and not (is_new and path.stat().st_nlink > 1)
 
     def _rewrite(self, path: Path, names: list[str]) -> None:
-        """The draft stands in for the file while that is rewritten, so no name is ever torn."""
-        olds = {name: self._drafts[name].with_suffix(".old") for name in names}
+        """Overwrite a file in place. The staged copy has its names meanwhile, so none is torn."""
+        olds = {name: self._staged[name].with_suffix(".old") for name in names}
         for name, old in olds.items():
             try:
                 os.link(name, old)
@@ -161,7 +167,7 @@ class Applier:
         old, size = olds[str(path)], olds[str(path)].stat().st_size
         is_whole = True
         try:
-            self._rename_drafts(names)
+            self._rename_staged(names)
             with path.open("rb") as source, old.open("r+b", buffering=0) as target:
                 try:  # A full disk shows before any old byte is lost.
                     _copy_from(size, source.fileno(), target.fileno())
@@ -180,14 +186,14 @@ class Applier:
                 old.replace(name)
 
 
-def remove_drafts(steps: Iterable[Step], job_id: str) -> None:
-    """Those of a return that was cut short."""
+def remove_staged(steps: Iterable[Step], job_id: str) -> None:
+    """Remove the files that an interrupted download had staged."""
     for folder in {folder for step in steps for folder in Path(step.path).parents}:
-        if os.path.lexists(aside := folder / _aside_name(job_id)):
-            shutil.rmtree(aside)
+        if os.path.lexists(staging := folder / _staging_name(job_id)):
+            shutil.rmtree(staging)
 
 
-def _aside_name(job_id: str) -> str:
+def _staging_name(job_id: str) -> str:
     return f".job-{job_id}-returning"
 
 
@@ -196,8 +202,8 @@ def _is_chmod(step: Step) -> bool:
     return is_same and not (step.is_database or step.linked_to)
 
 
-def _turn(step: Step) -> int:
-    """Databases first, since they may refuse. Within a turn, steps stay as they were planned."""
+def _phase(step: Step) -> int:
+    """Order the steps. Databases come first, since they may be locked."""
     if step.is_database:
         return 0
     if step.after.kind is Kind.DELETED:

@@ -1,4 +1,4 @@
-"""What is wanted of the files here: a job's changes, or the reverse of an earlier batch."""
+"""The changes that are wanted in the local files: a job's, or the reverse of earlier ones."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from jupyterlab_jobs.model.spec import JobSpec
 
 
 @dataclass
-class Request:
-    """All paths are this machine's."""
+class ChangeRequest:
+    """Changes to make, and the versions that they may replace. All paths are local."""
 
     folder: Path
     mark: str  # in the name of a version that goes beside another
@@ -41,8 +41,8 @@ class Request:
         found = (tree.get(str(path), ABSENT) for tree in (self.seen, *self.also_seen))
         return [entry for entry in found if entry.kind is not Kind.DELETED]
 
-    def leave_out(self, settled: set[str], *, unless_missing: bool, and_deletions: bool) -> None:
-        """Drops the changes that were made before. A journal's goes as its database's does."""
+    def skip_done(self, settled: set[str], *, unless_missing: bool, and_deletions: bool) -> None:
+        """Drop the changes that were made before. A journal is treated as its database is."""
 
         def is_due(name: str) -> bool:
             main = main_file(name)
@@ -69,7 +69,7 @@ def outside_folder(folder: Path, job_id: str) -> Path:
     return folder / f"job-{job_id}-outside"
 
 
-def of_job(
+def changes_of_job(
     store: BlobStore,
     job: Job,
     spec: JobSpec,
@@ -78,8 +78,8 @@ def of_job(
     *,
     is_confined: bool,
     only: str | None,
-) -> Request:
-    """`folder` takes the place of the job's. With `is_confined`, nothing lands outside it."""
+) -> ChangeRequest:
+    """Return a job's changes, placed in `folder`. With `is_confined`, none lands outside it."""
     changes, carried = read_tree(store, results.files), read_tree(store, spec.carried)
     seen = read_tree(store, spec.files) | read_tree(store, results.seen)
     if only is not None:
@@ -90,7 +90,7 @@ def of_job(
     renamed, own = MovedFolder(Path(spec.folder), folder), f"{spec.folder.rstrip('/')}/"
 
     def place(name: str) -> str:
-        """A file may land only in the job's folder, or in one that the job saw."""
+        """Map a job's path to a local one: in its folder, or in another that the job saw."""
         if f"{name}/".startswith(own):
             return str(folder / name[len(own) :])
         if not is_confined and any(str(p) in seen for p in (name, *Path(name).parents)):
@@ -100,7 +100,7 @@ def of_job(
     def placed(tree: Tree) -> Tree:
         return {place(name): entry for name, entry in tree.items()}
 
-    return Request(
+    return ChangeRequest(
         folder,
         f"job-{job.id}",
         timestamp(job.created_at),
@@ -113,7 +113,7 @@ def of_job(
 
 
 def _under_replaced_folders(changes: Tree, seen: Tree) -> Tree:
-    """What a folder held is gone if a file or a link has taken its name."""
+    """Return deletions for the contents of folders that a file or a link has replaced."""
     folders = tuple(
         f"{name}/"
         for name, entry in changes.items()
@@ -123,16 +123,18 @@ def _under_replaced_folders(changes: Tree, seen: Tree) -> Tree:
 
 
 def _may_be_cut_off(job: Job, results: Results) -> bool:
-    """A cell that raised an error of its own left its files as it would have here."""
+    """Whether the job may have died mid-write. A cell's own exception does not count."""
     error = results.cell.error if results.cell and job.reason is Reason.ERROR else None
     is_own = error and error.builtin_base not in ("OSError", "MemoryError")
     return job.status is not Status.COMPLETED and not is_own
 
 
-def reverse_of(batches: list[Batch], job_id: str) -> Request:
-    """Back to before the first, or to the user's own version if a later one replaced that."""
+def reverse_of(batches: list[Batch], job_id: str) -> ChangeRequest:
+    """Return the changes that undo `batches`. A user's version that one replaced is restored."""
     last = batches[-1]
-    request = Request(Path(last.folder), f"before-job-{job_id}", last.at, {}, {}, is_reverse=True)
+    request = ChangeRequest(
+        Path(last.folder), f"before-job-{job_id}", last.at, {}, {}, is_reverse=True
+    )
     for step in (step for batch in reversed(batches) for step in batch.steps):
         if step.moved_from:
             request.moves.append((step.path, step.moved_from))

@@ -1,4 +1,7 @@
-"""A database and its journals are one unit, compared by content: reading one may rewrite it."""
+"""Downloads SQLite and DuckDB databases, which must stay consistent with their journals.
+
+They are compared by content, since merely reading a database may rewrite its files.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from jupyterlab_jobs.blobs.returns import ABSENT, Step
 from jupyterlab_jobs.blobs.trees import Entry, Kind, Tree, put_file
 from jupyterlab_jobs.folders.databases import SQLITE_INDEX, main_file
 from jupyterlab_jobs.model.errors import StorageError
-from jupyterlab_jobs.service_client.download.changes import Request
+from jupyterlab_jobs.service_client.download.changes import ChangeRequest
 from jupyterlab_jobs.service_client.download.local_files import LocalFiles
 
 Parts = dict[str, Entry]  # a database's files, by what they add to its name
@@ -27,32 +30,34 @@ _SMALLEST = 512
 
 
 def databases_in(
-    store: BlobStore, here: LocalFiles, request: Request, scratch: Path
+    store: BlobStore, local_files: LocalFiles, request: ChangeRequest, scratch: Path
 ) -> Iterator[Database]:
     for name in dict.fromkeys(map(main_file, request.changes)):
         header = b""
         with suppress(OSError, StorageError):  # It is reported as any other file is.
-            header = _header(store, here, request, name)
+            header = _header(store, local_files, request, name)
         if header.startswith(b"SQLite format 3\0"):
-            yield Database(store, here, request, scratch, Path(name), _SQLITE)
+            yield Database(store, local_files, request, scratch, Path(name), _SQLITE)
         elif header[8:12] == b"DUCK":
-            yield Database(store, here, request, scratch, Path(name), _DUCKDB)
+            yield Database(store, local_files, request, scratch, Path(name), _DUCKDB)
 
 
-def _header(store: BlobStore, here: LocalFiles, request: Request, name: str) -> bytes:
-    wanted, local = request.changes.get(name, ABSENT), here.entry(Path(name))
+def _header(store: BlobStore, local_files: LocalFiles, request: ChangeRequest, name: str) -> bytes:
+    wanted, local = request.changes.get(name, ABSENT), local_files.entry(Path(name))
     if local.kind not in (Kind.FILE, Kind.DELETED) or wanted.kind in (Kind.FOLDER, Kind.LINK):
         return b""
     if wanted.ref:
         return store.head(wanted.ref, _HEADER_SIZE) if wanted.size >= _SMALLEST else b""
-    return next(here.pieces(Path(name)), b"") if local.size >= _SMALLEST else b""
+    return next(local_files.pieces(Path(name)), b"") if local.size >= _SMALLEST else b""
 
 
 @dataclass
 class Database:
+    """One database in three versions: as the job saw it, as it left it, and as it is here."""
+
     _store: BlobStore
-    _here: LocalFiles
-    _request: Request
+    _local_files: LocalFiles
+    _request: ChangeRequest
     _scratch: Path
     path: Path
     _suffixes: tuple[str, ...]
@@ -63,12 +68,15 @@ class Database:
 
     @cached_property
     def is_open(self) -> bool:
-        here = self._here
-        return any(here.is_open_in_this_process(p) or here.is_open_elsewhere(p) for p in self.paths)
+        local_files = self._local_files
+        return any(
+            local_files.is_open_in_this_process(p) or local_files.is_open_elsewhere(p)
+            for p in self.paths
+        )
 
     @cached_property
     def wanted(self) -> Parts:
-        """Empty if it is to be deleted."""
+        """The files as the job left them. It is empty if the database is to be deleted."""
         request = self._request
         if request.changes.get(str(self.path), self._local.get("", ABSENT)).kind is Kind.DELETED:
             return {}
@@ -76,13 +84,13 @@ class Database:
         if "" not in parts:  # Only a journal changed, and the rest was read from here.
             if not self._is_unchanged(""):
                 raise StorageError("the job changed its journal, but the database has changed here")
-            ref = self._store.put_pieces(self._here.pieces(self.path))
+            ref = self._store.put_pieces(self._local_files.pieces(self.path))
             parts[""] = replace(self._local[""], ref=ref)
         return parts
 
     @cached_property
     def is_wanted_as_it_was(self) -> bool:
-        """The job only read it, or it is here already as the job left it."""
+        """Whether nothing is to be done: the job only read it, or its result is already here."""
         changed = self._parts(self._request.changes)
         deleted = [s for s in self._seen if self._request.changes.get(f"{self.path}{s}") == ABSENT]
         if not (changed or deleted or str(self.path) in self._request.changes):
@@ -90,7 +98,8 @@ class Database:
         if not self.wanted:
             return not self._local
         if self._local.keys() == self.wanted.keys() and all(
-            self._here.holds(self._member(suffix), entry) for suffix, entry in self.wanted.items()
+            self._local_files.matches(self._member(suffix), entry)
+            for suffix, entry in self.wanted.items()
         ):
             return True
         if not (self.is_open or {*self._local, *self._seen, *self.wanted} - {""}):
@@ -102,6 +111,7 @@ class Database:
 
     @cached_property
     def is_as_seen(self) -> bool:
+        """Whether the local database still has the content that the job saw."""
         if all(map(self._is_unchanged, self._local)):
             return True
         versions = (self._parts(tree, self._request.seen) for tree in self._request.also_seen)
@@ -110,13 +120,13 @@ class Database:
 
     @cached_property
     def to_write(self) -> Parts:
-        """SQLite's journals are merged into the one file."""
+        """The files to write, with SQLite's journals merged into the main one."""
         if self._suffixes is _SQLITE and len(self.wanted) > 1 and self._wanted_copy:
             return {"": self._stored(self._wanted_copy, self.wanted[""])}
         return self.wanted
 
     def steps(self, place: Path) -> list[Step] | None:
-        """None if that cannot be done under whoever has it open."""
+        """Return the steps that write it, or None if a program that has it open prevents that."""
         is_more_than_a_file = self.is_open or len(self._local) > 1
         if self._suffixes is _SQLITE and is_more_than_a_file and self._local_copy:
             if not self._wanted_copy or (self.is_open and not self._can_be_written()):
@@ -126,9 +136,13 @@ class Database:
         if self.is_open:
             return None
         # An old journal must never meet the new file.
-        journals = [s for s in self._suffixes[1:] if self._here.status(self._member(s))]
+        journals = [s for s in self._suffixes[1:] if self._local_files.status(self._member(s))]
         return [
-            Step(f"{place}{s}", self._here.entry(self._member(s)), self.to_write.get(s, ABSENT))
+            Step(
+                f"{place}{s}",
+                self._local_files.entry(self._member(s)),
+                self.to_write.get(s, ABSENT),
+            )
             for s in self._suffixes
             if s in journals or s in self.to_write
         ]
@@ -137,7 +151,7 @@ class Database:
         return Path(f"{self.path}{suffix}")
 
     def _parts(self, *trees: Tree) -> Parts:
-        """From the first tree that names each. An empty journal is as none."""
+        """Take each of its files from the first tree that has it. Empty journals are left out."""
         found = {
             suffix: next((t[name] for t in trees if (name := f"{self.path}{suffix}") in t), ABSENT)
             for suffix in self._suffixes
@@ -150,14 +164,14 @@ class Database:
 
     @cached_property
     def _local(self) -> Parts:
-        return self._parts({str(path): self._here.entry(path) for path in self.paths})
+        return self._parts({str(path): self._local_files.entry(path) for path in self.paths})
 
     def _is_unchanged(self, suffix: str) -> bool:
         path, request = self._member(suffix), self._request
         wanted = request.changes.get(str(path))
         if versions := [*request.versions_seen(path), *filter(None, [wanted])]:
-            return any(self._here.holds(path, version) for version in versions)
-        # The job left it alone, so only its time tells. A journal the job may have missed.
+            return any(self._local_files.matches(path, version) for version in versions)
+        # The job never saw it, so go by its time. A journal that it never saw counts as a change.
         return not suffix and self._local[suffix].mtime_ns < request.since * 1e9
 
     def _stored(self, copy: Path, like: Entry) -> Entry:
@@ -173,7 +187,7 @@ class Database:
             return None
         if self._suffixes is _SQLITE and self.is_open:
             return _snapshot(f"{self.path.as_uri()}?mode=ro", self._new_folder())
-        return self._copy({s: self._here.pieces(self._member(s)) for s in self._local})
+        return self._copy({s: self._local_files.pieces(self._member(s)) for s in self._local})
 
     @cached_property
     def _digest_here(self) -> str | None:
@@ -189,7 +203,7 @@ class Database:
         return digest(copy) if copy else None
 
     def _copy(self, parts: dict[str, Iterable[bytes]]) -> Path | None:
-        """None if it is not a sound database."""
+        """Write `parts` to a scratch copy and return it, or None if that is no valid database."""
         folder = self._new_folder()
         for suffix, pieces in parts.items():
             with (folder / f"copy{suffix}").open("wb") as file:
@@ -202,21 +216,21 @@ class Database:
         return Path(tempfile.mkdtemp(dir=self._scratch))
 
     def _can_be_written(self) -> bool:
-        """Not during another's transaction, and with a log, not with pages of another size."""
+        """Whether it is unlocked, and in WAL mode, has the page size of the new version."""
         with suppress(sqlite3.Error), closing(sqlite3.connect(self.path, timeout=2)) as database:
             database.executescript("BEGIN EXCLUSIVE; ROLLBACK")
-            ours, theirs = next(self._here.pieces(self.path)), self.wanted[""].ref
+            ours, theirs = next(self._local_files.pieces(self.path)), self.wanted[""].ref
             is_alike = ours[16:18] == self._store.head(theirs, 18)[16:]
             return is_alike or not self._member("-wal").exists()
         return False
 
 
 def write_database(source: Path, path: Path, check: Callable[[], None]) -> None:
-    """Copies a whole SQLite database in one transaction. `check` is called once that has begun."""
+    """Copy a whole SQLite database in one transaction. `check` is called once that has begun."""
     checks = [check]
 
     def on_progress(status: int, _left: int, _total: int) -> None:
-        _refuse_to_wait(status)
+        _raise_if_locked(status)
         if checks:
             checks.pop()()
 
@@ -234,13 +248,13 @@ def _snapshot(uri: str, folder: Path) -> Path | None:
         closing(sqlite3.connect(folder / "snapshot")) as target,
     ):
         target.execute("PRAGMA synchronous = OFF")
-        source.backup(target, progress=lambda status, *_: _refuse_to_wait(status))
+        source.backup(target, progress=lambda status, *_: _raise_if_locked(status))
         return folder / "snapshot"
     return None
 
 
-def _refuse_to_wait(status: int) -> None:
-    """Python would try again for ever."""
+def _raise_if_locked(status: int) -> None:
+    """Stop a backup of a locked database, which Python would retry for ever."""
     busy, locked = 5, 6
     if status in (busy, locked):
         raise sqlite3.OperationalError("The database is locked")
@@ -256,7 +270,7 @@ def _sqlite_digest(path: Path) -> str:
 
 
 def _duckdb_digest(path: Path) -> str | None:
-    """Of all that it would export. None without DuckDB, or if it cannot."""
+    """Hash the database's export. Return None if DuckDB is missing or cannot read it."""
     try:
         import duckdb
     except ImportError:

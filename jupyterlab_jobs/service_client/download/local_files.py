@@ -18,7 +18,7 @@ Inode = tuple[int, int]
 
 
 class LocalFiles:
-    """Each path is looked at once, so `has_changed` can tell if a plan is out of date."""
+    """A snapshot of local files, taken as each is first asked for. `has_changed` checks it."""
 
     def __init__(self, store: BlobStore) -> None:
         self._digests = BlobStore(store.root, dry=True)
@@ -35,7 +35,7 @@ class LocalFiles:
         return path in self._statuses and _version(self._statuses[path]) != _version(_status(path))
 
     def entry(self, path: Path) -> Entry:
-        """A file's has no reference yet. A socket or a device counts as a mount."""
+        """Describe `path`, without hashing it. A socket or a device counts as a mount."""
         if not (status := self.status(path)):
             return ABSENT
         if stat.S_ISREG(status.st_mode):
@@ -47,7 +47,8 @@ class LocalFiles:
             return Entry(Kind.FOLDER, mode=stat.S_IMODE(status.st_mode))
         return Entry(Kind.MOUNT)
 
-    def holds(self, path: Path, version: Entry) -> bool:
+    def matches(self, path: Path, version: Entry) -> bool:
+        """Whether `path` has that version: by content if it has a reference, else by time."""
         here = self.entry(path)
         if (here.kind, here.target) != (version.kind, version.target):
             return False
@@ -78,7 +79,7 @@ class LocalFiles:
 
     @cached_property
     def _open_elsewhere(self) -> dict[Inode, bool]:
-        """Whether for writing, which only Linux tells. Other users' processes may be hidden."""
+        """The files that other visible processes have open, and whether they may write."""
         import psutil
 
         found: dict[Inode, bool] = {}

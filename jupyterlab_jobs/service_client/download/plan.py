@@ -1,4 +1,4 @@
-"""The steps that meet a request, and what the user must be told of them."""
+"""The steps that carry out a `ChangeRequest`, and what the user must be told about them."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from jupyterlab_jobs.blobs.returns import Step
 from jupyterlab_jobs.blobs.trees import Kind
 from jupyterlab_jobs.model.text.units import format_list
 
-_MOST_NAMED = 5
+_MAX_LISTED = 5
 
 
-class Case(Enum):
+class Caveat(Enum):
+    """The things that a user is told about a download, with their wording."""
+
     CHANGED = (
         "These changed both here and in the job. Yours are untouched, and the job's are beside "
         "them: {}."
@@ -44,19 +46,21 @@ class Case(Enum):
     FORCED = "Your versions of these were replaced: {}. {undo} takes that back."
 
 
-_IN_REVERSE = {
-    Case.CHANGED: "You have changed these since, so the earlier versions are beside them: {}.",
-    Case.UNSEEN: "Other files have these names now, so the earlier versions are beside them: {}.",
-    Case.OPEN: "A program here has these open, so the earlier versions are beside them: {}.",
-    Case.KEPT: "These stay, since they have changed, are open, or hold other files: {}.",
+_UNDO_WORDING = {
+    Caveat.CHANGED: "You have changed these since, so the earlier versions are beside them: {}.",
+    Caveat.UNSEEN: "Other files have these names now, so the earlier versions are beside them: {}.",
+    Caveat.OPEN: "A program here has these open, so the earlier versions are beside them: {}.",
+    Caveat.KEPT: "These stay, since they have changed, are open, or hold other files: {}.",
 }
 
 
 @dataclass
-class Plan:
+class DownloadPlan:
+    """The steps to take, the paths that need nothing more, and the caveats and errors."""
+
     steps: list[Step] = field(default_factory=list)
     settled: list[str] = field(default_factory=list)
-    cases: dict[Case, list[Path]] = field(default_factory=lambda: defaultdict(list))
+    caveats: dict[Caveat, list[Path]] = field(default_factory=lambda: defaultdict(list))
     errors: list[str] = field(default_factory=list)
 
     @property
@@ -66,7 +70,7 @@ class Plan:
 
     @property
     def changed(self) -> list[Path]:
-        """Without the folders that were made or removed."""
+        """The paths that it changes, apart from folders that it only makes or removes."""
         empty = {Kind.FOLDER, Kind.DELETED}
         return [Path(s.path) for s in self.steps if {s.before.kind, s.after.kind} != empty]
 
@@ -74,7 +78,7 @@ class Plan:
         self.errors.append(f"Could not bring back {path}: {cause}")
 
     def keep_to_additions(self) -> None:
-        """With one file missing, another that is replaced or deleted might be its only copy."""
+        """Drop all but additions: a file that would go may be the only copy of one that failed."""
         dropped: set[Path] = set()
         additions = []
         for step in self.steps:
@@ -84,17 +88,23 @@ class Plan:
             else:
                 additions.append(step)
         self.steps, self.settled = additions, [step.path for step in additions]
-        for case in (Case.MOVED, Case.UNLINKED, Case.DELETED, Case.REPLACED, Case.FORCED):
-            self.cases.pop(case, None)
+        for caveat in (
+            Caveat.MOVED,
+            Caveat.UNLINKED,
+            Caveat.DELETED,
+            Caveat.REPLACED,
+            Caveat.FORCED,
+        ):
+            self.caveats.pop(caveat, None)
 
     def notices(self, folder: Path, commands: dict[str, str] | None = None) -> list[str]:
-        """`commands` are those that the words name. A reverse has none."""
-        words = {case: case.value for case in Case} if commands else _IN_REVERSE
+        """Word the caveats. `commands` are those that they name, and an undo gives none."""
+        words = {caveat: caveat.value for caveat in Caveat} if commands else _UNDO_WORDING
         return [
             text.format(
-                format_list([os.path.relpath(path, folder) for path in sorted(paths)], _MOST_NAMED),
+                format_list([os.path.relpath(path, folder) for path in sorted(paths)], _MAX_LISTED),
                 **(commands or {}),
             )
-            for case, text in words.items()
-            if (paths := self.cases.get(case))
+            for caveat, text in words.items()
+            if (paths := self.caveats.get(caveat))
         ]

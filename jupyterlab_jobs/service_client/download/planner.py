@@ -2,66 +2,72 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ABSENT, Step
+from jupyterlab_jobs.blobs.store import CHUNK_SIZE
 from jupyterlab_jobs.blobs.trees import Entry, Kind
 from jupyterlab_jobs.model.errors import StorageError, is_disk_full
-from jupyterlab_jobs.service_client.download.changes import Request
+from jupyterlab_jobs.service_client.download.changes import ChangeRequest
 from jupyterlab_jobs.service_client.download.databases import Database, databases_in
-from jupyterlab_jobs.service_client.download.inference import MovedFolders, looks_whole
 from jupyterlab_jobs.service_client.download.local_files import LocalFiles
-from jupyterlab_jobs.service_client.download.other_names import OtherNames
-from jupyterlab_jobs.service_client.download.plan import Case, Plan
+from jupyterlab_jobs.service_client.download.plan import Caveat, DownloadPlan
+from jupyterlab_jobs.service_client.download.renames import FileAliases, FolderMoves
 
 _FOLDER = Entry(Kind.FOLDER)
+_ZIP_END, _ZIP_END_SIZE = b"PK\5\6", 22
 
 
 class Planner:
-    def __init__(self, store: BlobStore, here: LocalFiles, request: Request, scratch: Path) -> None:
+    """Compares a `ChangeRequest` with the local files, and plans the steps. It changes nothing."""
+
+    def __init__(
+        self, store: BlobStore, local_files: LocalFiles, request: ChangeRequest, scratch: Path
+    ) -> None:
         self._store = store
-        self._here = here
+        self._local_files = local_files
         self._request = request
         self._scratch = scratch
-        self._plan = Plan()
+        self._plan = DownloadPlan()
         self._places: dict[Path, Path] = {}  # of folders, which may have to go beside a file
         self._new_folders: set[Path] = set()
         self._gone: set[Path] = set()
-        self._dealt_with: set[Path] = set()  # files that have their step
-        self._moved_folders = MovedFolders(request)
-        self._names = OtherNames(here, request)
+        self._planned: set[Path] = set()  # files that already have a step
+        self._moved_folders = FolderMoves(request)
+        self._aliases = FileAliases(local_files, request)
 
-    def plan(self) -> Plan:
+    def plan(self) -> DownloadPlan:
         changes = {Path(name): entry for name, entry in sorted(self._request.changes.items())}
         for source, target in self._request.moves:
             self._move(Path(source), Path(target))
-        for database in databases_in(self._store, self._here, self._request, self._scratch):
+        for database in databases_in(self._store, self._local_files, self._request, self._scratch):
             for path in database.paths:
                 changes.pop(path, None)
-            with self._sparing_the_others(database.path):
+            with self._recording_errors(database.path):
                 self._database(database)
         for path, entry in reversed(changes.items()):  # What a folder holds comes before it.
             if entry.kind is Kind.DELETED:
-                with self._sparing_the_others(path):
+                with self._recording_errors(path):
                     self._delete(path)
         for path, entry in changes.items():
-            with self._sparing_the_others(path):
+            with self._recording_errors(path):
                 if entry.kind is Kind.FOLDER:
                     self._folder(path)
                     self._plan.settled.append(str(path))
-                elif entry.kind is not Kind.DELETED and path not in self._dealt_with:
+                elif entry.kind is not Kind.DELETED and path not in self._planned:
                     self._write(path, entry)
         return self._plan
 
     @contextmanager
-    def _sparing_the_others(self, path: Path) -> Iterator[None]:
+    def _recording_errors(self, path: Path) -> Iterator[None]:
         try:
             yield
         except (OSError, StorageError, sqlite3.Error) as error:
@@ -74,41 +80,41 @@ class Planner:
         here = ABSENT if self._is_behind_a_link(path) else self._entry(path)
         if here.kind is Kind.DELETED:
             return
-        if respelled := self._names.respelled(path):
-            if respelled.name != path.name:
-                self._plan.steps.append(Step(str(respelled), moved_from=str(path)))
+        if case_variant := self._aliases.case_variant(path):
+            if case_variant.name != path.name:
+                self._plan.steps.append(Step(str(case_variant), moved_from=str(path)))
             return
         if here.kind is Kind.FOLDER:
             self._move_what_is_left(path)
             self._remove_bytecode(path)
             may_go = self._is_emptied(path)
         else:
-            is_open = self._here.is_open_elsewhere(path, for_writing=True)
+            is_open = self._local_files.is_open_elsewhere(path, for_writing=True)
             may_go = self._is_as_seen(path) and not is_open
-        new_names = (n for n in self._names.renamed_to(path) if n not in self._dealt_with)
+        new_names = (n for n in self._aliases.renamed_to(path) if n not in self._planned)
         if may_go and (new := next(new_names, None)):  # A copy would lose its hard links.
             self._rename(path, new)
             self._plan.settled.append(str(new))
-            self._dealt_with.add(new)
+            self._planned.add(new)
         elif may_go:
             self._remove(path)
-        elif not any(kept.is_relative_to(path) for kept in self._plan.cases[Case.KEPT][-1:]):
-            self._plan.cases[Case.KEPT].append(path)
+        elif not any(kept.is_relative_to(path) for kept in self._plan.caveats[Caveat.KEPT][-1:]):
+            self._plan.caveats[Caveat.KEPT].append(path)
 
     def _remove(self, path: Path) -> None:
         if not os.access(path.parent, os.W_OK):
             raise StorageError("its folder cannot be written")
         self._step(path, ABSENT)
         self._gone.add(path)
-        named = self._plan.cases[Case.DELETED]
+        named = self._plan.caveats[Caveat.DELETED]
         while named and named[-1].parent == path:  # A folder stands for all that it held.
             named.pop()
         named.append(path)
-        if self._names.link_count(path) > 1:
-            self._plan.cases[Case.UNLINKED].append(path)
+        if self._aliases.link_count(path) > 1:
+            self._plan.caveats[Caveat.UNLINKED].append(path)
 
     def _remove_bytecode(self, folder: Path) -> None:
-        """No job is shown it, and it alone must not keep a folder that Python would import."""
+        """Remove a lone `__pycache__`, which no job sees and which would keep `folder` alive."""
         cache = folder / "__pycache__"
         is_all = {cache} == set(folder.iterdir()) - self._gone
         if is_all and not self._request.is_reverse and self._entry(cache).kind is Kind.FOLDER:
@@ -124,12 +130,12 @@ class Planner:
                 self._move(path, new / path.name)
 
     def _move(self, source: Path, target: Path) -> None:
-        is_taken = str(target) in self._request.changes or self._here.status(target)
-        if self._here.status(source) and not is_taken:
+        is_taken = str(target) in self._request.changes or self._local_files.status(target)
+        if self._local_files.status(source) and not is_taken:
             self._rename(source, target)
-            self._plan.cases[Case.MOVED].append(target)
-        elif self._request.is_reverse and self._here.status(source):
-            self._plan.cases[Case.KEPT].append(source)
+            self._plan.caveats[Caveat.MOVED].append(target)
+        elif self._request.is_reverse and self._local_files.status(source):
+            self._plan.caveats[Caveat.KEPT].append(source)
 
     def _rename(self, source: Path, target: Path) -> None:
         place = self._folder(target.parent) / target.name
@@ -137,7 +143,7 @@ class Planner:
         self._gone.add(source)
 
     def _folder(self, path: Path) -> Path:
-        """Where a folder will be. It is made if need be, as are its parents."""
+        """Plan to make a folder and its parents if need be, and return where it will be."""
         if path == path.parent or path in self._places:
             return self._places.get(path, path)
         wanted = self._request.changes.get(str(path))
@@ -150,7 +156,7 @@ class Planner:
             must_be_made = bool(wanted) and self._is_as_seen(place)
             if not (must_be_made or place.is_dir()):
                 place = self._beside(place, {"": _FOLDER}, self._conflict(place))
-                must_be_made = not self._here.status(place)
+                must_be_made = not self._local_files.status(place)
         if must_be_made:
             self._step(place, wanted if wanted and wanted.kind is Kind.FOLDER else _FOLDER)
             self._new_folders.add(place)
@@ -162,11 +168,11 @@ class Planner:
         here = self._entry(place)
         if here.kind is Kind.DELETED:
             self._step(place, entry)
-        elif self._here.holds(place, entry):
+        elif self._local_files.matches(place, entry):
             if here.mode != entry.mode != self._request.seen.get(str(path), entry).mode:
                 self._step(place, entry)
-        elif case := self._obstacle(place, entry):
-            self._write_beside(place, {"": entry}, case)
+        elif caveat := self._obstacle(place, entry):
+            self._write_beside(place, {"": entry}, caveat)
             return
         else:
             self._step(place, entry)
@@ -174,38 +180,39 @@ class Planner:
             self._relink(place, entry)
         self._plan.settled.append(str(path))
 
-    def _obstacle(self, path: Path, entry: Entry) -> Case | None:
+    def _obstacle(self, path: Path, entry: Entry) -> Caveat | None:
+        """Return why `entry` may not replace what is at `path`, or None if it may."""
         here, request = self._entry(path), self._request
         if here.kind in (Kind.FOLDER, Kind.MOUNT):
             was_seen = here.kind is Kind.FOLDER and self._is_as_seen(path)
             return None if was_seen and self._is_emptied(path) else self._conflict(path)
         if not (request.force or self._may_replace(path)):
             return self._conflict(path)
-        if self._here.is_open_elsewhere(path, for_writing=True):
-            return Case.OPEN
+        if self._local_files.is_open_elsewhere(path, for_writing=True):
+            return Caveat.OPEN
         is_doubtful = request.may_be_cut_off and not request.force and entry.kind is Kind.FILE
-        if is_doubtful and entry.size < here.size and not looks_whole(self._store, entry):
-            return Case.CUT_OFF
+        if is_doubtful and entry.size < here.size and not _looks_complete(self._store, entry):
+            return Caveat.CUT_OFF
         return None
 
     def _relink(self, path: Path, entry: Entry) -> None:
-        """A file that was written into changes under all its names."""
-        self._dealt_with.add(path)
+        """Plan the same change for the hard links of a file that the job wrote into."""
+        self._planned.add(path)
         if entry.kind is not Kind.FILE or entry.is_new_file:
             return
         names = [
-            name for name in self._names.following(path, entry) if name not in self._dealt_with
+            name for name in self._aliases.linked_names(path, entry) if name not in self._planned
         ]
-        if len(names) + 1 < self._names.link_count(path):
-            self._plan.cases[Case.UNLINKED].append(path)
-        self._dealt_with.update(names)
+        if len(names) + 1 < self._aliases.link_count(path):
+            self._plan.caveats[Caveat.UNLINKED].append(path)
+        self._planned.update(names)
         self._plan.settled += map(str, names)
         self._plan.steps += [
             Step(str(n), self._entry(n), entry, linked_to=str(path)) for n in names
         ]
 
     def _database(self, database: Database) -> None:
-        """Its files are replaced, deleted or put beside all together."""
+        """Plan a database and its journals as one: all are replaced, deleted or put beside."""
         path = database.path
         if database.is_wanted_as_it_was:
             self._plan.settled += map(str, database.paths)
@@ -213,71 +220,73 @@ class Planner:
         is_as_seen = database.is_as_seen or (bool(database.wanted) and self._is_old_output(path))
         if not database.wanted:
             if is_as_seen and not database.is_open:
-                for member in filter(self._here.status, database.paths):
+                for member in filter(self._local_files.status, database.paths):
                     self._remove(member)
             else:
-                self._plan.cases[Case.KEPT].append(path)
+                self._plan.caveats[Caveat.KEPT].append(path)
         elif not (is_as_seen or self._request.force):
             self._write_beside(path, database.to_write, self._conflict(path))
             return
         elif (steps := database.steps(self._folder(path.parent) / path.name)) is None:
-            self._write_beside(path, database.to_write, Case.OPEN)
+            self._write_beside(path, database.to_write, Caveat.OPEN)
             return
         else:
             self._plan.steps += steps
-            if self._here.status(path):
+            if self._local_files.status(path):
                 self._note_replaced(path, is_as_seen=is_as_seen)
         self._plan.settled += map(str, database.paths)
 
-    def _write_beside(self, path: Path, parts: dict[str, Entry], case: Case) -> None:
-        """`parts` are a file and its journals, by what they add to its name."""
-        place = self._beside(path, parts, case)
+    def _write_beside(self, path: Path, parts: dict[str, Entry], caveat: Caveat) -> None:
+        """Plan to write a file under another name. `parts` has it and its journals, by suffix."""
+        place = self._beside(path, parts, caveat)
         for suffix, entry in parts.items():
-            if not self._here.status(member := Path(f"{place}{suffix}")):
+            if not self._local_files.status(member := Path(f"{place}{suffix}")):
                 self._step(member, entry)
 
-    def _beside(self, path: Path, parts: dict[str, Entry], case: Case) -> Path:
-        """A name next to `path` that is free, or already holds these."""
+    def _beside(self, path: Path, parts: dict[str, Entry], caveat: Caveat) -> Path:
+        """Return a name next to `path` that is free, or that already holds `parts`."""
         mark = self._request.mark
         marks = chain([mark], (f"{mark}-{number}" for number in count(2)))
         place = next(
             name
             for name in (path.with_name(f"{path.stem}.{each}{path.suffix}") for each in marks)
             if all(
-                self._here.holds(Path(f"{name}{suffix}"), version)
-                or not self._here.status(Path(f"{name}{suffix}"))
+                self._local_files.matches(Path(f"{name}{suffix}"), version)
+                or not self._local_files.status(Path(f"{name}{suffix}"))
                 for suffix, version in parts.items()
             )
         )
-        self._plan.cases[case].append(place)
+        self._plan.caveats[caveat].append(place)
         return place
 
     def _step(self, path: Path, after: Entry) -> None:
         before = self._entry(path)
-        if after.ref and before.kind is Kind.FILE and self._here.holds(path, after):
+        if after.ref and before.kind is Kind.FILE and self._local_files.matches(path, after):
             before = replace(before, ref=after.ref)  # So only the mode is changed.
         self._plan.steps.append(Step(str(path), before, after))
 
     def _note_replaced(self, path: Path, *, is_as_seen: bool) -> None:
         if not is_as_seen:
-            self._plan.cases[Case.FORCED].append(path)
+            self._plan.caveats[Caveat.FORCED].append(path)
         elif self._request.may_be_cut_off:
-            self._plan.cases[Case.REPLACED].append(path)
+            self._plan.caveats[Caveat.REPLACED].append(path)
 
     def _entry(self, path: Path) -> Entry:
-        return ABSENT if path.parent in self._new_folders else self._here.entry(path)
+        return ABSENT if path.parent in self._new_folders else self._local_files.entry(path)
 
-    def _conflict(self, path: Path) -> Case:
-        return Case.CHANGED if self._request.versions_seen(path) else Case.UNSEEN
+    def _conflict(self, path: Path) -> Caveat:
+        return Caveat.CHANGED if self._request.versions_seen(path) else Caveat.UNSEEN
 
     def _is_as_seen(self, path: Path) -> bool:
-        return any(self._here.holds(path, each) for each in self._request.versions_seen(path))
+        return any(
+            self._local_files.matches(path, each) for each in self._request.versions_seen(path)
+        )
 
     def _may_replace(self, path: Path) -> bool:
         return self._is_as_seen(path) or self._is_old_output(path)
 
     def _is_old_output(self, path: Path) -> bool:
-        status = self._here.status(path)
+        status = self._local_files.status(path)
         is_old = status and status.st_mtime < self._request.since
         return bool(is_old) and self._request.is_output(path)
 
@@ -285,8 +294,22 @@ class Planner:
         return self._gone.issuperset(folder.iterdir())
 
     def _is_behind_a_link(self, path: Path) -> bool:
-        """Where a folder was expected, so what the path leads to is another file altogether."""
+        """Whether a folder above `path` is now a link, so that `path` is some other file."""
         return any(
-            str(folder) in self._request.changes and self._here.entry(folder).kind is Kind.LINK
+            str(folder) in self._request.changes
+            and self._local_files.entry(folder).kind is Kind.LINK
             for folder in path.parents
         )
+
+
+def _looks_complete(store: BlobStore, entry: Entry) -> bool:
+    """Whether a checkpoint has the end mark of its format: zip (torch, NumPy), pickle or JSON."""
+    start = store.head(entry.ref, 9)
+    end = b"".join(map(store.read_chunk, store.chunks(entry.ref)[-2:]))
+    if start.startswith(b"PK"):
+        return end[-_ZIP_END_SIZE:].startswith(_ZIP_END)
+    if start.startswith(b"\x80"):  # a pickle
+        return end.endswith(b".")
+    with suppress(ValueError, RecursionError):
+        return entry.size <= CHUNK_SIZE and isinstance(json.loads(end), dict | list)
+    return False

@@ -1,4 +1,4 @@
-"""A return, its undo and its roll-back, under the record that makes each happen at most once."""
+"""Runs a download, an undo or a roll-back, with the record that makes each happen at most once."""
 
 from __future__ import annotations
 
@@ -18,27 +18,30 @@ from jupyterlab_jobs.blobs.returns import Batch, ReturnFolder, Returns
 from jupyterlab_jobs.folders.moved import MovedFolder, find_folder
 from jupyterlab_jobs.model.errors import ConflictError, JobsError, StorageError, explained
 from jupyterlab_jobs.service_client.download import changes
-from jupyterlab_jobs.service_client.download.applier import Applier, OutdatedError, remove_drafts
-from jupyterlab_jobs.service_client.download.changes import Request
+from jupyterlab_jobs.service_client.download.applier import (
+    Applier,
+    PlanOutdatedError,
+    remove_staged,
+)
+from jupyterlab_jobs.service_client.download.changes import ChangeRequest
 from jupyterlab_jobs.service_client.download.local_files import LocalFiles
-from jupyterlab_jobs.service_client.download.plan import Case, Plan
+from jupyterlab_jobs.service_client.download.plan import Caveat, DownloadPlan
 from jupyterlab_jobs.service_client.download.planner import Planner
 from jupyterlab_jobs.storage.layout import Home
 from jupyterlab_jobs.storage.records import find_record, write_record
 from jupyterlab_jobs.storage.reserve import with_reserve
 from jupyterlab_jobs.util.disk import folder_id, lock_file
-
-_TRIES = 3
+from jupyterlab_jobs.util.retry import retry
 
 
 @dataclass
-class Operation:
-    """On one job's files. Each method is called within `locked`."""
+class Transaction:
+    """Changes the local files on behalf of one job. Call its methods within `locked`."""
 
     home: Home
     store: BlobStore
     job_id: str
-    tell: Callable[[str], None]
+    notify: Callable[[str], None]
     _folder: ReturnFolder = field(init=False)
 
     def __post_init__(self) -> None:
@@ -46,7 +49,10 @@ class Operation:
 
     @contextmanager
     def locked(self, *, wait: bool = True) -> Iterator[bool]:
-        """Whether it has the lock. The lock's file stays if a roll-back is still due."""
+        """Take the job's lock, and yield whether that succeeded.
+
+        The lock's file is left in place while a roll-back is due, which is how that is found.
+        """
         path = self._folder.lock
         for folder in (self.home.root, self.home.returns, path.parent):
             with_reserve(self.home, partial(folder.mkdir, 0o700, parents=True, exist_ok=True))
@@ -64,33 +70,33 @@ class Operation:
                     path.unlink()
                 os.close(held)
 
-    def bring(
-        self, request: Request, batch: Batch, commands: dict[str, str], *, again: bool
-    ) -> Plan:
-        """With `again`, what was brought before and is missing now, or was undone, comes back."""
+    def download(
+        self, request: ChangeRequest, batch: Batch, commands: dict[str, str], *, again: bool
+    ) -> DownloadPlan:
+        """Apply what is not yet applied. With `again`, also what is missing or was undone."""
         returns = self._read()
         earlier = [b for b in returns.batches if b.folder == batch.folder and not b.is_undo]
         earlier = [each for each in earlier if not (again and each.is_undone)]
         if not (again or request.force) and any(each.is_whole for each in earlier):
-            return Plan()
+            return DownloadPlan()
         settled = {name for each in earlier for name in each.settled}
-        request.leave_out(settled, unless_missing=again, and_deletions=batch.is_copy)
+        request.skip_done(settled, unless_missing=again, and_deletions=batch.is_copy)
         if not request.changes and earlier:
-            return Plan()
+            return DownloadPlan()
         plan = self._run(request, returns.batches, batch)
         outside = changes.outside_folder(request.folder, self.job_id)
         if any(step.path.startswith(f"{outside}/") for step in plan.steps):
-            plan.cases[Case.OUTSIDE].append(outside)
+            plan.caveats[Caveat.OUTSIDE].append(outside)
         for notice in plan.notices(request.folder, commands):
-            self.tell(notice)
+            self.notify(notice)
         return plan
 
-    def undo(self) -> Plan:
-        """Of the returns to the job's own folder, or with none, of those to other folders."""
+    def undo(self) -> DownloadPlan:
+        """Undo the downloads to the job's own folder, or if there are none, to other folders."""
         returns = self._read()
         chosen = [batch for batch in returns.in_effect if batch.steps]
         if not (chosen := [batch for batch in chosen if not batch.is_copy] or chosen):
-            return Plan()
+            return DownloadPlan()
         if gone := [batch.folder for batch in chosen if not Path(batch.folder).is_dir()]:
             raise ConflictError(f"{gone[0]} is gone. If it has moved, run this from inside it.")
         request = changes.reverse_of(chosen, self.job_id)
@@ -99,29 +105,29 @@ class Operation:
         batch = replace(new_batch(request.folder), is_undo=True)
         plan = self._run(request, undone, batch)
         for notice in plan.notices(request.folder):
-            self.tell(notice)
+            self.notify(notice)
         return plan
 
     def roll_back(self) -> bool:
-        """Takes back a batch that was cut short. Says whether that had begun to change files."""
+        """Revert an interrupted batch. Return whether it had begun to change files."""
         planned, begun = self._folder.planned, self._folder.begun
         has_begun = begun.exists()
         if not (returns := find_record(Returns, begun if has_begun else planned)):
             return False
         if batch := _relocated(returns.batches[-1]):
-            remove_drafts(batch.steps, self.job_id)
+            remove_staged(batch.steps, self.job_id)
         if batch and has_begun:
-            request, here = changes.reverse_of([batch], self.job_id), LocalFiles(self.store)
-            plan = Planner(self.store, here, request, self._folder.scratch).plan()
-            applier = Applier(self.store, here, plan, self.job_id)
+            request, local_files = changes.reverse_of([batch], self.job_id), LocalFiles(self.store)
+            plan = Planner(self.store, local_files, request, self._folder.scratch).plan()
+            applier = Applier(self.store, local_files, plan, self.job_id)
             try:
-                applier.write_aside()
-                _refuse_errors(plan)
+                applier.stage()
+                _raise_errors(plan)
                 applier.commit()
             finally:
-                applier.tidy()
+                applier.cleanup()
             for notice in plan.notices(request.folder):
-                self.tell(notice)
+                self.notify(notice)
         for path in (planned, begun):
             path.unlink(missing_ok=True)
         return bool(batch and has_begun)
@@ -136,12 +142,10 @@ class Operation:
             ) from None
         return Returns([_relocated(batch) or batch for batch in batches])
 
-    def _run(self, request: Request, earlier: list[Batch], batch: Batch) -> Plan:
+    def _run(self, request: ChangeRequest, earlier: list[Batch], batch: Batch) -> DownloadPlan:
         try:
-            for _ in range(_TRIES - 1):
-                with suppress(OutdatedError):
-                    return self._try(request, earlier, batch)
-            return self._try(request, earlier, batch)
+            attempt = partial(self._try, request, earlier, batch)
+            return retry(attempt, (0, 0), lambda error: isinstance(error, PlanOutdatedError))
         except (OSError, sqlite3.Error) as error:
             state = "Some have changed" if self._folder.begun.exists() else "None has changed"
             raise StorageError(
@@ -149,10 +153,10 @@ class Operation:
                 f"{explained(error)}"
             ) from None
 
-    def _try(self, request: Request, earlier: list[Batch], batch: Batch) -> Plan:
-        folder, here = self._folder, LocalFiles(self.store)
-        plan = Planner(self.store, here, request, folder.scratch).plan()
-        applier = Applier(self.store, here, plan, self.job_id)
+    def _try(self, request: ChangeRequest, earlier: list[Batch], batch: Batch) -> DownloadPlan:
+        folder, local_files = self._folder, LocalFiles(self.store)
+        plan = Planner(self.store, local_files, request, folder.scratch).plan()
+        applier = Applier(self.store, local_files, plan, self.job_id)
 
         def write_plan() -> None:
             is_whole = batch.is_whole and not plan.errors
@@ -162,18 +166,18 @@ class Operation:
             write_record(folder.planned, Returns([*earlier, last]), sync=sync)
 
         try:
-            applier.keep()
+            applier.back_up()
             with_reserve(self.home, write_plan)
-            applier.write_aside()
+            applier.stage()
             if plan.errors:
                 if batch.is_undo:
-                    _refuse_errors(plan)
+                    _raise_errors(plan)
                 write_plan()
-            with _one_at_a_time(self.home):
+            with _commit_lock(self.home):
                 applier.check()
                 folder.planned.replace(folder.begun)
                 applier.commit()
-            applier.tidy()
+            applier.cleanup()
             folder.begun.replace(folder.record)
         except BaseException:
             with suppress(OSError, JobsError, sqlite3.Error):  # The next command tries again.
@@ -187,7 +191,7 @@ def new_batch(folder: Path) -> Batch:
 
 
 def _relocated(batch: Batch) -> Batch | None:
-    """With its paths as they are called now. None if its folder is gone."""
+    """Return `batch` with the present name of its folder, or None if that is gone."""
     if not (folder := find_folder(Path(batch.folder), batch.folder_id)):
         return None
     if str(folder) == batch.folder:
@@ -201,8 +205,8 @@ def _relocated(batch: Batch) -> Batch | None:
 
 
 @contextmanager
-def _one_at_a_time(home: Home) -> Iterator[None]:
-    """Two jobs may return the same file."""
+def _commit_lock(home: Home) -> Iterator[None]:
+    """Let one transaction commit at a time, since two jobs may write the same file."""
     held = lock_file(home.returns / "renaming.lock", fcntl.LOCK_EX)
     assert held is not None
     try:
@@ -211,6 +215,6 @@ def _one_at_a_time(home: Home) -> Iterator[None]:
         os.close(held)
 
 
-def _refuse_errors(plan: Plan) -> None:
+def _raise_errors(plan: DownloadPlan) -> None:
     if plan.errors:
         raise StorageError("\n".join(plan.errors))

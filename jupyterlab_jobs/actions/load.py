@@ -1,0 +1,158 @@
+"""Loads a job's results into this process: its files, then its process state, then variables."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from importlib import invalidate_caches
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jupyterlab_jobs import state
+from jupyterlab_jobs.capture.inputs.environment import environment_at_start
+from jupyterlab_jobs.model.errors import StateError
+from jupyterlab_jobs.model.job import Job, Status
+from jupyterlab_jobs.model.results import CellResults, Results
+from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.model.sweep import GRID_VARIABLE
+from jupyterlab_jobs.service_client import ServiceClient
+from jupyterlab_jobs.service_client.download import Downloaded, DownloadOptions, Notify, apply_files
+from jupyterlab_jobs.service_client.messages import store_with_progress
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """Which of a job's results to load, and what they may replace."""
+
+    waited: bool = False  # Nothing has run in this process since the job's inputs were read.
+    force: bool = False  # Also replace what the user has changed since.
+    names: list[str] | None = None  # Load only these variables, and no files.
+    quiet: bool = False
+    again: bool = False  # Files that were downloaded before are restored if they are missing.
+
+
+@dataclass
+class Loaded:
+    """The results that were loaded, and the variables that were kept as the user had them."""
+
+    files: list[Path] = field(default_factory=list)
+    variables: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+
+@dataclass
+class ResultLoader:
+    """Loads results into a namespace. `on_applied` is called once a job's variables are in it."""
+
+    service: ServiceClient
+    shell: InteractiveShell
+    notify: Notify
+    on_applied: Callable[[Job, state.Applied, LoadOptions], None] = lambda *_: None
+    # What was sent, by lineage, since a restart has the same inputs. With it, results update the
+    # live objects in place.
+    sent: dict[str, state.Sent] = field(default_factory=dict)
+
+    def load(self, job: Job, spec: JobSpec, results: Results, how: LoadOptions) -> Loaded:
+        """Load all that can be loaded, and only then raise for what could not."""
+        loaded, downloaded, home = Loaded(), Downloaded(), self.service.home
+        with (
+            _interrupt_deferred(),
+            store_with_progress(home.blobs, "Receiving", quiet=how.quiet) as store,
+        ):
+            if how.names is None:
+                where = DownloadOptions(force=how.force, again=how.again, in_notebook=True)
+                downloaded = apply_files(home, store, job, spec, results, self.notify, where)
+            loaded.files, errors = downloaded.written, list(downloaded.errors)
+            if results.cell and results.cell.state and spec.cell:
+                # Import paths first: the variables may be of classes that come from there.
+                _load_import_paths(results.cell, spec, how)
+                if how.names is None:
+                    self._load_environment(results.cell, spec, how)
+                sent = self.sent.pop(job.lineage) if how.waited else self.sent.get(job.lineage)
+                applied = state.apply(
+                    self.shell,
+                    results.cell.state,
+                    store,
+                    input_ref=spec.cell.state,
+                    sent=sent,
+                    waited=how.waited,
+                    force=how.force,
+                    names=how.names,
+                )
+                self._after_apply(job, applied, how)
+                loaded.variables, loaded.skipped = applied.loaded, applied.skipped
+                errors += applied.errors
+        if errors:
+            raise StateError("\n".join((f"Not all results of job {job.id} came back.", *errors)))
+        if downloaded.missed:
+            raise StateError("\n".join(downloaded.missed))
+        if how.names is None and not loaded.skipped:
+            self.service.mark_pulled(job)
+        return loaded
+
+    def _after_apply(self, job: Job, applied: state.Applied, how: LoadOptions) -> None:
+        self.shell.user_ns.pop(GRID_VARIABLE, None)  # It returns if a trial changed a swept value.
+        for notice in applied.notices:
+            self.notify(notice)
+        self.on_applied(job, applied, how)
+        # What was sent stays in memory while it is held, so drop it once no result is left.
+        is_partial = how.names is not None or applied.skipped or applied.errors
+        if job.status is Status.COMPLETED and not (is_partial or job.children):
+            self.sent.pop(job.lineage, None)
+
+    def _load_environment(self, cell: CellResults, spec: JobSpec, how: LoadOptions) -> None:
+        """Take over the environment variables and the working folder that the job changed."""
+        at_start = environment_at_start()
+        for name, value in cell.env.items():
+            is_users = os.environ.get(name) not in (value, spec.env.get(name), at_start.get(name))
+            if is_users and not (how.waited or how.force):
+                remedy = "--force takes the job's."
+                self.notify(f"The environment variable {name} is kept as you set it. {remedy}")
+            elif value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        if cell.moved_to and how.waited:
+            with suppress(OSError):
+                os.chdir(cell.moved_to)
+
+
+def _load_import_paths(cell: CellResults, spec: JobSpec, how: LoadOptions) -> None:
+    for path, position in cell.added_import_paths.items():
+        if path not in sys.path:
+            sys.path.insert(position, path)
+    if spec.cell and not how.waited:  # A new kernel lacks the paths that the old one had added.
+        own = (each.path for each in spec.cell.import_paths if each.frozen or each.path[:1] != "/")
+        known = set(map(os.path.abspath, sys.path))
+        paths = (os.path.normpath(Path(spec.folder, entry)) for entry in own)
+        sys.path += [path for path in paths if path not in known]
+    invalidate_caches()
+
+
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Defer a first Ctrl-C, since half-loaded results would be wrong. A second gets through."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    interrupts = []
+
+    def hold(number: int, _: object) -> None:
+        interrupts.append(number)
+        signal.signal(signal.SIGINT, previous)
+
+    previous = signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if interrupts:
+        raise KeyboardInterrupt

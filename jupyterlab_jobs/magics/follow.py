@@ -1,0 +1,85 @@
+"""Makes a cell wait for a job: its output streams in, and the cell ends as the job did."""
+
+from __future__ import annotations
+
+from jupyterlab_jobs.actions.load import LoadOptions
+from jupyterlab_jobs.magics.caller_scope import CallerScope
+from jupyterlab_jobs.magics.output import CellOutput, JobCard, detached_error, rebuild_exception
+from jupyterlab_jobs.magics.session import KernelSession, warn
+from jupyterlab_jobs.model.errors import JobFailedError
+from jupyterlab_jobs.model.job import Job, Reason, Status
+from jupyterlab_jobs.model.results import CellError
+from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.service_client.messages import failure_hints
+
+
+def wait_in_cell(
+    session: KernelSession, job: Job, how: LoadOptions, scope: CallerScope | None = None
+) -> None:
+    """Follow a job, load its results, and raise what it raised."""
+    if job.trials:
+        _wait_for_sweep(session, job, quiet=how.quiet)
+        return
+    job, tracebacks = _follow(session, job, quiet=how.quiet)
+    results, spec = session.client.results(job), session.spec_of(job)
+    error = results.cell.error if results.cell else None
+    # The cell's own error is shown by raising it. Any others it only printed.
+    warn(*("\n".join(lines) for lines in tracebacks if not error or lines != error.traceback))
+    has_raised = error and job.reason is Reason.ERROR
+    if job.status is Status.COMPLETED or has_raised:
+        with (scope := scope or CallerScope({})).exposed():
+            scope.assign(session.loader.load(job, spec, results, how).variables)
+    if job.status is Status.COMPLETED:
+        return
+    if error and has_raised:
+        raise rebuild_exception(error, _hints(session, spec, error))
+    has_variables = results.cell and results.cell.state
+    offer = (
+        f" `%job pull {job.id}` loads what it had computed."
+        if has_variables or results.files
+        else ""
+    )
+    raise JobFailedError(job.summary + offer)
+
+
+def _wait_for_sweep(session: KernelSession, job: Job, *, quiet: bool) -> None:
+    from jupyterlab_jobs.magics.sweeps import bind_trials, check_sweep, follow_sweep
+
+    card = None if quiet else JobCard(session, job)
+    try:
+        if card:
+            card.show()
+        job = follow_sweep(session, job, card)
+    except KeyboardInterrupt:
+        if card:
+            card.detach()
+        raise detached_error(job) from None
+    check_sweep(session, job, bind_trials(session, job))
+
+
+def _follow(session: KernelSession, job: Job, *, quiet: bool) -> tuple[Job, list[list[str]]]:
+    """Show a job's output through restarts. Return the last job, and the tracebacks it printed."""
+    while True:
+        card, was_live = None if quiet else JobCard(session, job), not job.status.ended
+        output = CellOutput(session, job.id, card)
+        try:
+            if card:
+                card.show()
+            job = session.client.follow(job.id, output.show, system=False)
+        except KeyboardInterrupt:
+            if card:
+                card.detach()
+            raise detached_error(job) from None
+        if not (was_live and job.restarted_as):
+            return job, output.errors
+        warn(f"Job {job.id} was restarted as {job.restarted_as}, which this cell now waits for.")
+        job = session.client.get(job.restarted_as)
+
+
+def _hints(session: KernelSession, spec: JobSpec, error: CellError) -> list[str]:
+    name = error.missing_name
+    if name and (unreturned := session.pending_results.unreturned.warnings([name], "")):
+        return unreturned
+    if name and name in session.shell.user_ns:
+        return [f"The notebook has {name!r}, but it did not travel. To send it, add --send {name}."]
+    return failure_hints(spec, f"{error.ename}: {error.evalue}")
