@@ -48,13 +48,14 @@ class JobOperator(BaseOperator):  # type: ignore[misc]  # Airflow is not among o
 
     def execute(self, context: Mapping[str, Any]) -> str:
         from jupyterlab_jobs.actions.submit import Submitter
-        from jupyterlab_jobs.python_api import handles
+        from jupyterlab_jobs.python_api.client import Client
         from jupyterlab_jobs.service_client import ServiceClient
 
         submitter = Submitter(ServiceClient(), lambda notice: self.log.warning("%s", notice))
-        record = self._start(submitter, context)
+        client = Client(on_notice=submitter.notify)
+        job = client.get(self._start(submitter, context).id)
         while True:
-            job, self._job_id = handles.Job(submitter, record), record.id
+            self._job_id = job.id
             if self._is_killed:  # Airflow 3 lets a task go on after on_kill.
                 job.kill(wait=False)
             for line in _lines(job.stream_logs(attempt="all")):
@@ -62,7 +63,7 @@ class JobOperator(BaseOperator):  # type: ignore[misc]  # Airflow is not among o
             if not (child := submitter.service.get(job.id).restarted_as):
                 break
             self.log.info("Job %s was restarted as %s, which is now followed.", job.id, child)
-            record = submitter.service.get(child)
+            job = client.get(child)
         for path in job.download():
             self.log.info("Brought back %s", path)
         return job.wait().id

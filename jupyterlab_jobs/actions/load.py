@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib import invalidate_caches
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from jupyterlab_jobs import state
 from jupyterlab_jobs.capture.inputs.environment import environment_at_start
@@ -23,9 +22,6 @@ from jupyterlab_jobs.model.sweep import GRID_VARIABLE
 from jupyterlab_jobs.service_client import ServiceClient
 from jupyterlab_jobs.service_client.download import Downloaded, DownloadOptions, Notify, apply_files
 from jupyterlab_jobs.service_client.messages import store_with_progress
-
-if TYPE_CHECKING:
-    from IPython.core.interactiveshell import InteractiveShell
 
 
 @dataclass(frozen=True)
@@ -53,7 +49,7 @@ class ResultLoader:
     """Loads results into a namespace. `on_applied` is called once a job's variables are in it."""
 
     service: ServiceClient
-    shell: InteractiveShell
+    session: state.PythonSession
     notify: Notify
     on_applied: Callable[[Job, state.Applied, LoadOptions], None] = lambda *_: None
     # What was sent, by lineage, since a restart has the same inputs. With it, results update the
@@ -78,7 +74,7 @@ class ResultLoader:
                     self._load_environment(results.cell, spec, how)
                 sent = self.sent.pop(job.lineage) if how.waited else self.sent.get(job.lineage)
                 applied = state.apply(
-                    self.shell,
+                    self.session,
                     results.cell.state,
                     store,
                     input_ref=spec.cell.state,
@@ -99,7 +95,9 @@ class ResultLoader:
         return loaded
 
     def _after_apply(self, job: Job, applied: state.Applied, how: LoadOptions) -> None:
-        self.shell.user_ns.pop(GRID_VARIABLE, None)  # It returns if a trial changed a swept value.
+        self.session.namespace.pop(
+            GRID_VARIABLE, None
+        )  # It returns if a trial changed a swept value.
         for notice in applied.notices:
             self.notify(notice)
         self.on_applied(job, applied, how)

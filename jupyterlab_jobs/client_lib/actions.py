@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import sys
 
-from jupyterlab_jobs.actions.submit import Submitter
 from jupyterlab_jobs.client_lib.regions import backend_of, backend_traits
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Job, Reason
 from jupyterlab_jobs.model.text.tables import local_time
-from jupyterlab_jobs.python_api import handles
-from jupyterlab_jobs.python_api.client import warn
+from jupyterlab_jobs.python_api.client import Client, warn
 from jupyterlab_jobs.service_client import ServiceClient
 
 PREFIX = "lm-mpi-job-"
@@ -31,8 +29,8 @@ _NO_ENGINE_HINT = (
 
 def job_status(job_name: str | None, region: str | None = None) -> str:
     """Return text such as `Job status=Running`. An ended job's files are brought back first."""
-    submitter, job = find_job(job_name, region)
-    _collect(submitter, job)
+    job = find_job(job_name, region)
+    _collect(job)
     return f"Job status={_status(job)}"
 
 
@@ -43,22 +41,22 @@ def logs(
     job_name: str | None, region: str | None = None, tail: int = 0, verbose: bool = False
 ) -> None:
     """Print the log and follow it to the job's end, or with `tail`, print its last lines."""
-    submitter, job = find_job(job_name, region)
+    job = find_job(job_name, region)
     if job.is_delayed:
         print(job.summary, file=sys.stderr)
-    handle = handles.Job(submitter, job)
+    handle = Client().get(job.id)
     for text in (
         [handle.logs(tail=tail, verbose=verbose)] if tail else handle.stream_logs(verbose=verbose)
     ):
         print(text, end="", flush=True)
-    _collect(submitter, submitter.service.get(job.id))
+    _collect(ServiceClient().get(job.id))
 
 
 def kill(job_name: str | None, region: str | None = None) -> str:
     """Stop the job, and wait until it has. Its log and files are kept."""
-    submitter, job = find_job(job_name, region)
-    handles.Job(submitter, job).kill()
-    _collect(submitter, submitter.service.get(job.id))
+    job = find_job(job_name, region)
+    Client().get(job.id).kill()
+    _collect(ServiceClient().get(job.id))
     return f'Job "{job_name}" deleted'
 
 
@@ -72,8 +70,8 @@ def jobs(region: str | None = None) -> None:
             print(f"{local_time(job.created_at)} : {name} : {_status(job)}")
 
 
-def find_job(job_name: str | None, region: str | None = None) -> tuple[Submitter, Job]:
-    """Return the job of that name, and a submitter for acting on it."""
+def find_job(job_name: str | None, region: str | None = None) -> Job:
+    """Return the job of that name, and warn if it is not in `region`."""
     if not job_name:
         raise InputError("The job has not been submitted. Call submit() first.")
     if not isinstance(region, str | None):
@@ -84,20 +82,20 @@ def find_job(job_name: str | None, region: str | None = None) -> tuple[Submitter
         traits = backend_traits(service).get(job.backend)
         if not (traits and region in traits.aliases):
             warn(f"{job_name} is on {job.backend}, and not in the region {region}.")
-    return Submitter(service, warn), job
+    return job
 
 
 def _status(job: Job) -> str:
     return "Stopped" if job.reason is Reason.TIMEOUT else _STATUSES[job.status.value]
 
 
-def _collect(submitter: Submitter, job: Job) -> None:
+def _collect(job: Job) -> None:
     """Download an ended job's files, and warn of why it failed: ML Space code never asks."""
     if job.is_unreachable:
         warn(job.summary)
     if not job.status.ended or job.pulled:
         return
-    handles.Job(submitter, job).download()
+    Client().get(job.id).download()
     if job.reason not in (None, Reason.KILLED):
         lacks_engine = job.reason is Reason.SETUP_FAILED and "apptainer, " in job.summary
         warn(job.summary + _NO_ENGINE_HINT * lacks_engine)

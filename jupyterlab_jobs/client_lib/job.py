@@ -87,7 +87,7 @@ class Job(JobParameters, _Submitted):
     def restart(cls, job_name: str) -> str:
         """Stop that job, and start another with the same parameters."""
         name = _new_name()
-        submitter, job = actions.find_job(job_name)
+        job, submitter = actions.find_job(job_name), Submitter(ServiceClient(), warn)
         renamed = replace(submitter.service.spec(job.id), name=name)
         submitter.wait_until_submitted(submitter.restart(job.id, Restart(spec=renamed)))
         return f"Job {job_name} restarted at {name}."

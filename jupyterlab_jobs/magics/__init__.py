@@ -23,15 +23,15 @@ class JobMagics(Magics):
     """Registers the magics, and parses their lines."""
 
     shell: InteractiveShell
-    untouched_random: tuple[int, ...] | None = None
+    initial_random_state: tuple[int, ...] | None = None
 
     @cached_property
     def session(self) -> KernelSession:
         from jupyterlab_jobs.magics.session import KernelSession
-        from jupyterlab_jobs.state import note_untouched_random
+        from jupyterlab_jobs.state import note_initial_random_state
 
-        if self.untouched_random:
-            note_untouched_random(self.untouched_random)
+        if self.initial_random_state:
+            note_initial_random_state(self.initial_random_state)
         return KernelSession(self.shell)
 
     @cached_property
@@ -73,7 +73,7 @@ def install(shell: InteractiveShell) -> None:
     history = "".join(shell.history_manager.input_hist_raw if shell.history_manager else [])
     before = history.rsplit("ext jupyterlab_jobs", 1)[0]
     if "(" not in before and "%run" not in before:
-        magics.untouched_random = random.getstate()[1]
+        magics.initial_random_state = random.getstate()[1]
     shell.register_magics(magics)
     shell.Completer.custom_matchers.append(magics.completion.matcher)
 

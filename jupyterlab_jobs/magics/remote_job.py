@@ -26,7 +26,7 @@ from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.model.text.tables import schedule_summary
 from jupyterlab_jobs.options.definitions import Options
 from jupyterlab_jobs.state import Sent
-from jupyterlab_jobs.state.hints import facts_about
+from jupyterlab_jobs.state.analysis.hints import facts_about
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class _NotebookCell(CellWork):
         facts = [
             facts_about(each.__code__)
             for each in sent.tracker.table.objects
-            if type(each) is FunctionType and each.__globals__ is self.shell.user_ns
+            if type(each) is FunctionType and each.__globals__ is self.session.namespace
         ]
         self.scope.check_shadowing({name for each in facts for name in (*each.reads, *each.writes)})
         assigned = {*names.writes, *(name for each in facts for name in each.writes)}
@@ -97,7 +97,7 @@ def _read(session: KernelSession, source: str, options: Options) -> _NotebookCel
         options,
         source,
         names,
-        shell,
+        session.loader.session,
         notebook_path(shell),
         session.request.get("metadata", {}).get("cellId"),
         shell.displayhook.prompt_count,

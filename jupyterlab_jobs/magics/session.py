@@ -14,6 +14,7 @@ from jupyterlab_jobs.model.errors import NotFoundError
 from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.service_client import ServiceClient
+from jupyterlab_jobs.state import session_for
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -30,7 +31,7 @@ class KernelSession:
         self.shell = shell
         self.client = ServiceClient()
         self.submitter = Submitter(self.client, warn)
-        self.loader = ResultLoader(self.client, shell, warn, self._on_applied)
+        self.loader = ResultLoader(self.client, session_for(shell), warn, self._on_applied)
         self.pending_results = PendingResults(shell, self.client)
         self._specs: dict[str, JobSpec] = {}
         self.warned_variables: set[str] = set()  # of the environment, that do not reach jobs

@@ -14,7 +14,7 @@ from jupyterlab_jobs.capture.analysis.cell_names import read_cell
 from jupyterlab_jobs.model.errors import InputError, JobsError, NotFoundError
 from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.spec import Cell
-from jupyterlab_jobs.state.hints import facts_about
+from jupyterlab_jobs.state.analysis.hints import facts_about
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell

@@ -19,7 +19,7 @@ from jupyterlab_jobs.model.spec import Restart
 from jupyterlab_jobs.model.sweep import GRID_VARIABLE
 from jupyterlab_jobs.model.text.tables import format_table
 from jupyterlab_jobs.service_client.messages import trial_from_row
-from jupyterlab_jobs.state.hints import facts_about
+from jupyterlab_jobs.state.analysis.hints import facts_about
 from jupyterlab_jobs.trials import Trials, as_html, table_of
 
 _REDRAW_SECONDS = 0.25

@@ -8,13 +8,12 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jupyterlab_jobs.actions.submit import Submitter
 from jupyterlab_jobs.capture.draft import Work
 from jupyterlab_jobs.capture.work.build import BuildWork
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.options.definitions import BuildOptions, JobOptions, Options, PathArg
 from jupyterlab_jobs.options.option import For
-from jupyterlab_jobs.python_api.handles import Job, Schedule
+from jupyterlab_jobs.python_api.handles import ClientBase, Job, Schedule
 from jupyterlab_jobs.python_api.work import WorkArg, make_work, option_fields
 from jupyterlab_jobs.service_client import ServiceClient
 from jupyterlab_jobs.service_client.download import Notify
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class Client:
+class Client(ClientBase):
     """Submits and finds jobs, through the service that `jupyter jobs` uses.
 
     It starts the service if it must. Notices are issued as `JobsWarning`, or handed to `on_notice`.
@@ -31,7 +30,7 @@ class Client:
 
     def __init__(self, *, on_notice: Notify | None = None) -> None:
         self._service = ServiceClient()
-        self._submitter = Submitter(self._service, on_notice or warn)
+        self._tell = on_notice or warn
 
     def submit(self, work: WorkArg, /, **options: Unpack[JobOptions]) -> Job:
         """Freeze the work and its files as they are in the current folder, and start a job."""
@@ -62,22 +61,22 @@ class Client:
 
     def get(self, job: str, /) -> Job:
         """Find a job by its id, the start of its id, or its name, which means the newest."""
-        return Job(self._submitter, self._service.get(job))
+        return Job(self, self._service.get(job))
 
     def list(self, *, active: bool = False, limit: int | None = None) -> builtins.list[Job]:
         """List jobs, newest first, without a sweep's trials. `active` leaves out ended ones."""
         return [
-            Job(self._submitter, record)
+            Job(self, record)
             for record in self._service.jobs(active=active, limit=limit, trials=False)
         ]
 
     def schedules(self) -> builtins.list[Schedule]:
-        return [Schedule(self._service, record) for record in self._service.schedules()]
+        return [Schedule(self, record) for record in self._service.schedules()]
 
     def _start(self, work: Work) -> Job:
         record = self._submitter.submit(self._submitter.capture(work))
         self._submitter.wait_until_submitted(record)  # The program may end at once.
-        return Job(self._submitter, record)
+        return Job(self, record)
 
 
 class JobsWarning(UserWarning):

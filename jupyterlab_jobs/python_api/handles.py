@@ -27,7 +27,12 @@ from jupyterlab_jobs.options.definitions import (
 from jupyterlab_jobs.options.option import For
 from jupyterlab_jobs.python_api.work import option_fields
 from jupyterlab_jobs.service_client import ServiceClient
-from jupyterlab_jobs.service_client.download import DownloadOptions, download_files, undo_download
+from jupyterlab_jobs.service_client.download import (
+    DownloadOptions,
+    Notify,
+    download_files,
+    undo_download,
+)
 from jupyterlab_jobs.service_client.messages import failure_hints
 from jupyterlab_jobs.storage.records import to_json
 from jupyterlab_jobs.util.retry import Backoff
@@ -40,14 +45,28 @@ Attempt = int | Literal["last", "all"]
 _LINES_IN_AN_ERROR = 20
 
 
+class ClientBase:
+    """The part of `Client` that its handles use.
+
+    Users' stored variables may hold a client or a handle, so their attributes keep their names.
+    """
+
+    _service: ServiceClient
+    _tell: Notify
+
+    @property
+    def _submitter(self) -> Submitter:
+        return Submitter(self._service, self._tell)
+
+
 class Job:
     """A job that was submitted. `Client` makes these.
 
     Its fields are always current: until the job has ended, reading one asks the service.
     """
 
-    def __init__(self, submitter: Submitter, record: JobRecord) -> None:
-        self._submitter, self._service = submitter, submitter.service
+    def __init__(self, client: ClientBase, record: JobRecord) -> None:
+        self._client = client
         self._last = record
 
     def __repr__(self) -> str:
@@ -92,8 +111,10 @@ class Job:
     @property
     def trials(self) -> list[Job]:
         """A sweep's trials: the latest job of each that has one, in the order of the grid."""
-        rows = self._service.trials(self.id)[1] if self._last.trials else []
-        return [Job(self._submitter, self._service.get(row["id"])) for row in rows if "id" in row]
+        rows = self._client._service.trials(self.id)[1] if self._last.trials else []
+        return [
+            Job(self._client, self._client._service.get(row["id"])) for row in rows if "id" in row
+        ]
 
     @property
     def parameters(self) -> dict[str, str]:
@@ -158,7 +179,7 @@ class Job:
         if `timeout` passes first. Neither that nor an interrupt stops the job.
         """
         if timeout is None:
-            self._update(self._service.wait(self.id, self._update))
+            self._update(self._client._service.wait(self.id, self._update))
         else:
             self._wait_for(OPTIONS["timeout"].from_python(timeout))
         if check and self._last.status is not Status.COMPLETED:
@@ -189,7 +210,7 @@ class Job:
 
     def kill(self, *, force: bool = False, wait: bool = True) -> None:
         """Stop it, and wait until its processes are gone. `force` skips the grace period."""
-        self._update(self._service.kill(self.id, force=force))
+        self._update(self._client._service.kill(self.id, force=force))
         if wait:
             self.wait(check=False)
 
@@ -199,9 +220,9 @@ class Job:
         A sweep stays the same job. With `failed`, only trials that did not complete run again.
         """
         changes = Options(**option_fields(options, For.RESTART)).as_restart(failed=failed)
-        child = self._submitter.restart(self.id, changes)
-        self._submitter.wait_until_submitted(child)
-        return Job(self._submitter, child)
+        child = self._client._submitter.restart(self.id, changes)
+        self._client._submitter.wait_until_submitted(child)
+        return Job(self._client, child)
 
     def download(self, output_dir: PathArg | None = None, *, force: bool = False) -> list[Path]:
         """Bring back the files that it wrote, and return those that are new or changed here.
@@ -213,31 +234,31 @@ class Job:
             raise ConflictError(f"{record.summary} Call wait() before download().")
         into = None if output_dir is None else Path(output_dir).expanduser().resolve()
         how = DownloadOptions(into, force=force, again=True)
-        return download_files(self._service, record, self._submitter.notify, how, quiet=True)
+        return download_files(self._client._service, record, self._client._tell, how, quiet=True)
 
     def undo(self) -> list[Path]:
         """Put back the files that it replaced or deleted here, and remove those that it added.
 
         Returns those that changed. One that you have changed since is left as it is.
         """
-        return undo_download(self._service, self._fetch(), self._submitter.notify)
+        return undo_download(self._client._service, self._fetch(), self._client._tell)
 
     def delete(self, *, force: bool = False) -> None:
         """Delete it, with its log and results, once it has ended."""
-        self._service.delete(self.id, force=force)
+        self._client._service.delete(self.id, force=force)
 
     @property
     def _record(self) -> JobRecord:
         return self._last if self._last.status.ended else self._fetch()
 
     def _fetch(self) -> JobRecord:
-        self._update(record := self._service.get(self.id))
+        self._update(record := self._client._service.get(self.id))
         return record
 
     def _update(self, record: JobRecord) -> None:
         before, self._last = self._last, record
         if record.is_unreachable and record.reason is not before.reason:
-            self._submitter.notify(record.summary)
+            self._client._tell(record.summary)
 
     def _wait_for(self, seconds: float) -> None:
         # Polls, since a read from the stream of changes cannot be given a timeout.
@@ -252,7 +273,7 @@ class Job:
     ) -> Iterator[str]:
         if tail is not None and tail < 0:
             raise InputError(f"tail is a number of lines, so it cannot be {tail}.")
-        items = self._service.output(
+        items = self._client._service.output(
             self.id,
             follow=follow,
             tail_lines=tail,
@@ -270,7 +291,7 @@ class Job:
         if record.status is not Status.FAILED:
             return record.summary
         end = self.logs(tail=_LINES_IN_AN_ERROR).rstrip()
-        hints = failure_hints(self._service.spec(self.id), end)
+        hints = failure_hints(self._client._service.spec(self.id), end)
         return "\n".join((record.summary, *([f"Its output ends:\n{end}"] if end else []), *hints))
 
 
@@ -281,8 +302,8 @@ def _as_datetime(text: str) -> datetime:
 class Schedule:
     """Work that the service submits again and again. `Client` makes these."""
 
-    def __init__(self, service: ServiceClient, record: ScheduleRecord) -> None:
-        self._service = service
+    def __init__(self, client: ClientBase, record: ScheduleRecord) -> None:
+        self._client = client
         self._first = record
 
     def __repr__(self) -> str:
@@ -318,18 +339,18 @@ class Schedule:
         return self._record.last_job
 
     def pause(self) -> None:
-        self._service.pause_schedule(self.id, paused=True)
+        self._client._service.pause_schedule(self.id, paused=True)
 
     def resume(self) -> None:
-        self._service.pause_schedule(self.id, paused=False)
+        self._client._service.pause_schedule(self.id, paused=False)
 
     def delete(self) -> None:
         """Delete the schedule. Jobs that it has started go on."""
-        self._service.delete_schedule(self.id)
+        self._client._service.delete_schedule(self.id)
 
     @property
     def _record(self) -> ScheduleRecord:
-        for record in self._service.schedules():
+        for record in self._client._service.schedules():
             if record.id == self.id:
                 return record
         raise NotFoundError(f"Schedule {self._first.label} has been deleted.")

@@ -45,8 +45,8 @@ class CellNames:
         return self.hints.mentions
 
 
-def read_cell(source: str, shell: InteractiveShell) -> CellNames:
-    """Analyse a cell. Raise SyntaxError if IPython could not run it."""
+def read_cell(source: str, shell: InteractiveShell | None = None) -> CellNames:
+    """Analyse a cell, or without `shell`, plain Python. Raise SyntaxError if it cannot run."""
     reader = _CellReader(shell)
     reader.read(_parse(source, shell))
     reader.finish()
@@ -55,9 +55,9 @@ def read_cell(source: str, shell: InteractiveShell) -> CellNames:
     return CellNames(reads, doubtful, writes, reader.hints, reader.shell_words)
 
 
-def _parse(source: str, shell: InteractiveShell) -> ast.Module:
-    python: str = shell.input_transformer_manager.transform_cell(source)
-    if len(python.splitlines()) == 1 and _is_automagic(python, shell):
+def _parse(source: str, shell: InteractiveShell | None) -> ast.Module:
+    python: str = shell.input_transformer_manager.transform_cell(source) if shell else source
+    if shell and len(python.splitlines()) == 1 and _is_automagic(python, shell):
         python = shell.input_transformer_manager.transform_cell(f"%{python}")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -69,7 +69,7 @@ def _parse(source: str, shell: InteractiveShell) -> ast.Module:
     return tree
 
 
-def _is_automagic(line: str, shell: InteractiveShell) -> bool:
+def _is_automagic(line: str, shell: InteractiveShell | None) -> bool:
     match = re.match(r"(\w+)(?:\s*$|\s+[^=,(\s])", line)
     return bool(
         match
@@ -82,7 +82,7 @@ def _is_automagic(line: str, shell: InteractiveShell) -> bool:
 class _CellReader(ast.NodeVisitor):
     """Walks the top level of a cell as it would run, and knows what is bound on every path."""
 
-    def __init__(self, shell: InteractiveShell) -> None:
+    def __init__(self, shell: InteractiveShell | None) -> None:
         self.reads: dict[str, bool] = {}
         self.writes: dict[str, None] = {}
         self.hints = Hints()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jupyterlab_jobs import state
 from jupyterlab_jobs.blobs import BlobStore
@@ -29,12 +29,9 @@ from jupyterlab_jobs.model.software import Software, is_version, minor_version
 from jupyterlab_jobs.model.spec import Cell, Libraries
 from jupyterlab_jobs.model.sweep import GRID_VARIABLE
 from jupyterlab_jobs.options.definitions import Options
-from jupyterlab_jobs.state.history import imports_for_effect, statements
-from jupyterlab_jobs.state.kinds.classes import attributes_of
+from jupyterlab_jobs.state.analysis.history import imports_for_effect, statements
+from jupyterlab_jobs.state.introspection import attributes_of
 from jupyterlab_jobs.state.process.imports import extended_packages
-
-if TYPE_CHECKING:
-    from IPython.core.interactiveshell import InteractiveShell
 
 _SAFE_TO_FORK = ("numpy", "scipy", "pandas", "sklearn", "torch")
 _MAX_PRELOADED = 200
@@ -46,19 +43,19 @@ class CellWork(Work):
 
     source: str
     names: CellNames
-    shell: InteractiveShell
+    session: state.PythonSession
     notebook: str | None = None
     cell_id: str | None = None
     execution_count: int = 1
 
     def capture(self, target: ResolvedPlacement, store: BlobStore) -> Draft:
         options, names, source = self.options, self.names, self.source
-        _check_names(self.shell, options, names.writes)
+        _check_names(self.session, options, names.writes)
         selection = SoftwareSelection(options, target, store, is_cell=True)
         _check_python(selection.software)
         environment = capture_environment(options, at_start=environment_at_start())
         files = FileSelection(Path.cwd(), options, target, store.root.parent, source)
-        grid = read_grid(options, self.shell.user_ns) if options.sweep else None
+        grid = read_grid(options, self.session.namespace) if options.sweep else None
         swept = grid.values if grid else {}
         sent = self._send_variables(target, store, swept)
 
@@ -67,7 +64,7 @@ class CellWork(Work):
         # A folder may be in a variable, and the name that is joined to it in the cell.
         strings = {*sent.mentions.strings, *names.mentions.strings, *environment.values.values()}
         modules.follow(sent.mentions.modules, strings, "by a variable or a function")
-        modules.third_party |= _unmentioned_modules(self.shell, sent)
+        modules.third_party |= _unmentioned_modules(self.session, sent)
         files.notices += configure_mlflow(
             environment,
             modules.third_party,
@@ -82,7 +79,7 @@ class CellWork(Work):
             environment.prepare_for_remote(
                 modules.strings | shell_variables(source) | files.s3_variables
             )
-        plugins = _plugins(self.shell, names, modules)
+        plugins = _plugins(self.session, names, modules)
         notices = selection.add_used(sys.executable, modules, names.shell_words, plugins=plugins)
 
         cell = Cell(
@@ -125,12 +122,12 @@ class CellWork(Work):
         self, target: ResolvedPlacement, store: BlobStore, swept: dict[str, list[Any]]
     ) -> state.Sent:
         """Store the variables that the cell needs, and raise if a needed one cannot be stored."""
-        options, names, variables = self.options, self.names, self.shell.user_ns
+        options, names, variables = self.options, self.names, self.session.namespace
         if swept:  # The values are sent once for all trials, as a temporary variable.
             variables[GRID_VARIABLE] = swept
         try:
             sent = state.send(
-                self.shell,
+                self.session,
                 store,
                 reads=[name for name in names.reads if name not in swept],
                 maybe=names.maybe,
@@ -138,8 +135,9 @@ class CellWork(Work):
                 hints=names.hints,
                 extra=[*options.send, *[GRID_VARIABLE] * bool(swept)],
                 skip=[*options.skip, *swept],
-                classes_apart=bool(swept),
-                takes_turn=options.detaches and not (swept or options.cron or options.dry_run),
+                separate_classes=bool(swept),
+                own_random_stream=options.detaches
+                and not (swept or options.cron or options.dry_run),
                 gpus=target.resources.gpus,
                 is_own_module=is_own_module,
             )
@@ -166,17 +164,17 @@ def _unused_axes(swept: Iterable[str], names: CellNames, sent: state.Sent) -> li
     ]
 
 
-def _check_names(shell: InteractiveShell, options: Options, writes: list[str]) -> None:
+def _check_names(session: state.PythonSession, options: Options, writes: list[str]) -> None:
     if options.returns and options.no_return:
         raise InputError("--return and --no-return contradict each other. Give one of them.")
     if both := set(options.send) & set(options.skip):
         raise InputError(
             f"{min(both)!r} is given to both --send and --skip. Give it to one of them."
         )
-    visible = [name for name in shell.user_ns if name not in shell.user_ns_hidden]
+    visible = [name for name in session.namespace if not session.is_hidden(name)]
     for option, given in (("--send", options.send), ("--skip", options.skip)):
         for name in given:
-            if name not in shell.user_ns:
+            if name not in session.namespace:
                 raise InputError(f"{option}: {unknown('variable', name, visible)}")
     # A name may be bound where no reading of the cell shows it, so only a near miss is refused.
     known = [*writes, *visible]
@@ -185,24 +183,24 @@ def _check_names(shell: InteractiveShell, options: Options, writes: list[str]) -
             raise InputError(f"--return: {unknown('variable', name, known)}")
 
 
-def _unmentioned_modules(shell: InteractiveShell, sent: state.Sent) -> set[str]:
+def _unmentioned_modules(session: state.PythonSession, sent: state.Sent) -> set[str]:
     """Return the modules of values, such as arrays and dtypes, that are stored without one."""
-    values = {variable.name: shell.user_ns.get(variable.name) for variable in sent.variables}
+    values = {variable.name: session.namespace.get(variable.name) for variable in sent.variables}
     kinds = set(map(type, (*sent.tracker.table.objects, *values.values())))
     found = {str(getattr(kind, "__module__", "__main__")) for kind in kinds}
-    for module, name in {
-        pair for statement in statements(state.session_for(shell)) for pair in statement.imports
-    }:
+    for module, name in {pair for statement in statements(session) for pair in statement.imports}:
         if name in values and module in sys.modules:
             members = list(attributes_of(sys.modules[module]).values())
             found.update(module for member in members if member is values[name])
     return found - {"__main__"}
 
 
-def _plugins(shell: InteractiveShell, names: CellNames, modules: ModuleFinder) -> Iterator[str]:
+def _plugins(
+    session: state.PythonSession, names: CellNames, modules: ModuleFinder
+) -> Iterator[str]:
     """Yield modules imported only to extend a package that the cell uses, like `hvplot.pandas`."""
     used = {module.partition(".")[0] for module in modules.third_party} - sys.stdlib_module_names
-    for module in imports_for_effect(shell, names.reads):
+    for module in imports_for_effect(session, names.reads):
         if module.partition(".")[0] not in modules.own and extended_packages(module) & used:
             yield module
 

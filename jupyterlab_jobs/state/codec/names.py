@@ -170,9 +170,9 @@ lib.count client_lib:get_available_resources_count client_lib.regions:get_availa
 lib.instance_types   client_lib:get_instance_types          client_lib.regions:get_instance_types
 
 # What the objects of the public API hold
-lib.JobType          client_lib.names:JobType               client_lib.names:JobType
-lib.Table            client_lib.regions:Table               client_lib.regions:Table
-api.warn             python_api.notices:warn                api.notices:warn
+lib.JobType          client_lib.parameters:JobType          client_lib.names:JobType
+lib.Table            client_lib.regions:TextTable           client_lib.regions:Table
+api.warn             python_api.client:warn                 api.notices:warn
 api.service          service_client.client:ServiceClient    client.service_client:ServiceClient
 api.connection       service_client.connection:Connection   client.connection:Connection
 api.blobs            blobs.store:BlobStore                  blobs.store:BlobStore
