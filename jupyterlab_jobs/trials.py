@@ -1,4 +1,7 @@
-"""What a sweep leaves in the notebook. It may travel to later jobs, so it needs little of ours."""
+"""`Trials` and `Trial`: the result of a sweep in the notebook.
+
+They can be sent to later jobs, so this module imports nothing else of ours.
+"""
 
 from __future__ import annotations
 
@@ -23,8 +26,8 @@ _HIGHER_IS_BETTER = re.compile(
 _MOST_SHOWN = 30
 
 
-class Source(Protocol):
-    """Where the trials' variables are."""
+class TrialLoader(Protocol):
+    """Loads the variables of trials. Only the notebook has one."""
 
     def value(self, job: str) -> Any: ...
 
@@ -37,14 +40,16 @@ class Source(Protocol):
     def rerun_failed(self, sweep: Trials) -> None: ...
 
 
-class _Sourced:
-    _source: Source | None
+class _NotebookBound:
+    """A base for objects that have a loader in the notebook, and lose it when pickled."""
+
+    _source: TrialLoader | None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_source": None}
 
     @property
-    def _kernel(self) -> Source:
+    def _loader(self) -> TrialLoader:
         if not self._source:
             raise LookupError(
                 "A trial's variables can be had only in the notebook. Assign what the job needs "
@@ -54,8 +59,8 @@ class _Sourced:
 
 
 @dataclass(eq=False)
-class Trial(_Sourced):
-    """One combination, and what came of it. `job` is None if it has not been started."""
+class Trial(_NotebookBound):
+    """One combination of parameters, and its outcome. `job` is None if it has not been started."""
 
     number: int
     params: dict[str, Any]
@@ -64,23 +69,23 @@ class Trial(_Sourced):
     job: str | None = None
     error: str | None = None
     seconds: float | None = None
-    _source: Source | None = field(default=None, repr=False)
+    _source: TrialLoader | None = field(default=None, repr=False)
     _value: list[Any] = field(default_factory=list, repr=False)
 
     @property
     def value(self) -> Any:
-        """Of the cell's last expression, or None. It is loaded when it is first asked for."""
+        """The value of the cell's last expression, or None. It is loaded on first use."""
         if not self._value and self.job and self.status == "completed":
-            self._value = [self._kernel.value(self.job)]
+            self._value = [self._loader.value(self.job)]
         return self._value[0] if self._value else None
 
     def get(self, name: str) -> Any:
-        """One of its variables. The notebook's are left as they are."""
-        return self._kernel.variable(self._ended_job(), name)
+        """Load a copy of one of its variables. The notebook's are left as they are."""
+        return self._loader.variable(self._ended_job(), name)
 
     def pull(self, *names: str) -> None:
         """Load its variables and files into the notebook, or only the variables that are named."""
-        self._kernel.pull(self._ended_job(), list(names))
+        self._loader.pull(self._ended_job(), list(names))
 
     def _ended_job(self) -> str:
         if not self.job or self.status not in ("completed", "failed", "stopped"):
@@ -88,6 +93,7 @@ class Trial(_Sourced):
         return self.job
 
     def _measure(self, metric: str | None) -> float | None:
+        """The number that `best` compares, or None if the trial has none."""
         found = self.metrics.get(metric or "")
         if found is None:
             value = self.value
@@ -97,10 +103,10 @@ class Trial(_Sourced):
         return float(found) if isinstance(found, Real) and not math.isnan(found) else None
 
 
-class Trials(_Sourced, Sequence[Trial]):
+class Trials(_NotebookBound, Sequence[Trial]):
     """A sweep's trials, in the order of its grid."""
 
-    def __init__(self, job: str, trials: list[Trial], source: Source | None = None) -> None:
+    def __init__(self, job: str, trials: list[Trial], source: TrialLoader | None = None) -> None:
         self.job = job
         self._trials = trials
         self._source = source
@@ -167,7 +173,7 @@ class Trials(_Sourced, Sequence[Trial]):
 
     def rerun_failed(self) -> None:
         """Run again the trials that did not complete, wait for them, and take their results."""
-        self._kernel.rerun_failed(self)
+        self._loader.rerun_failed(self)
 
     @property
     def _completed(self) -> list[Trial]:
@@ -175,7 +181,7 @@ class Trials(_Sourced, Sequence[Trial]):
 
 
 def table_of(trials: Sequence[Trial], most: int = _MOST_SHOWN) -> list[list[str]]:
-    """With a heading. Of too many, those at work and those that failed are shown first."""
+    """The rows of a table, with a heading. Of too many, running and failed trials are preferred."""
     urgency = {"running": 0, "starting": 0, "stopping": 0, "failed": 1, "completed": 2}
     chosen = sorted(trials, key=lambda trial: urgency.get(trial.status, 3))[:most]
     metrics = list(dict.fromkeys(name for trial in trials for name in trial.metrics))
@@ -210,6 +216,7 @@ def _shortened(text: str, most: int) -> str:
 
 
 def _mode_of(metric: str) -> str:
+    """Guess "min" or "max" from a metric's name, and warn if that is unclear."""
     is_low, is_high = bool(_LOWER_IS_BETTER.search(metric)), bool(_HIGHER_IS_BETTER.search(metric))
     if is_low and re.search(r"(\b|_)neg_", metric):  # as scikit-learn's scorers are
         return "max"

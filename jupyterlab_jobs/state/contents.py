@@ -1,4 +1,7 @@
-"""A job's input: how it is written in the notebook, and loaded wherever it is needed."""
+"""What the pickles in an archive mean: a job's input and its result.
+
+Fields of type `int` are mostly indexes of units in the archive. The field names are stored.
+"""
 
 from __future__ import annotations
 
@@ -29,8 +32,8 @@ from jupyterlab_jobs.state.unsent import UnsentValue, holds_secret
 
 
 @dataclass
-class InputContents:
-    """What the units of an input mean."""
+class StoredInput:
+    """The variables, module attributes and settings that a job is sent."""
 
     variables: dict[str, int] = field(default_factory=dict)
     attributes: list[StoredAttribute] = field(default_factory=list)
@@ -41,17 +44,17 @@ class InputContents:
     outputs: list[str] = field(default_factory=list)
     """Which of the variables are the shell's record of earlier results, such as `_`."""
     future_flags: int = 0
-    certain: list[str] = field(default_factory=list)
-    guessed: list[str] = field(default_factory=list)
+    certain: list[str] = field(default_factory=list)  # the job fails if one cannot be loaded
+    guessed: list[str] = field(default_factory=list)  # not even reported if one cannot
     withheld: list[WithheldAttribute] = field(default_factory=list)
     hardware: HardwarePlan = field(default_factory=HardwarePlan)
 
 
 @dataclass
 class NotebookInfo:
-    """What is known of the notebook's past. It does not make one job differ from another."""
+    """What a job is told about the notebook. It is no part of the job's fingerprint."""
 
-    statements: set[str] = field(default_factory=set)
+    statements: set[str] = field(default_factory=set)  # the digests of those that have run
     imports: list[tuple[str, str]] = field(default_factory=list)
     execution_count: int = 1
     cell_numbers: dict[str, int] = field(default_factory=dict)
@@ -61,12 +64,12 @@ class NotebookInfo:
 
 
 def with_defaults(stored: Any) -> Any:
-    """A stored dataclass, with the fields that the release which stored it did not have."""
+    """Copy a stored dataclass, adding the fields that its release did not have."""
     return type(stored)(**vars(stored))
 
 
-def write_needed(variables: VariableWriter, contents: InputContents) -> None:
-    """Write the wanted variables and the own modules that they reach, until nothing is missing."""
+def write_needed(variables: VariableWriter, contents: StoredInput) -> None:
+    """Write the wanted variables and the user's modules that they need, until none is missing."""
 
     def write(values: dict[AttributePath, Any]) -> None:
         def on_failure(path: AttributePath, problem: str) -> None:
@@ -102,6 +105,8 @@ def write_needed(variables: VariableWriter, contents: InputContents) -> None:
 
 
 class InputLoader:
+    """Loads a stored input: all of it in a job, or single units in a kernel."""
+
     def __init__(
         self,
         session: PythonSession,
@@ -112,7 +117,7 @@ class InputLoader:
         source_folder: Path | None = None,
     ) -> None:
         archive = ArchiveReader(store, ref)
-        self.contents: InputContents
+        self.contents: StoredInput
         self.notebook: NotebookInfo
         self.contents, self.notebook = map(with_defaults, archive.contents)
         self.table = ObjectTable()
@@ -141,27 +146,30 @@ class InputLoader:
 
 @dataclass
 class ChangeGroup:
-    """The changed objects and memory that the same variables hold."""
+    """The changed objects and memory that the same variables, its `holders`, contain."""
 
     holders: frozenset[str]
-    keys: list[int]
+    keys: list[int]  # see `codec.baseline`
     patches: list[int] = field(default_factory=list)
     chunks: dict[int, list[tuple[int, ByteRange]]] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
 
     def write_memory(self, reader: ObjectReader) -> None:
+        """Write the changed chunks into the memory of this side's arrays and tensors."""
         for index, chunks in self.chunks.items():
             positions, pieces = zip(*chunks, strict=True)
             reader.segment(index).write(zip(positions, reader.archive.pieces(pieces), strict=True))
 
 
 @dataclass
-class ResultContents:
+class StoredResult:
+    """What a job returns: assigned and deleted names, and changes to what it was sent."""
+
     source: str = ""
     bound: dict[str, int] = field(default_factory=dict)
     deleted: list[str] = field(default_factory=list)
     lost: dict[str, str] = field(default_factory=dict)
-    """Rebound names that cannot return, each with a notice unless it is a mere leftover."""
+    """Assigned names that cannot return, each with a notice. A `with` target has none."""
     changes: list[ChangeGroup] = field(default_factory=list)
     attributes: list[StoredAttribute] = field(default_factory=list)
     adapters: list[int] = field(default_factory=list)
@@ -170,7 +178,7 @@ class ResultContents:
     notices: list[str] = field(default_factory=list)
     value: int | None = None
     device: str | None = None
-    """The best that torch found, if the job used it."""
+    """The best device on the job's machine, if the job used torch."""
 
     @property
     def rebound(self) -> list[str]:
@@ -182,7 +190,7 @@ class ResultContents:
         return list(dict.fromkeys([*self.rebound, *holders]))
 
     def sharing_changes_with(self, names: Collection[str]) -> set[str]:
-        """The names, and all that would be half updated if those were left as they are."""
+        """The names, and all that would be half updated without them."""
         found = set(names)
         while more := [c for c in self.changes if c.holders & found and c.holders - found]:
             found.update(*(change.holders for change in more))
@@ -190,11 +198,11 @@ class ResultContents:
 
 
 def withheld_names(ref: str, store: BlobStore) -> tuple[list[str], list[str]]:
-    """What a job assigned, and what it changed in path, but was told not to return."""
+    """The names that a job assigned, and those that it changed, but was told not to return."""
     assigned, changed = store.read_document(ref).get("withheld", ([], []))
     return assigned, changed
 
 
 def changed_names(ref: str, store: BlobStore) -> list[Variable]:
-    """What a result binds, deletes or changes. Nothing is unpickled."""
+    """The variables that a result binds, deletes or changes. Nothing is unpickled."""
     return Variable.listed_in(store.read_document(ref))

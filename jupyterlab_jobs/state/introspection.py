@@ -1,4 +1,4 @@
-"""Who wrote a class, and what it says about pickling."""
+"""Questions about objects and classes that are answered without running the user's code."""
 
 from __future__ import annotations
 
@@ -21,15 +21,17 @@ _HEAP_TYPE = 1 << 9
 
 
 def per_class(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
-    """Remember the answers to a question about what never changes in a class."""
+    """Cache a function of a class, for facts that never change."""
     return functools.lru_cache(maxsize=4096)(function)
 
 
 def lookup(module: str, qualname: str) -> Any:
+    """Import a module and get a dotted name from it."""
     return functools.reduce(getattr, filter(None, qualname.split(".")), import_module(module))
 
 
 def is_importable(obj: Any) -> bool:
+    """Whether a function or a class can be pickled as its module and name."""
     module, qualname = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
     if module == "__main__" or module not in sys.modules or not isinstance(qualname, str):
         return False
@@ -54,16 +56,18 @@ def is_subclass(cls: type, *bases: Any) -> bool:
 
 
 def all_classes() -> Iterator[type]:
+    """Every class that exists in this process."""
     pending: list[type] = [object]
     while pending:
         cls = pending.pop()
         yield cls
-        # Each class once, under the base that it extends.
+        # With several bases, a class is listed only under its main one.
         subclasses: list[type] = type.__subclasses__(cls)
         pending += (subclass for subclass in subclasses if subclass.__base__ is cls)
 
 
 def is_written_in_python(cls: type) -> bool:
+    """Whether a `class` statement made it, and not an extension module."""
     if not cls.__flags__ & _HEAP_TYPE:
         return False
     native = types.WrapperDescriptorType | types.MethodDescriptorType | types.BuiltinFunctionType
@@ -88,7 +92,7 @@ def is_installed(definition: Any) -> bool:
 
 
 def attributes_of(obj: Any) -> Any:
-    """`vars(obj)`, or nothing, without running a `__getattr__`."""
+    """`vars(obj)`, or an empty dictionary, without running a `__getattr__`."""
     if issubclass(type(obj), type):
         return vars(obj)
     if _hides_attributes(type(obj)):
@@ -110,7 +114,7 @@ def _hides_attributes(cls: type) -> bool:
 
 
 def defining_class(cls: type, name: str) -> type:
-    """The class from which `cls` has an attribute. It is `object` if there is none."""
+    """The class from which `cls` has an attribute, or `object` if there is none."""
     return next((base for base in cls.__mro__ if name in vars(base)), object)
 
 

@@ -1,4 +1,7 @@
-"""Adapters for what a notebook adds to IPython: extensions, magics, aliases and formatters."""
+"""All that state needs from IPython: history, magics, display settings and earlier results.
+
+IPython is never imported here. It is only reached through the shell that the caller gives.
+"""
 
 from __future__ import annotations
 
@@ -126,7 +129,7 @@ def _is_from_a_cell(value: Any) -> bool:
 
 
 def _get_extensions(shell: Any) -> dict[str, Any]:
-    """With their modules, so that one of the user's own is shipped."""
+    """The loaded extensions with their modules, so that one of the user's is sent too."""
     names = sorted(shell.extension_manager.loaded - _KERNEL_ONLY_EXTENSIONS)
     return {name: sys.modules.get(name) for name in names}
 
@@ -138,7 +141,7 @@ def _set_extensions(shell: Any, extensions: dict[str, Any]) -> None:
 
 
 def _get_magics(shell: Any) -> dict[str, Any]:
-    """A method stands for its `Magics` class, since the instance holds the shell."""
+    """The magics that cells defined. For a method it is the class: the instance holds the shell."""
     return {
         f"{kind} {name}": type(magic.__self__) if hasattr(magic, "__self__") else magic
         for kind, table in shell.magics_manager.magics.items()
@@ -196,7 +199,7 @@ def _shell_options(shell: Any, _module: Any) -> Accessors:
 
 
 def _inline_figures(shell: Any, _module: Any) -> Accessors:
-    """`%config InlineBackend` and `set_matplotlib_formats` both end up as printers for Figure."""
+    """The figure formats, which `%config` and `set_matplotlib_formats` both set."""
     figure = sys.modules["matplotlib.figure"].Figure
     formatters = shell.display_formatter.formatters
 

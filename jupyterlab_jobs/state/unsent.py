@@ -1,4 +1,8 @@
-"""Whether a value that no code is seen to read must stay here."""
+"""Values that stay in the notebook: which look secret, and their placeholders in a job.
+
+Code can look a name up in ways that no analysis finds. With a placeholder it then fails and names
+the variable. Without one it would take the variable for undefined, and might go on with a default.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ _MAX_TEXT_LENGTH = 10_000
 
 
 def holds_secret(name: str, value: Any) -> bool:
-    """Looks at its nearest parts, each under the name of its key or attribute."""
+    """Whether a value, or one of its nearer keys or attributes, looks like a secret."""
     pending, seen = deque([(name, value)]), set[int]()
     while pending and len(seen) < _MAX_PARTS:
         name, part = pending.popleft()
@@ -53,11 +57,11 @@ _cell_ended = threading.Event()
 
 
 class VariableNotSent(BaseException):
-    """Not an `Exception`, so that no `except` clause that means a missing name hides it."""
+    """A placeholder was used. It is no `Exception`, so that `except` does not hide it."""
 
 
 class UnsentValue(NamedTuple):
-    """What a job is told of a value that stayed behind."""
+    """The class of a value that was not sent, and the message for code that uses it."""
 
     module: str
     class_name: str
@@ -69,6 +73,8 @@ class UnsentValue(NamedTuple):
 
 
 class Placeholder:
+    """Stands for an unsent value, and raises VariableNotSent on any use."""
+
     __slots__ = ("_name", "_unsent")
 
     def __init__(self, name: str, unsent: UnsentValue) -> None:
@@ -80,7 +86,7 @@ class Placeholder:
             return _refuse_to_travel
         if attribute != "__class__":
             _raise_not_sent(self)
-        # So that a search with isinstance() passes over it, or else goes on to use it.
+        # Claim the value's class, so that isinstance() answers as it would in the notebook.
         module, name, _ = object.__getattribute__(self, "_unsent")
         cls = getattr(sys.modules.get(module), "__dict__", {}).get(name)
         return cls if issubclass(type(cls), type) else Placeholder
@@ -88,7 +94,7 @@ class Placeholder:
 
 def _raise_not_sent(placeholder: Placeholder, *_: object, **__: object) -> NoReturn:
     name, unsent = (object.__getattribute__(placeholder, slot) for slot in Placeholder.__slots__)
-    if _cell_ended.is_set():  # The results are being pickled, and this one must fail alone.
+    if _cell_ended.is_set():  # Results are being pickled, and only this one may fail.
         _refuse_to_travel(0)
     raise VariableNotSent(
         unsent.why
@@ -106,14 +112,14 @@ for _method in [*f"{_OPERATORS} {_OTHER_METHODS}".split(), *(f"r{o}" for o in _O
 
 
 def make_placeholders(names: Mapping[str, UnsentValue | None]) -> dict[str, Placeholder | None]:
-    """Call it before variables are loaded, since it hides all that exists from the collector."""
+    """Make the placeholders. Call it before loading variables, since it freezes the GC."""
     made = {name: Placeholder(name, unsent) if unsent else None for name, unsent in names.items()}
-    gc.freeze()  # or a search of gc.get_objects() for tensors would run into them
+    gc.freeze()  # Hides them from code that searches gc.get_objects(), as for tensors.
     return made
 
 
 def bind_placeholders(namespace: dict[str, Any], made: Mapping[str, Placeholder | None]) -> None:
-    """All names take the notebook's order, which a loop over `globals()` then sees."""
+    """Bind them, and put all names in the notebook's order for loops over `globals()`."""
     for name, placeholder in made.items():
         if name in namespace:
             namespace[name] = namespace.pop(name)
@@ -122,7 +128,7 @@ def bind_placeholders(namespace: dict[str, Any], made: Mapping[str, Placeholder 
 
 
 def remove_placeholders(namespace: dict[str, Any]) -> None:
-    """One that the cell gave another name stays, and is reported as a result that cannot return."""
+    """Unbind them. One that has another name stays, and is reported as a lost result."""
     _cell_ended.set()
     for name, value in list(namespace.items()):
         if type(value) is Placeholder and object.__getattribute__(value, "_name") == name:

@@ -1,4 +1,4 @@
-"""What a piece of code suggests about the variables, files and modules it will use."""
+"""Finds the variables, files and modules that code may use in ways other than by a plain name."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ _GLOBAL_READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELET
 
 @dataclass
 class Mentions:
-    """Raw material from which the files and modules of a job are found."""
+    """The strings and module names in code or data, from which a job's files are found."""
 
     strings: set[str] = field(default_factory=set)
     modules: set[str] = field(default_factory=set)
@@ -57,13 +57,15 @@ class Mentions:
 
 @dataclass
 class Hints:
+    """What code suggests that it will use, besides the names that it plainly reads."""
+
     mentions: Mentions = field(default_factory=Mentions)
     reads: set[str] = field(default_factory=set)
     """Names that it looks up by a literal string, as in `globals()["x"]`."""
     words: set[str] = field(default_factory=set)
     """Names in code that it hands over as text, such as a formula. `*` stands for any part."""
     templates: set[str] = field(default_factory=set)
-    """Such as `fold_*` for f"fold_{i}". Like plain strings, they count only if it `evaluates`."""
+    """Patterns such as `fold_*` for f"fold_{i}". They count only if it `evaluates`."""
     chains: set[str] = field(default_factory=set)
     """Dotted names such as `xml.etree.ElementTree`, which may need a submodule."""
     evaluates: bool = False
@@ -88,6 +90,7 @@ class Hints:
         self.mentions.strings.add(text)
 
     def add_template(self, glob: str) -> None:
+        """Add a string with `*` in place of its computed parts."""
         if glob.strip("*"):
             self.add_string(glob)
             self.templates.update(word for word in _NAME_PATTERN.findall(glob) if "*" in word)
@@ -136,6 +139,7 @@ def hints_in(tree: ast.AST) -> Hints:
 
 
 def _as_glob(node: ast.AST) -> str:
+    """The string that an expression builds, with `*` for each part that is not a literal."""
     if isinstance(node, ast.Constant) and isinstance(node.value, str):
         return node.value
     if isinstance(node, ast.JoinedStr):
@@ -154,6 +158,7 @@ def _unpickles(call: ast.Call) -> bool:
 
 
 def _note_evaluation(call: ast.Call, hints: Hints) -> None:
+    """Add what a call such as `eval(...)` or `globals().get(...)` may look up."""
     match call:
         case _ if dotted_name(call.func) in _SEARCHING_CALLS:
             hints.evaluates = hints.lists = True
@@ -179,6 +184,7 @@ def _note_evaluation(call: ast.Call, hints: Hints) -> None:
 
 
 def _is_namespace(node: ast.AST) -> bool:
+    """Whether an expression gives a namespace, as `globals()` does."""
     match node:
         case ast.Call(ast.Name(name), []):
             return name in _NAMESPACE_CALLS
@@ -192,7 +198,7 @@ def _is_namespace(node: ast.AST) -> bool:
 
 
 def _note_lookup(namespace: ast.AST, user: ast.AST, hints: Hints) -> None:
-    """What `user` does with `globals()` or its like. A test for a name needs no value."""
+    """Add what the parent node `user` does with a namespace. `in` needs no value."""
     is_names = isinstance(namespace, ast.Call) and dotted_name(namespace.func) == "dir"
     match user:
         case ast.Compare():
@@ -216,14 +222,16 @@ def _note_lookup(namespace: ast.AST, user: ast.AST, hints: Hints) -> None:
 
 @dataclass(frozen=True)
 class CodeFacts:
+    """The globals that a function reads and writes, and the hints in its source."""
+
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     hints: Hints
 
 
 def facts_about(code: CodeType) -> CodeFacts:
-    """The globals that compiled code uses, with the hints of its source where that is known."""
-    return _facts_about(code, code.co_filename)
+    """Analyse compiled code, using its source too where that is known."""
+    return _facts_about(code, code.co_filename)  # Code objects compare equal across files.
 
 
 @lru_cache(maxsize=4096)

@@ -1,4 +1,4 @@
-"""What the statements run in a shell reveal that no object shows."""
+"""Reads the cells that a session has run, for what they assigned, called and imported."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _RUNS_ITS_BODY = ("time", "capture", "prun")
 
 @dataclass
 class StatementFacts:
-    """One top-level statement. Function bodies count only for `uses`."""
+    """What one top-level statement does. Function bodies count only for `uses`."""
 
     digest: str
     uses: set[str] = field(default_factory=set)
@@ -45,19 +45,21 @@ class StatementFacts:
 def statements(
     session: PythonSession, since: int = 0, *, include_jobs: bool = True
 ) -> list[StatementFacts]:
+    """The facts about each statement that has run from the position `since` on."""
     cells = session.cells[since:]
     if include_jobs:
         cells = [*cells, *(source for at, source in session.job_cells if at >= since)]
-    return [statement for cell in dict.fromkeys(cells) for statement in statements_of(cell)]
+    return [statement for cell in dict.fromkeys(cells) for statement in _statements_of(cell)]
 
 
 @lru_cache(maxsize=4096)
-def statements_of(cell: str) -> list[StatementFacts]:
+def _statements_of(cell: str) -> list[StatementFacts]:
     return list(map(read_statement, _nodes_of(cell)))
 
 
 @lru_cache(maxsize=4096)
 def _nodes_of(cell: str) -> list[ast.stmt]:
+    """The statements of a cell, with those inside magics such as `%%time`."""
     found = []
     for node in parse_quietly(cell).body:
         match node:
@@ -71,7 +73,7 @@ def _nodes_of(cell: str) -> list[ast.stmt]:
 
 
 class CellRun(NamedTuple):
-    """A cell, up to where it failed if IPython has a record of that."""
+    """One run of a cell, up to the statement that failed if that is known."""
 
     position: int
     source: str
@@ -97,7 +99,7 @@ def modules_imported(session: PythonSession) -> list[str]:
 
 
 def _before_failure(nodes: list[ast.stmt], traceback: str) -> list[ast.stmt]:
-    """A loop or another block that failed has run in part."""
+    """The statements that ran before the line that failed. A block counts if it began."""
     marked = re.search(r"-> (\d+)", re.sub(r"\\x1b\[[\d;]*m", "", traceback))
     line = int(marked[1]) if marked else sys.maxsize
     return [
@@ -130,6 +132,7 @@ def read_statement(root: ast.stmt) -> StatementFacts:
 
 
 def _executed(node: ast.AST) -> Iterator[ast.AST]:
+    """The nodes that run with a statement, which leaves out the bodies of definitions."""
     pending = [node]
     while pending:
         yield (node := pending.pop())
@@ -138,6 +141,7 @@ def _executed(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _root_name(node: ast.AST) -> list[str]:
+    """The variable whose attribute or item an expression is, in a list of at most one."""
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
     return [node.id] if isinstance(node, ast.Name) else []
@@ -154,7 +158,7 @@ def _imports(node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, str]]:
 
 
 def possibly_changed(among: Iterable[StatementFacts], namespace: dict[str, Any]) -> set[str]:
-    """Variables that statements assign, call a method of, or hand to the notebook's functions."""
+    """The variables that statements assign, call a method of, or pass to a notebook function."""
     names: set[str] = set()
     functions: list[types.FunctionType] = []
     for statement in among:
@@ -183,7 +187,7 @@ def _is_notebook_function(value: Any, namespace: dict[str, Any]) -> bool:
 
 
 def imports_for_effect(session: PythonSession, also_used: Iterable[str]) -> list[str]:
-    """Modules imported under a name that nothing uses, so presumably for what importing does."""
+    """Modules imported under a name that nothing uses, so presumably for a side effect."""
     run = statements(session)
     used = set(also_used).union(*(statement.uses for statement in run))
     unused = (module for s in run for module, name in s.imports if name not in used)

@@ -1,4 +1,4 @@
-"""What a piece of code suggests about the variables, files and modules it will use."""
+"""Small helpers for syntax trees."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import warnings
 
 
 def parse_quietly(source: str) -> ast.Module:
-    """The syntax tree of code that has already been run once, or an empty one."""
+    """Parse without warnings. Code that does not parse gives an empty tree."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -21,6 +21,7 @@ def parse_expression(expression: str) -> ast.expr:
 
 
 def dotted_name(node: ast.AST) -> str | None:
+    """The text of an expression such as `a.b.c`, or None for any other kind."""
     if isinstance(node, ast.Name):
         return node.id
     if isinstance(node, ast.Attribute) and (owner := dotted_name(node.value)):
@@ -53,5 +54,6 @@ def imported_modules(node: ast.Import | ast.ImportFrom) -> list[str]:
 
 
 def short_source(node: ast.AST) -> str:
+    """The source of a node on one line of at most 120 characters, for a message."""
     text = " ".join(ast.unparse(node).split())
     return text if len(text) <= 120 else f"{text[:117]}..."

@@ -1,4 +1,4 @@
-"""Reading the code of the notebook and of the user's modules, without running any of it."""
+"""Finds the user's modules and functions, their source, and what the names in it refer to."""
 
 from __future__ import annotations
 
@@ -24,13 +24,14 @@ def resolve(node: ast.AST, namespace: dict[str, Any]) -> Any:
 
 
 def attribute(owner: Any, name: str) -> Any:
+    """An attribute as it is stored in an object or its classes, or ABSENT. No code runs."""
     classes = owner.__mro__ if issubclass(type(owner), type) else ()
     holders = map(attributes_of, (owner, *classes, *type(owner).__mro__))
     return next((held[name] for held in holders if name in held), ABSENT)
 
 
 def is_users_module(name: str) -> bool:
-    """By where its file is. A submission knows better, and says so itself."""
+    """Whether a module is the user's, judging only by where its file is."""
     return name != "__main__" and not is_installed(types.SimpleNamespace(__module__=name))
 
 
@@ -52,7 +53,7 @@ def statements_in(source: str) -> list[ast.stmt]:
 
 
 def functions_of(definition: Any, modules: Collection[str]) -> Iterator[types.FunctionType]:
-    """A function, or the methods of a class, if one of the modules defines it."""
+    """A function, or the methods of a class, as far as they are defined in `modules`."""
     members = [definition]
     if issubclass(type(definition), type):
         bases = (base for base in definition.__mro__ if base.__module__ in modules)
@@ -79,7 +80,7 @@ def tree_of(function: types.FunctionType) -> ast.Module:
 
 @lru_cache(maxsize=256)
 def _definitions_in(source: str) -> dict[int, list[ast.stmt]]:
-    """Functions and lambdas by the line that their code object calls its first."""
+    """The bodies of functions and lambdas, by their `co_firstlineno`."""
     found: dict[int, list[ast.stmt]] = {}
     for node in ast.walk(parse_quietly(source)):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
@@ -92,6 +93,7 @@ def _definitions_in(source: str) -> dict[int, list[ast.stmt]]:
 
 
 def with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    """A code object and all those that are nested in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):

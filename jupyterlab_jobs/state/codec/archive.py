@@ -1,4 +1,8 @@
-"""The stored form of a transfer: separately pickled units, and the memory they refer to."""
+"""The stored form of a job's input or result.
+
+An archive is a blob document. It points to a pickled manifest, which lists the units (one pickle
+for each variable, patch or group of settings) and the segments (the memory of arrays and tensors).
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ _MEAN_PACK_SIZE = 1 << 20
 
 
 class ByteRange(NamedTuple):
-    """At most one chunk of bytes: a chunk of the store by its digest, or part of a pack."""
+    """Up to one chunk of bytes. `source` is a chunk's digest, or the index of a pack."""
 
     source: str | int
     offset: int
@@ -34,19 +38,21 @@ class PickleUnit:
 
     data: list[ByteRange]
     digest: str
-    numbers: range
+    numbers: range  # of its objects in the table
     early: int
-    """How many of its numbers are given outside the pickle's memo."""
+    """How many of its first numbers are given by persistent ids, and not by the pickle's memo."""
     live: list[ByteRange]
     """One byte for each number: whether the sender still holds that object."""
-    spans: range
+    spans: range  # of `ArchiveManifest.spans`
     buffers: list[list[ByteRange]]
     buffer_digests: list[str]
-    borrowed: list[int]
+    borrowed: list[int]  # the numbers of the earlier objects that it refers to
     size: int
 
 
 class StoredSegment(NamedTuple):
+    """A `Segment` with the place of its content."""
+
     size: int
     device: str
     view: StridedView | None
@@ -57,11 +63,13 @@ class StoredSegment(NamedTuple):
 
 @dataclass
 class ArchiveManifest:
+    """Where everything in an archive is."""
+
     units: list[PickleUnit] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     segments: dict[int, StoredSegment] = field(default_factory=dict)
-    sources: dict[str, str] = field(default_factory=dict)
-    packs: list[str] = field(default_factory=list)
+    sources: dict[str, str] = field(default_factory=dict)  # of cells, by a digest
+    packs: list[str] = field(default_factory=list)  # chunks that hold small ranges
 
 
 def chunks_of(data: bytes | memoryview) -> Iterator[memoryview]:
@@ -70,7 +78,7 @@ def chunks_of(data: bytes | memoryview) -> Iterator[memoryview]:
 
 
 class ArchiveWriter:
-    """Puts large pieces in the store straight from memory, and small ones together."""
+    """Stores large byte strings straight from memory, and packs small ones together."""
 
     def __init__(self, store: BlobStore, manifest: ArchiveManifest) -> None:
         self._store = store
@@ -82,7 +90,7 @@ class ArchiveWriter:
         return self.put_pieces(chunks_of(data))
 
     def put_digested(self, chunks: Iterable[memoryview], digests: list[str]) -> list[ByteRange]:
-        """Also add the digest of each chunk to `digests`, hashing nothing twice."""
+        """Store chunks and add their digests to `digests`, hashing nothing twice."""
         stored = map_chunks(self._store_if_large, chunks)
         digests += [
             str(each.source) if isinstance(each, ByteRange) else digest_of(each) for each in stored
@@ -105,14 +113,17 @@ class ArchiveWriter:
             self._flush()
         piece = ByteRange(len(self._manifest.packs), len(self._pack), len(data))
         self._pack += data
-        # The content says where a pack ends, so that a value has the same packs whatever goes
-        # before it, and is not sent again.
+        # Content-defined boundaries give a value the same packs whatever goes before it, so that
+        # it is not uploaded again.
         if zlib.crc32(data) % _MEAN_PACK_SIZE < len(data):
             self._flush()
         return piece
 
     def close(self, contents: object, **summary: Any) -> str:
-        """Store the parcel and what its units mean. `summary` can be read without unpickling."""
+        """Store the manifest and `contents`, and return the archive's reference.
+
+        `summary` is stored as JSON, so that it can be read without unpickling.
+        """
         self._flush()
         index = self._store.put(names.dumps((self._manifest, contents)))
         body = {"format": FORMAT, "python": _PYTHON, "index": index, **summary}
@@ -125,6 +136,8 @@ class ArchiveWriter:
 
 
 class ArchiveReader:
+    """Opens an archive and reads its bytes. Raises StateError if this Python cannot load it."""
+
     def __init__(self, store: BlobStore, ref: str) -> None:
         body = store.read_document(ref)
         if body["format"] not in (1, FORMAT):

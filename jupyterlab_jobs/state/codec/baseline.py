@@ -1,4 +1,4 @@
-"""A shallow snapshot of every numbered object, to find later which of them have changed.
+"""Finds which objects have changed, by comparing them with a shallow snapshot.
 
 A change is named by a key: an object's number, or `~index` for a segment of memory.
 """
@@ -24,14 +24,17 @@ _BATCH_SIZE = 512
 
 
 class _Batch:
-    """The children of many containers of one kind in flat lists, which compare at C speed."""
+    """The children of many containers of one kind, in flat lists that compare at C speed.
+
+    The kind `object` stands for instances that are only a `__dict__`.
+    """
 
     def __init__(self, kind: type, numbers: list[int], objects: list[Any]) -> None:
         self.kind, self.numbers = kind, numbers
         self._objects = objects
-        self.sizes, self.columns = self._look()
+        self.sizes, self.columns = self._flatten()
 
-    def _look(self) -> tuple[list[int], list[list[Any]]]:
+    def _flatten(self) -> tuple[list[int], list[list[Any]]]:
         members = list(map(self._objects.__getitem__, self.numbers))
         if self.kind is object:
             self.classes = list(map(type, members))
@@ -69,6 +72,8 @@ class _Batch:
 
 
 class Baseline:
+    """A shallow snapshot of every object and segment in a table."""
+
     def __init__(self, session: PythonSession, table: ObjectTable) -> None:
         self.table = table
         self._session = session
@@ -76,7 +81,7 @@ class Baseline:
         self.shallow: dict[int, ShallowDigest] = {}
         self.new_shallow: dict[int, ShallowDigest | None] = {}
         self.unstable: set[int] = set()
-        """Objects that look different each time they are taken apart, changed or not."""
+        """Objects whose digest differs each time, whether they have changed or not."""
         self.digests = {i: s.digests for i, s in enumerate(table.segments) if s and s.backings}
         self.new_digests: dict[int, list[str] | None] = {}
 
@@ -104,7 +109,7 @@ class Baseline:
         return Digester(self._session, self.table.numbers)
 
     def changed(self) -> set[int]:
-        """In the job: the objects and the memory that the notebook must be given."""
+        """In a job: the keys of all that the notebook must be given."""
         keys = self._different()
         # A frame that was viewed or lazily copied must share its memory there as it does here.
         for number, sharing in self._how_frames_share().items():
@@ -114,11 +119,11 @@ class Baseline:
         return keys
 
     def edited(self) -> set[int]:
-        """In the kernel: what the user has changed."""
+        """In the kernel: the keys of what the user has changed."""
         return self._different() - self.unstable
 
     def lazily_copied(self) -> set[int]:
-        """The memory of frames that newer frames use too, and expect to stay as it is."""
+        """The keys of memory that newer copy-on-write frames share, and so must not change."""
         now = self._how_frames_share()
         copied = {
             self.table.numbers.get(key)
@@ -156,7 +161,7 @@ class Baseline:
         return batches[position - 1].mapping(number)
 
     def reachable(self, own: range, borrowed: Iterable[int], among: set[int]) -> set[int]:
-        """Those keys of `among` that belong to a unit, or to what it refers to in other units."""
+        """Those keys of `among` that are a unit's `own`, or reachable from its `borrowed`."""
         if not among:
             return set()
         seen = frontier = set(borrowed)

@@ -1,4 +1,4 @@
-"""Whether a value could travel, found without storing anything."""
+"""Finds whether a value can be pickled and, if not, which part is at fault and what to do."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _KNOWN_CAUSES = [
 
 @dataclass(frozen=True)
 class Problem:
-    """A variable that was left out. It is `certain` that a cell which reads it would fail."""
+    """Why a variable was left out. It is `certain` if the cell is sure to read the variable."""
 
     name: str
     path: str
@@ -56,13 +56,15 @@ class Problem:
 
 
 class PickleProbe:
+    """Tests whether values can be pickled, without storing anything."""
+
     def __init__(self, namespace: dict[str, Any], *known: Container[int]) -> None:
         """`known` has the ids of objects that the other side has already."""
         self._options = (ReduceContext(namespace), known)
         self._pickler = _ProbingPickler(*self._options)
 
     def passes(self, value: Any) -> bool:
-        """One pickler serves many values, so that what they share is looked at once."""
+        """Whether `value` pickles. The pickler is reused, so shared parts are visited once."""
         if type(value) in SCALARS:
             return True
         try:
@@ -74,11 +76,15 @@ class PickleProbe:
 
 
 class _NullFile:
+    """A file that discards what is written."""
+
     def write(self, data: Any) -> None:
         pass
 
 
 class _ProbingPickler(pickle.Pickler):
+    """Pickles to nowhere, and stops at objects that the other side has."""
+
     def __init__(self, context: ReduceContext, known: tuple[Container[int], ...]) -> None:
         sink = _NullFile()
         super().__init__(sink, 5, buffer_callback=sink.write)
@@ -95,7 +101,7 @@ class _ProbingPickler(pickle.Pickler):
 
 
 def diagnose(name: str, value: Any, error: BaseException, session: PythonSession) -> Problem:
-    """Search breadth first for the nearest object that cannot be taken apart."""
+    """Explain why pickling raised `error`, by the nearest part of `value` that fails."""
     if isinstance(error, RecursionError):
         remedy = "Keep its parts in a flat list, or raise sys.setrecursionlimit()."
         return Problem(name, name, "is nested too deeply for pickle", remedy)
@@ -109,7 +115,7 @@ def diagnose(name: str, value: Any, error: BaseException, session: PythonSession
         except Exception as cause:
             path, obj = library_owner or (path, obj)
             return Problem(name, *_explain(path, obj, cause))
-        # The insides of a connection or a pipeline say less than what it is.
+        # Blame a connection or a pipeline itself, and not one of its private parts.
         library_owner = library_owner or ((path, obj) if _known_cause(obj) else None)
         for step, child in children:
             key = id(child)
@@ -126,6 +132,7 @@ def describe_error(error: BaseException) -> str:
 
 
 def unloadable(name: str, error: BaseException) -> Problem:
+    """Explain why unpickling a variable raised `error`."""
     if isinstance(error, ImportError):
         remedy = "Install the same packages on both sides."
     elif any(frame.f_code.co_name == "__hash__" for frame, _ in walk_tb(error.__traceback__)):
@@ -139,6 +146,7 @@ def unloadable(name: str, error: BaseException) -> Problem:
 
 
 def _known_cause(obj: Any) -> tuple[str, str] | None:
+    """What kind of unpicklable object this is, with the remedy, if it is a common one."""
     cls = type(obj)
     if cls.__module__ == "__main__":
         return None
@@ -167,6 +175,7 @@ def _explain(path: str, obj: Any, error: Exception) -> tuple[str, str, str]:
 
 
 def _children(obj: Any, context: ReduceContext) -> Iterator[tuple[str, Any]]:
+    """The objects that pickling `obj` visits next, each with its step in a path."""
     cls = type(obj)
     if cls is dict:
         for key, child in obj.items():
@@ -182,6 +191,7 @@ def _children(obj: Any, context: ReduceContext) -> Iterator[tuple[str, Any]]:
 
 
 def _parts(obj: Any, context: ReduceContext) -> Iterator[tuple[str, Any]]:
+    """The children of an object that is pickled by a reduction."""
     reduced = reduce_object(obj, context)
     if not reduced and isinstance(obj, type | types.FunctionType):
         return

@@ -1,4 +1,4 @@
-"""Digests that tell, within one process, whether an object is as it was."""
+"""Digests that tell, within one process, whether an object has changed."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from jupyterlab_jobs.state.session import PythonSession
 
 
 class ShallowDigest(NamedTuple):
-    """An object's own part of the graph. Children that have numbers count only as those."""
+    """The digests of an object's reduction. A child that has a number counts as that number."""
 
     arguments: bytes
     state: bytes
@@ -31,6 +31,8 @@ class ShallowDigest(NamedTuple):
 
 
 class Digester(ReduceContext):
+    """Hashes objects by pickling them, and stops at those that are in `numbers`."""
+
     def __init__(self, session: PythonSession, numbers: dict[int, int]) -> None:
         super().__init__(session.namespace)
         self.numbers = numbers
@@ -40,7 +42,7 @@ class Digester(ReduceContext):
         self._keeping: dict[type, bool] = {}
 
     def shallow_digest(self, obj: Any) -> ShallowDigest | None:
-        """None for an object that travels by name, or that cannot be taken apart."""
+        """None for an object that is pickled by name, or cannot be pickled."""
         self._subject = obj
         try:
             reduced = reduce_or_default(obj, self)
@@ -55,12 +57,12 @@ class Digester(ReduceContext):
         hidden = self._hidden(obj, parts)
         state = digests[1] + b"".join(map(self.digest, hidden))
         children = pickler.children + [self.numbers[id(v)] for v in hidden if id(v) in self.numbers]
-        # Pickling an instance leaves this one on its class.
+        # Pickling an instance adds __slotnames__ to its class.
         names = tuple(name for name in attributes_of(obj) if name != "__slotnames__")
         return ShallowDigest(digests[0], state, names, tuple(children))
 
     def _hidden(self, obj: Any, parts: tuple[Any, ...]) -> list[Any]:
-        """What a reduction may leave out, though a change to it counts."""
+        """The attributes that a reduction may leave out, though a change to them counts."""
         cls = type(obj)
         if is_pandas_reduction(parts):  # Reading a column fills a cache in pandas 2.
             return []
@@ -68,16 +70,16 @@ class Digester(ReduceContext):
             self._keeping[cls] = keeps_attributes(cls) and not is_filled_directly(cls)
         if self._keeping[cls]:
             return [*attributes_of(obj).values(), *chain.from_iterable(user_slots(obj).items())]
-        # What __setstate__ derives, such as an index.
+        # A __setstate__ may derive attributes, such as an index.
         if not parts[5] and type(getattr(cls, "__setstate__", None)) is FunctionType:
-            return list(filterfalse(self._is_evident, attributes_of(obj).values()))
+            return list(filterfalse(self._is_covered, attributes_of(obj).values()))
         return []
 
-    def _is_evident(self, value: Any) -> bool:
+    def _is_covered(self, value: Any) -> bool:
         return id(value) in self.numbers or value is None or type(value) is bool
 
     def digest(self, obj: Any) -> bytes:
-        """Parts that cannot be taken apart count by their identity."""
+        """The digest of a whole value. One that cannot be pickled counts by its identity."""
         try:
             return _HashingPickler(self).digest(obj)
         except Exception:
@@ -97,13 +99,15 @@ class Digester(ReduceContext):
         return [array for array in arrays_in(frame) if id(array) in self.numbers]
 
     def span(self, owner: Any, backing: Any) -> object:
-        # Its content is watched as a segment, unless it has paths and so came as a list.
+        # An array's content is compared as a segment, but one with paths came as a list.
         if owner is self._subject and not holds_text(getattr(backing, "dtype", None)):
             return tuple(extent_of(backing))
         return [digest_of(chunk) for chunk in Segment.around(backing).chunks()]
 
 
 class _HashSink:
+    """A file that hashes what is written to it."""
+
     def __init__(self) -> None:
         self.hash = hashlib.sha256()
 
@@ -115,6 +119,8 @@ class _HashSink:
 
 
 class _HashingPickler(pickle.Pickler):
+    """Pickles into a hash, and lists the numbered objects that it meets."""
+
     def __init__(self, digester: Digester) -> None:
         self._sink = _HashSink()
         super().__init__(self._sink, 5, buffer_callback=self._sink.add_buffer)
@@ -129,7 +135,7 @@ class _HashingPickler(pickle.Pickler):
     def persistent_id(self, obj: Any) -> Any:
         cls = type(obj)
         if cls in SCALARS:
-            # Which equal strings are the same object must not matter.
+            # By value: the memo would make it matter which equal strings are one object.
             return hash(obj) if cls is str else None
         if (number := self._digester.numbers.get(id(obj))) is not None:
             self.children.append(number)

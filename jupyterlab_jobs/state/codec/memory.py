@@ -1,4 +1,8 @@
-"""The memory behind arrays and tensors, which travels by address so that views stay views."""
+"""The memory of arrays and tensors, which is tracked by address so that views stay views.
+
+A backing is the NumPy array or torch storage that holds an object's bytes. Backings that overlap
+form one segment, which is stored once. A span is the place of a backing in its segment.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +21,15 @@ _SPARSE_RATIO = 4
 
 
 class Extent(NamedTuple):
+    """A range of addresses on a device."""
+
     device: str
     address: int
     size: int
 
 
 class StridedView(NamedTuple):
-    """The only bytes of a segment that matter: those of one strided view."""
+    """The only bytes of a segment that are stored, when a sparse view alone uses it."""
 
     offset: int
     shape: tuple[int, ...]
@@ -43,14 +49,14 @@ def extent_of(backing: Any) -> Extent:
 
 
 def first_element_offset(array: Any) -> int:
-    """How far into its extent an array starts. Not zero when it runs backwards."""
+    """The offset of an array's first element in its extent: not 0 if it runs backwards."""
     pairs = zip(array.shape, array.strides, strict=True)
     return sum((1 - n) * step for n, step in pairs if step < 0)
 
 
 @dataclass
 class Segment:
-    """One stretch of memory, kept alive by the arrays and storages that lie in it."""
+    """A contiguous range of memory, kept alive by the backings that lie in it."""
 
     size: int
     device: str = CPU
@@ -64,6 +70,7 @@ class Segment:
 
     @classmethod
     def around(cls, backing: Any) -> Segment:
+        """A segment that has only this backing."""
         device, _, size = extent_of(backing)
         return cls(size, device, _sparse_view_of(backing, size), [(backing, 0, size)])
 
@@ -94,6 +101,7 @@ class Segment:
             yield memoryview(piece if self.device == CPU else _to_host(piece)).cast("B")
 
     def write(self, chunks: Iterable[tuple[int, bytes | memoryview]]) -> None:
+        """Overwrite chunks, each given with its index."""
         content, _ = self._content()
         for index, data in chunks:
             where = slice(index * CHUNK_SIZE, index * CHUNK_SIZE + len(data))
@@ -106,6 +114,7 @@ class Segment:
                 content[where] = data
 
     def current_digests(self) -> list[str] | None:
+        """The digest of each chunk as it is now, or None if the memory was resized."""
         if self.locate() is None:
             return None
         return map_chunks(partial(digest_of, like=self.digests[0]), self.chunks())
@@ -136,7 +145,7 @@ def _sparse_view_of(backing: Any, size: int) -> StridedView | None:
 
 
 class Span(NamedTuple):
-    """The place of one array or storage."""
+    """The place of one backing in a segment."""
 
     segment: int
     offset: int
@@ -144,7 +153,7 @@ class Span(NamedTuple):
 
 
 def assign_spans(backings: list[Any], segments: list[Segment | None]) -> list[Span]:
-    """Find each anchor in `segments`, or add segments for it. Overlapping anchors share one."""
+    """Find each backing in `segments`, or add segments for it. Those that overlap share one."""
     extents = list(map(extent_of, backings))
     known = sorted(
         (segment.device, address, segment.size, index)
@@ -177,6 +186,7 @@ def assign_spans(backings: list[Any], segments: list[Segment | None]) -> list[Sp
 
 
 def _find(known: list[tuple[str, int, int, int]], extent: Extent) -> Span | None:
+    """The span of an extent, if it lies in one of the known segments."""
     position = bisect_right(known, (extent.device, extent.address + 1, 0, 0))
     if not position:
         return None

@@ -32,9 +32,9 @@ bytes                .codec.archive:ByteRange               .parcel:Piece
 segment              .codec.archive:StoredSegment           .parcel:StoredSegment
 span                 .codec.memory:Span                     .memory:Span
 strided_view         .codec.memory:StridedView              .memory:Lens
-input                .contents:InputContents                .inputs:Input
+input                .contents:StoredInput                .inputs:Input
 input.notebook       .contents:NotebookInfo                 .inputs:Background
-result               .contents:ResultContents               .results:Result
+result               .contents:StoredResult               .results:Result
 result.change        .contents:ChangeGroup                  .results:Change
 patch                .codec.patches:Patch                   .patches:Patch
 patch.update         .codec.patches:ObjectUpdate            .patches:Update
@@ -259,6 +259,8 @@ def _row_of(definition: Any) -> WireName | None:
 
 
 class _NamePickler(pickle.Pickler):
+    """Pickles our classes by their wire names."""
+
     def reducer_override(self, obj: Any) -> Any:
         return (isinstance(obj, type) and reduce_name(obj)) or NotImplemented
 

@@ -1,4 +1,4 @@
-"""Bringing an object that both sides hold up to date in place, so that every alias stays true."""
+"""Updates objects in place to match the other side's, so that every alias sees the change."""
 
 from __future__ import annotations
 
@@ -33,22 +33,23 @@ from jupyterlab_jobs.state.kinds.registry import (
 )
 from jupyterlab_jobs.state.session import PythonSession
 
-# Each gave its attributes to the notebook's object, and its `__del__` would release them.
+# Objects whose attributes were copied into the notebook's, which their `__del__` would release.
 _KEPT_ALIVE: list[Any] = []
 
 
 class ObjectUpdate(NamedTuple):
-    """The new condition of an object that is more than a container or a `__dict__`."""
+    """The new state of an object that is more than a container or a `__dict__`."""
 
     number: int
     reduced: Reduced
-    same_arguments: bool
-    removed: list[str]
-    order: tuple[str, ...] = ()
-    """Of its attributes."""
+    same_arguments: bool  # whether it is made as before, so that only its state differs
+    removed: list[str]  # attributes
+    order: tuple[str, ...] = ()  # of its attributes
 
 
 class Patch(NamedTuple):
+    """The new content of some numbered objects: containers, plain instances and all others."""
+
     containers: list[int]
     contents: list[Any]
     instances: list[tuple[int, type, dict[str, Any]]]
@@ -65,7 +66,10 @@ def make_patch(
     context: ReduceContext,
     shallow: Mapping[int, tuple[ShallowDigest, ShallowDigest | None]],
 ) -> Patch:
-    """`shallow` gives an object's shape on the receiving side, and its shape here."""
+    """Describe the present content of the objects with these numbers.
+
+    `shallow` has each object's digest on the receiving side, and its digest here.
+    """
     objects = list(map(table.objects.__getitem__, numbers))
     is_container = list(map(frozenset(CONTAINERS).__contains__, map(type, objects)))
     contents = rows.copies(list(compress(objects, is_container)), context)
@@ -95,7 +99,7 @@ def make_patch(
 
 
 def fill_simple(patch: Patch, table: ObjectTable) -> None:
-    """Update the containers and plain instances."""
+    """Apply the part of a patch that runs no code: its containers and plain instances."""
     objects = table.objects
     for number, content in zip(patch.containers, patch.contents, strict=True):
         _refill(objects[number], content)
@@ -110,7 +114,7 @@ def _refill(container: Any, content: Any) -> None:
 
 
 def make_undo(obj: Any) -> Callable[[], None] | None:
-    """What puts `obj` back as it is now. None if Python cannot see all that it holds."""
+    """A function that restores `obj` as it is now. None if part of it is hidden from Python."""
     cls: Any = type(obj)
     if cls in CONTAINERS:
         return partial(_refill, obj, obj.copy())
@@ -128,16 +132,18 @@ def make_undo(obj: Any) -> Callable[[], None] | None:
 
 
 class Patcher:
+    """Applies patches to the objects of a table, and replaces those that cannot be changed."""
+
     def __init__(self, session: PythonSession, table: ObjectTable) -> None:
         self._table = table
         self._digester = Digester(session, table.numbers)
         self._replacements: dict[int, Any] = {}
 
     def apply(self, *patches: Patch) -> dict[int, Exception]:
-        """Returns the error of each object that could not be updated."""
+        """Apply the patches, and return the error of each object that could not be updated."""
         for patch in patches:
             fill_simple(patch, self._table)
-        # These run code, which may look at the containers, or at one another.
+        # Updates run code that may read the containers, or another update's object: try twice.
         updates = [update for patch in patches for update in patch.updates]
         failed = self._try(updates)
         return self._try([update for update in updates if update.number in failed])
@@ -162,6 +168,7 @@ class Patcher:
             self._replacements[update.number] = fresh
 
     def _set_state_in_place(self, obj: Any, update: ObjectUpdate) -> bool:
+        """Give `obj` the state of a reduction. False if that did not take effect."""
         _, _, state, items, pairs, setter = update.reduced
         by_native_code = not setter and not _is_transparent(type(obj))
         if by_native_code and is_subclass(type(obj), "numpy:ndarray"):
@@ -188,14 +195,14 @@ class Patcher:
         return self._digester.are_equal(now, state)
 
     def forget(self, numbers: Iterable[int]) -> None:
-        """These objects are not to be replaced after all."""
+        """Cancel the replacement of these objects."""
         for number in numbers:
             self._replacements.pop(number, None)
 
     def swap_replaced(self, namespace: dict[str, Any]) -> list[str]:
         """Put new objects in place of those that cannot be changed, wherever they are held.
 
-        Returns the type of each old one that something still holds.
+        Returns the type name of each old one that something still holds.
         """
         if not self._replacements:
             return []
@@ -206,7 +213,7 @@ class Patcher:
             del numbers[id(objects[number])]
             numbers[id(new)] = number
         self._replacements = {}
-        # The collector does not know a dictionary that holds nothing but numbers and arrays.
+        # The GC does not track a dictionary that holds only numbers and arrays.
         near = [namespace, *namespace.values(), *objects]
         near += map(attributes_of, filter(gc.is_tracked, near.copy()))
         hidden = [each for each in near if type(each) is dict and not gc.is_tracked(each)]
@@ -233,7 +240,7 @@ def _swap_within(holder: Any, fresh: dict[int, Any]) -> None:
 
 
 def _apply_reduction(obj: Any, state: Any, items: Any, pairs: Any, setter: Any) -> None:
-    """What the unpickler does with a new object."""
+    """Fill a new object as the unpickler would."""
     for item in items or ():
         obj.append(item)
     for key, value in pairs or ():
@@ -252,6 +259,7 @@ def _is_transparent(cls: type) -> bool:
 
 
 def _copy_into(obj: Any, fresh: Any) -> bool:
+    """Make `obj` equal to `fresh` in place. False if its kind does not allow that."""
     if update := registered_updater(type(obj)):
         return update(obj, fresh)
     if isinstance(obj, types.FunctionType):
@@ -268,13 +276,13 @@ def _copy_into(obj: Any, fresh: Any) -> bool:
 
 
 def _native_slots(obj: Any) -> dict[str, Any]:
-    """Such as the factory of a defaultdict, which is no part of the state that pickle sets."""
+    """The slots of its built-in base, such as a defaultdict's factory, which no state sets."""
     native = instances.slot_descriptors(native_base(type(obj)))
     return {name: value for name, value in instances.slots_of(obj).items() if name in native}
 
 
 def _clear(container: Any) -> None:
-    """By the methods of its built-in base, which do nothing but store."""
+    """Empty a container by the methods of its built-in base, so that none of the user's run."""
     if (content := instances.content_of(container)) is None:
         type(container).clear(container)
     else:

@@ -1,4 +1,4 @@
-"""A parcel to objects, each unit when it is first needed. The same in both directions."""
+"""Loads objects from an archive, each unit when it is first needed. Both sides use it."""
 
 from __future__ import annotations
 
@@ -21,12 +21,14 @@ from jupyterlab_jobs.state.introspection import attributes_of
 from jupyterlab_jobs.state.session import PythonSession
 
 
-def register_source(filename: str, text: str) -> None:
+def _register_source(filename: str, text: str) -> None:
     """Let `inspect` and tracebacks find a cell's text, as IPython does for its own cells."""
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
 
 
 class ObjectReader:
+    """Unpickles units, and enters their objects in a table under the writer's numbers."""
+
     def __init__(
         self,
         session: PythonSession,
@@ -36,7 +38,10 @@ class ObjectReader:
         relocate: Callable[[str], str] = str,
         source_folder: Path | None = None,
     ) -> None:
-        """`table` holds what the writer's held before it began. Cells go in `source_folder`."""
+        """`table` must hold what the writer's held before it began.
+
+        `relocate` maps each absolute path. The source of cells is written to `source_folder`.
+        """
         self.table = table
         self.archive = archive
         self.manifest = manifest = archive.manifest
@@ -60,12 +65,12 @@ class ObjectReader:
             table.segments[index] = segment if segment.members else None
 
     def load(self, index: int) -> Any:
-        """Raises whatever unpickling raises, also for each unit that depends on this one."""
+        """The value of a unit. Raises what unpickling it, or a unit that it needs, raises."""
         if index in self._failures:
             raise self._failures[index]
         if index not in self.values:
             unit = self.manifest.units[index]
-            # Outside this unit's own loading, so that chains of units use no stack for pickle.
+            # Before unpickling starts, so that a chain of units does not nest unpicklers.
             for number in unit.borrowed:
                 self.object(number)
             try:
@@ -77,6 +82,7 @@ class ObjectReader:
         return self.values[index]
 
     def object(self, number: int) -> Any:
+        """The object with this number, after loading its unit if need be."""
         if self.table.objects[number] is None and self._starts and number >= self._starts[0]:
             self.load(bisect_right(self._starts, number) - 1)
         obj = self.table.objects[number]
@@ -102,7 +108,6 @@ class ObjectReader:
         return value
 
     def span(self, span: int) -> tuple[Segment, int, int]:
-        """The segment, offset and size of a span."""
         index, offset, size = self.manifest.spans[span]
         return self.segment(index), offset, size
 
@@ -113,7 +118,6 @@ class ObjectReader:
         return segment
 
     def fill(self, span: int, backing: Any) -> None:
-        """Make `backing` the memory of a span's whole segment, and read the content into it."""
         index = self.manifest.spans[span].segment
         segment, pieces = self._segments[index], self.manifest.segments[index].pieces
         segment.backings = [(backing, 0, segment.size)]
@@ -129,7 +133,7 @@ class ObjectReader:
             segment.digests = map_chunks(digest_of, segment.chunks())
 
     def restore_segment(self, index: int, segment: Segment) -> None:
-        """Write back those chunks of `segment` that are no longer as this parcel has them."""
+        """Overwrite the chunks of `segment` that differ from this archive's."""
         stored, now = self.manifest.segments[index], segment.current_digests()
         differing = [at for at, digest in enumerate(stored.digests) if not now or now[at] != digest]
         pieces = self.archive.pieces(stored.pieces[at] for at in differing)
@@ -144,11 +148,10 @@ class ObjectReader:
                 path.write_text(text, encoding="utf-8", errors="replace")
             filename = str(path)
         if filename not in linecache.cache:
-            register_source(filename, text)
+            _register_source(filename, text)
         return filename
 
     def can_travel(self, value: Any) -> bool:
-        """Whether a value of this side could have come from the other."""
         own = set(map(id, self.process_objects.values()))
         return PickleProbe(self.process_objects["namespace"], own, self.table.numbers).passes(value)
 
@@ -158,6 +161,8 @@ class ObjectReader:
 
 
 class _UnitUnpickler(names.NameUnpickler):
+    """Resolves the persistent ids that `writer._PicklerHooks` lists."""
+
     def __init__(
         self, file: io.BytesIO, buffers: Any, reader: ObjectReader, unit: PickleUnit
     ) -> None:
@@ -173,7 +178,7 @@ class _UnitUnpickler(names.NameUnpickler):
         if type(pid) is float:
             return self._unit.spans[int(pid)]
         if type(pid) is str:
-            # Weakly, since a patch keeps it, and a cycle would keep all that was sent alive.
+            # A patch keeps the reader, and a strong cycle would keep all that was sent alive.
             return (
                 weakref.proxy(self._reader)
                 if pid == "reader"

@@ -1,4 +1,4 @@
-"""A shortcut for long lists of plain values or flat rows, which need no look at each element."""
+"""A fast path for long lists of scalars or flat rows, which plain pickle can take in bulk."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _SAMPLE = 20_000
 
 
 class PackedRows(NamedTuple):
+    """A list as a series of plain pickles."""
+
     data: tuple[bytes, ...]
     fresh: list[Any]
     """Rows in `data` that need a number."""
@@ -26,10 +28,11 @@ class PackedRows(NamedTuple):
 
 
 def pack(items: list[Any], context: ReduceContext, *seen: Container[int]) -> PackedRows | None:
+    """Pack a list, or return None if it is not flat. `seen` has the ids of objects already met."""
     kinds = set(map(type, items))
     fresh, met_before = [], []
     if kinds in ({dict}, {list}):
-        if not SCALARS.issuperset(map(type, _cells(items[:1]))):  # Settles most lists at once.
+        if not SCALARS.issuperset(map(type, _cells(items[:1]))):  # Rules out most lists.
             return None
         ids = list(map(id, items))
         known = set(chain.from_iterable(filter(each.__contains__, ids) for each in seen))
@@ -44,7 +47,7 @@ def pack(items: list[Any], context: ReduceContext, *seen: Container[int]) -> Pac
 
 
 def unpack(data: tuple[bytes, ...], met_before: list[tuple[int, Any]], numbered: bool) -> list[Any]:
-    """The list, followed by the rows that need a number."""
+    """The list, followed by those of its rows that need a number."""
     fresh = _load(data)
     items: list[Any] = []
     remaining = iter(fresh)
@@ -56,7 +59,7 @@ def unpack(data: tuple[bytes, ...], met_before: list[tuple[int, Any]], numbered:
 
 
 def copies(containers: list[Any], context: ReduceContext) -> Any:
-    """What loads as a list of shallow copies."""
+    """Something that unpickles as a list of shallow copies of the containers."""
     if len(containers) >= MIN_LENGTH and (
         data := _dump(containers, set(map(type, containers)), context)
     ):
@@ -70,6 +73,7 @@ def _has_repeats(ids: list[int]) -> bool:
 
 
 def _dump(items: list[Any], kinds: set[type], context: ReduceContext) -> tuple[bytes, ...] | None:
+    """Pickle the items in parts, or return None if any holds a path or more than scalars."""
     is_flat = kinds <= SCALARS
     if not is_flat and kinds not in ({dict}, {list}, {tuple}):
         return None
@@ -80,7 +84,7 @@ def _dump(items: list[Any], kinds: set[type], context: ReduceContext) -> tuple[b
         if not SCALARS.issuperset(map(type, cells)):
             return None
         data.append(pickle.dumps(part, 5))
-        # The search of the bytes is far quicker, and settles most parts.
+        # Searching the bytes is far quicker, and rules out most parts.
         if prefix in data[-1] and context.has_paths(cells):
             return None
         if at < _SAMPLE:
@@ -93,6 +97,7 @@ def _load(data: tuple[bytes, ...]) -> list[Any]:
 
 
 def _cells(rows: list[Any]) -> Iterator[Any]:
+    """The values in the rows, and the keys of those that are dictionaries."""
     if type(rows[0]) is dict:
         return chain(chain.from_iterable(map(dict.values, rows)), set().union(*rows))
     return chain.from_iterable(rows)

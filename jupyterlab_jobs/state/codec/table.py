@@ -16,11 +16,11 @@ _MANY_NEW_OBJECTS = 100_000
 
 
 class ObjectTable:
-    """Objects and memory segments by number. `None` is a number that only one side could use."""
+    """Objects and memory segments by number. None is a number that is not in use."""
 
     def __init__(self) -> None:
         self.objects: list[Any] = []
-        self.numbers: dict[int, int] = {}
+        self.numbers: dict[int, int] = {}  # by id()
         self.segments: list[Segment | None] = []
 
     def put(self, start: int, objects: list[Any]) -> None:
@@ -44,9 +44,9 @@ class ObjectTable:
         return clone
 
     def drop_temporaries(self, start: int, also_held: Collection[int]) -> None:
-        """Forget objects that nothing else holds, such as the copies made by `__getstate__`.
+        """Forget objects that only the table holds, such as copies made by `__getstate__`.
 
-        A change to one belongs to its owner. Ids in `also_held` have one more holder of ours.
+        A change to one counts as a change to its owner. We hold those in `also_held` once more.
         """
         alone = max(map(sys.getrefcount, [object()])) + 1
         while True:
@@ -69,7 +69,7 @@ class ObjectTable:
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """Making millions of containers would otherwise set off one futile collection after another."""
+    """Pause the garbage collector, which making millions of containers would keep triggering."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -77,7 +77,7 @@ def gc_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             if gc.get_count()[0] > _MANY_NEW_OBJECTS:
-                # Straight to the oldest generation: they live on, so a look at each finds nothing.
+                # Move them to the oldest generation unscanned, since they are all alive.
                 gc.freeze()
                 gc.unfreeze()
             gc.enable()

@@ -1,4 +1,4 @@
-"""Writes variables one by one, and follows notebook code to the further ones that it needs."""
+"""Writes variables one by one, and follows the notebook's code to those that it needs too."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _DEFINITIONS = (types.ModuleType, type, types.FunctionType)
 
 
 def definitions_first(names: Iterable[str], namespace: dict[str, Any]) -> list[str]:
-    """So that a class gets a unit of its own, and does not share the fate of an instance."""
+    """Sort classes, functions and modules first, so that each gets a unit of its own.
+
+    A class then loads even if one of its instances does not.
+    """
     return sorted(names, key=lambda name: not issubclass(type(namespace.get(name)), _DEFINITIONS))
 
 
@@ -33,6 +36,8 @@ def type_name(value: Any) -> str:
 
 
 class VariableWriter:
+    """A queue of variables to write, which grows by what their functions and classes read."""
+
     def __init__(
         self,
         writer: ObjectWriter,
@@ -41,7 +46,10 @@ class VariableWriter:
         skip: Collection[str] = (),
         separate_classes: bool = False,
     ) -> None:
-        """With `separate_classes` each class can be loaded, or matched, without its instances."""
+        """Without `follow_code` it writes only what is asked for.
+
+        With `separate_classes` each class can be loaded, or matched, without its instances.
+        """
         self._separate_classes = separate_classes
         self.units: dict[str, int] = {}
         self.problems: dict[str, Problem] = {}
@@ -62,6 +70,7 @@ class VariableWriter:
         self._postponed: set[tuple[str, int]] = set()
 
     def want(self, name: str, why: str, *, guess: bool = False) -> None:
+        """Queue a variable. A `guess` may not be needed, so it stays behind if it looks secret."""
         self.wanted.add(name)
         if not guess:
             self.guessed.discard(name)
@@ -73,7 +82,7 @@ class VariableWriter:
                     self.want(f"_{number}", f"in {name}", guess=True)
             return
         value = self._namespace[name]
-        is_new = id(value) not in self._followed  # A class that goes anyway may have its name.
+        is_new = id(value) not in self._followed  # A class that is sent anyway hides no secret.
         if guess and is_new and (name in self._secret or holds_secret(name, value)):
             self._secret.add(name)
             return
@@ -104,11 +113,11 @@ class VariableWriter:
         return Variable(name, type_name(self._namespace[name]), size, self.reasons[name])
 
     def needed(self) -> set[str]:
-        """What was written, and what the code reads although the notebook lacks it."""
+        """The names that were written, and those that code reads but the notebook lacks."""
         return self.units.keys() | (self.wanted - self._namespace.keys()).difference(self._skip)
 
     def all_names(self) -> dict[str, UnsentValue | None]:
-        """The user's variables, with what a job is to know of each that it will not get."""
+        """The user's variables in order, with a note on each that was not written."""
         names: dict[str, UnsentValue | None] = {}
         for name, value in list(self._namespace.items()):
             if name in self.units:
@@ -153,6 +162,7 @@ class VariableWriter:
         return draft
 
     def _follow(self, definition: Any, *, guess: bool) -> None:
+        """Queue the variables that a function or a class of the notebook refers to."""
         self._followed.add(id(definition))
         label = definition.__qualname__.replace(".<locals>", "")
         if not isinstance(definition, type):
@@ -182,6 +192,7 @@ class VariableWriter:
         return any(isinstance(it, type) and id(it) in waiting for it in findings.definitions)
 
     def _runs_hooks(self, findings: UnitFindings) -> bool:
+        """Whether loading a unit will run code of the user's that may read globals."""
         bases = {base for cls in findings.classes for base in cls.__mro__}
         for base in filterfalse(is_importable, bases):
             for name in _LOAD_TIME_METHODS & vars(base).keys():
@@ -193,7 +204,7 @@ class VariableWriter:
         return False
 
     def _want_guesses(self) -> bool:
-        """Names that the code holds as text. A string that merely equals a name is not one."""
+        """Queue the variables that code names in text. True if there were any."""
         if not self._follow_code:
             return False
         hints, namespace = self.hints, self._namespace
@@ -221,6 +232,7 @@ def _is_typing(value: Any) -> bool:
 
 
 def _annotation_words(definition: Any) -> list[str]:
+    """The names in those of its annotations that are strings."""
     if isinstance(definition, type):
         annotations = vars(definition).get("__annotations__")
     else:

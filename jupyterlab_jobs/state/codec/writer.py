@@ -1,4 +1,4 @@
-"""Objects to a parcel, one unit at a time. The same in both directions."""
+"""Writes objects to an archive, one unit at a time. Both sides use it."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _MAX_MENTIONED_PATHS = 20_000
 
 @dataclass
 class UnitFindings:
-    """What was met while one unit was pickled."""
+    """What the pickler met in one unit."""
 
     mentions: Mentions = field(default_factory=Mentions)
     definitions: list[Any] = field(default_factory=list)
@@ -52,13 +52,13 @@ class UnitFindings:
     unnumbered: set[int] = field(default_factory=set)
     borrowed: set[int] = field(default_factory=set)
     backings: list[tuple[int, Any]] = field(default_factory=list)
-    """The id of each array or tensor, and what holds its memory."""
+    """The id of each array or tensor, with its backing."""
     buffers: list[pickle.PickleBuffer] = field(default_factory=list)
 
 
 @dataclass
 class UnitDraft:
-    """A unit that has its numbers, and can still be discarded."""
+    """A pickled unit whose objects have their numbers, and which can still be discarded."""
 
     data: memoryview
     start: int
@@ -67,6 +67,8 @@ class UnitDraft:
 
 
 class ObjectWriter(ReduceContext):
+    """Pickles values as units, and gives each object in them a number in a table."""
+
     stores = True
 
     def __init__(
@@ -78,7 +80,7 @@ class ObjectWriter(ReduceContext):
         is_own_module: Callable[[types.ModuleType], bool] = lambda _: False,
         work_root: str | None = None,
     ) -> None:
-        """`work_root` is given when returning from a job, and paths lose it."""
+        """`work_root` is given in a job, and is removed from the start of paths."""
         super().__init__(session.namespace)
         self.session = session
         self.returning = work_root is not None
@@ -90,19 +92,19 @@ class ObjectWriter(ReduceContext):
         self.cell_labels: dict[str, str] = {}
         self.process_objects = {id(obj): name for name, obj in session.process_objects().items()}
         self.process_objects[id(READER)] = "reader"
-        # No method, since whoever keeps it would keep all that was written alive.
+        # Not a bound method, which would keep all that was written alive.
         self.is_own = cache(partial(_is_own_by_name, is_own_module))
         self._backings: list[tuple[int | None, Any]] = []
         self._probe: PickleProbe | None = None
         self._viewed: dict[int, bool] = {}
         self.owners = _owners_of_shared_attributes(table)
-        """By the id of `vars(obj)`, the number of `obj`. The other side has that dictionary."""
 
     def write(self, value: Any, *, numbered: bool = True) -> int:
+        """Pickle and store a value, and return the index of its unit."""
         return self.commit(self.draft(value), numbered=numbered)
 
     def draft(self, value: Any, *, as_format_1: bool = False) -> UnitDraft:
-        """Raises whatever pickling raises, and then leaves no trace."""
+        """Pickle a value. If that raises, the table is left as it was."""
         table, file = self.table, io.BytesIO()
         start = len(table.objects)
         self.findings = findings = UnitFindings()
@@ -113,12 +115,12 @@ class ObjectWriter(ReduceContext):
             table.truncate(start)
             raise
         finally:
-            self._probe = None  # What it holds would not look temporary.
+            self._probe = None  # Its references would hide which objects are temporary.
         early = len(table.objects) - start
         table.put(start + early, pickler.take_memo())
         backings = {id(backing) for _, backing in findings.backings}
         table.drop_temporaries(start + early, backings)
-        if early:  # Last, so that millions of rows are mostly looked at once.
+        if early:  # Rows go last, so that millions of them are mostly scanned only once.
             table.drop_temporaries(start, backings)
         return UnitDraft(file.getbuffer(), start, early, findings)
 
@@ -153,14 +155,15 @@ class ObjectWriter(ReduceContext):
         return len(self.manifest.units) - 1
 
     def liveness(self, draft: UnitDraft) -> bytes:
+        """One byte for each number of a draft: whether it is in use."""
         return bytes(map(is_not, self.table.objects[draft.start :], repeat(None)))
 
     def digest(self, draft: UnitDraft) -> str:
-        """Equal for drafts that differ at most in the content of their arrays."""
+        """A digest that is equal for drafts that differ at most in the content of arrays."""
         return digest_of(draft.data) + digest_of(self.liveness(draft))
 
     def store_memory(self) -> None:
-        """Store the memory that the units use. Overlaps are known only after the last one."""
+        """Store the memory of all units. Call it last, when all overlaps are known."""
         segments, manifest = self.table.segments, self.manifest
         first_new = len(segments)
         manifest.spans = assign_spans([backing for _, backing in self._backings], segments)
@@ -173,7 +176,7 @@ class ObjectWriter(ReduceContext):
             manifest.segments[index] = StoredSegment(
                 segment.size, segment.device, segment.view, pieces, segment.digests, segment.members
             )
-            if not segment.members:  # Only temporaries lie in it, and their memory may not last.
+            if not segment.members:  # Only temporary objects use it, so it may be freed.
                 segments[index] = None
         self._backings = []
 
@@ -183,10 +186,13 @@ class ObjectWriter(ReduceContext):
         return unit.size + sum(p.size for index in used for p in manifest.segments[index].pieces)
 
     def fingerprint(self, *meaning: object) -> str:
+        """A digest of all that was written and of `meaning`, to recognise the same input."""
         manifest = self.manifest
         memory = [segment.digests for segment in manifest.segments.values()]
         units = [(unit.digest, unit.buffer_digests) for unit in manifest.units]
         return digest_of(ascii((units, manifest.spans, memory, meaning)).encode())
+
+    # The rest implements ReduceContext.
 
     def span(self, owner: Any, backing: Any) -> object:
         return _SpanRequest(id(owner), backing)
@@ -258,6 +264,7 @@ _UNSHARED = _count_references(UnitFindings())
 
 
 def _owners_of_shared_attributes(table: ObjectTable) -> dict[int, int]:
+    """By the id of each `vars(obj)` that something else holds, the number of `obj`."""
     objects = table.objects
     classes = {c for c in set(map(type, objects)) if c.__dictoffset__ and not issubclass(c, type)}
     numbers = compress(count(), map(classes.__contains__, map(type, objects))) if classes else ()
@@ -267,20 +274,31 @@ def _owners_of_shared_attributes(table: ObjectTable) -> dict[int, int]:
 
 
 class NumberedFirst:
-    """Travels as the persistent id `how`, and gives `obj` its number before it has content."""
+    """Gives `obj` a number without its content. `how` is the call that makes or finds it."""
 
     def __init__(self, obj: Any, how: tuple[Any, ...]) -> None:
         self.obj, self.how = obj, how
 
 
 class _SpanRequest:
-    """Becomes a span of whichever unit it is pickled in."""
+    """Is pickled as the next span of whichever unit it is in."""
 
     def __init__(self, owner: int, backing: Any) -> None:
         self.owner, self.backing = owner, backing
 
 
 class _PicklerHooks:
+    """What our picklers add to pickle: the reducers of `kinds`, and these persistent ids.
+
+    int                         an object that already has a number
+    float                       a span of this unit
+    str                         one of `PythonSession.process_objects`, or the reader
+    ("attributes", number)      the `__dict__` of a numbered object
+    ("path" or "text", bytes)   a path to relocate, or one that already has been
+    ("rows", ...)               a list that `rows` has packed
+    (function, *arguments)      a `NumberedFirst`
+    """
+
     memo: Any
     clear_memo: Callable[[], None]
 
@@ -326,7 +344,7 @@ class _PicklerHooks:
             return None
         if not text.strip("/."):  # A separator, not a path.
             return None
-        # As bytes, since the parts of a persistent id come through here too.
+        # As bytes, since a string inside the id would come through here again.
         if writer.returning:
             return "text", (text.removeprefix(prefix) or "/").encode(errors="surrogatepass")
         return "path", text.encode(errors="surrogatepass")

@@ -1,4 +1,4 @@
-"""Carries a plan out on this machine. A job undoes it before it looks for what the cell changed."""
+"""Carries out a hardware plan on this machine."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ _NO_DATA = (type, types.ModuleType, types.FunctionType)
 
 
 class PlanExecutor:
+    """Makes a plan's choices and moves. A job undoes them before it collects its result."""
+
     def __init__(self, session: PythonSession) -> None:
         self._session = session
         self._digester = Digester(session, {})
@@ -36,7 +38,7 @@ class PlanExecutor:
         self._undoing: list[Callable[[], object]] = []
 
     def execute(self, plan: HardwarePlan, objects: list[Any], *, is_result: bool = False) -> None:
-        """`objects` are all that arrived. If they are `back` from a job, they may be anywhere.
+        """Carry out a plan. `objects` are all that was loaded: a result's may be on any device.
 
         Raises StateError for what was set up for other hardware and cannot be adapted.
         """
@@ -79,6 +81,7 @@ class PlanExecutor:
         return attributes_of(sys.modules.get(module))
 
     def _choose(self, choice: HardwareChoice) -> bool:
+        """Set a target to its expression's value here. True if that changed it."""
         scope = self._globals(choice.module)
         old, new = evaluate(choice.target, scope), evaluate(choice.expression, scope)
         if new is ABSENT and device_named(old):
@@ -96,7 +99,7 @@ class PlanExecutor:
         return True
 
     def _replace(self, read: Callable[[], Any], write: Callable[[Any], object], new: Any) -> None:
-        """What the cell then assigns, or changes in place, is its result and is not undone."""
+        """Write a value, to be undone unless the cell assigns or changes it."""
         old, digest = read(), self._digester.digest(new)
         write(new)
         self._undoing.append(
@@ -104,7 +107,7 @@ class PlanExecutor:
         )
 
     def _place(self, placement: DevicePlacement, device: str) -> None:
-        """Move the variable's tensors, and change the devices that it has noted."""
+        """Move a variable's tensors, and update the device names that it holds."""
         scope = self._globals(placement.module)
         pending: list[tuple[Any, Any, bool]] = [(scope, placement.name, placement.moves_tensors)]
         seen, tensors = set[int](), []
@@ -149,6 +152,7 @@ def _entries(value: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _assign(target: str, scope: dict[str, Any], value: Any) -> None:
+    """Assign to a target that is given as source text. ABSENT deletes it."""
     if target.isidentifier() and value is ABSENT:
         del scope[target]
     elif target.isidentifier():

@@ -1,4 +1,8 @@
-"""Which expressions ask about the hardware, and which can be evaluated again with no effect."""
+"""Recognises code that asks about the hardware or uses a device, and evaluates it safely.
+
+A probe is an expression such as `torch.cuda.is_available`. Code is harmless if running it again has
+no effect but output.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +55,7 @@ _HARMLESS_STATEMENTS = (
 
 @lru_cache(maxsize=4096)
 def may_probe(source: str) -> bool:
-    """A quick test, which spares most notebooks all the rest."""
+    """A quick test of source text, which spares most notebooks all further analysis."""
     return bool(re.search(_ANY_PROBE_WORD, source))
 
 
@@ -78,7 +82,7 @@ def full_name(node: ast.AST, namespace: dict[str, Any]) -> str:
 
 
 def callees_in(root: ast.AST, namespace: dict[str, Any]) -> Iterator[Any]:
-    """What it calls, as far as names show: functions, `__init__` methods and properties."""
+    """What a node calls, as far as names show: functions, `__init__` methods and properties."""
     for node in ast.walk(root):
         if isinstance(node, ast.Call):
             callee = resolve(node.func, namespace)
@@ -94,7 +98,7 @@ def callees_in(root: ast.AST, namespace: dict[str, Any]) -> Iterator[Any]:
 def is_harmless(
     root: ast.AST, namespace: dict[str, Any], modules: Collection[str], depth: int = 4
 ) -> bool:
-    """Whether it only computes and prints. It may call such functions of the user's `modules`."""
+    """Whether a node only computes and prints. It may call such functions of the user's."""
     for node in ast.walk(root):
         is_store = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
         if (
@@ -127,7 +131,7 @@ def _calls_harmless(
 
 
 def evaluate(expression: str, namespace: dict[str, Any]) -> Any:
-    """Its value on this machine, or ABSENT if it has none."""
+    """The value of an expression on this machine, with no output, or ABSENT if it raises."""
     level = logging.root.manager.disable
     try:
         logging.disable()
@@ -140,7 +144,7 @@ def evaluate(expression: str, namespace: dict[str, Any]) -> Any:
 
 
 def best_device() -> str:
-    """What most code would choose here."""
+    """The device that most code would choose on this machine."""
     if torch := sys.modules.get("torch"):
         kinds = {"cuda": "torch.cuda", "mps": "torch.backends.mps"}
         for kind, backend in kinds.items():
@@ -157,7 +161,7 @@ def repr_of(expression: str, namespace: dict[str, Any]) -> str:
 
 
 def device_named(value: Any) -> str | None:
-    """The same text for all spellings of a device, and None for anything else."""
+    """One text for all spellings of a device, such as "cuda:0". None for anything else."""
     is_device = is_subclass(type(value), "torch:device")
     if not is_device and (type(value) is not str or len(value) > 20):
         return None
@@ -168,7 +172,7 @@ def device_named(value: Any) -> str | None:
 def substitute_names(
     root: ast.AST, loads: Mapping[str, str], stores: Mapping[str, str] = {}
 ) -> str:
-    """Its source, with other expressions in place of some names or dotted names."""
+    """The source of a node, with other expressions in place of some dotted names."""
 
     class Renamer(ast.NodeTransformer):
         def visit(self, node: ast.AST) -> Any:
@@ -182,6 +186,7 @@ def substitute_names(
 
 
 def assigned_variables(root: ast.AST) -> list[str]:
+    """The variables that the blocks of a compound statement assign, or assign into."""
     nodes = [
         n
         for s in getattr(root, "body", ())
@@ -193,6 +198,7 @@ def assigned_variables(root: ast.AST) -> list[str]:
 
 
 def _device_moves(root: ast.AST) -> Iterator[tuple[str, list[ast.expr]]]:
+    """Each `.to()`, `.cuda()`, `.cpu()` or `device=` in a node, with its argument."""
     for node in ast.walk(root):
         if isinstance(node, ast.Call):
             method = getattr(node.func, "attr", "")
@@ -206,7 +212,7 @@ def moves_to_device(root: ast.AST) -> bool:
 
 
 def literal_gpus(root: ast.AST) -> Iterator[str]:
-    """The GPUs that it names outright."""
+    """The GPUs to which a node moves something by a literal name."""
     for method, arguments in _device_moves(root):
         named = "cuda" if method == "cuda" else _literal_argument(arguments)
         if device_named(named) and named != "cpu":
@@ -232,14 +238,14 @@ def names_a_gpu(body: ast.AST) -> bool:
 
 
 def tries_a_gpu(node: ast.AST) -> bool:
-    """As in `try: torch.zeros(1).cuda(); device = "cuda"`, with the CPU in its `except`."""
+    """Whether it is a `try` that uses a GPU, and falls back on the CPU in its `except`."""
     if not isinstance(node, ast.Try) or not names_a_gpu(ast.Module(node.body, [])):
         return False
     return any("'cpu'" in ast.unparse(handler) for handler in node.handlers)
 
 
 def dict_entries(node: ast.expr) -> list[tuple[ast.expr, ast.expr]]:
-    """The keys and values of a dictionary that is written out, or nothing."""
+    """The keys and values of a dictionary that is written out, or an empty list."""
     match node:
         case ast.Dict(keys, values) if all(keys):
             return list(zip(filter(None, keys), values, strict=True))

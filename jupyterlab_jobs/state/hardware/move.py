@@ -1,4 +1,4 @@
-"""Moves torch tensors to another device in place, and back into the memory that they had."""
+"""Moves torch tensors, optimizers and Hugging Face trainers to another device."""
 
 from __future__ import annotations
 
@@ -19,13 +19,15 @@ _LIGHTNING = (
 
 
 class TensorMover:
+    """Moves tensors in place, and later back into the memory that they had."""
+
     def __init__(self) -> None:
         self._storages: dict[tuple[str, int], tuple[Any, Any]] = {}
         self._tensors: dict[int, tuple[Any, Any, Any, str]] = {}
-        """Each with the device that it left, its old and new storage, and where it went."""
+        """Each moved tensor, with its old device, its old and new storage, and its new device."""
 
     def move(self, tensors: Iterable[Any], device: str) -> None:
-        """By whole storages, so that views stay views."""
+        """Move tensors by whole storages, so that views stay views."""
         torch = sys.modules["torch"]
         for tensor in tensors:
             is_there = device_named(tensor.device) == device_named(device)
@@ -48,7 +50,7 @@ class TensorMover:
                 tensor.grad = grad
 
     def move_optimizer(self, optimizer: Any) -> None:
-        """Its state follows its parameters, as in `load_state_dict`."""
+        """Move an optimizer's state to its parameters, as `load_state_dict` does."""
         torch = sys.modules["torch"]
         for group in optimizer.param_groups:
             moves_step = group.get("fused") or group.get("capturable")
@@ -58,7 +60,7 @@ class TensorMover:
                 self.move(filter(torch.is_tensor, parts), self._tensors[id(parameter)][3])
 
     def move_back(self) -> None:
-        """What the cell computed goes to the old memory, and so returns as any change does."""
+        """Copy the tensors to their old memory, so that changes return as any others do."""
         grads = [(tensor, _take_grad(tensor)) for tensor, *_ in self._tensors.values()]
         for old, new in self._storages.values():
             if old.nbytes() == new.nbytes():
@@ -76,7 +78,7 @@ class TensorMover:
 
 
 def _take_grad(tensor: Any) -> Any:
-    """A tensor and its gradient must be on one device at all times."""
+    """Remove and return a tensor's gradient, since both must be on one device at all times."""
     grad = tensor.grad if tensor.is_leaf else None
     if grad is not None:
         tensor.grad = None
@@ -122,6 +124,7 @@ def set_up_again(all_arguments: list[Any], trainers: list[Any], mover: TensorMov
 
 
 def _is_stale(arguments: Any) -> bool:
+    """Whether TrainingArguments were set up for another device or number of processes."""
     torch, state = sys.modules["torch"], arguments.distributed_state
     device = attributes_of(arguments).get("_setup_devices")
     if device is None or not attributes_of(state):
@@ -136,7 +139,7 @@ def _is_stale(arguments: Any) -> bool:
 
 
 def _unwrap(trainer: Any) -> None:
-    """Undo what its old accelerator prepared, so that the new one prepares it."""
+    """Undo what a trainer's old accelerator prepared, so that the new one prepares it."""
     model = trainer.model_wrapped = trainer.model
     if "_original_forward" in vars(model):
         del model._original_forward

@@ -1,4 +1,4 @@
-"""What in the user's variables came from asking about the hardware."""
+"""The stored record of what in the user's variables depends on the hardware."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ NOTEBOOK = "__main__"
 
 
 class HardwareChoice(NamedTuple):
-    """`target` is to be what `expression` gives, both in the globals of `module`."""
+    """A `target` to set to the value of `expression`, both in the globals of `module`."""
 
     module: str
     target: str
@@ -20,7 +20,7 @@ class HardwareChoice(NamedTuple):
 
 
 class DevicePlacement(NamedTuple):
-    """The variable `name` of `module` was put on the device that `expression` gives in `scope`."""
+    """A variable of `module` to move to the device that `expression` gives in `scope`."""
 
     module: str
     name: str
@@ -29,33 +29,33 @@ class DevicePlacement(NamedTuple):
     device: str | None
     """What that gives in the notebook."""
     moves_tensors: bool = True
-    """Whether loose tensors were, besides the weights of models."""
+    """Whether to move other tensors too, besides the weights of models."""
     moves_datasets: bool = False
 
 
 class HardwareAssumption(NamedTuple):
-    """Something that depends on the hardware in a way that a job cannot follow."""
+    """A variable that cannot be adapted, and is right only if `expression` gives `answer`."""
 
     module: str
     name: str
     statement: str
     expression: str
-    answer: str
-    """What `expression` gives in the notebook."""
+    answer: str  # a repr
 
     def __str__(self) -> str:
         name = self.name if self.module == NOTEBOOK else f"{self.module}.{self.name}"
         is_variable = self.module == NOTEBOOK and self.name != "torch"
+        advice = f" To use it as it is, add --send {name}." if is_variable else ""
         return (
             f"{name} was set up for the notebook's hardware by `{self.statement}`, and the job's "
-            "differs. Move that statement into the job's cell."
-            + f" To use it as it is, add --send {name}."
-            * is_variable
+            f"differs. Move that statement into the job's cell.{advice}"
         )
 
 
 @dataclass
 class HardwarePlan:
+    """All that a job must choose again, move or check before its cell runs."""
+
     choices: list[HardwareChoice] = field(default_factory=list)
     placements: list[DevicePlacement] = field(default_factory=list)
     assumptions: list[HardwareAssumption] = field(default_factory=list)
@@ -64,7 +64,10 @@ class HardwarePlan:
 
 
 def check_assumptions(plan: HardwarePlan, gpus: int | None) -> None:
-    """With None the job's GPUs are not known yet. It checks all doubts itself before it runs."""
+    """Raise StateError if a job with that many GPUs would break an assumption.
+
+    With None the number is not known yet. The job checks all assumptions itself in any case.
+    """
     if gpus is None or not plan.assumptions:
         return
     here = repr(best_device())

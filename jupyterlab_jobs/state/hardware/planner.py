@@ -1,4 +1,4 @@
-"""In the notebook: find what a job must choose again, and what it could not."""
+"""Makes the hardware plan for a job's variables from the code that the notebook has run."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from jupyterlab_jobs.state.hardware.tracer import HardwareTracer
 from jupyterlab_jobs.state.introspection import ABSENT, is_subclass
 from jupyterlab_jobs.state.session import PythonSession
 
-# Models that take the best device as they are made, unless they are told one.
+# Models that take the best device as they are made, unless they are given one.
 _SELF_PLACING = (
     "transformers.pipelines.base:Pipeline",
     "sentence_transformers:SentenceTransformer",
@@ -40,6 +40,8 @@ _SELF_PLACING = (
 
 
 class HardwarePlanner:
+    """Traces the notebook and the user's modules, if any of them asks about the hardware."""
+
     def __init__(self, session: PythonSession, is_own: Callable[[str], bool]) -> None:
         self._session = session
         self._digester = Digester(session, {})
@@ -59,7 +61,7 @@ class HardwarePlanner:
             self._scopes[NOTEBOOK].read(run.nodes, is_job=run.is_job)
 
     def plan(self, names: Collection[str], modules: Collection[str]) -> HardwarePlan:
-        """For those variables of the notebook, and all of those modules."""
+        """The plan for these variables of the notebook, and for all of these modules."""
         plan = HardwarePlan()
         for scope in self._scopes.values():
 
@@ -81,7 +83,7 @@ class HardwarePlanner:
         return plan
 
     def devices_of(self, names: Collection[str]) -> HardwarePlan:
-        """The part of a plan that names devices. What else a job found out is its result."""
+        """The part of a plan that sets devices. Other answers that a job got are results."""
         scope = self._scopes.get(NOTEBOOK)
         plan = HardwarePlan(placements=self.plan(names, ()).placements)
         for target, expression in scope.choices.items() if scope else ():
@@ -91,7 +93,7 @@ class HardwarePlanner:
         return plan
 
     def _add_choice(self, scope: HardwareTracer, target: str, plan: HardwarePlan) -> None:
-        """An expression that no longer gives the target's value reads something that changed."""
+        """Add a choice, or an assumption if its expression no longer gives its value."""
         expression = scope.choices[target]
         now, again = (evaluate(each, scope.namespace) for each in (target, expression))
         if now is again or self._digester.are_equal(now, again):
@@ -103,6 +105,7 @@ class HardwarePlanner:
             )
 
     def _add_self_placing(self, name: str, plan: HardwarePlan) -> None:
+        """Add a model or a trainer that chose its device as it was made."""
         value = self._session.namespace[name]
         is_movable = is_subclass(type(value), *_SELF_PLACING)
         is_movable |= is_subclass(type(value), "transformers.modeling_utils:PreTrainedModel")
@@ -140,7 +143,7 @@ def needs_of(plan: HardwarePlan) -> tuple[set[str], set[str]]:
 
 
 def _first_and_last(runs: list[history.CellRun]) -> list[history.CellRun]:
-    """Of each cell that was run many times."""
+    """Keep only the first and the last run of each cell."""
     first = {run.source: at for at, run in reversed(list(enumerate(runs)))}
     last = {run.source: at for at, run in enumerate(runs)}
     return [runs[at] for at in sorted({*first.values(), *last.values()})]

@@ -1,4 +1,4 @@
-"""Which parts of the user's code depend on the hardware, given the choices found so far."""
+"""Tells which expressions depend on the hardware, given the choices found so far."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from jupyterlab_jobs.state.introspection import ABSENT
 
 
 class HardwareScope:
-    """The globals of the notebook or of one module. `scopes` holds it, and all the others."""
+    """The globals of the notebook or of one module. `scopes` holds it and all the others."""
 
     def __init__(
         self, name: str, namespace: dict[str, Any], scopes: Mapping[str, HardwareScope]
@@ -39,7 +39,10 @@ class HardwareScope:
     def _hardware_expressions(
         self, node: ast.AST, keyword: str = ""
     ) -> Iterator[tuple[str, ast.expr]]:
-        """Its largest harmless parts that depend on the hardware, each with its keyword."""
+        """A node's largest harmless parts that depend on the hardware.
+
+        Each comes with the keyword under which it is passed, if any.
+        """
         for child in ast.iter_child_nodes(node):
             if isinstance(child, ast.keyword):
                 yield from self._hardware_expressions(child, child.arg or "")
@@ -59,7 +62,7 @@ class HardwareScope:
         )
 
     def _devices_within(self, node: ast.AST) -> Iterator[tuple[HardwareScope, str]]:
-        """The devices that the user's functions choose or read, and that its settings hold."""
+        """The devices that a node gets indirectly: in settings, or by a function."""
         for target in [
             t for t in self.choices if root_of(parse_expression(t)) in names_in(node) - {t}
         ]:
@@ -81,7 +84,7 @@ class HardwareScope:
                 yield scope, devices[0] if devices else BEST_DEVICE
 
     def _fields_of(self, name: str) -> Iterator[tuple[str, str]]:
-        """What a class gives its instances by the hardware: each name, with its expression."""
+        """The attributes that a class sets by the hardware, each with its expression."""
         cls = resolve(parse_expression(name), self.namespace)
         if not issubclass(type(cls), type):
             return
@@ -98,13 +101,13 @@ class HardwareScope:
                             yield field, self._from_scope(scope, ast.unparse(value))
 
     def _from_scope(self, scope: HardwareScope, expression: str) -> str:
-        """An expression of another scope, as one of this."""
+        """Rewrite an expression of another scope so that it can be evaluated in this."""
         if scope is self or expression == BEST_DEVICE:
             return expression
         return f"eval({expression!r}, vars(__import__('sys').modules[{scope.name!r}]))"
 
     def _is_passed(self, target: str, node: ast.AST) -> bool:
-        """Whether the object that holds `target` is handed on, and not just some other part."""
+        """Whether a node uses the whole object that holds `target`, not just a part."""
         owners = {
             id(n.value) for n in ast.walk(node) if isinstance(n, ast.Attribute | ast.Subscript)
         }
@@ -112,6 +115,7 @@ class HardwareScope:
         return any(getattr(n, "id", None) == root and id(n) not in owners for n in ast.walk(node))
 
     def _depends(self, root: ast.AST) -> bool:
+        """Whether a node depends on the hardware, itself or by a function that it calls."""
         return any(map(self._is_source, ast.walk(root))) or any(
             self._scope_of(each)._reads_source(each) for each in self._functions(root)
         )
@@ -125,6 +129,7 @@ class HardwareScope:
         return self._readers[key]
 
     def _is_source(self, node: ast.AST) -> bool:
+        """Whether a node is a probe, or reads a target that was chosen by one."""
         if is_probe(node, self.namespace):
             return True
         if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
@@ -145,9 +150,9 @@ class HardwareScope:
         return scope._owner_of(rest) if scope else (self, target)
 
     def _functions(self, root: ast.AST) -> list[types.FunctionType]:
-        """The user's functions that it may call, directly or not."""
+        """The user's functions that a node may call, directly or not."""
         found = self._called_in(root, self.namespace)
-        for function in found:  # It grows meanwhile.
+        for function in found:  # The list grows during the loop.
             if function not in self._callees:
                 body = tree_of(function)
                 self._callees[function] = self._called_in(body, function.__globals__)

@@ -1,4 +1,4 @@
-"""Follows the answers about the hardware through the statements of the notebook or of a module."""
+"""Follows the results of hardware probes through the statements of the notebook or of a module."""
 
 from __future__ import annotations
 
@@ -41,18 +41,20 @@ _RECORDS = (types.SimpleNamespace, "argparse:Namespace", dict)
 
 
 class HardwareTracer(HardwareScope):
+    """Reads a scope's statements in order, and keeps its choices, placements and assumptions."""
+
     def __init__(
         self, name: str, namespace: dict[str, Any], scopes: Mapping[str, HardwareScope]
     ) -> None:
         super().__init__(name, namespace, scopes)
         self.placements: dict[str, DevicePlacement] = {}
         self.statements: dict[str, ast.stmt] = {}
-        """The one that last assigned each target."""
+        """The statement that last assigned each target."""
         self.set_by_jobs: set[str] = set()
         self.caches: set[str] = set()
-        self._plain: dict[str, str] = {}
+        self._plain: dict[str, str] = {}  # expressions that do not depend on the hardware
         self._conditions: list[str] = []
-        self._loops: dict[str, list[str]] = {}
+        self._loops: dict[str, list[str]] = {}  # the variables that a loop variable goes through
         self._may_not_run = self._is_job = False
 
     def read(self, nodes: Iterable[ast.stmt], *, is_job: bool = False) -> None:
@@ -123,6 +125,7 @@ class HardwareTracer(HardwareScope):
         self._block([*node.body, *node.orelse], may_not_run=True)
 
     def _import(self, node: ast.ImportFrom) -> None:
+        """Take over the choices and assumptions of the names that a module provides."""
         package = self.name.rsplit(".", node.level - ("__path__" in self.namespace))[0]
         module = ".".join(filter(None, [package * bool(node.level), node.module]))
         other = self._scopes.get(module)
@@ -172,6 +175,7 @@ class HardwareTracer(HardwareScope):
         self._choose_defaults(function, chosen)
 
     def _choose_defaults(self, target: str, chosen: dict[str, str]) -> None:
+        """Record the defaults of a function that depend on the hardware."""
         function: Any = resolve(parse_expression(target), self.namespace) if chosen else None
         while "__wrapped__" in attributes_of(function):
             function, target = function.__wrapped__, f"{target}.__wrapped__"
@@ -238,7 +242,7 @@ class HardwareTracer(HardwareScope):
             self._use([n for n in names_in(call) if _is_model(self.namespace.get(n))], call)
 
     def _use(self, names: list[str], value: ast.expr, target: str = "") -> None:
-        """The variables were made, or changed, by something that cannot be run again."""
+        """Record that variables were made or changed by code that cannot be run again."""
         literal = next(literal_gpus(value), None)
         for name in names:
             if literal and (self._conditions or self._is_job):
@@ -271,14 +275,14 @@ class HardwareTracer(HardwareScope):
                     self._choose(f"{target}.{field}", expression)
 
     def _is_field(self, target: str, name: str) -> bool:
-        """Whether `target` is a record of settings, which derives nothing from this one."""
+        """Whether `target` is a plain record with this field, and derives nothing from it."""
         record = resolve(parse_expression(target), self.namespace) if target else None
         is_dataclass = dataclasses.is_dataclass(record) and not hasattr(record, "__post_init__")
         is_record = is_dataclass or is_subclass(type(record), *_RECORDS)
         return is_record and name in attributes_of(record)
 
     def _affects_only_speed(self, keyword: str, expression: str) -> bool:
-        """As in `DataLoader(data, **kwargs)`, where the GPU's kwargs only pin memory."""
+        """Whether an argument changes no result, as `pin_memory` does not."""
         value = self.choices.get(expression, "None")
         tables = [node for node in ast.walk(parse_expression(value)) if isinstance(node, ast.Dict)]
         keys = {getattr(key, "value", None) for table in tables for key in table.keys}
@@ -288,10 +292,12 @@ class HardwareTracer(HardwareScope):
         return any(map(moves_to_cpu, [value, *self._bodies(value)]))
 
     def _previous(self, target: str) -> str:
+        """The expression that `target` had before the present statement."""
         scope, own = self._owner_of(target)
         return (self.choices if scope is self else {}).get(own) or self._plain.get(target, target)
 
     def _conditional(self, expression: str, otherwise: str) -> str:
+        """`expression` under the conditions of the enclosing `if`s, else `otherwise`."""
         test = " and ".join(f"({each})" for each in self._conditions)
         return f"({expression}) if {test} else ({otherwise})" if test else expression
 
@@ -302,6 +308,7 @@ class HardwareTracer(HardwareScope):
             self.set_by_jobs.add(target)
 
     def _place(self, name: str, scope: HardwareScope, expression: str, value: ast.expr) -> None:
+        """Record that a variable was put on the device that `expression` gives."""
         device = device_named(evaluate(expression, scope.namespace))
         self.placements[name] = DevicePlacement(
             *(self.name, name, scope.name, expression, device),
@@ -314,7 +321,7 @@ class HardwareTracer(HardwareScope):
                 self._choose_device(target, scope, expression)
 
     def _choose_device(self, target: str, scope: HardwareScope, expression: str) -> None:
-        """If `target` holds the device that the expression gives, so that its uses are followed."""
+        """Record a choice if `target` holds that device, so its uses are followed."""
         now = resolve(parse_expression(target), self.namespace)
         kind = "str" if type(now) is str else "__import__('torch').device"
         typed = f"{kind}({self._from_scope(scope, expression)})"
@@ -335,7 +342,10 @@ class HardwareTracer(HardwareScope):
         )
 
     def _inherits_assumption(self, name: str, value: ast.expr) -> bool:
-        """An object made from a doubtful one may hold it. A number computed from it is a result."""
+        """Pass an assumption on to an object that holds the assuming one.
+
+        A number that was only computed from it is a result, and assumes nothing.
+        """
         sources = sorted(names_in(value) & self.assumptions.keys() - {"torch"})
         now = self.namespace.get(name)
         is_holder = sources and any(
@@ -348,6 +358,7 @@ class HardwareTracer(HardwareScope):
         return bool(is_holder)
 
     def _forget(self, target: str, *, keeps_placement: bool = False) -> None:
+        """Drop what is known of a target, since it has been assigned again."""
         scope, own = self._owner_of(target)
         for holder, name in {(self, target), (scope, own)}:
             for known in list(holder.choices):

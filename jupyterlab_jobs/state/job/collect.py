@@ -1,4 +1,4 @@
-"""In the job: find what the cell changed, and store it as a result."""
+"""Finds what a job's cell changed, and stores it as the result."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from jupyterlab_jobs.state.codec.variables import (
     type_name,
 )
 from jupyterlab_jobs.state.codec.writer import ObjectWriter
-from jupyterlab_jobs.state.contents import ChangeGroup, InputLoader, ResultContents
+from jupyterlab_jobs.state.contents import ChangeGroup, InputLoader, StoredResult
 from jupyterlab_jobs.state.hardware.expressions import best_device
 from jupyterlab_jobs.state.introspection import ABSENT, attributes_of
 from jupyterlab_jobs.state.process import own_modules
@@ -41,7 +41,7 @@ from jupyterlab_jobs.state.session import PythonSession
 
 @dataclass
 class InitialState:
-    """How things stood before the cell ran."""
+    """The state of the job's process before its cell ran."""
 
     session: PythonSession
     loader: InputLoader
@@ -53,6 +53,8 @@ class InitialState:
 
 
 class ResultCollector:
+    """Compares the process with its initial state, and writes the differences."""
+
     def __init__(self, start: InitialState, store: BlobStore, work_root: str) -> None:
         self._start = start
         self._session = session = start.session
@@ -67,7 +69,7 @@ class ResultCollector:
         )
         self._variables = VariableWriter(self._writer, follow_code=False)
         self._withheld: tuple[list[str], list[str]] = ([], [])  # assigned, and changed in place
-        self._result = ResultContents(source=session.cells[-1])
+        self._result = StoredResult(source=session.cells[-1])
 
     def collect(
         self, value: object, only: Collection[str] | None, notices: Callable[[], list[str]]
@@ -82,7 +84,7 @@ class ResultCollector:
             try:
                 result.value = self._writer.write(value)
             except Exception:
-                result.value = None  # It has been displayed, and was never assigned.
+                result.value = None  # No loss: it was displayed, and never assigned.
         self._writer.store_memory()
         result.device = best_device() if "torch" in sys.modules else None
         result.notices += notices()
@@ -120,10 +122,11 @@ class ResultCollector:
             result.lost[name] = "" if is_leftover else str(problem)
 
     def _collect_changes(self, changed: set[int], only: Collection[str] | None) -> None:
+        """Write the changes, in groups that the same variables contain."""
         groups: dict[frozenset[str], set[int]] = {frozenset(): changed}
         for name, held in self._holdings(changed).items():
             for holders, keys in list(groups.items()):
-                if len(held) == len(changed):  # Usual, and spares a million changes the arithmetic.
+                if len(held) == len(changed):  # The usual case needs no set arithmetic.
                     groups[holders | {name}] = groups.pop(holders)
                 elif shared := keys & held:
                     groups[holders | {name}], groups[holders] = shared, keys - shared
@@ -138,7 +141,7 @@ class ResultCollector:
                 self._withheld[1].extend(sorted(holders))
 
     def _holdings(self, changed: set[int]) -> dict[str, set[int]]:
-        """The changed objects that each variable held at the start, or holds now."""
+        """For each variable, the changed objects that it held at the start or holds now."""
         loader, baseline = self._start.loader, self._start.baseline
         held: dict[str, set[int]] = defaultdict(set)
         for name, index in loader.contents.variables.items():
@@ -156,6 +159,7 @@ class ResultCollector:
         return held
 
     def _write_chunks(self, change: ChangeGroup) -> None:
+        """Store those chunks of a group's memory that differ from the input."""
         baseline = self._start.baseline
         for index in (~key for key in change.keys[: bisect_left(change.keys, 0)]):
             segment, now = baseline.table.segments[index], baseline.new_digests[index]
@@ -165,6 +169,7 @@ class ResultCollector:
                 change.chunks[index] = list(zip(compress(count(), differs), pieces, strict=True))
 
     def _collect_process(self) -> None:
+        """Write the changes to the user's modules, to adapters and to settings."""
         start, result, variables = self._start, self._result, self._variables
         sent = start.loader.contents.own_modules
         now = own_modules.attributes_in(sent)
@@ -210,6 +215,8 @@ def _is_exhausted(value: Any) -> bool:
 
 
 class PatchWriter:
+    """Writes the patches of a group of changes, and names any part that cannot return."""
+
     def __init__(
         self, writer: ObjectWriter, baseline: Baseline, bindings: Mapping[str, Any]
     ) -> None:
@@ -220,7 +227,7 @@ class PatchWriter:
         self._shallow = {n: (baseline.shallow[n], now) for n, now in baseline.new_shallow.items()}
 
     def write(self, change: ChangeGroup, numbers: list[int]) -> None:
-        """All at once if possible. Otherwise by halves, to find each object that is at fault."""
+        """Write one patch if possible. Otherwise bisect, to find each object that is at fault."""
         if not numbers:
             return
         try:
@@ -238,7 +245,7 @@ class PatchWriter:
         return make_patch(numbers, self._writer.table, self._writer, self._shallow)
 
     def _write_partial(self, change: ChangeGroup, number: int, error: Exception) -> None:
-        """Name what cannot return. The rest of its owner is stored for a pull with `--force`."""
+        """Report what cannot return, and store the rest of the object for `--force`."""
         obj = self._writer.table.objects[number]
         name = min(change.holders, default="An object of a module")
         failure = diagnose(name, self._bindings.get(name, obj), error, self._writer.session)
@@ -257,6 +264,7 @@ class PatchWriter:
             change.keys.remove(number)
 
     def _put_back(self, mapping: dict[Any, Any], before: dict[Any, Any]) -> None:
+        """Give each entry that cannot be pickled its earlier value, or remove it."""
         for key in [key for key, child in mapping.items() if not self._writer.can_travel(child)]:
             if key in before:
                 mapping[key] = before[key]

@@ -1,4 +1,4 @@
-"""In the job: set the shell up as the notebook was."""
+"""Sets a job's process up as the notebook was."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ from jupyterlab_jobs.state.unsent import bind_placeholders, make_placeholders, r
 
 
 class Received:
+    """A loaded input, which remembers the initial state so that it can collect the result."""
+
     def __init__(self, start: InitialState, notices: list[str]) -> None:
         contents = start.loader.contents
         self._hardware = PlanExecutor(start.session)
@@ -49,7 +51,10 @@ class Received:
         only: Collection[str] | None = None,
         work_root: str = "",
     ) -> str:
-        """Store what the cell changed, and its last expression. Paths lose `work_root`."""
+        """Store what the cell changed and its `value`, and return the result's reference.
+
+        With `only`, just those variables return. `work_root` is removed from the start of paths.
+        """
         remove_placeholders(self._start.session.namespace)
         self._guards.remove(self.notices.append)
         self._hardware.undo()
@@ -71,7 +76,10 @@ def receive(
     scratch: Path,
     relocate: Callable[[str], str],
 ) -> Received:
-    """Raises StateError if a variable that the cell is sure to read cannot be loaded."""
+    """Load the input `ref` into a session or a shell. `relocate` maps each absolute path in it.
+
+    Raises StateError if a variable that the cell is sure to read cannot be loaded.
+    """
     cells = scratch / "cells"
     cells.mkdir(parents=True, exist_ok=True)
     session = session_for(where)

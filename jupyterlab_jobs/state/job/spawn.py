@@ -1,6 +1,6 @@
-"""Gives the workers that a job spawns its notebook functions and classes.
+"""Gives the processes that a job spawns the notebook's functions and classes.
 
-A spawned worker imports its parent's main script. A cell has none, so one is written for it.
+A spawned process imports its parent's main script. A cell has none, so one is written for it.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.state.codec.table import ObjectTable
 from jupyterlab_jobs.state.codec.variables import VariableWriter, definitions_first
 from jupyterlab_jobs.state.codec.writer import ObjectWriter
-from jupyterlab_jobs.state.contents import InputContents, InputLoader, NotebookInfo, write_needed
+from jupyterlab_jobs.state.contents import InputLoader, NotebookInfo, StoredInput, write_needed
 from jupyterlab_jobs.state.introspection import attributes_of
 from jupyterlab_jobs.state.process.imports import when_imported
 from jupyterlab_jobs.state.session import PythonSession
@@ -30,7 +30,7 @@ load_main(globals(), {folder!r}, {ref!r})
 
 
 def support_spawning(session: PythonSession, scratch: Path) -> None:
-    """`dump` stores the named variables, with all that they need."""
+    """Make `multiprocessing` write a main script each time that it spawns a process."""
     serial = itertools.count()
 
     def write_script() -> str:
@@ -65,20 +65,21 @@ def _is_notebook_code(value: Any) -> bool:
 
 
 def load_main(namespace: dict[str, Any], folder: str, ref: str) -> None:
+    """In a spawned process: load the stored definitions into its main script's globals."""
     namespace["__name__"] = "__main__"  # So that what the worker returns is found in the job.
     session, path = PythonSession(namespace), Path(folder)
     InputLoader(session, BlobStore(path), ref, source_folder=path).load_all()
 
 
 def _store_for_worker(session: PythonSession, store: BlobStore) -> str:
-    """The input of a worker process."""
+    """Store the notebook's definitions, with all that they need."""
     writer = ObjectWriter(session, store, ObjectTable())
     names = [name for name, value in list(session.namespace.items()) if _is_notebook_code(value)]
     unsent = {name for name, value in list(session.namespace.items()) if type(value) is Placeholder}
     variables = VariableWriter(writer, follow_code=True, skip=unsent)
     for name in definitions_first(names, session.namespace):
         variables.want(name, "defined in the notebook")
-    contents = InputContents()
+    contents = StoredInput()
     write_needed(variables, contents)
     writer.store_memory()
     return writer.archive.close((contents, NotebookInfo()))

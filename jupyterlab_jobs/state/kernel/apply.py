@@ -1,4 +1,4 @@
-"""In the kernel: bring a job's result into the notebook."""
+"""Brings a job's result into the notebook."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from jupyterlab_jobs.state.codec.archive import ArchiveReader
 from jupyterlab_jobs.state.codec.diagnosis import describe_error, unloadable
 from jupyterlab_jobs.state.codec.reader import ObjectReader
 from jupyterlab_jobs.state.codec.table import ObjectTable, gc_paused
-from jupyterlab_jobs.state.contents import ResultContents
+from jupyterlab_jobs.state.contents import StoredResult
 from jupyterlab_jobs.state.hardware.executor import PlanExecutor
 from jupyterlab_jobs.state.hardware.expressions import best_device
 from jupyterlab_jobs.state.hardware.planner import HardwarePlanner
@@ -32,7 +32,7 @@ from jupyterlab_jobs.state.process.loggers import reopen_log_files
 from jupyterlab_jobs.state.process.settings import ProcessSettings
 from jupyterlab_jobs.state.session import PythonSession
 
-# For each shell, result and variable: the place in the history at which it was taken.
+# For each session, result and variable: the position in the history at which it was taken.
 _TAKEN: WeakKeyDictionary[Any, dict[str, dict[str, int]]] = WeakKeyDictionary()
 
 
@@ -60,13 +60,14 @@ def apply(
     force: bool = False,
     names: Collection[str] | None = None,
 ) -> Applied:
-    """`sent` is None in a kernel that did not submit the job.
+    """Apply a result, or only its `names`, to a session or a shell.
 
-    `waited` means that nothing has run since it was sent, and uses it up. Otherwise it must have
-    been watched since then.
+    `sent` is None in a kernel that did not submit the job. `waited` means that no code has run
+    since `send`, and `sent` cannot be used again. Otherwise `sent.watch()` must have been called.
+    Variables that the user has changed meanwhile are skipped, unless `force`.
     """
     session, archive = session_for(where), ArchiveReader(store, result_ref)
-    result: ResultContents = archive.contents
+    result: StoredResult = archive.contents
     for name in set(names or ()).difference(result.names):
         if not result.names:
             raise InputError(f"The job changed no variables, so there is no {name!r} to pull.")
@@ -92,6 +93,8 @@ def apply(
 
 
 class _ResultApplier:
+    """One call of `apply`. `chosen` holds the names that are still to be taken."""
+
     def __init__(
         self,
         session: PythonSession,
@@ -105,13 +108,14 @@ class _ResultApplier:
         self._namespace = session.namespace
         self._archive = archive
         self._source = source
-        self._result: ResultContents = archive.contents
+        self._result: StoredResult = archive.contents
         self._whole = names is None
         self._force = force
         self._applied = Applied()
         self.chosen = [name for name in self._result.names if names is None or name in names]
 
     def update(self, sent: Sent, store: BlobStore, input_ref: str, *, waited: bool) -> None:
+        """Apply the result to the objects that this kernel sent."""
         tracker, result = sent.tracker, self._result
         self._open(tracker.table)
         if waited:
@@ -123,12 +127,13 @@ class _ResultApplier:
         tracker.rewind(
             result, self.chosen, forced, whole=self._whole, store=store, input_ref=input_ref
         )
-        if forced:  # Without what was merged into it.
+        if forced:  # Load the patches again, without the user's merged entries.
             self._open(tracker.table)
         keys = self._apply_chosen(set() if self._force else clashing)
         tracker.note_applied(keys, self.chosen)
 
     def rebuild(self, rebuilder: InputRebuilder, taken: dict[str, int]) -> None:
+        """Apply it in a kernel that must first load the job's input, or match its own."""
         conflicts = rebuilder.conflicts(self._result).difference(taken)
         present = (
             [] if self._force else [n for n in self.chosen if n in taken and n in self._namespace]
@@ -151,13 +156,14 @@ class _ResultApplier:
         self._updater = ObjectUpdater(self._session, self._reader, table, *self._source)
 
     def _choose(self, conflicts: set[str]) -> None:
+        """Skip the names in conflict, and those that share a changed object with them."""
         if not self._force:
             held_back = self._result.sharing_changes_with(conflicts)
             self._applied.skipped = [name for name in self.chosen if name in held_back]
             self.chosen = [name for name in self.chosen if name not in held_back]
 
     def _apply_chosen(self, untouchable: set[int]) -> list[int]:
-        """Bind the chosen names and update their objects. Returns the keys of what was updated."""
+        """Bind the chosen names and update their objects. Returns the updated keys."""
         result, applied, chosen = self._result, self._applied, set(self.chosen)
         changes = [
             change
@@ -193,6 +199,7 @@ class _ResultApplier:
             self._applied.notices.append(notice)
 
     def restore_process(self, sent: Sent | None, *, waited: bool) -> None:
+        """Apply the job's imports, module attributes, adapters and settings."""
         result, notices = self._result, self._applied.notices
         guarded = sent.tracker if sent and not (waited or self._force) else None
         for module in result.imports:
@@ -223,7 +230,7 @@ class _ResultApplier:
         reopen_log_files()
 
     def choose_devices_again(self) -> None:
-        """Devices that the job chose for its machine are chosen again for this one."""
+        """Give what the job put on its own device the device of this machine."""
         try:
             plan = HardwarePlanner(self._session, is_users_module).devices_of(self._applied.loaded)
             if plan.placements and self._result.device in (None, best_device()):

@@ -1,4 +1,4 @@
-"""In the kernel that submitted a job: what the user has changed since, and how to undo it."""
+"""Finds what the user has changed since submitting a job, where that conflicts with its result."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from jupyterlab_jobs.state.analysis import history
 from jupyterlab_jobs.state.codec.baseline import Baseline
 from jupyterlab_jobs.state.codec.reader import ObjectReader
 from jupyterlab_jobs.state.codec.writer import ObjectWriter
-from jupyterlab_jobs.state.contents import ChangeGroup, InputContents, ResultContents
+from jupyterlab_jobs.state.contents import ChangeGroup, StoredInput, StoredResult
 from jupyterlab_jobs.state.introspection import ABSENT
 from jupyterlab_jobs.state.kernel.update import restore_to_input
 from jupyterlab_jobs.state.kinds.registry import is_value
@@ -21,11 +21,13 @@ from jupyterlab_jobs.state.session import PythonSession
 
 
 class EditTracker:
+    """Keeps the objects that were sent, and compares them with how they were then."""
+
     def __init__(
         self,
         session: PythonSession,
         writer: ObjectWriter,
-        contents: InputContents,
+        contents: StoredInput,
         settings: ProcessSettings,
         writes: set[str],
     ) -> None:
@@ -39,7 +41,7 @@ class EditTracker:
         self._is_watching = False
         self._position = session.position
         # Other variables are known only by id, so that they can be freed while the job runs.
-        # Ordered, since the collector may not know a plain dict, and replacing asks it for holders.
+        # The GC always tracks an OrderedDict, so `Patcher.swap_replaced` finds this one.
         self._submitted = OrderedDict(
             (n, namespace.get(n, ABSENT)) for n in (*self._units, *writes)
         )
@@ -51,13 +53,13 @@ class EditTracker:
         self._assigned: set[str] = set()
 
     def watch(self) -> None:
-        """Take the snapshot that later edits show against. Call it before the user's code runs."""
+        """Take the snapshot to compare with. Call it before the user's code runs."""
         if not self._is_watching:
             self._origin = self._latest = Baseline(self._session, self.table)
             self._is_watching = True
 
-    def conflicts(self, result: ResultContents, reader: ObjectReader) -> tuple[set[str], set[int]]:
-        """The names, and the keys, that a result cannot change without loss to the user."""
+    def conflicts(self, result: StoredResult, reader: ObjectReader) -> tuple[set[str], set[int]]:
+        """The names and the keys that a result cannot change without losing an edit."""
         self._edited |= self._latest.edited()
         run = history.statements(self._session, self._position, include_jobs=False)
         stored = set().union(*(statement.stores for statement in run))
@@ -83,6 +85,7 @@ class EditTracker:
         return found, clashing
 
     def edited_attributes(self) -> set[own_modules.AttributePath]:
+        """The attributes of the user's modules that were assigned since."""
         before, now = self._attributes, own_modules.attributes_in(self._modules)
         return {
             p for p in before | now if not self._is_same(before.get(p, ABSENT), now.get(p, ABSENT))
@@ -97,6 +100,7 @@ class EditTracker:
         return not self._is_same(value, self._bindings[name])
 
     def _is_same(self, one: Any, other: Any) -> bool:
+        """Whether they are one object, or equal values whose identity means nothing."""
         if one is other or type(one) is not type(other) or not is_value(one.__class__):
             return one is other
         return self._origin.digester().are_equal(one, other)
@@ -123,6 +127,7 @@ class EditTracker:
         return clashing
 
     def _merge(self, number: int, theirs: dict[Any, Any]) -> bool:
+        """Add the user's edits to the job's dictionary. False if both changed one key."""
         before, ours = self._origin.mapping_before(number), self.table.objects[number]
 
         def differing(now: dict[Any, Any]) -> list[Any]:
@@ -140,7 +145,7 @@ class EditTracker:
 
     def rewind(
         self,
-        result: ResultContents,
+        result: StoredResult,
         chosen: Collection[str],
         forced: Collection[str],
         *,
@@ -148,7 +153,10 @@ class EditTracker:
         store: BlobStore,
         input_ref: str,
     ) -> None:
-        """Put back as submitted what the result will be applied to, so that nothing is mixed."""
+        """Restore the objects that a result will change to how they were submitted.
+
+        Otherwise it would be mixed with edits that `--force` overrides, or with an earlier result.
+        """
         stale = self._applied - self._edited
         keys = (
             set(stale) if whole else set().union(*(self._reachable(name, stale) for name in chosen))
@@ -170,6 +178,7 @@ class EditTracker:
             self._namespace[name] = self._bindings[name] = self._submitted[name]
 
     def note_applied(self, keys: Collection[int], names: Collection[str]) -> None:
+        """Record what a result changed, so that it does not count as the user's edit."""
         self._applied.update(keys)
         self._assigned.update(names)
         for name in names:

@@ -1,4 +1,4 @@
-"""In the kernel: one variable of a job's result, or its value, with the notebook left untouched."""
+"""Loads a copy of one variable of a job, and leaves the notebook's variables as they are."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from jupyterlab_jobs.state.codec.diagnosis import unloadable
 from jupyterlab_jobs.state.codec.patches import Patcher
 from jupyterlab_jobs.state.codec.reader import ObjectReader
 from jupyterlab_jobs.state.codec.table import gc_paused
-from jupyterlab_jobs.state.contents import ResultContents
+from jupyterlab_jobs.state.contents import StoredResult
 from jupyterlab_jobs.state.ipython import SessionOrShell, session_for
 from jupyterlab_jobs.state.kernel.rebuild import InputRebuilder
 from jupyterlab_jobs.state.process.imports import output_muted
@@ -22,6 +22,7 @@ _SMALL_BYTES = 1 << 16
 
 
 def load_input_variable(where: SessionOrShell, store: BlobStore, input_ref: str, name: str) -> Any:
+    """A copy of a variable as the job was sent it."""
     rebuilder = InputRebuilder(session_for(where), store, input_ref)
     rebuilder.adopt_definitions(())
     with output_muted():
@@ -29,7 +30,7 @@ def load_input_variable(where: SessionOrShell, store: BlobStore, input_ref: str,
 
 
 def has_small_value(store: BlobStore, result_ref: str) -> bool:
-    """Whether its value is small, and is made of nothing else."""
+    """Whether the value of the cell's last expression is small, and needs no input."""
     archive = ArchiveReader(store, result_ref)
     if (index := archive.contents.value) is None:
         return True
@@ -42,9 +43,9 @@ def has_small_value(store: BlobStore, result_ref: str) -> bool:
 def load_result_variable(
     where: SessionOrShell, store: BlobStore, input_ref: str, result_ref: str, name: str | None
 ) -> Any:
-    """None names the value. What it shares with the job's inputs is a copy, as the job left it."""
+    """A copy of a variable as the job left it. With None, the value of its cell."""
     session, archive = session_for(where), ArchiveReader(store, result_ref)
-    result: ResultContents = archive.contents
+    result: StoredResult = archive.contents
     if name in result.lost:
         raise StateError(result.lost[name] or f"{name} could not be saved.")
     if name is None and result.value is None:
@@ -72,8 +73,9 @@ def _load_with_inputs(
     name: str | None,
     index: int | None,
 ) -> Any:
+    """Load copies of all inputs, and apply the job's changes to those."""
     for each in rebuilder.names:
-        with contextlib.suppress(Exception):  # Whatever needs it says so.
+        with contextlib.suppress(Exception):  # Reported by whatever needs it.
             rebuilder.copy_of(each)
     table = rebuilder.table
     reader = ObjectReader(session, archive, table.copy())

@@ -1,4 +1,4 @@
-"""In a kernel that did not submit the job: make again the objects that its result refers to."""
+"""Recreates the objects that a result refers to, in a kernel that did not submit the job."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from jupyterlab_jobs.state.codec.archive import PickleUnit, chunks_of
 from jupyterlab_jobs.state.codec.digests import Digester
 from jupyterlab_jobs.state.codec.memory import extent_of
 from jupyterlab_jobs.state.codec.writer import ObjectWriter, UnitDraft
-from jupyterlab_jobs.state.contents import InputLoader, ResultContents
+from jupyterlab_jobs.state.contents import InputLoader, StoredResult
 from jupyterlab_jobs.state.process import own_modules
 from jupyterlab_jobs.state.process.adapters import REGISTERED
 from jupyterlab_jobs.state.session import PythonSession
@@ -23,6 +23,8 @@ _CODE = (type, types.FunctionType, types.ModuleType)
 
 
 class InputRebuilder:
+    """Fills a table with a job's input, from the kernel's own objects or from the archive."""
+
     def __init__(self, session: PythonSession, store: BlobStore, input_ref: str) -> None:
         self._session = session
         self._namespace = namespace = session.namespace
@@ -37,8 +39,11 @@ class InputRebuilder:
             (s for s in run if s.digest not in known), namespace
         )
 
-    def conflicts(self, result: ResultContents) -> set[str]:
-        """Variables that differ from what was sent, though not through the same statements."""
+    def conflicts(self, result: StoredResult) -> set[str]:
+        """The result's variables that the user has given other values than were sent.
+
+        A difference that comes from running the same set-up statements again is no conflict.
+        """
         suspects = [
             name
             for name in result.names
@@ -54,10 +59,10 @@ class InputRebuilder:
             return False
         return Digester(self._session, {}).are_equal(sent, self._namespace[name])
 
-    def rebuild(self, result: ResultContents, chosen: Collection[str], *, whole: bool) -> None:
-        """Use the kernel's own objects where set-up cells have made the same ones again.
+    def rebuild(self, result: StoredResult, chosen: Collection[str], *, whole: bool) -> None:
+        """Adopt the kernel's objects where set-up cells made them again, and load the rest.
 
-        Then an optimizer that never travelled steps the trained model here too.
+        After adoption, an optimizer that was never sent steps the trained model here too.
         """
         loader, namespace = self._loader, self._namespace
         mutated = {name for c in result.changes for name in c.holders if name in chosen}
@@ -70,7 +75,7 @@ class InputRebuilder:
             try:
                 value = loader.reader.load(index)
             except Exception:
-                continue  # Whatever needs it says so.
+                continue  # Reported by whatever needs it.
             if name in mutated and name not in result.rebound:
                 if name in namespace:
                     self.notices.append(
@@ -97,7 +102,7 @@ class InputRebuilder:
         return list(self._loader.contents.variables)
 
     def adopt_definitions(self, changed: Collection[int]) -> None:
-        """Use the kernel's classes, functions and modules where they are the same as were sent."""
+        """Adopt only classes, functions and modules, unless the job `changed` them."""
         reader = self._loader.reader
         for name, index in self._loader.contents.variables.items():
             unit, value = reader.manifest.units[index], self._namespace.get(name)
@@ -111,7 +116,7 @@ class InputRebuilder:
         return self._loader.reader.load(self._loader.contents.variables[name])
 
     def _should_bind(self, name: str, value: Any, *, whole: bool) -> bool:
-        """Whether an input that the job left alone should be bound as well."""
+        """Whether an input that the job did not change should be bound too."""
         contents = self._loader.contents
         if name in contents.outputs or name == GRID_VARIABLE:
             return False
@@ -143,6 +148,7 @@ class InputRebuilder:
         )
 
     def _adopt_memory(self, draft: UnitDraft, unit: PickleUnit, *, overwrite: bool) -> bool:
+        """Use a draft's arrays as the unit's. `overwrite` lets their content differ."""
         reader = self._loader.reader
         claimed = {}
         is_alike = True

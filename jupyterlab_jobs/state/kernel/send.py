@@ -1,4 +1,4 @@
-"""In the kernel: store what a cell needs."""
+"""Stores the variables and settings that a cell needs, as a job's input."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from jupyterlab_jobs.state.codec.diagnosis import Problem
 from jupyterlab_jobs.state.codec.table import ObjectTable, gc_paused
 from jupyterlab_jobs.state.codec.variables import VariableWriter, definitions_first
 from jupyterlab_jobs.state.codec.writer import ObjectWriter
-from jupyterlab_jobs.state.contents import InputContents, NotebookInfo, write_needed
+from jupyterlab_jobs.state.contents import NotebookInfo, StoredInput, write_needed
 from jupyterlab_jobs.state.hardware.plan import NOTEBOOK, check_assumptions
 from jupyterlab_jobs.state.hardware.planner import HardwarePlanner, needs_of
 from jupyterlab_jobs.state.ipython import SessionOrShell, session_for
@@ -32,7 +32,7 @@ from jupyterlab_jobs.state.session import PythonSession
 
 @dataclass
 class Sent:
-    """A stored input. It keeps the objects that went, so that a result can update them."""
+    """A stored input. It keeps the objects that were sent, so that a result can update them."""
 
     ref: str
     fingerprint: str
@@ -46,7 +46,10 @@ class Sent:
 
     @gc_paused()
     def watch(self) -> None:
-        """Needed if the notebook runs on before the result is applied, and only then."""
+        """Start to track edits.
+
+        Call it if the user's code will run before the result is applied.
+        """
         self.tracker.watch()
 
 
@@ -66,10 +69,12 @@ def send(
     gpus: int | None = None,
     is_own_module: Callable[[ModuleType], bool],
 ) -> Sent:
-    """`reads`, `maybe`, `writes` and `hints` are those of the cell. Absent names are ignored.
+    """Store what a cell needs from a session or a shell.
 
-    A job that `takes_turn` draws other random numbers than earlier ones from the same state.
-    Raises StateError if the job cannot be given what the notebook would have with its `gpus`.
+    The cell `reads` and `writes` these names, though those in `maybe` perhaps not. Absent names are
+    ignored. `extra` and `skip` are `--send` and `--skip`. With `own_random_stream` the job draws
+    other numbers than earlier jobs from the same state. Raises StateError if the job cannot be
+    given what the notebook would have with that many `gpus`.
     """
     session = session_for(where)
     namespace, notices = session.namespace, list[str]()
@@ -85,13 +90,13 @@ def send(
         variables.want(name, "read by the cell" if name in reads else "asked for with --send")
     variables.run()
 
-    contents = InputContents(future_flags=session.future_flags())
+    contents = StoredInput(future_flags=session.future_flags())
     settings = ProcessSettings(session, writer.is_own, notices.append)
     contents.adapters = write_adapters(REGISTERED, variables, notices.append)
     write_needed(variables, contents)
     _write_hardware_plan(variables, contents, exempt=extra)
     check_assumptions(contents.hardware, gpus)
-    # Libraries that the job may never import do not make it need their modules.
+    # The settings of a library that the job may never import do not make it a requirement.
     needed = set(variables.hints.mentions.modules)
     values = settings.current()
     spelled = {*reads, *(part for chain in hints.chains for part in chain.split("."))}
@@ -139,7 +144,7 @@ def send(
 
 
 def _modules_of(writer: ObjectWriter) -> set[str]:
-    """Arrays and frames travel in ways that mention no module."""
+    """The modules of the classes of all written objects. Arrays and frames mention none."""
     return {str(cls.__module__) for cls in set(map(type, writer.table.objects))}
 
 
@@ -166,9 +171,9 @@ def _notebook_info(
 
 
 def _write_hardware_plan(
-    variables: VariableWriter, contents: InputContents, exempt: Collection[str]
+    variables: VariableWriter, contents: StoredInput, exempt: Collection[str]
 ) -> None:
-    """Plan for all that is written, and write what the plan reads."""
+    """Plan the devices of all that is written, and write what the plan reads in turn."""
     planner, size = HardwarePlanner(variables.session, variables.writer.is_own), None
     while size != (size := (len(variables.wanted), len(contents.own_modules))):
         plan = contents.hardware = planner.plan(variables.needed(), contents.own_modules)

@@ -1,6 +1,6 @@
-"""In the kernel: bind a result's names and update its objects, each variable wholly or not at all.
+"""Binds a result's names and updates its objects, each variable wholly or not at all.
 
-Variables that share a changed object stand or fall together.
+Variables that share a changed object succeed or fail together.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from jupyterlab_jobs.state.codec.patches import Patcher, make_patch, make_undo
 from jupyterlab_jobs.state.codec.reader import ObjectReader
 from jupyterlab_jobs.state.codec.table import ObjectTable
 from jupyterlab_jobs.state.codec.writer import ObjectWriter
-from jupyterlab_jobs.state.contents import ChangeGroup, InputLoader, ResultContents
+from jupyterlab_jobs.state.contents import ChangeGroup, InputLoader, StoredResult
 from jupyterlab_jobs.state.introspection import ABSENT, CONTAINERS, attributes_of
 from jupyterlab_jobs.state.kinds.registry import is_plain
 from jupyterlab_jobs.state.session import PythonSession
@@ -24,14 +24,18 @@ from jupyterlab_jobs.state.session import PythonSession
 
 @dataclass
 class UpdateOutcome:
+    """What was updated, and which variables were left as they were because a part failed."""
+
     keys: list[int] = field(default_factory=list)
-    """Those of the objects and the memory that were updated."""
+    """The keys of the objects and the memory that were updated."""
     held_back: set[str] = field(default_factory=set)
     errors: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
 
 class ObjectUpdater:
+    """Applies groups of changes, and rolls back those of which a part fails."""
+
     def __init__(
         self,
         session: PythonSession,
@@ -60,11 +64,11 @@ class ObjectUpdater:
         *,
         force: bool,
     ) -> UpdateOutcome:
-        """`bind` loads one of `names`. With `force`, a part that fails holds nothing back."""
+        """Apply `changes`, and call `bind` for `names`. With `force` nothing is rolled back."""
         outcome = self._outcome
         self._pending, self._force = changes, force
         self._fail([(change, why) for change in changes for why in change.failures])
-        self._dropped = []  # Nothing of these has been touched.
+        self._dropped = []  # These were never applied, so they need no rollback.
         self._run_step(
             lambda change: change.write_memory(self._reader)
         )  # Loading may copy from it.
@@ -108,6 +112,7 @@ class ObjectUpdater:
         self._restore([number for number in touched if not undos[number]])
 
     def _run_step(self, step: Callable[[ChangeGroup], object]) -> None:
+        """Call `step` for each pending group, and drop those for which it raises."""
         failures = []
         for change in self._pending:
             try:
@@ -117,8 +122,8 @@ class ObjectUpdater:
         self._fail(failures)
 
     def _fail(self, failures: list[tuple[ChangeGroup, str]]) -> None:
-        """Report these changes, and drop them with all that would be half done without them."""
-        outcome, result = self._outcome, ResultContents(changes=self._pending)
+        """Report these groups, and drop them with all that share a variable with them."""
+        outcome, result = self._outcome, StoredResult(changes=self._pending)
         for change, why in failures:
             names = ", ".join(sorted(change.holders)) or "a module"
             message = f"A change to {names} did not return. {why}"
@@ -160,7 +165,7 @@ def restore_to_input(
     store: BlobStore,
     input_ref: str,
 ) -> None:
-    """Load the input a second time, and patch the objects of `table` to match that copy."""
+    """Put objects back as they were submitted, by patching them from the stored input."""
     copy = InputLoader(session, store, input_ref)
     for index in (~key for key in keys if key < 0):
         if segment := table.segments[index]:

@@ -1,4 +1,4 @@
-"""NumPy arrays: a layout over a span of memory, or for objects a list of elements."""
+"""NumPy arrays, pickled as a layout over memory or as a list of objects, and JAX arrays."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def reduce_array(array: Any, context: ReduceContext) -> Reduced | None:
 
 
 def _pickles_itself(cls: type) -> bool:
-    """Whether a subclass from outside NumPy has its own idea of its state."""
+    """Whether a subclass from outside NumPy has pickling hooks of its own."""
     return any(
         name in vars(base) and base.__module__.partition(".")[0] != "numpy"
         for base in cls.__mro__[:-1]
@@ -114,7 +114,7 @@ def _fill_objects(array: Any, contents: tuple[list[Any], Any]) -> None:
 
 
 def _reduce_mapped(array: Any, context: ReduceContext) -> Reduced | None:
-    """A mapped file travels as its path, unless the notebook's mapping must see the changes."""
+    """Pickle a mapped file as its path, unless the notebook's mapping must get the changes."""
     np = sys.modules["numpy"]
     if array._mmap is None or not array.filename or not array.size or array.mode == "c":
         return None
@@ -161,7 +161,7 @@ def update_array(array: Any, fresh: Any) -> bool:
 
 
 def reduce_ufunc(ufunc: Any, context: ReduceContext) -> Reduced | None:
-    """Pickle would ask each module for the name, and one of torch's claims to have any."""
+    """Pickle a ufunc by name. Pickle's own search fails: a module of torch claims any name."""
     name = ufunc.__name__
     for module, holder in list(sys.modules.items()):  # In the order in which imports finished.
         if module not in ("__main__", "__mp_main__") and attributes_of(holder).get(name) is ufunc:
@@ -174,7 +174,7 @@ def reduce_ufunc(ufunc: Any, context: ReduceContext) -> Reduced | None:
 
 
 def reduce_jax_array(array: Any, context: ReduceContext) -> Reduced:
-    """JAX would load it with 32 bits wherever its 64-bit mode is not yet on."""
+    """Keep 64 bits, which JAX would cut to 32 wherever its 64-bit mode is not yet on."""
     return _make_jax_array, array.__reduce__()
 
 

@@ -1,4 +1,4 @@
-"""The training data of LightGBM and XGBoost, which live in C and travel in the library's format."""
+"""The datasets of LightGBM and XGBoost, which live in C and are pickled in the library's format."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ _MATRIX_FIELDS = (
     *("label", "weight", "base_margin", "feature_weights"),
     *("label_lower_bound", "label_upper_bound"),
 )
-# They say how to read the original file, or are kept with the bins.
+# Parameters that describe the original file, or that are saved with the bins.
 _FILE_PARAMETERS = ("categorical", "cat_", "header", "label", "weight", "group", "query", "ignore")
 
 
 def reduce_dataset(dataset: Any, context: ReduceContext) -> Reduced:
-    """A Dataset that training has constructed has dropped its raw data, and is only its bins."""
+    """Pickle a LightGBM Dataset. One that is constructed has only its bins, and no raw data."""
     attributes, built = dict(vars(dataset)), None
     if handle := attributes.get("_handle"):
         attributes["_handle"] = None
@@ -63,7 +63,7 @@ def reduce_matrix(matrix: Any, context: ReduceContext) -> Reduced:
     attributes = {name: value for name, value in vars(matrix).items() if name != "handle"}
     if context.stores:
         data: Any = _saved(matrix.save_binary)
-    else:  # All that can change once it is made.
+    else:  # For a digest: all that can change once it is made.
         data = [matrix.get_float_info(name).tobytes() for name in _MATRIX_FIELDS]
         data += [matrix.get_uint_info("group_ptr").tobytes(), matrix.handle.value]
         data += [matrix.feature_names, matrix.feature_types]
@@ -82,7 +82,7 @@ def _fill_matrix(matrix: Any, state: tuple[dict[str, Any], Any]) -> None:
 
 @contextlib.contextmanager
 def _scratch_file() -> Iterator[Path]:
-    """LightGBM prints a line for each file that it saves or loads."""
+    """A temporary path. Output is muted, since LightGBM prints a line for each file."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         yield Path(folder, "data.bin")
 

@@ -1,8 +1,8 @@
-"""Functions under `functools.cache` or `lru_cache`, with what they remember.
+"""Functions under `functools.cache` or `lru_cache`, with their cached results.
 
 A result that is computed again may differ, or repeat a side effect. Python has no public way into
-such a cache: it is read through the garbage collector, and filled by calling the function while
-its code is exchanged for one that hands out the stored results.
+such a cache: it is read through the garbage collector, and filled by calling the function while its
+code is replaced by code that returns the stored results.
 """
 
 from __future__ import annotations
@@ -32,16 +32,16 @@ def reduce_cached_function(cached: Any, context: ReduceContext) -> Reduced:
     else:
         made = _make_cached_function, (cached.__wrapped__, cached.cache_parameters())
         attributes = {name: v for name, v in vars(cached).items() if name != "cache_parameters"}
-    # A library's function is trusted to give the same again.
+    # A library's function is trusted to give the same results again.
     is_users = type(cached.__wrapped__) is types.FunctionType and not is_installed(cached)
-    # One that cannot travel, such as a connection, is made by each side for itself.
+    # Each side computes for itself a result that cannot be pickled, such as a connection.
     entries = list(filter(context.can_travel, _entries(cached))) if is_users else []
     state = (READER, attributes, entries, cached.cache_info()[:2] if is_users else None)
     return *made, state, None, None, _fill
 
 
 def _entries(cached: Any) -> list[_Entry]:
-    """From the least recently used to the most."""
+    """The entries of a cache, from the least recently used to the most."""
     held = gc.get_referents(cached)
     cache = [each for each in held if type(each) is dict and each is not vars(cached)][-1]
     options = cached.cache_parameters()
@@ -55,11 +55,12 @@ def _entries(cached: Any) -> list[_Entry]:
 
 @functools.cache
 def _keyword_mark() -> object:
-    """What a key has between the arguments and the keywords."""
+    """The sentinel that separates arguments from keywords in a cache key."""
     return next(each for each in gc.get_referents(functools.cache(int)) if type(each) is object)
 
 
 def _arguments_of(key: Any, *, typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments and keywords of the call that has this cache key."""
     if type(key) is not tuple:
         return (key,), {}
     mark = _keyword_mark()
@@ -71,6 +72,7 @@ def _arguments_of(key: Any, *, typed: bool) -> tuple[tuple[Any, ...], dict[str, 
 
 
 def _fill(cached: Any, state: tuple[LoadContext, dict[str, Any], list[_Entry], Any]) -> None:
+    """Fill the cache, and make further calls until its counts of hits and misses match."""
     reader, attributes, entries, counts = state
     vars(cached).update(attributes)
     if counts is None:
@@ -96,11 +98,13 @@ def _fill(cached: Any, state: tuple[LoadContext, dict[str, Any], list[_Entry], A
 
 
 def _pop_result(*_: Any, **__: Any) -> Any:
+    """The template for `_returning_from`, which replaces the string by a deque."""
     return "results".pop()  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
 def _returning_from(function: types.FunctionType, results: deque[Any]) -> Iterator[None]:
+    """Make `function` return the next of `results`, and not run its own code."""
     code, template = function.__code__, _pop_result.__code__
     constants = tuple(results if each == "results" else each for each in template.co_consts)
     function.__code__ = template.replace(co_consts=constants, co_freevars=code.co_freevars)

@@ -1,4 +1,4 @@
-"""What reducers may ask of whoever is taking an object apart."""
+"""The types that reducers are written with."""
 
 from __future__ import annotations
 
@@ -40,14 +40,14 @@ class LoadContext(Protocol):
 
 
 class _ReaderPlaceholder:
-    """As an argument in a reduction, stands for the Reader that will load it."""
+    """As an argument in a reduction, is loaded as the `LoadContext`."""
 
 
 READER = _ReaderPlaceholder()
 
 
 class CannotTravelError(Exception):
-    """Raised by a reducer that knows why. The cause completes the sentence "x ..."."""
+    """Raised by a reducer that knows why it fails. `cause` completes the sentence "x ..."."""
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(cause)
@@ -56,7 +56,7 @@ class CannotTravelError(Exception):
 
 
 class DeferredCall:
-    """Becomes the result of a call when it is loaded."""
+    """Is unpickled as the result of a call."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._reduced = (function, arguments)
@@ -66,10 +66,13 @@ class DeferredCall:
 
 
 class ReduceContext:
-    """The base only looks: it stores nothing and follows nothing."""
+    """What a reducer may ask of its caller, which is storing, hashing or only probing.
 
-    stores = False
-    returning = False
+    This base class stores nothing and records nothing. `ObjectWriter` and `Digester` extend it.
+    """
+
+    stores = False  # whether the reduction will be loaded
+    returning = False  # whether it goes from a job to the notebook
     path_prefix = ""
     """Strings that start with it are paths which differ on the other side."""
 
@@ -86,26 +89,26 @@ class ReduceContext:
         return None
 
     def source(self, filename: str) -> object:
-        """What the file name of a code object becomes."""
+        """What to pickle as the file name of a code object."""
         return filename
 
     def note_definition(self, definition: Any) -> None:
-        """A function or a class travels by value."""
+        """Record that a function or a class is pickled by value."""
 
     def note_reference(self, obj: Any, module: str) -> None:
-        """An object travels as its name in a module."""
+        """Record that an object is pickled as its name in a module."""
 
     def note_module(self, module: str) -> None:
-        """Loading will import a module."""
+        """Record that loading will import a module."""
 
     def leave_unnumbered(self, obj: Any) -> None:
-        """An object is only ever seen as a part of its owner."""
+        """Give an object no number, since only its owner refers to it."""
 
     def note_values(self, values: list[Any]) -> None:
-        """Plain values travel in bulk."""
+        """Record scalars that are pickled in bulk, since some may name files."""
 
     def can_travel(self, value: Any) -> bool:
-        """Whether to take along a part that the object can do without."""
+        """Whether to include a part that the object can do without."""
         return False
 
     def shares_attributes(self, obj: Any, *, ours: int = 0) -> bool:
@@ -123,7 +126,7 @@ class ReduceContext:
         )
 
     def is_users(self, cls: type) -> bool:
-        """Whether the class is the user's, so that what its hooks once did travels too."""
+        """Whether the class is the user's, and not a library's."""
         return cls.__module__ == "__main__"
 
 

@@ -1,4 +1,4 @@
-"""Functions and classes of the notebook, which are rebuilt on the receiver's namespace."""
+"""The notebook's functions and classes, pickled by value, with the receiver's globals."""
 
 from __future__ import annotations
 
@@ -66,17 +66,19 @@ def reduce_cell(cell: types.CellType, context: ReduceContext) -> Reduced:
         contents = [cell.cell_contents]
     except ValueError:
         contents = []
-    # Lazy annotations and type parameters hold their class's very dictionary.
+    # Lazy annotations and type parameters hold their class's real dictionary.
     if contents and type(contents[0]) is dict and (owner := _class_owning(contents[0])):
         contents = [DeferredCall(_dictionary_of, owner)]
     return _make_cell, (), contents, None, None, _fill_cell
 
 
 def _dictionary_of(cls: type) -> Any:
+    """The real, writable dictionary behind `vars(cls)`."""
     return gc.get_referents(type.__getattribute__(cls, "__dict__"))[0]
 
 
 def _class_owning(dictionary: dict[Any, Any]) -> type | None:
+    """The class whose real dictionary this is, if any."""
     if "__module__" not in dictionary or "__doc__" not in dictionary:
         return None
     if id(dictionary) not in _CLASS_BY_DICTIONARY:
@@ -108,7 +110,7 @@ def reduce_function(function: types.FunctionType, context: ReduceContext) -> Red
 
 
 def _scope_of(function: types.FunctionType, context: ReduceContext) -> tuple[Any, dict[str, Any]]:
-    """The function's globals, and what to add to them if they are neither notebook nor module."""
+    """The globals to give a function, and the values to add if they belong to no module."""
     scope = function.__globals__
     if scope is context.namespace:
         return scope, {}
@@ -174,7 +176,10 @@ def _make_class(
     body: dict[str, Any],
     muted: list[type],
 ) -> Any:
-    """An empty class. A library's hooks run, since they may register it; the user's have run."""
+    """Make an empty class, running a library's hooks but not the user's.
+
+    A library's metaclass or `__init_subclass__` may register it. What the user's did has been sent.
+    """
     try:
         namespace = builder.__prepare__(name, bases)
         for key, value in body.items():
@@ -182,7 +187,7 @@ def _make_class(
         with _without_subclass_hooks(muted):
             cls = builder.__new__(metaclass, name, bases, namespace)
         builder.__init__(cls, name, bases, namespace)
-    except Exception:  # They wanted the class's body or its keywords.
+    except Exception:  # The hooks needed the class's body or its keywords.
         with _without_subclass_hooks([c for base in bases for c in base.__mro__]):
             cls = type.__new__(metaclass, name, bases, body)
         if isinstance(cls, abc.ABCMeta):
@@ -226,7 +231,7 @@ def _fill_class(cls: Any, state: tuple[None, dict[str, Any], list[type]]) -> Non
 
 
 def reduce_enum_member(member: enum.Enum, context: ReduceContext) -> Reduced:
-    """A member of a notebook enum is made while its class is still empty."""
+    """Make a member of a notebook's enum without its class, which is still empty then."""
     base = member._member_type_  # type: ignore[attr-defined]
     if hasattr(base, "__getnewargs__"):
         arguments = base.__getnewargs__(member)
@@ -265,6 +270,7 @@ def _make_with_keywords(cls: type, arguments: tuple[Any, ...], options: dict[str
 
 
 def cell_filename(key: str) -> DeferredCall:
+    """Something that unpickles as the file name of a stored cell."""
     return DeferredCall(_filename_for, READER, key)
 
 

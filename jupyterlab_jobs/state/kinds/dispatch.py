@@ -1,4 +1,4 @@
-"""Chooses how an object is taken apart."""
+"""Chooses how an object is pickled: by name, by a reducer of `registry`, or by its hooks."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ _UNNAMED_TYPES = {cls: name for name, cls in vars(types).items() if isinstance(c
 
 
 def _general_reducer(cls: type) -> Reducer:
+    """The reducer for a class that `registry` does not list."""
     if instances.suits_pickle(cls):
         return _reduce_plain if cls.__dictoffset__ else _leave_to_pickle
     if instances.is_filled_directly(cls) or has_ignored_hooks(cls):
@@ -43,6 +44,7 @@ def _leave_to_pickle(obj: Any, context: ReduceContext) -> None:
 
 
 def _reduce_plain(obj: Any, context: ReduceContext) -> Reduced | None:
+    """Leave a plain instance to pickle, unless its hash or a shared `__dict__` needs more."""
     if not context.stores:
         return None
     may_need_key = instances.hashes_by_value(type(obj)) and not SCALARS.issuperset(
@@ -55,7 +57,7 @@ def _reduce_plain(obj: Any, context: ReduceContext) -> Reduced | None:
 
 
 def reduce_object(obj: Any, context: ReduceContext) -> Reduced | None:
-    """How `obj` travels, or None if in pickle's own way."""
+    """The reduction of `obj`, or None if pickle's own is right."""
     cls: Any = type(obj)
     if issubclass(cls, type):
         return _reduce_class(obj, context)
@@ -84,10 +86,11 @@ def reduce_or_default(obj: Any, context: ReduceContext) -> Reduced | str:
 def _cloudpickle_reducers() -> Any:
     import cloudpickle
 
-    return cloudpickle.Pickler.dispatch_table  # It includes copyreg's, and follows it.
+    return cloudpickle.Pickler.dispatch_table  # A live view that includes copyreg's.
 
 
 def _reduce_class(cls: type, context: ReduceContext) -> Reduced | None:
+    """Refer to a class by name if some module has it, and else pickle its definition."""
     if is_importable(cls):
         context.note_reference(cls, cls.__module__)
         return names.reduce_name(cls)

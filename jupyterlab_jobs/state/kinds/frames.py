@@ -1,8 +1,11 @@
-"""pandas objects, which travel sealed: nothing inside has a number or shares memory.
+"""pandas objects, each of which is a pickle of its own: nothing inside it has a number.
 
-Under copy-on-write, frames share memory until one is written to. Writing a frame's bytes back
-in place would change the others too, so a changed frame is given new insides instead. The exception
-is an array that something outside pandas looks into. It travels as any array, by address.
+Under copy-on-write, frames share memory until one is written to. Writing a frame's bytes back in
+place would change the others too, so a changed frame is given new blocks instead.
+
+The exception is a viewed array: one that something outside pandas uses too, such as `df.values` or
+the array that a frame was made around. It is pickled as any array, by address. pandas does not
+track such views, so they are found as references that its own objects do not account for.
 """
 
 from __future__ import annotations
@@ -49,7 +52,7 @@ def reduce_pandas(value: Any, context: ReduceContext) -> Reduced:
 
 
 def _added_attributes(value: Any) -> dict[str, Any]:
-    """Private names are taken for those of pandas, except in the user's own subclass."""
+    """The attributes that the user added. Private ones count only in the user's subclass."""
     attributes = attributes_of(value)
     if is_installed(type(value)) or not hasattr(value, "_internal_names_set"):
         return {name: item for name, item in attributes.items() if not name.startswith("_")}
@@ -80,7 +83,7 @@ def _load_pandas(
 
 
 class _InnerPickler(pickle.Pickler):
-    """Leaves the user's own objects, such as lists in cells, to the pickler outside."""
+    """Pickles a pandas object, but leaves the user's objects in it to the outer pickler."""
 
     def __init__(
         self, file: io.BytesIO, context: ReduceContext, buffers: list[Any], viewed: set[int]
@@ -128,6 +131,7 @@ def _as_dtype(array: Any, dtype: Any) -> Any:
 
 
 def update_pandas(value: Any, fresh: Any) -> bool:
+    """Give `value` the blocks and attributes of `fresh`."""
     pandas = sys.modules["pandas"]
     if type(value) is not type(fresh):
         return False
@@ -143,12 +147,12 @@ def update_pandas(value: Any, fresh: Any) -> bool:
 
 
 def arrays_in(value: Any) -> list[Any]:
-    """pandas has no public way to its memory that never copies."""
+    """The NumPy arrays that hold its data. pandas has no public way to them that never copies."""
     return [array for part in _values_of(value) for array in _arrays_of(part)]
 
 
 def viewed_arrays(value: Any, answers: dict[int, bool]) -> list[Any]:
-    """`answers` keeps the answer for each stretch of memory, since pickling it adds references."""
+    """Its viewed arrays. `answers` caches each answer, since pickling adds references."""
     for key, is_viewed in _find_viewed_memory(value).items():
         answers.setdefault(key, is_viewed)
     return [array for array in arrays_in(value) if answers[id(_root(array))]]
@@ -172,13 +176,13 @@ def sharing_of(frame: Any) -> tuple[set[int], set[int]]:
 
 
 def _mark_copy_on_write(value: Any, positions: Iterable[int]) -> None:
-    """The frames that share these blocks may be on the other side, and must not see a write."""
+    """Make pandas copy these blocks before writing: the other side may share them."""
     for position in positions:
         value._mgr.blocks[position].refs.referenced_blocks.append(weakref.ref(_RemoteReference))
 
 
 def _inherit_copy_on_write(fresh: Any, old: Any) -> None:
-    """Where `fresh` lies in the memory of `old`, it must spare the lazy copies of `old` too."""
+    """Protect the lazy copies of `old` from writes to `fresh`, where they overlap."""
     blocks, overlap = _blocks_of(old), sys.modules["numpy"].may_share_memory
     used = [
         a
@@ -194,7 +198,7 @@ def _inherit_copy_on_write(fresh: Any, old: Any) -> None:
 
 
 class _RemoteReference:
-    """Stands among the users of a block for those that did not travel with it."""
+    """Stands among the users of a block for those that are on the other side."""
 
 
 def _copies_on_write() -> bool:
@@ -227,16 +231,16 @@ def _root(array: Any) -> Any:
 
 
 def _find_viewed_memory(value: Any) -> dict[int, bool]:
-    """For the array that owns each stretch of memory, by id: whether others look into it."""
+    """By the id of each array that owns memory: whether anything outside pandas uses it."""
     objects, expected = _pandas_references(value)
     alone = max(map(sys.getrefcount, [object()]))
     counts = list(map(sys.getrefcount, objects))
     viewed: dict[int, bool] = {}
     for obj, count in zip(objects, counts, strict=True):
-        # An extension array that is taken apart by itself has holders of any number.
+        # An extension array that is pickled by itself may have any number of holders.
         is_held = count - alone > expected[id(obj)] and obj is not value
         for root in map(_root, _arrays_of(obj)):
-            # A tensor, or a segment of memory, has lent it.
+            # The memory belongs to a tensor, or to one of our segments.
             is_lent = hasattr(root.base, "untyped_storage") or hasattr(root.base, "backings")
             viewed[id(root)] = viewed.get(id(root), False) or is_held or is_lent
     return viewed
@@ -259,7 +263,7 @@ def _pandas_references(value: Any) -> tuple[list[Any], Counter[int]]:
 
 
 def _holders(value: Any) -> list[Any]:
-    """Blocks, and indexes made from them."""
+    """The pandas objects that hold its arrays: blocks, and indexes made from them."""
     blocks = _blocks_of(value)
     if _copies_on_write():
         users = (user() for block in blocks for user in block.refs.referenced_blocks)

@@ -1,7 +1,7 @@
-"""Objects with pickling hooks, which are written for files and so copy or leave out attributes.
+"""Objects with pickling hooks, such as `__getstate__`, which may copy or leave out attributes.
 
-A job stands for a local run, where no hook is called. So the hooks run, to make again what cannot
-travel, and then the attributes are put back as they were.
+A job should behave like a local run, where no hook is called. So the hooks run, to make again what
+cannot be pickled, and then the attributes are put back as they were.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def keeps_attributes(cls: type) -> bool:
 
 
 class HookReducer:
-    """How the instances of one class are taken apart."""
+    """The reducer for the instances of one class that has hooks."""
 
     def __init__(self, cls: type) -> None:
         self._cls = cls
@@ -104,7 +104,7 @@ class HookReducer:
     def _kept(
         self, obj: Any, attributes: dict[str, Any], state: Any, context: ReduceContext
     ) -> Any:
-        """The attributes to put back, the names of all, and `vars(obj)` if it is shared."""
+        """The attributes to put back, the names of all, and `vars(obj)` if that is shared."""
         in_state, names = list(map(id, _state_parts(state))), None
         if self._keeps_all:
             attributes |= user_slots(obj)
@@ -136,14 +136,14 @@ class HookReducer:
 
 
 def user_slots(obj: Any) -> dict[str, Any]:
-    """A library's hooks see to those of its own classes."""
+    """The slots that the user's classes define. A library's hooks handle its own."""
     members = instances.slot_descriptors(type(obj))
     filled = instances.slots_of(obj).items()
     return {name: value for name, value in filled if not is_installed(members[name].__objclass__)}
 
 
 def without_own_dict(obj: Any, state: Any) -> Any:
-    """`state` with a copy for `vars(obj)`, which would stand for the other side's own."""
+    """`state` with a copy in place of `vars(obj)`, which would load as the receiver's own."""
     own = attributes_of(obj)
     if type(state) is tuple:
         return tuple(instances.copy_attributes(part) if part is own else part for part in state)
@@ -188,7 +188,7 @@ def _is_secret_attribute(name: Any, value: Any) -> bool:
 
 @per_class
 def _process_bound_names(cls: type) -> set[str]:
-    """The names in those of its methods that deal in addresses, hashes or file descriptors."""
+    """The names used by those of its methods that deal in ids, hashes or descriptors."""
     found = set()
     for name, member in (item for base in cls.__mro__[:-1] for item in vars(base).items()):
         function = member.fget if type(member) is property else member
@@ -202,6 +202,7 @@ def _process_bound_names(cls: type) -> set[str]:
 
 
 def _restore(obj: Any, whole: tuple[Any, Any, Any, Any]) -> None:
+    """Set the state by the class's hooks, and then put back the attributes that were kept."""
     content, state, setter, (kept, names, shared) = whole
     before = instances.copy_attributes(attributes_of(obj))
     instances.set_content(obj, content)
@@ -215,6 +216,7 @@ def _restore(obj: Any, whole: tuple[Any, Any, Any, Any]) -> None:
 
 
 def _set_state_with_definitions(obj: Any, whole: tuple[dict[str, Any], Any, Any]) -> None:
+    """Set a state whose inner pickles look up notebook classes in `__main__`."""
     definitions, state, setter = whole
     with temporarily_bound(vars(sys.modules["__main__"]), definitions):
         set_state(obj, state, setter)
@@ -223,13 +225,14 @@ def _set_state_with_definitions(obj: Any, whole: tuple[dict[str, Any], Any, Any]
 def _restore_attributes(
     obj: Any, kept: dict[str, Any], names: list[str], before: dict[str, Any], shared: Any
 ) -> None:
+    """Merge the kept attributes with those that the hooks made, in the sender's order."""
     own, slots = attributes_of(obj), instances.slot_descriptors(type(obj))
     made = instances.copy_attributes(own) | user_slots(obj)
     if len(kept) < len(names):
-        # A flag such as `connected` goes with the part that stayed behind.
+        # A flag such as `connected` describes the part that stayed behind, so the hook's wins.
         flags = {name: made[name] for name in kept if type(made.get(name)) is bool}
         kept = made | kept | flags
-    # What this side never sent. The other has nothing in its place, or a hook's blank.
+    # Keep what this side never sent, where the other has nothing or a hook's blank value.
     unsent = {
         name: value
         for name, value in before.items()
@@ -248,7 +251,7 @@ def _is_blank(value: Any) -> bool:
 
 
 def set_state(obj: Any, state: Any, setter: Any) -> None:
-    """What the unpickler does with the state of a reduction."""
+    """Apply the state of a reduction as the unpickler would."""
     if state is None:
         return
     if setter:
@@ -263,7 +266,7 @@ def set_state(obj: Any, state: Any, setter: Any) -> None:
 
 
 def _inner_pickles(state: Any, attributes: dict[str, Any]) -> list[bytes]:
-    """Those that the hooks have added."""
+    """The pickles that a library's hooks have put in the state, as skorch does."""
     added = (v for n, v in state.items() if n not in attributes) if type(state) is dict else ()
     return [
         value
@@ -273,7 +276,7 @@ def _inner_pickles(state: Any, attributes: dict[str, Any]) -> list[bytes]:
 
 
 def _definitions_named(pickles: list[bytes], namespace: dict[str, Any]) -> dict[str, Any]:
-    """The notebook's classes and functions that loading them will look up."""
+    """The notebook's classes and functions that loading these pickles will look up."""
     import pickletools
 
     words: set[str] = set()

@@ -1,4 +1,4 @@
-"""Instances that are no more than a built-in value with attributes and slots.
+"""Instances that are only a built-in value with attributes and slots.
 
 They are made from the built-in base and filled directly. Pickle would run the class's own
 `__new__`, `__init__`, `__getattr__` or `__setitem__`, which were written for other uses.
@@ -29,7 +29,7 @@ STATE_HOOKS = frozenset({"__getstate__", "__setstate__"})
 REDUCE_HOOKS = frozenset({"__reduce__", "__reduce_ex__"})
 CREATION_HOOKS = REDUCE_HOOKS | {"__getnewargs__", "__getnewargs_ex__"}
 HOOKS = STATE_HOOKS | CREATION_HOOKS
-# Their hooks, on named tuples, counters and data classes, only get round pickle's own limits.
+# The hooks of named tuples, counters and data classes only work around limits of pickle.
 _HARMLESS_HOOK_MODULES = ("collections", "dataclasses")
 
 _IMMUTABLE = (tuple, frozenset, str, bytes, int, float, complex)
@@ -38,11 +38,11 @@ _COLLECTIONS = (list, set, deque, bytearray, array.array)
 _MUTABLE = (object, types.SimpleNamespace, *_MAPPINGS, *_COLLECTIONS)
 
 InstanceState = tuple[Any, dict[str, Any], bool, dict[str, Any]]
-"""The content, the attributes, whether those are the very `__dict__`, and the slots."""
+"""The content, the attributes, whether those are the `__dict__` itself, and the slots."""
 
 
 def hooks_in(cls: type) -> set[str]:
-    """The pickling hooks that this very class defines."""
+    """The pickling hooks that this class itself defines."""
     if cls in copyreg.dispatch_table:
         return set(REDUCE_HOOKS)
     return {
@@ -58,6 +58,7 @@ def added_hooks(cls: type) -> set[str]:
 
 
 def user_hooks(cls: type) -> set[str]:
+    """The pickling hooks that the user's classes among its bases define."""
     return set().union(*(hooks_in(base) for base in cls.__mro__ if not is_installed(base)))
 
 
@@ -71,7 +72,7 @@ def is_transparent(cls: type) -> bool:
 
 
 def is_filled_directly(cls: type) -> bool:
-    """Whether instances travel by `reduce_instance`."""
+    """Whether `reduce_instance` can pickle its instances."""
     has_attributes = is_written_in_python(cls) or cls is types.SimpleNamespace
     return has_attributes and has_known_base(cls) and not added_hooks(cls)
 
@@ -90,7 +91,7 @@ def hashes_by_value(cls: type) -> bool:
 
 
 def _with_hash_key(made: Reduced, state: InstanceState) -> Reduced:
-    """In a cycle it may be put in a set before it is filled, so it starts with its plain values."""
+    """Set constant attributes at creation: in a cycle it may be hashed before it is filled."""
     _, attributes, _, slots = state
     plain = [{n: v for n, v in each.items() if _is_constant(v)} for each in (attributes, slots)]
     if len(plain[0]) + len(plain[1]) == len(attributes) + len(slots):
@@ -113,7 +114,7 @@ def _make_with_hash_key(
 
 
 def reduce_blank(obj: Any) -> Reduced:
-    """What makes `obj` without its attributes, and without content that can change."""
+    """The function and arguments that make `obj` without attributes or mutable content."""
     cls = type(obj)
     base = native_base(cls)
     if base is frozenset:
@@ -129,7 +130,7 @@ def reduce_blank(obj: Any) -> Reduced:
 
 @per_class
 def _allocating_base(cls: type) -> type:
-    """A library's `__new__` runs if it can, as under pickle: it may hand out the only instance."""
+    """The library base whose `__new__` to run, as pickle would: it may keep a singleton."""
     for base in cls.__mro__[:-1]:
         if "__new__" in vars(base) and is_installed(base):
             with contextlib.suppress(TypeError, ValueError):
@@ -169,6 +170,7 @@ def state_of(obj: Any, *, shared: bool = False) -> InstanceState:
 
 
 def fill(obj: Any, state: InstanceState) -> None:
+    """Replace the content, the attributes and the slots of `obj`."""
     content, attributes, shared, slots = state
     if shared:
         adopt_attributes(obj, attributes)
@@ -184,6 +186,7 @@ def copy_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def adopt_attributes(obj: Any, attributes: dict[str, Any]) -> None:
+    """Make this very dictionary the object's `__dict__`."""
     if attributes_of(obj) is not attributes:
         try:
             object.__setattr__(obj, "__dict__", attributes)
@@ -196,7 +199,7 @@ def adopt_attributes(obj: Any, attributes: dict[str, Any]) -> None:
 
 
 def content_of(obj: Any) -> Any:
-    """What a container holds. None for anything else."""
+    """The items of a container, or the keys and values of a mapping. None for anything else."""
     base = native_base(type(obj))
     if base in _MAPPINGS:
         return list(base.keys(obj)), list(base.values(obj))
@@ -242,7 +245,7 @@ def slots_of(obj: Any) -> dict[str, Any]:
 
 
 def set_slots(obj: Any, slots: dict[str, Any]) -> None:
-    """Those that are not given are emptied."""
+    """Set these slots, and empty all others."""
     for name, member in slot_descriptors(type(obj)).items():
         if name in slots:
             member.__set__(obj, slots[name])
@@ -252,6 +255,7 @@ def set_slots(obj: Any, slots: dict[str, Any]) -> None:
 
 
 def set_class(obj: Any, cls: type) -> None:
+    """Assign `__class__` without running a `__setattr__`."""
     if type(obj) is not cls:
         vars(object)["__class__"].__set__(obj, cls)
 

@@ -47,7 +47,7 @@ def _fill_saveable(obj: Any, state: tuple[dict[str, Any], list[Any] | None]) -> 
 
 
 def reduce_tracker(tracker: Any, context: ReduceContext) -> Reduced:
-    """It knows a layer's parts by their addresses."""
+    """Pickle the parts that a layer's tracker knows, since it keeps only their ids."""
     attributes = {name: value for name, value in vars(tracker).items() if name != "stored_ids"}
     stored = {name: list(parts) for name, (_, parts) in tracker.config.items()}
     return _blank, (type(tracker),), (attributes, stored), None, None, _fill_tracker

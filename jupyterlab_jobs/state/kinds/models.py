@@ -1,7 +1,8 @@
-"""SQLAlchemy's declarative models, which are made again by running their `class` statement.
+"""Classes that SQLAlchemy and pydantic keep in registries of their own.
 
-A mapped class is tied into registries and event tables all over the library, and only its
-statement makes those ties.
+A SQLAlchemy model is tied into registries and event tables all over the library, so it is made
+again by running its `class` statement. A generic pydantic model such as `Page[int]` must be the
+same class as the other side's, or their instances would never be equal.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ _GENERIC_CACHE = "pydantic._internal._generics"
 
 
 def is_model(cls: type) -> bool:
-    """Whether it is a declarative base, or derives from one."""
+    """Whether it is a SQLAlchemy declarative base, or derives from one."""
     return "sqlalchemy.orm" in sys.modules and any("_sa_registry" in vars(b) for b in cls.__mro__)
 
 
@@ -60,6 +61,7 @@ def reduce_model(cls: Any, context: ReduceContext) -> Reduced:
 
 
 def _models_and_tables(base: Any) -> list[Any]:
+    """All that belongs to a declarative base, in the order of definition."""
     models = [mapper.class_ for mapper in base._sa_registry.mappers]
     tables = base.metadata.tables.values()
     order = {id(table): position for position, table in enumerate(tables)}
@@ -69,7 +71,7 @@ def _models_and_tables(base: Any) -> list[Any]:
 
 
 def _class_data(cls: Any, defined: set[str]) -> dict[str, Any]:
-    """Its plain attributes, and all that were added after the statement that `defined` others."""
+    """A model's plain attributes, and any others that its statement has not `defined`."""
     orm, data = sys.modules["sqlalchemy.orm"], {}
     inherited = {n for b in cls.__mro__[1:] for n in (*vars(b), *getattr(b, "__annotations__", ()))}
     for name, value in vars(cls).items():
@@ -93,7 +95,7 @@ def _is_implied(cls: Any, name: str, defined: set[str]) -> bool:
 
 
 def _fill_model(cls: type, state: tuple[list[Any], dict[str, Any]]) -> None:
-    """The family only had to be loaded."""
+    """Set a model's attributes. The other models are in the state only so that they load."""
     for name, value in state[1].items():
         type.__setattr__(cls, name, value)
 
@@ -110,7 +112,10 @@ def _make_base(name: str, parent: type, schema: Any, convention: dict[str, Any])
 
 
 def _statement_of(cls: type, context: ReduceContext) -> str:
-    """The latest statement that fits. Running one again often fails, and leaves the old class."""
+    """The source of the latest `class` statement that fits the class.
+
+    The very latest may not: running one again often fails, and leaves the old class.
+    """
     if cls not in _SOURCES:
         cells = reversed(context.namespace.get("_ih", ()))
         for statement in (each for cell in cells for each in _class_statements(cell, cls.__name__)):
@@ -135,6 +140,7 @@ def _class_statements(cell: str, name: str) -> Iterator[ast.ClassDef]:
 
 
 def _defined_in(statement: Any) -> set[str]:
+    """The names that the body of a `class` statement binds."""
     targets = [
         target
         for node in statement.body
@@ -144,7 +150,7 @@ def _defined_in(statement: Any) -> set[str]:
 
 
 def _names_read_at_definition(source: str) -> set[str]:
-    """The names that the statement reads while it runs, unlike those in its functions."""
+    """The names that a statement reads as it runs, and not in its functions."""
     pending: list[ast.AST] = [ast.parse(source)]
     for node in pending:
         is_function = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
@@ -200,6 +206,7 @@ def _run_class_statement(
 
 
 def _base_owning(metadata: Any) -> Any:
+    """The declarative base that has this MetaData, if any."""
     classes: Any = all_classes() if "sqlalchemy.orm" in sys.modules else ()
     bases = (cls for cls in classes if "_sa_registry" in vars(cls))
     return next((base for base in bases if base.metadata is metadata), None)
@@ -211,7 +218,7 @@ def reduce_metadata(metadata: Any, context: ReduceContext) -> Reduced | None:
 
 
 def reduce_table(table: Any, context: ReduceContext) -> Reduced | None:
-    """A table of a declarative base is the one that the other side's base has."""
+    """Refer to a table of a declarative base through that base."""
     base = _base_owning(table.metadata)
     if not base:
         return None
@@ -230,7 +237,7 @@ def _add_table(base: Any, key: str, alone: Any) -> Any:
 
 
 def reduce_mapper(mapper: Any, context: ReduceContext) -> Reduced:
-    """A pickled `select(Model)` loses its tie to the model, and would give bare columns."""
+    """Refuse: a pickled `select(Model)` loses its model, and would give bare columns."""
     raise CannotTravelError(
         "ties a SQLAlchemy statement to a model",
         "Build the statement in the cell that uses it, or in a function that the cell calls.",
@@ -238,7 +245,10 @@ def reduce_mapper(mapper: Any, context: ReduceContext) -> Reduced:
 
 
 def amend_generic_model(cls: type, reduced: Reduced, context: ReduceContext) -> Reduced:
-    """`reduced` takes `cls` apart as any class. Subscripting anew would fail inside a cycle."""
+    """Make the reduction of a generic pydantic model use pydantic's cache of them.
+
+    Subscripting the origin again would be simpler, but fails inside a cycle.
+    """
     metadata = vars(cls).get(_GENERIC_METADATA)
     if not (context.stores and metadata and metadata["origin"]):
         return reduced

@@ -1,4 +1,4 @@
-"""Compiled functions whose place in their module a patch has taken, as `real = time.sleep` is."""
+"""Objects that are pickled as a reference to the other side's own, since a copy would not do."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _REPLACED_BUILTINS: list[Any] = []
 
 
 def reduce_global(obj: Any, context: ReduceContext) -> Reduced | None:
-    """Where a library keeps `obj`. A copy of a sentinel or a shared generator would not do."""
+    """Refer to a global of a library, such as a sentinel or a shared generator, by its name."""
     cls: Any = type(obj)
     if cls is object:
         modules = [name for name in sorted(sys.modules) if name not in ("__main__", "__mp_main__")]
@@ -47,6 +47,7 @@ def _claimed_module(obj: Any) -> str:
 
 
 def global_names(module: str, context: ReduceContext) -> dict[int, str]:
+    """The names of a module's globals, by the id of their values."""
     if module not in context.module_globals:
         found = sys.modules.get(module)
         is_module = issubclass(type(found), types.ModuleType)
@@ -63,7 +64,7 @@ def _load_global(module: str, name: str, class_name: str) -> Any:
 
 
 def reduce_process_method(method: Any, context: ReduceContext) -> Reduced | None:
-    """Whether it is a method of the shell or of a standard stream, whose class differs in a job."""
+    """Refer to a method of the shell or a standard stream, whose class differs in a job."""
     owner = method.__self__
     shell = getattr(context.namespace.get("get_ipython"), "__self__", None)
     is_own = any(owner is each for each in (sys.stdout, sys.stderr, sys.stdin, shell))
@@ -73,17 +74,18 @@ def reduce_process_method(method: Any, context: ReduceContext) -> Reduced | None
 
 
 def _bind_method(owner: Any, name: str) -> Any:
-    """That of its class, since an attribute of a stream may stand in for it just now."""
+    """Bind the class's method, since an instance attribute may be muting the stream just now."""
     return getattr(type(owner), name).__get__(owner)
 
 
 def keep_original(function: Any) -> None:
-    """Call it before a patch from the other side replaces `function`, which the patch may call."""
+    """Keep a built-in function that a patch is about to replace, since the patch may call it."""
     if type(function) is types.BuiltinFunctionType:
         _REPLACED_BUILTINS.append(function)
 
 
 def reduce_replaced_builtin(function: Any, context: ReduceContext) -> Reduced | None:
+    """Refer to a built-in function that a patch has replaced, as in `real = time.sleep`."""
     module, name = function.__self__, function.__name__
     if type(module) is not types.ModuleType or vars(module).get(name, function) is function:
         return None

@@ -1,4 +1,15 @@
-"""Chooses how an object is taken apart."""
+"""Which function pickles each kind of object. This is the file to open to add a kind.
+
+Most objects need nothing here. For one that pickle refuses, or copies unfaithfully:
+
+1. Write `reduce_x(obj, context)` in a module of this package. It returns what `__reduce__` would,
+   or None to leave the object to pickle. `boosting.py` is a short example. If it can change, give
+   its content as the state with a function that sets it: that also applies a job's change in place.
+2. Add a row to `_REDUCERS`.
+3. Add each function of ours that the reduction names to the table in `codec/names.py`, and its
+   parameters to tests/state/wire_format.txt.
+4. Add a cell to tests/cases/objects.yaml.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +59,7 @@ _DICT_VIEWS = tuple(
 
 _TF = "tensorflow.python"
 
-# "module:name" is for classes that exist only in some versions or once a library is imported.
+# The first row that matches wins. "module:name" matches only once that module is imported.
 _REDUCERS: list[tuple[Any, Reducer]] = [
     (types.CodeType, definitions.reduce_code),
     (types.CellType, definitions.reduce_cell),
@@ -104,6 +115,7 @@ _REDUCERS: list[tuple[Any, Reducer]] = [
         keras.reduce_default_strategy,
     ),
 ]
+# Each copies a new object into an old one whose reduction has other arguments, or returns False.
 _UPDATERS = [
     ("numpy:ndarray", arrays.update_array),
     ("torch:Tensor", tensors.update_tensor),
@@ -118,6 +130,7 @@ _VALUES = [
     *("datetime:date", "datetime:time", "datetime:timedelta"),
     *("numpy:generic", "numpy:dtype", "torch:dtype", "torch:device"),
 ]
+# Pickling hooks that are bypassed, by the start of their full names. See `has_ignored_hooks`.
 _IGNORED_HOOKS = (
     "patsy.",
     "statsmodels.base.data.ModelData.",
@@ -127,6 +140,7 @@ _IGNORED_HOOKS = (
 
 @functools.lru_cache(maxsize=4096)
 def is_value(cls: Any) -> bool:
+    """Whether instances are immutable, and their identity means nothing."""
     can_change = cls.__dictoffset__ or instances.slot_descriptors(cls)
     if can_change and not (is_installed(cls) and is_importable(cls)):
         return False
@@ -154,11 +168,11 @@ def is_plain(cls: type) -> bool:
 
 
 def has_ignored_hooks(cls: type) -> bool:
-    """Whether its hooks only get round classes and functions made at run time, which here travel.
+    """Whether its pickling hooks only work around code made at run time, which we can pickle.
 
-    torch refuses to pickle a parametrized module, accelerate one in mixed precision, and patsy a
-    formula, which statsmodels therefore evaluates again. pint moves a quantity to another registry,
-    and param points every watcher at the loaded object, even those of other objects.
+    torch refuses a parametrized module, accelerate one in mixed precision, and patsy a formula,
+    which statsmodels therefore evaluates again. pint moves a quantity to another registry, and
+    param points every watcher at the loaded object, even those of other objects.
     """
     added = [vars(base).get(name) for base in cls.__mro__[:-1] for name in hooks_in(base)]
     if added and instances.has_known_base(cls) and all(map(_is_ignored_hook, added)):

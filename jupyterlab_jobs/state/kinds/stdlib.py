@@ -41,7 +41,7 @@ def reduce_module(module: types.ModuleType, context: ReduceContext) -> Reduced:
 
 
 def reduce_path(path: os.PathLike[str], context: ReduceContext) -> Reduced:
-    """As one string, which can be recognised as a path and moved."""
+    """Pickle a path as one string, so that it can be recognised and relocated."""
     reduced = type(path), (os.fspath(path),)
     if is_installed(type(path)):
         return reduced
@@ -63,7 +63,7 @@ def _closed_file(name: Any, mode: str, encoding: str | None) -> Any:
 
 
 def reduce_exception(error: BaseException, context: ReduceContext) -> Reduced | None:
-    """Without calling `__init__`, whose parameters need not match `args`."""
+    """Pickle an exception without calling `__init__`, which need not accept its `args`."""
     cls = type(error)
     native: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
     if cls.__reduce__ is not native.__reduce__ or cls.__reduce_ex__ is not native.__reduce_ex__:
@@ -180,7 +180,7 @@ def _make_memoryview(owner: Any, item_format: Any, shape: Any) -> Any:
 
 
 def reduce_dict_view(view: Any, context: ReduceContext) -> Reduced:
-    """A view stays a view of its dictionary."""
+    """Pickle a view of a dictionary so that it stays a view of it."""
     (mapping,) = gc.get_referents(view)
     if isinstance(view, types.MappingProxyType):
         return types.MappingProxyType, (mapping,)
@@ -202,7 +202,7 @@ def _match_again(pattern: Any, text: Any, start: int, end: int, groups: Any) -> 
 
 
 def reduce_count(counter: Any, context: ReduceContext) -> Reduced | None:
-    """Python 3.14 no longer pickles one, but it still shows where it stands."""
+    """Pickle an `itertools.count` by its repr, since Python 3.14 no longer pickles one."""
     if type(counter) is not itertools.count:
         return None
     try:
@@ -211,7 +211,7 @@ def reduce_count(counter: Any, context: ReduceContext) -> Reduced | None:
         return None
 
 
-# Nothing writes the next three any more, but stored variables name them.
+# Only format 1 has the next two.
 def _empty_container(cls: type, base: Any) -> Any:
     return base.__new__(cls)
 

@@ -80,6 +80,7 @@ def _storage(reader: LoadContext, span: int) -> Any:
 
 
 def _is_visible(name: str) -> bool:
+    """Whether this process has the device."""
     torch = sys.modules["torch"]
     kind, _, index = name.partition(":")
     backend = getattr(torch, kind, None)
@@ -88,7 +89,7 @@ def _is_visible(name: str) -> bool:
 
 @cache
 def _graph_stub(name: str) -> Any:
-    """Stands where a tensor's graph was: it prints alike, and warns if a gradient arrives."""
+    """An autograd function in place of a graph: it prints alike, and warns in `backward`."""
 
     def forward(context: Any, tensor: Any, _leaf: Any) -> Any:
         context.mark_dirty(tensor)
@@ -136,12 +137,12 @@ def update_tensor(tensor: Any, fresh: Any) -> bool:
 
 
 def reduce_optimizer(optimizer: Any, context: ReduceContext) -> Reduced:
-    """Its own `__getstate__` drops hooks, a scheduler's wrapper and a subclass's attributes."""
+    """Keep all attributes: its `__getstate__` drops hooks and a scheduler's wrapper."""
     return copyreg.__newobj__, (type(optimizer),), dict(vars(optimizer))  # type: ignore[attr-defined]
 
 
 def reduce_distributed(wrapper: Any, context: ReduceContext) -> Reduced:
-    """Its process group stays behind. What comes calls the model, and has it as `module`."""
+    """Pickle DistributedDataParallel without its process group, as a plain wrapper."""
     return _make_data_parallel, (wrapper.module,)
 
 
@@ -154,7 +155,7 @@ def _make_data_parallel(module: Any) -> Any:
 
 
 def reduce_script(script: Any, context: ReduceContext) -> Reduced:
-    """TorchScript goes as its archive. Its weights go as tensors too, to keep their identity."""
+    """Pickle TorchScript as its archive, and its weights as tensors to keep their identity."""
     torch = sys.modules["torch"]
     if isinstance(script, torch.jit.ScriptModule):
         weights = dict([*script.named_parameters(), *script.named_buffers()])
@@ -182,7 +183,7 @@ def _fill_script(script: Any, state: tuple[dict[str, Any], dict[str, bool]]) -> 
 
 
 def reduce_compiled(function: Any) -> Reduced | None:
-    """A function made by `torch.compile` is compiled again where it arrives."""
+    """Pickle a function made by `torch.compile` as the original, to be compiled again."""
     original = vars(function).get("_torchdynamo_orig_callable")
     if original is None or not function.__globals__.get("__name__", "").startswith("torch."):
         return None
@@ -194,7 +195,7 @@ def _compile(function: Any, options: dict[str, Any]) -> Any:
 
 
 def reduce_summary_writer(writer: Any, context: ReduceContext) -> Reduced:
-    """It arrives closed, and starts a new event file in the same folder when it next writes."""
+    """Pickle a TensorBoard writer closed. Its next write starts a new event file."""
     if context.stores:
         writer.flush()
     state = {**vars(writer), "file_writer": None, "all_writers": None}

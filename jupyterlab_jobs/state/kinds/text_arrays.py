@@ -1,4 +1,7 @@
-"""Arrays of strings. One that holds paths travels as a list, so that each path can be moved."""
+"""Arrays of strings in NumPy, Arrow and polars.
+
+One that holds paths is pickled as a list, so that each path can be relocated.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ def reduce_scalar(text: Any, context: ReduceContext) -> Reduced:
 
 
 def reduce_array(array: Any, plain: Any, context: ReduceContext) -> Reduced | None:
-    """The maker and arguments of a NumPy array, or None if it has no paths."""
+    """The function and arguments that make a NumPy array of text, or None if it has no paths."""
     if not context.path_prefix:
         return None
     np, base = sys.modules["numpy"], array.base
@@ -60,7 +63,7 @@ def _has_paths(array: Any, context: ReduceContext) -> bool:
 
 
 def _column_to_list(column: Any) -> Any:
-    """A column of text as its kind, the room that its longest leaves free, and its strings."""
+    """A column of text as its dtype's kind, its unused width, and its strings."""
     if column.dtype.kind not in "US":
         return column.copy()
     strings = column.ravel().tolist()
@@ -142,7 +145,7 @@ def _make_dictionary(indices: Any, dictionary: Any, ordered: bool) -> Any:
 
 
 def reduce_polars(value: Any, context: ReduceContext) -> Reduced | None:
-    """It travels in its own format, followed by the columns that have paths."""
+    """Pickle it in its own format, followed by the columns that have paths."""
     if not context.path_prefix:
         return None
     polars = sys.modules["polars"]

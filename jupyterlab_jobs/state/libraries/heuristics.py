@@ -1,4 +1,4 @@
-"""Which objects belong to a library, and which calls change one."""
+"""Guesses which objects belong to a library, and which calls change one, by names and by source."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _SETS = (
 )
 _UPDATES_OPTIONS = r"(?i).+\.(config|options|settings)\.update"
 _MUTATORS = {"append", "extend", "insert", "update", "add", "remove", "setdefault", "pop", "clear"}
-# What works on the world or on this one process, and what has an adapter of its own.
+# What acts outside the process or only on this one, and what has an adapter of its own.
 _EXCLUDED_OWNERS = (
     r"((os|posix)(?!\.umask)|builtins|atexit|signal|faulthandler|resource|threading|asyncio|pdb"
     r"|ipdb|warnings|random|IPython|ipywidgets|jupyterlab_jobs|matplotlib_inline|mlflow|wandb|ray"
@@ -53,7 +53,7 @@ class LibraryPath(NamedTuple):
         return LibraryPath(self.module, f"{self.qualname}.{name}".lstrip("."))
 
     def get(self) -> Any:
-        """A step such as `get_registry()` is called."""
+        """The object. A step such as `get_registry()` is called."""
         found: Any = import_module(self.module)
         for step in filter(None, self.qualname.split(".")):
             found = getattr(found, step[:-2])() if step.endswith("()") else getattr(found, step)
@@ -67,7 +67,7 @@ class LibraryPath(NamedTuple):
 def library_path_of(
     value: Any, imported: Iterable[str], is_own: Callable[[str], bool]
 ) -> LibraryPath | None:
-    """None for the user's own objects. An instance is looked for in the `imported` modules."""
+    """Where a library keeps `value`, or None. An instance is looked for in `imported`."""
     cls = type(value)
     if issubclass(cls, types.ModuleType):
         name = str(attributes_of(value).get("__name__"))
@@ -88,19 +88,22 @@ def library_path_of(
 
 
 def is_excluded(path: LibraryPath) -> bool:
+    """Whether changes to it are never replayed."""
     return bool(re.fullmatch(_EXCLUDED_OWNERS, str(path)))
 
 
 def ignores_assignments(owner: LibraryPath) -> bool:
-    """Whether what is assigned to it belongs to this process, or has an adapter."""
+    """Whether assignments to it stay in this process, or have an adapter."""
     return bool(re.match(r"(sys|jupyterlab_jobs|pandas\.options)\b|.*get_ipython", str(owner)))
 
 
 def registers(path: LibraryPath) -> bool:
+    """Whether its name says that it registers something."""
     return bool(re.fullmatch(_REGISTERS, str(path).rpartition(".")[2]))
 
 
 def is_on_container(path: LibraryPath) -> bool:
+    """Whether it is a method that changes a library's list, dictionary or set."""
     owner, _, name = path.qualname.rpartition(".")
     if name in ("__setitem__", "__delitem__"):
         return True
@@ -111,13 +114,13 @@ def is_on_container(path: LibraryPath) -> bool:
 
 
 def may_work_on_argument(path: LibraryPath) -> bool:
-    """Whether only its name, and not its source, says that it changes the library."""
+    """Whether its source shows no change to a library, so it may change its argument."""
     function = _function_of(path.get())
     return not (function and _changed_packages(function))
 
 
 def changes_library(path: LibraryPath, *, is_result_used: bool) -> bool:
-    """By its name, or by what its own source does."""
+    """Whether calling it changes a library, judging by its name or its source."""
     name = str(path).rpartition(".")[2]
     is_other = re.fullmatch(_EXCLUDED_CALLS, name) and (
         name != "disable" or path.module == "logging"
@@ -141,12 +144,13 @@ def is_named_as_change(path: LibraryPath) -> bool:
 
 
 def decorates_for_effect(path: LibraryPath) -> bool:
+    """Whether it is a decorator that registers what it decorates."""
     is_found = registers(path) or _fills_registry(_function_of(path.get()), "self")
     return is_found and not is_excluded(path)
 
 
 def registering_hook(cls: type, is_library: Callable[[Any], object]) -> tuple[Any, ...]:
-    """If a library noted the class as it was defined: the owner, path and arguments of its hook."""
+    """The owner, path and arguments of a library's hook that registered the class, if any."""
     metaclass: type = type(cls)
     hook = _function_of(vars(metaclass).get("__init__")) if is_library(metaclass) else None
     calls = (node for node in _nodes(hook) if isinstance(node, ast.Call))
@@ -179,7 +183,7 @@ def _nodes(function: types.FunctionType | None) -> list[ast.AST]:
 
 
 def packages_changed_by(path: LibraryPath) -> list[str]:
-    """Its own, and others that it patches, as `tqdm.pandas` does."""
+    """The packages that a call changes: its own, and any that it patches."""
     function = _function_of(path.get())
     named = [word for word in re.split(r"[._]", path.qualname) if word in sys.modules]
     others = {*named, *(_changed_packages(function) if function else ())}
@@ -195,7 +199,7 @@ def _function_of(callee: Any) -> types.FunctionType | None:
 
 @functools.lru_cache(maxsize=1024)
 def _body(function: types.FunctionType) -> list[ast.stmt]:
-    """Parsed alone, since a library's whole file may be long."""
+    """The statements of a function, parsed alone since a library's whole file may be long."""
     try:
         source = inspect.getsource(function)
     except (OSError, TypeError):
@@ -207,7 +211,7 @@ def _body(function: types.FunctionType) -> list[ast.stmt]:
 
 
 def _returns_nothing(function: types.FunctionType) -> bool:
-    """One that returns something may only be filling a cache."""
+    """Whether it has no result. A function that has one may only be filling a cache."""
     pending: list[ast.AST] = list(_body(function))
     while pending:
         node = pending.pop()
@@ -220,7 +224,7 @@ def _returns_nothing(function: types.FunctionType) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _changed_packages(function: types.FunctionType) -> frozenset[str]:
-    """Those whose globals or classes its own statements assign to."""
+    """The packages whose globals or classes a function's own statements assign to."""
     nodes = _nodes(function)
     own = str(function.__globals__.get("__name__"))
     owners = {"cls": own}
@@ -245,6 +249,7 @@ def _changed_packages(function: types.FunctionType) -> frozenset[str]:
 
 
 def _changed_roots(node: ast.AST) -> Iterator[str]:
+    """The variable that a node assigns into, or calls a mutating method of."""
     match node:
         case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
             yield root_of(node)

@@ -1,4 +1,4 @@
-"""Runs code a second time without letting it reach the world again."""
+"""Runs code a second time while blocking its output, writes, programs and connections."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
 class SideEffect(BaseException):
-    """Not an `Exception`, so that the code which it stops does not try another way."""
+    """A blocked call was made. It is no `Exception`, so the code cannot try another way."""
 
 
 def _opens_to_write(_file: Any, mode: str = "r", *_: Any, **__: Any) -> bool:
@@ -49,15 +49,15 @@ _BLOCKED_CALLS: list[tuple[Any, str, Callable[..., Any], str]] = [
 
 @contextlib.contextmanager
 def without_side_effects(session: PythonSession) -> Iterator[None]:
-    """Output is dropped, and a write, a connection or a program raises SideEffect.
+    """Drop output, and raise SideEffect for a write, a connection or a new program.
 
-    Not by an audit hook, which could never be removed and would slow every later `id()`.
+    It patches functions, since an audit hook could never be removed and would slow every `id()`.
     """
     top = sys._getframe(2)
     thread: int | None = threading.get_ident()
 
     def is_ours() -> bool:
-        """A library may do as it likes while it is imported."""
+        """Whether the call comes from the guarded code, and not from an import or a thread."""
         frame: Any = sys._getframe()
         while frame not in (None, top) and "importlib._bootstrap" not in frame.f_code.co_filename:
             frame = frame.f_back

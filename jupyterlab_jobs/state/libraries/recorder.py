@@ -1,4 +1,4 @@
-"""What this process is known to have done to libraries."""
+"""Logs each call, assignment or decorator that changed a library."""
 
 from __future__ import annotations
 
@@ -37,7 +37,6 @@ class LibraryCall:
     """The user's module whose import made it."""
     is_optional: bool = False
     """Whether a job may go on if it fails there."""
-
     is_guess: bool = False
     """Whether only its source suggests a change, and not its name. Failing is then reported."""
 
@@ -49,6 +48,8 @@ class LibraryCall:
 
 @dataclass
 class ChangeLog:
+    """What this process is known to have done to libraries."""
+
     calls: dict[str, LibraryCall] = field(default_factory=dict)
     """In the order in which they were last made."""
     attributes: dict[LibraryPath, None] = field(default_factory=dict)
@@ -65,17 +66,21 @@ class ChangeLog:
 
 
 class ChangeRecorder:
+    """Decides whether a piece of syntax changed a library, and if so logs it."""
+
     def __init__(self, log: ChangeLog, path_of: Callable[[Any], LibraryPath | None]) -> None:
         self._log = log
         self.path_of = path_of
         self.found = 0
-        self.is_dry_run = self.is_optional = self.may_not_have_run = False
-        """Whether to count only, whether an error was caught, and whether it may not have run."""
-        self.importer = ""
+        self.is_dry_run = False  # only count in `found`, and log nothing
+        self.is_optional = False  # inside a `try`
+        self.may_not_have_run = False  # under a condition whose value is unknown
+        self.importer = ""  # the user's module that is being scanned
         self._seen: Counter[str] = Counter()
 
     @contextmanager
     def within(self, **settings: Any) -> Iterator[None]:
+        """Set some of the recorder's flags for the time of a `with` block."""
         before = {name: getattr(self, name) for name in settings}
         vars(self).update(settings)
         try:
@@ -110,6 +115,7 @@ class ChangeRecorder:
     def store(
         self, target: ast.Attribute | ast.Subscript, frame: StaticFrame, node: ast.stmt
     ) -> None:
+        """Record an assignment to, or a deletion of, an attribute or an item."""
         owner = self.locate(target.value, frame)
         if not owner or heuristics.ignores_assignments(owner):
             return
@@ -135,6 +141,7 @@ class ChangeRecorder:
             self._record(method, ast.Call(target, arguments, []), frame, node)
 
     def definition(self, node: ast.FunctionDef | ast.ClassDef, frame: StaticFrame) -> None:
+        """Record the decorators and base classes that register a definition."""
         if isinstance(node, ast.ClassDef) and node.bases and not self.is_dry_run:
             self._subclass(node.name, frame.namespace.get(node.name))
         for decorator in node.decorator_list:
@@ -159,6 +166,7 @@ class ChangeRecorder:
             self._log.add(f"{call.path}({name})", call)
 
     def _note_owners(self, nodes: list[ast.AST], frame: StaticFrame) -> None:
+        """Log the library modules and classes that these nodes name."""
         for value in map(frame.peek, nodes):
             is_owner = inspect.ismodule(value) or issubclass(type(value), type)
             if is_owner and (path := self.path_of(value)) and path.module != "builtins":
@@ -167,6 +175,7 @@ class ChangeRecorder:
                     self._log.owners[path] = None
 
     def _set_by_name(self, node: ast.Call, frame: StaticFrame) -> None:
+        """Record a call of `setattr`, `delattr` or `mock.patch`."""
         match node.args:
             case [ast.Constant(str(target)), *_]:  # as in mock.patch("module.name")
                 module, _, path = target.partition(".")
@@ -186,6 +195,7 @@ class ChangeRecorder:
                 self.found += self.is_dry_run  # It may be an item of a loop.
 
     def _record(self, path: LibraryPath, call: ast.Call, frame: StaticFrame, node: ast.AST) -> None:
+        """Log a call with its arguments, or as unknown if they cannot be worked out."""
         self.found += 1
         if self.is_dry_run:
             return
@@ -220,7 +230,7 @@ def _check(test: Callable[..., bool], path: LibraryPath, **options: Any) -> bool
 
 
 def _is_for_library(path: LibraryPath, call: ast.Call, frame: StaticFrame) -> bool:
-    """Unlike `nx.set_node_attributes(graph, ...)`, which changes the user's object."""
+    """Whether a call changes the library, unlike `nx.set_node_attributes(graph, ...)`."""
     if not call.args or heuristics.registers(path) or heuristics.is_on_container(path):
         return True
     first: Any = call.args[0]
@@ -242,14 +252,14 @@ def _arguments(call: ast.Call, frame: StaticFrame) -> tuple[tuple[Any, ...], dic
 
 
 def _decorated_object(node: Any, frame: StaticFrame) -> Any:
-    """The class itself if it still has its name, since its instances may travel too."""
+    """What a decorator was given. A class is the present one, as its instances may travel."""
     present: Any = frame.namespace.get(node.name)
     is_class = isinstance(node, ast.ClassDef) and isinstance(present, type)
     return present if is_class and present.__qualname__ == node.name else frame.evaluate(node)
 
 
 def _label(value: Any) -> str:
-    """Tells calls apart, and is the same after a restart."""
+    """A text for an argument that tells calls apart, and is the same after a restart."""
     if type(value) in SCALARS:
         return repr(value)[:200]
     if type(value) in (tuple, list):

@@ -1,4 +1,4 @@
-"""The adapters that carry a ledger: assigned attributes as values, and calls to be made again."""
+"""Carries a change log as settings: attributes as their values, and calls to be made again."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _SCANNERS: WeakKeyDictionary[Any, HistoryScanner] = WeakKeyDictionary()
 
 
 class _PerModuleAdapter(Adapter):
+    """An adapter whose settings are named "module:...", and wait for that module."""
+
     def module_for(self, setting: str) -> str | None:
         return setting.partition(":")[0] or None
 
@@ -37,6 +39,8 @@ def scanner_for(session: PythonSession) -> HistoryScanner:
 
 
 class LibraryChanges:
+    """The two adapters that read a session's change log and apply the other side's."""
+
     def __init__(
         self,
         session: PythonSession,
@@ -62,7 +66,7 @@ class LibraryChanges:
         return self._scanner.log
 
     def _get_calls(self) -> dict[str, Any]:
-        """A job's calls wait for no module, so that the notebook has them for the next job."""
+        """The logged calls. A job's wait for no module, so the next job gets them too."""
         is_job = self._scanner.is_job
         return {
             f"{package}:{key}": call
@@ -114,6 +118,7 @@ class LibraryChanges:
         return settings
 
     def _is_users(self, value: Any) -> bool:
+        """Whether a value is a function, a method or a property that the user wrote."""
         function: Any = value.fget if type(value) is property else value
         function = function.__func__ if type(value) in (classmethod, staticmethod) else function
         if type(function) is not types.FunctionType:
@@ -134,7 +139,7 @@ class LibraryChanges:
 
 
 def must_precede_variables(setting: Any) -> bool:
-    """Loading an array starts JAX's backend, and some options can be set only before that."""
+    """Whether it is a JAX option, which loading an array would make too late to set."""
     return type(setting) is LibraryCall and bool(
         re.fullmatch(r"jax\b.*\.config\.update", str(setting.path))
         and SCALARS.issuperset(map(type, (*setting.arguments, *setting.keywords.values())))
@@ -149,8 +154,10 @@ def _refusal(statement: str, why: str) -> str:
 
 
 class ChangeSelector:
+    """Chooses the changes that go with a job, and refuses the job if one that it needs cannot."""
+
     def __init__(self, modules: Collection[str], names: Collection[str]) -> None:
-        """The `modules` that the job needs, and the `names` and attributes in its cell."""
+        """Takes the `modules` that the job needs, and the names and attributes in its cell."""
         self._modules, self._names = modules, names
         self._packages = {module.partition(".")[0] for module in modules}
 
@@ -158,7 +165,7 @@ class ChangeSelector:
         return _package(module) in self._packages
 
     def choose(self, values: Mapping[SettingKey, Any]) -> dict[SettingKey, Any]:
-        """Without secrets for libraries that the job does not use, or what its imports do."""
+        """The settings, without secrets of unused libraries and calls that imports repeat."""
         chosen = {}
         for (adapter, name), value in values.items():
             is_used = self.is_used(name)
@@ -177,7 +184,7 @@ class ChangeSelector:
         return chosen
 
     def further_modules(self, values: Mapping[SettingKey, Any]) -> set[str]:
-        """The job must have tqdm if it uses the pandas that tqdm has changed."""
+        """The modules that changed a package of the job's, as tqdm does pandas."""
         calls = (call for (adapter, _), call in values.items() if adapter == CALLS)
         return {call.path.module for call in calls if self._packages.intersection(call.packages)}
 
@@ -203,6 +210,6 @@ def _package(setting: str) -> str:
 
 
 def _spelled_name(name: str) -> str:
-    """Of `lib.table.__setitem__`, the `table` that a cell would spell."""
+    """The last name that a cell would spell: `table` for `lib.table.__setitem__`."""
     parts = name.replace(":", ".").split(".")
     return next((part for part in reversed(parts) if not part.endswith("item__")), "")

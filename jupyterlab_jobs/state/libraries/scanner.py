@@ -1,4 +1,8 @@
-"""Keeps a shell's ledger up to date with the cells that it has run."""
+"""Walks the statements that have run, to find those that changed a library.
+
+It follows loops, conditions and the user's functions. It evaluates a condition or a loop's items
+only after a dry run has shown that such a statement depends on them.
+"""
 
 from __future__ import annotations
 
@@ -38,10 +42,12 @@ _JUMPS = (ast.Return, ast.Break, ast.Continue)
 
 
 class HistoryScanner:
+    """Keeps a session's change log up to date with its cells and the user's modules."""
+
     def __init__(self) -> None:
         self.log = ChangeLog()
-        self.is_job = self.is_paused = False
-        """A job's cell is read only once it has ended."""
+        self.is_job = False
+        self.is_paused = False  # A job's cell is scanned only once it has ended.
         self.repeated: set[str] = set()
         """The calls of the notebook that this job has made."""
         self._position = 0
@@ -73,7 +79,7 @@ class HistoryScanner:
 
 
 def _until_submission(nodes: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """Of a loop that submits jobs, the present round."""
+    """The statements of the running cell before it submits, inside any loop that does."""
     for node in nodes:
         is_block = isinstance(node, ast.For | ast.While | ast.With | ast.If | ast.Try)
         if (is_block or isinstance(node, ast.Expr)) and any(
@@ -92,7 +98,7 @@ def _scan_statements(
     nodes: list[ast.stmt],
     first: int,
 ) -> None:
-    """Scan the statements from `first` on. The others tell what a name held before."""
+    """Scan the statements from `first` on. The earlier ones tell what a name held before."""
     stores: dict[str, list[int]] = {}
     for at, node in enumerate(nodes if first < len(nodes) else ()):
         for name in history.read_statement(node).binds:
@@ -122,13 +128,15 @@ def _scan_statements(
 
 
 class StatementScanner:
+    """Follows the control flow of statements, and shows their parts to a recorder."""
+
     def __init__(self, recorder: ChangeRecorder) -> None:
         self._recorder = recorder
         self._stack: list[UserFunction] = []
         self._without_changes: set[tuple[object, ...]] = set()
 
     def scan(self, node: ast.stmt, frame: StaticFrame) -> ast.stmt | None:
-        """Returns the `return`, `break` or `continue` by which it was left."""
+        """Scan a statement, and return the `return`, `break` or `continue` that left it."""
         match node:
             case ast.If():
                 return self._branch(node, frame)
@@ -175,6 +183,7 @@ class StatementScanner:
                 self._recorder.store(part, frame, node)
 
     def _enter(self, call: ast.Call, frame: StaticFrame) -> None:
+        """Scan the body of the function that is called, if it is the user's."""
         callee, given = frame.peek(call.func), list(map(frame.later, call.args))
         owner = frame.peek(call.func.value) if isinstance(call.func, ast.Attribute) else ABSENT
         if issubclass(type(callee), type):
@@ -222,7 +231,7 @@ class StatementScanner:
         return None
 
     def _bind_lazily(self, node: ast.If, frame: StaticFrame) -> None:
-        """`if big: n = 8` gives `n` a value that is worked out if a later statement needs it."""
+        """Bind what an `if` assigns, to be worked out if a later statement needs it."""
         choice, sides = frame.later(ast.UnaryOp(ast.Not(), node.test)), (frame.copy(), frame.copy())
         for side, block in zip(sides, (node.body, node.orelse), strict=True):
             for each in block:
@@ -235,7 +244,7 @@ class StatementScanner:
         frame.bound |= {name: LazyValue(partial(value_of, name)) for name in bound}
 
     def _is_once_only(self, node: ast.If, frame: StaticFrame) -> bool:
-        """Whether it tests if the change was made already, and so now has another answer."""
+        """Whether an `if` tests that its change was made, so its test has flipped."""
         parts = list(ast.walk(node.test))
         scope = self._stack[-1].body if self._stack else []
         flags = {name for each in scope if isinstance(each, ast.Global) for name in each.names}
@@ -259,7 +268,7 @@ class StatementScanner:
         items = None
         if self._changes_a_library(node.body, uncertain) and not self._recorder.is_dry_run:
             items = _loop_items(node.iter, frame) if isinstance(node, ast.For) else None
-            if items is None:  # Once is enough for what does not depend on the round.
+            if items is None:  # Scan the body once, for what does not depend on the item.
                 frame.forget(node)
                 self._block(node.body, frame)
         for item in items or ():
@@ -272,7 +281,7 @@ class StatementScanner:
 
 
 def _loop_items(node: ast.expr, frame: StaticFrame) -> list[Any] | None:
-    """Only of a plain collection, since going through anything else may do work or use it up."""
+    """The items of a plain collection. Iterating over anything else may do work or use it up."""
     with suppress(UnknownValueError, TypeError):
         items = frame.evaluate(node)
         is_fresh = type(items) in (zip, enumerate, reversed) and all(
@@ -286,7 +295,7 @@ def _loop_items(node: ast.expr, frame: StaticFrame) -> list[Any] | None:
 
 
 def _evaluated_parts(node: ast.AST) -> Iterator[ast.AST]:
-    """Its parts that are sure to be evaluated, the inner ones first."""
+    """The parts of a statement that are sure to be evaluated, the inner ones first."""
     is_lazy = ast.Lambda | ast.IfExp | ast.BoolOp | ast.ListComp | ast.DictComp | ast.GeneratorExp
     for child in ast.iter_child_nodes(node):
         if not isinstance(child, is_lazy | ast.stmt):

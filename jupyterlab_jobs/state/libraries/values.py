@@ -1,4 +1,4 @@
-"""The values that names had when an earlier statement ran, worked out only when they are needed."""
+"""Works out the values that names had when an earlier statement ran, only when they are needed."""
 
 from __future__ import annotations
 
@@ -35,14 +35,16 @@ _UNREPEATABLE = (
 
 
 class UnknownValueError(Exception):
-    """A value cannot be had without doing again what must be done only once."""
+    """A value cannot be had without repeating something that must be done only once."""
 
 
 class LazyValue(NamedTuple):
+    """A value that may have to be computed again."""
+
     get: Callable[[], Any]
     """Raises UnknownError."""
     peek: Callable[[], Any] = lambda: ABSENT
-    """The value if no code need run for it, or else ABSENT. A `def` gives its `Routine`."""
+    """The value if no code need run for it, or else ABSENT. A `def` gives a `UserFunction`."""
 
 
 def known(value: Any) -> LazyValue:
@@ -58,16 +60,18 @@ UNKNOWN = LazyValue(_raise_unknown)
 
 @dataclass
 class UserFunction:
-    """A function of the user's, to be read and not run."""
+    """A function of the user's, to be scanned and not run. Its frame holds the defaults."""
 
     parameters: list[str]
     body: list[ast.stmt]
     frame: StaticFrame
-    """It holds the defaults."""
 
 
 class StaticFrame:
-    """Names that are not `bound` here have what `earlier` gives, or else their present value."""
+    """The variables as a statement saw them.
+
+    A name that is not `bound` here has what `earlier` gives, or else its present value.
+    """
 
     def __init__(
         self,
@@ -86,6 +90,7 @@ class StaticFrame:
         return clone
 
     def user_function(self, callee: Any) -> UserFunction | None:
+        """`callee` with a new frame for a call of it, or None if it is not the user's."""
         if type(callee) is UserFunction:
             return UserFunction(callee.parameters, callee.body, callee.frame.copy())
         function = next(functions_of(callee, self._modules), None)
@@ -112,6 +117,7 @@ class StaticFrame:
         return self.bound.get(name) or self._earlier(name) or known(present)
 
     def peek(self, node: ast.AST) -> Any:
+        """The value of a dotted name if no code need run for it, or else ABSENT."""
         if isinstance(node, ast.Name):
             return self._lazy(node.id).peek()
         if isinstance(node, ast.Attribute) and (owner := self.peek(node.value)) is not ABSENT:
@@ -119,7 +125,7 @@ class StaticFrame:
         return ABSENT
 
     def later(self, node: ast.AST) -> LazyValue:
-        """Its value as of now."""
+        """The value of a node in the frame as it is now, to be computed when asked for."""
         frozen = self.copy()
         get = functools.cache(lambda: frozen.evaluate(node))
         if not isinstance(node, ast.FunctionDef):
@@ -149,11 +155,13 @@ class StaticFrame:
                 self.forget(node)
 
     def forget(self, root: ast.AST) -> None:
+        """Mark all names that a node binds as unknown."""
         for node in ast.walk(root):
             if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
                 self.bound[node.id] = UNKNOWN
 
     def unpack(self, target: ast.expr, value: LazyValue) -> None:
+        """Bind the target of an assignment."""
         match target:
             case ast.Name(name):
                 self.bound[name] = value
@@ -168,7 +176,7 @@ class StaticFrame:
                     self.bound[name] = UNKNOWN
 
     def evaluate(self, node: Any) -> Any:
-        """An expression, or a definition without its decorators. Raises UnknownError."""
+        """Run an expression, or a definition without decorators. Raises UnknownValueError."""
         if isinstance(node, ast.Name):
             return self._lazy(node.id).get()
         is_definition = isinstance(node, ast.stmt)
@@ -196,6 +204,7 @@ class StaticFrame:
             raise UnknownValueError from error
 
     def _is_repeatable(self, root: ast.AST, namespace: dict[str, Any], depth: int = 3) -> bool:
+        """Whether all calls in a node are cheap and safe to make again."""
         for call in (node for node in ast.walk(root) if isinstance(node, ast.Call)):
             name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
             callee = resolve(call.func, namespace)

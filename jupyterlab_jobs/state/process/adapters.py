@@ -25,7 +25,7 @@ class Adapter:
     module: str | None = None
 
     def module_for(self, setting: str) -> str | None:
-        """The module whose import a setting waits for."""
+        """The module that must be imported before this setting is applied."""
         return self.module
 
 

@@ -1,4 +1,4 @@
-"""Doing things when a module is first imported, so that no side imports a library for nothing."""
+"""Runs actions when a module is first imported, so that none is imported only to set it up."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from jupyterlab_jobs.state.introspection import attributes_of
 
 
 class _ImportWatcher:
+    """An import finder that wraps the loaders of the modules that are waited for."""
+
     def __init__(self) -> None:
         self.waiting: dict[str, list[Callable[[], object]]] = {}
 
@@ -30,6 +32,8 @@ class _ImportWatcher:
 
 
 class _ReportingLoader:
+    """Loads a module by its real loader, and then runs the waiting actions."""
+
     def __init__(self, loader: Any, name: str) -> None:
         self._loader, self._name = loader, name
 
@@ -91,14 +95,14 @@ def import_after(pairs: Iterable[tuple[str, str]]) -> None:
 
 
 def import_quietly(module: str) -> None:
-    """Code that really needs a missing module reports that itself, at the right line."""
+    """Import without output or errors. Code that needs the module reports a failure itself."""
     with contextlib.suppress(Exception), output_muted():
         import_module(module)
 
 
 @contextlib.contextmanager
 def output_muted() -> Iterator[None]:
-    """What modules print on import was already seen on the other side.
+    """Drop what is printed, such as an import's banner that the other side has shown.
 
     The stream stays the same object, since a module may keep it, or its `write`, for a logger.
     """

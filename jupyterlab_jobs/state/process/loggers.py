@@ -1,4 +1,7 @@
-"""The adapter for `logging`. Loggers themselves travel by name."""
+"""The adapter for `logging`: levels, handlers and filters.
+
+Loggers themselves are pickled by name.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +24,9 @@ _configured: set[str] = {_ROOT}
 
 
 class _LoggingAdapter(Adapter):
+    """Applies each logger's settings once its library has configured it on import."""
+
     def module_for(self, setting: str) -> str | None:
-        """A library configures its loggers on import, and the user's choices come after that."""
         while setting and setting not in sys.modules:
             setting = setting.rpartition(".")[0]
         return setting if setting not in ("", "__main__") else None
@@ -35,7 +39,7 @@ def _loggers() -> dict[str, logging.Logger]:
 
 
 def _can_travel(part: Any, logger: str) -> bool:
-    """A library makes the handlers and filters of its own loggers again."""
+    """Whether to send a handler or a filter. A library makes those of its own loggers again."""
     if type(part) is logging.NullHandler:
         return False
     if ADAPTER.module_for(logger) is None:
@@ -71,7 +75,7 @@ def _set(settings: dict[str, Any]) -> None:
 
 
 def reopen_log_files() -> None:
-    """The job's version of a log file may have replaced or outgrown the one a handler holds."""
+    """Reopen each log file that the job's version has replaced or extended."""
     for logger in _loggers().values():
         for handler in logger.handlers:
             if isinstance(handler, logging.FileHandler) and _is_outdated(handler):

@@ -1,4 +1,4 @@
-"""Adapters for the options of Python, IPython and the common libraries."""
+"""Adapters for the options of Python and of common libraries. To add one, extend `ADAPTERS`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _RC_OF_THE_FRONT_END = {"backend", "backend_fallback", "interactive"}
 
 
 def accessor_adapter(module: str, accessors: Callable[[Any], Accessors], name: str = "") -> Adapter:
-    """`accessors` is given the module, and returns a getter and a setter for each setting."""
+    """Make an adapter. `accessors` maps the module to a getter and a setter for each setting."""
 
     def get() -> dict[str, Any]:
         return {key: read() for key, (read, _) in accessors(sys.modules[module]).items()}
@@ -136,7 +136,7 @@ def _tensorflow(_module: Any) -> Accessors:
 
 
 class _NamedCategory(type):
-    """Stands in a warning filter for a class whose library need not be imported yet."""
+    """Stands in a warning filter for a class whose library is not imported yet."""
 
     def __subclasscheck__(cls, other: type) -> bool:
         return _full_name(cls) in map(_full_name, other.__mro__)

@@ -1,7 +1,10 @@
-"""The attributes of the user's own modules and their classes, which travel like variables.
+"""The attributes of the user's own modules and of their classes, which travel like variables.
 
 The other side imports the module itself. A container that this makes is refilled, not replaced,
 since the module's functions may hold it as a default or in a closure.
+
+Secrets and what pickle refuses are withheld. The job keeps what its import made only if that looks
+like the notebook's value, as a lock or a client does. Anything else becomes a placeholder.
 """
 
 from __future__ import annotations
@@ -40,6 +43,8 @@ _OUTLINE_DEPTH = 4
 
 
 class AttributePath(NamedTuple):
+    """The place of an attribute of a module, or of a class in it."""
+
     module: str
     owner: str
     """The name of a class in the module, or empty."""
@@ -50,6 +55,8 @@ class AttributePath(NamedTuple):
 
 
 class StoredAttribute(NamedTuple):
+    """An attribute with the unit of its value."""
+
     path: AttributePath
     unit: int | None
     """None if it was deleted."""
@@ -58,7 +65,7 @@ class StoredAttribute(NamedTuple):
 
 
 def attributes_in(modules: Iterable[str]) -> dict[AttributePath, Any]:
-    """Everything but what the modules' own `def` and `class` statements made."""
+    """The attributes of modules and their classes, but for what `def` and `class` made."""
     found = {}
     for module in modules:
         for name, value in list(attributes_of(sys.modules.get(module)).items()):
@@ -73,7 +80,7 @@ def attributes_in(modules: Iterable[str]) -> dict[AttributePath, Any]:
 
 
 def _is_plain_class(value: Any) -> bool:
-    """A library's metaclass keeps its own machinery in the class."""
+    """Whether it is a class without a library's metaclass, which would keep data in it."""
     metaclasses = set(type(value).__mro__) - {type, abc.ABCMeta, object}
     return issubclass(type(value), type) and not any(map(is_installed, metaclasses))
 
@@ -98,14 +105,14 @@ def _is_class_data(name: str, value: Any) -> bool:
 
 
 def newly_needed(variables: VariableWriter, done: set[str]) -> list[str]:
-    """Own modules that travelling code or values refer to, with the rest of their packages."""
+    """The user's modules, not yet `done`, in the packages that written code or values refer to."""
     packages = {name.partition(".")[0] for name in variables.hints.mentions.modules}
     loaded = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
     return sorted(name for name in loaded if name not in done and variables.writer.is_own(name))
 
 
 def note_code_of(module: str, variables: VariableWriter) -> None:
-    """A module's functions may import further ones, or evaluate names in their caller's scope."""
+    """Note if a module's functions import further modules, or read their caller's variables."""
     values = list(attributes_of(sys.modules[module]).values())
     for code in (f.__code__ for value in values for f in functions_of(value, [module])):
         variables.hints.evaluates |= not _CALLER_SCOPE_ATTRIBUTES.isdisjoint(code.co_names)
@@ -119,6 +126,7 @@ def write_attributes(
     refill: bool,
     on_failure: Callable[[AttributePath, str], object],
 ) -> list[StoredAttribute]:
+    """Write attributes. With `refill`, the other side fills its own containers in place."""
     written = []
     for path, value in values.items():
         try:
@@ -168,7 +176,11 @@ def restore_attribute(attribute: StoredAttribute, reader: ObjectReader) -> None:
 
 
 def write_shared_class_attributes(writer: ObjectWriter, first: int = 0) -> list[StoredAttribute]:
-    """The class attributes of libraries that are among the objects numbered from `first`."""
+    """Write the class attributes of libraries among the objects from `first` on.
+
+    Objects may share state through one, as accelerate's do. It travels as a part of them, and the
+    class must be given it again, or the library would think that it was never set up.
+    """
     objects, numbers = writer.table.objects[first:], writer.table.numbers
     kinds = {base for cls in set(map(type, objects)) for base in cls.__mro__}
     shared = {
@@ -189,6 +201,8 @@ def write_shared_class_attributes(writer: ObjectWriter, first: int = 0) -> list[
 
 
 class WithheldAttribute(NamedTuple):
+    """An attribute that was not sent. `outline` is None for a secret."""
+
     path: AttributePath
     unsent: UnsentValue
     outline: str | None
@@ -210,7 +224,7 @@ def withhold_unpicklable(
 
 
 def names_read(hints: Hints, modules: Collection[str]) -> set[str]:
-    """The attributes that the travelling code reads, and the modules' code that it leads to."""
+    """The attribute names that the written code reads, directly or through the modules' code."""
     definitions: dict[str, list[types.CodeType]] = {}
     for module in modules:
         for name, value in list(attributes_of(sys.modules.get(module)).items()):
@@ -228,7 +242,7 @@ def names_read(hints: Hints, modules: Collection[str]) -> set[str]:
 
 
 def _outline(value: Any, modules: Collection[str]) -> str:
-    """A digest of its plain parts, and of the classes of the others. It is the same anywhere."""
+    """A digest of a value's scalars and of its other parts' classes, equal in any process."""
 
     def parts(obj: Any, depth: int) -> Iterator[str]:
         cls = type(obj)
@@ -250,7 +264,7 @@ def _outline(value: Any, modules: Collection[str]) -> str:
 
 
 class AttributeGuards:
-    """In the job: the placeholders of withheld attributes, and a watch on those that it kept."""
+    """In a job: puts placeholders for withheld attributes, and watches those that it keeps."""
 
     def __init__(self, withheld: Iterable[WithheldAttribute], modules: Collection[str]) -> None:
         self._modules = modules
@@ -270,6 +284,7 @@ class AttributeGuards:
                 setattr(owner, path.name, placeholder)
 
     def remove(self, notify: Callable[[str], object]) -> None:
+        """Remove the placeholders, and report changes to the kept attributes."""
         for owner, name, made, placeholder in self._replaced:
             if attributes_of(owner).get(name) is placeholder:
                 setattr(owner, name, made)

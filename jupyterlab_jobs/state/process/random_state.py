@@ -1,7 +1,7 @@
 """Adapters for the global random generators.
 
-One that was seeded by the system and never used stays behind: the job's own is as good, jobs
-submitted together then differ, and a restarted kernel still recognises its job.
+One that the system seeded and nothing used is not sent. The job's own is as good, jobs submitted
+together then differ, and a restarted kernel still recognises its job.
 """
 
 from __future__ import annotations
@@ -27,12 +27,15 @@ _pending_streams: random_streams.Streams = {}
 
 
 def ignore_system_seeds() -> None:
-    """For one of many processes: as in a script, they draw alike only after the user's seed."""
+    """Take a generator's state only if the user seeded it.
+
+    For ranks and trials, which should draw alike only after a seed, as the runs of a script do.
+    """
     _ignored_marks.add(_BY_SYSTEM)
 
 
 def use_streams(taken: random_streams.Streams, objects: list[Any]) -> None:
-    """In a detached job, before its settings are restored. A global generator waits for those."""
+    """In a job: reseed generators for their streams, the global ones once their state is set."""
     for key, stream in taken.items():
         if isinstance(key, str):
             _pending_streams[key] = stream
@@ -46,7 +49,10 @@ def _switch_stream(module: str) -> None:
 
 
 def note_initial_random_state(twister: tuple[int, ...]) -> None:
-    """`twister` is from before the notebook called anything, but IPython draws for its banner."""
+    """Record the state of `random` from before the notebook called anything.
+
+    It counts as untouched even after a few draws, since IPython draws for its banner.
+    """
     if twister[_WORDS] <= _FEW_DRAWS and _has_long_key(_untwisted(twister)):
         _seeded_by_system.add(twister[:_WORDS])
 
@@ -59,7 +65,7 @@ def _get_python() -> dict[str, Any]:
 
 
 def _untwisted(twister: Sequence[int]) -> list[int]:
-    """The words as they were before the first of the present batch was drawn."""
+    """The Mersenne Twister's words as they were before the present batch was generated."""
     words = list(twister[:_WORDS])
 
     def joined(at: int) -> int:  # the top bit of word `at`, and the rest of the next
@@ -72,7 +78,7 @@ def _untwisted(twister: Sequence[int]) -> list[int]:
 
 
 def _has_long_key(twister: Sequence[int]) -> bool:
-    """Undo the Mersenne Twister's seeding: a user's short key repeats, the system's does not."""
+    """Whether the system seeded it: undoing the seeding shows that a user's short key repeats."""
 
     def scrambled(word: int, factor: int) -> int:
         return (word ^ word >> 30) * factor & _MASK

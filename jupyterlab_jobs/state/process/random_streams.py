@@ -1,7 +1,7 @@
-"""Keeps detached jobs that start from one state of a random generator from drawing alike.
+"""Gives each detached job that starts from one state of a random generator its own stream.
 
-The first such job, of turn 0, gets the state as it is. Each later one seeds its copy from the state
-and its turn. The notebook draws what it would have drawn, and the turn is no part of a job's
+The first job has stream 0: the state as it is. Each later one seeds its copy from the state and its
+stream number. The notebook draws what it would have drawn, and the number is no part of a job's
 fingerprint, so a cell that is run again still finds its live job.
 """
 
@@ -19,7 +19,7 @@ from jupyterlab_jobs.state.introspection import is_subclass
 from jupyterlab_jobs.state.session import PythonSession
 
 Streams = dict[str | int, int]
-"""By the module of a global generator, or by the number of another."""
+"""Stream numbers, by the module of a global generator or the object number of another."""
 
 _OTHER_KINDS = ("numpy.random:BitGenerator", "numpy.random:RandomState", "torch:Generator")
 _TORCH_FIRST_WORD = 24
@@ -27,6 +27,8 @@ _TORCH_FIRST_WORD = 24
 
 @dataclass
 class _StreamCounter:
+    """How many jobs have started from one state of a generator."""
+
     generator: Any
     state: bytes
     position: int
@@ -45,6 +47,7 @@ def _global_generator(module: str) -> Any:
 
 
 def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    """The functions that get and set a generator's state."""
     if isinstance(generator, random.Random):
         return generator.getstate, generator.setstate
     if is_subclass(type(generator), "numpy.random:RandomState"):
@@ -65,7 +68,7 @@ def _state_of(generator: Any) -> bytes:
 
 
 def _marked(state: Any) -> Any:
-    """With a change to a part that no draw reads and that seeding resets, so that seeding shows.
+    """Change a part of a state that no draw reads and that seeding resets, so that seeding shows.
 
     A Mersenne Twister uses only the top bit of its first word again.
     """
@@ -80,7 +83,7 @@ def _marked(state: Any) -> Any:
 
 
 def unmarked_state(module: str) -> Any:
-    """The state of a global generator, as it would be had no detached job been given it."""
+    """The state of a global generator, without the mark that `assign_streams` made."""
     generator = _global_generator(module)
     counter = _counters.get(id(generator))
     if counter and counter.state == _state_of(generator):
@@ -89,7 +92,7 @@ def unmarked_state(module: str) -> Any:
 
 
 def assign_streams(session: PythonSession, modules: Iterable[str], objects: list[Any]) -> Streams:
-    """Count one more job for the global generators of `modules`, and those among `objects`."""
+    """Give a new job the next stream of the global generators of `modules`, and of `objects`."""
     kinds = {
         cls
         for cls in set(map(type, objects))
@@ -118,6 +121,7 @@ def assign_streams(session: PythonSession, modules: Iterable[str], objects: list
 
 
 def _is_seeded_again(session: PythonSession, counter: _StreamCounter) -> bool:
+    """Whether a statement has called the generator's `seed` since its last job."""
     calls = (callee for s in history.statements(session, counter.position) for callee, _ in s.calls)
     return any(
         method in ("seed", "manual_seed") and session.namespace.get(name) is counter.generator

@@ -1,4 +1,4 @@
-"""Carries the settings of all adapters, each once its library is imported."""
+"""Reads, writes and applies the settings of all adapters, each once its library is imported."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from jupyterlab_jobs.state.session import PythonSession
 
 
 class SettingsGroup(NamedTuple):
-    """Settings of one adapter that wait for the same module."""
+    """The stored settings of one adapter that wait for the same module."""
 
     adapter: str
     module: str | None
@@ -32,6 +32,8 @@ class SettingsGroup(NamedTuple):
 
 
 class ProcessSettings:
+    """The settings of this process, with a record of earlier values to compare with."""
+
     def __init__(
         self, session: PythonSession, is_own: Callable[[str], bool], notify: Callable[[str], object]
     ) -> None:
@@ -57,6 +59,7 @@ class ProcessSettings:
         return {key: value for adapter in active for key, value in self._read(adapter).items()}
 
     def remember(self, values: dict[SettingKey, Any]) -> None:
+        """Record these values as those that `changed` compares with."""
         self._before |= self._digests(values)
 
     def remember_on_import(self) -> None:
@@ -76,7 +79,7 @@ class ProcessSettings:
         variables: VariableWriter,
         is_used: Callable[[str], bool] = bool,
     ) -> list[SettingsGroup]:
-        """What the functions among a module's settings read is a guess, unless it `is_used`."""
+        """Write settings. The variables that they read are guesses, unless the module `is_used`."""
         grouped: dict[tuple[str, str | None, bool], dict[str, Any]] = defaultdict(dict)
         adapters = self.adapters
         for (adapter, name), value in values.items():
@@ -85,7 +88,7 @@ class ProcessSettings:
         groups: list[SettingsGroup] = []
         for (adapter, module, is_early), settings in grouped.items():
             guess = bool(module and not is_used(module))
-            # A group that loads late, or never, cannot lend its objects to other units.
+            # Other units must not refer to the objects of a group that loads late, or never.
             write = partial(variables.write, numbered=module is None, guess=guess)
             units = self._write_group(adapter, settings, variables, write)
             groups += (SettingsGroup(adapter, module, unit, is_early) for unit in units)
@@ -98,6 +101,7 @@ class ProcessSettings:
         variables: VariableWriter,
         write: Callable[[Any], int],
     ) -> list[int]:
+        """Write the settings as one unit, or if that fails, each as its own."""
         try:
             return [write(settings)]
         except Exception as error:
@@ -118,6 +122,7 @@ class ProcessSettings:
         reader: ObjectReader,
         keep: Collection[SettingKey] = (),
     ) -> None:
+        """Apply each group once its module is imported, but for the settings in `keep`."""
         for group in groups:
             when_imported(group.module, partial(self._restore_group, group, reader, keep))
 
@@ -144,7 +149,7 @@ class ProcessSettings:
 
     @contextmanager
     def _preserving_settings(self) -> Iterator[None]:
-        """Settings travel as they ended, so a call that is made again must not change them."""
+        """Undo changes to settings, so that a replayed call cannot alter them."""
         adapters = [
             each
             for each in self.adapters.values()
@@ -178,6 +183,7 @@ class ProcessSettings:
 def write_adapters(
     names: Iterable[str], variables: VariableWriter, notify: Callable[[str], object]
 ) -> list[int]:
+    """Write the registered adapters with these names, and return their units."""
     units = []
     for name in names:
         try:
