@@ -37,7 +37,6 @@ class ForkServer:
         self._process = subprocess.Popen(
             command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
-        self.pid = self._process.pid
         assert self._process.stdout.readline(), f"Could not import {modules}"
 
     def suits(self, environment):

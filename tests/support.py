@@ -39,6 +39,7 @@ CONFIGURATION = "backends: {local: {cpus: 2, gpu-ids: []}}"
 _FIRST_ENVIRONMENT = {}
 _KERNEL_MODULES = (
     *("ipykernel.kernelapp", "ipykernel.debugger", "IPython.extensions.storemagic"),
+    *("IPython.core.debugger", "IPython.core.completerlib", "cloudpickle", "psutil"),
     *(
         f"jupyterlab_jobs.{name}.*"
         for name in ("magics", "actions", "capture", "service_client", "state")
@@ -79,6 +80,17 @@ def preloaded(*modules):
         server = fork_server.ForkServer(_new_socket_path(), modules)
     atexit.register(server.close)
     return server
+
+
+def start_module(arguments, imported, folder, env):
+    """Start `python -m *arguments` in a session of its own, forked where that changes nothing."""
+    arguments = list(map(str, arguments))
+    with Path(os.devnull).open() as null:
+        if not (server := preloaded(*imported)).suits(env):
+            command = [sys.executable, "-m", *arguments]
+            return psutil.Popen(command, cwd=folder, env=env, stdin=null, start_new_session=True)
+        streams = (null.fileno(), 1, 2)
+        return psutil.Process(fork_server.start(server.address, arguments, folder, env, streams))
 
 
 def _use_home(folder, monkeypatch):
@@ -330,7 +342,7 @@ class Kernel:
 
     def __init__(self, folder, notebook=None, *, imported=(), load_extension=True):
         self._folder, self._load_extension = folder, load_extension
-        self._server = preloaded(*_KERNEL_MODULES, *imported)
+        self._modules = (*_KERNEL_MODULES, *imported)
         self._env = {**os.environ, **({"JPY_SESSION_NAME": str(notebook)} if notebook else {})}
         # Under pytest, ipykernel would otherwise stop capturing file descriptors.
         self._env.pop("PYTEST_CURRENT_TEST", None)
@@ -342,7 +354,9 @@ class Kernel:
             f"{sockets}.json", transport="ipc", ip=str(sockets), key=os.urandom(16).hex().encode()
         )
         arguments = ["ipykernel_launcher", "-f", file, "--HistoryManager.hist_file=:memory:"]
-        self.process = self._start_process(arguments)
+        # Any parent but 1 makes it end when its parent does, so none is left if pytest is killed.
+        arguments.append(f"--IPKernelApp.parent_handle={os.getpid()}")
+        self.process = start_module(arguments, self._modules, self._folder, self._env)
         # A client that connects too early waits 0.1 s to try again.
         until(Path(f"{sockets}-{info['iopub_port']}").exists)
         self.client = BlockingKernelClient()
@@ -351,22 +365,6 @@ class Kernel:
         until(self._publishes_to_us)
         if self._load_extension:
             self.run("%load_ext jupyterlab_jobs")
-
-    def _start_process(self, arguments):
-        """The kernel ends with its parent, so none is left if pytest is killed."""
-        if not self._server.suits(self._env):
-            command = [
-                sys.executable,
-                "-m",
-                *arguments,
-                f"--IPKernelApp.parent_handle={os.getpid()}",
-            ]
-            options = {"cwd": self._folder, "env": self._env, "stdin": subprocess.DEVNULL}
-            return psutil.Popen(command, start_new_session=True, **options)
-        arguments = [*arguments, f"--IPKernelApp.parent_handle={self._server.pid}"]
-        with Path(os.devnull).open() as null:
-            request = (arguments, self._folder, self._env, (null.fileno(), 1, 2))
-            return psutil.Process(fork_server.start(self._server.address, *request))
 
     def _publishes_to_us(self):
         """What a kernel publishes before our subscription reaches it is lost."""

@@ -2,18 +2,26 @@
 
 import asyncio
 import json
-import subprocess
-from contextlib import closing
+import os
+from contextlib import closing, suppress
 from http.client import HTTPConnection
+from pathlib import Path
 
 import httpx
+import psutil
 import pytest
-from support import SERVER, cli, detach, kill_process, until, until_logged
+from support import cli, detach, kill_process, start_module, until, until_logged
 from tornado.httpclient import HTTPClientError, HTTPRequest
 from tornado.websocket import websocket_connect
 
 from jupyterlab_jobs.service.handlers.routes import ROUTES
 
+SERVER_MODULES = (
+    "jupyter_server.serverapp",
+    "jupyterlab.labapp",
+    "notebook.app",
+    "jupyterlab_jobs.server_extension.*",
+)
 TOKEN = {"Authorization": "token letmein"}
 CONFIG = """
 from jupyter_server.auth import Authorizer
@@ -32,8 +40,8 @@ c.IdentityProvider.token = "letmein"
 class Server:
     def __init__(self, scratch):
         (scratch / "config.py").write_text(CONFIG)
-        command = [*SERVER, "--config", scratch / "config.py"]
-        self.process = subprocess.Popen(command)
+        arguments = ["jupyter_server", "--config", scratch / "config.py"]
+        self.process = start_module(arguments, SERVER_MODULES, Path.cwd(), os.environ)
         info = scratch / "runtime" / f"jpserver-{self.process.pid}.json"
         until(lambda: info.exists() and info.read_text().endswith("}"))
         self.url = json.loads(info.read_text())["url"]
@@ -64,7 +72,8 @@ def start_server(home, tmp_path, monkeypatch):
     started = []
     yield lambda: started.append(Server(tmp_path)) or started[-1]
     for server in started:
-        server.process.terminate()
+        with suppress(psutil.NoSuchProcess):
+            server.process.terminate()
         server.process.wait()
 
 

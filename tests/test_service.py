@@ -8,7 +8,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import httpx
 import pytest
 from support import (
     CLI,
@@ -23,6 +22,7 @@ from support import (
     until_logged,
 )
 
+from jupyterlab_jobs.model.errors import InputError, JobsError, error_from_code
 from jupyterlab_jobs.model.job import new_id
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.service.handlers.routes import ROUTES
@@ -31,14 +31,6 @@ from jupyterlab_jobs.storage.address import live_address
 from jupyterlab_jobs.storage.records import write_record
 
 pytestmark = pytest.mark.usefixtures("home")
-
-
-@pytest.fixture
-def api(home):
-    endpoint = ensure_service(home)
-    base = f"{endpoint.url}/api/v1/"
-    with httpx.Client(base_url=base, headers=endpoint.headers, trust_env=False) as http:
-        yield http
 
 
 @pytest.mark.own_service
@@ -51,7 +43,8 @@ def test_ten_clients_at_once_start_one_service(home):
 
 @pytest.mark.own_service
 def test_a_follower_loses_no_line_when_the_service_is_killed(client, gate):
-    script = f"i=0; until [ -e {gate.path} ]; do i=$((i+1)); echo $i; done; echo end $i"
+    batch = "for _ in $(seq 500); do i=$((i+1)); echo $i; done; sleep 0.01"
+    script = f"i=0; until [ -e {gate.path} ]; do {batch}; done; echo end $i"
     with Running([*CLI, "run", "--", "sh", "-c", script], stdout=subprocess.PIPE) as run:
         lines = []
         for _ in range(3):
@@ -244,3 +237,11 @@ def test_a_secret_reaches_the_job_and_nothing_else(client, api, home, monkeypatc
     written = cli("run", "--secret", "MY_TOKEN", "--dry-run", "echo", "hunter2-xyzzy").stdout
     assert "echo '<secret.MY_TOKEN>'" in written
     assert len(cli_json("list")) == 1
+
+
+def test_a_failure_of_the_service_is_not_taken_for_some_special_error():
+    class SpecialError(JobsError):
+        pass
+
+    assert type(error_from_code(SpecialError.code, "It failed.")) is JobsError
+    assert type(error_from_code(InputError.code, "It is wrong.")) is InputError

@@ -85,7 +85,8 @@ class JobFailedError(JobsError):
 
 def error_from_code(code: str, message: str) -> JobsError:
     kinds: list[type[JobsError]] = [*JobsError.__subclasses__(), SignInError]
-    return next((kind for kind in kinds if kind.code == code), JobsError)(message)
+    # A subclass that only inherits a code is not what the service meant by it.
+    return next((kind for kind in kinds if vars(kind).get("code") == code), JobsError)(message)
 
 
 def is_disk_full(error: object) -> bool:
