@@ -18,7 +18,7 @@ import httpx
 import submitit
 from harness import SETTLE_SECONDS
 
-from jupyterlab_jobs.runner.ports import free_port
+from jupyterlab_jobs.util.host import free_port
 
 # Apart from ours, since jupyter-scheduler pins old versions of much that we use.
 _PACKAGES = ("papermill==2.7.0", "jupyter-scheduler==2.12.1", "ipykernel")

@@ -12,7 +12,7 @@ from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.job import Job, Status, new_id, now
 from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.spec import JobSpec
-from jupyterlab_jobs.runner.workspace import Workspace
+from jupyterlab_jobs.runner.files.workspace import Workspace
 from jupyterlab_jobs.service_client.download import (
     DownloadOptions,
     apply_files,

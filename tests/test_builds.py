@@ -53,7 +53,7 @@ def label(build):
     ],
 )
 def test_the_builds_of_torch_that_suit_a_card(version, card, labels):
-    builds = builds_for({"torch": version}, card, used=ALL, may_ask_pytorch=False)
+    builds = builds_for({"torch": version}, card, used=ALL, may_use_torch_index=False)
     assert [label(build) for build in builds if build.suits] == labels.split()
     assert not any(build.torch_index for build in builds)
 
@@ -115,7 +115,7 @@ class Indexes:
         with open(f"{options['--directory']}/requirements.txt") as lines:  # noqa: PTH123
             return CommandResult("!=" not in lines.read(), "", "")
 
-    def say(self, message):
+    def log(self, message):
         pass
 
 
@@ -124,7 +124,7 @@ def choose(tmp_path, uv, target, site=None, index=None, **variables):
     software = Software(
         packages=[Package("torch", "2.13.0", Role.USED)], index=index or PackageIndex()
     )
-    return BuildSelector(installer.using(software.index), software, PYTHON, target).choose(
+    return BuildSelector(installer.with_index(software.index), software, PYTHON, target).choose(
         lambda _: False
     )
 
@@ -152,7 +152,7 @@ def test_an_index_that_is_out_of_reach_is_asked_once(tmp_path):
     assert label(choose(tmp_path, uv, Target(a100))) == "PyPI"
     assert uv.asked == ["cu126"]
     with pytest.raises(JobsError, match="Submit it again: the login node now knows the card"):
-        choose(tmp_path, uv, Target(a100, is_unforeseen=True))
+        choose(tmp_path, uv, Target(a100, is_unexpected=True))
 
 
 @pytest.fixture

@@ -144,7 +144,7 @@ def test_the_frameworks_that_a_job_uses(imports, strings, env, frameworks):
         ),
         (ProbeResult("jax", "0.10.2", "13"), GpuModel("V100", 70, 580), "no kernels for the card"),
         (
-            ProbeResult("tensorflow", "2.22.1", said="Cannot dlopen"),
+            ProbeResult("tensorflow", "2.22.1", stderr="Cannot dlopen"),
             GpuModel(),
             "libraries are missing",
         ),

@@ -18,8 +18,8 @@ from jupyterlab_jobs.model.spec import Submission, Template
 from jupyterlab_jobs.model.text.times import cron_times, parse_moment, zone_named
 from jupyterlab_jobs.model.text.units import parse_duration, parse_price, parse_size
 from jupyterlab_jobs.options.value_types import StallRule
-from jupyterlab_jobs.runner import journal
-from jupyterlab_jobs.runner.masking import Masker
+from jupyterlab_jobs.runner.output import log
+from jupyterlab_jobs.runner.output.masking import Masker
 from jupyterlab_jobs.service.output.reader import Cursor
 from jupyterlab_jobs.storage.layout import JobFolder
 from jupyterlab_jobs.storage.records import from_json
@@ -99,12 +99,12 @@ def test_a_huge_request_and_too_many_files_are_refused(home, write, monkeypatch)
 
 
 def test_a_log_beyond_its_limit_keeps_its_head_and_its_tail(tmp_path, monkeypatch):
-    monkeypatch.setattr(journal, "LOG_BYTES", 100)
-    monkeypatch.setattr(journal, "LOG_TAIL_BYTES", 20)
-    log = journal.Journal(folder := JobFolder(tmp_path), Masker([]), None)
+    monkeypatch.setattr(log, "LOG_BYTES", 100)
+    monkeypatch.setattr(log, "LOG_TAIL_BYTES", 20)
+    job_log = log.JobLog(folder := JobFolder(tmp_path), Masker([]), None)
     for number in range(1000):
-        log.program_output("stdout", b"%09d\n" % number)
-    log.end_program_output()
+        job_log.program_output("stdout", b"%09d\n" % number)
+    job_log.end_program_output()
     lines = folder.output.read_text().splitlines()
     assert lines[:10] + lines[-2:] == [f"{number:09}" for number in (*range(10), 998, 999)]
     assert "has reached its limit of 100 B" in lines[10]

@@ -13,8 +13,8 @@ from jupyterlab_jobs.backends.local.queue import Need, Room
 from jupyterlab_jobs.model.job import Outcome, Reason, Usage
 from jupyterlab_jobs.model.results import CellError, CellResults
 from jupyterlab_jobs.model.spec import JobSpec, Private
-from jupyterlab_jobs.runner.outcomes import Ending, judge
-from jupyterlab_jobs.runner.processes import ProcessTree
+from jupyterlab_jobs.runner.outcomes import ExitInfo, outcome_of
+from jupyterlab_jobs.runner.process.tree import ProcessTree
 from jupyterlab_jobs.storage.records import from_json, to_json
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -161,8 +161,8 @@ def test_an_outside_sigkill_is_named(client):
 def test_a_sigkill_while_memory_ran_out_is_told_apart():
     spec = JobSpec("test", "/", command=["true"])
     for code, reason in ((-9, Reason.OUT_OF_MEMORY), (1, Reason.ERROR)):
-        ending = Ending(code, None, None, Usage(), memory_ran_out=True)
-        assert judge(spec, ending, None).reason is reason
+        ending = ExitInfo(code, None, None, Usage(), memory_ran_out=True)
+        assert outcome_of(spec, ending, None).reason is reason
 
 
 def test_a_shell_is_signalled_before_the_command_that_it_waits_for(client):
@@ -250,9 +250,9 @@ def test_a_job_can_be_killed_when_the_request_cannot_be_written(client, home):
 
 
 def test_a_cell_that_an_outside_signal_interrupted_counts_as_signalled():
-    spec, ending = JobSpec("", "/", command=["true"]), Ending(1, None, None, Usage())
+    spec, ending = JobSpec("", "/", command=["true"]), ExitInfo(1, None, None, Usage())
     for name, is_signalled in (("JobStopped", True), ("JobStoppedByUser", False)):
-        outcome = judge(spec, ending, CellResults(error=CellError(name, "", [])))
+        outcome = outcome_of(spec, ending, CellResults(error=CellError(name, "", [])))
         assert from_json(Outcome, to_json(outcome)).is_lost_or_signalled is is_signalled
     stored_by_an_earlier_release = {"status": "failed", "finished_at": "", "reason": "error"}
     for message, is_signalled in (("JobStopped", True), ("KeyError: 1", False), (None, False)):

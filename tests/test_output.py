@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jupyterlab_jobs.model import events
-from jupyterlab_jobs.runner.journal import Journal
-from jupyterlab_jobs.runner.masking import Masker
+from jupyterlab_jobs.runner.output.log import JobLog
+from jupyterlab_jobs.runner.output.masking import Masker
 from jupyterlab_jobs.service.output.reader import Cursor, OutputReader, TextChunk
 from jupyterlab_jobs.service.output.text import plain_text
 from jupyterlab_jobs.storage.layout import JobFolder
@@ -24,10 +24,10 @@ writes = st.lists(st.tuples(st.sampled_from([*PROGRAM, "clear", "system"]), piec
 
 def written(scratch, steps):
     folder = JobFolder(Path(scratch))
-    journal = Journal(folder, Masker([]), None)
+    journal = JobLog(folder, Masker([]), None)
     for kind, data in steps:
         if kind == "clear":
-            journal.rich({"type": "clear"})
+            journal.rich_output({"type": "clear"})
         elif kind == "system":
             journal.system("note")
         else:

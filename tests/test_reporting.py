@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import cli, detach, log_of, until
 
 from jupyterlab_jobs import Client, report
-from jupyterlab_jobs.runner.meter import shares_from_ps
+from jupyterlab_jobs.runner.process.meter import usage_from_ps
 from jupyterlab_jobs.service.output.summary import Series
 
 APPEND = '>> "$JUPYTERLAB_JOBS_METRICS"'
@@ -101,7 +101,7 @@ def test_use_is_measured_and_a_silent_job_causes_no_news_of_its_log(client, api)
 
 def test_ps_measures_where_there_is_no_proc(need):
     need("ps", "procps")
-    (share,) = shares_from_ps([os.getpid()])
+    (share,) = usage_from_ps([os.getpid()])
     assert share.memory > 10 << 20
     assert share.cpu_seconds == pytest.approx(sum(os.times()[:2]), abs=2)
 

@@ -11,7 +11,7 @@ from software import configuration, last_log, or_skip, run
 from jupyterlab_jobs.capture.inputs.paths import split_urls
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Reason
-from jupyterlab_jobs.runner.s3 import downloads
+from jupyterlab_jobs.runner.scripts.s3 import downloads
 
 SECRETS = ("--secret", "AWS_ACCESS_KEY_ID,AWS_SECRET_ACCESS_KEY")
 LIST = "find . -type f | sort | xargs grep -H ''"

@@ -9,7 +9,7 @@ from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.software import PackageIndex, Software
 from jupyterlab_jobs.model.spec import Cell, JobSpec, Placement
 from jupyterlab_jobs.model.sweep import Sweep
-from jupyterlab_jobs.runner.masking import Masker
+from jupyterlab_jobs.runner.output.masking import Masker
 from jupyterlab_jobs.secrets.placeholders import reveal_secrets
 from jupyterlab_jobs.secrets.scan import mask_cell
 from jupyterlab_jobs.storage.records import to_json

@@ -1,7 +1,7 @@
-"""Folders that are made once and then shared, by jobs on any number of nodes.
+"""A cache of built folders, such as environments and images, shared by jobs on any number of nodes.
 
-Each is made under a name of its own, and a link to it appears when it is whole. So a maker that is
-killed leaves nothing that looks finished, and the lock only saves work: all is well without it.
+Each is built under a unique name, and a link to it appears when it is complete. So a builder that
+is killed leaves nothing that looks finished, and the lock only saves duplicate work.
 """
 
 from __future__ import annotations
@@ -22,49 +22,53 @@ from jupyterlab_jobs.environments.context import SetupContext
 from jupyterlab_jobs.util.disk import exists_now
 
 _FOLDER = "environments"
-_WHOLE = ".whole"
+_COMPLETE = ".whole"
 _ABANDONED_SECONDS = 2 * 86400
 
-Check = Callable[[Path], bool]
+Validator = Callable[[Path], bool]
 
 
-def contains(name: str) -> Check:
+def contains(name: str) -> Validator:
     return lambda folder: (folder / name).exists()
 
 
 class BuildCache:
-    def __init__(self, home: Path, errands: SetupContext) -> None:
-        self.root = home / _FOLDER
-        self._errands = errands
+    """Folders that are looked up by a recipe: any JSON that determines their content."""
 
-    def place(self, recipe: object) -> Path:
-        """Where the folder for `recipe` is, if it has been made."""
+    def __init__(self, home: Path, context: SetupContext) -> None:
+        self.root = home / _FOLDER
+        self._context = context
+
+    def path_for(self, recipe: object) -> Path:
+        """Return where the folder for `recipe` is, or would be."""
         text = json.dumps(recipe, sort_keys=True)
         return self.root / hashlib.sha256(text.encode()).hexdigest()[:20]
 
-    def get(self, what: str, recipe: object, make: Callable[[Path], None], is_sound: Check) -> Path:
-        """The folder for `recipe`, which is JSON. It is made again if it is no longer sound."""
-        link = self.place(recipe)
-        if not is_sound(link):
+    def get(
+        self, what: str, recipe: object, make: Callable[[Path], None], is_valid: Validator
+    ) -> Path:
+        """Return the folder for `recipe`. `make` builds it if it is missing or no longer valid."""
+        link = self.path_for(recipe)
+        if not is_valid(link):
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with self._errands.building(what), self._turn(link):
-                if not (exists_now(link) and is_sound(link)):
-                    self._make(link, make, is_sound)
+            with self._context.building(what), self._locked(link):
+                if not (exists_now(link) and is_valid(link)):
+                    self._make(link, make, is_valid)
         folder = self.root / link.readlink()
         with suppress(OSError):
-            os.utime(folder / _WHOLE)  # Its time shows when it was last used.
+            os.utime(folder / _COMPLETE)  # Its time shows when it was last used.
         return folder
 
-    def _make(self, link: Path, make: Callable[[Path], None], is_sound: Check) -> None:
+    def _make(self, link: Path, make: Callable[[Path], None], is_valid: Validator) -> None:
         draft = link.with_name(f"{_draft_prefix(link)}{os.urandom(4).hex()}")
         draft.mkdir()
         try:
             make(draft)
-            (draft / _WHOLE).touch()
+            (draft / _COMPLETE).touch()
             try:
                 link.symlink_to(draft.name)
             except FileExistsError:
-                if is_sound(link):  # Another node was quicker.
+                if is_valid(link):  # Another node was quicker.
                     shutil.rmtree(draft, ignore_errors=True)
                 else:
                     (draft / "link").symlink_to(draft.name)
@@ -74,20 +78,21 @@ class BuildCache:
             raise
 
     @contextmanager
-    def _turn(self, link: Path) -> Iterator[None]:
+    def _locked(self, link: Path) -> Iterator[None]:
+        """Wait for other builders of the same folder, and remove any drafts that they abandoned."""
         with link.with_suffix(".lock").open("a") as lock:
             has_waited = False
             while (is_held := _try_lock(lock.fileno())) is False:
                 if not has_waited:
-                    self._errands.say("Another job is building the same, so this one waits.")
+                    self._context.log("Another job is building the same, so this one waits.")
                 has_waited = True
-                self._errands.pause(0.1)
+                self._context.pause(0.1)
             for draft in self.root.glob(f"{link.name}-*"):
                 with suppress(OSError):
                     # A lock may reach no further than this node.
                     is_dead = is_held and draft.name.startswith(_draft_prefix(link))
                     is_old = time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS
-                    if (is_dead or is_old) and not (draft / _WHOLE).exists():
+                    if (is_dead or is_old) and not (draft / _COMPLETE).exists():
                         shutil.rmtree(draft)
             yield
 
@@ -95,7 +100,7 @@ class BuildCache:
 def remove_unused(home: Path, since: float) -> None:
     """Remove the environments and images in which no job has started since that time."""
     root = home / _FOLDER
-    for mark in root.glob(f"*-*/{_WHOLE}"):
+    for mark in root.glob(f"*-*/{_COMPLETE}"):
         with suppress(OSError):
             if mark.stat().st_mtime < since:
                 link = root / mark.parent.name.partition("-")[0]
@@ -109,7 +114,7 @@ def _draft_prefix(link: Path) -> str:
 
 
 def _try_lock(descriptor: int) -> bool | None:
-    """None where the file system has no locks."""
+    """Return whether the lock was taken, or None if the file system has no locks."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:

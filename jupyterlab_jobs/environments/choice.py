@@ -1,4 +1,4 @@
-"""Which Python a job gets, given its own options and its backend's."""
+"""Chooses where a job's Python comes from, given its own options and its backend's."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from jupyterlab_jobs.model.spec import JobSpec
 
 
 class EnvironmentChoice(NamedTuple):
-    """With none of these, the job runs in what its runner finds around it."""
+    """The source of a job's Python. With no field set, it runs in the runner's environment."""
 
     image: str | None = None
     conda_env: str | None = None
@@ -55,7 +55,7 @@ def needs_uv(spec: JobSpec, site: SiteSoftware) -> bool:
 
 
 def needs_building(spec: JobSpec, site: SiteSoftware) -> bool:
-    """Whether `runner build` may have work to do."""
+    """Whether `runner build` may have anything to do for a job on another machine."""
     return needs_uv(spec, site) or bool(
         choose_environment(spec.software, site, is_remote=True).image
     )

@@ -1,4 +1,4 @@
-"""Runs commands in an image, with whichever engine the node has."""
+"""Runs commands in a container image, with whichever engine the node has."""
 
 from __future__ import annotations
 
@@ -19,17 +19,20 @@ from jupyterlab_jobs.environments.variables import cache_folders
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.util.disk import atomic_write
 
-# Of the node's variables, those that still mean something in an image.
+# The node's variables that are passed into a container.
 _PASSED_IN = re.compile(
     r"(SLURM|PBS|HF|UV|AWS|NCCL)_\w+|(?i:(https?|no|all)_proxy)|\w+_NUM_THREADS|TZ|TERM"
     r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER"
 )
-_NVIDIAS_DEVICE = Path("/dev/nvidiactl")
+_NVIDIA_DEVICE = Path("/dev/nvidiactl")
 _TRANSPORT = re.compile(r"\w+://|(docker|oci)-(archive|daemon):")
 
 
 class Container:
-    """`folder` is the job's own, and `gpus` is None where the job has all that the node has."""
+    """The base of the container engines.
+
+    `folder` is the job's scratch folder. `gpus` is None if the job may use all of the node's.
+    """
 
     def __init__(self, program: str, name: str, folder: Path, gpus: list[str] | None) -> None:
         self.image = ""  # as the engine names it, once it is pulled
@@ -38,15 +41,15 @@ class Container:
         self._name = name
         self._folder = folder
         self._gpus = gpus
-        self._shown: set[Path] = {folder}
+        self._mounts: set[Path] = {folder}
 
     def pull(
-        self, image: str, env: Mapping[str, str], errands: SetupContext, shelf: BuildCache
+        self, image: str, env: Mapping[str, str], context: SetupContext, cache: BuildCache
     ) -> None:
         raise NotImplementedError
 
     def removal(self) -> list[str]:
-        """The command that ends it, if ending its processes may not be enough."""
+        """Return the command that removes the container, if killing it is not enough."""
         return []
 
     def _start(self, mounts: list[str], *, is_job: bool) -> list[str]:
@@ -55,9 +58,9 @@ class Container:
     def _variables(self, env: dict[str, str]) -> dict[str, str]:
         return env
 
-    def show(self, *paths: str | Path | None) -> None:
-        """Make these appear inside, where they are outside."""
-        self._shown.update(Path(path) for path in paths if path)
+    def mount(self, *paths: str | Path | None) -> None:
+        """Make these paths appear in the container, at the same place as outside it."""
+        self._mounts.update(Path(path) for path in paths if path)
 
     def wrap(
         self,
@@ -69,14 +72,15 @@ class Container:
         *,
         is_job: bool,
     ) -> tuple[list[str], dict[str, str]]:
+        """Return the command and the variables that run `command` in the container."""
         caches = cache_folders({**inherited, **own})
         for folder in caches.values():
             Path(folder).mkdir(parents=True, exist_ok=True)
         passed = {name: value for name, value in inherited.items() if _PASSED_IN.fullmatch(name)}
         # Packages in the account's ~/.local would take the place of the image's.
         env = self._variables({**passed, **caches, "PYTHONNOUSERSITE": "1", **own})
-        if odd := [name for name in env if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)]:
-            raise JobsError(f"A variable cannot be named {odd[0]!r} in an image. Rename it.")
+        if invalid := [name for name in env if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)]:
+            raise JobsError(f"A variable cannot be named {invalid[0]!r} in an image. Rename it.")
         # Engines show their arguments to every user, and some evaluate the values they are given.
         lines = [f"export {name}={shlex.quote(value)}" for name, value in env.items()]
         lines += [
@@ -87,24 +91,26 @@ class Container:
         script = self._folder / "enter.sh"
         with atomic_write(script) as file:
             file.write(os.fsencode("\n".join(lines)))
-        paths = {*self._shown, *map(Path, caches.values())}
+        paths = {*self._mounts, *map(Path, caches.values())}
         mounts = [_mount(p) for p in sorted(paths) if p.exists() and paths.isdisjoint(p.parents)]
         start = self._start(mounts, is_job=is_job)
         return [*start, "/bin/sh", str(script), *command], self._engine_env(inherited)
 
     def _engine_env(self, env: Mapping[str, str]) -> dict[str, str]:
-        """One that was installed without root has its helpers beside it, and not on PATH."""
+        """Add the engine's folder to PATH, where an installation without root has its helpers."""
         beside = str(Path(self._program).resolve().parent)
         return {**env, "PATH": os.pathsep.join((env.get("PATH", os.defpath), beside))}
 
     @property
     def _has_gpus(self) -> bool:
-        return _NVIDIAS_DEVICE.exists() if self._gpus is None else bool(self._gpus)
+        return _NVIDIA_DEVICE.exists() if self._gpus is None else bool(self._gpus)
 
 
 class Apptainer(Container):
+    """Apptainer or Singularity."""
+
     def pull(
-        self, image: str, env: Mapping[str, str], errands: SetupContext, shelf: BuildCache
+        self, image: str, env: Mapping[str, str], context: SetupContext, cache: BuildCache
     ) -> None:
         if _is_file(image):
             self.image = os.path.expanduser(image)  # noqa: PTH111
@@ -115,14 +121,14 @@ class Apptainer(Container):
 
         def make(folder: Path) -> None:
             command = [self._program, "pull", str(folder / "image.sif"), source]
-            _pull(command, image, self._engine_env(env), errands)
+            _pull(command, image, self._engine_env(env), context)
 
         recipe = [platform.machine(), source]
-        folder = shelf.get(f"the image {image}", recipe, make, contains("image.sif"))
+        folder = cache.get(f"the image {image}", recipe, make, contains("image.sif"))
         self.image = str(folder / "image.sif")
 
     def _start(self, mounts: list[str], *, is_job: bool) -> list[str]:
-        vendor = "--rocm" if has_amd_gpu() and not _NVIDIAS_DEVICE.exists() else "--nv"
+        vendor = "--rocm" if has_amd_gpu() and not _NVIDIA_DEVICE.exists() else "--nv"
         options = [vendor] if is_job and self._has_gpus else []
         options += ["--net", "--network=none"] if self.no_internet else []
         # Without FUSE it cannot mount an image, but it can unpack one.
@@ -133,15 +139,17 @@ class Apptainer(Container):
 
 
 class Podman(Container):
+    """Podman."""
+
     def pull(
-        self, image: str, env: Mapping[str, str], errands: SetupContext, shelf: BuildCache
+        self, image: str, env: Mapping[str, str], context: SetupContext, cache: BuildCache
     ) -> None:
         image = image.removeprefix("docker://")
         inspect = [self._program, "image", "inspect", "--format={{.Id}}", "--", image]
-        if (found := errands.run(inspect, env)).code:
-            with errands.building(f"the image {image}"):
-                _pull([self._program, "pull", "--", image], image, env, errands)
-            found = errands.run(inspect, env)
+        if (found := context.run(inspect, env)).code:
+            with context.building(f"the image {image}"):
+                _pull([self._program, "pull", "--", image], image, env, context)
+            found = context.run(inspect, env)
         self.image = found.stdout.strip() or image
 
     def removal(self) -> list[str]:
@@ -164,24 +172,26 @@ class Podman(Container):
         return [f"--device=nvidia.com/gpu={gpu}" for gpu in self._gpus or ["all"]]
 
     def _user_options(self) -> list[str]:
-        # Its root is the account outside. SELinux would hide the job's folders.
+        # Root in the container is the account outside it. SELinux would hide the job's folders.
         return ["--user=0:0", "--security-opt=label=disable"]
 
 
 class Docker(Podman):
+    """Docker, with or without root. It differs from Podman in users and GPUs."""
+
     _is_rootless = False
 
     def pull(
-        self, image: str, env: Mapping[str, str], errands: SetupContext, shelf: BuildCache
+        self, image: str, env: Mapping[str, str], context: SetupContext, cache: BuildCache
     ) -> None:
-        info = errands.run([self._program, "info", "--format={{.SecurityOptions}}"], env)
+        info = context.run([self._program, "info", "--format={{.SecurityOptions}}"], env)
         if info.code:
             raise JobsError(
-                f"Docker does not answer: {info.complaint} Start it, and check that the account "
+                f"Docker does not answer: {info.error_text} Start it, and check that the account "
                 "may use it."
             )
         self._is_rootless = "rootless" in info.stdout
-        super().pull(image, env, errands, shelf)
+        super().pull(image, env, context, cache)
 
     def _variables(self, env: dict[str, str]) -> dict[str, str]:
         # The image knows nothing of the account, and libraries ask for its name and its home.
@@ -203,8 +213,8 @@ _ENGINES = {"apptainer": Apptainer, "singularity": Apptainer, "podman": Podman, 
 def find_container(
     image: str, env: Mapping[str, str], job_id: str, folder: Path, gpus: list[str] | None
 ) -> Container:
-    is_apptainers = _is_file(image) or image.startswith(("oras://", "library://"))
-    names = [name for name, kind in _ENGINES.items() if kind is Apptainer or not is_apptainers]
+    needs_apptainer = _is_file(image) or image.startswith(("oras://", "library://"))
+    names = [name for name, kind in _ENGINES.items() if kind is Apptainer or not needs_apptainer]
     for name in names:
         if program := shutil.which(name, path=env.get("PATH")):
             return _ENGINES[name](program, f"jupyterlab-jobs-{job_id}", folder, gpus)
@@ -218,16 +228,16 @@ def _is_file(image: str) -> bool:
     return image.startswith(("/", "~"))
 
 
-def _pull(command: list[str], image: str, env: Mapping[str, str], errands: SetupContext) -> None:
-    if (done := errands.run(command, env, logged=True)).code:
+def _pull(command: list[str], image: str, env: Mapping[str, str], context: SetupContext) -> None:
+    if (done := context.run(command, env, logged=True)).code:
         raise JobsError(
-            f"The image {image} could not be pulled: {done.complaint} Check its name, and that "
+            f"The image {image} could not be pulled: {done.error_text} Check its name, and that "
             "the account is signed in to its registry."
         )
 
 
 def _mount(path: Path) -> str:
-    """Every engine reads this as CSV, so a path may hold commas and colons."""
+    """Return a bind mount option. Engines read it as CSV, so a path may hold commas and colons."""
     text = io.StringIO()
     csv.writer(text).writerow(["type=bind", f"source={path}", f"destination={path}"])
     return f"--mount={text.getvalue().removesuffix(csv.excel.lineterminator)}"

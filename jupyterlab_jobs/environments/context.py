@@ -1,4 +1,4 @@
-"""How building reaches the job that it is for. The runner provides it."""
+"""The interface through which building an environment runs commands and reports to its job."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from typing import NamedTuple, Protocol
 
 
 class CommandResult(NamedTuple):
+    """The exit code and the output of a command."""
+
     code: int
     stdout: str
     stderr: str
 
     @property
-    def complaint(self) -> str:
-        """Its last words, on one line."""
+    def error_text(self) -> str:
+        """The gist of its error output, on one line."""
         text = self.stderr.strip() or self.stdout.strip() or f"It exited with code {self.code}."
         start = text.find("error: ")
         text = " ".join(text[max(start, 0) :].split())
@@ -22,7 +24,7 @@ class CommandResult(NamedTuple):
 
 
 class SetupContext(Protocol):
-    """`run` and `pause` raise if the job is told to stop meanwhile."""
+    """Implemented by the runner. `run` and `pause` raise if the job is told to stop meanwhile."""
 
     def run(
         self, command: list[str], env: Mapping[str, str], *, logged: bool = False
@@ -30,11 +32,11 @@ class SetupContext(Protocol):
 
     def pause(self, seconds: float) -> None: ...
 
-    def say(self, message: str) -> None:
-        """A line for the job's log."""
+    def log(self, message: str) -> None:
+        """Write a line to the job's log."""
 
     def warn(self, message: str) -> None:
-        """Something that the user must see."""
+        """Write a line that the user must see."""
 
     def building(self, what: str) -> AbstractContextManager[None]:
-        """Shows that the job waits for this, and then how long it took."""
+        """Show that the job is waiting for `what` to be built, and then how long that took."""

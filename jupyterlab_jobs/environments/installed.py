@@ -1,4 +1,4 @@
-"""What is installed on an import path, read from metadata alone. Nothing is imported."""
+"""Finds what is installed on an import path, from metadata alone. Nothing is imported."""
 
 from __future__ import annotations
 
@@ -19,8 +19,12 @@ from packaging.requirements import InvalidRequirement, Requirement
 from jupyterlab_jobs.model.software import canonical_name
 from jupyterlab_jobs.model.spec import JobSpec
 
+_MISSING = re.compile(r"(?:No module named|optional dependency|`Import) '?([\w.]+)")
+
 
 class Distribution:
+    """One installed distribution, read from its `.dist-info` or `.egg-info`."""
+
     def __init__(self, name: str, info: Path) -> None:
         self.name = name
         self.info = info
@@ -57,14 +61,14 @@ class Distribution:
 
     @cached_property
     def origin(self) -> dict[str, Any]:
-        """Where it came from, if not from an index. conda's says where conda built it."""
+        """Where it was installed from, if not an index. conda's only names its build folder."""
         with suppress(ValueError):
             return {} if self.is_from_conda else dict(json.loads(self.text("direct_url.json")))
         return {}
 
     @cached_property
     def record(self) -> str:
-        """Its files, each at the start of a line."""
+        """The list of its files, each at the start of a line."""
         return f"\n{self.text('RECORD') or self._files_known_to_conda()}"
 
     @cached_property
@@ -89,7 +93,7 @@ class Distribution:
         return list(dict.fromkeys(tops)) or [project / "src", project]
 
     def holds(self, parts: list[str]) -> bool:
-        """Whether it has the module of this dotted name, or files below it."""
+        """Whether it provides the module with this dotted name, or files below it."""
         path = "/".join(parts)
         if self.source_folders:
             places = (folder / path for folder in self.source_folders)
@@ -99,7 +103,7 @@ class Distribution:
         return any(f"\n{path}{end}" in self.record for end in ("/", ".py,", ".cpython-", ".abi3."))
 
     def source_files(self) -> dict[str, Path]:
-        """The files of an editable install's modules, by their paths from the import path."""
+        """Return the files of an editable install's modules, by path from the import path."""
         tops = self.text("top_level.txt").split() or [self.name.replace("-", "_")]
         return {
             str(file.relative_to(folder)): file
@@ -124,6 +128,8 @@ class Distribution:
 
 
 class InstalledPackages:
+    """The distributions on an import path. The first of each name counts."""
+
     def __init__(self, path: Iterable[str]) -> None:
         self._folders = [Path(entry) for entry in path if entry.startswith("/")]
         self._by_name: dict[str, Distribution] = {}
@@ -140,7 +146,7 @@ class InstalledPackages:
         return self._by_name.get(canonical_name(name))
 
     def owners(self, modules: Iterable[str]) -> dict[str, list[Distribution]]:
-        """By module. Several distributions may share a namespace, such as `google`."""
+        """Return the distributions that provide each module. A namespace may have several."""
         found: dict[str, list[Distribution]] = {}
         by_top: dict[str, list[Distribution]] = {}
         for module in modules:
@@ -155,17 +161,14 @@ class InstalledPackages:
         return found
 
     def has_loose_module(self, top: str) -> bool:
-        """Whether a module lies among the installed ones, whoever put it there."""
+        """Whether a module lies in site-packages, even if no distribution lists it."""
         folders = (f for f in self._folders if f.name in ("site-packages", "dist-packages"))
         return any((f / top).is_dir() or any(f.glob(f"{top}.*")) for f in folders)
 
 
-_MISSING = re.compile(r"(?:No module named|optional dependency|`Import) '?([\w.]+)")
-
-
-def missing_package_hints(spec: JobSpec, complaint: str) -> list[str]:
-    """For the modules in a failed job's last words."""
-    if not (spec.software.is_pinned and (modules := _MISSING.findall(complaint[-10_000:]))):
+def missing_package_hints(spec: JobSpec, error_output: str) -> list[str]:
+    """Suggest `--pip` for modules that a failed job lacked, and that are installed here."""
+    if not (spec.software.is_pinned and (modules := _MISSING.findall(error_output[-10_000:]))):
         return []
     owners = InstalledPackages(sys.path).owners(modules)
     found = {each.name: each for group in owners.values() for each in group}

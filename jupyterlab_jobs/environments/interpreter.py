@@ -1,4 +1,4 @@
-"""What is known of a Python that is not this process."""
+"""Describes a Python interpreter, by running `probe.py` under it."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from jupyterlab_jobs.model.errors import InputError
 
 @dataclass(frozen=True)
 class Interpreter:
+    """A Python's version, import path and packages."""
+
     executable: str
     version: str
     path: list[str] = field(default_factory=list)
@@ -34,7 +36,7 @@ def this_interpreter() -> Interpreter:
 
 
 def describe_interpreter(python: str) -> Interpreter:
-    """An interpreter on the machine that submits."""
+    """Describe an interpreter on the submitting machine."""
     try:
         done = subprocess.run(
             probe_command(python), capture_output=True, text=True, timeout=60, check=True

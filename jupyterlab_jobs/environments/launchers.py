@@ -1,4 +1,4 @@
-"""Shell scripts that fail, and say why, where a launcher is lacking."""
+"""Shell scripts that check for a launcher, such as mpirun or Spark, on a node."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ _HOME_OF_PYSPARK = "import importlib.util as u; print(u.find_spec('pyspark').ori
 
 
 def check_script(launcher: str, python: str | None) -> str:
-    """With no `python`, only what no package could bring is looked for."""
+    """Return a script that fails with advice if the launcher is missing.
+
+    Without `python`, it checks only for what no Python package could install.
+    """
     needs = []
     if launcher == "mpi":
         needs.append(("command -v mpirun", f"There is no mpirun. Install Open MPI, {_LOAD_IT}"))
@@ -32,7 +35,7 @@ def check_script(launcher: str, python: str | None) -> str:
 
 
 def find_spark(python: str) -> str:
-    """Puts the site's Spark on PATH, or else that of the package."""
+    """Return a script that puts the site's Spark on PATH, or else that of the pyspark package."""
     of_pyspark = shlex.join([python, "-c", _HOME_OF_PYSPARK])
     return (
         f"spark=${{SPARK_HOME:-$({of_pyspark} 2>/dev/null)}}; "

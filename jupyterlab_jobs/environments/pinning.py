@@ -1,4 +1,4 @@
-"""From the modules and programs that a job uses to the packages that give them, with versions."""
+"""Pins a job's packages: finds the distributions behind the modules and programs that it uses."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from jupyterlab_jobs.model.software import (
 )
 from jupyterlab_jobs.model.spec import JobSpec
 
-_US = "jupyterlab-jobs"
+_OUR_PACKAGE = "jupyterlab-jobs"
 _SHELL = ("ipython", "matplotlib-inline", "cloudpickle")
 _STRENGTH = (Role.INDIRECT, Role.OPTIONAL, Role.USED, Role.SHELL)
 _LINUX = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
@@ -47,10 +47,16 @@ _UNDECLARED = {
     "nbclient": ("ipykernel",),
     "nbconvert": ("ipykernel",),
 }
+_PURE = "py3-none-any"
+_FROM_THE_INSTALLER = re.compile(
+    r"\.\./.*|.*\.pyc|[^/]*\.dist-info/(RECORD|INSTALLER|REQUESTED|(direct_url|uv_\w+)\.json)"
+)
 
 
 @dataclass(frozen=True)
 class Pinned:
+    """The result of `pin`, with notices for the user."""
+
     software: Software
     notices: list[str]
 
@@ -64,9 +70,9 @@ def pin(
     own: Collection[str] = (),
     plugins: Iterable[str] = (),
 ) -> Pinned:
-    """`own` names the user's modules, which travel as source. `plugins` may be imported too."""
+    """Pin what a job needs. `own` names the user's modules, and `plugins` what it may import."""
     installed = InstalledPackages(python.path)
-    pins = _Pins(installed, python.version, store, own)
+    pins = _PinSet(installed, python.version, store, own)
     unowned = set()
     for module, owners in installed.owners(software.imports).items():
         top = module.partition(".")[0]
@@ -86,7 +92,7 @@ def pin(
         pins.add_named([owner.name for owner in owners], Role.OPTIONAL, f"gives {module}")
     for name in roots:
         pins.add_on_demand(name)
-    pins.close()
+    pins.add_dependencies()
 
     if software.frameworks is None:  # It asks for no GPU, but may see one.
         software = replace(software, frameworks=find_frameworks(software, installed, (), own))
@@ -112,7 +118,7 @@ def pin(
 
 
 def pin_for_remote(spec: JobSpec, store: BlobStore) -> JobSpec:
-    """Pins a job that was submitted to run here, from what its interpreter has now."""
+    """Pin a job that was submitted to run locally, from what its interpreter has now."""
     software = spec.software
     if software.is_pinned:
         return spec
@@ -128,7 +134,9 @@ def pin_for_remote(spec: JobSpec, store: BlobStore) -> JobSpec:
     return replace(spec, software=pinned.software)
 
 
-class _Pins:
+class _PinSet:
+    """The packages chosen so far, each with the strongest role that it was added for."""
+
     def __init__(
         self, installed: InstalledPackages, version: str, store: BlobStore, own: Collection[str]
     ) -> None:
@@ -140,7 +148,7 @@ class _Pins:
         self.packages: dict[str, Package] = {}
 
     def add(self, found: Distribution, role: Role, why: str, platform: str | None = None) -> None:
-        if found.name == _US:
+        if found.name == _OUR_PACKAGE:
             return
         known = self.packages.get(found.name)
         if not known:
@@ -159,7 +167,7 @@ class _Pins:
             self.add(found, role, why)
 
     def add_on_demand(self, name: str) -> None:
-        """Adds what a package's extras name, but for those that only its developers use."""
+        """Add the installed packages that a package's extras name, except development tools."""
         found = self._installed.get(name)
         assert found
         groups: dict[str, set[str]] = {"use": set(), "all": set(), "development": set()}
@@ -167,22 +175,25 @@ class _Pins:
         for need in found.requirements:
             for extra in re.findall(r'extra == "([^"]+)"', str(need.marker)):
                 group = "development" if _FOR_DEVELOPERS.fullmatch(canonical_name(extra)) else "use"
-                if self._holds(need, extra, {}) or self._holds(need, extra, _LINUX):
+                if self._applies(need, extra, {}) or self._applies(need, extra, _LINUX):
                     groups["all" if extra in _EVERYTHING else group].add(canonical_name(need.name))
                     extras[canonical_name(need.name)] |= need.extras if group == "use" else set()
         wanted = sorted((groups["use"] | (groups["all"] - groups["development"])) - {name})
         for each in filter(None, map(self._installed.get, wanted)):
             self.add(each, Role.OPTIONAL, f"{name} may load it")
-            if each.name != _US:
+            if each.name != _OUR_PACKAGE:
                 self._add_extras(each, {e for e in extras[each.name] if self._has_extra(each, e)})
 
-    def close(self) -> None:
-        """Add all that the packages depend on, here or on Linux."""
+    def add_dependencies(self) -> None:
+        """Add all that the chosen packages depend on, on this system or on Linux."""
         while self._pending:
             parent, extra = self._pending.pop(0)
             for need in parent.requirements:
-                on_linux, found = self._holds(need, extra, _LINUX), self._installed.get(need.name)
-                if not (found and (on_linux or self._holds(need, extra, {}))) or found.name == _US:
+                on_linux, found = self._applies(need, extra, _LINUX), self._installed.get(need.name)
+                if (
+                    not (found and (on_linux or self._applies(need, extra, {})))
+                    or found.name == _OUR_PACKAGE
+                ):
                     continue
                 if "+" in parent.version and GPU_LIBRARY.fullmatch(found.name):
                     continue
@@ -197,11 +208,11 @@ class _Pins:
             self._pending += [(found, each) for each in fresh]
 
     def _has_extra(self, found: Distribution, extra: str) -> bool:
-        """Whether all that it names is installed."""
-        needs = [n for n in found.requirements if self._holds(n, extra, {})]
+        """Whether everything that an extra names is installed."""
+        needs = [n for n in found.requirements if self._applies(n, extra, {})]
         return all(self._installed.get(need.name) for need in needs)
 
-    def _holds(self, need: Requirement, extra: str, system: dict[str, str]) -> bool:
+    def _applies(self, need: Requirement, extra: str, system: dict[str, str]) -> bool:
         if not need.marker:
             return not extra
         try:
@@ -217,7 +228,7 @@ class _Pins:
             return package
         if found.source_folders or is_pure(found) or origin["url"].startswith("file:"):
             is_own = bool(found.source_folders) and any(found.holds([name]) for name in self._own)
-            wheel = repack(found, self._store, has_travelled=is_own)
+            wheel = repack(found, self._store, source_was_sent=is_own)
             return replace(package, wheel=wheel, is_own=is_own)
         url, vcs = origin["url"], origin.get("vcs_info")
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}" if vcs else url
@@ -225,26 +236,21 @@ class _Pins:
         return replace(package, url=f"{url}#subdirectory={inside}" if inside else url)
 
 
-_PURE = "py3-none-any"
-_FROM_THE_INSTALLER = re.compile(
-    r"\.\./.*|.*\.pyc|[^/]*\.dist-info/(RECORD|INSTALLER|REQUESTED|(direct_url|uv_\w+)\.json)"
-)
-
-
 def is_pure(distribution: Distribution) -> bool:
     return _tag(distribution) == _PURE
 
 
-def repack(distribution: Distribution, store: BlobStore, *, has_travelled: bool) -> Wheel:
-    """The same files give the same bytes, so the environment is not built again.
+def repack(distribution: Distribution, store: BlobStore, *, source_was_sent: bool) -> Wheel:
+    """Rebuild a wheel from a package that was installed from a folder, a file or git.
 
-    An editable install whose source `has_travelled` as the user's own needs only its metadata.
+    The same files give the same bytes, so the environment is not built again. An editable install
+    whose `source_was_sent` with the job needs only its metadata.
     """
     stem = f"{distribution.name.replace('-', '_')}-{distribution.version}"
     if distribution.source_folders:
         tag, info, files = _PURE, f"{stem}.dist-info", _metadata_alone(distribution)
         files = {f"{info}/{name}": data for name, data in files.items()}
-        sources = {} if has_travelled else distribution.source_files()
+        sources = {} if source_was_sent else distribution.source_files()
         files |= {name: file.read_bytes() for name, file in sources.items()}
         runnable = set()
     else:

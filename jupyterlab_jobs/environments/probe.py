@@ -1,7 +1,8 @@
 # ruff: noqa: PTH103, PTH112, PTH118, PTH122, PTH123, PTH208 - pathlib would slow every start
-"""Describes the interpreter that runs it. It is passed with -c to any Python from 3.7 on.
+"""Prints a description of the interpreter that runs it. It is passed with -c to Python 3.7 or
+later.
 
-Given a folder, it also puts there the bare metadata of each distribution that it sees.
+Given a folder, it also writes placeholder metadata there for each distribution that it sees.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ _KEPT = re.compile(r"(?m)^(?:Name|Version|Requires-Dist|Provides-Extra): .*\n")
 
 
 def metadata_files() -> dict[str, tuple[str, str]]:
-    """Each distribution's version and file, by its name. The first on the path counts."""
+    """Return each distribution's version and metadata file. The first on the path counts."""
     found: dict[str, tuple[str, str]] = {}
     for folder in filter(os.path.isdir, sys.path):
         for entry in sorted(os.listdir(folder)) if os.access(folder, os.R_OK) else ():

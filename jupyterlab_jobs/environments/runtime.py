@@ -1,4 +1,4 @@
-"""How to start a command in the software that was prepared for a job."""
+"""Starts commands in the software that was prepared for a job."""
 
 from __future__ import annotations
 
@@ -10,17 +10,19 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from jupyterlab_jobs.environments.containers import Container
 
-# A module that the site loaded would put its own packages before the pinned ones.
+# Set by a site's environment modules, these would put other packages before the pinned ones.
 PYTHON_PATH_VARIABLES = ("PYTHONPATH", "PYTHONHOME")
 
 
 @dataclass
 class Runtime:
+    """A prepared environment: its Python, its variables, and any container."""
+
     python: str | None = None  # None: the job's own, as it was submitted
-    prefix: list[str] = field(default_factory=list)  # words before the command
+    prefix: list[str] = field(default_factory=list)  # arguments in front of the command
     env: dict[str, str] = field(default_factory=dict)
-    first_on: dict[str, list[str]] = field(default_factory=dict)  # folders, by search path
-    hidden: tuple[str, ...] = ()  # inherited variables that would mislead this Python
+    first_on: dict[str, list[str]] = field(default_factory=dict)  # to prepend, by variable
+    hidden: tuple[str, ...] = ()  # inherited variables to drop
     layer: str | None = None  # packages that go before the interpreter's own
     container: Container | None = None
 
@@ -37,7 +39,7 @@ class Runtime:
         *,
         is_job: bool = False,
     ) -> tuple[list[str], dict[str, str]]:
-        """The command and the variables to start. `own` holds the variables that the job set."""
+        """Return the final command and variables. `own` holds those that were set for the job."""
         command, own = [*self.prefix, *command], {**self.env, **own}
         if self.container:
             return self.container.wrap(command, inherited, own, self.first_on, cwd, is_job=is_job)

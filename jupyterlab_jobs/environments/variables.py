@@ -1,4 +1,4 @@
-"""Where downloads are kept from one job to the next."""
+"""The environment variables that a job inherits, and those that locate its download caches."""
 
 from __future__ import annotations
 
@@ -7,16 +7,32 @@ from collections.abc import Mapping
 from pathlib import Path
 
 _FOLDERS = {"HF_HOME": "huggingface", "TORCH_HOME": "torch", "UV_CACHE_DIR": "uv"}
+_SLURM_TASK = re.compile(
+    r"SLURM_(NTASKS(_PER_NODE)?|NPROCS|PROCID|LOCALID|NODEID|GTIDS"
+    r"|STEP_(NODELIST|NUM_NODES|NUM_TASKS|TASKS_PER_NODE))"
+)
+_MPI_RANK = re.compile(
+    r"(OMPI|MV2)_COMM_WORLD_\w+|OMPI_MCA_(ess\w*|orte_(hnp|local_daemon)_uri|orte_launch)"
+    r"|PMI_(RANK|SIZE|FD|JOBID)|PMIX_(RANK|NAMESPACE|SERVER_URI\w*)|MPI_LOCAL(RANKID|NRANKS)"
+)
+# Shell assignments for a rank, from the variables that torchrun would give it.
+SLURM_RANK = (
+    'SLURM_PROCID="$rank" SLURM_LOCALID="$local_rank" SLURM_NODEID="$GROUP_RANK" '
+    'SLURM_NTASKS="$WORLD_SIZE" SLURM_NPROCS="$WORLD_SIZE" SLURM_STEP_NUM_TASKS="$WORLD_SIZE" '
+    'SLURM_NTASKS_PER_NODE="$LOCAL_WORLD_SIZE" SLURM_NNODES="$((WORLD_SIZE / LOCAL_WORLD_SIZE))" '
+    'SLURM_STEP_NUM_NODES="$((WORLD_SIZE / LOCAL_WORLD_SIZE))" '
+    'SLURM_STEP_NODELIST="$SLURM_JOB_NODELIST"'
+)
 
 
 def cache_folders(env: Mapping[str, str]) -> dict[str, str]:
-    """The folders in use under `env`, by the variable that names each."""
+    """Return the cache folders in use under `env`, by the variable that names each."""
     usual = Path(env.get("XDG_CACHE_HOME") or Path(env.get("HOME") or Path.home(), ".cache"))
     return {name: env.get(name) or str(usual / folder) for name, folder in _FOLDERS.items()}
 
 
 def moved_caches(cache: str | None, env: Mapping[str, str]) -> dict[str, str]:
-    """The variables that move them all to a backend's `cache`."""
+    """Return the variables that move all download caches into a backend's `cache`."""
     if not cache:
         return {}
     root = Path(cache).expanduser()
@@ -28,29 +44,11 @@ def moved_caches(cache: str | None, env: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-_SLURM_TASK = re.compile(
-    r"SLURM_(NTASKS(_PER_NODE)?|NPROCS|PROCID|LOCALID|NODEID|GTIDS"
-    r"|STEP_(NODELIST|NUM_NODES|NUM_TASKS|TASKS_PER_NODE))"
-)
-_MPI_RANK = re.compile(
-    r"(OMPI|MV2)_COMM_WORLD_\w+|OMPI_MCA_(ess\w*|orte_(hnp|local_daemon)_uri|orte_launch)"
-    r"|PMI_(RANK|SIZE|FD|JOBID)|PMIX_(RANK|NAMESPACE|SERVER_URI\w*)|MPI_LOCAL(RANKID|NRANKS)"
-)
-# Shell assignments for a rank, from the variables that torchrun would give it.
-SLURM_RANK = (
-    'SLURM_PROCID="$rank" SLURM_LOCALID="$seat" SLURM_NODEID="$GROUP_RANK" '
-    'SLURM_NTASKS="$WORLD_SIZE" SLURM_NPROCS="$WORLD_SIZE" SLURM_STEP_NUM_TASKS="$WORLD_SIZE" '
-    'SLURM_NTASKS_PER_NODE="$LOCAL_WORLD_SIZE" SLURM_NNODES="$((WORLD_SIZE / LOCAL_WORLD_SIZE))" '
-    'SLURM_STEP_NUM_NODES="$((WORLD_SIZE / LOCAL_WORLD_SIZE))" '
-    'SLURM_STEP_NODELIST="$SLURM_JOB_NODELIST"'
-)
-
-
 def inheritable(env: Mapping[str, str]) -> dict[str, str]:
-    """The variables that a job may inherit: not those that describe the process above it.
+    """Drop the variables that give the parent process's rank, which a job must not inherit.
 
-    Lightning and JAX would take it for task 0 of 1, and leave its other GPUs idle. An allocation
-    of several tasks keeps its count, since `srun` in the job starts that many by it.
+    Lightning and JAX would take the job for task 0 of 1, and leave its other GPUs idle. An
+    allocation of several tasks keeps its count, since `srun` in the job needs it.
     """
     is_one_task = env.get("SLURM_NTASKS", "1") == "1"
     return {

@@ -66,4 +66,6 @@ class Rendezvous:
     token: str
     home: str  # on the worker's node
     guests: int = 0  # how many there are at first, if this worker is one
-    entrance: str | None = None  # where a guest leaves the script that starts the job's Python
+    python_wrapper: str | None = (
+        None  # where a guest leaves the script that starts the job's Python
+    )

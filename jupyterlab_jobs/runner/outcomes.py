@@ -1,4 +1,4 @@
-"""Says in plain words why a job ended."""
+"""Turns the way in which a job's program ended into an `Outcome` with a readable message."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.model.text.units import format_duration
 
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
-# As Python, R, Julia, a shell and our runner of notebooks put it. torch puts a rank before it.
+# Error lines of Python, R, Julia, a shell and our notebook script. torch puts the rank in front.
 _CAUSE = re.compile(
     r"(?m)^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|ERROR)\b.*|.*not found"
     r"|Cell \d+ (?:failed|did not finish): .*)$"
@@ -21,28 +21,28 @@ _CAUSE = re.compile(
 
 
 @dataclass(frozen=True)
-class Ending:
-    """What is known of a job's program when all its processes are gone."""
+class ExitInfo:
+    """What is known about a job's program once all its processes are gone."""
 
     returncode: int
     stopped_for: Reason | None
     report: dict[str, Any] | None  # a cell's last message
     usage: Usage
-    stderr_tail: str = ""  # the end of its stderr
+    stderr_tail: str = ""
     memory_ran_out: bool = False
-    outcome: Outcome | None = None  # if it is settled already
-    waited: float = 0  # for nodes, which it did not hold meanwhile
+    outcome: Outcome | None = None  # if that is decided already
+    waited: float = 0  # seconds spent waiting for nodes
 
 
-def judge(spec: JobSpec, ending: Ending, cell: CellResults | None) -> Outcome:
-    returncode, report = ending.returncode, ending.report or {}
-    exit_code = returncode if returncode >= 0 else 128 - returncode
+def outcome_of(spec: JobSpec, exit_info: ExitInfo, cell: CellResults | None) -> Outcome:
+    returncode, report = exit_info.returncode, exit_info.report or {}
+    exit_code = exit_code_of(returncode)
     if "setup_failed" in report:
         return Outcome.failed(Reason.SETUP_FAILED, report["setup_failed"], 1)
-    if ending.stopped_for:
-        return stopped(spec, ending.stopped_for, 128 + signal.SIGTERM if cell else exit_code)
-    if ending.outcome:
-        return ending.outcome
+    if exit_info.stopped_for:
+        return stopped(spec, exit_info.stopped_for, 128 + signal.SIGTERM if cell else exit_code)
+    if exit_info.outcome:
+        return exit_info.outcome
     # Once a cell has saved its results, how its process then ended no longer matters.
     if cell and cell.error:
         message = _first_line(f"{cell.error.ename}: {cell.error.evalue}")
@@ -51,7 +51,7 @@ def judge(spec: JobSpec, ending: Ending, cell: CellResults | None) -> Outcome:
     if cell or (returncode == 0 and not spec.cell):
         return Outcome(Status.COMPLETED, now(), exit_code=0)
     # A shell or a container's engine reports the signal as an exit code.
-    if exit_code == 128 + signal.SIGKILL and ending.memory_ran_out:
+    if exit_code == 128 + signal.SIGKILL and exit_info.memory_ran_out:
         message = "The system ran out of memory and killed it (SIGKILL). Ask for a larger instance."
         return Outcome.failed(Reason.OUT_OF_MEMORY, message, exit_code)
     if returncode < 0:
@@ -60,12 +60,18 @@ def judge(spec: JobSpec, ending: Ending, cell: CellResults | None) -> Outcome:
         message = f"Its process exited with code {returncode} before the cell had finished."
         return Outcome.failed(Reason.ERROR, message, exit_code or 1)
     message = f"The command exited with code {returncode}."
-    if cause := cause_in(ending.stderr_tail):
+    if cause := cause_in(exit_info.stderr_tail):
         message = f"{message[:-1]}: {cause}"
     return Outcome.failed(Reason.ERROR, message, exit_code)
 
 
+def exit_code_of(returncode: int) -> int:
+    """Return the code that a shell would report: 128 plus the number for a signal."""
+    return returncode if returncode >= 0 else 128 - returncode
+
+
 def cause_in(stderr_tail: str) -> str | None:
+    """Return the last line near the end of stderr that looks like an error message."""
     causes = _CAUSE.findall("\n".join(_COLOURS.sub("", stderr_tail).splitlines()[-5:]))
     return _first_line(causes[-1]) if causes else None
 
@@ -77,6 +83,7 @@ def is_worth_retrying(spec: JobSpec, outcome: Outcome) -> bool:
 
 
 def stopped(spec: JobSpec, reason: Reason, exit_code: int | None = None) -> Outcome:
+    """Return the outcome of a job that the runner stopped for `reason`."""
     if reason is Reason.KILLED:
         return Outcome.killed(exit_code)
     if reason is Reason.TIMEOUT and spec.timeout:

@@ -1,4 +1,4 @@
-"""One job from its claim to its exit record. It needs nobody once launched."""
+"""Takes one job from its claim to its exit record, without needing the service."""
 
 from __future__ import annotations
 
@@ -31,35 +31,41 @@ from jupyterlab_jobs.model.job import (
 )
 from jupyterlab_jobs.model.results import CellResults, Results
 from jupyterlab_jobs.model.spec import JobSpec, Private
-from jupyterlab_jobs.runner import gpus, outcomes
-from jupyterlab_jobs.runner.claiming import claim, claim_after_requeue
-from jupyterlab_jobs.runner.contact import Contact
-from jupyterlab_jobs.runner.errands import JobErrands, StoppedError
-from jupyterlab_jobs.runner.journal import Journal
-from jupyterlab_jobs.runner.masking import Masker
-from jupyterlab_jobs.runner.meter import Meter
-from jupyterlab_jobs.runner.outcomes import Ending
-from jupyterlab_jobs.runner.processes import ProcessTree, node_name
+from jupyterlab_jobs.runner import outcomes
+from jupyterlab_jobs.runner.control import ControlChannel, StallDetector, Watchdog
+from jupyterlab_jobs.runner.files.unsent import UnsentFileAccess, can_intercept, populate_workspace
+from jupyterlab_jobs.runner.files.workspace import Workspace
+from jupyterlab_jobs.runner.outcomes import ExitInfo
+from jupyterlab_jobs.runner.output.log import JobLog
+from jupyterlab_jobs.runner.output.masking import Masker
+from jupyterlab_jobs.runner.output.metrics import MetricsReader
+from jupyterlab_jobs.runner.process.meter import UsageMeter, assigned_gpu_ids, gpu_model_name
+from jupyterlab_jobs.runner.process.tree import ProcessTree, node_name
 from jupyterlab_jobs.runner.program import Program
-from jupyterlab_jobs.runner.reports import Reports
-from jupyterlab_jobs.runner.silence import Silence
-from jupyterlab_jobs.runner.surroundings import Surroundings
-from jupyterlab_jobs.runner.unsent.access import Access, can_intercept, lay_out
-from jupyterlab_jobs.runner.watch import Watch
-from jupyterlab_jobs.runner.workspace import Workspace
+from jupyterlab_jobs.runner.setup.commands import SetupRunner, StoppedError
+from jupyterlab_jobs.runner.setup.environment import JobEnvironment
 from jupyterlab_jobs.secrets.placeholders import reveal_secrets
 from jupyterlab_jobs.storage.layout import NOTIFY_STATUS, Home, JobFolder, Launch, Started
-from jupyterlab_jobs.storage.records import from_json, read_record, to_json, write_record
+from jupyterlab_jobs.storage.records import (
+    find_record,
+    from_json,
+    read_record,
+    to_json,
+    write_record,
+)
+from jupyterlab_jobs.util.host import free_port
+from jupyterlab_jobs.util.retry import Backoff
 
 if TYPE_CHECKING:
-    from jupyterlab_jobs.runner.transfers import Transfers
+    from jupyterlab_jobs.runner.setup.transfers import Transfers
 
 _LONGEST_PAUSE = 30
-_LEAST_SECONDS = 0.001
+_MIN_TIME_LEFT = 0.001
+_RESERVE_BYTES = 1 << 15
 
 
-class Run:
-    """`execute`, `build` and `recover` each say whether all went well."""
+class JobRun:
+    """One run of a job folder. `execute`, `build` and `recover` return whether they succeeded."""
 
     def __init__(self, folder: JobFolder, notify_pipe: int | None) -> None:
         self._folder = folder
@@ -69,33 +75,34 @@ class Run:
         self._masker = Masker(
             self._private.secrets.values(), self._private.environment, self._launch.env
         )
-        self._journal = Journal(folder, self._masker, notify_pipe, self._launch.log_sizes)
-        self._contact = Contact(folder, self._journal, by_files=self._launch.is_remote)
-        self._errands = JobErrands(folder, self._journal, self._contact)
-        self._store = BlobStore(Home(Path(self._launch.home)).blobs)
+        self._log = JobLog(folder, self._masker, notify_pipe, self._launch.log_sizes)
+        self._control = ControlChannel(folder, self._log, polls_files=self._launch.is_remote)
+        self._setup = SetupRunner(folder, self._log, self._control)
+        self._store = BlobStore(Home.at(self._launch.home).blobs)
         self._tree = ProcessTree(self._launch.job_id)
         self._started = Started(os.getpid(), now(), node_name(), attempts=self._launch.earlier)
         self._has_workers = bool(self._spec.team or self._launch.has_guests)
-        self._waited = 0.0
+        self._waited = 0.0  # for nodes, which does not count as usage
         self._used = Usage()
-        self._was_told_to_stop: Reason | None = None
+        self._stop_reason: Reason | None = None
         self._begin_attempt()
 
     def execute(self) -> bool:
-        if not claim(self._folder.claim):
-            if not (last := claim_after_requeue(self._folder, self._spec.max_attempts)):
+        """Run the job and write its exit record, unless another runner has claimed it."""
+        if not _claim(self._folder.claim):
+            if not (last := _claim_after_requeue(self._folder, self._spec.max_attempts)):
                 return False
             self._started = replace(self._started, attempts=last[0].attempts)
             self._used = last[1].usage
-            self._workspace.ledger.load()
+            self._workspace.stub_log.load()
             self._next_attempt(last[1])
             self._folder.outcome.unlink(missing_ok=True)
-        ids = self._launch.gpu_ids or (gpus.visible() if self._launch.gpus else [])
-        self._started = replace(self._started, gpu_ids=ids, gpu_model=gpus.model(ids))
-        self._announce()
+        ids = assigned_gpu_ids(self._launch)
+        self._started = replace(self._started, gpu_ids=ids, gpu_model=gpu_model_name(ids))
+        self._write_started()
         self._tree.adopt_orphans()
         seconds_before = self._used.seconds
-        outcome = self._guarded(self._run_attempts)
+        outcome = self._catching_faults(self._run_attempts)
         assert outcome
         held = seconds_before + time.time() - timestamp(self._started.at) - self._waited
         outcome = replace(outcome, **vars(self._latest))
@@ -103,21 +110,21 @@ class Run:
         return final.status is Status.COMPLETED
 
     def build(self) -> bool:
-        """Prepare the job's software ahead of its run. If that fails, the job has ended."""
+        """Build the job's environment before it runs. A failure ends the job."""
         if self._folder.claim.exists():
             return not self._folder.outcome.exists()
-        self._errands.is_rehearsal = True
-        if failure := self._guarded(lambda: self._set_up(self._prepare)):
+        self._setup.is_prebuild = True
+        if failure := self._catching_faults(lambda: self._set_up(self._prepare)):
             self._finish(failure)
-        self._journal.sync()
+        self._log.sync()
         return not failure
 
     def recover(self) -> bool:
-        """Tidy up after a runner that died: end its processes and keep the files they wrote."""
+        """Clean up after a runner that died: kill its processes and keep the files they wrote."""
         if self._folder.outcome.exists():
             return True
         self._tree.kill()
-        self._workspace.ledger.load()
+        self._workspace.stub_log.load()
         message = (
             "Its runner vanished: it was killed from outside (SIGKILL), or the machine restarted."
         )
@@ -132,10 +139,10 @@ class Run:
 
     def _begin_attempt(self) -> None:
         folder, launch = self._folder, replace(self._launch, attempt=self._attempt)
-        self._surroundings = Surroundings(folder, launch, self._spec, self._private, self._errands)
+        self._environment = JobEnvironment(folder, launch, self._spec, self._private, self._setup)
         self._workspace = Workspace(self._work_root(), self._spec, self._store, folder.scratch)
         self._transfers: Transfers | None = None
-        self._access: Access | None = None
+        self._access: UnsentFileAccess | None = None
         self._cell: CellResults | None = None
         self._latest = LatestMetrics()
 
@@ -146,41 +153,41 @@ class Run:
     @property
     def _time_left(self) -> float | None:
         used = self._launch.seconds_used + self._used.seconds
-        return self._spec.timeout and max(self._spec.timeout - used, _LEAST_SECONDS)
+        return self._spec.timeout and max(self._spec.timeout - used, _MIN_TIME_LEFT)
 
-    def _announce(self) -> None:
+    def _write_started(self) -> None:
         write_record(self._folder.started, self._started, sync=self._launch.is_remote)
-        self._journal.ring(NOTIFY_STATUS)
+        self._log.notify(NOTIFY_STATUS)
 
     def _run_attempts(self) -> Outcome:
+        backoff = Backoff(2 ** (self._attempt - 2), _LONGEST_PAUSE)
         while True:
             if self._attempt > 1:
-                self._journal.warn(f"Attempt {self._attempt} of {self._spec.max_attempts}.")
-            outcome = self._set_up(self._prepare, self._lay_out) or self._run_program()
-            if self._was_told_to_stop is Reason.LOST and outcome.is_lost_or_signalled:
+                self._log.warn(f"Attempt {self._attempt} of {self._spec.max_attempts}.")
+            outcome = self._set_up(self._prepare, self._populate_workspace) or self._run_program()
+            if self._stop_reason is Reason.LOST and outcome.is_lost_or_signalled:
                 # A shutdown signals every process, and the job's may be the first to end.
                 return outcomes.stopped(self._spec, Reason.LOST, outcome.exit_code)
-            is_last = self._attempt >= self._spec.max_attempts or self._was_told_to_stop
+            is_last = self._attempt >= self._spec.max_attempts or self._stop_reason
             if is_last or not outcomes.is_worth_retrying(self._spec, outcome):
                 return outcome
-            self._errands.needs_force = False
-            pause = min(_LONGEST_PAUSE, 2 ** (self._attempt - 2))
-            if stopped := self._set_up(partial(self._errands.pause, pause)):
+            self._setup.ignores_soft_stop = False
+            if stopped := self._set_up(partial(self._setup.pause, next(backoff))):
                 return stopped
             self._next_attempt(outcome)
-            self._announce()
+            self._write_started()
 
     def _next_attempt(self, failed: Outcome) -> None:
-        """It starts from the same inputs, and the checkpoints that the last one wrote."""
+        """Reset for a retry, which gets the same inputs and the checkpoints written so far."""
         failed = replace(failed, message=self._masker.message(failed.message))
-        self._journal.warn(f"Attempt {self._attempt} failed. {failed.message}")
-        earlier = [*self._started.attempts, Attempt.of(self._attempt, failed, self._journal.size)]
+        self._log.warn(f"Attempt {self._attempt} failed. {failed.message}")
+        earlier = [*self._started.attempts, Attempt.of(self._attempt, failed, self._log.size)]
         self._started = replace(self._started, attempts=earlier)
-        self._surroundings.remove_container()
+        self._environment.remove_container()
         self._workspace.keep_uploaded()
         self._cell = None
-        left = self._with_results(failed).results or failed.results
-        self._spec = carry_over_results(self._spec, self._store, left)
+        results = self._with_results(failed).results or failed.results
+        self._spec = carry_over_results(self._spec, self._store, results)
         self._folder.saving.unlink(missing_ok=True)
         shutil.rmtree(self._folder.scratch, ignore_errors=True)
         self._workspace.remove()
@@ -192,7 +199,7 @@ class Run:
         return self._folder.work
 
     def _set_up(self, *steps: Callable[[], None]) -> Outcome | None:
-        """How the job ends, if it cannot go on."""
+        """Run setup steps. Return None if all succeed, or else the job's outcome."""
         try:
             for step in steps:
                 if self._folder.stop.exists():
@@ -208,90 +215,89 @@ class Run:
 
     def _prepare(self) -> None:
         self._folder.scratch.mkdir(mode=0o700, exist_ok=True)
-        if self._errands.is_rehearsal or not self._has_workers:  # Each prepares its own node.
-            self._surroundings.prepare()
+        if self._setup.is_prebuild or not self._has_workers:  # Workers prepare their own nodes.
+            self._environment.prepare()
         if self._spec.downloads or self._spec.uploads:
-            from jupyterlab_jobs.runner.transfers import Transfers
+            from jupyterlab_jobs.runner.setup.transfers import Transfers
 
-            self._transfers = Transfers(self._spec, self._surroundings, self._folder.scratch)
+            self._transfers = Transfers(self._spec, self._environment, self._folder.scratch)
 
-    def _lay_out(self) -> None:
-        is_apart = self._has_workers or self._surroundings.runtime.container
-        self._access = lay_out(
+    def _populate_workspace(self) -> None:
+        is_isolated = self._has_workers or self._environment.runtime.container
+        self._access = populate_workspace(
             self._workspace,
             self._folder,
             self._launch,
-            self._transfers,
-            is_intercepted=not is_apart and can_intercept(self._spec, self._launch),
+            self._transfers.download if self._transfers else None,
+            is_intercepted=not is_isolated and can_intercept(self._spec, self._launch),
         )
 
     def _run_program(self) -> Outcome:
-        their_file = (
+        progress = (
             self._workspace.folder / DATASPHERE_PROGRESS_FILE if self._spec.template else None
         )
-        reports = Reports(self._journal, self._attempt, self._folder.metrics, their_file)
-        self._latest = reports.latest
-        silence = Silence(self._spec.stall, self._folder, self._journal)
-        watch = Watch(self._time_left, self._contact, reports, silence)
-        self._journal.system(f"Job {self._launch.job_id} started on {self._started.node}.")
+        metrics = MetricsReader(self._log, self._attempt, self._folder.metrics, progress)
+        self._latest = metrics.latest
+        stalls = StallDetector(self._spec.stall, self._folder, self._log)
+        watchdog = Watchdog(self._time_left, self._control, metrics, stalls)
+        self._log.system(f"Job {self._launch.job_id} started on {self._started.node}.")
         if self._spec.carried:
-            self._journal.warn("It goes on with the files that the last attempt wrote.")
+            self._log.warn("It goes on with the files that the last attempt wrote.")
         for name in self._workspace.changed_in_place():
-            self._journal.warn(
+            self._log.warn(
                 f"{name} has changed since the job was submitted, and the job reads it as it is "
                 "now. Only files named by a relative path are frozen."
             )
-        ending = self._lead_team(watch) if self._has_workers else self._run_alone(watch)
-        self._used = self._used.plus(ending.usage)
-        self._waited += ending.waited
-        self._was_told_to_stop = watch.was_told_to_stop
-        self._errands.needs_force = True
+        run = self._run_distributed if self._has_workers else self._run_single
+        exit_info = run(watchdog)
+        self._used = self._used.plus(exit_info.usage)
+        self._waited += exit_info.waited
+        self._stop_reason = watchdog.stop_reason
+        self._setup.ignores_soft_stop = True
         if self._transfers:
             self._transfers.upload(self._workspace)
-        if results := (ending.report or {}).get("results"):
+        if results := (exit_info.report or {}).get("results"):
             error = self._masker.json(results["error"])
             self._cell = from_json(CellResults, {**results, "error": error})
         if self._access and self._access.failure:
             return Outcome.failed(Reason.SETUP_FAILED, self._access.failure, 1)
-        return outcomes.judge(self._spec, ending, self._cell)
+        return outcomes.outcome_of(self._spec, exit_info, self._cell)
 
-    def _run_alone(self, watch: Watch) -> Ending:
-        meter = Meter(self._tree, self._started.gpu_ids, self._journal, self._attempt)
+    def _run_single(self, watchdog: Watchdog) -> ExitInfo:
+        meter = UsageMeter(self._tree, self._started.gpu_ids, self._log, self._attempt)
         assert self._access
-        program = Program(self._spec, self._journal, self._tree, watch, meter, self._access)
+        program = Program(self._spec, self._log, self._tree, watchdog, meter, self._access)
         program.on_saving = self._mark_saving
         address = None
         if self._spec.serves:
-            from jupyterlab_jobs.runner.ports import free_port
-
             host, port = socket.gethostname() if self._launch.is_batch else "127.0.0.1", free_port()
             listens_on = "0.0.0.0" if self._launch.is_batch else host
-            self._surroundings.add_variables({"JUPYTER_IP": listens_on, "JUPYTER_PORT": str(port)})
+            self._environment.add_variables({"JUPYTER_IP": listens_on, "JUPYTER_PORT": str(port)})
             address = f"{host}:{port}"
         try:
-            program.start(self._surroundings, self._workspace)
+            program.start(self._environment, self._workspace)
         except (JobsError, OSError, ValueError) as error:
             self._access.close()
             code = 127 if isinstance(error, FileNotFoundError) else 126
             failure = Outcome.failed(Reason.SETUP_FAILED, f"It could not be started: {error}", code)
-            return Ending(code, None, None, Usage(), outcome=failure)
+            return ExitInfo(code, None, None, Usage(), outcome=failure)
         if address or self._spec.timeout:
             self._announce_start(address=address)
         return program.run()
 
-    def _lead_team(self, watch: Watch) -> Ending:
-        from jupyterlab_jobs.runner.team.captain import Captain
+    def _run_distributed(self, watchdog: Watchdog) -> ExitInfo:
+        from jupyterlab_jobs.runner.distributed.coordinator import Coordinator
 
         job = (self._spec, replace(self._launch, attempt=self._attempt), self._private)
-        parts = (self._journal, self._tree, watch, self._announce_start)
-        return Captain(self._folder, job, *parts).run(self._workspace)
+        parts = (self._log, self._tree, watchdog, self._announce_start)
+        return Coordinator(self._folder, job, *parts).run(self._workspace)
 
-    def _announce_start(self, **facts: Any) -> None:
-        ends_at = iso_time(time.time() + left) if (left := self._time_left) else None
-        self._started = replace(self._started, ends_at=ends_at, **facts)
-        self._announce()
+    def _announce_start(self, **fields: Any) -> None:
+        ends_at = iso_time(time.time() + remaining) if (remaining := self._time_left) else None
+        self._started = replace(self._started, ends_at=ends_at, **fields)
+        self._write_started()
 
-    def _guarded(self, work: Callable[[], Outcome | None]) -> Outcome | None:
+    def _catching_faults(self, work: Callable[[], Outcome | None]) -> Outcome | None:
         try:
             return work()
         except Exception as error:
@@ -300,37 +306,37 @@ class Run:
             return Outcome.failed(Reason.LOST, f"Its runner failed: {error!r}")
 
     def _finish(self, outcome: Outcome) -> Outcome:
-        """Whatever happens, leave an exit record, once all that it speaks of is on disk."""
-        self._surroundings.remove_container()
+        """Store the results, flush everything to disk, and only then write the exit record."""
+        self._environment.remove_container()
         for mark in (self._folder.stalled, self._folder.building, self._folder.awaiting_workers):
             mark.unlink(missing_ok=True)
-        self._contact.beat_from_now_on()
+        self._control.start_heartbeat_thread()
         outcome = self._with_results(outcome)
         outcome = replace(outcome, message=self._masker.message(outcome.message), finished_at=now())
-        self._folder.claim.write_bytes(b"")
-        self._journal.system(f"Job {outcome.status.value}. {outcome.message or ''}".strip())
-        self._journal.sync()
+        self._folder.claim.write_bytes(b"")  # frees the space that was reserved for this
+        self._log.system(f"Job {outcome.status.value}. {outcome.message or ''}".strip())
+        self._log.sync()
         write_record(self._folder.outcome, outcome, sync=True)
-        self._journal.ring(NOTIFY_STATUS)
+        self._log.notify(NOTIFY_STATUS)
         shutil.rmtree(self._folder.scratch, ignore_errors=True)
-        if self._workspace.saved_whole:
+        if self._workspace.is_fully_saved:
             self._workspace.remove()
         return outcome
 
     def _mark_saving(self) -> None:
+        """Tell the remote clean-up that there are new chunks which no record names yet."""
         if self._launch.is_remote:
             with suppress(OSError):
                 self._folder.saving.touch()
 
     def _with_results(self, outcome: Outcome) -> Outcome:
+        """Store what the job changed, and return the outcome with a reference to it."""
         if not self._workspace.has_begun:
             return outcome
         self._mark_saving()
         workspace, notices = self._workspace, self._workspace.notices
-        if self._journal.failure:
-            notices.append(
-                f"Part of the log could not be stored: {self._journal.failure.strerror}."
-            )
+        if self._log.failure:
+            notices.append(f"Part of the log could not be stored: {self._log.failure.strerror}.")
         try:
             workspace.note_missing_outputs(changes := workspace.changes())
             seen = put_tree(self._store, workspace.seen(changes))
@@ -342,9 +348,9 @@ class Run:
             self._store.sync([ref])
             outcome = replace(outcome, results=ref)
         except (JobsError, OSError) as error:
-            self._workspace.saved_whole = False
+            self._workspace.is_fully_saved = False
             notices.append(str(error))
-        if self._workspace.saved_whole:
+        if self._workspace.is_fully_saved:
             return outcome
         message = (
             f"Not all of its results could be saved; its files are in {self._workspace.folder}."
@@ -352,3 +358,33 @@ class Run:
         if outcome.status is Status.COMPLETED:
             outcome = replace(outcome, status=Status.FAILED, reason=Reason.ERROR, exit_code=1)
         return replace(outcome, message=f"{outcome.message or ''} {message} {notices[-1]}".strip())
+
+
+def _claim(path: Path) -> bool:
+    """Create a claim file unless it exists. Its bytes reserve disk space for the exit record."""
+    try:
+        with path.open("xb") as file:
+            file.write(os.urandom(_RESERVE_BYTES))
+    except FileExistsError:
+        return False
+    return True
+
+
+def _claim_after_requeue(folder: JobFolder, max_attempts: int) -> tuple[Started, Outcome] | None:
+    """Claim a job that Slurm requeued, and return how its last attempt began and ended.
+
+    Return None if it was not requeued, has really ended, or has no attempts left.
+    """
+    count = os.environ.get("SLURM_RESTART_COUNT", "")
+    started, recorded = find_record(Started, folder.started), find_record(Outcome, folder.outcome)
+    if not (count.isdecimal() and started) or folder.stop.exists():
+        return None
+    if len(started.attempts) + 1 >= max_attempts or (
+        recorded and not recorded.is_lost_or_signalled
+    ):
+        return None
+    if not _claim(folder.claim.with_suffix(f".{count}")):
+        return None
+    ended = recorded or Outcome.failed(Reason.LOST, "")
+    message = "Slurm took its node, and queued it again."
+    return started, ended.with_cause(Reason.PREEMPTED, message)

@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+_FS_IOC_GETVERSION = 0x80087601
+
 
 @contextmanager
 def atomic_write(path: Path, *, sync: bool = False, mode: int = 0o600) -> Iterator[BinaryIO]:
@@ -60,9 +62,6 @@ def exists_now(path: Path) -> bool:
         return path.name in os.listdir(path.parent)  # noqa: PTH208
     except FileNotFoundError:
         return False
-
-
-_FS_IOC_GETVERSION = 0x80087601
 
 
 def folder_id(folder: Path) -> str:

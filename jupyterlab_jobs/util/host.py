@@ -10,6 +10,9 @@ from functools import cache
 from pathlib import Path
 
 IS_LINUX = sys.platform == "linux"
+PACKAGE_FOLDER = Path(__file__).resolve().parents[1]
+# Where our code was sent to another machine, this holds libraries that its Python may lack.
+VENDOR_FOLDER = PACKAGE_FOLDER.with_name("vendor")
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -40,3 +43,9 @@ def memory_size() -> int:
     with suppress(OSError, ValueError):
         return min(total, int((_CGROUP / "memory.max").read_text()))
     return total
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])

@@ -7,8 +7,8 @@ from support import log_of, until_logged
 
 from jupyterlab_jobs.backends.remote import journal
 from jupyterlab_jobs.backends.remote.unflushed import FlushedReader
-from jupyterlab_jobs.runner.journal import Journal
-from jupyterlab_jobs.runner.masking import Masker
+from jupyterlab_jobs.runner.output.log import JobLog
+from jupyterlab_jobs.runner.output.masking import Masker
 from jupyterlab_jobs.storage.layout import JobFolder
 
 
@@ -30,7 +30,7 @@ def copy_all(reader, copy, *, has_ended=False):
 @pytest.mark.parametrize("seed", range(20))
 def test_only_zeros_that_the_job_printed_are_copied(tmp_path, seed):
     choose, (written, seen, copy) = random.Random(seed), folders(tmp_path)
-    log, reader = Journal(written, Masker([]), None), FlushedReader(seen)
+    log, reader = JobLog(written, Masker([]), None), FlushedReader(seen)
     for _ in range(20):
         text = choose.choice([b"line\n", b"a\0b\0\0", b"\0"]) * choose.choice([1, 9, 9, 9, 60_000])
         log.program_output(choose.choice(["stdout", "stderr"]), text)
@@ -46,7 +46,7 @@ def test_only_zeros_that_the_job_printed_are_copied(tmp_path, seed):
 
 def test_zeros_that_a_crash_left_do_not_cost_the_rest_of_the_log(tmp_path):
     written, _, copy = folders(tmp_path)
-    Journal(written, Masker([]), None).program_output("stdout", b"before lost after")
+    JobLog(written, Masker([]), None).program_output("stdout", b"before lost after")
     written.output.write_bytes(b"before \0\0\0\0 after")
     copy_all(reader := FlushedReader(written), copy)
     assert copy.output.read_bytes() == b"before "

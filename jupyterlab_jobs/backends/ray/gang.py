@@ -27,7 +27,7 @@ class Plan:
     setup: list[str]
     bundles: list[dict[str, float]] = field(default_factory=list)
     is_elastic: bool = False
-    entrance: str | None = None  # for guests. The process id of the node's raylet follows it
+    python_wrapper: str | None = None  # for guests. The process id of the node's raylet follows it
 
 
 def work(plan: Any, invitation: Any, index: int) -> None:
@@ -40,8 +40,10 @@ def work(plan: Any, invitation: Any, index: int) -> None:
     from jupyterlab_jobs.backends.remote.script import after_setup, our_command
     from jupyterlab_jobs.storage.records import write_record
 
-    entrance = plan["entrance"] and plan["entrance"] + os.environ["RAY_RAYLET_PID"]
-    invitation = replace(invitation, home=str(open_home(plan["dir"]).root), entrance=entrance)
+    python_wrapper = plan["entrance"] and plan["entrance"] + os.environ["RAY_RAYLET_PID"]
+    invitation = replace(
+        invitation, home=str(open_home(plan["dir"]).root), python_wrapper=python_wrapper
+    )
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
         write_record(path := Path(folder, "invitation.json"), invitation)
         command = after_setup(
@@ -64,7 +66,7 @@ def main(plan: Plan) -> None:
     invitation = replace(invitation, hosts=[ray.util.get_node_ip_address(), *invitation.hosts])
     task = ray.remote(max_retries=0)(work)
     try:
-        (_invite_guests if plan.entrance else _start_together)(ray, task, plan, invitation)
+        (_invite_guests if plan.python_wrapper else _start_together)(ray, task, plan, invitation)
     except ray.exceptions.RayError as error:
         sys.exit(str(getattr(error, "cause", error)))
 

@@ -57,7 +57,7 @@ def spread(brief: Brief, order: Order, folder: JobFolder) -> tuple[Launch, Plan 
     code = json.loads(os.environ[JOB_CONFIG])["runtime_env"]["py_modules"][0]
     plan = Plan(str(folder.rendezvous), code, brief.dir, brief.setup)
     if launch.has_guests:
-        plan = replace(plan, entrance=f"/tmp/jupyterlab-jobs-{secrets.token_hex(8)}-")
+        plan = replace(plan, python_wrapper=f"/tmp/jupyterlab-jobs-{secrets.token_hex(8)}-")
         launch = replace(
             launch, env={"RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL": "minor", **launch.env}
         )
@@ -71,9 +71,9 @@ def spread(brief: Brief, order: Order, folder: JobFolder) -> tuple[Launch, Plan 
 
 def runtime_env(plan: Plan | None) -> dict[str, str]:
     """Of the drivers that the job's own code starts."""
-    if not (plan and plan.entrance):
+    if not (plan and plan.python_wrapper):
         return {}
-    return {"py_executable": shlex.join(["sh", "-c", _ENTER, plan.entrance])}
+    return {"py_executable": shlex.join(["sh", "-c", _ENTER, plan.python_wrapper])}
 
 
 def _rays_python() -> str:

@@ -91,7 +91,7 @@ class NotebookWork(Work):
                 sys.executable,
                 "-c",
                 _START,
-                _text_of("runner/notebook.py"),
+                _text_of("runner/scripts/notebook.py"),
                 json.dumps(plan),
             ],
             notebook_arguments=[str(path), *(f"--param={k}={v}" for k, v in arguments.items())],

@@ -1,4 +1,4 @@
-"""Which builds of torch, JAX and TensorFlow suit a GPU. It only decides, and looks at nothing."""
+"""Decides which builds of torch, JAX and TensorFlow suit a GPU. It does no I/O."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ GPU_LIBRARY = re.compile(r"nvidia-.*|cuda-.*|(pytorch-)?triton(-.*)?")
 
 
 class _Release(NamedTuple):
+    """The builds that were published for one release of torch."""
+
     usual: str  # what PyPI's wheel, which has no label, is for
     cuda: str  # the labels of its builds, the best first
     rocm: str
@@ -45,16 +47,16 @@ _TORCH = {
     (2, 15): _Release("cu132", "cu132 cu130", "rocm7.2 rocm7.14"),
 }
 # By CUDA's major version. Any driver of that series runs all its minor versions.
-_LEAST_DRIVER = {11: 450, 12: 525, 13: 580}
-_LEAST_CAPABILITY = {11: 37, 12: 50, 13: 75}
-# What stands for a card that is not known yet. The builds for it run on the widest range.
-_COMMON = GpuModel(capability=70, driver=525)
-_COMMON_ON_ARM = GpuModel(capability=90, driver=525)
+_MIN_DRIVER = {11: 450, 12: 525, 13: 580}
+_MIN_CAPABILITY = {11: 37, 12: 50, 13: 75}
+# Assumed for a GPU that is not known yet. The builds for it run on the widest range.
+_DEFAULT_GPU = GpuModel(capability=70, driver=525)
+_DEFAULT_GPU_ON_ARM = GpuModel(capability=90, driver=525)
 
 
 @dataclass(frozen=True)
 class Build:
-    """Requirements that take the place of the pins of the same names."""
+    """One choice of framework builds: requirement lines that replace the pins of the same names."""
 
     lines: dict[str, str] = field(default_factory=dict)
     torch_index: str | None = None  # which of PyTorch's own indexes they need
@@ -62,7 +64,7 @@ class Build:
     suits: bool = field(default=False, compare=False)  # as far as is known
 
     def displaces(self, package: Package, *, has_gpu: bool) -> bool:
-        """Whether a pin belongs to another build, and so must go."""
+        """Whether a pinned package belongs to another build, and so must be dropped."""
         name = package.name
         if name in TENSORFLOWS[1:]:
             return "tensorflow" in self.lines
@@ -77,7 +79,7 @@ class Build:
 
 
 class _Torch(NamedTuple):
-    """One way to get torch."""
+    """One way to install torch."""
 
     lines: dict[str, str]
     cuda: int | None = None  # its major version
@@ -87,38 +89,40 @@ class _Torch(NamedTuple):
 
 def builds_for(
     versions: Mapping[str, str],
-    card: GpuModel | None,
+    gpu: GpuModel | None,
     *,
     used: Collection[str],
     machine: str = "x86_64",
-    may_ask_pytorch: bool = True,
+    may_use_torch_index: bool = True,
 ) -> list[Build]:
-    """The builds to try on Linux, the best first. With no `card`, the job has no GPU.
+    """Return the builds to try on Linux, best first. `gpu` is None for a job without one.
 
     `versions` has the packages whose builds are to be chosen. JAX and TensorFlow get their GPU
     libraries only if they are `used`.
     """
-    if card and not card.is_amd:
-        common = _COMMON if machine == "x86_64" else _COMMON_ON_ARM
-        driver = card.driver or (580 if (card.capability or 0) >= 100 else common.driver)
-        card = GpuModel(card.name, card.capability or common.capability, driver)
+    if gpu and not gpu.is_amd:
+        common = _DEFAULT_GPU if machine == "x86_64" else _DEFAULT_GPU_ON_ARM
+        driver = gpu.driver or (580 if (gpu.capability or 0) >= 100 else common.driver)
+        gpu = GpuModel(gpu.name, gpu.capability or common.capability, driver)
     others = {
         name: version
         for name, version in versions.items()
-        if card and name not in TORCH_FAMILY and framework_of(name) in used
+        if gpu and name not in TORCH_FAMILY and framework_of(name) in used
     }
     macs = versions.get("tensorflow-macos")
     renamed = {"tensorflow": f"tensorflow=={macs}"} if macs else {}
     whole: list[Build] = []
     partial: list[Build] = []
-    for torch in _torches(versions, card, machine, may_ask_pytorch):
+    for torch in _torch_candidates(versions, gpu, machine, may_use_torch_index):
         lines = renamed | torch.lines
-        additions = list(_additions(others, card, torch.cuda)) if card and others else [{}]
+        additions = (
+            list(_gpu_library_candidates(others, gpu, torch.cuda)) if gpu and others else [{}]
+        )
         whole += (Build(lines | added, torch.torch_index, suits=torch.suits) for added in additions)
         partial.append(Build(lines, torch.torch_index))
-    if card and "torch" in versions and "torch" not in used:
+    if gpu and "torch" in versions and "torch" not in used:
         # A torch that only may be loaded must not cost the others their GPU.
-        alone = _additions(others, card, None) if others else ()
+        alone = _gpu_library_candidates(others, gpu, None) if others else ()
         whole += (Build(renamed | added, suits=True, drops_torch=True) for added in alone)
     found: list[Build] = []
     for build in (*sorted(whole, key=lambda each: not each.suits), *partial):
@@ -128,61 +132,61 @@ def builds_for(
 
 
 def framework_of(name: str) -> str | None:
-    """For a package whose build can be chosen."""
+    """Return the framework of a package whose build can be chosen, or None."""
     if name in TORCH_FAMILY:
         return "torch"
     return "tensorflow" if name in TENSORFLOWS else "jax" if name == "jaxlib" else None
 
 
-def torch_labels(version: str, card: GpuModel, machine: str = "x86_64") -> list[str]:
-    """The published builds of a release that can use a card, the best first."""
+def torch_labels(version: str, gpu: GpuModel, machine: str = "x86_64") -> list[str]:
+    """Return the published builds of a torch release that can use a GPU, best first."""
     if not (release := _release(version)):
         return []
-    if card.is_amd:
+    if gpu.is_amd:
         return release.rocm.split()
-    return [label for label in release.cuda.split() if _torch_runs(label, version, card, machine)]
+    return [label for label in release.cuda.split() if _torch_runs(label, version, gpu, machine)]
 
 
-def newest_torch(card: GpuModel, machine: str = "x86_64") -> str | None:
-    """The last minor version with a build that can use a card."""
+def newest_torch(gpu: GpuModel, machine: str = "x86_64") -> str | None:
+    """Return the last minor version of torch with a build that can use a GPU."""
     versions = (f"{major}.{minor}" for major, minor in reversed(_TORCH))
-    return next((each for each in versions if torch_labels(each, card, machine)), None)
+    return next((each for each in versions if torch_labels(each, gpu, machine)), None)
 
 
-def cuda_runs(major: int, card: GpuModel) -> bool:
-    """Whether both the driver and the card can run that CUDA, as far as they are known."""
-    capability, driver = card.capability or 80, card.driver or max(_LEAST_DRIVER.values())
+def cuda_runs(major: int, gpu: GpuModel) -> bool:
+    """Whether the driver and the GPU can run a major version of CUDA, as far as is known."""
+    capability, driver = gpu.capability or 80, gpu.driver or max(_MIN_DRIVER.values())
     return (
-        driver >= _LEAST_DRIVER[major]
-        and capability >= _LEAST_CAPABILITY[major]
+        driver >= _MIN_DRIVER[major]
+        and capability >= _MIN_CAPABILITY[major]
         and (major > 11 or capability < 100)
     )
 
 
-def _torches(
-    versions: Mapping[str, str], card: GpuModel | None, machine: str, may_ask_pytorch: bool
+def _torch_candidates(
+    versions: Mapping[str, str], gpu: GpuModel | None, machine: str, may_use_torch_index: bool
 ) -> Iterator[_Torch]:
     if not (release := _release(version := versions.get("torch", ""))):
         yield _Torch({})
         return
     own = version.partition("+")[2]
-    labels = torch_labels(version, card, machine) if card else ["cpu"]
+    labels = torch_labels(version, gpu, machine) if gpu else ["cpu"]
     # For ARM, PyPI had only builds without CUDA until then.
     has_cuda = machine == "x86_64" or _numbers(version) >= (2, 11)
-    usual_suits = not card or (has_cuda and release.usual in labels)
+    usual_suits = not gpu or (has_cuda and release.usual in labels)
     # Beside labelled wheels, a bare version would mean the label that sorts last.
     others = "".join(f",!={{0}}+{label}" for label in f"cpu {release.cuda} {release.rocm}".split())
     usual = _Torch(
         _torch_lines(versions, f"=={{0}}{others}"), _major(release.usual), suits=usual_suits
     )
-    if card and usual_suits and own not in labels:
+    if gpu and usual_suits and own not in labels:
         yield usual
     for label in sorted(labels, key=lambda label: label != own):
         lines = _torch_lines(versions, f"=={{0}}+{label}")
         yield _Torch(lines, _major(label))
-        if may_ask_pytorch:
+        if may_use_torch_index:
             yield _Torch(lines, _major(label), label)
-    yield usual  # It may be a site's own build, or suit a card that is not known yet.
+    yield usual  # It may be a site's own build, or suit a GPU that is not known yet.
 
 
 def _torch_lines(versions: Mapping[str, str], specifier: str) -> dict[str, str]:
@@ -191,19 +195,19 @@ def _torch_lines(versions: Mapping[str, str], specifier: str) -> dict[str, str]:
     return {name: name + specifier.format(versions[name].partition("+")[0]) for name in family}
 
 
-def _additions(
-    versions: Mapping[str, str], card: GpuModel, torchs_cuda: int | None
+def _gpu_library_candidates(
+    versions: Mapping[str, str], gpu: GpuModel, torch_cuda: int | None
 ) -> Iterator[dict[str, str]]:
-    """The ways to give JAX and TensorFlow their GPU libraries."""
+    """Yield the ways to give JAX and TensorFlow their GPU libraries."""
     public = {framework_of(name): version.partition("+")[0] for name, version in versions.items()}
     jax, tensorflow = public.get("jax"), public.get("tensorflow")
-    if card.is_amd:  # AMD's TensorFlow is another package, with versions of its own.
+    if gpu.is_amd:  # AMD's TensorFlow is another package, with versions of its own.
         if jax:
             yield {"jax-rocm7-plugin": f"jax-rocm7-plugin=={jax}.*"}
         return
     # The libraries of two major versions would overwrite one another's files.
-    for major in [torchs_cuda] if torchs_cuda else [12, 13]:
-        if major < 12 or not cuda_runs(major, card) or (tensorflow and major != 12):
+    for major in [torch_cuda] if torch_cuda else [12, 13]:
+        if major < 12 or not cuda_runs(major, gpu) or (tensorflow and major != 12):
             continue
         lines = {}
         if jax:
@@ -214,9 +218,9 @@ def _additions(
         yield lines
 
 
-def _torch_runs(label: str, version: str, card: GpuModel, machine: str) -> bool:
-    cuda, capability = int(label[2:]), card.capability
-    if not cuda_runs(cuda // 10, card):
+def _torch_runs(label: str, version: str, gpu: GpuModel, machine: str) -> bool:
+    cuda, capability = int(label[2:]), gpu.capability
+    if not cuda_runs(cuda // 10, gpu):
         return False
     if not capability:
         return True
@@ -227,7 +231,7 @@ def _torch_runs(label: str, version: str, card: GpuModel, machine: str) -> bool:
 
 
 def _release(version: str) -> _Release | None:
-    """None for one that PyTorch's indexes do not have, such as a nightly build."""
+    """Look up a torch version. None if PyTorch's indexes lack it, as with a nightly build."""
     if not re.fullmatch(r"\d+\.\d+(\.\d+)?", version.partition("+")[0]):
         return None
     return _TORCH.get(min(_numbers(version), max(_TORCH)))

@@ -1,4 +1,4 @@
-"""Fails a job with GPUs, before its code runs, if its framework cannot use them."""
+"""Fails a job before its code runs if it has GPUs that its framework cannot use."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from jupyterlab_jobs.environments.gpu.frameworks import FRAMEWORKS, OTHER, frame
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.software import Software
 
-SWITCH = "JUPYTERLAB_JOBS_GPU_CHECK"
+GPU_CHECK_VARIABLE = "JUPYTERLAB_JOBS_GPU_CHECK"
 _LOGGED_LINES = 30
 _OLD_DRIVER = re.compile(r"driver.{0,40}(too old|insufficient)|INSUFFICIENT_DRIVER", re.IGNORECASE)
 _NO_KERNELS = re.compile(r"no kernel image|NO_BINARY_FOR_GPU|invalid device function|ARCH_MISMATCH")
@@ -28,72 +28,72 @@ _NO_LIBRARIES = re.compile(r"Cannot dlopen|Unable to load cu|lib(cu(?!da\.so)|nc
 
 @dataclass(frozen=True)
 class ProbeResult:
-    """What `gpu_probe` found of one framework."""
+    """What `probe.py` found out about one framework."""
 
     name: str
     version: str = ""
     cuda: str | None = None  # the version that it is built for
     has_gpu_build: bool = True
     error: str | None = None
-    is_judged: bool = True
-    said: str = ""  # on stderr
+    is_conclusive: bool = True
+    stderr: str = ""
 
 
 def check_gpus(
     software: Software,
     env: Mapping[str, str],
     run: Callable[[list[str]], CommandResult],
-    errands: SetupContext,
+    context: SetupContext,
 ) -> None:
-    """`run` starts the job's Python with some arguments, as the job will start it."""
+    """Probe each framework that the job uses. `run` starts the job's Python with arguments."""
     used = frameworks_of(software, env)
-    if env.get(SWITCH) == "0":
+    if env.get(GPU_CHECK_VARIABLE) == "0":
         return
-    trials = [_try(name, run) for name in FRAMEWORKS if name in used]
-    for trial in trials:
-        if trial.error and not trial.is_judged:
-            errands.say(f"{trial.name}'s use of the GPU could not be checked: {trial.error}")
-    judged = [trial for trial in trials if trial.is_judged]
-    if not (failed := [trial for trial in judged if trial.error]):
+    results = [_probe(name, run) for name in FRAMEWORKS if name in used]
+    for result in results:
+        if result.error and not result.is_conclusive:
+            context.log(f"{result.name}'s use of the GPU could not be checked: {result.error}")
+    conclusive = [result for result in results if result.is_conclusive]
+    if not (failed := [result for result in conclusive if result.error]):
         return
-    for line in (line for trial in failed for line in trial.said.splitlines()[-_LOGGED_LINES:]):
-        errands.say(f"  {line}")
-    card = next(iter(visible_gpus(env)), None)
-    message = " ".join(explain(trial, card, env, platform.machine()) for trial in failed)
-    if len(failed) < len(judged) or OTHER in used:
-        errands.warn(f"{message} The job goes on, since another of its libraries uses the GPU.")
+    for line in (line for result in failed for line in result.stderr.splitlines()[-_LOGGED_LINES:]):
+        context.log(f"  {line}")
+    gpu = next(iter(visible_gpus(env)), None)
+    message = " ".join(explain(result, gpu, env, platform.machine()) for result in failed)
+    if len(failed) < len(conclusive) or OTHER in used:
+        context.warn(f"{message} The job goes on, since another of its libraries uses the GPU.")
     elif software.sets_itself_up and not software.runs_notebook:
-        errands.warn(f"{message} The job goes on, since its script may choose other software.")
+        context.warn(f"{message} The job goes on, since its script may choose other software.")
     else:
-        raise JobsError(f"{message} To run the job all the same, add --env {SWITCH}=0.")
+        raise JobsError(f"{message} To run the job all the same, add --env {GPU_CHECK_VARIABLE}=0.")
 
 
-def explain(trial: ProbeResult, card: GpuModel | None, env: Mapping[str, str], machine: str) -> str:
-    """Why a framework cannot use the card, and what to do about it."""
-    text = f"{trial.error} {trial.said}"
-    major = int(found[0]) if (found := re.match(r"1[123]\b", trial.cuda or "")) else None
-    remedy = _better_build(trial, card or GpuModel(), machine)
-    detail = textwrap.shorten(trial.error or "", 400).rstrip(".")
+def explain(result: ProbeResult, gpu: GpuModel | None, env: Mapping[str, str], machine: str) -> str:
+    """Say why a framework cannot use the GPU, and what to do about it."""
+    text = f"{result.error} {result.stderr}"
+    major = int(found[0]) if (found := re.match(r"1[123]\b", result.cuda or "")) else None
+    remedy = _better_build(result, gpu or GpuModel(), machine)
+    detail = textwrap.shorten(result.error or "", 400).rstrip(".")
     if "CUDA_VISIBLE_DEVICES" in env and not visible_ids(env):
         cause = "CUDA_VISIBLE_DEVICES hides every GPU"
         remedy = "Leave that variable to the backend."
-    elif trial.name == "jax" and env.get("JAX_PLATFORMS", env.get("JAX_PLATFORM_NAME")) == "cpu":
+    elif result.name == "jax" and env.get("JAX_PLATFORMS", env.get("JAX_PLATFORM_NAME")) == "cpu":
         cause = "a variable keeps it to the CPU"
         remedy = "Unset JAX_PLATFORMS or JAX_PLATFORM_NAME."
-    elif not trial.has_gpu_build:
-        cause = f"it is a build without {'ROCm' if card and card.is_amd else 'CUDA'}"
-    elif card and card.is_amd and trial.cuda:
+    elif not result.has_gpu_build:
+        cause = f"it is a build without {'ROCm' if gpu and gpu.is_amd else 'CUDA'}"
+    elif gpu and gpu.is_amd and result.cuda:
         cause = "it is built for NVIDIA's GPUs"
     elif _OLD_DRIVER.search(text) or (
-        card and major and not cuda_runs(major, GpuModel(driver=card.driver))
+        gpu and major and not cuda_runs(major, GpuModel(driver=gpu.driver))
     ):
-        cause = f"the driver is too old for CUDA {trial.cuda}, for which it is built"
+        cause = f"the driver is too old for CUDA {result.cuda}, for which it is built"
         remedy += " Or have the driver updated."
-    elif _NO_KERNELS.search(text) or (card and major and not cuda_runs(major, card)):
+    elif _NO_KERNELS.search(text) or (gpu and major and not cuda_runs(major, gpu)):
         cause = "this build has no kernels for the card"
     elif _BUSY.search(text):
         cause, remedy = detail, "Free the card: `nvidia-smi` there shows what holds it."
-    elif not card:
+    elif not gpu:
         cause = f"no driver shows a GPU there ({detail})"
         remedy = "Check `nvidia-smi` on that node, or ask for no GPUs."
     elif _NO_LIBRARIES.search(text):
@@ -101,44 +101,44 @@ def explain(trial: ProbeResult, card: GpuModel | None, env: Mapping[str, str], m
     else:
         cause = detail
         remedy = "`jupyter jobs logs --verbose` has what it printed. Check the driver on that node."
-    what = f"{trial.name} {trial.version}".strip()
-    return f"{what} cannot use the job's GPU{f', {card}' if card else ''}: {cause}. {remedy}"
+    what = f"{result.name} {result.version}".strip()
+    return f"{what} cannot use the job's GPU{f', {gpu}' if gpu else ''}: {cause}. {remedy}"
 
 
-def _better_build(trial: ProbeResult, card: GpuModel, machine: str) -> str:
-    version = trial.version.partition("+")[0]
-    if trial.name == "torch":
-        if labels := torch_labels(version, card, machine):
-            is_known = card.capability or card.is_amd
+def _better_build(result: ProbeResult, gpu: GpuModel, machine: str) -> str:
+    version = result.version.partition("+")[0]
+    if result.name == "torch":
+        if labels := torch_labels(version, gpu, machine):
+            is_known = gpu.capability or gpu.is_amd
             label = labels[0] if is_known else min(labels)
             return (
                 f"Use torch {version}+{label}: install it, put it in the backend's `wheels`, or "
                 f"add --pip torch=={version}+{label} --env UV_TORCH_BACKEND={label}."
             )
-        newest = newest_torch(card, machine)
+        newest = newest_torch(gpu, machine)
         return (
             f"The last release with a build for this card and driver is {newest}: add "
             f"--pip 'torch=={newest}.*', or install it."
             if newest
             else "No release since 2.0 has a build for it. Choose another GPU."
         )
-    if card.is_amd:
-        return f"Use AMD's build of {trial.name}, with --image or --python."
-    if not cuda_runs(12, card):
+    if gpu.is_amd:
+        return f"Use AMD's build of {result.name}, with --image or --python."
+    if not cuda_runs(12, gpu):
         return (
-            f"Recent releases of {trial.name} need driver 525. Choose another GPU, or an --image."
+            f"Recent releases of {result.name} need driver 525. Choose another GPU, or an --image."
         )
-    extra = "cuda12" if trial.name == "jax" else "and-cuda"
-    return f"Install it with CUDA's libraries, or add --pip '{trial.name}[{extra}]=={version}'."
+    extra = "cuda12" if result.name == "jax" else "and-cuda"
+    return f"Install it with CUDA's libraries, or add --pip '{result.name}[{extra}]=={version}'."
 
 
-def _try(name: str, run: Callable[[list[str]], CommandResult]) -> ProbeResult:
+def _probe(name: str, run: Callable[[list[str]], CommandResult]) -> ProbeResult:
     done = run(["-c", Path(__file__).with_name("probe.py").read_text(), name])
     if done.code in (126, 127):  # There is no such Python, as the job will find for itself.
-        return ProbeResult(name, error=done.complaint, is_judged=False)
+        return ProbeResult(name, error=done.error_text, is_conclusive=False)
     try:
-        return ProbeResult(name, said=done.stderr, **json.loads(done.stdout.splitlines()[-1]))
+        return ProbeResult(name, stderr=done.stderr, **json.loads(done.stdout.splitlines()[-1]))
     except (ValueError, IndexError, TypeError):
         is_late = done.code in (-signal.SIGALRM, 128 + signal.SIGALRM)
-        error = "a small operation did not end" if is_late else f"it crashed: {done.complaint}"
-        return ProbeResult(name, error=error, said=done.stderr)
+        error = "a small operation did not end" if is_late else f"it crashed: {done.error_text}"
+        return ProbeResult(name, error=error, stderr=done.stderr)

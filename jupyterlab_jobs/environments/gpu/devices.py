@@ -1,4 +1,4 @@
-"""The GPUs of this node, as their driver describes them."""
+"""The GPUs of this node, as their driver describes them. All calls to nvidia-smi are here."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ while not cuda.cuInit(0) and not cuda.cuDeviceGet(ctypes.byref(device), number):
 
 @dataclass(frozen=True)
 class GpuModel:
-    """What decides which build of a framework can use a GPU. None: it is not known."""
+    """What decides which build of a framework can use a GPU. None means unknown."""
 
     name: str = ""
     capability: int | None = None  # NVIDIA's compute capability, such as 70 for 7.0
@@ -67,7 +67,7 @@ def query_gpus(columns: str, env: Mapping[str, str] | None = None) -> dict[str, 
 
 
 def visible_gpus(env: Mapping[str, str]) -> list[GpuModel]:
-    """Each kind of GPU that a process with these variables may use."""
+    """Return each model of GPU that a process with these variables may use."""
     if "CUDA_VISIBLE_DEVICES" in env and not visible_ids(env):
         return []
     rows = query_gpus("uuid,name,driver_version,compute_cap", env)
@@ -77,15 +77,15 @@ def visible_gpus(env: Mapping[str, str]) -> list[GpuModel]:
         return [GpuModel(is_amd=True)] if has_amd_gpu() else []
     wanted = visible_uuids(env)
     own = [row for row in rows.values() if row[0] in wanted] or rows.values()
-    cards = (
+    gpus = (
         GpuModel(name, _number(capability.replace(".", "")), _number(driver.partition(".")[0]))
         for _, name, driver, capability in own
     )
-    return list(dict.fromkeys(cards))
+    return list(dict.fromkeys(gpus))
 
 
 def has_amd_gpu() -> bool:
-    """Whether this account may use one. The driver lists processors too, with no SIMD units."""
+    """Whether this account may use an AMD GPU. The driver lists CPUs too, with no SIMD units."""
     try:
         nodes = [path.read_text().splitlines() for path in _KFD_NODES.glob("*/properties")]
     except PermissionError:  # It hides the GPUs of other jobs in this way.
@@ -96,13 +96,13 @@ def has_amd_gpu() -> bool:
 
 
 def visible_ids(env: Mapping[str, str]) -> list[str]:
-    """The words of CUDA_VISIBLE_DEVICES. Slurm writes NoDevFiles, and people -1, for none."""
+    """Return the ids in CUDA_VISIBLE_DEVICES. Slurm writes NoDevFiles, and people -1, for none."""
     words = (word.strip() for word in env.get("CUDA_VISIBLE_DEVICES", "").split(","))
     return [word for word in words if word not in ("", "-1", "NoDevFiles")]
 
 
 def visible_uuids(env: Mapping[str, str]) -> list[str]:
-    """The GPUs of CUDA_VISIBLE_DEVICES, by UUID where the driver tells it."""
+    """Return the GPUs in CUDA_VISIBLE_DEVICES, by UUID if the driver reports one."""
     if not (ids := visible_ids(env)):
         return []
     rows = query_gpus("uuid,name", env)
@@ -117,7 +117,7 @@ def visible_uuids(env: Mapping[str, str]) -> list[str]:
 
 
 def uuid_of(gpu: str, uuids: Mapping[str, str]) -> str:
-    """From an index or the start of a UUID. What `uuids`, by index, lacks stays as it is."""
+    """Return the UUID for an index or a UUID's prefix. An unknown one is returned as it is."""
     whole = (uuid for uuid in uuids.values() if gpu.startswith("GPU-") and uuid.startswith(gpu))
     return uuids.get(gpu) or next(whole, gpu)
 

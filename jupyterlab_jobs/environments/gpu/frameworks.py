@@ -1,4 +1,4 @@
-"""Which of torch, JAX and TensorFlow a job computes with."""
+"""Finds which of torch, JAX and TensorFlow a job computes with."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 FRAMEWORKS = ("torch", "jax", "tensorflow")
 OTHER = "other"  # The job uses its GPU through something else too.
 _KERAS = "keras"  # Its backend is chosen where the job runs.
-# For those that declare none, and for an image whose packages are not installed here.
+# For libraries that declare no framework, and for images, whose packages are not installed here.
 _BUILT_ON = {
     **{name: name for name in (*FRAMEWORKS, _KERAS)},
     **dict.fromkeys(("transformers", "diffusers", "lightning", "pytorch_lightning"), "torch"),
@@ -25,14 +25,14 @@ _BUILT_ON = {
     **dict.fromkeys(("cupy", "cudf", "cuml", "cugraph", "pycuda", "tensorrt", "warp"), OTHER),
 }
 # These use a GPU only when they are told to.
-_TOLD = {"xgboost", "lightgbm", "catboost", "onnxruntime", "llama_cpp", "faiss"}
-_TELLING = {"cuda", "cuda:0", "gpu", "GPU", "gpu_hist", "CUDAExecutionProvider"}
+_OPT_IN_LIBRARIES = {"xgboost", "lightgbm", "catboost", "onnxruntime", "llama_cpp", "faiss"}
+_GPU_WORDS = {"cuda", "cuda:0", "gpu", "GPU", "gpu_hist", "CUDAExecutionProvider"}
 
 
 def find_frameworks(
     software: Software, installed: InstalledPackages, strings: Collection[str], own: Collection[str]
 ) -> list[str]:
-    """From what the job imports, and what that depends on. `strings` are those in its code."""
+    """Find them at submission, from the job's imports, their dependencies and its `strings`."""
     modules = [name for name in software.imports if name.partition(".")[0] not in own]
     found = _named((*modules, *software.programs))
     pending = [each for owners in installed.owners(modules).values() for each in owners]
@@ -50,14 +50,16 @@ def find_frameworks(
     if _KERAS in found and (backends := set(FRAMEWORKS) & set(strings)):
         found = found - {_KERAS} | backends
     # Beside "cpu", "cuda" is more likely a choice of torch's device.
-    is_told = not _TELLING.isdisjoint(strings) and "cpu" not in strings
-    if "numba.cuda" in modules or (is_told and any(m.partition(".")[0] in _TOLD for m in modules)):
+    opts_in = not _GPU_WORDS.isdisjoint(strings) and "cpu" not in strings
+    if "numba.cuda" in modules or (
+        opts_in and any(m.partition(".")[0] in _OPT_IN_LIBRARIES for m in modules)
+    ):
         found.add(OTHER)
     return sorted(found)
 
 
 def frameworks_of(software: Software, env: Mapping[str, str]) -> set[str]:
-    """Where the job runs, with its variables."""
+    """Return the frameworks where the job runs, whose variables choose the backend of Keras."""
     found = set(_named(software.imports) if software.frameworks is None else software.frameworks)
     return found - {_KERAS} | {_keras_backend(env)} if _KERAS in found else found
 

@@ -1,6 +1,6 @@
-"""Runs a small operation on each GPU with one framework, and prints what came of it as JSON.
+"""Runs a small operation on each GPU with one framework, and prints the result as JSON.
 
-It is passed with -c to the job's Python, which may be any from 3.7 on.
+It is passed with -c to the job's Python, which may be 3.7 or later.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-ANSWER_SECONDS = 600
+TIMEOUT_SECONDS = 600
 _SIZE = 8
 
 
@@ -22,7 +22,7 @@ def _torch(torch: Any, facts: dict[str, Any]) -> list[float]:
     has_xpu = hasattr(torch, "xpu") and torch.xpu.is_available()
     facts.update(cuda=cuda, has_gpu_build=bool(cuda or torch.version.hip or has_xpu))
     kind = "xpu" if has_xpu else "cuda"
-    # With none to be seen, using the first says why.
+    # If there is none, trying the first gives the reason.
     devices = [f"{kind}:{n}" for n in range(max(1, getattr(torch, kind).device_count()))]
     squares = (torch.ones(_SIZE, _SIZE, device=device) for device in devices)
     return [float((square @ square).sum()) for square in squares]
@@ -55,16 +55,16 @@ def _tensorflow(tensorflow: Any, facts: dict[str, Any]) -> list[float]:
     return sums
 
 
-def _try(name: str) -> dict[str, Any]:
+def _probe(name: str) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     if not find_spec(name):
-        return {"is_judged": False}
+        return {"is_conclusive": False}
     try:
         module = import_module(name)
         facts["version"] = str(module.__version__)
         sums = {"torch": _torch, "jax": _jax, "tensorflow": _tensorflow}[name](module, facts)
     except AttributeError as error:  # A version that this script does not know proves nothing.
-        return {"is_judged": False, "error": repr(error)}
+        return {"is_conclusive": False, "error": repr(error)}
     except Exception as error:
         return {**facts, "error": f"{type(error).__name__}: {error}"}
     if set(sums) != {_SIZE**3}:
@@ -75,9 +75,9 @@ def _try(name: str) -> dict[str, Any]:
 if __name__ == "__main__":
     sys.path[:] = filter(None, sys.path)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(ANSWER_SECONDS)
-    # Each would take most of the card's memory.
+    signal.alarm(TIMEOUT_SECONDS)
+    # Each would take most of the GPU's memory.
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", TF_FORCE_GPU_ALLOW_GROWTH="true")
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "0"
-    print(f"\n{json.dumps(_try(sys.argv[1]))}", flush=True)
+    print(f"\n{json.dumps(_probe(sys.argv[1]))}", flush=True)
     os._exit(0)

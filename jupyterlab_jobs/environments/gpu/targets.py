@@ -1,4 +1,4 @@
-"""The GPU that a job's packages are for. A login node has none, and must foresee it."""
+"""Finds the GPU that a job's packages must suit. A login node has none, so it has to predict it."""
 
 from __future__ import annotations
 
@@ -24,38 +24,42 @@ _BLACKWELL = re.compile(r"(?<![a-z\d])g?b[123]0|rtx.?(50[6-9]0|pro)|blackwell", 
 
 @dataclass(frozen=True)
 class Target:
-    card: GpuModel | None = None  # None: the job has no GPU
+    """The hardware and the frameworks that an environment is built for."""
+
+    gpu: GpuModel | None = None  # None: the job has no GPU
     frameworks: Collection[str] = ()  # those that the job computes with
     needs_gpu: bool = False  # It asked for one, and does not just happen to see one.
-    is_unforeseen: bool = False  # by the login node
+    is_unexpected: bool = False  # The login node did not build for this GPU.
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _SeenGpus:
+    """The GPUs that earlier jobs with the same placement were given."""
+
     cards: list[GpuModel] = field(default_factory=list)
 
 
 def find_targets(
-    software: Software, launch: Launch, env: Mapping[str, str], *, is_ahead: bool
+    software: Software, launch: Launch, env: Mapping[str, str], *, is_prebuild: bool
 ) -> list[Target]:
-    """One on the node that runs the job. Ahead of that, one for each card that it may get."""
+    """Return the target on the job's node or, for a prebuild, one for each GPU it may get."""
     target = Target(None, frameworks_of(software, env), bool(launch.gpus))
     if not (software.pip or any(framework_of(package.name) for package in software.packages)):
         return [target]
     home = Home.at(launch.home)
     job = find_record(Job, home.job(launch.job_id).record) if launch.is_batch else None
-    if is_ahead and job:
-        expected = [replace(target, card=card) for card in _expected(home, job)]
+    if is_prebuild and job:
+        expected = [replace(target, gpu=gpu) for gpu in _expected_gpus(home, job)]
         return expected if launch.gpus else [target, *expected]
-    if not (cards := _cards_here(launch, env)):
-        # No driver answers, so it takes what was built ahead. The check that follows says more.
-        guesses = (*(_expected(home, job) if job else ()), GpuModel())
-        return [replace(target, card=guesses[0]) if launch.gpus else target]
-    card = min(cards, key=lambda each: each.capability or 0)
-    return [replace(target, card=card, is_unforeseen=bool(job and _remember(home, job, card)))]
+    if not (gpus := _gpus_here(launch, env)):
+        # No driver answers, so use what was prebuilt. The GPU check will report the cause.
+        guesses = (*(_expected_gpus(home, job) if job else ()), GpuModel())
+        return [replace(target, gpu=guesses[0]) if launch.gpus else target]
+    gpu = min(gpus, key=lambda each: each.capability or 0)
+    return [replace(target, gpu=gpu, is_unexpected=bool(job and _remember_gpu(home, job, gpu)))]
 
 
-def _cards_here(launch: Launch, env: Mapping[str, str]) -> list[GpuModel]:
+def _gpus_here(launch: Launch, env: Mapping[str, str]) -> list[GpuModel]:
     if launch.has_guests:  # Ray gives each of the job's tasks its GPUs later.
         return visible_gpus({k: v for k, v in env.items() if k != "CUDA_VISIBLE_DEVICES"})
     if visible_ids(env) or launch.gpus or env.get("SLURM_JOB_GPUS"):
@@ -65,9 +69,9 @@ def _cards_here(launch: Launch, env: Mapping[str, str]) -> list[GpuModel]:
     return [] if is_given_none else visible_gpus(env)
 
 
-def _expected(home: Home, job: Job) -> list[GpuModel]:
-    """Those that such jobs have had, or else a guess from the request."""
-    if seen := _seen(_file(home, job)):
+def _expected_gpus(home: Home, job: Job) -> list[GpuModel]:
+    """Return the GPUs that similar jobs have had, or else a guess from the request."""
+    if seen := _seen(_seen_gpus_file(home, job)):
         return seen
     options = (f"{name}={value}" for name, value in job.options.items())
     asked = " ".join((job.resources.gpu_type or "", *options))
@@ -80,25 +84,25 @@ def _expected(home: Home, job: Job) -> list[GpuModel]:
     ]
 
 
-def _remember(home: Home, job: Job, card: GpuModel) -> bool:
-    """Whether it is news. It replaces the same model with another driver."""
-    path = _file(home, job)
-    if card in (seen := _seen(path)):
+def _remember_gpu(home: Home, job: Job, gpu: GpuModel) -> bool:
+    """Record a GPU, replacing the same model with another driver. Return whether it is new."""
+    path = _seen_gpus_file(home, job)
+    if gpu in (seen := _seen(path)):
         return False
     with suppress(OSError, StorageError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_record(path, _Seen([*(each for each in seen if each.name != card.name), card]))
+        write_record(path, _SeenGpus([*(each for each in seen if each.name != gpu.name), gpu]))
     return True
 
 
 def _seen(path: Path) -> list[GpuModel]:
     with suppress(OSError, StorageError):
-        return read_record(_Seen, path).cards
+        return read_record(_SeenGpus, path).cards
     return []
 
 
-def _file(home: Home, job: Job) -> Path:
-    """One for the jobs that may get the same nodes."""
+def _seen_gpus_file(home: Home, job: Job) -> Path:
+    """Return the file that is shared by jobs which may get the same nodes."""
     placing = ("partition", "queue", "constraint", "gres", "clusters", "nodelist")
     options = sorted((k, v) for k, v in job.options.items() if k in placing or "gpu" in k)
     kind = ascii((job.backend, bool(job.resources.gpus), job.resources.gpu_type, options))

@@ -1,4 +1,6 @@
-"""Finds which of the builds that suit a GPU can be had where the job runs."""
+"""Chooses, among the framework builds that suit a GPU, one that can be installed where the job
+runs.
+"""
 
 from __future__ import annotations
 
@@ -24,20 +26,22 @@ from jupyterlab_jobs.storage.records import to_json
 
 # A requirement with extras, a label or a URL says which build it wants.
 _NAMES_A_BUILD = re.compile(r"([\w.-]+)\s*(\[|@|[^;]*\+)")
-_PYTORCHS_INDEX = re.compile(r"pytorch|/(cu\d{3}|rocm[\d.]+|cpu|xpu)\b")
+_TORCH_INDEX = re.compile(r"pytorch|/(cu\d{3}|rocm[\d.]+|cpu|xpu)\b")
 _MENTION = re.compile(r"torch|jax|tensorflow|lightning", re.IGNORECASE)
 _RESOLVED = "resolved.txt"
 
 
 class UnexpectedGpuError(JobsError):
-    """Nothing was built ahead for this node's GPU, and the node has no network."""
+    """Nothing was prebuilt for this node's GPU, and the node has no network."""
 
 
 class _UnresolvedError(Exception):
-    pass
+    """uv could not resolve the packages of `--pip`."""
 
 
 class BuildSelector:
+    """Tries the candidate builds against the package indexes."""
+
     def __init__(
         self,
         installer: Installer,
@@ -46,37 +50,37 @@ class BuildSelector:
         target: Target,
         present: Mapping[str, str] | None = None,
     ) -> None:
-        """`python` is the version of the job's, and `present` the packages that it has already."""
+        """`python` is the job's Python version, and `present` the packages that it has already."""
         self._installer, self._software, self._target = installer, software, target
         self._python = python
         self._present = present or {}
 
     def choose(self, is_built: Callable[[Build], bool]) -> Build:
-        """An empty build means the pins as they are.
+        """Return the build to install. An empty one means the pins as they are.
 
-        One that suits and is built already comes first, since the node may have no network.
+        A suitable one that is already built comes first, since the node may have no network.
         """
         if not (builds := self._builds()):
             return Build()
         if ready := next((each for each in builds if each.suits and is_built(each)), None):
             return ready
-        out_of_reach: set[bool] = set()  # by whether it is PyTorch's
+        unreachable: set[bool] = set()  # True for PyTorch's index, False for the usual one
         for build in builds:
-            if out_of_reach and self._target.is_unforeseen and not build.suits:
+            if unreachable and self._target.is_unexpected and not build.suits:
                 raise UnexpectedGpuError(
-                    f"Its node has {self._target.card}, and the packages for that could not be "
+                    f"Its node has {self._target.gpu}, and the packages for that could not be "
                     "fetched there. Submit it again: the login node now knows the card, and "
                     "builds for it ahead."
                 )
             if is_built(build):
                 return build
-            if (is_pytorchs := bool(build.torch_index)) in out_of_reach:
+            if (is_torch_index := bool(build.torch_index)) in unreachable:
                 continue
             if not (done := self._resolve(self._needed(build), build.torch_index)).code:
                 return build
             if UNREACHABLE.search(done.stderr):
-                out_of_reach.add(is_pytorchs)
-                self._installer.errands.say(f"An index is out of reach: {done.complaint}")
+                unreachable.add(is_torch_index)
+                self._installer.context.log(f"An index is out of reach: {done.error_text}")
         return Build()
 
     def _builds(self) -> list[Build]:
@@ -101,14 +105,14 @@ class BuildSelector:
                 for name, version in versions.items()
                 if framework_of(name) not in fixed
             },
-            target.card,
+            target.gpu,
             used={*target.frameworks, *map(_framework, named)},
             machine=platform.machine(),
-            may_ask_pytorch=not self._installer.has_own_index,
+            may_use_torch_index=not self._installer.has_own_index,
         )
 
     def _replaced(self) -> set[str]:
-        """The packages that are present in a version that --pip does not allow, with their kin."""
+        """Return the present packages whose framework `--pip` asks for in another version."""
         frameworks = set()
         for line in self._software.pip:
             with suppress(ValueError):  # It is a URL.
@@ -124,14 +128,17 @@ class BuildSelector:
         named += [wheel.file.partition("-")[0] for wheel in software.pip_wheels]
         named += names_asked_for(software) & {"tensorflow-cpu"}
         indexes = " ".join((*self._installer.index_urls, *variables.values()))
-        if "UV_TORCH_BACKEND" in variables or _PYTORCHS_INDEX.search(indexes):
+        if "UV_TORCH_BACKEND" in variables or _TORCH_INDEX.search(indexes):
             named.append("torch")
         return set(map(_framework, named))
 
     def _added(self, pinned: Mapping[str, str]) -> dict[str, str]:
-        """The versions of the frameworks that --pip brings. Asking once keeps them the same."""
+        """Return the framework versions that `--pip` brings.
+
+        They are cached, so they stay the same.
+        """
         asked = self._software.pip
-        if not (asked and (self._target.card or _MENTION.search(" ".join(asked)))):
+        if not (asked and (self._target.gpu or _MENTION.search(" ".join(asked)))):
             return {}
         named = names_asked_for(self._software)
         pins = [f"{n}=={v.partition('+')[0]}" for n, v in pinned.items() if n not in named]
@@ -144,7 +151,7 @@ class BuildSelector:
 
         recipe = [platform.machine(), self._python, to_json([asked, pins])]
         try:
-            folder = self._installer.shelf.get(
+            folder = self._installer.cache.get(
                 "the list of added packages",
                 [*recipe, self._installer.sources()],
                 make,
@@ -156,7 +163,7 @@ class BuildSelector:
         return {name: version for name, version in found if framework_of(name)}
 
     def _needed(self, build: Build) -> list[str]:
-        """A build is passed over if it lacks any of these. It may lack what is optional."""
+        """Return the requirements that must resolve for a build to be chosen."""
         packages = [p for p in self._software.packages if not (p.wheel or p.url or p.platform)]
         optional = {p.name for p in packages if p.role is Role.OPTIONAL} & set(TORCH_FAMILY[1:])
         # PyTorch's index takes the place of the usual one for some of these.

@@ -1,4 +1,4 @@
-"""Finds a conda environment and activates it, with no need for conda itself."""
+"""Finds and activates a conda environment, without needing conda itself."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ _ROOTS = (".conda", "miniconda3", "miniforge3", "anaconda3", "mambaforge", "micr
 _ACTIVATE = 'for f in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do . "$f" >&2; done; exec "$@"'
 
 
-def activated(name: str, env: Mapping[str, str], errands: SetupContext) -> Runtime:
-    prefix = _find(name, env, errands)
+def activate(name: str, env: Mapping[str, str], context: SetupContext) -> Runtime:
+    prefix = _find(name, env, context)
     runtime = Runtime(env={"CONDA_PREFIX": str(prefix), "CONDA_DEFAULT_ENV": name})
     with suppress(OSError, ValueError):  # what `conda env config vars` set
         runtime.env |= json.loads((prefix / "conda-meta/state").read_bytes()).get("env_vars", {})
@@ -28,9 +28,9 @@ def activated(name: str, env: Mapping[str, str], errands: SetupContext) -> Runti
     return runtime
 
 
-def _find(name: str, env: Mapping[str, str], errands: SetupContext) -> Path:
+def _find(name: str, env: Mapping[str, str], context: SetupContext) -> Path:
     seen = []
-    for prefix in [Path(name).expanduser()] if "/" in name else _known(env, errands):
+    for prefix in [Path(name).expanduser()] if "/" in name else _known(env, context):
         if (prefix / "conda-meta").is_dir():
             seen.append("base" if (prefix / "condabin").is_dir() else prefix.name)
             if "/" in name or seen[-1] == name:
@@ -41,8 +41,8 @@ def _find(name: str, env: Mapping[str, str], errands: SetupContext) -> Path:
     )
 
 
-def _known(env: Mapping[str, str], errands: SetupContext) -> Iterator[Path]:
-    """The usual places come first, since conda takes a second to answer."""
+def _known(env: Mapping[str, str], context: SetupContext) -> Iterator[Path]:
+    """Yield candidate environments. The usual places come first, since conda is slow to answer."""
     home = Path(env.get("HOME") or Path.home())
     for variable in ("CONDA_ENVS_PATH", "CONDA_ENVS_DIRS"):
         for folder in filter(None, env.get(variable, "").split(os.pathsep)):
@@ -56,5 +56,5 @@ def _known(env: Mapping[str, str], errands: SetupContext) -> Iterator[Path]:
     for program in ("conda", "mamba", "micromamba"):
         if found := shutil.which(program, path=env.get("PATH")):
             with suppress(ValueError, LookupError):
-                listing = errands.run([found, "env", "list", "--json"], env).stdout
+                listing = context.run([found, "env", "list", "--json"], env).stdout
                 yield from map(Path, json.loads(listing)["envs"])

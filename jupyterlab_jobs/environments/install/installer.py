@@ -1,4 +1,4 @@
-"""Runs uv for one job, with its backend's index and wheels."""
+"""Runs uv for one job, with its backend's package index and wheel folder."""
 
 from __future__ import annotations
 
@@ -24,31 +24,33 @@ from jupyterlab_jobs.model.software import (
 )
 from jupyterlab_jobs.storage.records import to_json
 
-# These say where packages come from, so an environment built under others is another one.
+# These say where packages come from, so they are part of an environment's recipe.
 _SOURCES = re.compile(r"UV_(.*INDEX(_URL)?|FIND_LINKS|TORCH_BACKEND|EXCLUDE_NEWER|CONSTRAINT)")
 _REPLACING = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_NO_INDEX")
 UNREACHABLE = re.compile(r"Failed to fetch|Request failed|error sending request|No space left")
 
 
 class Installer:
+    """uv, the build cache, and the job's variables: all that installing packages needs."""
+
     def __init__(
         self,
         store: BlobStore,
         site: SiteSoftware,
-        errands: SetupContext,
+        context: SetupContext,
         inherited: Mapping[str, str],
         own: Mapping[str, str],
     ) -> None:
-        self.errands = errands
-        self.shelf = BuildCache(store.root.parent, errands)
+        self.context = context
+        self.cache = BuildCache(store.root.parent, context)
         self.wheels = Path(site.wheels).expanduser() if site.wheels else None
         self.inherited, self.own = inherited, own
         self._store = store
         self._site = site
         self._index = PackageIndex()
 
-    def using(self, index: PackageIndex) -> Installer:
-        """For the job's own packages. Our tools come from the backend's index, whatever it says."""
+    def with_index(self, index: PackageIndex) -> Installer:
+        """Return a copy that uses the job's own index. Our tools always come from the backend's."""
         other = copy.copy(self)
         other._index = index
         return other
@@ -58,7 +60,10 @@ class Installer:
         return find_uv(self._site.uv, self._store)
 
     def sources(self) -> list[object]:
-        """For a recipe. A wheel that is added to the folder may be one that was missing."""
+        """Return the package sources, for a recipe.
+
+        A newly added wheel may be one that was missing.
+        """
         try:
             names = sorted(os.listdir(self.wheels)) if self.wheels else []  # noqa: PTH208
         except OSError as error:
@@ -80,13 +85,13 @@ class Installer:
 
     @property
     def has_own_index(self) -> bool:
-        """Whether the job or its site has named what takes the place of the public indexes."""
+        """Whether the job or its site has replaced the public indexes."""
         is_named = self._site.index_url or self._index.url or self._is_offline
         variables = {**self.inherited, **self.own}
         return bool(is_named or any(map(variables.get, _REPLACING)))
 
     def run(self, runtime: Runtime, command: list[str], *, logged: bool = False) -> CommandResult:
-        return self.errands.run(*runtime.wrap(command, self.inherited, self.own), logged=logged)
+        return self.context.run(*runtime.wrap(command, self.inherited, self.own), logged=logged)
 
     def run_uv(self, runtime: Runtime, *arguments: str, logged: bool = True) -> CommandResult:
         own = dict(self.own)
@@ -96,7 +101,7 @@ class Installer:
             own["UV_EXTRA_INDEX_URL"] = " ".join(self._index.extra_urls)
         offline = ["--offline"] if self._is_offline else []
         command = [self.uv, "--color=never", "--no-progress", *offline, *arguments]
-        return self.errands.run(*runtime.wrap(command, self.inherited, own), logged=logged)
+        return self.context.run(*runtime.wrap(command, self.inherited, own), logged=logged)
 
     def install(
         self,
@@ -107,11 +112,14 @@ class Installer:
         logged: bool = True,
         **lists: Iterable[str],
     ) -> CommandResult:
-        """`lists` are the lines for --requirements and its like, which are kept in `folder`."""
+        """Run `uv pip install`.
+
+        `lists` are the lines for --requirements, --constraints and so on.
+        """
         index = self._index
         arguments = [*options, *["--no-index"] * self._is_offline, *["--no-deps"] * index.no_deps]
         arguments += [f"--allow-insecure-host={host}" for host in index.trusted_hosts]
-        if index.extra_urls:  # These are pip's words, and pip takes the best version from any.
+        if index.extra_urls:  # Behave as pip does, which takes the best version from any.
             arguments.append("--index-strategy=unsafe-best-match")
         if self.wheels:
             arguments.append(f"--find-links={self.wheels.absolute().as_uri()}")
@@ -123,11 +131,12 @@ class Installer:
         arguments.append(f"--directory={folder}")
         return self.run_uv(runtime, "pip", "install", *arguments, logged=logged)
 
-    def asked_for(self, software: Software, folder: Path) -> list[str]:
-        """The lines for --pip."""
-        return [*software.pip, *(self.unpacked(wheel, folder) for wheel in software.pip_wheels)]
+    def pip_lines(self, software: Software, folder: Path) -> list[str]:
+        """Return the requirement lines for `--pip`."""
+        return [*software.pip, *(self.write_wheel(wheel, folder) for wheel in software.pip_wheels)]
 
-    def unpacked(self, wheel: Wheel, folder: Path) -> str:
+    def write_wheel(self, wheel: Wheel, folder: Path) -> str:
+        """Write a stored wheel into `folder`, and return its URL."""
         path = folder / "wheels" / Path(wheel.file).name
         if not path.exists():
             path.parent.mkdir(exist_ok=True)
@@ -141,7 +150,7 @@ class Installer:
 
 
 def versions_in(site: Path) -> dict[str, str]:
-    """Of what uv has put in a folder."""
+    """Return the versions of the packages that uv has installed in a folder."""
     found = (info.stem.partition("-") for info in site.glob("*.dist-info"))
     return {canonical_name(name): version for name, _, version in found}
 

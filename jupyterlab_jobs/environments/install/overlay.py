@@ -1,4 +1,4 @@
-"""Puts packages on top of an existing interpreter or an image, which stays as it is."""
+"""Installs extra packages on top of an existing interpreter or image, without changing it."""
 
 from __future__ import annotations
 
@@ -18,21 +18,20 @@ from jupyterlab_jobs.environments.runtime import Runtime
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.software import Software
 from jupyterlab_jobs.storage.records import to_json
+from jupyterlab_jobs.util.host import VENDOR_FOLDER
 
-# The first major version of each that will do.
+# What each kind of job needs, with the lowest major version that works.
 _NEEDS = {
     "cell": {"ipython": 8, "matplotlib-inline": 0, "cloudpickle": 3},
     "notebook": {"nbclient": 0, "ipykernel": 6},
     "lab": {"jupyterlab": 4},
 }
-# Beside our package, where it was sent to another machine.
-VENDOR = Path(__file__).resolve().parents[3] / "vendor"
 
 
-def layer(
+def build_overlay(
     installer: Installer, software: Software, runtime: Runtime, base: Interpreter, target: Target
 ) -> Path | None:
-    """A folder with just what the base lacks, or has in a version that will not do."""
+    """Return a folder with the packages that the base lacks, or None if it lacks none."""
     work = "lab" if software.runs_lab else "notebook" if software.runs_notebook else "cell"
     shell = _lacking(base, _NEEDS[work] if software.needs_jupyter else {})
     if not (shell or software.adds_packages):
@@ -51,35 +50,35 @@ def layer(
         except JobsError as error:
             raise JobsError(f"{base.executable} lacks packages.{needs} {error}") from None
         if runtime.container:
-            runtime.container.show(uv, installer.wheels)
-        # uv takes these for the packages themselves, so it keeps each one that will do.
+            runtime.container.mount(uv, installer.wheels)
+        # uv takes the placeholders for the base's packages, so it keeps those that are suitable.
         packages = folder / "packages"
         packages.mkdir()
         done = installer.run(runtime, [*probe_command(base.executable), str(packages)])
         if not done.code:
             options = [f"--python={base.executable}", f"--target={packages}"]
             options += torch_options(chosen.torch_index)
-            wanted = [*shell, *installer.asked_for(software, folder), *chosen.lines.values()]
+            wanted = [*shell, *installer.pip_lines(software, folder), *chosen.lines.values()]
             done = installer.install(runtime, folder, options, requirements=wanted)
         if done.code:
             raise JobsError(
-                f"Packages could not be added to {image or base.executable}: {done.complaint}"
+                f"Packages could not be added to {image or base.executable}: {done.error_text}"
                 f"{needs} Check the names, and the backend's `index-url:` or `wheels:`."
             )
         for mark in list(packages.glob(f"*.dist-info/{PLACEHOLDER}")):
             shutil.rmtree(mark.parent)
 
-    shelf, is_whole = installer.shelf, contains("packages")
-    fitting = BuildSelector(
+    cache, is_complete = installer.cache, contains("packages")
+    selector = BuildSelector(
         installer, replace(software, packages=[]), base.version, target, base.packages
     )
-    chosen = fitting.choose(lambda build: is_whole(shelf.place(recipe(build))))
-    return shelf.get("the added packages", recipe(chosen), make, is_whole) / "packages"
+    chosen = selector.choose(lambda build: is_complete(cache.path_for(recipe(build))))
+    return cache.get("the added packages", recipe(chosen), make, is_complete) / "packages"
 
 
 def _lacking(base: Interpreter, needed: dict[str, int]) -> list[str]:
     versions = dict(base.packages)
-    if (VENDOR / "cloudpickle").is_dir():
+    if (VENDOR_FOLDER / "cloudpickle").is_dir():
         versions.setdefault("cloudpickle", "3")
     return [
         f"{name}>={least}" if least else name

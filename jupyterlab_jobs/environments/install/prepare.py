@@ -1,4 +1,4 @@
-"""From what a job and its backend ask for, to a `Runtime` in which it can start."""
+"""Prepares the environment that a job and its backend ask for, and returns it as a `Runtime`."""
 
 from __future__ import annotations
 
@@ -32,27 +32,27 @@ def prepare(
     container: Container | None,
     target: Target,
 ) -> Runtime:
-    installer = installer.using(software.index)
+    installer = installer.with_index(software.index)
     if choice.version:
         try:
             return _built(installer, software, choice.version, target)
         except UnexpectedGpuError:
             if target.needs_gpu:
                 raise
-        installer.errands.warn(
-            f"It sees {target.card}, but runs with packages for the CPU, since no others could be "
+        installer.context.warn(
+            f"It sees {target.gpu}, but runs with packages for the CPU, since no others could be "
             "fetched on its node. To use the GPU, ask for it with --gpus."
         )
-        return _built(installer, software, choice.version, replace(target, card=None))
+        return _built(installer, software, choice.version, replace(target, gpu=None))
     runtime = Runtime(container=container)
     python = choice.interpreter and os.path.expanduser(choice.interpreter)  # noqa: PTH111
     if container:
         assert choice.image
         env = {**installer.inherited, **installer.own}
-        container.pull(choice.image, env, installer.errands, installer.shelf)
-        container.show(installer.shelf.root)
+        container.pull(choice.image, env, installer.context, installer.cache)
+        container.mount(installer.cache.root)
     elif choice.conda_env:
-        runtime = conda.activated(choice.conda_env, installer.inherited, installer.errands)
+        runtime = conda.activate(choice.conda_env, installer.inherited, installer.context)
         python = f"{runtime.env['CONDA_PREFIX']}/bin/python"
     if software.python_version:
         where = choice.image or choice.conda_env or str(choice.interpreter)
@@ -61,7 +61,7 @@ def prepare(
 
 
 def python_with_s3fs(installer: Installer, job: Runtime) -> tuple[Runtime, str]:
-    """The runner's own, else the job's, else one that is built for it."""
+    """Return a Python that has s3fs: the runner's, else the job's, else a new environment."""
     if find_spec("s3fs"):
         return Runtime(), sys.executable
     if job.python and not job.container:
@@ -70,24 +70,22 @@ def python_with_s3fs(installer: Installer, job: Runtime) -> tuple[Runtime, str]:
             return job, job.python
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
     tools = Software(pip=["s3fs>=2024.2"])
-    folder, _ = venv.environment(installer, tools, version, Target(), what="the tools for S3")
+    folder, _ = venv.build_venv(installer, tools, version, Target(), what="the tools for S3")
     return Runtime(hidden=PYTHON_PATH_VARIABLES), str(folder / "bin/python")
 
 
 def _built(installer: Installer, software: Software, version: str, target: Target) -> Runtime:
     _check_version(software, version, "the environment that was asked for")
-    folder, built = venv.environment(installer, software, version, target, what="the environment")
-    errands = installer.errands
+    folder, built = venv.build_venv(installer, software, version, target, what="the environment")
+    context = installer.context
     if builds := [f"{n} {v}" for n, v in built.packages.items() if framework_of(n)]:
-        errands.say(
-            f"For {target.card or 'a job with no GPU'}, it has {', '.join(sorted(builds))}."
-        )
+        context.log(f"For {target.gpu or 'a job with no GPU'}, it has {', '.join(sorted(builds))}.")
     if built.left_out:
-        errands.say(f"These are optional, and could not be had: {', '.join(built.left_out)}.")
+        context.log(f"These are optional, and could not be had: {', '.join(built.left_out)}.")
     present = [package for package in software.packages if package.name in built.packages]
     got = replace(software, packages=present)
     report_differences(
-        got, built.packages, "the job's environment", errands, has_gpu=target.needs_gpu
+        got, built.packages, "the job's environment", context, has_gpu=target.needs_gpu
     )
     runtime = Runtime(str(folder / "bin/python"), hidden=PYTHON_PATH_VARIABLES)
     runtime.env["VIRTUAL_ENV"] = str(folder)
@@ -116,12 +114,12 @@ def _use_existing(
     folder = str(Path(base.executable).parent)
     if folder not in ("/usr/bin", "/bin"):
         runtime.put_first("PATH", folder)
-    if layer := overlay.layer(installer, software, runtime, base, target):
+    if layer := overlay.build_overlay(installer, software, runtime, base, target):
         runtime.layer = str(layer)
         runtime.put_first("PYTHONPATH", str(layer))
         runtime.put_first("PATH", str(layer / "bin"))
         versions |= versions_in(layer)
-    report_differences(software, versions, where, installer.errands, has_gpu=target.needs_gpu)
+    report_differences(software, versions, where, installer.context, has_gpu=target.needs_gpu)
 
 
 def _describe(
@@ -131,7 +129,7 @@ def _describe(
         if runtime.container or shutil.which(name, path=installer.inherited.get("PATH")):
             if not (done := installer.run(runtime, probe_command(name))).code:
                 return Interpreter.from_probe(done.stdout)
-            cause = done.complaint
+            cause = done.error_text
         else:
             cause = f"There is no such program as {name}."
     raise JobsError(
@@ -140,7 +138,7 @@ def _describe(
 
 
 def _check_version(software: Software, version: str, where: str) -> None:
-    """Code that one minor version pickled can crash another."""
+    """Refuse another minor version for a cell, since pickled code can crash it."""
     if software.has_shell and minor_version(version) != software.python_version:
         raise JobsError(
             f"The notebook runs Python {software.python_version}, and {where} has Python "
@@ -153,11 +151,11 @@ def report_differences(
     software: Software,
     there: Mapping[str, str],
     where: str,
-    errands: SetupContext,
+    context: SetupContext,
     *,
     has_gpu: bool,
 ) -> None:
-    """Only what the job's own code uses is worth a warning. The rest goes to the log."""
+    """Report versions that differ from the submitter's. Only those the job uses get a warning."""
     asked = names_asked_for(software)
     used: list[str] = []
     others: list[str] = []
@@ -168,16 +166,16 @@ def report_differences(
         if not found or _public(found) != _public(package.version):
             state = f"is {found}, not {package.version}" if found else "is missing"
             (used if package.role is Role.USED else others).append(f"{name} {state}")
-        # A framework is tried on the card itself.
+        # A framework is tried on the GPU itself.
         if has_gpu and found and found.endswith("+cpu") and not framework_of(name):
-            errands.warn(f"{name} in {where} is {found}, which cannot use the job's GPU.")
+            context.warn(f"{name} in {where} is {found}, which cannot use the job's GPU.")
     if used:
-        errands.warn(
+        context.warn(
             f"In {where}, {format_list(used, 8)}. To get the version that you have, add "
             "--pip NAME==VERSION."
         )
     if others:
-        errands.say(f"Of the packages that it may need indirectly, {', '.join(others)}.")
+        context.log(f"Of the packages that it may need indirectly, {', '.join(others)}.")
 
 
 def _public(version: str) -> str:

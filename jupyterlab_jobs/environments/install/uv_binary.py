@@ -1,4 +1,4 @@
-"""The uv executable: storing one for another machine, and finding one where the job runs."""
+"""The uv executable: stores one for another machine, and finds one where the job runs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MACHINES = {"arm64": "aarch64", "amd64": "x86_64"}
 
 
 def uv_blob(store: BlobStore, platform: str) -> str:
-    """A reference to uv for a platform such as `linux-x86_64`."""
+    """Store uv for a platform such as `linux-x86_64`, and return its reference."""
     from importlib.metadata import version
 
     release = version("uv")
@@ -42,6 +42,7 @@ def uv_blob(store: BlobStore, platform: str) -> str:
 
 
 def find_uv(ref: str | None, store: BlobStore) -> str:
+    """Return the path of uv: the stored one if `ref` is given, or else an installed one."""
     if ref:
         path = store.root.parent / "tools" / store.path(ref).name[-16:] / "uv"
         if not path.exists():

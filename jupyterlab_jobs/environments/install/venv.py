@@ -1,4 +1,4 @@
-"""Builds a virtual environment from a job's pins."""
+"""Builds a virtual environment from a job's pinned packages."""
 
 from __future__ import annotations
 
@@ -31,19 +31,22 @@ _RECORD = "built.json"
 
 
 @dataclass(frozen=True)
-class Built:
+class BuildRecord:
+    """What was installed in an environment."""
+
     packages: dict[str, str] = field(default_factory=dict)  # versions, by name
-    left_out: list[str] = field(default_factory=list)  # optional ones that could not be had
+    left_out: list[str] = field(default_factory=list)  # optional ones that could not be installed
 
 
-def environment(
+def build_venv(
     installer: Installer, software: Software, version: str, target: Target, *, what: str
-) -> tuple[Path, Built]:
+) -> tuple[Path, BuildRecord]:
+    """Return an environment for the pins, from the cache if possible, and its record."""
     is_fitted = any(framework_of(p.name) for p in software.packages) and not software.index.no_deps
     refuses_cpu = target.needs_gpu and any(map(_is_cpu_build, software.packages))
 
     def pins(build: Build) -> list[Package]:
-        is_displaced = partial(build.displaces, has_gpu=bool(target.card))
+        is_displaced = partial(build.displaces, has_gpu=bool(target.gpu))
         kept = filterfalse(is_displaced, software.packages) if is_fitted else software.packages
         return [replace(package, why="") for package in kept]
 
@@ -56,14 +59,14 @@ def environment(
         fitted = replace(software, packages=pins(chosen))
         _Installation(installer, fitted, folder, chosen, refuses_cpu).make(version)
 
-    fitting = BuildSelector(installer, software, version, target)
-    chosen = fitting.choose(lambda build: _is_as_built(installer.shelf.place(recipe(build))))
-    folder = installer.shelf.get(what, recipe(chosen), make, _is_as_built)
-    return folder / "venv", read_record(Built, folder / _RECORD)
+    selector = BuildSelector(installer, software, version, target)
+    chosen = selector.choose(lambda build: _is_as_built(installer.cache.path_for(recipe(build))))
+    folder = installer.cache.get(what, recipe(chosen), make, _is_as_built)
+    return folder / "venv", read_record(BuildRecord, folder / _RECORD)
 
 
 def _is_cpu_build(package: Package) -> bool:
-    """A framework does not count, since trying it on the card gives a better error."""
+    """Whether a package is CPU-only. Frameworks are left to the GPU check, which says more."""
     return package.version.endswith("+cpu") and not framework_of(package.name)
 
 
@@ -73,14 +76,16 @@ def _versions(folder: Path) -> dict[str, str]:
 
 
 def _is_as_built(folder: Path) -> bool:
-    """A job may have run pip in it, or a purge of old files may have thinned it."""
+    """Whether an environment is intact. A job may have run pip, or a purge may have hit it."""
     with suppress(OSError, StorageError):
-        built = read_record(Built, folder / _RECORD)
+        built = read_record(BuildRecord, folder / _RECORD)
         return (folder / "venv/bin/python").exists() and built.packages == _versions(folder)
     return False
 
 
 class _Installation:
+    """One build of an environment, which relaxes the pins step by step if they fail."""
+
     def __init__(
         self,
         installer: Installer,
@@ -98,7 +103,7 @@ class _Installation:
         self._required_roles = [Role.USED, Role.SHELL, *[Role.INDIRECT] * software.index.no_deps]
         named = names_asked_for(software)
         self._packages = [package for package in software.packages if package.name not in named]
-        self._asked = installer.asked_for(software, folder)
+        self._asked = installer.pip_lines(software, folder)
         self._lines = {package.name: self._line(package) for package in self._packages}
         self._added = [line for name, line in build.lines.items() if name not in self._lines]
         self._lines |= build.lines
@@ -108,7 +113,7 @@ class _Installation:
         required = [*self._asked, *self._added, *self._with_role(*self._required_roles).values()]
         optional, left_out = self._with_role(Role.OPTIONAL), []
         if self._install([*required, *optional.values()], exact=True).code:
-            say = self._installer.errands.say
+            say = self._installer.context.log
             if exact := bool(optional):
                 say("Trying without the optional packages, which then follow one by one.")
                 exact = not self._install(required, exact=True).code
@@ -121,7 +126,7 @@ class _Installation:
                     left_out.append(name)
                 else:
                     required.append(line)
-        write_record(self._folder / _RECORD, Built(_versions(self._folder), left_out))
+        write_record(self._folder / _RECORD, BuildRecord(_versions(self._folder), left_out))
 
     def _create(self, version: str) -> None:
         is_ours = f"{platform.python_version()}.".startswith(f"{version}.")
@@ -131,7 +136,7 @@ class _Installation:
         if done.code:
             raise JobsError(
                 f"It needs Python {version}, and where it runs there is Python "
-                f"{platform.python_version()}. uv could not provide {version}: {done.complaint} "
+                f"{platform.python_version()}. uv could not provide {version}: {done.error_text} "
                 f"Install Python {version} there, or load it in the backend's `setup`."
             )
 
@@ -141,7 +146,7 @@ class _Installation:
     def _install(
         self, requirements: list[str], *, exact: bool, logged: bool = True
     ) -> CommandResult:
-        """If not `exact`, uv chooses the versions of what the job does not use itself."""
+        """Install `requirements`. Unless `exact`, uv chooses the versions of indirect packages."""
         if not requirements:
             return CommandResult(0, "", "")
         fixed = [p.name for p in self._packages if exact or p.wheel or p.url]
@@ -158,9 +163,9 @@ class _Installation:
             overrides=[] if self._asked else pins,
         )
         if done.code and UNREACHABLE.search(done.stderr):
-            # Going on would keep an environment that lacks things for a passing reason.
+            # Going on would keep an environment that lacks packages because of a passing outage.
             raise JobsError(
-                f"Its packages could not be fetched: {done.complaint} If the index is out of "
+                f"Its packages could not be fetched: {done.error_text} If the index is out of "
                 "reach there, give the backend `index-url:`, `wheels:` or `python:`."
             )
         return done
@@ -168,7 +173,7 @@ class _Installation:
     def _line(self, package: Package) -> str:
         extras = f"[{','.join(package.extras)}]" if package.extras else ""
         marker = f" ; sys_platform == '{package.platform}'" if package.platform else ""
-        if url := package.wheel and self._installer.unpacked(package.wheel, self._folder):
+        if url := package.wheel and self._installer.write_wheel(package.wheel, self._folder):
             return f"{package.name}{extras} @ {url}{marker}"
         if package.url:
             return f"{package.name}{extras} @ {package.url}{marker}"
@@ -189,4 +194,4 @@ class _Installation:
             else "Check what was given to --pip. For a pinned package, --pip NAME allows any "
             "version, and --pip FILE.whl sends one."
         )
-        return JobsError(f"Its environment could not be built: {failure.complaint} {remedy}")
+        return JobsError(f"Its environment could not be built: {failure.error_text} {remedy}")

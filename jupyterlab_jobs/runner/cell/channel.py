@@ -1,4 +1,4 @@
-"""The cell's line to the runner, and the interrupt with which the runner stops it."""
+"""The cell's connection to its runner, and the exception with which the runner stops it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from jupyterlab_jobs.runner.cell import pipes
+# In the job's scratch folder. The pipes have names, since a container inherits no descriptors.
+CONFIG_FILE = "cell.json"
+MESSAGES_PIPE = "messages"  # from the cell
+ACKS_PIPE = "acks"  # from the runner
 
 
 class JobStopped(KeyboardInterrupt):
@@ -20,10 +23,12 @@ class JobStopped(KeyboardInterrupt):
 
 
 class Channel:
+    """Sends messages to the runner, and turns SIGTERM into `JobStopped` where that is safe."""
+
     def __init__(self, folder: Path) -> None:
-        self.brief = json.loads((folder / pipes.BRIEF).read_bytes())
-        self._messages = _open(folder / pipes.MESSAGES, os.O_WRONLY)
-        self._answers = _open(folder / pipes.ANSWERS, os.O_RDONLY)
+        self.config = json.loads((folder / CONFIG_FILE).read_bytes())
+        self._messages = _open(folder / MESSAGES_PIPE, os.O_WRONLY)
+        self._acks = _open(folder / ACKS_PIPE, os.O_RDONLY)
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self._may_interrupt = self._stop_is_due = False
@@ -32,8 +37,8 @@ class Channel:
         os.register_at_fork(after_in_child=self._restore_sigterm)
 
     def send(self, message: dict[str, Any]) -> None:
-        """Returns once the runner has stored the message, which keeps it in order with prints."""
-        if os.getpid() != self._pid:  # A forked child would garble the line, but it can print.
+        """Send a message and wait until it is stored, which keeps it in order with prints."""
+        if os.getpid() != self._pid:  # A forked child would garble the pipe, but it can print.
             if text := message.get("data", {}).get("text/plain"):
                 print(text)
             return
@@ -41,7 +46,7 @@ class Channel:
         with self._lock, self._holding_interrupts():
             while line:
                 line = line[os.write(self._messages, line) :]
-            os.read(self._answers, 1)
+            os.read(self._acks, 1)
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Saves a cell's variables. If the disk lacks room for all, the largest are left out."""
+"""Saves a cell's variables. If they do not all fit on the disk, the largest are left out."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from jupyterlab_jobs.model.text.units import format_list, format_size
 def save_what_fits(
     collect: Callable[..., str], store: BlobStore, value: object, only: list[str] | None
 ) -> tuple[str | None, str | None]:
-    """Their reference, and what to tell the user if some or all are missing."""
+    """Return the saved variables' reference, and a message if any or all are missing."""
     variables: list[Variable] | None = None
     left_out: list[Variable] = []
     problem = None
@@ -30,18 +30,18 @@ def save_what_fits(
             value = None  # It has been displayed, and was never assigned.
             continue
         if variables is None:
-            collect(measure := _Measure(store), only=only)
+            collect(measure := _SizeRecorder(store), only=only)
             variables = sorted(measure.variables, key=lambda variable: -variable.size)
         if not variables:
-            return None, _complaint(cause, store, left_out)
-        most = variables[0].size // 2
-        left_out += [variable for variable in variables if variable.size >= most]
-        variables = [variable for variable in variables if variable.size < most]
+            return None, _no_space_message(cause, store, left_out)
+        threshold = variables[0].size // 2
+        left_out += [variable for variable in variables if variable.size >= threshold]
+        variables = [variable for variable in variables if variable.size < threshold]
         only = [variable.name for variable in variables]
-        problem = _complaint(cause, store, left_out)
+        problem = _no_space_message(cause, store, left_out)
 
 
-def _complaint(cause: str | None, store: BlobStore, left_out: list[Variable]) -> str:
+def _no_space_message(cause: str | None, store: BlobStore, left_out: list[Variable]) -> str:
     names = format_list([f"{each.name} ({format_size(each.size)})" for each in left_out], 10)
     return (
         f"The cell ran, but {store.root.parent} has no room for {names or 'its results'}: {cause}. "
@@ -50,8 +50,8 @@ def _complaint(cause: str | None, store: BlobStore, left_out: list[Variable]) ->
     )
 
 
-class _Measure(BlobStore):
-    """Stores nothing, and notes the sizes that a result lists."""
+class _SizeRecorder(BlobStore):
+    """A store that writes nothing, and records the sizes of the variables that are saved."""
 
     def __init__(self, store: BlobStore) -> None:
         super().__init__(store.root, dry=True)

@@ -43,7 +43,7 @@ class _ResultHook(DisplayHook):
     shell: ZMQInteractiveShell
 
     def write_output_prompt(self) -> None:
-        """The notebook writes its own."""
+        """Write nothing, since the notebook adds its own prompt."""
 
     def write_format_data(self, format_dict: dict[str, Any], md_dict: Any = None) -> None:
         self.shell.show("result", format_dict, md_dict, None)
@@ -63,7 +63,7 @@ class _Kernel:
 
 
 class ZMQInteractiveShell(InteractiveShell):
-    """Named as the kernel's shell is, and with a `kernel`: libraries look at both to pick HTML."""
+    """The job's shell. Libraries check for this name and for `kernel` before they show HTML."""
 
     kernel = _Kernel()
     channel: Channel
@@ -81,17 +81,17 @@ class ZMQInteractiveShell(InteractiveShell):
         self.channel.send(message)
 
     def enable_gui(self, gui: str | None = None) -> None:
-        """`%matplotlib inline` calls this. A job has no event loop to switch."""
+        """Do nothing. `%matplotlib inline` calls this, but a job has no event loop to switch."""
 
     def ask_exit(self) -> NoReturn:
         raise SystemExit
 
     def _showtraceback(self, etype: Any, evalue: Any, stb: list[str]) -> None:
-        self.failure = describe(evalue, [line.replace(self.work_root, "") for line in stb])
+        self.failure = describe_error(evalue, [line.replace(self.work_root, "") for line in stb])
         self.channel.send({"type": "error", **vars(self.failure)})
 
 
-def describe(error: BaseException, traceback: list[str]) -> CellError:
+def describe_error(error: BaseException, traceback: list[str]) -> CellError:
     kind = type(error)
     base = next(base for base in kind.__mro__ if getattr(builtins, base.__name__, None) is base)
     missing = error.name if isinstance(error, NameError) else None
@@ -111,12 +111,12 @@ def create_shell(ipython_dir: str) -> ZMQInteractiveShell:
         display_pub_class=_Publisher,
         displayhook_class=_ResultHook,
     )
-    shell.db  # noqa: B018 - imports its class, while there is time
+    shell.db  # noqa: B018 - imports its class now, and not during the job
     return shell
 
 
-def assign(shell: ZMQInteractiveShell, channel: Channel, work_root: str, scratch: str) -> None:
-    """Make it this job's. It may have been created ahead, in another folder."""
+def bind_to_job(shell: ZMQInteractiveShell, channel: Channel, work_root: str, scratch: str) -> None:
+    """Attach a shell to this job. It may have been created earlier, in another folder."""
     os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
     shell.channel, shell.work_root = channel, work_root
     shell.db = type(shell.db)(f"{scratch}/db")

@@ -1,0 +1,268 @@
+"""Loads the notebook's variables, runs the cell, and saves what changed, even after an error."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import faulthandler
+import gc
+import os
+import sys
+import traceback
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn
+
+from IPython.core.inputtransformer2 import TransformerManager
+
+from jupyterlab_jobs import state
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.blobs.trees import Tree, read_tree
+from jupyterlab_jobs.model.envvars import describes_machine
+from jupyterlab_jobs.model.errors import StateError
+from jupyterlab_jobs.model.results import CellError, CellResults
+from jupyterlab_jobs.model.spec import Cell, JobSpec
+from jupyterlab_jobs.model.sweep import GRID_VARIABLE
+from jupyterlab_jobs.runner.cell.channel import Channel, JobStopped
+from jupyterlab_jobs.runner.cell.patches import adapt_to_interception, use_text_progress_bars
+from jupyterlab_jobs.runner.cell.saving import save_what_fits
+from jupyterlab_jobs.runner.cell.shell import (
+    ZMQInteractiveShell,
+    bind_to_job,
+    create_shell,
+    describe_error,
+)
+from jupyterlab_jobs.storage.records import from_json, to_json
+from jupyterlab_jobs.util.host import IS_LINUX
+
+_LATE_IMPORTS = (
+    *("cloudpickle", "bdb", "IPython.core.application", "IPython.core.completerlib"),
+    *("IPython.core.logger", "IPython.core.magics._table", "IPython.core.oinspect"),
+    *("IPython.extensions.storemagic", "importlib.resources", "importlib.readers"),
+)
+
+
+def main(scratch: str, shell: ZMQInteractiveShell | None = None) -> NoReturn:
+    channel = Channel(Path(scratch))
+    shutdown = FastExit()
+    faulthandler.enable()  # A crash in C code then shows which line of Python called it.
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        execution = _CellExecution(channel, channel.config, shell or create_shell(scratch))
+    except JobStopped:
+        sys.exit(143)
+    except Exception as error:
+        if not isinstance(error, StateError):  # Its message is all that the user needs.
+            traceback.print_exc()
+        cause = f"The notebook's variables could not be loaded. {type(error).__name__}: {error}"
+        channel.send({"type": "done", "setup_failed": cause})
+        sys.exit(1)
+    results = execution.run()
+    channel.send({"type": "done", "results": to_json(results)})
+    shutdown.exit(1 if results.error else 0)  # An elastic launcher restarts only failed ranks.
+
+
+def warm_up() -> None:
+    """Do in the fork server what a shell would otherwise do lazily for its first cell."""
+    TransformerManager().transform_cell("a = 1")
+    for module in _LATE_IMPORTS:
+        with suppress(ImportError):
+            import_module(module)
+
+
+def _working_folder() -> str | None:
+    try:
+        return str(Path.cwd())
+    except FileNotFoundError:  # The cell moved into a temporary folder that is gone.
+        return None
+
+
+def _import_paths(cell: Cell, config: dict[str, Any]) -> list[str]:
+    """Merge the user's entries of `sys.path` with this Python's, keeping their order."""
+    is_kernels = config["is_kernels_python"]
+    added = list(filter(None, [config["layer"]] if is_kernels else sys.path))
+    paths = []
+    for entry in cell.import_paths:
+        is_installed = not entry.frozen and entry.path.startswith("/")
+        if is_installed:
+            paths += added
+            added = []
+        if is_kernels or not is_installed:
+            paths.append(config["work"] + entry.path if entry.frozen else entry.path)
+    return [*paths, *added]
+
+
+class _CellExecution:
+    """One run of a cell. Creating it loads the variables."""
+
+    def __init__(
+        self, channel: Channel, config: dict[str, Any], shell: ZMQInteractiveShell
+    ) -> None:
+        spec = from_json(JobSpec, config["spec"])
+        assert spec.cell
+        self._cell: Cell = spec.cell
+        self._channel = channel
+        self._work: str = config["work"]
+        self._scratch: str = config["scratch"]
+        self._store = BlobStore(Path(config["blobs"]))
+        self._secrets, self._files = spec.secrets, spec.files
+        self._rank: int = config.get("rank", 0)
+        self._remote_folder = Path(spec.folder) if config["is_remote"] else None
+
+        self._shell: Any = shell
+        gc.freeze()  # Otherwise each full collection, and the exit, would walk all of IPython.
+        gc.enable()
+
+        use_text_progress_bars()
+        sys.argv = ["remote_job"]
+        os.chdir(self._work + spec.folder)
+        bind_to_job(shell, channel, self._work, self._scratch)
+        if config.get("is_intercepted"):
+            adapt_to_interception(self._work)
+        sys.path[:] = _import_paths(self._cell, config)
+        if self._rank or self._cell.point:
+            state.ignore_system_seeds()
+        with channel.interruptible():
+            self._received = state.receive(
+                self._shell,
+                self._cell.state,
+                self._store,
+                scratch=Path(self._scratch),
+                relocate=self._relocate,
+            )
+        for notice in () if self._rank else self._received.notices:
+            print(notice, file=sys.stderr)
+        if point := self._cell.point:
+            values = self._shell.user_ns[GRID_VARIABLE]
+            self._shell.user_ns.update({name: values[name][at] for name, at in point.items()})
+
+    def run(self) -> CellResults:
+        environment, import_paths = dict(os.environ), set(sys.path)
+        pid, first_folder = os.getpid(), _working_folder()
+        value, error = self._run_cell()
+        if os.getpid() != pid:  # The cell forked, and the child ran on to its end.
+            os._exit(0)
+        has_raised = bool(error and error.ename != JobStopped.__name__)
+        self._channel.send({"type": "saving", "raised": has_raised})
+        if self._rank:
+            return CellResults(error=error)
+        folder = _working_folder()
+        results = CellResults(
+            error=error,
+            env=self._environment_changes(environment),
+            added_import_paths={
+                self._strip_work_root(str(path)): position
+                for position, path in enumerate(sys.path)
+                if path not in import_paths
+            },
+            moved_to=self._strip_work_root(folder) if folder and folder != first_folder else None,
+        )
+        try:
+            collect = partial(self._received.collect, work_root=self._work)
+            saved, problem = save_what_fits(collect, self._store, value, self._returns())
+            if saved and self._remote_folder:
+                self._store.make_portable(saved)
+        except Exception as cause:
+            traceback.print_exc()
+            saved, problem = None, f"The cell ran, but its variables could not be saved: {cause}"
+        if problem and error:
+            print(problem, file=sys.stderr)
+        elif problem:
+            error = CellError("StateError", problem, [problem])
+        return replace(results, state=saved, error=error)
+
+    def _run_cell(self) -> tuple[object, CellError | None]:
+        self._shell.execution_count = self._cell.execution_count
+        try:
+            with self._channel.interruptible():
+                result = self._shell.run_cell(self._cell.source, store_history=True)
+        except JobStopped as stopped:
+            return None, describe_error(stopped, [])
+        raised = result.error_before_exec or result.error_in_exec
+        if raised is None:
+            return result.result, None
+        # IPython prints some errors, such as a magic's misuse, without a traceback.
+        shown = self._shell.failure
+        error = describe_error(raised, shown.traceback if shown else [])
+        return None, replace(error, evalue=self._strip_work_root(error.evalue))
+
+    def _returns(self) -> list[str] | None:
+        """Return the names to save. After a typo in --return that is all, so no work is lost."""
+        if absent := [name for name in self._cell.returns or () if name not in self._shell.user_ns]:
+            print(
+                f"--return names {', '.join(absent)}, which the cell did not set, "
+                "so all its results return.",
+                file=sys.stderr,
+            )
+            return None
+        return self._cell.returns
+
+    def _environment_changes(self, before: dict[str, str]) -> dict[str, str | None]:
+        return {
+            name: self._strip_work_root(os.environ[name]) if name in os.environ else None
+            for name in {*before, *os.environ}
+            if before.get(name) != os.environ.get(name)
+            and not describes_machine(name)
+            and name not in self._secrets
+        }
+
+    def _relocate(self, path: str) -> str:
+        """Map a path in one of the user's packages to its frozen copy. Leave other paths alone.
+
+        Only a package is sure to have been sent whole, and other folders would look empty in the
+        working folder. On another machine, though, that is the only copy of the notebook's folder.
+        """
+        if (
+            self._remote_folder
+            and self._remote_folder.name
+            and Path(path).is_relative_to(self._remote_folder)
+        ):
+            return self._work + path
+        if not (entry := self._sent.get(name := os.path.normpath(path))):
+            return path
+        folders = (Path(name), *Path(name).parents)
+        is_frozen = any(f"{folder}/__init__.py" in self._sent for folder in folders)
+        is_only_copy = self._remote_folder and entry.ref and not os.path.lexists(path)
+        return self._work + path if is_frozen or is_only_copy else path
+
+    @cached_property
+    def _sent(self) -> Tree:
+        return read_tree(self._store, self._files)
+
+    def _strip_work_root(self, text: str) -> str:
+        return text.replace(self._work, "")
+
+
+class FastExit:
+    """Exits without Python's slow teardown, if that would have nothing to do.
+
+    Create it before any of the user's objects exist, so that it knows which files are our own.
+    """
+
+    def __init__(self) -> None:
+        self._resources = _open_resources()
+
+    def exit(self, code: int) -> NoReturn:
+        """Exit, with the full teardown if the cell left threads to join or files to flush."""
+        if IS_LINUX and _open_resources() <= self._resources:
+            atexit._run_exitfuncs()
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(Exception):  # The cell may have closed or replaced it.
+                    stream.flush()
+            ctypes.PyDLL(None).exit(code)  # Unlike os._exit, it flushes C's and Fortran's output.
+        sys.exit(code)
+
+
+def _open_resources() -> set[str]:
+    """Return this process's threads, and its descriptors with their targets."""
+    if not IS_LINUX:
+        return set()
+    resources = {thread.name for thread in Path("/proc/self/task").iterdir()}
+    for descriptor in list(Path("/proc/self/fd").iterdir()):
+        with suppress(OSError):  # The listing's own descriptor is closed by now.
+            resources.add(f"{descriptor.name} {descriptor.readlink()}")
+    return resources

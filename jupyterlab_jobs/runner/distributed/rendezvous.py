@@ -1,0 +1,188 @@
+"""Starts a job's workers with the commands that its backend gave, and accepts their connections."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from jupyterlab_jobs.model.distributed import Rendezvous
+from jupyterlab_jobs.runner.distributed.protocol import (
+    LinkClosedError,
+    Message,
+    WorkerLink,
+    is_loopback,
+)
+from jupyterlab_jobs.runner.process.pipes import Poller
+from jupyterlab_jobs.runner.process.tree import reap_children, start_process_group
+from jupyterlab_jobs.storage.layout import JobFolder, Launch
+from jupyterlab_jobs.storage.records import write_record
+from jupyterlab_jobs.util.host import PACKAGE_FOLDER
+
+_JOINING_SECONDS = 600  # from the first worker's connection to the last one's
+_LEAVING_SECONDS = 10
+_LOG_TAIL = 600
+
+
+@dataclass(eq=False)
+class WorkerHandle:
+    """The coordinator's view of one worker."""
+
+    index: int
+    link: WorkerLink
+    node: str
+    ready: Message | None = None  # its `ready` message
+    exit_code: int | None = None  # its launcher's
+    results: Message | None = None
+    is_connected: bool = True
+    sample: dict[str, float] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"Worker {self.index} on {self.node}"
+
+
+class RendezvousServer:
+    """Passes each worker's messages to `handle`: first `hello`, and `lost` if its link closes."""
+
+    def __init__(
+        self,
+        poller: Poller,
+        folder: JobFolder,
+        launch: Launch,
+        count: int,
+        handle: Callable[[WorkerHandle, Message, bytes], None],
+    ) -> None:
+        self.workers: dict[int, WorkerHandle] = {}
+        self.expected = count + launch.has_guests  # The first guest says how many there are.
+        self._poller = poller
+        self._folder = folder
+        self._handle = handle
+        self._token = secrets.token_hex(32)
+        self._deadline = float("inf")
+        self._starters: dict[int, tuple[subprocess.Popen[bytes], Path]] = {}
+        is_multi_node = bool(launch.starters)
+        self._listener = _listen("" if is_multi_node else "127.0.0.1")
+        poller.add(self._listener.fileno(), self._accept)
+        hosts = [*[socket.gethostname()] * is_multi_node, "127.0.0.1"]
+        port = self._listener.getsockname()[1]
+        write_record(
+            folder.rendezvous, Rendezvous(hosts, port, self._token, launch.home), sync=True
+        )
+        own = range(count if launch.has_guests or not is_multi_node else 0)
+        for command in (*(_local_worker_command(folder, index) for index in own), *launch.starters):
+            self._start(command)
+
+    @property
+    def connected(self) -> list[WorkerHandle]:
+        return [worker for worker in self.workers.values() if worker.is_connected]
+
+    @property
+    def is_complete(self) -> bool:
+        workers = self.workers.values()
+        return len(workers) >= self.expected and all(worker.ready for worker in workers)
+
+    def failure(self) -> str | None:
+        """Return why some worker will never connect, or None."""
+        ended = self._reap()
+        if len(self.workers) >= self.expected:
+            return None
+        for process, log in ended:
+            tail = " ".join(log.read_text(errors="replace").split())[-_LOG_TAIL:]
+            return f"Its workers could not all be started: {tail or f'exit {process.returncode}.'}"
+        if time.monotonic() > self._deadline:
+            return (
+                f"Only {len(self.workers)} of its {self.expected} workers came up in "
+                f"{_JOINING_SECONDS // 60} minutes."
+            )
+        return None
+
+    def addresses(self, count: int) -> list[str]:
+        """Return the addresses at which the first `count` workers can reach each other."""
+        links = [self.workers[index].link for index in range(count)]
+        ours = next((link.own for link in links if not is_loopback(link.peer)), "127.0.0.1")
+        return [ours if is_loopback(link.peer) else link.peer for link in links]
+
+    def close(self) -> None:
+        """Close every link, at which the workers end their processes and exit."""
+        self._poller.remove(self._listener.fileno())
+        self._listener.close()
+        self._folder.rendezvous.unlink(missing_ok=True)
+        is_expected = len(self.workers) >= self.expected
+        for worker in self.connected:
+            self._disconnect(worker)
+        deadline = time.monotonic() + (_LEAVING_SECONDS if is_expected else 1)
+        while self._starters and time.monotonic() < deadline:
+            self._reap()
+            time.sleep(0.005)
+
+    def _start(self, command: list[str]) -> None:
+        path = self._folder.scratch / f"starter-{len(self._starters)}.log"
+        with path.open("wb") as log:
+            process = subprocess.Popen(
+                command,
+                cwd=PACKAGE_FOLDER.parent,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                preexec_fn=start_process_group,  # noqa: PLW1509 - the runner has no threads
+            )
+        self._starters[process.pid] = (process, path)
+
+    def _reap(self) -> list[tuple[subprocess.Popen[bytes], Path]]:
+        ended = []
+        for pid, returncode, _ in reap_children():
+            if starter := self._starters.pop(pid, None):
+                starter[0].returncode = returncode
+                ended.append(starter)
+                os.write(sys.stderr.fileno(), starter[1].read_bytes())
+        return ended
+
+    def _accept(self) -> None:
+        if not (link := WorkerLink.accept(self._listener, self._token)):
+            return
+        try:
+            hello, _ = link.receive()
+        except LinkClosedError:
+            return
+        if hello["index"] in self.workers:
+            link.close()
+            return
+        worker = self.workers[hello["index"]] = WorkerHandle(hello["index"], link, hello["node"])
+        self.expected = max(self.expected, 1 + hello["guests"])
+        self._deadline = min(self._deadline, time.monotonic() + _JOINING_SECONDS)
+        self._poller.add(link.fileno(), partial(self._read, worker))
+        self._handle(worker, hello, b"")
+
+    def _read(self, worker: WorkerHandle) -> None:
+        try:
+            message, data = worker.link.receive()
+        except LinkClosedError:
+            self._disconnect(worker)
+            message, data = {"type": "lost"}, b""
+        self._handle(worker, message, data)
+
+    def _disconnect(self, worker: WorkerHandle) -> None:
+        worker.is_connected = False
+        self._poller.remove(worker.link.fileno())
+        worker.link.close()
+
+
+def _listen(host: str) -> socket.socket:
+    if not host and socket.has_dualstack_ipv6():
+        return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server((host, 0))
+
+
+def _local_worker_command(folder: JobFolder, index: int) -> list[str]:
+    """Return the command for a worker on this node, through the bundle's `__main__` if any."""
+    code = PACKAGE_FOLDER.parent
+    start = [str(code)] if (code / "__main__.py").exists() else ["-m"]
+    arguments = ["jupyterlab_jobs.runner", "join", str(folder.rendezvous), str(index)]
+    return [sys.executable, *start, *arguments]

@@ -1,0 +1,1 @@
+"""A job's working folder: the files that were sent, the others on demand, and what it changed."""

@@ -1,0 +1,139 @@
+"""Sees each path that a job's processes use, and prepares the file before the call continues."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import select
+import threading
+import traceback
+from collections.abc import Callable
+from typing import TypeVar
+
+from jupyterlab_jobs.folders.listing import is_within
+from jupyterlab_jobs.runner.files import seccomp
+from jupyterlab_jobs.runner.files.origins import UnavailableError
+from jupyterlab_jobs.runner.files.seccomp import AT_FDCWD, PathUse, SeccompListener
+from jupyterlab_jobs.runner.files.stubs import Stubs
+
+T = TypeVar("T")
+
+BY_ABSOLUTE_PATH = "the job named it by its absolute path, which leads nowhere on that machine"
+_THROUGH_DESCRIPTOR = re.compile(r"(?s)/(?:proc/self|dev)/(cwd|fd/\d+)(?:/+(.*))?")
+
+
+class Interceptor:
+    """A thread that answers the job's paused system calls."""
+
+    def __init__(
+        self,
+        root: str,
+        stubs: Stubs,
+        refuse: Callable[[UnavailableError], None],
+        absent_folder: str | None,
+    ) -> None:
+        """`absent_folder` is the submitter's folder, if this machine does not have it."""
+        # The paths that lead into the working folder, and where to. The job may add symlinks.
+        self._entry_paths = dict.fromkeys((root, os.path.realpath(root)), "")
+        self._prefixes = tuple(self._entry_paths)
+        self._stubs = stubs
+        self._refuse = refuse
+        self._absent_folder = absent_folder
+        self._thread: threading.Thread | None = None
+
+    def start_under(self, start: Callable[[], T]) -> T:
+        """Call `start` in a new thread with the filter installed, so only the job inherits it."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(1) as filtered:
+            self.listen(filtered.submit(seccomp.install).result())
+            return filtered.submit(start).result()
+
+    def listen(self, descriptor: int) -> None:
+        self._listener = SeccompListener(descriptor)
+        self._end, self._ender = os.pipe()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        if self._thread:
+            os.close(self._ender)
+            self._thread.join()
+            self._thread = None
+            os.close(self._end)
+            self._listener.close()
+
+    def _serve(self) -> None:
+        listener, poll = self._listener, select.poll()
+        for descriptor in (listener.descriptor, self._end):
+            poll.register(descriptor, select.POLLIN)
+        while poll.poll() == [(listener.descriptor, select.POLLIN)]:
+            try:
+                call_id, thread, uses = listener.receive()
+            except OSError:
+                continue
+            listener.reply(call_id, self._prepare(thread, uses))
+
+    def _prepare(self, thread: int, uses: list[PathUse]) -> int:
+        """Prepare a call's paths. Return the errno to fail it with, or 0 to let it continue."""
+        for touch in uses:
+            try:
+                self._prepare_one(thread, touch)
+            except UnavailableError as error:
+                self._refuse(error)
+                return errno.EACCES
+            except Exception as error:
+                traceback.print_exc()
+                self._refuse(UnavailableError(touch.path, f"it could not be set up ({error})"))
+                return errno.EIO
+        return 0
+
+    def _prepare_one(self, thread: int, touch: PathUse) -> None:
+        path, link = touch.path, None
+        if not path.startswith("/"):
+            link = "cwd" if touch.base == AT_FDCWD else f"fd/{touch.base}"
+        elif found := _THROUGH_DESCRIPTOR.fullmatch(path):
+            link, path = found.groups("")
+        if link:
+            try:
+                base = os.readlink(f"/proc/{thread}/{link}")
+            except OSError:  # a bad descriptor, which the call itself reports
+                return
+            if (start := self._inside(base)) is not None:
+                self._stubs.touch(start, path, touch.use, follows=touch.follows)
+                return
+            path = f"{base}/{path}"
+        if ("//" in path or "./" in path) and self._inside(path) is None:
+            path = os.path.normpath(f"/{path.lstrip('/')}")  # It may lead in from outside.
+        if (inside := self._inside(path)) is not None:
+            if touch.follows or path not in self._entry_paths:
+                self._stubs.touch("", inside, touch.use, follows=touch.follows)
+        elif touch.target:
+            self._note_link(os.path.normpath(path), touch.target)
+        elif self._absent_folder and path.startswith(self._absent_folder):
+            self._check_absolute(path)
+
+    def _inside(self, path: str) -> str | None:
+        """Return a path as the submitter names it, or None if it is outside the working folder."""
+        for entry_path, place in (
+            self._entry_paths.items() if path.startswith(self._prefixes) else ()
+        ):
+            if is_within(path, entry_path):
+                return place + path[len(entry_path) :]
+        return None
+
+    def _note_link(self, link: str, target: str) -> None:
+        place = self._inside(os.path.normpath(os.path.join(os.path.dirname(link), target)))
+        if place is not None and not os.path.lexists(link):
+            self._entry_paths[link] = place
+            self._prefixes = tuple(self._entry_paths)
+
+    def _check_absolute(self, path: str) -> None:
+        """Refuse a submitter's file that is named by absolute path.
+
+        Tracebacks may miss a .py file.
+        """
+        is_missed = is_within(path, self._absent_folder or "") and not os.path.lexists(path)
+        if is_missed and not path.endswith(".py") and self._stubs.is_file(path):
+            raise UnavailableError(path, BY_ABSOLUTE_PATH)

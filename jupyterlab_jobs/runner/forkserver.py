@@ -1,0 +1,318 @@
+"""The fork server, which makes local jobs start fast.
+
+It does the slow imports once, and forks a runner for each job. The runner forks the cell's process.
+The server runs no job's code, so each job is as clean as in a new interpreter. It serves one set of
+environment variables, and restarts when a file that it has imported changes. Between cells it keeps
+a spare runner and cell process ready.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import io
+import json
+import os
+import select
+import signal
+import socket
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jupyterlab_jobs.model.envvars import ATTEMPT, CHECKPOINTS, JOB_ID
+from jupyterlab_jobs.model.events import METRICS_VARIABLE
+from jupyterlab_jobs.model.results import CellResults
+from jupyterlab_jobs.model.spec import JobSpec, Libraries, Private
+from jupyterlab_jobs.runner.files import seccomp
+from jupyterlab_jobs.storage.layout import FORKSERVER_IDLE_SECONDS, Home, Launch
+from jupyterlab_jobs.storage.records import from_json, reader_of, to_json
+from jupyterlab_jobs.util.host import IS_LINUX
+
+_QUIET_SECONDS = 0.2
+# These differ between jobs, but no library reads them at import, so they can be set after a fork.
+_JOB_VARIABLES = (JOB_ID, METRICS_VARIABLE, ATTEMPT, CHECKPOINTS, "PWD")
+
+
+@dataclass(frozen=True)
+class ForkRequest:
+    """A request from the service for one runner, with the descriptors that it needs."""
+
+    verb: str
+    folder: str
+    libraries: Libraries | None  # of a cell that is to be forked
+    notify_pipe: int
+    log: int
+
+    def close(self) -> None:
+        os.close(self.notify_pipe)
+        os.close(self.log)
+
+
+class _Preloader:
+    """Imports modules ahead of jobs, and remembers their files to notice changes."""
+
+    def __init__(self) -> None:
+        self.environment = dict(os.environ)  # before any import could change it
+        self._libraries: dict[str, str] = {}
+        self._versions: dict[str, tuple[int, int] | None] = {}
+        self._count = 0
+
+    def is_valid_for(self, libraries: Libraries | None) -> bool:
+        """Whether no imported file has changed, and no library is loaded that the notebook lacks.
+
+        The cell may configure such a library before importing it, which would then have no effect.
+        """
+        has_extra = libraries and not self._libraries.items() <= libraries.loaded.items()
+        return not has_extra and all(_file_version(p) == was for p, was in self._versions.items())
+
+    def load(self, libraries: Libraries | None) -> bool:
+        """Import what a job will need. Return whether any module was new."""
+        gc.disable()
+        import_module("jupyterlab_jobs.runner.run")
+        import_module("jupyterlab_jobs.runner.files.seccomp").is_available()
+        for kind in (JobSpec, Launch, Private, CellResults):
+            reader_of(kind)
+        if libraries:
+            import_module("jupyterlab_jobs.runner.cell.execute").warm_up()
+            self._load_libraries(libraries)
+        if has_grown := len(sys.modules) != self._count:
+            self._count = len(sys.modules)
+            files = (
+                getattr(each, "__dict__", {}).get("__file__") for each in [*sys.modules.values()]
+            )
+            paths = {*sys.path[1:], *(file for file in files if isinstance(file, str))}
+            self._versions = {path: _file_version(path) for path in paths} | self._versions
+            gc.freeze()
+        gc.enable()
+        return has_grown
+
+    def _load_libraries(self, libraries: Libraries) -> None:
+        missing = [module for module in libraries.used if module not in sys.modules]
+        with suppress(Exception):  # The job will meet the same error, and show it.
+            # The notebook may have found them on a path of its own.
+            origins = {top: getattr(find_spec(top), "origin", "") for top in libraries.loaded}
+            for module in missing if origins == libraries.loaded else ():
+                import_module(module)
+        self._libraries |= {k: file for k, file in libraries.loaded.items() if k in sys.modules}
+
+
+_preloader = _Preloader()
+
+
+def next_job(pending: list[str]) -> ForkRequest:
+    """Serve requests, and return one in each forked runner.
+
+    `pending` may hold a request that the server had read before it restarted.
+    """
+    with socket.socket(fileno=os.dup(0)) as sock:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        _preloader.load(None)
+        request = from_json(ForkRequest, json.loads(pending[0])) if pending else _receive(sock)
+        if IS_LINUX:
+            request = _serve(sock, request)
+    for descriptor in (1, 2):
+        os.dup2(request.log, descriptor)
+    return request
+
+
+def _serve(sock: socket.socket, request: ForkRequest) -> ForkRequest:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    spare: socket.socket | None = None
+    while True:
+        if not _preloader.is_valid_for(request.libraries):
+            _restart(sock, request)
+        has_grown = _preloader.load(request.libraries)
+        is_taken = spare and not has_grown and _send_to_spare(spare, request)
+        if spare:
+            spare.close()
+        if not is_taken and not os.fork():
+            _become_runner(sock, request.libraries, request.close)
+            return request
+        request.close()
+        spare = None
+        # Fork a spare only once requests pause, so that it slows neither this job nor a burst.
+        if request.libraries and not select.select([sock], [], [], _QUIET_SECONDS)[0]:
+            spare, theirs = socket.socketpair()
+            with theirs:
+                if not os.fork():
+                    spare.close()
+                    _become_runner(sock, request.libraries, theirs.close)
+                    return _receive(theirs, timeout=None)
+        request = _receive(sock)
+
+
+def _become_runner(
+    sock: socket.socket, libraries: Libraries | None, close_inherited: Callable[[], None]
+) -> None:
+    sock.close()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.setsid()
+    if libraries:
+        prefork_cell(_preloader.environment, close_inherited)
+
+
+def _send_to_spare(spare: socket.socket, request: ForkRequest) -> bool:
+    with suppress(OSError):  # It was killed while it waited.
+        message = json.dumps([request.verb, request.folder, None]).encode()
+        return bool(socket.send_fds(spare, [message], [request.notify_pipe, request.log]))
+    return False
+
+
+def _receive(sock: socket.socket, timeout: float | None = FORKSERVER_IDLE_SECONDS) -> ForkRequest:
+    if not select.select([sock], [], [], timeout)[0]:
+        sock.shutdown(socket.SHUT_RD)  # Refuse new requests, but serve one that has just come.
+    message, descriptors, _, _ = socket.recv_fds(sock, 1 << 16, 2)
+    if not message:
+        os._exit(0)
+    verb, folder, libraries = json.loads(message)
+    return ForkRequest(verb, folder, libraries and from_json(Libraries, libraries), *descriptors)
+
+
+def _restart(sock: socket.socket, request: ForkRequest) -> NoReturn:
+    os.dup2(sock.fileno(), 0)
+    for descriptor in (request.notify_pipe, request.log):
+        os.set_inheritable(descriptor, True)
+    command = [sys.executable, "-m", "jupyterlab_jobs.runner", "wait", json.dumps(to_json(request))]
+    os.execve(sys.executable, command, _preloader.environment)
+
+
+def _file_version(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)  # noqa: PTH116 - there are thousands
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+@dataclass
+class ForkedProcess:
+    """A pre-forked cell process, with the attributes of a `Popen` that the runner uses."""
+
+    pid: int
+    stdout: io.FileIO
+    stderr: io.FileIO
+    returncode: int | None = None
+
+
+@dataclass(frozen=True)
+class _Preforked:
+    pid: int
+    sock: socket.socket
+    environment: dict[str, str]
+
+
+_preforked: list[_Preforked] = []
+
+
+def prefork_cell(environment: Mapping[str, str], close_inherited: Callable[[], None]) -> None:
+    """Fork a process that creates its IPython shell, and then waits for `start_forked`.
+
+    `environment` is the one that the server started with. The child calls `close_inherited` first.
+    """
+    ours, theirs = socket.socketpair()
+    if not (pid := os.fork()):
+        ours.close()
+        close_inherited()
+        _run_preforked_cell(theirs)
+    theirs.close()
+    _preforked.append(_Preforked(pid, ours, _shared_env(environment)))
+
+
+def start_forked(
+    command: list[str], cwd: Path, env: Mapping[str, str], listen: Callable[[int], None] | None
+) -> ForkedProcess | None:
+    """Give a cell to the pre-forked process, or return None if its Python or variables differ.
+
+    With `listen`, its system calls are intercepted, and `listen` gets the seccomp descriptor.
+    """
+    if not (
+        _preforked and (command[0], _shared_env(env)) == (sys.executable, _preforked[0].environment)
+    ):
+        return None
+    (out, their_out), (err, their_err) = os.pipe(), os.pipe()
+    pipes = io.FileIO(out), io.FileIO(err)
+    variables = {name: env[name] for name in _JOB_VARIABLES}
+    plan = json.dumps([command[-1], str(cwd), variables, bool(listen)])
+    try:
+        socket.send_fds(_preforked[0].sock, [plan.encode()], [their_out, their_err])
+        if listen:
+            listen(socket.recv_fds(_preforked[0].sock, 1, 1)[1][0])
+    except (OSError, IndexError):  # It was killed while it waited.
+        return None
+    finally:
+        os.close(their_out)
+        os.close(their_err)
+    (cell := _preforked.pop()).sock.close()
+    return ForkedProcess(cell.pid, *pipes)
+
+
+def stop_preforked() -> None:
+    """Stop an unused pre-forked process, so that clean-up does not count it as the job's."""
+    while _preforked:
+        (cell := _preforked.pop()).sock.close()
+        with suppress(ChildProcessError):
+            os.waitpid(cell.pid, 0)
+
+
+def _run_preforked_cell(sock: socket.socket) -> NoReturn:
+    os.setpgid(0, 0)
+    # Whoever started the service may have set these to be ignored.
+    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    execute = import_module("jupyterlab_jobs.runner.cell.execute")
+    gc.disable()
+    shell = execute.create_shell(str(Home(Path.cwd()).drafts / "ipython"))
+    _reseed()
+    with sock:
+        message, pipes, _, _ = socket.recv_fds(sock, 1 << 16, 2)
+        if not message:
+            os._exit(0)
+        scratch, cwd, variables, is_intercepted = json.loads(message)
+        if is_intercepted:
+            socket.send_fds(sock, [b"."], [listener := seccomp.install()])
+            os.close(listener)
+    _write_job_id_to_environ(variables[JOB_ID])
+    os.environ.update(variables)
+    os.chdir(cwd)
+    for descriptor, pipe in enumerate(pipes, 1):
+        os.dup2(pipe, descriptor)
+        os.close(pipe)
+    # The old stream objects have cached that they write to a file.
+    sys.stdout = sys.__stdout__ = _unbuffered(1)  # type: ignore[misc]
+    sys.stderr = sys.__stderr__ = _unbuffered(2)  # type: ignore[misc]
+    execute.main(scratch, shell)
+    sys.exit(0)
+
+
+def _shared_env(env: Mapping[str, str]) -> dict[str, str]:
+    # Python sets LC_CTYPE for itself where the locale is C.
+    return {k: v for k, v in env.items() if k not in (*_JOB_VARIABLES, "LC_CTYPE")}
+
+
+def _write_job_id_to_environ(job_id: str) -> None:
+    """Overwrite the job id in the initial environment, which is all that /proc shows."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_void_p
+    if len(os.environ.get(JOB_ID, "")) == len(job_id):
+        ctypes.memmove(getenv(JOB_ID.encode()), job_id.encode(), len(job_id))
+
+
+def _unbuffered(descriptor: int) -> Any:
+    raw = io.FileIO(descriptor, "w", closefd=False)
+    raw.name = ("<stdout>", "<stderr>")[descriptor - 1]
+    return io.TextIOWrapper(raw, write_through=True)
+
+
+def _reseed() -> None:
+    """Reseed NumPy and torch, or all jobs would draw the same numbers. `random` does it itself."""
+    if random := sys.modules.get("numpy.random"):
+        random.set_bit_generator(random.MT19937())
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()

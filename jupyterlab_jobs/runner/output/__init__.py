@@ -1,0 +1,1 @@
+"""Writes a job's log and events, with secrets masked."""

@@ -1,0 +1,1 @@
+"""Standalone programs that run under the job's own Python. They import nothing of ours."""

@@ -1,0 +1,1 @@
+"""What happens before the job's own program starts: its environment, and S3 transfers."""

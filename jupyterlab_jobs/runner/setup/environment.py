@@ -1,0 +1,261 @@
+"""The software and environment variables of a job, and the command that starts it with them."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.environments.choice import choose_environment
+from jupyterlab_jobs.environments.runtime import Runtime
+from jupyterlab_jobs.environments.variables import inheritable, moved_caches
+from jupyterlab_jobs.model.envvars import ATTEMPT, CHECKPOINTS, JOB_ID
+from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.model.events import METRICS_VARIABLE
+from jupyterlab_jobs.model.software import PYTHON_PROGRAM
+from jupyterlab_jobs.model.spec import JobSpec, Private
+from jupyterlab_jobs.runner.files.workspace import Workspace
+from jupyterlab_jobs.runner.process.tree import start_process_group
+from jupyterlab_jobs.runner.setup.commands import SetupRunner
+from jupyterlab_jobs.storage.layout import Home, JobFolder, Launch
+from jupyterlab_jobs.storage.records import to_json
+from jupyterlab_jobs.util.host import PACKAGE_FOLDER, VENDOR_FOLDER
+
+if TYPE_CHECKING:
+    from jupyterlab_jobs.environments.containers import Container
+    from jupyterlab_jobs.environments.context import CommandResult
+    from jupyterlab_jobs.environments.install.installer import Installer
+
+_IMPORT_SHIM = PACKAGE_FOLDER / "runner/scripts/import_shim.py"
+_NO_NAMESPACES = (
+    "--no-internet needs Linux with user namespaces, which this account cannot make where the job "
+    "runs. Ask for them to be allowed, or run it in an --image, whose engine cuts the network."
+)
+
+
+class JobEnvironment:
+    """One attempt's environment on one node.
+
+    What only some jobs need is imported lazily, since every job waits for this module.
+    """
+
+    def __init__(
+        self, folder: JobFolder, launch: Launch, spec: JobSpec, private: Private, setup: SetupRunner
+    ) -> None:
+        self._scratch = folder.scratch
+        self._name = folder.root.name
+        self._launch = launch
+        self._spec = spec
+        self._setup = setup
+        self._home = Home.at(launch.home)
+        self._checkpoints = self._home.checkpoints / launch.lineage
+        self._choice = choose_environment(spec.software, launch.site, is_remote=launch.is_remote)
+        base = os.environ if private.environment is None else private.environment
+        self._inherited = inheritable(base)
+        self._own = {  # the variables that are set for the job
+            "PYTHONUNBUFFERED": "1",
+            **moved_caches(launch.site.cache, base),
+            **launch.env,
+            **spec.env,
+            **private.secrets,
+            JOB_ID: launch.job_id,
+            ATTEMPT: str(launch.attempt),
+            CHECKPOINTS: str(self._checkpoints),
+            METRICS_VARIABLE: str(folder.metrics),
+        }
+        self.runtime = Runtime()
+
+    @cached_property
+    def installer(self) -> Installer:
+        from jupyterlab_jobs.environments.install.installer import Installer
+
+        store = BlobStore(self._home.blobs)
+        return Installer(store, self._launch.site, self._setup, self._inherited, self._own)
+
+    def prepare(self) -> None:
+        """Build the job's software and, on the node that runs it, check it against the GPUs."""
+        software, is_prebuild = self._spec.software, self._setup.is_prebuild
+        if any(self._choice):
+            from jupyterlab_jobs.environments.gpu.targets import find_targets
+            from jupyterlab_jobs.environments.install.prepare import prepare
+
+            container = self._container()
+            for target in find_targets(
+                software, self._launch, self._variables, is_prebuild=is_prebuild
+            ):
+                self.runtime = prepare(self.installer, software, self._choice, container, target)
+        # A guest's GPUs belong to Ray's tasks, so they are not checked.
+        is_guest = self._launch.has_guests and not self._variables.get("CUDA_VISIBLE_DEVICES")
+        is_given = self._launch.is_batch and "SLURM_JOB_GPUS" in self._inherited  # by an --option
+        if (self._launch.gpus or is_given) and not (is_prebuild or is_guest):
+            from jupyterlab_jobs.environments.gpu.check import check_gpus
+
+            check_gpus(software, self._variables, self._run_python, self._setup)
+
+    @property
+    def python(self) -> str:
+        spec = self._spec
+        here = None if self._launch.is_remote else spec.software.interpreter
+        return self.runtime.python or (spec.cell and spec.cell.python) or here or "python3"
+
+    def add_variables(self, variables: Mapping[str, str]) -> None:
+        """Add defaults. A variable that the job or its backend has set keeps its value."""
+        # A backend limits the threads of a whole worker, which its ranks must share.
+        chosen = {*self._spec.env, *(self._launch.env.keys() - {"OMP_NUM_THREADS"})}
+        self._own |= {name: value for name, value in variables.items() if name not in chosen}
+
+    def remove_container(self) -> None:
+        """Remove the job's container, which a daemon keeps running when its client is killed."""
+        with suppress(JobsError, OSError, subprocess.SubprocessError):
+            if (container := self._container(has_gpus=False)) and (command := container.removal()):
+                subprocess.run(
+                    command, env=self._inherited, capture_output=True, timeout=30, check=False
+                )
+
+    def command(self, workspace: Workspace) -> tuple[list[str], Path]:
+        """Return the command and its working folder.
+
+        For a cell, the caller adds the scratch folder.
+        """
+        runtime, cell = self.runtime, self._spec.cell
+        self._checkpoints.mkdir(parents=True, exist_ok=True)
+        if runtime.python and "VIRTUAL_ENV" not in runtime.env:
+            runtime.put_first("PATH", self._python_aliases(runtime.python))
+        if runtime.python:
+            folders = map(workspace.inside, self._spec.software.import_folders)
+            runtime.put_first("PYTHONPATH", *map(str, folders))
+        if runtime.python and not cell:
+            runtime.put_first("PYTHONPATH", self._import_shim_folder())
+        if runtime.container:
+            runtime.container.no_internet = self._spec.software.no_internet
+            ours = (self._home.blobs, self._checkpoints, PACKAGE_FOLDER, VENDOR_FOLDER)
+            runtime.container.mount(workspace.root, *ours, *workspace.outside())
+        if cell:
+            # It starts in a folder where no file of the user's can shadow our imports.
+            cwd = self._scratch / "code"
+            cwd.mkdir()
+            if runtime.python:  # Expose our package, but not the runner's other ones.
+                (cwd / PACKAGE_FOLDER.name).symlink_to(PACKAGE_FOLDER)
+            return [self.python, "-u", "-m", "jupyterlab_jobs.runner.cell"], cwd
+        return self._translate_command(self._spec.command or []), workspace.folder
+
+    def wrapped(
+        self, command: list[str], cwd: Path, workspace: Workspace
+    ) -> tuple[list[str], dict[str, str]]:
+        """Return the final command and variables, within any container or conda environment."""
+        own = {"PWD": str(workspace.folder), **self._own}
+        return self.runtime.wrap(command, self._inherited, own, str(cwd), is_job=True)
+
+    def start(self, command: list[str], cwd: Path, workspace: Workspace) -> subprocess.Popen[bytes]:
+        command, env = self.wrapped(command, cwd, workspace)
+        cut = None
+        if self._spec.software.no_internet and not self.runtime.container:
+            from jupyterlab_jobs.runner.process.network import cut_off_network
+
+            cut = cut_off_network
+        try:
+            return subprocess.Popen(
+                command,
+                cwd=cwd,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                preexec_fn=partial(start_process_group, cut),  # noqa: PLW1509 - no threads here
+            )
+        except subprocess.SubprocessError:
+            raise JobsError(_NO_NAMESPACES) from None
+
+    def module_folders(self, workspace: Workspace) -> list[str]:
+        """Return the folders of the user's modules, for processes that Spark or Ray starts."""
+        spec, folder = self._spec, workspace.folder
+        if not spec.cell:
+            scripts = (word for word in (spec.command or [])[:2] if word.endswith(".py"))
+            return [*(str((folder / script).parent) for script in scripts), str(folder)]
+        own = [
+            workspace.inside(entry.path) if entry.frozen else folder / entry.path
+            for entry in spec.cell.import_paths
+            if entry.frozen or not entry.path.startswith("/")
+        ]
+        return [*map(str, own), str(self._scratch / "code")]
+
+    def cell_config(self, workspace: Workspace) -> dict[str, Any] | None:
+        """Return the settings for a cell's process, or None if the job is a command."""
+        if not (cell := self._spec.cell):
+            return None
+        is_here = not (self._launch.is_remote or self.runtime.container)
+        return {
+            "spec": to_json(self._spec),
+            "blobs": str(self._home.blobs),
+            "work": str(workspace.root),
+            "is_remote": not is_here,
+            "is_kernels_python": is_here and self.runtime.python in (None, cell.python),
+            "layer": self.runtime.layer,
+            "scratch": str(self._scratch),
+        }
+
+    def _run_python(self, arguments: list[str]) -> CommandResult:
+        # Through a shell, which reports a missing program as a container engine does.
+        command = ["/bin/sh", "-c", 'exec "$@"', "sh", self.python, *arguments]
+        wrapped = self.runtime.wrap(command, self._inherited, self._own, is_job=True)
+        return self._setup.run(*wrapped)
+
+    def _container(self, *, has_gpus: bool = True) -> Container | None:
+        if not self._choice.image:
+            return None
+        from jupyterlab_jobs.environments.containers import find_container
+        from jupyterlab_jobs.environments.gpu.devices import visible_uuids
+
+        env, ids = self._variables, None
+        if self._launch.gpus == 0 or not has_gpus:
+            ids = []
+        elif "CUDA_VISIBLE_DEVICES" in env:  # A container engine numbers GPUs differently.
+            ids = visible_uuids(env)
+        return find_container(self._choice.image, env, self._name, self._scratch, ids)
+
+    @property
+    def _variables(self) -> dict[str, str]:
+        return {**self._inherited, **self._own}
+
+    def _python_aliases(self, python: str) -> str:
+        """Create a folder in which `python` and `python3` run the job's interpreter."""
+        folder = self._scratch / "bin"
+        folder.mkdir()
+        for name in ("python", "python3"):
+            write_script(folder / name, f'exec {shlex.quote(python)} "$@"')
+        return str(folder)
+
+    def _import_shim_folder(self) -> str:
+        """Create a folder from which any Python can import this package."""
+        folder = self._scratch / "lib"
+        (folder / "runner").mkdir(parents=True)
+        (folder / "runner" / PACKAGE_FOLDER.name).symlink_to(PACKAGE_FOLDER)
+        (folder / f"{PACKAGE_FOLDER.name}.py").write_bytes(_IMPORT_SHIM.read_bytes())
+        return str(folder)
+
+    def _translate_command(self, command: list[str]) -> list[str]:
+        """Replace paths into the submitter's Python environment with the job's."""
+        python, software = self.runtime.python, self._spec.software
+        if not (python and software.interpreter):
+            return command
+        folder = Path(software.interpreter).parent
+        first = Path(os.path.normpath(Path(self._spec.folder, command[0])))
+        if first.parent == folder and first.name in software.programs:
+            command = [first.name, *command[1:]]
+        if PYTHON_PROGRAM.fullmatch(command[0]):
+            command = [python, *command[1:]]
+        # Within a script it becomes a bare name, which needs no quotes.
+        mention = re.compile(rf"(?<![\w./-]){re.escape(software.interpreter)}(?![\w./-])")
+        return [command[0], *(mention.sub("python", word) for word in command[1:])]
+
+
+def write_script(path: Path, text: str) -> None:
+    path.write_bytes(os.fsencode(f"#!/bin/sh\n{text}\n"))
+    path.chmod(0o700)

@@ -1,1 +1,0 @@
-"""A job of several processes: a captain in its runner, and a worker on each node."""
