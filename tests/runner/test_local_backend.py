@@ -169,7 +169,7 @@ def test_a_shell_is_signalled_before_the_command_that_it_waits_for(client):
     job_id = detach("for n in $(seq 30); do (sleep 600; echo went on) & done; echo up; wait")
     until_logged(client, job_id, "up")
     tree = ProcessTree(job_id)
-    tree.has_engine = True  # Only what carries the job's id is a member.
+    tree.has_wrapper = True  # Only what carries the job's id is a member.
     until(lambda: len(tree.members()) > 60)
     order = tree.members()
     for place, pid in enumerate(order):

@@ -133,7 +133,7 @@ def test_thinning_keeps_peaks_gaps_order_and_the_end(count, peak, gap):
     series = Series()
     for step, value in enumerate(values):
         series.add(step, value)
-    line = series.line(by_step=True)
+    line = series.line(1, by_step=True)
     assert line["x"] == sorted(set(line["x"]))
     assert line["y"] == [values[step] for step in line["x"]]
     assert {peak % count, gap % count, count - 1} <= set(line["x"])
