@@ -24,8 +24,7 @@ if TYPE_CHECKING:
         ServiceError,
     )
     from jupyterlab_jobs.options.definitions import JobOptions
-    from jupyterlab_jobs.python_api.client import Client, JobsWarning
-    from jupyterlab_jobs.python_api.handles import Job, Schedule
+    from jupyterlab_jobs.python_api.client import Client, Job, JobsWarning, Schedule
     from jupyterlab_jobs.python_api.work import JobFile, Notebook
     from jupyterlab_jobs.reporting import report
     from jupyterlab_jobs.state import Adapter, register_adapter
@@ -56,8 +55,7 @@ __all__ = [
 
 _EXPORTS = {
     "options.definitions": ("JobOptions",),
-    "python_api.client": ("Client", "JobsWarning"),
-    "python_api.handles": ("Job", "Schedule"),
+    "python_api.client": ("Client", "Job", "JobsWarning", "Schedule"),
     "python_api.work": ("JobFile", "Notebook"),
     "model.errors": (
         "ConflictError",
