@@ -4,6 +4,7 @@ import atexit
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -187,6 +188,11 @@ class SharedService:
         for path in {*home.root.iterdir()} - {home.service, home.jobs, home.drafts, home.schedules}:
             remove_tree(path) if path.is_dir() else path.unlink()
         home.create()
+
+
+def code_blocks(page):
+    """The fenced blocks of a Markdown page of the repository, as (language, text)."""
+    return re.findall(r"^```(\w*)\n(.*?)^```$", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
 def until(condition, patience=None):

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import ROOT, code_blocks
 
 pytestmark = [
     pytest.mark.own_service,
@@ -110,6 +110,14 @@ def test_the_tour_runs(folder, monkeypatch):
 def test_binders_steps_give_a_tour_that_runs(machine, folder):
     machine.check_install()
     check_tour(machine.clone, folder, machine.run)
+
+
+@pytest.mark.on_demand
+def test_it_installs_as_getting_started_says(tmp_path, need):
+    machine = Machine(tmp_path, need("git", "git"))
+    (_, command), *_ = code_blocks("docs/getting-started.md")
+    machine.run("bash", "-ec", command, cwd=machine.clone)
+    machine.check_install()
 
 
 @pytest.mark.on_demand
