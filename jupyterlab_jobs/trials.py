@@ -31,7 +31,7 @@ class TrialLoader(Protocol):
 
     def value(self, job: str) -> Any: ...
 
-    def is_light(self, job: str) -> bool: ...
+    def has_small_value(self, job: str) -> bool: ...
 
     def variable(self, job: str, name: str) -> Any: ...
 
@@ -159,7 +159,9 @@ class Trials(_NotebookBound, Sequence[Trial]):
         import pandas as pd
 
         source, completed = self._source, self._completed
-        has_values = all(t._value or (source and source.is_light(t.job or "")) for t in completed)
+        has_values = all(
+            t._value or (source and source.has_small_value(t.job or "")) for t in completed
+        )
         has_values = has_values and any(trial.value is not None for trial in completed)
         rows = []
         for trial in self:

@@ -99,7 +99,7 @@ class _TrialResults:
     def value(self, job: str) -> Any:
         return self._load(job, None) if self._state(job) else None
 
-    def is_light(self, job: str) -> bool:
+    def has_small_value(self, job: str) -> bool:
         return not (ref := self._state(job)) or state.has_small_value(self._client.blobs, ref)
 
     def variable(self, job: str, name: str) -> Any:

@@ -19,6 +19,7 @@ and the kernel updates its own object in place. Each call takes an IPython shell
 """
 
 from jupyterlab_jobs.model.results import Variable
+from jupyterlab_jobs.state.adapters import Adapter, register_adapter
 from jupyterlab_jobs.state.analysis.hints import Mentions
 from jupyterlab_jobs.state.codec.diagnosis import Problem
 from jupyterlab_jobs.state.contents import changed_names, withheld_names
@@ -31,7 +32,6 @@ from jupyterlab_jobs.state.kernel.peek import (
     load_result_variable,
 )
 from jupyterlab_jobs.state.kernel.send import Sent, send
-from jupyterlab_jobs.state.process.adapters import Adapter, register_adapter
 from jupyterlab_jobs.state.process.random_state import (
     ignore_system_seeds,
     note_initial_random_state,

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from jupyterlab_jobs.blobs import digest_of
+from jupyterlab_jobs.state.adapters import Adapter
+from jupyterlab_jobs.state.imports import output_muted
 from jupyterlab_jobs.state.introspection import attribute_replaced
-from jupyterlab_jobs.state.process.adapters import Adapter
-from jupyterlab_jobs.state.process.imports import output_muted
 from jupyterlab_jobs.state.process.options import Accessors, accessor_adapter, attribute_accessors
 from jupyterlab_jobs.state.session import PythonSession
 

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from jupyterlab_jobs.state.process.adapters import Adapter
+from jupyterlab_jobs.state.adapters import Adapter
 
 _MODULE_ATTRIBUTES = {
     *("__name__", "__doc__", "__package__", "__loader__", "__spec__", "__file__", "__cached__"),

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from test_trainers import HUGGING_FACE
+from cells.test_trainers import HUGGING_FACE
 
 pytestmark = [
     pytest.mark.own_service,

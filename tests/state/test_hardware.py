@@ -1,7 +1,8 @@
 """A notebook and a job with different hardware.
 
 There is no GPU here. A small module named `torch` answers as the test says, and tensors "move" to
-`cpu:1`, which copies their memory as a GPU would. tests/test_devices_on_gpu.py uses a real one.
+`cpu:1`, which copies their memory as a GPU would. tests/cells/test_devices_on_gpu.py uses a real
+one.
 """
 
 import pytest

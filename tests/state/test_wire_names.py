@@ -14,8 +14,7 @@ from support import ROOT
 
 import jupyterlab_jobs
 from jupyterlab_jobs import client_lib
-from jupyterlab_jobs.state import kinds
-from jupyterlab_jobs.state.codec import names
+from jupyterlab_jobs.state import kinds, wire_names
 
 ERRORS = "jupyterlab_jobs.model.errors"
 # Format 1 could write these too, but the stored home has no Keras, and no handle of a sweep, of a
@@ -49,28 +48,30 @@ def our_globals_in(blobs):
 def test_the_table_has_all_that_the_first_release_stored():
     stored = our_globals_in(ROOT / "tests" / "homes" / "format-1-variables" / "blobs")
     absent = NOT_IN_THE_HOME.split()
-    listed = {row.format_1 for row in names.WIRE_NAMES if row.name.decode() not in absent}
+    listed = {row.format_1 for row in wire_names.WIRE_NAMES if row.name.decode() not in absent}
     assert {pair for pair in stored if pair[0] != ERRORS} == listed - {None}
 
 
 def test_each_row_names_one_thing_and_is_found_from_it():
-    for row in names.WIRE_NAMES:
-        definition = names.from_wire_name(row.name)
-        assert names.reduce_name(definition) == (names.from_wire_name, (row.name,))
+    for row in wire_names.WIRE_NAMES:
+        definition = wire_names.from_wire_name(row.name)
+        assert wire_names.reduce_name(definition) == (wire_names.from_wire_name, (row.name,))
 
 
 def test_stored_arguments_and_fields_keep_their_order_and_names():
     """A line may gain parameters with defaults. Any other change to one breaks stored jobs."""
 
     def line(row):
-        definition = names.from_wire_name(row.name)
+        definition = wire_names.from_wire_name(row.name)
         is_error = inspect.isclass(definition) and issubclass(definition, BaseException)
         parameters = () if is_error else inspect.signature(definition).parameters.values()
         spelled = (each.name + "?" * (each.default is not each.empty) for each in parameters)
         return " ".join([row.name.decode(), *spelled])
 
     records = (b"Adapter", b"Trial", b"Trials", b"JobFile", b"Notebook")
-    rows = [row for row in names.WIRE_NAMES if ".state." in row.current[0] or row.name in records]
+    rows = [
+        row for row in wire_names.WIRE_NAMES if ".state." in row.current[0] or row.name in records
+    ]
     pinned = Path(__file__).with_name("wire_format.txt").read_text().splitlines()
     assert list(map(line, rows)) == pinned
 
@@ -84,7 +85,7 @@ def test_every_function_in_a_reduction_has_a_row():
         for name in (each.id for node in tuples for each in node.elts if type(each) is ast.Name):
             value = vars(module).get(name)
             if inspect.isfunction(value) and value.__module__.startswith("jupyterlab_jobs."):
-                assert names.reduce_name(value)
+                assert wire_names.reduce_name(value)
                 checked += 1
     assert checked > 50
 
@@ -92,14 +93,14 @@ def test_every_function_in_a_reduction_has_a_row():
 def test_the_whole_public_api_has_rows():
     for package in (jupyterlab_jobs, client_lib):
         for value in filter(callable, (getattr(package, name) for name in package.__all__)):
-            assert value.__module__ == ERRORS or names.reduce_name(value), value
+            assert value.__module__ == ERRORS or wire_names.reduce_name(value), value
 
 
 def test_new_pickles_spell_no_other_name_of_ours(notebook):
     notebook.run("from jupyterlab_jobs import report\nclass Part: pass\npart = Part()")
     notebook.remote("part.report = report; again = lambda: part")
     assert our_globals_in(notebook.root / "blobs") == {
-        ("jupyterlab_jobs.state.codec.names", "from_wire_name")
+        ("jupyterlab_jobs.state.wire_names", "from_wire_name")
     }
 
 
@@ -111,4 +112,4 @@ def test_a_name_without_a_row_is_never_written(notebook):
 
 def test_a_name_of_a_later_release_is_refused():
     with pytest.raises(pickle.UnpicklingError, match="needs a newer release"):
-        names.from_wire_name(b"later.make")
+        wire_names.from_wire_name(b"later.make")

@@ -30,8 +30,8 @@ from jupyterlab_jobs.model.spec import Cell, Libraries
 from jupyterlab_jobs.model.sweep import GRID_VARIABLE
 from jupyterlab_jobs.options.definitions import Options
 from jupyterlab_jobs.state.analysis.history import imports_for_effect, statements
+from jupyterlab_jobs.state.imports import extended_packages
 from jupyterlab_jobs.state.introspection import attributes_of
-from jupyterlab_jobs.state.process.imports import extended_packages
 
 _SAFE_TO_FORK = ("numpy", "scipy", "pandas", "sklearn", "torch")
 _MAX_PRELOADED = 200

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 from jupyterlab_jobs.blobs import CHUNK_SIZE, BlobStore, digest_of, map_chunks
 from jupyterlab_jobs.model.errors import StateError
-from jupyterlab_jobs.state.codec import names
-from jupyterlab_jobs.state.codec.memory import Span, StridedView
+from jupyterlab_jobs.state import wire_names
+from jupyterlab_jobs.state.kinds.memory import Span, StridedView
 
 FORMAT = 2
-"""Format 1 differs only in how it names our functions and classes: see `names`."""
+"""Format 1 differs only in how it names our functions and classes: see `wire_names`."""
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _PACKED_BELOW = 256 << 10
 _MEAN_PACK_SIZE = 1 << 20
@@ -125,7 +125,7 @@ class ArchiveWriter:
         `summary` is stored as JSON, so that it can be read without unpickling.
         """
         self._flush()
-        index = self._store.put(names.dumps((self._manifest, contents)))
+        index = self._store.put(wire_names.dumps((self._manifest, contents)))
         body = {"format": FORMAT, "python": _PYTHON, "index": index, **summary}
         return self._store.put_document(body, [index, *self._refs, *self._manifest.packs])
 
@@ -154,7 +154,7 @@ class ArchiveReader:
         self._store = store
         self._packs: dict[int, memoryview] = {}
         self.manifest: ArchiveManifest
-        self.manifest, self.contents = names.loads(store.read(body["index"]))
+        self.manifest, self.contents = wire_names.loads(store.read(body["index"]))
 
     def pieces(self, pieces: Iterable[ByteRange]) -> Iterator[memoryview]:
         for source, offset, size in pieces:

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from jupyterlab_jobs.blobs import digest_of
 from jupyterlab_jobs.state.codec.diagnosis import PickleProbe
-from jupyterlab_jobs.state.codec.memory import Segment, extent_of
 from jupyterlab_jobs.state.introspection import SCALARS, attributes_of
 from jupyterlab_jobs.state.kinds.context import READER, ReduceContext, pad_reduction
 from jupyterlab_jobs.state.kinds.dispatch import reduce_object, reduce_or_default
 from jupyterlab_jobs.state.kinds.frames import arrays_in, is_pandas_reduction
 from jupyterlab_jobs.state.kinds.hooks import keeps_attributes, user_slots
 from jupyterlab_jobs.state.kinds.instances import is_filled_directly
+from jupyterlab_jobs.state.kinds.memory import Segment, extent_of
 from jupyterlab_jobs.state.kinds.text_arrays import holds_text
 from jupyterlab_jobs.state.session import PythonSession
 

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from jupyterlab_jobs.blobs import can_digest, digest_of, map_chunks
-from jupyterlab_jobs.state.codec import names, rows
+from jupyterlab_jobs.state import wire_names
+from jupyterlab_jobs.state.codec import rows
 from jupyterlab_jobs.state.codec.archive import ArchiveReader, PickleUnit
 from jupyterlab_jobs.state.codec.diagnosis import PickleProbe
-from jupyterlab_jobs.state.codec.memory import CPU, Segment
 from jupyterlab_jobs.state.codec.table import ObjectTable
 from jupyterlab_jobs.state.introspection import attributes_of
+from jupyterlab_jobs.state.kinds.memory import CPU, Segment
 from jupyterlab_jobs.state.session import PythonSession
 
 
@@ -160,7 +161,7 @@ class ObjectReader:
             self.notices.append(notice)
 
 
-class _UnitUnpickler(names.NameUnpickler):
+class _UnitUnpickler(wire_names.NameUnpickler):
     """Resolves the persistent ids that `writer._PicklerHooks` lists."""
 
     def __init__(

@@ -10,7 +10,7 @@ from itertools import compress, repeat
 from operator import is_not
 from typing import Any
 
-from jupyterlab_jobs.state.codec.memory import Segment
+from jupyterlab_jobs.state.kinds.memory import Segment
 
 _MANY_NEW_OBJECTS = 100_000
 

@@ -16,8 +16,9 @@ from typing import Any
 
 from jupyterlab_jobs.blobs import PORTABLE, BlobStore, digest_of
 from jupyterlab_jobs.secrets.scan import mask_cell
+from jupyterlab_jobs.state import wire_names
 from jupyterlab_jobs.state.analysis.hints import Mentions
-from jupyterlab_jobs.state.codec import names, rows
+from jupyterlab_jobs.state.codec import rows
 from jupyterlab_jobs.state.codec.archive import (
     ArchiveManifest,
     ArchiveWriter,
@@ -26,13 +27,13 @@ from jupyterlab_jobs.state.codec.archive import (
     chunks_of,
 )
 from jupyterlab_jobs.state.codec.diagnosis import PickleProbe
-from jupyterlab_jobs.state.codec.memory import assign_spans
 from jupyterlab_jobs.state.codec.table import ObjectTable
 from jupyterlab_jobs.state.introspection import SCALARS, attributes_of
 from jupyterlab_jobs.state.kinds import frames
 from jupyterlab_jobs.state.kinds.context import READER, ReduceContext
 from jupyterlab_jobs.state.kinds.definitions import cell_filename
 from jupyterlab_jobs.state.kinds.dispatch import reduce_object
+from jupyterlab_jobs.state.kinds.memory import assign_spans
 from jupyterlab_jobs.state.kinds.registry import is_value
 from jupyterlab_jobs.state.session import PythonSession
 
@@ -389,7 +390,7 @@ class _Format1Pickler(_PicklerHooks, pickle._Pickler):
         is_new_global = (
             issubclass(type(obj), type | types.FunctionType) and id(obj) not in self.memo
         )
-        if is_new_global and (old_name := names.format_1_name(obj)):
+        if is_new_global and (old_name := wire_names.format_1_name(obj)):
             self._writer.leave_unnumbered(obj)
             for part in old_name:
                 pickler.save(sys.intern(part))

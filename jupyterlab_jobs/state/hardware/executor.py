@@ -20,8 +20,8 @@ from jupyterlab_jobs.state.hardware.plan import (
     HardwareChoice,
     HardwarePlan,
 )
+from jupyterlab_jobs.state.imports import import_quietly
 from jupyterlab_jobs.state.introspection import ABSENT, SCALARS, attributes_of, is_subclass
-from jupyterlab_jobs.state.process.imports import import_quietly
 from jupyterlab_jobs.state.session import PythonSession
 
 _DATASETS = ("torch.utils.data:Dataset", "torch.utils.data:DataLoader")

@@ -19,8 +19,8 @@ from typing import Any
 
 from jupyterlab_jobs.state.analysis.syntax import dotted_name, parse_expression, root_of
 from jupyterlab_jobs.state.analysis.user_code import body_of, functions_of, resolve
+from jupyterlab_jobs.state.imports import output_muted
 from jupyterlab_jobs.state.introspection import ABSENT, attributes_of, is_subclass
-from jupyterlab_jobs.state.process.imports import output_muted
 
 BEST_DEVICE = "_best_device()"
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.results import Variable
+from jupyterlab_jobs.state.adapters import REGISTERED, Adapter
 from jupyterlab_jobs.state.analysis import history
 from jupyterlab_jobs.state.codec.baseline import Baseline
 from jupyterlab_jobs.state.codec.diagnosis import diagnose
@@ -26,10 +27,9 @@ from jupyterlab_jobs.state.codec.variables import (
 from jupyterlab_jobs.state.codec.writer import ObjectWriter
 from jupyterlab_jobs.state.contents import ChangeGroup, InputLoader, StoredResult
 from jupyterlab_jobs.state.hardware.expressions import best_device
+from jupyterlab_jobs.state.imports import submodules_named
 from jupyterlab_jobs.state.introspection import ABSENT, attributes_of
 from jupyterlab_jobs.state.process import own_modules
-from jupyterlab_jobs.state.process.adapters import REGISTERED, Adapter
-from jupyterlab_jobs.state.process.imports import submodules_named
 from jupyterlab_jobs.state.process.own_modules import (
     AttributePath,
     StoredAttribute,

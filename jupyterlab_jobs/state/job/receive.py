@@ -7,12 +7,14 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import StateError
+from jupyterlab_jobs.state.adapters import REGISTERED, register_adapter
 from jupyterlab_jobs.state.analysis.user_code import is_users_module
 from jupyterlab_jobs.state.codec.baseline import Baseline
 from jupyterlab_jobs.state.codec.diagnosis import unloadable
 from jupyterlab_jobs.state.codec.table import gc_paused
 from jupyterlab_jobs.state.contents import InputLoader
 from jupyterlab_jobs.state.hardware.executor import PlanExecutor
+from jupyterlab_jobs.state.imports import import_after
 from jupyterlab_jobs.state.ipython import (
     SessionOrShell,
     session_for,
@@ -21,8 +23,6 @@ from jupyterlab_jobs.state.job.collect import InitialState, ResultCollector
 from jupyterlab_jobs.state.job.spawn import support_spawning
 from jupyterlab_jobs.state.libraries.replay import scanner_for
 from jupyterlab_jobs.state.process import own_modules
-from jupyterlab_jobs.state.process.adapters import REGISTERED, register_adapter
-from jupyterlab_jobs.state.process.imports import import_after
 from jupyterlab_jobs.state.process.own_modules import AttributeGuards
 from jupyterlab_jobs.state.process.random_state import use_streams
 from jupyterlab_jobs.state.process.settings import ProcessSettings

@@ -16,8 +16,8 @@ from jupyterlab_jobs.state.codec.table import ObjectTable
 from jupyterlab_jobs.state.codec.variables import VariableWriter, definitions_first
 from jupyterlab_jobs.state.codec.writer import ObjectWriter
 from jupyterlab_jobs.state.contents import InputLoader, NotebookInfo, StoredInput, write_needed
+from jupyterlab_jobs.state.imports import when_imported
 from jupyterlab_jobs.state.introspection import attributes_of
-from jupyterlab_jobs.state.process.imports import when_imported
 from jupyterlab_jobs.state.session import PythonSession
 from jupyterlab_jobs.state.unsent import Placeholder
 

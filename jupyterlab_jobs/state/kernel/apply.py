@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import InputError, unknown
+from jupyterlab_jobs.state.adapters import register_adapter
 from jupyterlab_jobs.state.analysis import history
 from jupyterlab_jobs.state.analysis.user_code import is_users_module
 from jupyterlab_jobs.state.codec.archive import ArchiveReader
@@ -21,13 +22,12 @@ from jupyterlab_jobs.state.contents import StoredResult
 from jupyterlab_jobs.state.hardware.executor import PlanExecutor
 from jupyterlab_jobs.state.hardware.expressions import best_device
 from jupyterlab_jobs.state.hardware.planner import HardwarePlanner
+from jupyterlab_jobs.state.imports import output_muted
 from jupyterlab_jobs.state.ipython import SessionOrShell, session_for
 from jupyterlab_jobs.state.kernel.rebuild import InputRebuilder
 from jupyterlab_jobs.state.kernel.send import Sent
 from jupyterlab_jobs.state.kernel.update import ObjectUpdater
 from jupyterlab_jobs.state.process import own_modules
-from jupyterlab_jobs.state.process.adapters import register_adapter
-from jupyterlab_jobs.state.process.imports import output_muted
 from jupyterlab_jobs.state.process.loggers import reopen_log_files
 from jupyterlab_jobs.state.process.settings import ProcessSettings
 from jupyterlab_jobs.state.session import PythonSession

@@ -13,9 +13,9 @@ from jupyterlab_jobs.state.codec.patches import Patcher
 from jupyterlab_jobs.state.codec.reader import ObjectReader
 from jupyterlab_jobs.state.codec.table import gc_paused
 from jupyterlab_jobs.state.contents import StoredResult
+from jupyterlab_jobs.state.imports import output_muted
 from jupyterlab_jobs.state.ipython import SessionOrShell, session_for
 from jupyterlab_jobs.state.kernel.rebuild import InputRebuilder
-from jupyterlab_jobs.state.process.imports import output_muted
 from jupyterlab_jobs.state.session import PythonSession
 
 _SMALL_BYTES = 1 << 16

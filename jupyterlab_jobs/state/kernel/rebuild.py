@@ -9,14 +9,14 @@ from typing import Any
 
 from jupyterlab_jobs.blobs import BlobStore, digest_of
 from jupyterlab_jobs.model.sweep import GRID_VARIABLE
+from jupyterlab_jobs.state.adapters import REGISTERED
 from jupyterlab_jobs.state.analysis import history
 from jupyterlab_jobs.state.codec.archive import PickleUnit, chunks_of
 from jupyterlab_jobs.state.codec.digests import Digester
-from jupyterlab_jobs.state.codec.memory import extent_of
 from jupyterlab_jobs.state.codec.writer import ObjectWriter, UnitDraft
 from jupyterlab_jobs.state.contents import InputLoader, StoredResult
+from jupyterlab_jobs.state.kinds.memory import extent_of
 from jupyterlab_jobs.state.process import own_modules
-from jupyterlab_jobs.state.process.adapters import REGISTERED
 from jupyterlab_jobs.state.session import PythonSession
 
 _CODE = (type, types.FunctionType, types.ModuleType)

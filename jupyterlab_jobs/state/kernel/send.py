@@ -9,6 +9,7 @@ from types import ModuleType
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.results import Variable
+from jupyterlab_jobs.state.adapters import REGISTERED
 from jupyterlab_jobs.state.analysis import history
 from jupyterlab_jobs.state.analysis.hints import Hints, Mentions
 from jupyterlab_jobs.state.codec.diagnosis import Problem
@@ -18,12 +19,11 @@ from jupyterlab_jobs.state.codec.writer import ObjectWriter
 from jupyterlab_jobs.state.contents import NotebookInfo, StoredInput, write_needed
 from jupyterlab_jobs.state.hardware.plan import NOTEBOOK, check_assumptions
 from jupyterlab_jobs.state.hardware.planner import HardwarePlanner, needs_of
+from jupyterlab_jobs.state.imports import extended_packages
 from jupyterlab_jobs.state.ipython import SessionOrShell, session_for
 from jupyterlab_jobs.state.kernel.conflicts import EditTracker
 from jupyterlab_jobs.state.libraries.replay import ChangeSelector
 from jupyterlab_jobs.state.process import random_state
-from jupyterlab_jobs.state.process.adapters import REGISTERED
-from jupyterlab_jobs.state.process.imports import extended_packages
 from jupyterlab_jobs.state.process.own_modules import write_shared_class_attributes
 from jupyterlab_jobs.state.process.random_streams import assign_streams
 from jupyterlab_jobs.state.process.settings import ProcessSettings, write_adapters

@@ -6,10 +6,10 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from jupyterlab_jobs.state.codec.memory import extent_of, first_element_offset
 from jupyterlab_jobs.state.introspection import attributes_of, lookup
 from jupyterlab_jobs.state.kinds import text_arrays
 from jupyterlab_jobs.state.kinds.context import READER, LoadContext, ReduceContext, Reduced
+from jupyterlab_jobs.state.kinds.memory import extent_of, first_element_offset
 
 _PICKLING_METHODS = ("__reduce__", "__reduce_ex__", "__setstate__")
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import repeat
 from typing import Any, Protocol
 
-from jupyterlab_jobs.state.codec.memory import Segment
+from jupyterlab_jobs.state.kinds.memory import Segment
 
 Reduced = tuple[Any, ...]
 """What `__reduce__` returns."""

@@ -6,7 +6,7 @@ import functools
 import types
 from typing import Any
 
-from jupyterlab_jobs.state.codec import names
+from jupyterlab_jobs.state import wire_names
 from jupyterlab_jobs.state.introspection import (
     SCALARS,
     is_importable,
@@ -64,7 +64,7 @@ def reduce_object(obj: Any, context: ReduceContext) -> Reduced | None:
     if cls is types.FunctionType:
         if is_importable(obj):
             context.note_reference(obj, obj.__module__)
-            return names.reduce_name(obj)
+            return wire_names.reduce_name(obj)
         return tensors.reduce_compiled(obj) or definitions.reduce_function(obj, context)
     if cls is types.BuiltinFunctionType and (original := reduce_replaced_builtin(obj, context)):
         return original
@@ -93,7 +93,7 @@ def _reduce_class(cls: type, context: ReduceContext) -> Reduced | None:
     """Refer to a class by name if some module has it, and else pickle its definition."""
     if is_importable(cls):
         context.note_reference(cls, cls.__module__)
-        return names.reduce_name(cls)
+        return wire_names.reduce_name(cls)
     if cls in _UNNAMED_TYPES:
         context.note_reference(cls, "types")
         return lookup, ("types", _UNNAMED_TYPES[cls])

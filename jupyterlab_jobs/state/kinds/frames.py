@@ -22,7 +22,7 @@ from importlib import import_module
 from itertools import product, starmap
 from typing import Any
 
-from jupyterlab_jobs.state.codec import names
+from jupyterlab_jobs.state import wire_names
 from jupyterlab_jobs.state.introspection import (
     SCALARS,
     attributes_of,
@@ -73,7 +73,7 @@ def _load_pandas(
 ) -> Any:
     token = _EXTERNAL.set(external)
     try:
-        value = names.loads(data, buffers)
+        value = wire_names.loads(data, buffers)
     finally:
         _EXTERNAL.reset(token)
     if added:
@@ -96,7 +96,7 @@ class _InnerPickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type | types.FunctionType):
             if is_importable(obj):
-                return names.reduce_name(obj) or NotImplemented
+                return wire_names.reduce_name(obj) or NotImplemented
             return _external_object, (self._externalize(obj),)
         if id(obj) in self._viewed or text_arrays.is_arrow_with_paths(obj, self._context):
             return _external_object, (self._externalize(obj),)

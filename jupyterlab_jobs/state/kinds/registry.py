@@ -6,7 +6,7 @@ Most objects need nothing here. For one that pickle refuses, or copies unfaithfu
    or None to leave the object to pickle. `boosting.py` is a short example. If it can change, give
    its content as the state with a function that sets it: that also applies a job's change in place.
 2. Add a row to `_REDUCERS`.
-3. Add each function of ours that the reduction names to the table in `codec/names.py`, and its
+3. Add each function of ours that the reduction names to the table in `../wire_names.py`, and its
    parameters to tests/state/wire_format.txt.
 4. Add a cell to tests/cases/objects.yaml.
 """

@@ -10,8 +10,8 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from jupyterlab_jobs.state.codec.memory import CPU
 from jupyterlab_jobs.state.kinds.context import READER, LoadContext, ReduceContext, Reduced
+from jupyterlab_jobs.state.kinds.memory import CPU
 
 _NO_GRAPH_WARNING = (
     "backward() reached a tensor that was computed in another process. Its graph did not travel, "

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
-from jupyterlab_jobs.state.codec.memory import extent_of, first_element_offset
 from jupyterlab_jobs.state.kinds.context import ReduceContext, Reduced
+from jupyterlab_jobs.state.kinds.memory import extent_of, first_element_offset
 
 _SAMPLE_SIZE = 20_000
 

@@ -14,8 +14,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jupyterlab_jobs.state.imports import output_muted
 from jupyterlab_jobs.state.introspection import attribute_replaced
-from jupyterlab_jobs.state.process.imports import output_muted
 from jupyterlab_jobs.state.session import PythonSession
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT

@@ -12,6 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from jupyterlab_jobs.model.errors import StateError
+from jupyterlab_jobs.state.adapters import Adapter, SettingKey
 from jupyterlab_jobs.state.codec.diagnosis import describe_error
 from jupyterlab_jobs.state.introspection import ABSENT, SCALARS, attributes_of
 from jupyterlab_jobs.state.kinds.references import keep_original
@@ -19,7 +20,6 @@ from jupyterlab_jobs.state.libraries.heuristics import LibraryPath
 from jupyterlab_jobs.state.libraries.isolation import SideEffect, without_side_effects
 from jupyterlab_jobs.state.libraries.recorder import ChangeLog, LibraryCall
 from jupyterlab_jobs.state.libraries.scanner import HistoryScanner
-from jupyterlab_jobs.state.process.adapters import Adapter, SettingKey
 from jupyterlab_jobs.state.session import PythonSession
 from jupyterlab_jobs.state.unsent import Placeholder, UnsentValue, holds_secret
 

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from jupyterlab_jobs.state.process.adapters import Adapter
+from jupyterlab_jobs.state.adapters import Adapter
 
 _INFRASTRUCTURE_LOGGERS = {
     *("IPKernelApp", "TerminalIPythonApp", "ipykernel", "IPython", "traitlets", "tornado"),

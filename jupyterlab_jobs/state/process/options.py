@@ -8,9 +8,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from jupyterlab_jobs.state.codec import names
+from jupyterlab_jobs.state import wire_names
+from jupyterlab_jobs.state.adapters import Adapter
 from jupyterlab_jobs.state.introspection import is_importable, lookup
-from jupyterlab_jobs.state.process.adapters import Adapter
 
 Accessors = dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]
 
@@ -150,7 +150,7 @@ def _get_filters() -> list[tuple[Any, ...]]:
     def portable(category: Any) -> Any:
         is_class = isinstance(category, type)
         by_name = is_class and (isinstance(category, _NamedCategory) or is_importable(category))
-        by_name = by_name and not names.reduce_name(category)  # Ours have wire names.
+        by_name = by_name and not wire_names.reduce_name(category)  # Ours have wire names.
         return ":".join(_full_name(category)) if by_name else category
 
     return [(a, text, portable(kind), where, n) for a, text, kind, where, n in warnings.filters]
@@ -161,7 +161,7 @@ def _set_filters(filters: list[tuple[Any, ...]]) -> None:
         if not isinstance(category, str):
             return category
         module, _, name = category.partition(":")
-        if ours := names.from_format_1_name(module, name):
+        if ours := wire_names.from_format_1_name(module, name):
             return ours
         if module in sys.modules:
             return lookup(module, name)

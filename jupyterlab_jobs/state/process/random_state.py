@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from jupyterlab_jobs.state.adapters import Adapter
 from jupyterlab_jobs.state.process import random_streams
-from jupyterlab_jobs.state.process.adapters import Adapter
 
 _WORDS = 624
 _MASK = 0xFFFFFFFF

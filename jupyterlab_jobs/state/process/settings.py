@@ -10,14 +10,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from jupyterlab_jobs.model.errors import StateError
+from jupyterlab_jobs.state.adapters import REGISTERED, Adapter, SettingKey
 from jupyterlab_jobs.state.codec.diagnosis import describe_error, diagnose
 from jupyterlab_jobs.state.codec.digests import Digester
 from jupyterlab_jobs.state.codec.reader import ObjectReader
 from jupyterlab_jobs.state.codec.variables import VariableWriter
+from jupyterlab_jobs.state.imports import when_imported
 from jupyterlab_jobs.state.libraries.replay import LibraryChanges, must_precede_variables
 from jupyterlab_jobs.state.process import loggers, options, random_state
-from jupyterlab_jobs.state.process.adapters import REGISTERED, Adapter, SettingKey
-from jupyterlab_jobs.state.process.imports import when_imported
 from jupyterlab_jobs.state.session import PythonSession
 
 

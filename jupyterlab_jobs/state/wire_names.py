@@ -30,11 +30,11 @@ manifest             .codec.archive:ArchiveManifest         .parcel:Parcel
 unit                 .codec.archive:PickleUnit              .parcel:Unit
 bytes                .codec.archive:ByteRange               .parcel:Piece
 segment              .codec.archive:StoredSegment           .parcel:StoredSegment
-span                 .codec.memory:Span                     .memory:Span
-strided_view         .codec.memory:StridedView              .memory:Lens
-input                .contents:StoredInput                .inputs:Input
+span                 .kinds.memory:Span                     .memory:Span
+strided_view         .kinds.memory:StridedView              .memory:Lens
+input                .contents:StoredInput                  .inputs:Input
 input.notebook       .contents:NotebookInfo                 .inputs:Background
-result               .contents:StoredResult               .results:Result
+result               .contents:StoredResult                 .results:Result
 result.change        .contents:ChangeGroup                  .results:Change
 patch                .codec.patches:Patch                   .patches:Patch
 patch.update         .codec.patches:ObjectUpdate            .patches:Update
@@ -161,7 +161,7 @@ lib.ImageBuildJob    client_lib:ImageBuildJob               client_lib.job:Image
 lib.Job              client_lib:Job                         client_lib.job:Job
 lib.ClusterType      client_lib:ClusterType                 client_lib.names:ClusterType
 lib.JobHealthAction  client_lib:JobHealthAction             client_lib.names:JobHealthAction
-lib.JobHealthSubAction client_lib:JobHealthSubAction client_lib.names:JobHealthSubAction
+lib.JobHealthSubAction client_lib:JobHealthSubAction          client_lib.names:JobHealthSubAction
 lib.MemorySize client_lib:JobSharedMemorySizeClass client_lib.names:JobSharedMemorySizeClass
 lib.PriorityClass    client_lib:PriorityClass               client_lib.names:PriorityClass
 lib.RegionMT         client_lib:RegionMT                    client_lib.names:RegionMT
