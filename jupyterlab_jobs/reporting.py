@@ -1,4 +1,4 @@
-"""`report`. It runs in any Python that a job may use, so it needs nothing else of ours."""
+"""Reports metrics from a job. It imports nothing of ours, so that any Python can run it."""
 
 from __future__ import annotations
 

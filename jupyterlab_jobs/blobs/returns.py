@@ -36,7 +36,7 @@ class Batch:
     folder_id: str
     at: float
     steps: list[Step] = field(default_factory=list)
-    settled: list[str] = field(default_factory=list)  # paths that are not to be changed again
+    settled: list[str] = field(default_factory=list)  # paths that a later return must skip
     is_whole: bool = True  # It dealt with all of the job's files.
     is_copy: bool = False  # It went to another folder than the job's.
     is_undo: bool = False

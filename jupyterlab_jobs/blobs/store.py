@@ -102,9 +102,7 @@ class BlobStore:
         return digest
 
     def keep(self, pieces: Iterable[Bytes]) -> str:
-        """Like `put_pieces`, for what will be the only copy: repair any existing chunk that
-        differs.
-        """
+        """Like `put_pieces`, but repair any damaged chunk, since this will be the only copy."""
 
         def checked(data: Bytes) -> Bytes:
             with suppress(FileNotFoundError):

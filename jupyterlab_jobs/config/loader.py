@@ -1,4 +1,4 @@
-"""`jupyter_jobs.yaml`: backends and instances. None of it is needed."""
+"""Reads the optional configuration file, `jupyter_jobs.yaml`, and resolves placements."""
 
 from __future__ import annotations
 
@@ -26,14 +26,15 @@ from jupyterlab_jobs.model.text.units import parse_duration, parse_price
 
 LOCAL = "local"
 _SCALARS = ("default-backend", "idle-exit", "retention", "webhook")
-_MAPPINGS = ("backends", "instances", "data", "images")
+_SECTIONS = ("backends", "instances", "data", "images")
 
-SettingsClass = Callable[[str], type[BackendSettings]]  # by a backend's type
+_Keys = dict[str, YamlValue]
+SettingsClass = Callable[[str], type[BackendSettings]]  # looks one up by a backend's type
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """One way to meet a request."""
+    """A backend and a size that could satisfy a `Placement`."""
 
     backend: BackendSettings
     instance: str | None
@@ -44,6 +45,8 @@ class Candidate:
 
 @dataclass
 class Config:
+    """The merged configuration files, with defaults for what they leave out."""
+
     backends: dict[str, BackendSettings]
     default_backend: str = LOCAL
     idle_exit: float = 600
@@ -62,31 +65,31 @@ class Config:
         }
 
     def backend(self, name: str) -> BackendSettings:
-        if not (found := self._known_as(name)):
+        if not (found := self._find_backend(name)):
             raise InputError(unknown("backend", name, self.backends))
         return found
 
     def candidates(self, placement: Placement) -> list[Candidate]:
-        """The ways to meet a request, in the user's order of preference."""
-        usual = self.backend(placement.backend or self.default_backend)
-        named = [self._instance(name, usual) for name in placement.instances]
+        """Return the ways to satisfy a placement, in the user's order of preference."""
+        default = self.backend(placement.backend or self.default_backend)
+        named = [self._instance(name, default) for name in placement.instances]
         return [
             self._candidate(placement, instance)
             for instance in named or [Instance("", self.default_backend)]
         ]
 
-    def _known_as(self, name: str) -> BackendSettings | None:
-        """Of several with the alias, the default backend comes first."""
+    def _find_backend(self, name: str) -> BackendSettings | None:
+        """Look up a name or an alias. If several share the alias, the default backend wins."""
         by_alias = [each for each in self.backends.values() if name in each.aliases]
         by_alias.sort(key=lambda each: each.name != self.default_backend)
         return self.backends.get(name) or next(iter(by_alias), None)
 
-    def _instance(self, name: str, usual: BackendSettings) -> Instance:
-        """One from a backend's own catalogue is BACKEND/NAME, or NAME on the usual backend."""
+    def _instance(self, name: str, default: BackendSettings) -> Instance:
+        """Look up a configured instance, or else `[BACKEND/]NAME` in a backend's catalogue."""
         if name in self.instances:
             return self.instances[name]
         prefix, slash, key = name.rpartition("/")
-        if (owner := self._known_as(prefix) if slash else usual) and owner.has_catalogue:
+        if (owner := self._find_backend(prefix) if slash else default) and owner.has_catalogue:
             return Instance(key, owner.name)
         listing = "`jupyter jobs instances` lists them all."
         raise InputError(f"{unknown('instance', name, self.instances)} {listing}")
@@ -98,7 +101,7 @@ class Config:
                 f"{instance.name} is a type of {instance.backend}, and means no size on "
                 f"{backend.name}. Give another --instance."
             )
-        if backend.name != instance.backend:  # Another site has other words and prices.
+        if backend.name != instance.backend:  # Its options and price are for its own backend.
             instance = replace(instance, gpu_type=None, options={}, price_per_hour=None)
         gpu_type = placement.gpu_type or instance.gpu_type
         gpus = placement.gpus
@@ -119,51 +122,47 @@ class Config:
 
 def load_config(settings_class: SettingsClass) -> Config:
     """Read the configuration anew, so that an edit needs no restart."""
-    sections = _read_sections()
-    settings = Config({LOCAL: settings_class(LOCAL)(name=LOCAL, type=LOCAL)}, files=sections.files)
-    for name, value in sections.backends.items():
-        settings.backends[name] = _backend(name, value, settings_class)
-    if chosen := sections.scalars.get("default-backend"):
-        settings.default_backend = chosen.parsed(settings.backend).name
-    if idle := sections.scalars.get("idle-exit"):
-        settings.idle_exit = idle.parsed(parse_duration)
-    if retention := sections.scalars.get("retention"):
-        settings.retention = retention.parsed(parse_lifetime)
-    if webhook := sections.scalars.get("webhook"):
-        settings.webhook = webhook.parsed(_web_address)
-    settings.data = {name: value.text() for name, value in sections.data.items()}
-    settings.images = {name: value.text() for name, value in sections.images.items()}
+    paths = _config_paths()
+    scalars, sections = _merge_files(paths)
+    local = settings_class(LOCAL)(name=LOCAL, type=LOCAL)
+    config = Config({LOCAL: local}, files=list(map(str, paths)))
+    for name, value in sections["backends"].items():
+        config.backends[name] = _backend(name, value, settings_class)
+    if chosen := scalars.get("default-backend"):
+        config.default_backend = chosen.parsed(config.backend).name
+    if idle := scalars.get("idle-exit"):
+        config.idle_exit = idle.parsed(parse_duration)
+    if retention := scalars.get("retention"):
+        config.retention = retention.parsed(parse_lifetime)
+    if webhook := scalars.get("webhook"):
+        config.webhook = webhook.parsed(_web_address)
+    config.data = {name: value.text() for name, value in sections["data"].items()}
+    config.images = {name: value.text() for name, value in sections["images"].items()}
     for name, size in BUILT_IN_INSTANCES.items():
-        settings.instances[name] = Instance(name, settings.default_backend, **vars(size))
-    for name, value in sections.instances.items():
-        settings.instances[name] = _instance(name, value, settings)
-    return settings
+        config.instances[name] = Instance(name, config.default_backend, **vars(size))
+    for name, value in sections["instances"].items():
+        config.instances[name] = _instance(name, value, config)
+    return config
 
 
-@dataclass
-class _Sections:
-    files: list[str]
-    scalars: dict[str, YamlValue] = field(default_factory=dict)
-    backends: dict[str, YamlValue] = field(default_factory=dict)
-    instances: dict[str, YamlValue] = field(default_factory=dict)
-    data: dict[str, YamlValue] = field(default_factory=dict)
-    images: dict[str, YamlValue] = field(default_factory=dict)
-
-
-def _read_sections() -> _Sections:
-    """Merge the files by key, backend and instance. The user's own win over the system's."""
+def _config_paths() -> list[Path]:
+    """Return the configuration files, with the user's own before the system's."""
     if named := os.environ.get("JUPYTERLAB_JOBS_CONFIG"):
-        paths = [Path(named).expanduser()]
-    else:
-        candidates = (Path(folder, "jupyter_jobs.yaml") for folder in jupyter_config_path())
-        paths = [path for path in candidates if path.exists()]
-    sections = _Sections(list(map(str, paths)))
+        return [Path(named).expanduser()]
+    candidates = (Path(folder, "jupyter_jobs.yaml") for folder in jupyter_config_path())
+    return [path for path in candidates if path.exists()]
+
+
+def _merge_files(paths: list[Path]) -> tuple[_Keys, dict[str, _Keys]]:
+    """Return the scalar keys, and the entries of each section. An earlier file's entry wins."""
+    scalars: _Keys = {}
+    sections: dict[str, _Keys] = {name: {} for name in _SECTIONS}
     for document in filter(None, map(read_yaml, reversed(paths))):
-        keys = document.mapping((*_SCALARS, *_MAPPINGS))
-        for name in keys.keys() & _MAPPINGS:
-            getattr(sections, name).update(keys.pop(name).mapping())
-        sections.scalars |= keys
-    return sections
+        keys = document.mapping((*_SCALARS, *_SECTIONS))
+        for name in keys.keys() & _SECTIONS:
+            sections[name] |= keys.pop(name).mapping()
+        scalars |= keys
+    return scalars, sections
 
 
 def _web_address(text: str) -> str:
@@ -199,15 +198,12 @@ class _InstanceKeys:
     price_per_hour: Annotated[float, parse_price] | None = None
 
 
-def _instance(name: str, value: YamlValue, settings: Config) -> Instance:
-    """Keys that are left out come from the built-in instance of that name, if there is one."""
+def _instance(name: str, value: YamlValue, config: Config) -> Instance:
+    """Read an instance. Missing keys come from the built-in one of that name, if there is one."""
     if "," in name:
         raise value.error(f"An instance's name cannot hold a comma, as {name!r} does.")
     named = value.mapping().get("backend")
-    backend = named.parsed(settings.backend).name if named else settings.default_backend
-    base = {
-        "backend": backend,
-        **(vars(BUILT_IN_INSTANCES[name]) if name in BUILT_IN_INSTANCES else {}),
-    }
-    keys = replace(value.record(_InstanceKeys, defaults=base), backend=backend)
-    return Instance(name, **vars(keys))
+    backend = named.parsed(config.backend).name if named else config.default_backend
+    built_in = vars(BUILT_IN_INSTANCES[name]) if name in BUILT_IN_INSTANCES else {}
+    keys = value.record(_InstanceKeys, defaults={"backend": backend, **built_in})
+    return Instance(name, **vars(replace(keys, backend=backend)))

@@ -1,4 +1,4 @@
-"""YAML as people write it: any Unicode encoding, values kept as typed, errors with their line."""
+"""Reads YAML that people write. Values stay as typed, and errors give their line."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _REMEDIES = {
 
 @dataclass(frozen=True)
 class YamlValue:
-    """A place in a YAML file. The reader says what type it expects, so `007` stays `007`."""
+    """A node of a YAML file. The caller says what type it expects, so `007` stays `007`."""
 
     path: Path
     node: yaml.Node
@@ -43,7 +43,7 @@ class YamlValue:
         return isinstance(self.node, yaml.MappingNode)
 
     def verbatim(self) -> str:
-        """For a value that may be empty, or whose quotes keep spaces around it."""
+        """Return a scalar's text without stripping it. It may be empty."""
         if not isinstance(self.node, yaml.ScalarNode):
             raise self.error(
                 "Expected a single value here, not a list or keys. Text may need quotes."
@@ -63,7 +63,7 @@ class YamlValue:
             raise self.error(str(error)) from None
 
     def record(self, kind: type[T], *, defaults: dict[str, Any], **fixed: Any) -> T:
-        """A dataclass, whose fields are the keys, with dashes. No key may set those in `fixed`."""
+        """Read a dataclass. Its fields are the keys, with dashes, except those in `fixed`."""
         hints = get_type_hints(kind, include_extras=True)
         names = {name.replace("_", "-"): name for name in hints if name not in fixed}
         found = {names[k]: v.typed(hints[names[k]]) for k, v in self.mapping(names).items()}
@@ -88,7 +88,7 @@ class YamlValue:
         return self.parsed(arguments[1]) if origin is Annotated else self.text()
 
     def items(self) -> list[YamlValue]:
-        """A list, or a lone value as a list of one."""
+        """Return a list's items. A single value counts as a list of one."""
         if self.is_list:
             return [YamlValue(self.path, node) for node in self.node.value]
         return [] if self._is_empty else [self]
@@ -124,7 +124,7 @@ class YamlValue:
 
 
 def read_yaml(path: Path) -> YamlValue | None:
-    """None if the file holds nothing."""
+    """Return a file's top node, or None if the file is empty."""
     try:
         # Text copied from a web page has no-break spaces, which YAML takes for part of a key.
         text = re.sub(
@@ -145,12 +145,12 @@ def read_yaml(path: Path) -> YamlValue | None:
         raise InputError(f"{path} is not valid YAML: {error}") from None
     if node is None:
         return None
-    _check_extent(path, node)
+    _check_size(path, node)
     return YamlValue(path, node)
 
 
-def _check_extent(path: Path, root: yaml.Node) -> None:
-    """Aliases let a few lines stand for billions of values, or for a value that holds itself."""
+def _check_size(path: Path, root: yaml.Node) -> None:
+    """Refuse a document whose aliases expand to too many values, or contain themselves."""
     waiting, count = [(root, 1)], 1
     while waiting:
         node, depth = waiting.pop()

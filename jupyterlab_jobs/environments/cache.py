@@ -56,7 +56,7 @@ class BuildCache:
                     self._make(link, make, is_valid)
         folder = self.root / link.readlink()
         with suppress(OSError):
-            os.utime(folder / _COMPLETE)  # Its time shows when it was last used.
+            os.utime(folder / _COMPLETE)  # Its mtime shows when it was last used.
         return folder
 
     def _make(self, link: Path, make: Callable[[Path], None], is_valid: Validator) -> None:
@@ -89,7 +89,7 @@ class BuildCache:
                 self._context.pause(0.1)
             for draft in self.root.glob(f"{link.name}-*"):
                 with suppress(OSError):
-                    # A lock may reach no further than this node.
+                    # The lock may not span nodes, so it proves only this node's drafts dead.
                     is_dead = is_held and draft.name.startswith(_draft_prefix(link))
                     is_old = time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS
                     if (is_dead or is_old) and not (draft / _COMPLETE).exists():

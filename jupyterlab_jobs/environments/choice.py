@@ -30,12 +30,10 @@ def choose_environment(
         return EnvironmentChoice()
     if source.conda_env:
         return EnvironmentChoice(conda_env=source.conda_env)
+    if is_version(python):
+        return EnvironmentChoice(version=python)
     if python:
-        return (
-            EnvironmentChoice(version=python)
-            if is_version(python)
-            else EnvironmentChoice(interpreter=python)
-        )
+        return EnvironmentChoice(interpreter=python)
     if is_remote:
         return EnvironmentChoice(version=software.python_version)
     return EnvironmentChoice(interpreter=software.interpreter if software.adds_packages else None)
@@ -56,6 +54,5 @@ def needs_uv(spec: JobSpec, site: SiteSoftware) -> bool:
 
 def needs_building(spec: JobSpec, site: SiteSoftware) -> bool:
     """Whether `runner build` may have anything to do for a job on another machine."""
-    return needs_uv(spec, site) or bool(
-        choose_environment(spec.software, site, is_remote=True).image
-    )
+    choice = choose_environment(spec.software, site, is_remote=True)
+    return needs_uv(spec, site) or bool(choice.image)

@@ -48,11 +48,11 @@ class Container:
     ) -> None:
         raise NotImplementedError
 
-    def removal(self) -> list[str]:
+    def removal_command(self) -> list[str]:
         """Return the command that removes the container, if killing it is not enough."""
         return []
 
-    def _start(self, mounts: list[str], *, is_job: bool) -> list[str]:
+    def _engine_command(self, mounts: list[str], *, is_job: bool) -> list[str]:
         raise NotImplementedError
 
     def _variables(self, env: dict[str, str]) -> dict[str, str]:
@@ -67,7 +67,7 @@ class Container:
         command: list[str],
         inherited: Mapping[str, str],
         own: Mapping[str, str],
-        first_on: Mapping[str, list[str]],
+        prepended: Mapping[str, list[str]],
         cwd: str,
         *,
         is_job: bool,
@@ -85,7 +85,7 @@ class Container:
         lines = [f"export {name}={shlex.quote(value)}" for name, value in env.items()]
         lines += [
             f'export {name}={shlex.quote(os.pathsep.join(folders))}"${{{name}:+:${name}}}"'
-            for name, folders in first_on.items()
+            for name, folders in prepended.items()
         ]
         lines.append(f'cd {shlex.quote(cwd)} && exec "$@"\n')
         script = self._folder / "enter.sh"
@@ -93,7 +93,7 @@ class Container:
             file.write(os.fsencode("\n".join(lines)))
         paths = {*self._mounts, *map(Path, caches.values())}
         mounts = [_mount(p) for p in sorted(paths) if p.exists() and paths.isdisjoint(p.parents)]
-        start = self._start(mounts, is_job=is_job)
+        start = self._engine_command(mounts, is_job=is_job)
         return [*start, "/bin/sh", str(script), *command], self._engine_env(inherited)
 
     def _engine_env(self, env: Mapping[str, str]) -> dict[str, str]:
@@ -127,7 +127,7 @@ class Apptainer(Container):
         folder = cache.get(f"the image {image}", recipe, make, contains("image.sif"))
         self.image = str(folder / "image.sif")
 
-    def _start(self, mounts: list[str], *, is_job: bool) -> list[str]:
+    def _engine_command(self, mounts: list[str], *, is_job: bool) -> list[str]:
         vendor = "--rocm" if has_amd_gpu() and not _NVIDIA_DEVICE.exists() else "--nv"
         options = [vendor] if is_job and self._has_gpus else []
         options += ["--net", "--network=none"] if self.no_internet else []
@@ -139,7 +139,7 @@ class Apptainer(Container):
 
 
 class Podman(Container):
-    """Podman."""
+    """Podman, which runs without root and takes GPUs as CDI devices."""
 
     def pull(
         self, image: str, env: Mapping[str, str], context: SetupContext, cache: BuildCache
@@ -152,7 +152,7 @@ class Podman(Container):
             found = context.run(inspect, env)
         self.image = found.stdout.strip() or image
 
-    def removal(self) -> list[str]:
+    def removal_command(self) -> list[str]:
         return [self._program, "rm", "--force", self._name]
 
     def _variables(self, env: dict[str, str]) -> dict[str, str]:
@@ -160,10 +160,10 @@ class Podman(Container):
         env.pop("CUDA_VISIBLE_DEVICES", None)
         return env
 
-    def _start(self, mounts: list[str], *, is_job: bool) -> list[str]:
+    def _engine_command(self, mounts: list[str], *, is_job: bool) -> list[str]:
         options = self._gpu_options() if is_job and self._has_gpus else []
         options += [f"--network={'none' if self.no_internet else 'host'}", *self._user_options()]
-        # Data loaders need more shared memory than a container has by itself.
+        # Data loaders need more shared memory than a container has by default.
         options.append(f"--shm-size={os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE')}")
         command = [self._program, "run", "--rm", "--init", f"--name={self._name}"]
         return [*command, "--log-driver=none", "--entrypoint=", *options, *mounts, self.image]
@@ -194,7 +194,7 @@ class Docker(Podman):
         super().pull(image, env, context, cache)
 
     def _variables(self, env: dict[str, str]) -> dict[str, str]:
-        # The image knows nothing of the account, and libraries ask for its name and its home.
+        # The image has no entry for the account, but libraries ask for its name and home.
         (home := self._folder / "home").mkdir(exist_ok=True)
         return super()._variables({"HOME": str(home), "USER": f"user{os.getuid()}", **env})
 

@@ -16,7 +16,7 @@ from urllib.parse import unquote, urlparse
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from jupyterlab_jobs.model.software import canonical_name
+from jupyterlab_jobs.model.software import canonical_name, public_version
 from jupyterlab_jobs.model.spec import JobSpec
 
 _MISSING = re.compile(r"(?:No module named|optional dependency|`Import) '?([\w.]+)")
@@ -174,7 +174,7 @@ def missing_package_hints(spec: JobSpec, error_output: str) -> list[str]:
     found = {each.name: each for group in owners.values() for each in group}
     return [
         f"{name} is installed here, but the job lacked it. "
-        f"Add --pip {name}=={each.version.partition('+')[0]}"
+        f"Add --pip {name}=={public_version(each.version)}"
         for name, each in found.items()
         if not each.source_folders
     ][:3]

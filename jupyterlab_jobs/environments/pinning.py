@@ -31,7 +31,7 @@ from jupyterlab_jobs.model.spec import JobSpec
 
 _OUR_PACKAGE = "jupyterlab-jobs"
 _SHELL = ("ipython", "matplotlib-inline", "cloudpickle")
-_STRENGTH = (Role.INDIRECT, Role.OPTIONAL, Role.USED, Role.SHELL)
+_ROLE_PRIORITY = (Role.INDIRECT, Role.OPTIONAL, Role.USED, Role.SHELL)
 _LINUX = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
 _FOR_DEVELOPERS = re.compile(
     r"(.*-)?(dev|devel|develop|development|tests?|testing|docs?|documentation|lint|linting|typing"
@@ -155,7 +155,7 @@ class _PinSet:
             self.packages[found.name] = self._package(found, role, why, platform)
         elif known.platform and not platform:
             self.packages[found.name] = replace(known, platform=None)
-        elif _STRENGTH.index(role) > _STRENGTH.index(known.role):
+        elif _ROLE_PRIORITY.index(role) > _ROLE_PRIORITY.index(known.role):
             self.packages[found.name] = replace(known, role=role, why=why)
         else:
             return
@@ -226,9 +226,9 @@ class _PinSet:
         origin = found.origin
         if not (origin or found.source_folders):
             return package
-        if found.source_folders or is_pure(found) or origin["url"].startswith("file:"):
+        if found.source_folders or _tag(found) == _PURE or origin["url"].startswith("file:"):
             is_own = bool(found.source_folders) and any(found.holds([name]) for name in self._own)
-            wheel = repack(found, self._store, source_was_sent=is_own)
+            wheel = _repack(found, self._store, source_was_sent=is_own)
             return replace(package, wheel=wheel, is_own=is_own)
         url, vcs = origin["url"], origin.get("vcs_info")
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}" if vcs else url
@@ -236,11 +236,7 @@ class _PinSet:
         return replace(package, url=f"{url}#subdirectory={inside}" if inside else url)
 
 
-def is_pure(distribution: Distribution) -> bool:
-    return _tag(distribution) == _PURE
-
-
-def repack(distribution: Distribution, store: BlobStore, *, source_was_sent: bool) -> Wheel:
+def _repack(distribution: Distribution, store: BlobStore, *, source_was_sent: bool) -> Wheel:
     """Rebuild a wheel from a package that was installed from a folder, a file or git.
 
     The same files give the same bytes, so the environment is not built again. An editable install
@@ -248,7 +244,7 @@ def repack(distribution: Distribution, store: BlobStore, *, source_was_sent: boo
     """
     stem = f"{distribution.name.replace('-', '_')}-{distribution.version}"
     if distribution.source_folders:
-        tag, info, files = _PURE, f"{stem}.dist-info", _metadata_alone(distribution)
+        tag, info, files = _PURE, f"{stem}.dist-info", _metadata_files(distribution)
         files = {f"{info}/{name}": data for name, data in files.items()}
         sources = {} if source_was_sent else distribution.source_files()
         files |= {name: file.read_bytes() for name, file in sources.items()}
@@ -277,7 +273,7 @@ def _tag(distribution: Distribution) -> str:
     return _PURE if not tags or tags[0].endswith("-none-any") else str(tags[0])
 
 
-def _metadata_alone(distribution: Distribution) -> dict[str, bytes]:
+def _metadata_files(distribution: Distribution) -> dict[str, bytes]:
     extras = re.findall(r'extra == "([^"]+)"', " ".join(map(str, distribution.requirements)))
     lines = [
         "Metadata-Version: 2.1",

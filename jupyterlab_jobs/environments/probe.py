@@ -1,8 +1,8 @@
 # ruff: noqa: PTH103, PTH112, PTH118, PTH122, PTH123, PTH208 - pathlib would slow every start
-"""Prints a description of the interpreter that runs it. It is passed with -c to Python 3.7 or
-later.
+"""Prints a description of the interpreter that runs it.
 
-Given a folder, it also writes placeholder metadata there for each distribution that it sees.
+It is passed with -c to Python 3.7 or later. Given a folder, it also writes placeholder metadata
+there for each distribution that it sees.
 """
 
 from __future__ import annotations

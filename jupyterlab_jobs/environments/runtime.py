@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from jupyterlab_jobs.environments.containers import Container
 
 # Set by a site's environment modules, these would put other packages before the pinned ones.
-PYTHON_PATH_VARIABLES = ("PYTHONPATH", "PYTHONHOME")
+_PYTHON_PATH_VARIABLES = ("PYTHONPATH", "PYTHONHOME")
 
 
 @dataclass
@@ -21,14 +21,14 @@ class Runtime:
     python: str | None = None  # None: the job's own, as it was submitted
     prefix: list[str] = field(default_factory=list)  # arguments in front of the command
     env: dict[str, str] = field(default_factory=dict)
-    first_on: dict[str, list[str]] = field(default_factory=dict)  # to prepend, by variable
-    hidden: tuple[str, ...] = ()  # inherited variables to drop
-    layer: str | None = None  # packages that go before the interpreter's own
+    prepended: dict[str, list[str]] = field(default_factory=dict)  # folders, by path variable
+    is_isolated: bool = False  # It ignores an inherited PYTHONPATH and PYTHONHOME.
+    overlay: str | None = None  # a folder of packages that go before the interpreter's own
     container: Container | None = None
 
     def put_first(self, variable: str, *folders: str) -> None:
         if folders:
-            self.first_on[variable] = [*folders, *self.first_on.get(variable, ())]
+            self.prepended[variable] = [*folders, *self.prepended.get(variable, ())]
 
     def wrap(
         self,
@@ -42,8 +42,9 @@ class Runtime:
         """Return the final command and variables. `own` holds those that were set for the job."""
         command, own = [*self.prefix, *command], {**self.env, **own}
         if self.container:
-            return self.container.wrap(command, inherited, own, self.first_on, cwd, is_job=is_job)
-        env = {**{k: v for k, v in inherited.items() if k not in self.hidden}, **own}
-        for variable, folders in self.first_on.items():
+            return self.container.wrap(command, inherited, own, self.prepended, cwd, is_job=is_job)
+        dropped = _PYTHON_PATH_VARIABLES if self.is_isolated else ()
+        env = {**{k: v for k, v in inherited.items() if k not in dropped}, **own}
+        for variable, folders in self.prepended.items():
             env[variable] = os.pathsep.join(filter(None, (*folders, env.get(variable))))
         return command, env

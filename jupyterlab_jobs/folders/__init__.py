@@ -1,1 +1,1 @@
-"""The submitter's folder as a job sees it: what is listed, served and held back."""
+"""Lists and serves the submitter's files to a job, and decides which it may not have."""

@@ -1,4 +1,4 @@
-"""Tells training's checkpoints from inputs, and carries them to a job's next attempt."""
+"""Recognises training checkpoints, and carries them over to a job's next attempt."""
 
 from __future__ import annotations
 
@@ -26,12 +26,11 @@ _OUTPUT_FOLDER = r"(?i)(.*[_-])?(out|outputs?|results|runs|logs|checkpoints|ckpt
 
 
 def is_checkpoint(name: str) -> bool:
-    """By the name of a file or a folder."""
     return bool(re.search(_CHECKPOINT, name))
 
 
 def is_output_folder(folder: Path) -> bool:
-    """By its own name, or by the checkpoints in it."""
+    """Whether a folder's name, or a checkpoint in it, suggests that it holds outputs."""
     if re.fullmatch(_OUTPUT_FOLDER, folder.name):
         return True
     with suppress(OSError), os.scandir(folder) as children:
@@ -40,7 +39,7 @@ def is_output_folder(folder: Path) -> bool:
 
 
 def older_checkpoints(paths: Iterable[Path]) -> set[Path]:
-    """Of those in a folder that differ only by their numbers, all but the latest."""
+    """Return all but the latest of each series of checkpoints, such as `ckpt-1`, `ckpt-2`."""
     series = defaultdict(list)
     for path in paths:
         if is_checkpoint(path.name):
@@ -49,19 +48,17 @@ def older_checkpoints(paths: Iterable[Path]) -> set[Path]:
     return {path for each in in_order for path in each[:-1]}
 
 
-def spec_for_restart(spec: JobSpec, parent: Job, parents: JobSpec, store: BlobStore) -> JobSpec:
-    """The spec of a restart. It goes on from where its parent broke off, if it is the same work."""
-    is_same = all(
-        getattr(spec, key) == getattr(parents, key) for key in ("command", "files", "env")
-    )
+def spec_for_restart(spec: JobSpec, parent: Job, old: JobSpec, store: BlobStore) -> JobSpec:
+    """Add the files that an unfinished parent job left, if the restart does the same work."""
+    is_same = (spec.command, spec.files, spec.env) == (old.command, old.files, old.env)
     if parent.status is Status.COMPLETED or not is_same:
         return replace(spec, carried=None, carried_seen=None)
-    spec = replace(spec, carried=parents.carried, carried_seen=parents.carried_seen)
+    spec = replace(spec, carried=old.carried, carried_seen=old.carried_seen)
     return carry_over_results(spec, store, parent.results)
 
 
 def without_secrets(spec: JobSpec, store: BlobStore) -> JobSpec:
-    """For a restart on another machine. The last attempt may have copied or saved a secret."""
+    """Drop any carried files that look secret, for a restart on another machine."""
     with tempfile.TemporaryDirectory() as scratch:
 
         def is_secret(name: str, entry: Entry) -> bool:
@@ -76,9 +73,9 @@ def without_secrets(spec: JobSpec, store: BlobStore) -> JobSpec:
 
 
 def carry_over_results(spec: JobSpec, store: BlobStore, results: str | None) -> JobSpec:
-    """The spec of an attempt that goes on from the one that left `results`.
+    """Return the spec of an attempt that continues from the one that left `results`.
 
-    It gets the files that the last one made, and what that did to checkpoints and outputs. Other
+    It gets the last one's new files, and its changes to checkpoints and outputs. All other
     files are as they were submitted, so that no change is made to an input twice.
     """
     if not results:
@@ -93,7 +90,7 @@ def carry_over_results(spec: JobSpec, store: BlobStore, results: str | None) -> 
         return is_declared or bool(is_named)
 
     changes = read_tree(store, left.files)
-    # Or a file that the last attempt moved would be there under both names.
+    # An input that the last attempt renamed is restored, so its new name is not carried.
     moved = {
         (before[name].size, before[name].mtime_ns)
         for name, entry in changes.items()
@@ -101,7 +98,7 @@ def carry_over_results(spec: JobSpec, store: BlobStore, results: str | None) -> 
     }
 
     def is_carried(name: str, entry: Entry) -> bool:
-        # A journal would corrupt a database of another time.
+        # A journal goes only with its database, since it would corrupt another version.
         if (database := main_file(name)) in before and before[database].kind is Kind.FILE:
             return is_progress(database)
         is_moved = entry.ref and (entry.size, entry.mtime_ns) in moved

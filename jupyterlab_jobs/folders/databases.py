@@ -1,16 +1,16 @@
-"""The journals of SQLite and DuckDB. A database is right only with those of the same moment."""
+"""Recognises SQLite's and DuckDB's journals, which must be copied with their database."""
 
 from __future__ import annotations
 
 JOURNALS = ("-wal", "-journal", ".wal")
-SQLITE_INDEX = "-shm"  # It is made anew from the log.
+SQLITE_INDEX = "-shm"  # SQLite rebuilds it from the journal.
 
 
 def database_of(path: str) -> str:
-    """The file whose journal this is, or else itself."""
+    """Return the database of a journal. Any other path is returned as it is."""
     return next((path.removesuffix(end) for end in JOURNALS if path.endswith(end)), path)
 
 
 def main_file(name: str) -> str:
-    """The database whose journal or index this is, or else itself."""
+    """Like `database_of`, but also for SQLite's index file."""
     return database_of(name.removesuffix(SQLITE_INDEX))

@@ -1,7 +1,7 @@
 """Answers a job's requests for files that were not sent with it.
 
 A request is JSON with one key. `look` names a path, `list` a folder, and `fetch` some files. The
-reply has `entries` and, for what stays here, the reason under `refused`.
+reply has `entries` and, for each path that is refused, the reason under `refused`.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _OUTSIDE = "it lies outside the project's folder"
 
 
 def answer(store: BlobStore, spec: JobSpec, request: bytes) -> str:
-    """Store the reply, and return its reference."""
+    """Answer a request, and return a reference to the stored reply."""
     scope, asked = ProjectScope(store, spec), json.loads(request)
     entries: Children = {}
     refused: dict[str, str] = {}
@@ -41,7 +41,7 @@ def answer(store: BlobStore, spec: JobSpec, request: bytes) -> str:
         elif entry := scope.entry(path):
             entries[path] = entry
     elif (path := asked.get("list")) is not None:
-        if not os.path.isdir(spec.folder):  # Or all that it held would seem absent.
+        if not os.path.isdir(spec.folder):  # An empty list would make its files seem absent.
             refused[path] = GONE
         elif _may_list(scope, path):
             entries = scope.children(path)
@@ -51,7 +51,7 @@ def answer(store: BlobStore, spec: JobSpec, request: bytes) -> str:
         ignored = IgnoreRules()
         for path in asked["fetch"]:
             try:
-                if reason := _why_not(store, scope, ignored, path):
+                if reason := _reason_to_refuse(store, scope, ignored, path):
                     refused[path] = reason
                 else:
                     entries[path] = put_file(store, Path(path))
@@ -62,30 +62,32 @@ def answer(store: BlobStore, spec: JobSpec, request: bytes) -> str:
 
 
 def reason_to_withhold(path: Path, ignored: IgnoreRules) -> str | None:
-    """Why a file may go to another machine only if the user names it."""
+    """Return why a file goes to another machine only if the user names it, or None."""
     if ignored.is_listed(path, is_folder=False):
         return REASON_IGNORED
     return REASON_SECRET if is_secret_file(path) else None
 
 
 def would_fill_disk(folder: Path | str, size: int) -> bool:
-    """A file that nobody chose to copy must not fill the disk."""
+    """Whether a file is too large to copy into `folder` without the user asking for it."""
     return size > 1 << 20 and size > shutil.disk_usage(folder).free // 2
 
 
 def _may_list(scope: ProjectScope, folder: str) -> bool:
-    return _is_open(scope, folder) or (scope.leads_in(folder) and scope.is_real(folder))
+    return _is_visible(scope, folder) or (scope.leads_in(folder) and scope.is_real(folder))
 
 
-def _is_open(scope: ProjectScope, folder: str) -> bool:
-    """In the scope, and not within something that the job is not shown."""
+def _is_visible(scope: ProjectScope, folder: str) -> bool:
+    """Whether a folder is in the scope, and not inside one that is hidden from jobs."""
     within = (each for each in {folder, *folders_of([folder])} if not is_within(scope.folder, each))
     is_hidden = any(os.path.lexists(each) and not scope.entry(each) for each in within)
     return scope.covers(folder) and not is_hidden
 
 
-def _why_not(store: BlobStore, scope: ProjectScope, ignored: IgnoreRules, path: str) -> str | None:
-    if path != os.path.normpath(path) or not _is_open(scope, parent_of(path)):
+def _reason_to_refuse(
+    store: BlobStore, scope: ProjectScope, ignored: IgnoreRules, path: str
+) -> str | None:
+    if path != os.path.normpath(path) or not _is_visible(scope, parent_of(path)):
         return _OUTSIDE
     if not (entry := scope.entry(path)) or entry.kind is not Kind.FILE:
         return GONE

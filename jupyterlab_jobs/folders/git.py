@@ -1,4 +1,4 @@
-"""Git's index, which even `git status` rewrites in a copy of the repository."""
+"""Compares Git indexes by content, since even `git status` rewrites a copied one."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _HAS_MORE_FLAGS = 0x40
 
 
 def staged(index: bytes) -> bytes:
-    """Without the times and inodes that it caches. All of it if its format is not the usual."""
+    """Return an index's entries without cached times and inodes. An unknown format is kept."""
     try:
         _, version, count = _HEADER.unpack_from(index)
         at, entries = _HEADER.size, []

@@ -1,4 +1,4 @@
-"""Which files do not go to a job unasked, and why."""
+"""Decides which files are not sent to a job unless the user names them."""
 
 from __future__ import annotations
 
@@ -16,27 +16,27 @@ if TYPE_CHECKING:
 REASON_IGNORED = ".jobsignore lists it"
 REASON_SECRET = "it looks secret"
 
-_OF_THIS_MACHINE = re.compile(r"\.(git|hg|svn|tox|nox)|__pycache__")
-_PACKAGE_RECORDS = (".egg-info", ".dist-info")
+_TOOL_FOLDERS = re.compile(r"\.(git|hg|svn|tox|nox)|__pycache__")
+_PACKAGE_METADATA = (".egg-info", ".dist-info")
 _CACHES = re.compile(r"\.(ipynb_checkpoints|cache|\w+_cache|DS_Store)|node_modules")
 
 
 def is_hidden_from_jobs(path: str, *, is_folder: bool) -> bool:
-    """Version control and environments, which libraries probe, and no other machine is shown."""
-    return path.endswith(_PACKAGE_RECORDS) or _is_of_this_machine(path, is_folder=is_folder)
+    """Whether a remote job never sees a path: version control, environments and metadata."""
+    return path.endswith(_PACKAGE_METADATA) or _is_tool_folder(path, is_folder=is_folder)
 
 
-def _is_of_this_machine(path: str, *, is_folder: bool) -> bool:
-    if _OF_THIS_MACHINE.fullmatch(path.rpartition("/")[2]):
+def _is_tool_folder(path: str, *, is_folder: bool) -> bool:
+    if _TOOL_FOLDERS.fullmatch(path.rpartition("/")[2]):
         return True
-    signs = ("pyvenv.cfg", "conda-meta")
-    return is_folder and any(os.path.exists(f"{path}/{sign}") for sign in signs)
+    markers = ("pyvenv.cfg", "conda-meta")
+    return is_folder and any(os.path.exists(f"{path}/{marker}") for marker in markers)
 
 
 def is_clutter(path: str, *, is_folder: bool) -> bool:
-    """What is left out of a folder that is sent: version control, environments and caches."""
+    """Whether a path is left out of a sent folder: version control, environments and caches."""
     is_cache = _CACHES.fullmatch(path.rpartition("/")[2])
-    return bool(is_cache) or _is_of_this_machine(path, is_folder=is_folder)
+    return bool(is_cache) or _is_tool_folder(path, is_folder=is_folder)
 
 
 class IgnoreRules:
@@ -46,7 +46,7 @@ class IgnoreRules:
         self._rules: dict[Path, list[tuple[Path, GitIgnoreSpec]]] = {}
 
     def is_listed(self, path: Path, *, is_folder: bool) -> bool:
-        """In a `.jobsignore` of a folder above it. As with Git, the nearest one decides."""
+        """Whether a `.jobsignore` above it lists a path. As in Git, the nearest one decides."""
         for folder, rules in self._rules_in(path.parent):
             verdict = rules.check_file(f"{path.relative_to(folder)}{'/' * is_folder}").include
             if verdict is not None:

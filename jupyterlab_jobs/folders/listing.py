@@ -1,4 +1,4 @@
-"""What is in the submitter's folders, by name, size and time. No file is read."""
+"""Lists the submitter's folders by name, size and time, without reading any file."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ from jupyterlab_jobs.model.spec import JobSpec
 
 Children = dict[str, Entry]
 
-MAX_DETAILED = 2000
+MAX_DETAILED = 2000  # files that are listed with their sizes and times
 MAX_SYMLINKS = 40  # on the way to one file
 NOT_FILES = ("/proc", "/sys", "/dev")
-_MOST_NAMES = 200_000
-_MOST_FOLDERS = 5000
-_PROJECT_MARKS = (".git", "pyproject.toml")
-_SETTLED_NS = 2 * 10**9  # A folder's time may be this coarse.
+_MAX_NAMES = 200_000
+_MAX_FOLDERS = 5000
+_PROJECT_MARKERS = (".git", "pyproject.toml")
+_TIME_RESOLUTION_NS = 2 * 10**9  # A folder's time may be this coarse.
 
 
 def entry_of(path: str) -> Entry | None:
-    """None if nothing is there that a job could be given."""
+    """Describe a file, folder or link. Return None if it is missing, or of another type."""
     try:
         status = os.lstat(path)
         if stat.S_ISLNK(status.st_mode):
@@ -52,12 +52,12 @@ def children_of(folder: str) -> Children:
 
 
 def parent_of(path: str) -> str:
-    """The root folder is the empty string, so that a child is always `folder/name`."""
+    """Return a path's folder. The root is the empty string, so a child is `folder/name`."""
     return path.rpartition("/")[0]
 
 
 def folders_of(names: Iterable[str]) -> set[str]:
-    """All that lead to these paths, but for the root."""
+    """Return all ancestors of these paths, except the root."""
     folders: set[str] = set()
     for name in names:
         folder = parent_of(name)
@@ -72,7 +72,7 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def is_mirrored(target: str) -> bool:
-    """Whether a link is to lead to the job's copy of an absolute path. A device has none."""
+    """Whether a link's target is mapped into the working folder: absolute, and no device."""
     return target.startswith("/") and not any(is_within(target, top) for top in NOT_FILES)
 
 
@@ -94,12 +94,12 @@ class ProjectScope:
         self.named = {each for each in named if not any(is_within(each, top) for top in whole)}
 
     def covers(self, folder: str) -> bool:
-        """A link in it leads to a path of its own, which is judged anew."""
+        """Whether a folder is in the scope, and is not reached through a symlink."""
         is_inside = is_within(folder, self.project) or folder in self.named
         return is_inside and self.is_real(folder)
 
     def leads_in(self, path: str) -> bool:
-        """Whether it is on the way to the job's folder, or to another that the job names."""
+        """Whether a path is the job's folder, another that the job names, or above those."""
         return any(is_within(folder, path) for folder in (self.folder, *self.named))
 
     def is_real(self, folder: str) -> bool:
@@ -107,46 +107,47 @@ class ProjectScope:
 
     def entry(self, path: str) -> Entry | None:
         entry = entry_of(path)
-        return entry if entry and self._shows(path, entry) else None
+        return entry if entry and self._is_visible(path, entry) else None
 
     def children(self, folder: str) -> Children:
         found = children_of(folder).items()
-        return {name: entry for name, entry in found if self._shows(f"{folder}/{name}", entry)}
+        return {name: entry for name, entry in found if self._is_visible(f"{folder}/{name}", entry)}
 
-    def _shows(self, path: str, entry: Entry) -> bool:
+    def _is_visible(self, path: str, entry: Entry) -> bool:
         return path != self._home and not is_hidden_from_jobs(
             path, is_folder=entry.kind is Kind.FOLDER
         )
 
 
 def _project_of(folder: Path) -> str:
-    """The nearest folder with a project's mark. The home folder is no project."""
+    """Return the nearest project root above a folder. The home folder does not count."""
     for each in (folder, *folder.parents):
         if Path.home().is_relative_to(each):
             break
-        if any(os.path.exists(each / mark) for mark in _PROJECT_MARKS):
+        if any(os.path.exists(each / mark) for mark in _PROJECT_MARKERS):
             return str(each)
     return str(folder)
 
 
 def put_listing(store: BlobStore, spec: JobSpec, *, can_ask: bool) -> str:
-    """Store what a job on another machine knows of this one's files without asking.
+    """Store a listing of the project, so that a remote job seldom has to ask about files.
 
-    The nearest folders are listed in detail. Of the rest only the names are, which change seldom.
+    The nearest folders get sizes and times. The rest get only names, which change less often.
     """
     scope = ProjectScope(store, spec)
     detailed: dict[str, Any] = {}
     names: dict[str, str] = {}
     behind_links: dict[str, Entry | None] = {}
-    room = MAX_DETAILED
-    # Python lists its import paths as it starts, when nobody may answer. A cell's own does not.
+    budget = MAX_DETAILED
+    # Python lists its import paths at start-up, when nobody may be there to answer. An attached
+    # cell needs no such listing, since it finds modules by name.
     is_attended_cell = can_ask and spec.cell and not spec.detached
     for folder, (joined, count) in _walk(scope, spec.unsent.whole):
-        if count <= room or (folder in scope.import_paths and not is_attended_cell):
+        if count <= budget or (folder in scope.import_paths and not is_attended_cell):
             children = scope.children(folder)
-            detailed[folder], room = encode_entries(children), max(room - count, 0)
+            detailed[folder], budget = encode_entries(children), max(budget - count, 0)
             for name in (name for name, entry in children.items() if entry.kind is Kind.LINK):
-                behind_links |= _steps_outside(scope, f"{folder}/{name}")
+                behind_links |= _link_steps_outside(scope, f"{folder}/{name}")
         else:
             names[folder] = joined
     rest = store.put(json.dumps(names).encode())
@@ -157,8 +158,8 @@ def put_listing(store: BlobStore, spec: JobSpec, *, can_ask: bool) -> str:
     return store.put_document(body, [rest])
 
 
-def _steps_outside(scope: ProjectScope, link: str) -> Iterator[tuple[str, Entry | None]]:
-    """What a link passes beyond the project. Whatever walks a folder looks at where each leads."""
+def _link_steps_outside(scope: ProjectScope, link: str) -> Iterator[tuple[str, Entry | None]]:
+    """Yield the paths outside the project that resolving a link passes through."""
     at, _, name = link.rpartition("/")
     steps, links = [name], 0
     while steps and links <= MAX_SYMLINKS:
@@ -180,23 +181,23 @@ def _steps_outside(scope: ProjectScope, link: str) -> Iterator[tuple[str, Entry 
 
 
 def _walk(scope: ProjectScope, whole: list[str]) -> Iterator[tuple[str, tuple[str, int]]]:
-    """Breadth first from the job's folder, with the names in each and their number."""
+    """Yield folders breadth first, each with its names joined by slashes and their count."""
     pending = deque([scope.folder, *sorted(scope.named), scope.project])
-    done, room = set(whole), _MOST_NAMES
-    while pending and room > 0 and len(done) < _MOST_FOLDERS:
+    done, budget = set(whole), _MAX_NAMES
+    while pending and budget > 0 and len(done) < _MAX_FOLDERS:
         if (folder := pending.popleft()) in done:
             continue
         done.add(folder)
         with suppress(OSError):
             changed = os.stat(folder or "/").st_ctime_ns
-            is_settled = time.time_ns() - changed > _SETTLED_NS
-            joined, count, folders = (_scan if is_settled else _scan.__wrapped__)(folder, changed)
+            is_cacheable = time.time_ns() - changed > _TIME_RESOLUTION_NS
+            joined, count, folders = (_scan if is_cacheable else _scan.__wrapped__)(folder, changed)
             yield folder, (joined, count)
-            room -= count
+            budget -= count
             pending += folders if is_within(folder, scope.project) else ()
 
 
-@lru_cache(maxsize=_MOST_FOLDERS)
+@lru_cache(maxsize=_MAX_FOLDERS)
 def _scan(folder: str, _changed: int) -> tuple[str, int, list[str]]:
     with os.scandir(folder or "/") as found:
         children = list(found)
@@ -216,7 +217,7 @@ class Listing:
         self._decoded: dict[str, Children] = {}
 
     def children(self, folder: str) -> Children | None:
-        """None if it was not listed in detail."""
+        """Return a folder's entries, or None if it was not listed in detail."""
         if folder not in self._decoded and folder in self._body["detailed"]:
             self.add(folder, self._body["detailed"][folder])
         elif folder not in self._decoded and self._lacks(folder):
@@ -227,11 +228,11 @@ class Listing:
         self._decoded[folder] = decode_entries(children)
 
     def names(self, folder: str) -> str | None:
-        """Each between slashes. None if the folder's names were not listed."""
+        """Return a folder's names as `/a/b/`, or None if they were not listed."""
         return self._names.get(folder)
 
     def _lacks(self, folder: str) -> bool:
-        """Whether the listing above shows that there is no such folder, as when a job made it."""
+        """Whether its parent's listing shows that a folder is absent, as one the job made is."""
         parent, slash, name = folder.rpartition("/")
         if not slash or self.names(folder) is not None:
             return False

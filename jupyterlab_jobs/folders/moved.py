@@ -1,4 +1,4 @@
-"""Where a job's folder is now, if it was renamed or moved since."""
+"""Finds a job's folder after it was renamed or moved."""
 
 from __future__ import annotations
 
@@ -11,24 +11,29 @@ from jupyterlab_jobs.util.disk import folder_id
 
 
 def find_folder(old: Path, identity: str) -> Path | None:
-    """The same folder if we are in it, else what has its name, else the same under another name."""
+    """Return where the folder with the `folder_id` `identity` is now.
+
+    It tries the current folder and its parents, then any folder at `old`, then renamed siblings.
+    """
     if identity and folder_id(old) == identity:
         return old
-    for folder in _around_us() if identity else ():
+    for folder in _cwd_and_parents() if identity else ():
         if folder_id(folder) == identity:
             return folder
     if old.is_dir():
         return old
-    return next((f for f in _renamings(old) if identity and folder_id(f) == identity), None)
+    return next(
+        (f for f in _renamed_candidates(old) if identity and folder_id(f) == identity), None
+    )
 
 
-def _around_us() -> Iterator[Path]:
+def _cwd_and_parents() -> Iterator[Path]:
     with suppress(OSError):
         yield from (Path.cwd(), *Path.cwd().parents)
 
 
-def _renamings(old: Path) -> Iterator[Path]:
-    """What `old` would be called if the first missing folder on the way to it has a new name."""
+def _renamed_candidates(old: Path) -> Iterator[Path]:
+    """Yield the paths that `old` could have if its first missing ancestor was renamed."""
     missing = [step for step in (old, *old.parents) if not step.is_dir()][-1]
     with suppress(OSError):
         for other in missing.parent.iterdir():
@@ -36,7 +41,7 @@ def _renamings(old: Path) -> Iterator[Path]:
 
 
 class MovedFolder:
-    """Leads paths from a folder's old name to its new one, with any parents that moved too."""
+    """Maps paths from a folder's old location to its new one, with parents that moved too."""
 
     def __init__(self, old: Path, new: Path) -> None:
         while old != new and old.name == new.name and not old.parent.exists():

@@ -1,1 +1,1 @@
-"""Plain typed data that every other room shares. Standard library only."""
+"""The plain typed data that all other packages share. It needs only the standard library."""

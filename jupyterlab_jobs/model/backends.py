@@ -1,4 +1,4 @@
-"""What a backend tells of itself."""
+"""What a backend reports about itself: its state, its nodes and its checks."""
 
 from __future__ import annotations
 
@@ -11,16 +11,20 @@ READY = "ready"
 
 @dataclass(frozen=True)
 class Node:
+    """One of a backend's machines, or one of its instance types."""
+
     name: str
     total: Resources
     free: Resources  # None where the engine does not say
     state: str = "up"
     queues: list[str] = field(default_factory=list)
-    available: int | None = None  # if it stands for an instance type: how many can be had now
+    available: int | None = None  # for an instance type: how many are free now
 
 
 @dataclass(frozen=True)
 class BackendState:
+    """Whether a backend answers, and its nodes, as `jupyter jobs instances` shows them."""
+
     name: str
     type: str
     state: str  # ready, unreachable or needs_sign_in
@@ -31,7 +35,7 @@ class BackendState:
 
 @dataclass(frozen=True)
 class BackendTraits:
-    """What a front may know of a backend without asking its engine."""
+    """The facts about a backend that come from its settings, without asking its engine."""
 
     aliases: list[str]
     options: list[str]
@@ -49,7 +53,7 @@ class Check:
 
 @dataclass(frozen=True)
 class SignIn:
-    """Commands for a terminal on the service's machine."""
+    """The commands that sign in and out, to be run in a terminal on the service's machine."""
 
     open: list[str]
     close: list[str]

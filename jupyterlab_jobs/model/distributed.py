@@ -1,4 +1,4 @@
-"""A job of several processes, on one node or more."""
+"""Describes a job of several processes, on one node or more."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ MAX_RANKS = 4096
 
 @dataclass(frozen=True)
 class WorkerGroup:
-    """Each worker has the job's resources, and each of its processes is a rank."""
+    """The workers of a distributed job. Each has the job's resources, and runs some ranks."""
 
     launcher: str = "torchrun"
     workers: int = 1
@@ -47,25 +47,24 @@ class WorkerGroup:
             raise InputError("--max-restarts cannot be negative.")
 
     def with_default_processes(self, gpus: int | None) -> WorkerGroup:
-        """With the number of processes settled, for workers that have so many GPUs."""
+        """Return a copy with `processes` filled in, for workers with `gpus` GPUs each."""
         default = 1 if self.launcher == "spark" else gpus or 1
         return replace(self, processes=self.processes or default)
 
     @property
     def ranks(self) -> int:
-        """Spark's executors are its own affair, so only its driver counts."""
+        """The number of ranks. Spark starts its executors itself, so only its driver counts."""
         return 1 if self.launcher == "spark" else self.workers * (self.processes or 1)
 
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """By which a worker finds the job's runner."""
+    """Tells a worker how to connect to the job's runner."""
 
     hosts: list[str]
     port: int
     token: str
     home: str  # on the worker's node
-    guests: int = 0  # how many there are at first, if this worker is one
-    python_wrapper: str | None = (
-        None  # where a guest leaves the script that starts the job's Python
-    )
+    # Only for a guest: a worker without ranks, which prepares its node for Ray tasks.
+    guests: int = 0  # how many the job starts with
+    python_wrapper: str | None = None  # where to link the script that starts the job's Python

@@ -1,4 +1,4 @@
-"""Which environment variables belong to the work, and which to the machine."""
+"""Names a job's own environment variables, and tells which others describe the machine."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _MACHINE = re.compile(
 )
 # These describe the machine too, but a job on the same one should have them as they are now:
 # the visible GPUs, Jupyter's own, and what a shell or a kernel sets as it starts.
-_SURROUNDINGS = re.compile(
+_SESSION = re.compile(
     r"(CUDA|NVIDIA|HIP|ROCR)_VISIBLE_DEVICES|(JPY_|JUPYTER|IPYTHON|KERNEL_|PYDEVD_).*"
     r"|_|SHLVL|PWD|OLDPWD|PYTHONUNBUFFERED"
     r"|MPLBACKEND|TERM|CLICOLOR|CLICOLOR_FORCE|FORCE_COLOR|PAGER|GIT_PAGER"
@@ -24,7 +24,7 @@ LAB_TOKEN = "JUPYTERLAB_JOBS_LAB_TOKEN"
 
 
 def describes_machine(name: str) -> bool:
-    return bool(_MACHINE.fullmatch(name) or _SURROUNDINGS.fullmatch(name))
+    return bool(_MACHINE.fullmatch(name) or _SESSION.fullmatch(name))
 
 
 def ignores_notebook_edits(name: str) -> bool:

@@ -53,7 +53,7 @@ class ServiceError(JobsError):
 
 
 class UnreachableError(JobsError):
-    """A backend does not answer. What became of its jobs is unknown, and it is tried again."""
+    """A backend does not answer. The state of its jobs is unknown, and it is tried again."""
 
     code = "unreachable"
     http_status = 502
@@ -94,6 +94,7 @@ def is_disk_full(error: object) -> bool:
 
 
 def explained(error: BaseException) -> str:
+    """Return an error's message, with advice if the disk is full."""
     if isinstance(error, OSError) and is_disk_full(error):
         advice = "`jupyter jobs gc --dry-run` shows what jobs take up."
         return f"{error.strerror}. Free some room, and try again. {advice}"
@@ -101,7 +102,7 @@ def explained(error: BaseException) -> str:
 
 
 def unknown(what: str, given: str, valid: Iterable[str]) -> str:
-    """A sentence that refuses `given` and offers the nearest valid name."""
+    """Return a message that refuses `given`, and suggests the nearest valid name."""
     from difflib import get_close_matches
 
     by_lower = {name.lower(): name for name in valid}

@@ -1,7 +1,7 @@
-"""The names in a job's output: `output.log` holds bytes, and `events.jsonl` says what they are.
+"""The format of a job's output: `output.log` holds bytes, and `events.jsonl` says what they are.
 
 Every event has the `offset` that the log had reached. A `text` event comes before each run of bytes
-and names its stream. Other events are rich outputs and readings, in their place between the runs.
+and names its stream. Other events are rich outputs and readings (usage, metrics, fetched files).
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ RICH = "rich"  # the text form of a rich output, for readers that show only text
 STREAMS = (STDOUT, STDERR, SYSTEM, RICH)
 
 USAGE = "usage"  # a `sample` of what the job's processes consume
-REPORTS = "reports"  # of metrics and progress, by the job itself
+REPORTS = "reports"  # the metrics and progress that the job reports
 FETCHED = "fetched"  # the size and time of unsent `files` that the job has opened, by path
 READINGS = frozenset({USAGE, REPORTS, FETCHED})
 
@@ -32,6 +32,8 @@ Report = dict[str, float | None]
 
 @dataclass
 class LatestMetrics:
+    """The last value of each metric that a job has reported, and its progress."""
+
     metrics: Report = field(default_factory=dict)
     progress: float | None = None
 

@@ -1,4 +1,4 @@
-"""A job's record: what became of a `JobSpec`."""
+"""The record of a job: its status, its resources, and how it ended."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ ID_PATTERN = re.compile(r"[a-z0-9]{10}")
 
 
 class Status(str, Enum):
+    """The stage that a job has reached."""
+
     QUEUED = "queued"
     STARTING = "starting"
     RUNNING = "running"
@@ -32,6 +34,8 @@ class Status(str, Enum):
 
 
 class Reason(str, Enum):
+    """Why a job is waiting (up to `NEEDS_SIGN_IN`), or why it did not complete."""
+
     RESOURCES = "resources"
     PARENT = "parent"
     SCHEDULED = "scheduled"
@@ -52,7 +56,7 @@ class Reason(str, Enum):
 
 @dataclass(frozen=True)
 class Resources:
-    """None means that nothing was asked for, and nothing is limited."""
+    """Amounts of CPUs, memory, GPUs and disk. None means not asked for, and not limited."""
 
     cpus: int | None = None
     memory: int | None = None
@@ -61,7 +65,7 @@ class Resources:
     disk: int | None = None
 
     def times(self, count: int) -> Resources:
-        """What that many workers on one machine need together."""
+        """Return what `count` such workers need together."""
         return self._scaled(lambda amount: amount * count)
 
     def shared_by(self, count: int) -> Resources:
@@ -74,13 +78,15 @@ class Resources:
         return Resources(cpus, memory, gpus, self.gpu_type, disk)
 
     def covers(self, wanted: Resources) -> bool:
-        """In CPUs, memory and GPUs."""
+        """Whether there are at least as many CPUs, GPUs and bytes of memory as `wanted`."""
         amounts = ((self.cpus, wanted.cpus), (self.memory, wanted.memory), (self.gpus, wanted.gpus))
         return all((has or 0) >= (needs or 0) for has, needs in amounts)
 
 
 @dataclass(frozen=True)
 class Instance:
+    """A named size of machine on a backend, such as `g2.1`."""
+
     name: str
     backend: str
     cpus: int | None = None
@@ -114,19 +120,23 @@ class ResolvedPlacement:
     is_remote: bool = False  # it sees none of this machine's files, packages or variables
     price_per_hour: float | None = None  # of one worker
     has_own_python: bool = False  # The backend names an interpreter or an image.
-    attaches: list[str] = field(default_factory=list)  # what a spec's `attached` may hold there
-    fallbacks: list[Instance] = field(default_factory=list)  # for the engine to try next
+    attaches: list[str] = field(default_factory=list)  # keys allowed in `JobSpec.attached`
+    fallbacks: list[Instance] = field(default_factory=list)  # to try if this one is not free
     relays_requests: bool = False  # A running job can fetch this machine's files.
 
 
 @dataclass(frozen=True)
 class StatusChange:
+    """One entry in a job's history."""
+
     status: Status
     at: str
 
 
 @dataclass(frozen=True)
 class Usage:
+    """The time, CPU, memory and GPU that a job has used."""
+
     seconds: float = 0  # for which it held its resources
     cpu_seconds: float = 0
     peak_memory: int = 0
@@ -155,7 +165,7 @@ class Outcome:
     message: str | None = None
     exit_code: int | None = None
     results: str | None = None
-    results_held: bool = False  # they are still on the far side, and the message says why
+    results_held: bool = False  # They are still on the remote machine. The message says why.
     usage: Usage = Usage()
     metrics: dict[str, float | None] = field(default_factory=dict)
     progress: float | None = None
@@ -178,7 +188,7 @@ class Outcome:
         return self.reason is Reason.LOST or (self.reason is Reason.ERROR and was_signalled)
 
     def with_cause(self, reason: Reason | None, message: str | None) -> Outcome:
-        """With a better cause, if there is one."""
+        """Return a copy with the cause that the engine gave, if it gave one."""
         if not reason:
             return self
         status = Status.STOPPED if reason is Reason.KILLED else Status.FAILED
@@ -195,7 +205,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One that failed, and was followed by another. Its log ends where the next one's begins."""
+    """An attempt that failed and was retried. Its output ends at `log_end` in the job's log."""
 
     number: int
     ended_at: str
@@ -212,6 +222,8 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Job:
+    """A job's record, as the service stores it and the API returns it."""
+
     id: str
     name: str
     kind: str
@@ -220,7 +232,7 @@ class Job:
     created_at: str
     desc: str = ""
     notebook: str | None = None
-    folder_id: str = ""  # by which its folder is found after a renaming
+    folder_id: str = ""  # finds its folder after that is renamed
     detached: bool = False  # whoever started it did not stay to wait
     status: Status = Status.QUEUED
     reason: Reason | None = None
@@ -229,7 +241,7 @@ class Job:
     instance: str | None = None
     resources: Resources = Resources()
     options: dict[str, str] = field(default_factory=dict)
-    fallbacks: list[Instance] = field(default_factory=list)  # for the engine to try next
+    fallbacks: list[Instance] = field(default_factory=list)  # to try if this one is not free
     team: WorkerGroup | None = None
     trials: TrialCounts | None = None  # if it is a sweep, which runs nothing itself
     trial: TrialInfo | None = None  # if it is one of a sweep's
@@ -243,7 +255,7 @@ class Job:
     notices: list[str] = field(default_factory=list)
     is_remote: bool = False
     price_per_hour: float | None = None
-    usage: Usage = Usage()  # of the attempts that have been counted: all, once it has ended
+    usage: Usage = Usage()  # of its finished attempts
     metrics: dict[str, float | None] = field(default_factory=dict)  # the latest; None is not finite
     progress: float | None = None
     attempt: int = 1
@@ -251,9 +263,7 @@ class Job:
     attempts: list[Attempt] = field(default_factory=list)  # the earlier ones
     start_at: str | None = None
     after: list[str] = field(default_factory=list)
-    depends_on: list[str] = field(
-        default_factory=list
-    )  # engine ids, if the engine does the waiting
+    depends_on: list[str] = field(default_factory=list)  # engine ids, if the engine waits
     schedule: str | None = None
     parent: str | None = None
     lineage: str = ""  # the first job in a chain of restarts, which share a checkpoint folder
@@ -263,9 +273,9 @@ class Job:
     results: str | None = None
     results_held: bool = False
     pulled: bool = False
-    events_size: int = 0  # when it ended, so that a later loss shows
-    is_damaged: bool = False  # Its record cannot be read, and this is pieced together.
-    # Derived when the job is served, so what a stored record says of them is never used.
+    events_size: int = 0  # of events.jsonl when it ended, to detect later truncation
+    is_damaged: bool = False  # Its record cannot be read, so this one was rebuilt.
+    # Computed for each reply. The stored values are ignored.
     queue_position: int | None = None
     children: list[str] = field(default_factory=list)
 
@@ -294,7 +304,7 @@ class Job:
 
     @property
     def is_in_transit(self) -> bool:
-        """To another machine, which it does not reach unless the service goes on."""
+        """Whether the service has yet to deliver it to a remote backend."""
         has_arrived = self.engine_id or self.reason is Reason.BUILDING or self.status.ended
         if self.trials:
             has_arrived = not self.trials.unsent or self.status.ended
@@ -302,14 +312,14 @@ class Job:
 
     @property
     def needs_this_machine(self) -> bool:
-        """Now, and not only at a later time."""
+        """Whether it is running here or being transferred now, as opposed to waiting."""
         is_later = self.reason in (Reason.SCHEDULED, Reason.DEPENDENCY) or self.is_unreachable
         is_moving = self.is_in_transit or self.reason is Reason.TRANSFER
         return (is_moving or not self.is_remote) and not (is_later or self.status.ended)
 
     @property
     def is_unreachable(self) -> bool:
-        """Its backend does not answer, so its status is the last that was seen."""
+        """Whether its backend does not answer. Its status is then the last that was seen."""
         return self.reason in (Reason.UNREACHABLE, Reason.NEEDS_SIGN_IN)
 
     @property
@@ -327,8 +337,8 @@ class Job:
 
 
 def new_id(seed: bytes = b"") -> str:
-    """Starts with a letter, so that no tool reads it as a number. No look-alike characters."""
-    letters = "abcdefghjkmnpqrstuvwxyz"
+    """Return a job id. It starts with a letter, so that no tool reads it as a number."""
+    letters = "abcdefghjkmnpqrstuvwxyz"  # without those that look like digits
     first, *rest = seed[:10] or os.urandom(10)
     return letters[first % 23] + "".join((letters + "23456789")[byte % 31] for byte in rest)
 

@@ -1,4 +1,4 @@
-"""What a job leaves behind, stored as one document among the blobs."""
+"""A job's results, which are stored as one document among the blobs."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ JOB_STOPPED = "JobStopped"  # the name of the exception that SIGTERM raises in a
 
 @dataclass(frozen=True)
 class Variable:
+    """A summary of one variable that is sent to a job or returned from it."""
+
     name: str
     type: str
     size: int
@@ -17,12 +19,14 @@ class Variable:
 
     @classmethod
     def listed_in(cls, state: dict[str, Any]) -> list[Variable]:
-        """From the document of what was sent or returned. Nothing is unpickled."""
+        """Return the variables that a stored state lists, without unpickling anything."""
         return [cls(*fields) for fields in state["variables"]]
 
 
 @dataclass(frozen=True)
 class CellError:
+    """The exception that ended a cell."""
+
     ename: str
     evalue: str
     traceback: list[str]
@@ -32,6 +36,8 @@ class CellError:
 
 @dataclass(frozen=True)
 class CellResults:
+    """A cell's variables, its error, and its changes to its process."""
+
     state: str | None = None  # None if the variables could not be saved
     error: CellError | None = None
     env: dict[str, str | None] = field(default_factory=dict)  # None: it was removed
@@ -41,13 +47,15 @@ class CellResults:
 
 @dataclass(frozen=True)
 class Results:
+    """The files and variables that a job returns."""
+
     files: str | None = None  # a reference to a tree of what changed
     cell: CellResults | None = None
     notices: list[str] = field(default_factory=list)
-    # A tree of the files that it found here without their being sent, and then changed or deleted.
-    # An entry with no reference is known by its size and time alone.
+    # A tree of the unsent files that it changed or deleted, as they were when it found them.
+    # An entry without a reference has only a size and a time.
     seen: str | None = None
-    missed: list[str] = field(default_factory=list)  # paths that it looked for, with nobody to ask
+    missed: list[str] = field(default_factory=list)  # paths whose lookups got no answer
 
     @property
     def refs(self) -> list[str]:

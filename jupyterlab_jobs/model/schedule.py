@@ -1,4 +1,4 @@
-"""A job that is submitted again and again."""
+"""Schedules, which submit a job at the times of a cron expression."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from jupyterlab_jobs.model.spec import JobSpec, Private
 
 @dataclass(frozen=True)
 class ScheduleRequest:
+    """A request to create a schedule, or to update an existing one."""
+
     cron: str
     timezone: str
     spec: JobSpec
@@ -17,6 +19,8 @@ class ScheduleRequest:
 
 @dataclass(frozen=True)
 class Schedule:
+    """A schedule's record, as the service stores it and the API returns it."""
+
     id: str
     name: str
     kind: str
@@ -29,13 +33,13 @@ class Schedule:
     paused: bool = False
     last_job: str | None = None
     skipped: int = 0  # because the last run was still live
-    missed: int = 0  # while the service was away
+    missed: int = 0  # while the service was not running
     message: str | None = None  # why the last run that was due did not start
-    next_runs: list[str] = field(default_factory=list)  # derived when it is served
+    next_runs: list[str] = field(default_factory=list)  # computed for each reply
 
     @property
     def update_notices(self) -> list[str]:
-        """For the reply to a request that made it, or took the place of an earlier form."""
+        """A notice for the user if their request updated an existing schedule."""
         if self.settled_until == self.created_at:
             return []
         return [f"This updates schedule {self.id}. With another --name it would get its own."]

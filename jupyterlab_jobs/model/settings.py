@@ -61,23 +61,25 @@ AbsolutePath = Annotated[str, absolute_path]
 
 @dataclass(frozen=True, kw_only=True)
 class BackendSettings:
+    """The keys that every backend has, and the base class for a backend's own."""
+
     name: str
     type: str
     shared_paths: list[AbsolutePath] = field(default_factory=list)
 
     @property
     def has_catalogue(self) -> bool:
-        """Whether it has names of its own for instances, which the configuration need not know."""
+        """Whether the backend lists instance types of its own, beyond the configured ones."""
         return False
 
     @property
     def aliases(self) -> tuple[str, ...]:
-        """Further names that lead to it, such as its region's."""
+        """Other names that select this backend, such as its region's."""
         return ()
 
     @property
     def option_names(self) -> tuple[str, ...]:
-        """Those that `--option` takes, if they are a fixed few."""
+        """The names that `--option` accepts, if they are a fixed set."""
         return ()
 
     @property
@@ -87,5 +89,5 @@ class BackendSettings:
 
     @property
     def place(self) -> tuple[str | None, ...]:
-        """Where its jobs are. After an edit to this, live jobs are still sought at the old one."""
+        """The settings that locate its jobs. If they are edited, live jobs keep the old ones."""
         return (self.type,)

@@ -12,14 +12,18 @@ PYTHON_PROGRAM = re.compile(r"python(3(\.\d+)?)?")
 
 
 class Role(str, Enum):
-    USED = "used"  # by the job's code
-    SHELL = "shell"  # it runs a cell
-    OPTIONAL = "optional"  # it may be loaded on demand
-    INDIRECT = "indirect"  # one of the others depends on it
+    """Why a job needs a package."""
+
+    USED = "used"  # The job's code imports or runs it.
+    SHELL = "shell"  # It is needed to run a cell.
+    OPTIONAL = "optional"  # It may be loaded on demand.
+    INDIRECT = "indirect"  # One of the others depends on it.
 
 
 @dataclass(frozen=True)
 class Wheel:
+    """A wheel's file name, and a reference to its content."""
+
     file: str
     ref: str
 
@@ -72,11 +76,11 @@ class Software:
     index: PackageIndex = field(default_factory=PackageIndex)
     runs_notebook: bool = False
     runs_lab: bool = False
-    # Cheap to note, and enough to pin from later.
+    # Recorded for every job, so that a local one can be pinned if it moves.
     interpreter: str | None = None
     imports: list[str] = field(default_factory=list)
     programs: list[str] = field(default_factory=list)
-    frameworks: list[str] | None = None  # that it computes with, if that was looked into
+    frameworks: list[str] | None = None  # the GPU frameworks that it uses. None: not checked
     sets_itself_up: bool = False  # Its script seems to choose a Python or libraries of its own.
     # What pinning adds.
     is_pinned: bool = False
@@ -117,7 +121,7 @@ class Software:
 
 @dataclass(frozen=True)
 class SiteSoftware:
-    """A backend's settings for software. Paths are the far side's, and may start with `~`."""
+    """A backend's settings for software. Paths are on its machines, and may start with `~`."""
 
     python: str | None = None  # an existing interpreter, used as it is
     conda_env: str | None = None  # likewise, by name or path
@@ -125,7 +129,7 @@ class SiteSoftware:
     wheels: str | None = None  # a folder to install from
     index_url: str | None = None
     cache: str | None = None  # for the downloads of uv, Hugging Face and torch
-    uv: str | None = None  # a reference to the program, where the far side may lack it
+    uv: str | None = None  # a reference to the uv executable, for a machine that may lack it
 
 
 def is_version(python: str | None) -> bool:
@@ -136,6 +140,11 @@ def minor_version(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
+def public_version(version: str) -> str:
+    """Return a version without its local label, such as `+cu126`."""
+    return version.partition("+")[0]
+
+
 def canonical_name(name: str) -> str:
-    """The form of a distribution's name by which it is compared."""
+    """Return a distribution's name in the normal form of PEP 503."""
     return re.sub(r"[-_.]+", "-", name).lower()

@@ -1,4 +1,4 @@
-"""The one description of work. Every front writes a `JobSpec`, and the runner reads it."""
+"""`JobSpec`, which every interface writes and the runner reads, and the requests about one."""
 
 from __future__ import annotations
 
@@ -39,11 +39,11 @@ class Placement:
                 raise InputError(f"{name} must be at least {least}, not {amount}.")
 
     def changed(self, changes: Placement) -> Placement:
-        """A new instance brings its own size and backend, so it drops what overrode the old's."""
+        """Apply a restart's changes. A new instance replaces all, since it has its own size."""
         if changes.instances:
             return changes
         given = {key: value for key, value in vars(changes).items() if value not in (None, [])}
-        # Options are the words of one backend.
+        # Options mean nothing to another backend.
         kept = {} if changes.backend not in (None, self.backend) else self.options
         return replace(replace(self, **given), options=kept | changes.options)
 
@@ -66,6 +66,8 @@ class Libraries:
 
 @dataclass(frozen=True)
 class Cell:
+    """A notebook cell to run, with the variables that it needs."""
+
     source: str
     python: str
     state: str  # the variables, as a reference
@@ -77,7 +79,7 @@ class Cell:
     execution_count: int = 1
     cell_id: str | None = None
     libraries: Libraries = field(default_factory=Libraries)
-    point: dict[str, int] = field(default_factory=dict)  # of a trial: which of each swept value
+    point: dict[str, int] = field(default_factory=dict)  # for a trial: each parameter's index
 
 
 @dataclass(frozen=True)
@@ -95,13 +97,13 @@ class UnsentFiles:
     whole: list[str] = field(default_factory=list)  # folders that were sent with all they hold
     withheld: list[str] = field(default_factory=list)  # earlier results, which it must not see
     searched: list[str] = field(default_factory=list)  # import paths, and `..` if its code has it
-    shared: list[str] = field(default_factory=list)  # What is under these is linked.
+    shared: list[str] = field(default_factory=list)  # Paths under these are linked, not copied.
     escapes: bool = False  # It runs a program under which its calls cannot be intercepted.
 
 
 @dataclass(frozen=True)
 class Stall:
-    """What to do with a job that has printed nothing for so long."""
+    """What to do with a job that has printed nothing for `seconds`."""
 
     seconds: float
     action: str = "notify"
@@ -132,7 +134,7 @@ class Template:
 
 @dataclass(frozen=True)
 class JobSpec:
-    """Paths are absolute, on the machine that submitted. The job's folder mirrors them."""
+    """Everything that defines a job's work. Absolute paths are the submitting machine's."""
 
     name: str
     folder: str
@@ -147,18 +149,18 @@ class JobSpec:
     files: str | None = None  # a reference to a tree
     unsent: UnsentFiles = field(default_factory=UnsentFiles)
     carried: str | None = None  # a tree of what the job that this one restarts had written
-    carried_seen: str | None = None  # and of the files here that it had found and changed
+    carried_seen: str | None = None  # that job's `Results.seen`
     inputs: list[str] = field(default_factory=list)  # patterns, as they were given
     outputs: list[str] = field(default_factory=list)  # likewise
     mounts: list[str] = field(default_factory=list)  # likewise
-    # Data and images that the engine itself holds, as options of the backend. A move keeps them.
+    # Datasets and images that the engine holds, as backend options. A restart keeps them.
     attached: dict[str, str] = field(default_factory=dict)
     downloads: list[Transfer] = field(default_factory=list)
     uploads: list[Transfer] = field(default_factory=list)
     in_place: dict[str, int] = field(default_factory=dict)  # files not frozen, with their times
     env: dict[str, str] = field(default_factory=dict)
     secrets: list[str] = field(default_factory=list)  # names only
-    private_digest: str = ""  # differs if a variable that the record may not show does
+    private_digest: str = ""  # of the variables that are too private for this record
     software: Software = field(default_factory=Software)
     timeout: float | None = None
     grace: float = 10.0
@@ -209,7 +211,7 @@ class JobSpec:
 
 @dataclass(frozen=True)
 class Private:
-    """What a job needs but no reply may show. Kept in a file of its own."""
+    """A job's environment and secrets. They have their own file, and no reply shows them."""
 
     # The submitter's whole environment, sent only to a service on the same machine.
     environment: dict[str, str] | None = None
@@ -218,6 +220,8 @@ class Private:
 
 @dataclass(frozen=True)
 class Submission:
+    """A request to run a job. The client chooses the id, so repeating it is harmless."""
+
     id: str
     spec: JobSpec
     private: Private = field(default_factory=Private)
@@ -225,6 +229,8 @@ class Submission:
 
 @dataclass(frozen=True)
 class PlacementQuery:
+    """Asks where a job would run, before its files and variables are captured."""
+
     placement: Placement
     private: Private = field(default_factory=Private)
     timeout: float | None = None
@@ -254,10 +260,12 @@ class Restart:
 
 @dataclass(frozen=True)
 class Kill:
+    """A request to stop a job. `force` skips the grace period."""
+
     force: bool = False
 
 
 def folder_of_output(output: str) -> str:
-    """The folder that must exist for an output: all before its last slash or any wildcard."""
+    """Return the folder that an output needs: the part before its last slash or a wildcard."""
     folder, slash, _ = re.split(r"[*?]", output)[0].rpartition("/")
     return folder or slash or "."

@@ -1,4 +1,4 @@
-"""One piece of work, run once for each combination of some parameters."""
+"""Sweeps, which run the same work once for each combination of some parameters."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ PARAMETERS_VARIABLE = "JUPYTERLAB_JOBS_PARAMETERS"  # a notebook trial's, as JSO
 
 @dataclass(frozen=True)
 class Sweep:
+    """A sweep's parameters, and the combinations of their values that its trials get."""
+
     values: dict[str, list[str]]  # of each parameter, as text
-    points: list[list[int]]  # for each trial, the place of each of its values in those lists
+    points: list[list[int]]  # for each trial, the index of its value in each of those lists
     given: list[str] = field(default_factory=list)  # NAME=EXPR
     samples: int | None = None
     max_parallel: int | None = None
@@ -26,9 +28,8 @@ class Sweep:
         if not (sizes and 0 < len(self.points) <= MAX_TRIALS):
             raise InputError(f"A sweep has at least one parameter, and 1 to {MAX_TRIALS:,} trials.")
         for point in self.points:
-            if len(point) != len(sizes) or not all(
-                map(range.__contains__, map(range, sizes), point)
-            ):
+            in_range = (0 <= index < size for index, size in zip(point, sizes, strict=True))
+            if len(point) != len(sizes) or not all(in_range):
                 raise InputError(f"{point} is no point of the sweep's grid.")
         if self.max_parallel is not None and self.max_parallel < 1:
             raise InputError("--max-parallel must be at least 1.")
@@ -51,14 +52,14 @@ class TrialInfo:
 
 @dataclass(frozen=True)
 class TrialCounts:
-    """How a sweep's trials stand. The rest are queued."""
+    """How many of a sweep's trials have each status. The rest are queued."""
 
     total: int
     running: int = 0
     completed: int = 0
     failed: int = 0
     stopped: int = 0
-    unsent: int = 0  # of those, the ones that the service has yet to hand to the backend
+    unsent: int = 0  # queued ones that have not reached the backend yet
 
     @property
     def ended(self) -> int:

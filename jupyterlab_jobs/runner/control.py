@@ -26,10 +26,15 @@ from jupyterlab_jobs.storage.layout import (
 )
 from jupyterlab_jobs.storage.records import find_record
 from jupyterlab_jobs.util.disk import exists_now
+from jupyterlab_jobs.util.timers import timer
 
 _EXTERNAL_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # A stopped cell may need far longer than the grace period to save its variables.
 SAVING_SECONDS = 900
+LINGER_SECONDS = timer("runner.linger", 1)  # for leftover processes to exit by themselves
+
+THREADS_LEFT = "Threads that the cell left running were ended with the job. Join them in the cell."
+PROCESSES_LEFT = "Processes that were left running are ended with the job. Wait for them in it."
 
 
 class StopRequest(NamedTuple):
@@ -188,13 +193,8 @@ class Watchdog:
 
     def step(self, until: float) -> list[StopRequest]:
         """Handle events until `until` at the latest, and return any requests to stop."""
-        due = (
-            self._times_out_at,
-            self._control.due_at,
-            self._metrics.due_at,
-            self._stalls.due_at,
-        )
-        self.poller.step(min(until, *due) - time.monotonic())
+        due_at = min(part.due_at for part in (self._control, self._metrics, self._stalls))
+        self.poller.step(min(until, due_at, self._times_out_at) - time.monotonic())
         stops = [stop for stop in (*self._requests, self._control.poll()) if stop]
         self._requests.clear()
         if stops:

@@ -75,7 +75,7 @@ class _Preloader:
         """Import what a job will need. Return whether any module was new."""
         gc.disable()
         import_module("jupyterlab_jobs.runner.run")
-        import_module("jupyterlab_jobs.runner.files.seccomp").is_available()
+        seccomp.is_available()
         for kind in (JobSpec, Launch, Private, CellResults):
             reader_of(kind)
         if libraries:
@@ -154,7 +154,7 @@ def _become_runner(
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setsid()
     if libraries:
-        prefork_cell(_preloader.environment, close_inherited)
+        _prefork_cell(close_inherited)
 
 
 def _send_to_spare(spare: socket.socket, request: ForkRequest) -> bool:
@@ -204,24 +204,20 @@ class ForkedProcess:
 class _Preforked:
     pid: int
     sock: socket.socket
-    environment: dict[str, str]
 
 
 _preforked: list[_Preforked] = []
 
 
-def prefork_cell(environment: Mapping[str, str], close_inherited: Callable[[], None]) -> None:
-    """Fork a process that creates its IPython shell, and then waits for `start_forked`.
-
-    `environment` is the one that the server started with. The child calls `close_inherited` first.
-    """
+def _prefork_cell(close_inherited: Callable[[], None]) -> None:
+    """Fork a process that creates its IPython shell, and then waits for `start_forked`."""
     ours, theirs = socket.socketpair()
     if not (pid := os.fork()):
         ours.close()
         close_inherited()
         _run_preforked_cell(theirs)
     theirs.close()
-    _preforked.append(_Preforked(pid, ours, _shared_env(environment)))
+    _preforked.append(_Preforked(pid, ours))
 
 
 def start_forked(
@@ -231,9 +227,8 @@ def start_forked(
 
     With `listen`, its system calls are intercepted, and `listen` gets the seccomp descriptor.
     """
-    if not (
-        _preforked and (command[0], _shared_env(env)) == (sys.executable, _preforked[0].environment)
-    ):
+    is_same_env = _shared_env(env) == _shared_env(_preloader.environment)
+    if not (_preforked and command[0] == sys.executable and is_same_env):
         return None
     (out, their_out), (err, their_err) = os.pipe(), os.pipe()
     pipes = io.FileIO(out), io.FileIO(err)

@@ -14,7 +14,14 @@ from typing import Any
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.job import Reason
 from jupyterlab_jobs.model.spec import JobSpec
-from jupyterlab_jobs.runner.control import SAVING_SECONDS, StopRequest, Watchdog
+from jupyterlab_jobs.runner.control import (
+    LINGER_SECONDS,
+    PROCESSES_LEFT,
+    SAVING_SECONDS,
+    THREADS_LEFT,
+    StopRequest,
+    Watchdog,
+)
 from jupyterlab_jobs.runner.files.unsent import UnsentFileAccess
 from jupyterlab_jobs.runner.files.workspace import Workspace
 from jupyterlab_jobs.runner.forkserver import ForkedProcess, start_forked, stop_preforked
@@ -24,12 +31,7 @@ from jupyterlab_jobs.runner.process.meter import UsageMeter
 from jupyterlab_jobs.runner.process.pipes import CellConnection, OutputPipes
 from jupyterlab_jobs.runner.process.tree import ProcessTree, out_of_memory_kills, reap_children
 from jupyterlab_jobs.runner.setup.environment import JobEnvironment
-from jupyterlab_jobs.util.timers import timer
 
-THREADS_LEFT = "Threads that the cell left running were ended with the job. Join them in the cell."
-PROCESSES_LEFT = "Processes that were left running are ended with the job. Wait for them in it."
-
-LINGER_SECONDS = timer("runner.linger", 1)  # for leftover processes to exit by themselves
 _CONTAINER_EXIT_SECONDS = 5.0  # for a container to exit once the job in it is killed
 
 
@@ -81,8 +83,8 @@ class Program:
             forked = start_forked(command, cwd, env, interceptor.listen if interceptor else None)
         stop_preforked()
         start = partial(environment.start, command, cwd, workspace)
-        self._process = forked or (interceptor.start_under(start) if interceptor else start())
-        process = self._process
+        process = forked or (interceptor.start_under(start) if interceptor else start())
+        self._process = process
         self._watchdog.begin()
         for stream, pipe in ((events.STDOUT, process.stdout), (events.STDERR, process.stderr)):
             assert pipe

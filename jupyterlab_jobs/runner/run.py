@@ -92,10 +92,11 @@ class JobRun:
         if not _claim(self._folder.claim):
             if not (last := _claim_after_requeue(self._folder, self._spec.max_attempts)):
                 return False
-            self._started = replace(self._started, attempts=last[0].attempts)
-            self._used = last[1].usage
+            started, failed = last
+            self._started = replace(self._started, attempts=started.attempts)
+            self._used = failed.usage
             self._workspace.stub_log.load()
-            self._next_attempt(last[1])
+            self._next_attempt(failed)
             self._folder.outcome.unlink(missing_ok=True)
         ids = assigned_gpu_ids(self._launch)
         self._started = replace(self._started, gpu_ids=ids, gpu_model=gpu_model_name(ids))
@@ -288,9 +289,17 @@ class JobRun:
     def _run_distributed(self, watchdog: Watchdog) -> ExitInfo:
         from jupyterlab_jobs.runner.distributed.coordinator import Coordinator
 
-        job = (self._spec, replace(self._launch, attempt=self._attempt), self._private)
-        parts = (self._log, self._tree, watchdog, self._announce_start)
-        return Coordinator(self._folder, job, *parts).run(self._workspace)
+        coordinator = Coordinator(
+            self._folder,
+            self._spec,
+            replace(self._launch, attempt=self._attempt),
+            self._private,
+            self._log,
+            self._tree,
+            watchdog,
+            self._announce_start,
+        )
+        return coordinator.run(self._workspace)
 
     def _announce_start(self, **fields: Any) -> None:
         ends_at = iso_time(time.time() + remaining) if (remaining := self._time_left) else None
@@ -348,13 +357,11 @@ class JobRun:
             self._store.sync([ref])
             outcome = replace(outcome, results=ref)
         except (JobsError, OSError) as error:
-            self._workspace.is_fully_saved = False
+            workspace.is_fully_saved = False
             notices.append(str(error))
-        if self._workspace.is_fully_saved:
+        if workspace.is_fully_saved:
             return outcome
-        message = (
-            f"Not all of its results could be saved; its files are in {self._workspace.folder}."
-        )
+        message = f"Not all of its results could be saved; its files are in {workspace.folder}."
         if outcome.status is Status.COMPLETED:
             outcome = replace(outcome, status=Status.FAILED, reason=Reason.ERROR, exit_code=1)
         return replace(outcome, message=f"{outcome.message or ''} {message} {notices[-1]}".strip())
@@ -379,9 +386,8 @@ def _claim_after_requeue(folder: JobFolder, max_attempts: int) -> tuple[Started,
     started, recorded = find_record(Started, folder.started), find_record(Outcome, folder.outcome)
     if not (count.isdecimal() and started) or folder.stop.exists():
         return None
-    if len(started.attempts) + 1 >= max_attempts or (
-        recorded and not recorded.is_lost_or_signalled
-    ):
+    has_ended = recorded and not recorded.is_lost_or_signalled
+    if has_ended or len(started.attempts) + 1 >= max_attempts:
         return None
     if not _claim(folder.claim.with_suffix(f".{count}")):
         return None

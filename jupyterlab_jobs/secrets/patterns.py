@@ -1,4 +1,4 @@
-"""What looks like a secret, and so leaves this machine only when the user names it."""
+"""Recognises secrets in variables, text and files, so that none is sent unasked."""
 
 from __future__ import annotations
 
@@ -31,19 +31,19 @@ _SETTING = (
 )
 
 _PASSWORDS = r"secret|password|passwd|passphrase|credentials?|(api|access|secret|private)key"
-_GRANTS = (
+_SECRET_PREFIXES = (
     r"api|access|auth|bearer|refresh|private|secret|client|license|account|bot|admin|master"
     r"|encryption|signing|hf|hub|huggingface|gh|github|gitlab|wandb|openai|aws|slack|db|user"
 )
-# A tokenizer's special tokens, and the keys of tables, are named so.
-_NO_GRANTS = (
+# Before `token` or `key`, these mean a tokenizer's special token or the key of a table.
+_HARMLESS_PREFIXES = (
     r"eos|bos|eot|pad|padding|unk|unknown|oov|sep|cls|mask|start|end|stop|special|image|video|audio"
     r"|next|last|first|per|max|min|num|n|sort|group|join|merge|index|primary|foreign|partition"
     r"|cache|dict|label|text|input|output|target|metric|column|object|s3|public|rng|prng|random"
     r"|forward|backward|second|single|use|no"
 )
-# After one of these, a name tells something about a secret and is not the secret itself.
-_ABOUT = (
+# A name that ends in one of these describes a secret, and does not hold it.
+_METADATA_SUFFIXES = (
     r"file|path|dir|folder|name|names|type|length|len|size|count|limit|budget|ids?|index|idx|env"
     r"|var|field|column|col|pattern|prefix|format|mode|method|backend|provider|enabled|required"
     r"|stdin|prompt|helper|endpoint|ur[il]|host|port|sock|timeout|ttl|rate|level|dim|dropout|at"
@@ -85,32 +85,32 @@ def looks_secret(name: str, value: str) -> bool:
 
 
 def is_secret_setting(name: str, value: str) -> bool:
-    """Whether its name says that the whole value is a secret."""
+    """Whether a setting's name says that its whole value is a secret."""
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+3?", name)]
     if words[-3:] == ["access", "key", "id"] or words[-2:] == ["webhook", "url"]:
         words.pop()
-    if not words or re.fullmatch(_ABOUT, words[-1]) or re.fullmatch(_NO_VALUE, value):
+    if not words or re.fullmatch(_METADATA_SUFFIXES, words[-1]) or re.fullmatch(_NO_VALUE, value):
         return False
     for before, word in zip(["", *words], words, strict=False):
-        if re.fullmatch(rf"\w*({_PASSWORDS})|({_GRANTS})token", word):
+        if re.fullmatch(rf"\w*({_PASSWORDS})|({_SECRET_PREFIXES})token", word):
             return not _is_path(value)
-        is_doubtful = word in ("token", "key", "pass", "pwd", "pat", "auth", "cookie", "webhook")
-        if (is_doubtful or word == "dsn") and not re.fullmatch(_NO_GRANTS, before):
+        is_ambiguous = word in ("token", "key", "pass", "pwd", "pat", "auth", "cookie", "webhook")
+        if (is_ambiguous or word == "dsn") and not re.fullmatch(_HARMLESS_PREFIXES, before):
             is_variable = name.isupper() and (before or word != "key")
-            is_granted = re.fullmatch(_GRANTS, before) or word == "pwd"
-            if is_variable or is_granted or _looks_random(value, 8 if word == "token" else 20):
+            is_qualified = re.fullmatch(_SECRET_PREFIXES, before) or word == "pwd"
+            if is_variable or is_qualified or _looks_random(value, 8 if word == "token" else 20):
                 return not _is_path(value)
     return False
 
 
 def is_secret_argument(name: str, value: str) -> bool:
-    """Of an option or a parameter, where a bare `token` is never a word of some text."""
+    """Like `is_secret_setting`, for an option or parameter, where a bare `token` is secret."""
     name = name.lstrip("-+")
     return is_secret_setting(name.upper() if name in ("token", "pass") else name, value)
 
 
 def is_example(value: str) -> bool:
-    """Whether it only shows where a secret would go."""
+    """Whether a value is only a placeholder, such as `changeme`."""
     return bool(re.fullmatch(_EXAMPLE, value))
 
 
@@ -119,7 +119,7 @@ def may_hold_secret(text: str) -> bool:
 
 
 def secrets_in(text: str) -> Iterator[str]:
-    """Those that show by their form: known tokens, and passwords in URLs, headers and the like."""
+    """Yield the secrets that show by their form: known tokens, and passwords in URLs and such."""
     if not may_hold_secret(text):
         return
     yield from _tokens_in(text)
@@ -139,7 +139,7 @@ def secrets_in(text: str) -> Iterator[str]:
 
 
 def secret_settings_in(text: str, *, quoted_only: bool = False) -> Iterator[str]:
-    """The values of `password = "x"`, `api_key: x` and the like. In code, only text is a value."""
+    """Yield the values of `password = x` and the like. `quoted_only` is for source code."""
     if not may_hold_secret(text):
         return
     text = re.sub(r"""(setdefault|putenv)\((.\w+.),""", r" \2=", text)
@@ -157,7 +157,7 @@ def secret_settings_in(text: str, *, quoted_only: bool = False) -> Iterator[str]
 
 
 def is_secret_file(path: Path) -> bool:
-    """By its name and folder, or by what it holds if it is small and may be text."""
+    """Whether a file looks secret by its name, its folder or, if it is small text, its content."""
     name = path.name.lower()
     if re.fullmatch(_SECRET_FILE, name) or not _SECRET_FOLDERS.isdisjoint(path.parts):
         return not (name.endswith(".pub") or os.path.isdir(path))  # noqa: PTH112
@@ -209,12 +209,12 @@ def _read_small(path: Path, largest: int) -> bytes:
 
 
 def _looks_random(value: str, shortest: int) -> bool:
-    """Unlike a word, a column's name or a path."""
+    """Whether a value looks generated, unlike a word, a column's name or a path."""
     is_mixed = re.search(r"\d.*\d", value) and re.search(r"[A-Za-z]", value)
     has_run = re.search(rf"[A-Za-z0-9+=]{{{shortest * 3 // 4}}}", value)
     return bool(len(value) >= shortest and is_mixed and has_run and not re.search(r"[\s\\]", value))
 
 
 def _is_path(value: str) -> bool:
-    """As in GOOGLE_APPLICATION_CREDENTIALS, which says where the secret is."""
+    """Whether a value only says where a secret is, as in GOOGLE_APPLICATION_CREDENTIALS."""
     return ("/" in value or "." in value) and os.path.exists(value)  # noqa: PTH110

@@ -19,7 +19,7 @@ def placeholder(name: str) -> str:
 
 
 def secrets_pattern(secrets: Iterable[str]) -> str:
-    """Matches any of them. A short one must stand as a word, since chance puts it in others."""
+    """Return a regex for the secrets. A short one must be a whole word, to avoid chance hits."""
     longest_first = sorted(secrets, key=len, reverse=True)  # One may hold another.
     return "|".join(
         re.escape(each) if len(each) > _SHORT else rf"(?<![^\W_]){re.escape(each)}(?![^\W_])"
@@ -28,7 +28,7 @@ def secrets_pattern(secrets: Iterable[str]) -> str:
 
 
 def reveal_secrets(spec: JobSpec, secrets: Mapping[str, str]) -> JobSpec:
-    """The spec as it was written. It is for running the job, and is never stored."""
+    """Replace the placeholders with their values. The result is only run, and never stored."""
     if not secrets:
         return spec
 
@@ -39,7 +39,7 @@ def reveal_secrets(spec: JobSpec, secrets: Mapping[str, str]) -> JobSpec:
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """Of JSON data. Keys stay as they are."""
+    """Apply `change` to each string in JSON data, except the keys."""
     if isinstance(value, list):
         return [map_strings(item, change) for item in value]
     if isinstance(value, dict):

@@ -21,13 +21,13 @@ from jupyterlab_jobs.secrets.placeholders import MASK, secrets_pattern
 
 _WORD = r"""(?:"[^"\n]*"|'[^'\n]*'|[^\s;&|'"])+"""
 # Programs that take a password where no name says so. Each is matched against the words so far.
-_UNNAMED = (
+_PASSWORD_ARGUMENTS = (
     r"\bcurl .*(?:-u|--user)[ =][^\s:]*:(.+)",
     r"\b(?:mysql|mariadb)\w* (?:.* )?-p(\S+)",
     r"\b(?:sshpass|(?:docker|podman) login(?: .*)?) -p (.+)",
     r"\bwandb login (?:--relogin )?(\w+)",
 )
-_UNMISTAKABLE = 12
+_UNAMBIGUOUS_LENGTH = 12
 _VALUE_OF = "VALUEOF{}X"
 
 
@@ -52,7 +52,7 @@ def secrets_in_spec(spec: JobSpec) -> Iterator[str]:
         yield from secrets_in_cell(spec.cell.source)
     elif not (spec.notebook_arguments or spec.serves):  # Their commands are our own text.
         command = [template.cmd] if template else spec.command or []
-        yield from _secrets_in_filled(command, variables)
+        yield from _secrets_in_template(command, variables)
 
 
 def secrets_in_argument(name: str, value: str) -> Iterator[str]:
@@ -75,12 +75,12 @@ def secrets_in_cell(source: str) -> Iterator[str]:
 
 @lru_cache(maxsize=256)
 def mask_cell(source: str) -> str:
-    """For the text of an earlier cell, which travels only so that its functions can be shown."""
+    """Mask the secrets in an earlier cell, which is sent only to show its functions' source."""
     if not (found := set(secrets_in_cell(source))):
         return source
     # Line by line, so that the lines keep their numbers. A short secret may be code elsewhere.
     pieces = {piece.strip() for secret in found for piece in secret.splitlines()} - {""}
-    long = {piece for piece in pieces if len(piece) >= _UNMISTAKABLE}
+    long = {piece for piece in pieces if len(piece) >= _UNAMBIGUOUS_LENGTH}
     lines = []
     for line in source.splitlines(keepends=True):
         pattern = secrets_pattern(pieces if may_hold_secret(line) or "!" in line else long)
@@ -94,8 +94,8 @@ def _secrets_in_code(text: str) -> Iterator[str]:
     yield from (value for value in found if not is_example(value))
 
 
-def _secrets_in_filled(command: list[str], variables: Mapping[str, list[str]]) -> Iterator[str]:
-    """`--token ${T}` makes a secret of a job file's T, and `--token {t}` of a sweep's t."""
+def _secrets_in_template(command: list[str], variables: Mapping[str, list[str]]) -> Iterator[str]:
+    """Yield a command's secrets. In `--token ${T}` or `--token {t}`, that is the variable."""
     marks = {name: _VALUE_OF.format(number) for number, name in enumerate(variables)}
     for name, mark in marks.items():
         command = [re.sub(rf"\$?\{{{re.escape(name)}\}}", mark, word) for word in command]
@@ -137,7 +137,7 @@ def _secrets_in_words(words: list[str]) -> Iterator[str]:
             yield from secrets_in_argument(*setting.groups())
     if re.search(r"curl|mysql|mariadb|sshpass|login", " ".join(words)):
         for end, word in enumerate(words, 1):
-            for form in () if " " in word else _UNNAMED:
+            for form in () if " " in word else _PASSWORD_ARGUMENTS:
                 found = re.search(rf"{form}\Z", " ".join(words[:end]))
                 if found and word.endswith(found[1]) and is_secret_argument("password", found[1]):
                     yield found[1]

@@ -1,4 +1,4 @@
-"""How a home's service is found: its address file, which is also its lease on the home."""
+"""Finds a home's service by its address file, which is also its lease on the home."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from jupyterlab_jobs.util.host import host_id
 
 @dataclass(frozen=True)
 class Address:
+    """Where a running service listens, and how to tell that it is still alive."""
+
     url: str
     token: str
     pid: int
@@ -26,7 +28,7 @@ class Address:
 
 
 def live_address(home: Home) -> Address | None:
-    """The service that runs on this host, if there is one. Raises if another host has the home."""
+    """Return the service that runs on this host, or None. Raises if another host serves it."""
     try:
         address = find_record(Address, home.address)
         age = time.time() - home.address.stat().st_mtime
@@ -47,5 +49,5 @@ def live_address(home: Home) -> Address | None:
 
 
 def lock_path(home: Home, purpose: str) -> Path:
-    """Locks are per host, since those on a network file system cannot be trusted to span hosts."""
+    """Return a lock file for this host alone, since NFS locks may not span hosts."""
     return home.service / f"{purpose}-{host_id()}.lock"

@@ -52,7 +52,7 @@ class Home:
 
 
 class _Name:
-    """Becomes a path when it is asked for, since most uses of a folder need one of its files."""
+    """A file in a job's folder. Its path is built on access, since most uses need only one."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -62,26 +62,26 @@ class _Name:
 
 
 class JobFolder:
-    """Each file has one writer at a time."""
+    """The files of one job, grouped by who writes them. Each has one writer at a time."""
 
     # The service writes these.
     record = _Name("job.json")
     spec = _Name("spec.json")
     private = _Name("private.json")
-    backend = _Name("backend.json")  # its settings, which the configuration may lose
+    backend = _Name("backend.json")  # its settings, in case the configuration changes
     rerun = _Name("rerun.json")  # of a sweep: which trials are to run again
     link = _Name("link.json")  # of a JupyterLab: its port on this machine
     # The backend writes these.
     launch = _Name("launch.json")
-    stop = _Name("stop.json")  # the service too, so that a forced kill stays one
+    stop = _Name("stop.json")  # The service writes it too, so that `force` survives a restart.
     notify_pipe = _Name("doorbell")
-    recovering = _Name("recovering")  # The id in started.json may be a stranger's by now.
+    recovering = _Name("recovering")  # The runner is dead, so its pid may have been reused.
     accepted = _Name("accepted")  # another machine has the job
     # The runner writes these.
     building = _Name("building")
     awaiting_workers = _Name("gathering")
     stalled = _Name("stalled")
-    saving = _Name("saving")  # It stores results, which no record names yet.
+    saving = _Name("saving")  # It is storing chunks that no record refers to yet.
     claim = _Name("claim")
     started = _Name("started.json")
     output = _Name("output.log")
@@ -90,7 +90,7 @@ class JobFolder:
     runner_log = _Name("runner.log")
     work = _Name("work")
     scratch = _Name("scratch")
-    rendezvous = _Name("scratch/invitation.json")  # by which workers find the runner
+    rendezvous = _Name("scratch/invitation.json")  # tells workers how to connect
     workers = _Name("workers")
     requests = _Name("requests")  # for the submitter's files. The backend adds the replies
     # The job itself writes this.
@@ -118,14 +118,14 @@ class Launch:
     is_remote: bool = False
     listing: str | None = None  # of the submitter's folder, as a reference
     relays_requests: bool = False  # The backend answers the runner's requests for files.
-    is_batch: bool = False  # It is reached from a login node, and not on the node itself.
+    is_batch: bool = False  # A scheduler runs it, and the backend sees only the login node.
     scratch_variable: str | None = None  # names a folder on the node in which to work
     earlier: list[Attempt] = field(default_factory=list)
-    seconds_used: float = 0  # of the time limit, by those
-    log_sizes: list[int] = field(default_factory=lambda: [0, 0])  # their events' and their output's
+    seconds_used: float = 0  # of the time limit, by the earlier attempts
+    log_sizes: list[int] = field(default_factory=lambda: [0, 0])  # their events and output
     # Commands that together run `runner join` for each worker. With none, all start on this node.
     starters: list[list[str]] = field(default_factory=list)
-    has_guests: bool = False  # The starters only ready further nodes for the job's Ray tasks.
+    has_guests: bool = False  # The starters only prepare further nodes for the job's Ray tasks.
 
     @property
     def refs(self) -> list[str]:
@@ -134,7 +134,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Started:
-    """The runner renews this file's time, so that another host can tell that it lives."""
+    """The runner's start record. The file's mtime is its heartbeat, for other hosts to see."""
 
     pid: int
     at: str
@@ -147,11 +147,11 @@ class Started:
 
 
 HEARTBEAT_SECONDS = 20
-STOP_CHECK_SECONDS = 0.5  # for a runner that no signal of ours reaches
-FORKSERVER_IDLE_SECONDS = 300  # for which a process with the imports done waits for another job
+STOP_CHECK_SECONDS = 0.5  # how often a remote runner looks for stop.json
+FORKSERVER_IDLE_SECONDS = 300  # An unused fork server exits after this.
 STALE_SECONDS = 3 * HEARTBEAT_SECONDS
 
-# What the runner writes to its doorbell, a named pipe. When the pipe closes, the runner is gone.
+# What the runner writes to `JobFolder.notify_pipe`. When that pipe closes, the runner is gone.
 NOTIFY_OUTPUT = b"o"
 NOTIFY_STATUS = b"s"
 

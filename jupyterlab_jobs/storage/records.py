@@ -42,12 +42,12 @@ def from_json(kind: type[T], data: Any, *, strict: bool = False) -> T:
     """Build `kind`, checking every type.
 
     Unknown keys are refused in a request (`strict`), where one would be an option that is ignored,
-    and passed over elsewhere, where they come from a newer writer.
+    and skipped elsewhere, where they come from a newer writer.
     """
     try:
         return typing.cast("T", reader_of(typing.cast("Any", kind))(data, strict))
-    except _MisfitError as error:
-        raise InputError(error.complaint(kind.__name__ + error.place)) from None
+    except _SchemaError as error:
+        raise InputError(error.message_for(kind.__name__ + error.place)) from None
 
 
 def write_record(path: Path, record: Any, *, sync: bool = False) -> None:
@@ -56,7 +56,7 @@ def write_record(path: Path, record: Any, *, sync: bool = False) -> None:
 
 
 def write_folder(folder: Path, records: dict[Path, Any], drafts: Path) -> None:
-    """The folder appears whole, and on disk, or not at all. A record that is None has no file."""
+    """Create a folder of records atomically and durably. A record that is None gets no file."""
     draft = drafts / os.urandom(8).hex()
     draft.mkdir(mode=0o700)
     try:
@@ -91,7 +91,7 @@ def find_record(kind: type[T], path: Path) -> T | None:
 
 @cache
 def reader_of(kind: Any) -> _Reader:
-    """Worked out once for each type, since every request and every record needs it."""
+    """Return the function that builds a type from JSON. It is cached, since all reads use it."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):  # only ever `X | None`
         read = reader_of(arguments[0])
@@ -107,26 +107,26 @@ def reader_of(kind: Any) -> _Reader:
             return data
         if isinstance(data, str) and data in members:
             return members[data]
-        raise _MisfitError.wrong(kind)
+        raise _SchemaError.wrong(kind)
 
     return read_plain
 
 
-class _MisfitError(Exception):
-    """Each reader that it passes adds its step to `place`."""
+class _SchemaError(Exception):
+    """JSON does not fit its type. Each reader that it passes adds its key to `place`."""
 
-    def __init__(self, complaint: Callable[[str], str]) -> None:
-        self.complaint, self.place = complaint, ""
+    def __init__(self, message_for: Callable[[str], str]) -> None:
+        self.message_for, self.place = message_for, ""
 
     @classmethod
-    def wrong(cls, kind: Any) -> _MisfitError:
+    def wrong(cls, kind: Any) -> _SchemaError:
         return cls(lambda place: f"{place} has the wrong type or value: expected {kind.__name__}.")
 
 
 def _within(step: str, read: _Reader, data: Any, strict: bool) -> Any:
     try:
         return read(data, strict)
-    except _MisfitError as error:
+    except _SchemaError as error:
         error.place = step + error.place
         raise
 
@@ -134,7 +134,7 @@ def _within(step: str, read: _Reader, data: Any, strict: bool) -> Any:
 def _container_reader(origin: Any, read: _Reader) -> _Reader:
     def read_container(data: Any, strict: bool) -> Any:
         if not isinstance(data, origin):
-            raise _MisfitError.wrong(origin)
+            raise _SchemaError.wrong(origin)
         if origin is list:
             return [_within("[]", read, item, strict) for item in data]
         return {key: _within(f".{key}", read, item, strict) for key, item in data.items()}
@@ -150,20 +150,20 @@ def _record_reader(kind: Any) -> _Reader:
 
     def read_fields(data: Any, strict: bool) -> Any:
         if not isinstance(data, dict):
-            raise _MisfitError.wrong(kind)
+            raise _SchemaError.wrong(kind)
         if upgrade:
             data = upgrade(data)
         if strict and (extra := data.keys() - readers.keys()):
-            raise _MisfitError(lambda place: unknown(f"key in {place}", min(extra), readers))
+            raise _SchemaError(lambda place: unknown(f"key in {place}", min(extra), readers))
         if absent := required - data.keys():
             first = next(field.name for field in fields if field.name in absent)
-            raise _MisfitError(lambda place: f"{place}.{first} is required.")
+            raise _SchemaError(lambda place: f"{place}.{first} is required.")
         values, name = {}, ""
         try:
             for name, value in data.items():
                 if name in readers:
                     values[name] = readers[name](value, strict)
-        except _MisfitError as error:
+        except _SchemaError as error:
             error.place = f".{name}{error.place}"
             raise
         return kind(**values)

@@ -1,4 +1,4 @@
-"""Room that is kept on the disk, so that jobs can be listed, ended and deleted when it is full."""
+"""Reserves disk space, so that jobs can be listed, ended and deleted when the disk is full."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ def keep_reserve(home: Home) -> None:
 
 
 def with_reserve(home: Home, write: Callable[[], None]) -> None:
+    """Call `write`. If that fails, free the reserve and try once more."""
     try:
         write()
     except (OSError, sqlite3.OperationalError):

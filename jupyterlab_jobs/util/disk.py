@@ -1,4 +1,4 @@
-"""Writing files so that a reader, or a crash, sees the old content or the new, never a mix."""
+"""File operations that must survive crashes and NFS: atomic writes, syncs and locks."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def sync_path(path: Path) -> None:
 
 
 def remove_tree(top: Path) -> None:
-    """As much of it as can be removed, including folders that a job made read-only."""
+    """Remove as much of a tree as possible, including folders that a job made read-only."""
     shutil.rmtree(top, ignore_errors=True)
     if top.is_symlink() or not top.exists():
         return
@@ -57,7 +57,7 @@ def remove_tree(top: Path) -> None:
 
 
 def exists_now(path: Path) -> bool:
-    """NFS remembers for up to a minute that a name was absent, unless its folder is listed."""
+    """Whether a path exists. It lists the folder, since NFS caches absence for a minute."""
     try:
         return path.name in os.listdir(path.parent)  # noqa: PTH208
     except FileNotFoundError:
@@ -65,7 +65,7 @@ def exists_now(path: Path) -> bool:
 
 
 def folder_id(folder: Path) -> str:
-    """Empty if there is no such folder."""
+    """Return an id that a folder keeps when it is renamed, or an empty one if it is missing."""
     try:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     except (OSError, ValueError):
@@ -83,7 +83,7 @@ def folder_id(folder: Path) -> str:
 
 
 def lock_file(path: Path, operation: int) -> int | None:
-    """Take an `flock`, which lasts until the descriptor is closed. None if it is taken."""
+    """Take an `flock` and return its descriptor, or None if another process holds it."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, operation)

@@ -18,7 +18,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def host_id() -> str:
-    """Tells apart the machines that share a home. A Mac's name changes with its network."""
+    """Return an id for this machine. On a Mac the host name will not do, since it can change."""
     if sys.platform == "darwin":
         import ctypes
 

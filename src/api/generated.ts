@@ -1,6 +1,6 @@
 // Generated from the Python records. Do not edit; run `python scripts/generate_api_types.py`.
 
-/** One that failed, and was followed by another. Its log ends where the next one's begins. */
+/** An attempt that failed and was retried. Its output ends at `log_end` in the job's log. */
 export interface IAttempt {
   readonly number: number;
   readonly ended_at: string;
@@ -15,6 +15,7 @@ export interface IBackendList {
   readonly backends: readonly IBackendState[];
 }
 
+/** Whether a backend answers, and its nodes, as `jupyter jobs instances` shows them. */
 export interface IBackendState {
   readonly name: string;
   readonly type: string;
@@ -25,13 +26,14 @@ export interface IBackendState {
   readonly has_sign_in: boolean;
 }
 
-/** What a front may know of a backend without asking its engine. */
+/** The facts about a backend that come from its settings, without asking its engine. */
 export interface IBackendTraits {
   readonly aliases: readonly string[];
   readonly options: readonly string[];
   readonly has_catalogue: boolean;
 }
 
+/** A notebook cell to run, with the variables that it needs. */
 export interface ICell {
   readonly source: string;
   readonly python: string;
@@ -48,7 +50,7 @@ export interface ICell {
   readonly execution_count: number;
   readonly cell_id: string | null;
   readonly libraries: ILibraries;
-  /** of a trial: which of each swept value */
+  /** for a trial: each parameter's index */
   readonly point: Readonly<Record<string, number>>;
 }
 
@@ -158,6 +160,7 @@ export interface IImportPath {
   readonly frozen: boolean;
 }
 
+/** A named size of machine on a backend, such as `g2.1`. */
 export interface IInstance {
   readonly name: string;
   readonly backend: string;
@@ -175,6 +178,7 @@ export interface IInstanceList {
   readonly instances: readonly IInstance[];
 }
 
+/** A job's record, as the service stores it and the API returns it. */
 export interface IJob {
   readonly id: string;
   readonly name: string;
@@ -184,7 +188,7 @@ export interface IJob {
   readonly created_at: string;
   readonly desc: string;
   readonly notebook: string | null;
-  /** by which its folder is found after a renaming */
+  /** finds its folder after that is renamed */
   readonly folder_id: string;
   /** whoever started it did not stay to wait */
   readonly detached: boolean;
@@ -195,7 +199,7 @@ export interface IJob {
   readonly instance: string | null;
   readonly resources: IResources;
   readonly options: Readonly<Record<string, string>>;
-  /** for the engine to try next */
+  /** to try if this one is not free */
   readonly fallbacks: readonly IInstance[];
   readonly team: IWorkerGroup | null;
   /** if it is a sweep, which runs nothing itself */
@@ -216,7 +220,7 @@ export interface IJob {
   readonly notices: readonly string[];
   readonly is_remote: boolean;
   readonly price_per_hour: number | null;
-  /** of the attempts that have been counted: all, once it has ended */
+  /** of its finished attempts */
   readonly usage: IUsage;
   /** the latest; None is not finite */
   readonly metrics: Readonly<Record<string, number | null>>;
@@ -227,6 +231,7 @@ export interface IJob {
   readonly attempts: readonly IAttempt[];
   readonly start_at: string | null;
   readonly after: readonly string[];
+  /** engine ids, if the engine waits */
   readonly depends_on: readonly string[];
   readonly schedule: string | null;
   readonly parent: string | null;
@@ -238,9 +243,9 @@ export interface IJob {
   readonly results: string | null;
   readonly results_held: boolean;
   readonly pulled: boolean;
-  /** when it ended, so that a later loss shows */
+  /** of events.jsonl when it ended, to detect later truncation */
   readonly events_size: number;
-  /** Its record cannot be read, and this is pieced together. */
+  /** Its record cannot be read, so this one was rebuilt. */
   readonly is_damaged: boolean;
   readonly queue_position: number | null;
   readonly children: readonly string[];
@@ -253,7 +258,7 @@ export interface IJobList {
   readonly next: string | null;
 }
 
-/** Paths are absolute, on the machine that submitted. The job's folder mirrors them. */
+/** Everything that defines a job's work. Absolute paths are the submitting machine's. */
 export interface IJobSpec {
   readonly name: string;
   readonly folder: string;
@@ -272,7 +277,7 @@ export interface IJobSpec {
   readonly unsent: IUnsentFiles;
   /** a tree of what the job that this one restarts had written */
   readonly carried: string | null;
-  /** and of the files here that it had found and changed */
+  /** that job's `Results.seen` */
   readonly carried_seen: string | null;
   /** patterns, as they were given */
   readonly inputs: readonly string[];
@@ -288,7 +293,7 @@ export interface IJobSpec {
   readonly env: Readonly<Record<string, string>>;
   /** names only */
   readonly secrets: readonly string[];
-  /** differs if a variable that the record may not show does */
+  /** of the variables that are too private for this record */
   readonly private_digest: string;
   readonly software: ISoftware;
   readonly timeout: number | null;
@@ -332,6 +337,7 @@ export interface ILogMatches {
   readonly more: boolean;
 }
 
+/** One of a backend's machines, or one of its instance types. */
 export interface INode {
   readonly name: string;
   readonly total: IResources;
@@ -339,7 +345,7 @@ export interface INode {
   readonly free: IResources;
   readonly state: string;
   readonly queues: readonly string[];
-  /** if it stands for an instance type: how many can be had now */
+  /** for an instance type: how many are free now */
   readonly available: number | null;
 }
 
@@ -381,7 +387,7 @@ export interface IPlacement {
   readonly options: Readonly<Record<string, string>>;
 }
 
-/** None means that nothing was asked for, and nothing is limited. */
+/** Amounts of CPUs, memory, GPUs and disk. None means not asked for, and not limited. */
 export interface IResources {
   readonly cpus: number | null;
   readonly memory: number | null;
@@ -413,6 +419,7 @@ export interface IResultContents {
   readonly notices: readonly string[];
 }
 
+/** A schedule's record, as the service stores it and the API returns it. */
 export interface ISchedule {
   readonly id: string;
   readonly name: string;
@@ -428,11 +435,11 @@ export interface ISchedule {
   readonly last_job: string | null;
   /** because the last run was still live */
   readonly skipped: number;
-  /** while the service was away */
+  /** while the service was not running */
   readonly missed: number;
   /** why the last run that was due did not start */
   readonly message: string | null;
-  /** derived when it is served */
+  /** computed for each reply */
   readonly next_runs: readonly string[];
 }
 
@@ -456,7 +463,7 @@ export interface ISoftware {
   readonly interpreter: string | null;
   readonly imports: readonly string[];
   readonly programs: readonly string[];
-  /** that it computes with, if that was looked into */
+  /** the GPU frameworks that it uses. None: not checked */
   readonly frameworks: readonly string[] | null;
   /** Its script seems to choose a Python or libraries of its own. */
   readonly sets_itself_up: boolean;
@@ -468,21 +475,23 @@ export interface ISoftware {
   readonly import_folders: readonly string[];
 }
 
-/** What to do with a job that has printed nothing for so long. */
+/** What to do with a job that has printed nothing for `seconds`. */
 export interface IStall {
   readonly seconds: number;
   readonly action: string;
 }
 
+/** One entry in a job's history. */
 export interface IStatusChange {
   readonly status: Status;
   readonly at: string;
 }
 
+/** A sweep's parameters, and the combinations of their values that its trials get. */
 export interface ISweep {
   /** of each parameter, as text */
   readonly values: Readonly<Record<string, readonly string[]>>;
-  /** for each trial, the place of each of its values in those lists */
+  /** for each trial, the index of its value in each of those lists */
   readonly points: readonly (readonly number[])[];
   /** NAME=EXPR */
   readonly given: readonly string[];
@@ -527,14 +536,14 @@ export interface ITransfer {
   readonly url: string;
 }
 
-/** How a sweep's trials stand. The rest are queued. */
+/** How many of a sweep's trials have each status. The rest are queued. */
 export interface ITrialCounts {
   readonly total: number;
   readonly running: number;
   readonly completed: number;
   readonly failed: number;
   readonly stopped: number;
-  /** of those, the ones that the service has yet to hand to the backend */
+  /** queued ones that have not reached the backend yet */
   readonly unsent: number;
 }
 
@@ -574,12 +583,13 @@ export interface IUnsentFiles {
   readonly withheld: readonly string[];
   /** import paths, and `..` if its code has it */
   readonly searched: readonly string[];
-  /** What is under these is linked. */
+  /** Paths under these are linked, not copied. */
   readonly shared: readonly string[];
   /** It runs a program under which its calls cannot be intercepted. */
   readonly escapes: boolean;
 }
 
+/** The time, CPU, memory and GPU that a job has used. */
 export interface IUsage {
   /** for which it held its resources */
   readonly seconds: number;
@@ -590,6 +600,7 @@ export interface IUsage {
   readonly peak_gpu_memory: number | null;
 }
 
+/** A summary of one variable that is sent to a job or returned from it. */
 export interface IVariable {
   readonly name: string;
   readonly type: string;
@@ -597,12 +608,13 @@ export interface IVariable {
   readonly why: string;
 }
 
+/** A wheel's file name, and a reference to its content. */
 export interface IWheel {
   readonly file: string;
   readonly ref: string;
 }
 
-/** Each worker has the job's resources, and each of its processes is a rank. */
+/** The workers of a distributed job. Each has the job's resources, and runs some ranks. */
 export interface IWorkerGroup {
   readonly launcher: string;
   readonly workers: number;
@@ -621,6 +633,7 @@ export type Kind =
   | 'mount'
   | 'deleted';
 
+/** Why a job is waiting (up to `NEEDS_SIGN_IN`), or why it did not complete. */
 export type Reason =
   | 'resources'
   | 'parent'
@@ -639,12 +652,14 @@ export type Reason =
   | 'setup_failed'
   | 'killed';
 
+/** Why a job needs a package. */
 export type Role =
   | 'used'
   | 'shell'
   | 'optional'
   | 'indirect';
 
+/** The stage that a job has reached. */
 export type Status =
   | 'queued'
   | 'starting'

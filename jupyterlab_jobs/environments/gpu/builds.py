@@ -8,21 +8,21 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jupyterlab_jobs.environments.gpu.devices import GpuModel
-from jupyterlab_jobs.model.software import Package, Role
+from jupyterlab_jobs.model.software import Package, Role, public_version
 
 # These must all be of one build.
 TORCH_FAMILY = ("torch", "torchvision", "torchaudio")
-# The first is the name on Linux of the build for GPUs.
+# TensorFlow's package names. On Linux, the first is the one with GPU support.
 TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tensorflow-macos", "tensorflow-aarch64")
 _JAX_PLUGIN = re.compile(r"jax-(cuda\d+|rocm\d*)-(plugin|pjrt)")
-# These go with one build of a framework, so the build that is chosen must choose them.
+# These belong to one build of a framework, so they are left to its own requirements.
 GPU_LIBRARY = re.compile(r"nvidia-.*|cuda-.*|(pytorch-)?triton(-.*)?")
 
 
 class _Release(NamedTuple):
     """The builds that were published for one release of torch."""
 
-    usual: str  # what PyPI's wheel, which has no label, is for
+    pypi: str  # the CUDA version of PyPI's wheel, which has no label
     cuda: str  # the labels of its builds, the best first
     rocm: str
 
@@ -61,7 +61,7 @@ class Build:
     lines: dict[str, str] = field(default_factory=dict)
     torch_index: str | None = None  # which of PyTorch's own indexes they need
     drops_torch: bool = False
-    suits: bool = field(default=False, compare=False)  # as far as is known
+    suits: bool = field(default=False, compare=False)  # It is expected to run on the GPU.
 
     def displaces(self, package: Package, *, has_gpu: bool) -> bool:
         """Whether a pinned package belongs to another build, and so must be dropped."""
@@ -74,8 +74,8 @@ class Build:
             return self.drops_torch and package.role is Role.OPTIONAL
         if _JAX_PLUGIN.fullmatch(name):
             return not has_gpu or any(map(_JAX_PLUGIN.fullmatch, self.lines))
-        is_spare = package.role is Role.INDIRECT or self.lines or not has_gpu
-        return bool(is_spare and GPU_LIBRARY.fullmatch(name))
+        is_replaceable = package.role is Role.INDIRECT or self.lines or not has_gpu
+        return bool(is_replaceable and GPU_LIBRARY.fullmatch(name))
 
 
 class _Torch(NamedTuple):
@@ -111,21 +111,23 @@ def builds_for(
     }
     macs = versions.get("tensorflow-macos")
     renamed = {"tensorflow": f"tensorflow=={macs}"} if macs else {}
-    whole: list[Build] = []
-    partial: list[Build] = []
+    complete: list[Build] = []
+    partial: list[Build] = []  # These give only torch its GPU libraries.
     for torch in _torch_candidates(versions, gpu, machine, may_use_torch_index):
         lines = renamed | torch.lines
         additions = (
             list(_gpu_library_candidates(others, gpu, torch.cuda)) if gpu and others else [{}]
         )
-        whole += (Build(lines | added, torch.torch_index, suits=torch.suits) for added in additions)
+        complete += (
+            Build(lines | added, torch.torch_index, suits=torch.suits) for added in additions
+        )
         partial.append(Build(lines, torch.torch_index))
     if gpu and "torch" in versions and "torch" not in used:
-        # A torch that only may be loaded must not cost the others their GPU.
+        # If an optional torch conflicts with their CUDA, JAX and TensorFlow go without it.
         alone = _gpu_library_candidates(others, gpu, None) if others else ()
-        whole += (Build(renamed | added, suits=True, drops_torch=True) for added in alone)
+        complete += (Build(renamed | added, suits=True, drops_torch=True) for added in alone)
     found: list[Build] = []
-    for build in (*sorted(whole, key=lambda each: not each.suits), *partial):
+    for build in (*sorted(complete, key=lambda each: not each.suits), *partial):
         if build.lines and build not in found:
             found.append(build)
     return found
@@ -171,35 +173,35 @@ def _torch_candidates(
         return
     own = version.partition("+")[2]
     labels = torch_labels(version, gpu, machine) if gpu else ["cpu"]
-    # For ARM, PyPI had only builds without CUDA until then.
+    # Before 2.11, PyPI's wheels for ARM had no CUDA.
     has_cuda = machine == "x86_64" or _numbers(version) >= (2, 11)
-    usual_suits = not gpu or (has_cuda and release.usual in labels)
+    pypi_suits = not gpu or (has_cuda and release.pypi in labels)
     # Beside labelled wheels, a bare version would mean the label that sorts last.
     others = "".join(f",!={{0}}+{label}" for label in f"cpu {release.cuda} {release.rocm}".split())
-    usual = _Torch(
-        _torch_lines(versions, f"=={{0}}{others}"), _major(release.usual), suits=usual_suits
+    pypi = _Torch(
+        _torch_lines(versions, f"=={{0}}{others}"), _major(release.pypi), suits=pypi_suits
     )
-    if gpu and usual_suits and own not in labels:
-        yield usual
+    if gpu and pypi_suits and own not in labels:
+        yield pypi
     for label in sorted(labels, key=lambda label: label != own):
         lines = _torch_lines(versions, f"=={{0}}+{label}")
         yield _Torch(lines, _major(label))
         if may_use_torch_index:
             yield _Torch(lines, _major(label), label)
-    yield usual  # It may be a site's own build, or suit a GPU that is not known yet.
+    yield pypi  # It may be a site's own build, or suit a GPU that is not known yet.
 
 
 def _torch_lines(versions: Mapping[str, str], specifier: str) -> dict[str, str]:
-    """In `specifier`, {0} stands for each package's own version."""
+    """Return requirements for the torch family. In `specifier`, {0} is a package's version."""
     family = (name for name in TORCH_FAMILY if name in versions)
-    return {name: name + specifier.format(versions[name].partition("+")[0]) for name in family}
+    return {name: name + specifier.format(public_version(versions[name])) for name in family}
 
 
 def _gpu_library_candidates(
     versions: Mapping[str, str], gpu: GpuModel, torch_cuda: int | None
 ) -> Iterator[dict[str, str]]:
     """Yield the ways to give JAX and TensorFlow their GPU libraries."""
-    public = {framework_of(name): version.partition("+")[0] for name, version in versions.items()}
+    public = {framework_of(name): public_version(version) for name, version in versions.items()}
     jax, tensorflow = public.get("jax"), public.get("tensorflow")
     if gpu.is_amd:  # AMD's TensorFlow is another package, with versions of its own.
         if jax:
@@ -232,7 +234,7 @@ def _torch_runs(label: str, version: str, gpu: GpuModel, machine: str) -> bool:
 
 def _release(version: str) -> _Release | None:
     """Look up a torch version. None if PyTorch's indexes lack it, as with a nightly build."""
-    if not re.fullmatch(r"\d+\.\d+(\.\d+)?", version.partition("+")[0]):
+    if not re.fullmatch(r"\d+\.\d+(\.\d+)?", public_version(version)):
         return None
     return _TORCH.get(min(_numbers(version), max(_TORCH)))
 

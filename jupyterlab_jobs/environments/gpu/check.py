@@ -16,7 +16,7 @@ from jupyterlab_jobs.environments.gpu.builds import cuda_runs, newest_torch, tor
 from jupyterlab_jobs.environments.gpu.devices import GpuModel, visible_gpus, visible_ids
 from jupyterlab_jobs.environments.gpu.frameworks import FRAMEWORKS, OTHER, frameworks_of
 from jupyterlab_jobs.model.errors import JobsError
-from jupyterlab_jobs.model.software import Software
+from jupyterlab_jobs.model.software import Software, public_version
 
 GPU_CHECK_VARIABLE = "JUPYTERLAB_JOBS_GPU_CHECK"
 _LOGGED_LINES = 30
@@ -106,7 +106,7 @@ def explain(result: ProbeResult, gpu: GpuModel | None, env: Mapping[str, str], m
 
 
 def _better_build(result: ProbeResult, gpu: GpuModel, machine: str) -> str:
-    version = result.version.partition("+")[0]
+    version = public_version(result.version)
     if result.name == "torch":
         if labels := torch_labels(version, gpu, machine):
             is_known = gpu.capability or gpu.is_amd

@@ -28,7 +28,7 @@ class Target:
 
     gpu: GpuModel | None = None  # None: the job has no GPU
     frameworks: Collection[str] = ()  # those that the job computes with
-    needs_gpu: bool = False  # It asked for one, and does not just happen to see one.
+    needs_gpu: bool = False  # It asked for a GPU, as opposed to merely seeing one.
     is_unexpected: bool = False  # The login node did not build for this GPU.
 
 
@@ -77,11 +77,8 @@ def _expected_gpus(home: Home, job: Job) -> list[GpuModel]:
     asked = " ".join((job.resources.gpu_type or "", *options))
     if not (job.resources.gpus or re.search(r"gres=\S*gpu|gpus\S*=", asked)):
         return []
-    return [
-        GpuModel(
-            capability=100 if _BLACKWELL.search(asked) else None, is_amd=bool(_AMD.search(asked))
-        )
-    ]
+    capability = 100 if _BLACKWELL.search(asked) else None
+    return [GpuModel(capability=capability, is_amd=bool(_AMD.search(asked)))]
 
 
 def _remember_gpu(home: Home, job: Job, gpu: GpuModel) -> bool:

@@ -1,6 +1,4 @@
-"""Chooses, among the framework builds that suit a GPU, one that can be installed where the job
-runs.
-"""
+"""Chooses a framework build that suits the GPU and can be installed where the job runs."""
 
 from __future__ import annotations
 
@@ -19,9 +17,9 @@ from jupyterlab_jobs.environments.context import CommandResult
 from jupyterlab_jobs.environments.gpu.builds import TORCH_FAMILY, Build, builds_for, framework_of
 from jupyterlab_jobs.environments.gpu.targets import Target
 from jupyterlab_jobs.environments.install.installer import UNREACHABLE, Installer, names_asked_for
-from jupyterlab_jobs.environments.runtime import PYTHON_PATH_VARIABLES, Runtime
+from jupyterlab_jobs.environments.runtime import Runtime
 from jupyterlab_jobs.model.errors import JobsError
-from jupyterlab_jobs.model.software import Role, Software, canonical_name
+from jupyterlab_jobs.model.software import Role, Software, canonical_name, public_version
 from jupyterlab_jobs.storage.records import to_json
 
 # A requirement with extras, a label or a URL says which build it wants.
@@ -76,7 +74,7 @@ class BuildSelector:
                 return build
             if (is_torch_index := bool(build.torch_index)) in unreachable:
                 continue
-            if not (done := self._resolve(self._needed(build), build.torch_index)).code:
+            if not (done := self._resolve(self._requirements_of(build), build.torch_index)).code:
                 return build
             if UNREACHABLE.search(done.stderr):
                 unreachable.add(is_torch_index)
@@ -90,8 +88,8 @@ class BuildSelector:
         pins = [package for package in software.packages if framework_of(package.name)]
         versions = {package.name: package.version for package in pins}
         kept = {package.name for package in pins if package.role is Role.USED} - named
-        for name, version in (added := self._added(versions)).items():
-            if name not in kept and versions.get(name, "").partition("+")[0] != version:
+        for name, version in (added := self._versions_from_pip(versions)).items():
+            if name not in kept and public_version(versions.get(name, "")) != version:
                 versions[name] = version
                 if name == "torch":  # The other pins of its family are for the old version.
                     stale = set(TORCH_FAMILY[1:]) - kept - added.keys()
@@ -100,11 +98,7 @@ class BuildSelector:
         # An interpreter keeps its own build, unless --pip asks for another version.
         fixed |= {framework_of(name) for name in self._present.keys() - self._replaced()}
         return builds_for(
-            {
-                name: version
-                for name, version in versions.items()
-                if framework_of(name) not in fixed
-            },
+            {n: version for n, version in versions.items() if framework_of(n) not in fixed},
             target.gpu,
             used={*target.frameworks, *map(_framework, named)},
             machine=platform.machine(),
@@ -132,16 +126,13 @@ class BuildSelector:
             named.append("torch")
         return set(map(_framework, named))
 
-    def _added(self, pinned: Mapping[str, str]) -> dict[str, str]:
-        """Return the framework versions that `--pip` brings.
-
-        They are cached, so they stay the same.
-        """
+    def _versions_from_pip(self, pinned: Mapping[str, str]) -> dict[str, str]:
+        """Return the framework versions that `--pip` brings, cached so that they stay fixed."""
         asked = self._software.pip
         if not (asked and (self._target.gpu or _MENTION.search(" ".join(asked)))):
             return {}
         named = names_asked_for(self._software)
-        pins = [f"{n}=={v.partition('+')[0]}" for n, v in pinned.items() if n not in named]
+        pins = [f"{n}=={public_version(v)}" for n, v in pinned.items() if n not in named]
 
         def make(folder: Path) -> None:
             done = self._resolve(asked, constraints=pins)
@@ -149,26 +140,22 @@ class BuildSelector:
                 raise _UnresolvedError
             (folder / _RESOLVED).write_text(done.stderr)
 
-        recipe = [platform.machine(), self._python, to_json([asked, pins])]
+        cache, sources = self._installer.cache, self._installer.sources()
+        recipe = [platform.machine(), self._python, to_json([asked, pins]), sources]
         try:
-            folder = self._installer.cache.get(
-                "the list of added packages",
-                [*recipe, self._installer.sources()],
-                make,
-                contains(_RESOLVED),
-            )
+            folder = cache.get("the list of added packages", recipe, make, contains(_RESOLVED))
         except _UnresolvedError:  # Installing them will say why.
             return {}
         found = re.findall(r"(?m)^ \+ (\S+)==([^\s+]+)", (folder / _RESOLVED).read_text())
         return {name: version for name, version in found if framework_of(name)}
 
-    def _needed(self, build: Build) -> list[str]:
+    def _requirements_of(self, build: Build) -> list[str]:
         """Return the requirements that must resolve for a build to be chosen."""
         packages = [p for p in self._software.packages if not (p.wheel or p.url or p.platform)]
         optional = {p.name for p in packages if p.role is Role.OPTIONAL} & set(TORCH_FAMILY[1:])
         # PyTorch's index takes the place of the usual one for some of these.
         relatives = [
-            f"{p.name}=={p.version.partition('+')[0]}"
+            f"{p.name}=={public_version(p.version)}"
             for p in packages
             if build.torch_index and p.role is Role.USED and p.name not in build.lines
             if p.name.startswith(("torch", "xformers"))
@@ -182,7 +169,7 @@ class BuildSelector:
             options = ["--dry-run", "--target=packages", f"--python={sys.executable}"]
             options.append(f"--python-version={self._python}")
             return self._installer.install(
-                Runtime(hidden=PYTHON_PATH_VARIABLES),
+                Runtime(is_isolated=True),
                 Path(folder),
                 [*options, *torch_options(torch_index)],
                 logged=False,

@@ -60,10 +60,7 @@ class Installer:
         return find_uv(self._site.uv, self._store)
 
     def sources(self) -> list[object]:
-        """Return the package sources, for a recipe.
-
-        A newly added wheel may be one that was missing.
-        """
+        """Return the package sources for a recipe. A new wheel in the folder changes them."""
         try:
             names = sorted(os.listdir(self.wheels)) if self.wheels else []  # noqa: PTH208
         except OSError as error:
@@ -74,9 +71,12 @@ class Installer:
         return [self._site.index_url, names, self.source_variables, to_json(self._index)]
 
     @property
+    def variables(self) -> dict[str, str]:
+        return {**self.inherited, **self.own}
+
+    @property
     def source_variables(self) -> dict[str, str]:
-        variables = {**self.inherited, **self.own}.items()
-        return {name: value for name, value in variables if _SOURCES.fullmatch(name)}
+        return {name: value for name, value in self.variables.items() if _SOURCES.fullmatch(name)}
 
     @property
     def index_urls(self) -> list[str]:
@@ -87,8 +87,7 @@ class Installer:
     def has_own_index(self) -> bool:
         """Whether the job or its site has replaced the public indexes."""
         is_named = self._site.index_url or self._index.url or self._is_offline
-        variables = {**self.inherited, **self.own}
-        return bool(is_named or any(map(variables.get, _REPLACING)))
+        return bool(is_named or any(map(self.variables.get, _REPLACING)))
 
     def run(self, runtime: Runtime, command: list[str], *, logged: bool = False) -> CommandResult:
         return self.context.run(*runtime.wrap(command, self.inherited, self.own), logged=logged)
@@ -112,10 +111,7 @@ class Installer:
         logged: bool = True,
         **lists: Iterable[str],
     ) -> CommandResult:
-        """Run `uv pip install`.
-
-        `lists` are the lines for --requirements, --constraints and so on.
-        """
+        """Run `uv pip install`. `lists` has the lines for --requirements, --constraints, etc."""
         index = self._index
         arguments = [*options, *["--no-index"] * self._is_offline, *["--no-deps"] * index.no_deps]
         arguments += [f"--allow-insecure-host={host}" for host in index.trusted_hosts]

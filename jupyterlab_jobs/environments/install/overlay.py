@@ -33,10 +33,10 @@ def build_overlay(
 ) -> Path | None:
     """Return a folder with the packages that the base lacks, or None if it lacks none."""
     work = "lab" if software.runs_lab else "notebook" if software.runs_notebook else "cell"
-    shell = _lacking(base, _NEEDS[work] if software.needs_jupyter else {})
-    if not (shell or software.adds_packages):
+    missing = _missing_packages(base, _NEEDS[work] if software.needs_jupyter else {})
+    if not (missing or software.adds_packages):
         return None
-    asked = to_json([shell, software.pip, software.pip_wheels])
+    asked = to_json([missing, software.pip, software.pip_wheels])
     image = runtime.container and runtime.container.image
 
     def recipe(build: Build) -> list[object]:
@@ -44,21 +44,21 @@ def build_overlay(
         return [*system, asked, installer.sources(), build.lines, build.torch_index]
 
     def make(folder: Path) -> None:
-        needs = f" A {work} needs {', '.join(shell)} there." if shell else ""
+        needs = f" A {work} needs {', '.join(missing)} there." if missing else ""
         try:
             uv = installer.uv
         except JobsError as error:
             raise JobsError(f"{base.executable} lacks packages.{needs} {error}") from None
         if runtime.container:
             runtime.container.mount(uv, installer.wheels)
-        # uv takes the placeholders for the base's packages, so it keeps those that are suitable.
+        # Placeholders make uv see the base's packages as installed, so it adds only the rest.
         packages = folder / "packages"
         packages.mkdir()
         done = installer.run(runtime, [*probe_command(base.executable), str(packages)])
         if not done.code:
             options = [f"--python={base.executable}", f"--target={packages}"]
             options += torch_options(chosen.torch_index)
-            wanted = [*shell, *installer.pip_lines(software, folder), *chosen.lines.values()]
+            wanted = [*missing, *installer.pip_lines(software, folder), *chosen.lines.values()]
             done = installer.install(runtime, folder, options, requirements=wanted)
         if done.code:
             raise JobsError(
@@ -76,7 +76,7 @@ def build_overlay(
     return cache.get("the added packages", recipe(chosen), make, is_complete) / "packages"
 
 
-def _lacking(base: Interpreter, needed: dict[str, int]) -> list[str]:
+def _missing_packages(base: Interpreter, needed: dict[str, int]) -> list[str]:
     versions = dict(base.packages)
     if (VENDOR_FOLDER / "cloudpickle").is_dir():
         versions.setdefault("cloudpickle", "3")

@@ -19,9 +19,9 @@ from jupyterlab_jobs.environments.install import conda, overlay, venv
 from jupyterlab_jobs.environments.install.build_selector import UnexpectedGpuError
 from jupyterlab_jobs.environments.install.installer import Installer, names_asked_for, versions_in
 from jupyterlab_jobs.environments.interpreter import Interpreter, probe_command
-from jupyterlab_jobs.environments.runtime import PYTHON_PATH_VARIABLES, Runtime
+from jupyterlab_jobs.environments.runtime import Runtime
 from jupyterlab_jobs.model.errors import JobsError
-from jupyterlab_jobs.model.software import Role, Software, minor_version
+from jupyterlab_jobs.model.software import Role, Software, minor_version, public_version
 from jupyterlab_jobs.model.text.units import format_list
 
 
@@ -35,7 +35,7 @@ def prepare(
     installer = installer.with_index(software.index)
     if choice.version:
         try:
-            return _built(installer, software, choice.version, target)
+            return _use_venv(installer, software, choice.version, target)
         except UnexpectedGpuError:
             if target.needs_gpu:
                 raise
@@ -43,13 +43,12 @@ def prepare(
             f"It sees {target.gpu}, but runs with packages for the CPU, since no others could be "
             "fetched on its node. To use the GPU, ask for it with --gpus."
         )
-        return _built(installer, software, choice.version, replace(target, gpu=None))
+        return _use_venv(installer, software, choice.version, replace(target, gpu=None))
     runtime = Runtime(container=container)
     python = choice.interpreter and os.path.expanduser(choice.interpreter)  # noqa: PTH111
     if container:
         assert choice.image
-        env = {**installer.inherited, **installer.own}
-        container.pull(choice.image, env, installer.context, installer.cache)
+        container.pull(choice.image, installer.variables, installer.context, installer.cache)
         container.mount(installer.cache.root)
     elif choice.conda_env:
         runtime = conda.activate(choice.conda_env, installer.inherited, installer.context)
@@ -71,10 +70,10 @@ def python_with_s3fs(installer: Installer, job: Runtime) -> tuple[Runtime, str]:
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
     tools = Software(pip=["s3fs>=2024.2"])
     folder, _ = venv.build_venv(installer, tools, version, Target(), what="the tools for S3")
-    return Runtime(hidden=PYTHON_PATH_VARIABLES), str(folder / "bin/python")
+    return Runtime(is_isolated=True), str(folder / "bin/python")
 
 
-def _built(installer: Installer, software: Software, version: str, target: Target) -> Runtime:
+def _use_venv(installer: Installer, software: Software, version: str, target: Target) -> Runtime:
     _check_version(software, version, "the environment that was asked for")
     folder, built = venv.build_venv(installer, software, version, target, what="the environment")
     context = installer.context
@@ -84,10 +83,10 @@ def _built(installer: Installer, software: Software, version: str, target: Targe
         context.log(f"These are optional, and could not be had: {', '.join(built.left_out)}.")
     present = [package for package in software.packages if package.name in built.packages]
     got = replace(software, packages=present)
-    report_differences(
+    _report_differences(
         got, built.packages, "the job's environment", context, has_gpu=target.needs_gpu
     )
-    runtime = Runtime(str(folder / "bin/python"), hidden=PYTHON_PATH_VARIABLES)
+    runtime = Runtime(str(folder / "bin/python"), is_isolated=True)
     runtime.env["VIRTUAL_ENV"] = str(folder)
     runtime.put_first("PATH", str(folder / "bin"))
     return runtime
@@ -114,12 +113,12 @@ def _use_existing(
     folder = str(Path(base.executable).parent)
     if folder not in ("/usr/bin", "/bin"):
         runtime.put_first("PATH", folder)
-    if layer := overlay.build_overlay(installer, software, runtime, base, target):
-        runtime.layer = str(layer)
-        runtime.put_first("PYTHONPATH", str(layer))
-        runtime.put_first("PATH", str(layer / "bin"))
-        versions |= versions_in(layer)
-    report_differences(software, versions, where, installer.context, has_gpu=target.needs_gpu)
+    if added := overlay.build_overlay(installer, software, runtime, base, target):
+        runtime.overlay = str(added)
+        runtime.put_first("PYTHONPATH", str(added))
+        runtime.put_first("PATH", str(added / "bin"))
+        versions |= versions_in(added)
+    _report_differences(software, versions, where, installer.context, has_gpu=target.needs_gpu)
 
 
 def _describe(
@@ -147,7 +146,7 @@ def _check_version(software: Software, version: str, where: str) -> None:
         )
 
 
-def report_differences(
+def _report_differences(
     software: Software,
     there: Mapping[str, str],
     where: str,
@@ -163,10 +162,10 @@ def report_differences(
         name, found = package.name, there.get(package.name)
         if name in asked or package.is_own or package.platform:
             continue
-        if not found or _public(found) != _public(package.version):
+        if not found or public_version(found) != public_version(package.version):
             state = f"is {found}, not {package.version}" if found else "is missing"
             (used if package.role is Role.USED else others).append(f"{name} {state}")
-        # A framework is tried on the GPU itself.
+        # Frameworks are left to the GPU check.
         if has_gpu and found and found.endswith("+cpu") and not framework_of(name):
             context.warn(f"{name} in {where} is {found}, which cannot use the job's GPU.")
     if used:
@@ -176,7 +175,3 @@ def report_differences(
         )
     if others:
         context.log(f"Of the packages that it may need indirectly, {', '.join(others)}.")
-
-
-def _public(version: str) -> str:
-    return version.partition("+")[0]

@@ -21,9 +21,9 @@ from jupyterlab_jobs.environments.install.installer import (
     names_asked_for,
     versions_in,
 )
-from jupyterlab_jobs.environments.runtime import PYTHON_PATH_VARIABLES, Runtime
+from jupyterlab_jobs.environments.runtime import Runtime
 from jupyterlab_jobs.model.errors import JobsError, StorageError
-from jupyterlab_jobs.model.software import Package, Role, Software
+from jupyterlab_jobs.model.software import Package, Role, Software, public_version
 from jupyterlab_jobs.model.text.units import format_list
 from jupyterlab_jobs.storage.records import read_record, to_json, write_record
 
@@ -42,12 +42,12 @@ def build_venv(
     installer: Installer, software: Software, version: str, target: Target, *, what: str
 ) -> tuple[Path, BuildRecord]:
     """Return an environment for the pins, from the cache if possible, and its record."""
-    is_fitted = any(framework_of(p.name) for p in software.packages) and not software.index.no_deps
+    keeps_pins = software.index.no_deps or not any(framework_of(p.name) for p in software.packages)
     refuses_cpu = target.needs_gpu and any(map(_is_cpu_build, software.packages))
 
     def pins(build: Build) -> list[Package]:
         is_displaced = partial(build.displaces, has_gpu=bool(target.gpu))
-        kept = filterfalse(is_displaced, software.packages) if is_fitted else software.packages
+        kept = software.packages if keeps_pins else filterfalse(is_displaced, software.packages)
         return [replace(package, why="") for package in kept]
 
     def recipe(build: Build) -> list[object]:
@@ -98,7 +98,7 @@ class _Installation:
         self._folder = folder
         self._build = build
         self._refuses_cpu = refuses_cpu
-        self._runtime = Runtime(hidden=PYTHON_PATH_VARIABLES)
+        self._runtime = Runtime(is_isolated=True)
         # With no dependencies to follow, uv would never reach the indirect ones.
         self._required_roles = [Role.USED, Role.SHELL, *[Role.INDIRECT] * software.index.no_deps]
         named = names_asked_for(software)
@@ -178,7 +178,7 @@ class _Installation:
         if package.url:
             return f"{package.name}{extras} @ {package.url}{marker}"
         # An index may have no builds with a label such as +cpu, and its plain one serves GPUs.
-        public = package.version.partition("+")[0]
+        public = public_version(package.version)
         if package.is_from_conda:  # conda-forge numbers its variants of a release in this way.
             public = re.sub(r"\.post\d{3}$", "", public)
         unfit = f",!={package.version}" if self._refuses_cpu and _is_cpu_build(package) else ""

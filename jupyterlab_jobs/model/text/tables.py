@@ -1,4 +1,4 @@
-"""Jobs and other rows as aligned text."""
+"""Formats jobs, schedules and other rows as aligned text."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """A name must not move the cursor or recolour the terminal."""
+    """Escape control characters, so that a name cannot move the cursor or change colours."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
@@ -45,14 +45,8 @@ def job_row(job: Job) -> list[str]:
     elif job.progress is not None and job.status is Status.RUNNING:
         status += f" ({job.progress:.0%})"
     duration = "" if job.duration is None else format_duration(job.duration)
-    return [
-        job.id,
-        job.name,
-        status,
-        job.instance or job.backend,
-        duration,
-        local_time(job.created_at),
-    ]
+    created = local_time(job.created_at)
+    return [job.id, job.name, status, job.instance or job.backend, duration, created]
 
 
 def job_details(job: Job, page: str | None = None) -> str:
@@ -94,7 +88,7 @@ def job_details(job: Job, page: str | None = None) -> str:
         "Starts at": job.start_at and local_time(job.start_at),
         "After": ", ".join(job.after),
         "Schedule": job.schedule,
-        **_consumption(job),
+        **_usage_rows(job),
         "Restart of": job.parent,
         "Restarted as": ", ".join(job.children),
         "Page": page,
@@ -104,9 +98,9 @@ def job_details(job: Job, page: str | None = None) -> str:
     )
 
 
-def describe_workers(team: WorkerGroup) -> str:
-    processes = f"{team.processes} process{'es' * (team.processes != 1)}"
-    return f"{team.workers}, with {processes} each, under {team.launcher}"
+def describe_workers(group: WorkerGroup) -> str:
+    processes = f"{group.processes} process{'es' * (group.processes != 1)}"
+    return f"{group.workers}, with {processes} each, under {group.launcher}"
 
 
 def time_left(job: Job) -> str | None:
@@ -135,7 +129,7 @@ def _number(value: float | None) -> str:
     return "not finite" if value is None else f"{value:g}"
 
 
-def _consumption(job: Job) -> dict[str, str | None]:
+def _usage_rows(job: Job) -> dict[str, str | None]:
     used, price = job.usage, job.price_per_hour
     if not (used.seconds and job.status.ended):
         return {}

@@ -1,4 +1,4 @@
-"""Moments as people write them, and when a cron expression is next due."""
+"""Parses times and time zones as people write them, and evaluates cron expressions."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SHORTHANDS = {
 
 
 def zone_named(name: str | None) -> ZoneInfo:
-    """With no name, this machine's."""
+    """Return the time zone of that name, or this machine's if there is no name."""
     from tzlocal import get_localzone_name
 
     try:
@@ -32,14 +32,13 @@ def zone_named(name: str | None) -> ZoneInfo:
 
 
 def parse_moment(text: str, zone: ZoneInfo, now: float) -> float:
-    """`22:00` is the next one. Also `tomorrow 3:00`, `2027-01-31 03:00` and `+2h`."""
+    """Parse `22:00` (the next one), `tomorrow 3:00`, `2027-01-31 03:00` or `+2h`."""
     words = text.strip().lower()
     if relative := re.fullmatch(r"(?:\+|in\s)\s*(.+)", words):
         return now + parse_duration(relative[1])
     try:
-        moment = _on_the_clock(words, datetime.fromtimestamp(now, zone)) or datetime.fromisoformat(
-            words.upper().replace("Z", "+00:00")
-        )
+        moment = _parse_clock_time(words, datetime.fromtimestamp(now, zone))
+        moment = moment or datetime.fromisoformat(words.upper().replace("Z", "+00:00"))
     except ValueError:
         raise InputError(
             f"{text!r} is not a time. Write it like 22:00, 'tomorrow 3:00', '2027-01-31 03:00' "
@@ -66,7 +65,7 @@ def cron_times(expression: str, zone: ZoneInfo, after: float) -> Iterator[float]
     return (moment.timestamp() for moment in moments if moment.timestamp() > after)
 
 
-def _on_the_clock(words: str, now: datetime) -> datetime | None:
+def _parse_clock_time(words: str, now: datetime) -> datetime | None:
     if not (match := _CLOCK.fullmatch(words)):
         return None
     clock = time.fromisoformat(match[2] if match[2][2] == ":" else f"0{match[2]}")

@@ -16,7 +16,7 @@ _DURATION_PART = (
 
 
 def parse_size(text: str) -> int:
-    """Bytes in `512M`, `4gb` or `4 GiB`. Every unit is a power of 1024, as schedulers have it."""
+    """Parse `512M`, `4gb` or `4 GiB` to bytes. Units are powers of 1024, as in schedulers."""
     match = re.fullmatch(rf"({_NUMBER})\s*(?:([{_SIZE_PREFIXES}])i?b?|b)", text.strip().lower())
     if not match:
         raise InputError(
@@ -27,7 +27,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `90`, `45s`, `1h30m` or `1:30:00`."""
+    """Parse `90`, `45s`, `1h30m` or `1:30:00` to seconds."""
     cleaned = text.strip().lower()
     if re.fullmatch(_NUMBER, cleaned):
         return float(cleaned)
@@ -40,7 +40,7 @@ def parse_duration(text: str) -> float:
 
 
 def parse_age(text: str) -> float:
-    """A duration after which something is deleted, so none that may be meant as a longer one."""
+    """Parse an age at which to delete. It refuses `30` and `6m`, which may mean longer."""
     if match := re.fullmatch(rf"({_NUMBER})\s*(m?)", text.strip().lower()):
         number, guess = match[1], "months or minutes" if match[2] else "days or seconds"
         if float(number):
@@ -85,7 +85,7 @@ def format_list(names: list[str], most: int) -> str:
 
 
 def describe_resources(resources: Resources) -> dict[str, str]:
-    """Words for each amount that is set."""
+    """Return a phrase for each amount that is set, such as `4 CPUs`."""
     model = f"{resources.gpu_type} GPU" if resources.gpu_type else "GPU"
     words = {
         "cpus": format_count(resources.cpus or 0, "CPU"),

@@ -52,7 +52,7 @@ def main(scratch: str, shell: ZMQInteractiveShell | None = None) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        execution = _CellExecution(channel, channel.config, shell or create_shell(scratch))
+        execution = _CellExecution(channel, shell or create_shell(scratch))
     except JobStopped:
         sys.exit(143)
     except Exception as error:
@@ -84,7 +84,7 @@ def _working_folder() -> str | None:
 def _import_paths(cell: Cell, config: dict[str, Any]) -> list[str]:
     """Merge the user's entries of `sys.path` with this Python's, keeping their order."""
     is_kernels = config["is_kernels_python"]
-    added = list(filter(None, [config["layer"]] if is_kernels else sys.path))
+    added = list(filter(None, [config["overlay"]] if is_kernels else sys.path))
     paths = []
     for entry in cell.import_paths:
         is_installed = not entry.frozen and entry.path.startswith("/")
@@ -99,9 +99,8 @@ def _import_paths(cell: Cell, config: dict[str, Any]) -> list[str]:
 class _CellExecution:
     """One run of a cell. Creating it loads the variables."""
 
-    def __init__(
-        self, channel: Channel, config: dict[str, Any], shell: ZMQInteractiveShell
-    ) -> None:
+    def __init__(self, channel: Channel, shell: ZMQInteractiveShell) -> None:
+        config = channel.config
         spec = from_json(JobSpec, config["spec"])
         assert spec.cell
         self._cell: Cell = spec.cell
@@ -216,17 +215,14 @@ class _CellExecution:
         Only a package is sure to have been sent whole, and other folders would look empty in the
         working folder. On another machine, though, that is the only copy of the notebook's folder.
         """
-        if (
-            self._remote_folder
-            and self._remote_folder.name
-            and Path(path).is_relative_to(self._remote_folder)
-        ):
+        remote = self._remote_folder
+        if remote and remote.name and Path(path).is_relative_to(remote):
             return self._work + path
         if not (entry := self._sent.get(name := os.path.normpath(path))):
             return path
         folders = (Path(name), *Path(name).parents)
         is_frozen = any(f"{folder}/__init__.py" in self._sent for folder in folders)
-        is_only_copy = self._remote_folder and entry.ref and not os.path.lexists(path)
+        is_only_copy = remote and entry.ref and not os.path.lexists(path)
         return self._work + path if is_frozen or is_only_copy else path
 
     @cached_property

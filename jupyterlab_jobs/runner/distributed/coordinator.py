@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import secrets
 import signal
 import time
@@ -12,6 +13,7 @@ from dataclasses import replace
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import read_tree
+from jupyterlab_jobs.environments.gpu.devices import visible_ids
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.distributed import WorkerGroup
 from jupyterlab_jobs.model.errors import StorageError
@@ -26,7 +28,6 @@ from jupyterlab_jobs.runner.distributed.rendezvous import RendezvousServer, Work
 from jupyterlab_jobs.runner.files.workspace import Workspace
 from jupyterlab_jobs.runner.outcomes import ExitInfo
 from jupyterlab_jobs.runner.output.log import JobLog
-from jupyterlab_jobs.runner.process.meter import visible_gpu_ids
 from jupyterlab_jobs.runner.process.tree import ProcessTree
 from jupyterlab_jobs.storage.layout import NOTIFY_STATUS, Home, JobFolder, Launch
 from jupyterlab_jobs.storage.records import from_json, to_json
@@ -43,23 +44,25 @@ class Coordinator:
     def __init__(
         self,
         folder: JobFolder,
-        job: tuple[JobSpec, Launch, Private],
+        spec: JobSpec,
+        launch: Launch,
+        private: Private,
         log: JobLog,
         tree: ProcessTree,
         watchdog: Watchdog,
         announce: Callable[..., None],
     ) -> None:
         self._folder = folder
-        self._spec, self._launch, self._private = job
+        self._spec, self._launch, self._private = spec, launch, private
         self._log = log
         self._tree = tree
         self._watchdog = watchdog
         self._announce = announce
-        team = self._spec.team or WorkerGroup("plain")
-        self._team = team.with_default_processes(self._launch.gpus)
+        group = self._spec.team or WorkerGroup("plain")
+        self._group = group.with_default_processes(self._launch.gpus)
         self._store = BlobStore(Home.at(self._launch.home).blobs)
-        self._output = RankOutput(log, folder.metrics, is_tagged=self._team.ranks > 1)
-        self._monitor = RankMonitor(self._spec, self._team, self._output, log, watchdog)
+        self._output = RankOutput(log, folder.metrics, is_tagged=self._group.ranks > 1)
+        self._monitor = RankMonitor(self._spec, self._group, self._output, log, watchdog)
         self._topology: Topology | None = None
         self._is_forced = False
         self._missing_file: Outcome | None = None
@@ -74,8 +77,9 @@ class Coordinator:
         self._folder.awaiting_workers.touch()
         self._log.notify(NOTIFY_STATUS)
         self._first_hello_at = math.inf
-        parts = (self._watchdog.poller, self._folder, self._launch, self._team.workers)
-        self._server = server = RendezvousServer(*parts, self._handle)
+        self._server = server = RendezvousServer(
+            self._watchdog.poller, self._folder, self._launch, self._group.workers, self._handle
+        )
         self._await_workers()
         self._folder.awaiting_workers.unlink()
         waited = min(self._first_hello_at, time.monotonic()) - began
@@ -103,15 +107,15 @@ class Coordinator:
                 self._monitor.fail(Outcome.failed(Reason.SETUP_FAILED, failure))
 
     def _begin(self) -> None:
-        team, workers = self._team, self._server.workers
-        ready = [workers[index].ready or {} for index in range(team.workers)]
-        addresses = self._server.addresses(team.workers)
+        group, workers = self._group, self._server.workers
+        ready = [workers[index].ready or {} for index in range(group.workers)]
+        addresses = self._server.addresses(group.workers)
         self._topology = Topology(addresses, ready[0]["port"], secrets.token_hex(16))
         write = self._log.warn if self._spec.team else self._log.system
         for index, worker in sorted(workers.items()):
             write(f"{worker} is up{self._describe_worker(index, worker.ready or {})}.")
         self._announce(
-            node=", ".join(dict.fromkeys(workers[index].node for index in range(team.workers))),
+            node=", ".join(dict.fromkeys(workers[index].node for index in range(group.workers))),
             gpu_ids=[each for ready_message in ready for each in ready_message["gpu_ids"]],
             gpu_model=ready[0]["gpu_model"],
         )
@@ -120,9 +124,9 @@ class Coordinator:
         self._watchdog.begin()
 
     def _describe_worker(self, index: int, ready_message: Message) -> str:
-        team, words = self._team, []
-        count = team.processes or 1
-        if team.ranks > 1 and team.launcher != "elastic":
+        group, words = self._group, []
+        count = group.processes or 1
+        if group.ranks > 1 and group.launcher != "elastic":
             first, last = index * count, index * count + count - 1
             words.append(f"ranks {first} to {last}" if count > 1 else f"rank {first}")
         if ids := ready_message["gpu_ids"]:
@@ -157,10 +161,9 @@ class Coordinator:
             self._step()
         if self._launch.starters:
             self._workspace.refresh()
-        rank_zero = self._monitor.ranks.get(0)
-        for worker in sorted(
-            workers, key=lambda each: (not rank_zero or each != rank_zero.worker, each.index)
-        ):
+        # Rank 0's worker goes first, so that its file keeps the name in a conflict.
+        first = self._monitor.ranks[0].worker if 0 in self._monitor.ranks else None
+        for worker in sorted(workers, key=lambda each: (each is not first, each.index)):
             self._take_files(worker)
 
     def _send_end(self, grace: float | None) -> None:
@@ -168,16 +171,16 @@ class Coordinator:
             worker.link.send("end", grace=grace)
 
     def _take_files(self, worker: WorkerHandle) -> None:
-        workspace, team = self._workspace, self._team
+        workspace, group = self._workspace, self._group
         if worker.results:
             workspace.notices += [f"{worker}: {notice}" for notice in worker.results["notices"]]
             files = read_tree(self._store, worker.results["files"])
             workspace.merge(files, f"worker-{worker.index}")
-            workspace.is_fully_saved &= worker.results["is_whole"]
+            workspace.is_fully_saved &= worker.results["is_fully_saved"]
         elif self._topology and worker.ready and worker.ready["root"] != str(workspace.root):
             workspace.notices.append(f"{worker} was lost, with any files that it wrote.")
             # Elastic jobs and Ray tasks are designed to survive losing a node.
-            is_dispensable = team.launcher == "elastic" or worker.index >= team.workers
+            is_dispensable = group.launcher == "elastic" or worker.index >= group.workers
             workspace.is_fully_saved &= is_dispensable
 
     def _exit_info(self, usage: Usage, waited: float) -> ExitInfo:
@@ -220,14 +223,14 @@ class Coordinator:
         launch = self._launch
         if launch.gpus and not launch.starters:  # They share this node, and so its GPUs.
             share = slice(worker.index * launch.gpus, (worker.index + 1) * launch.gpus)
-            ids = (launch.gpu_ids or visible_gpu_ids())[share]
-            devices = visible_gpu_ids(launch.env)[share] or ids
+            ids = (launch.gpu_ids or visible_ids(os.environ))[share]
+            devices = visible_ids(launch.env)[share] or ids
             env = {**launch.env, "CUDA_VISIBLE_DEVICES": ",".join(devices)}
             launch = replace(launch, gpu_ids=ids, env=env)
         roots = [*self._spec.refs, *launch.refs]
         sizes = self._store.sizes(self._store.closure(roots))
-        places = (str(self._workspace.root), str(self._marker))
-        config = WorkerConfig(self._spec, launch, self._private, self._team, *places, sizes)
+        root, marker = str(self._workspace.root), str(self._marker)
+        config = WorkerConfig(self._spec, launch, self._private, self._group, root, marker, sizes)
         worker.link.send("config", config=config)
 
     def _on_wanted(self, worker: WorkerHandle, message: Message, _data: bytes) -> None:
@@ -253,13 +256,9 @@ class Coordinator:
             self._monitor.fail(Outcome.failed(Reason.SETUP_FAILED, text))
 
     def _on_unsent(self, _worker: WorkerHandle, message: Message, _data: bytes) -> None:
-        """Fail the job for a missing file.
-
-        This outranks the ranks' own results, even if they ended.
-        """
-        self._missing_file = self._missing_file or Outcome.failed(
-            Reason.SETUP_FAILED, message["message"], 1
-        )
+        """Fail the job for a missing file. That outranks the results of ranks that have ended."""
+        if not self._missing_file:
+            self._missing_file = Outcome.failed(Reason.SETUP_FAILED, message["message"], 1)
         self._monitor.fail(self._missing_file)
 
     def _on_lost(self, worker: WorkerHandle, _message: Message, _data: bytes) -> None:
@@ -286,7 +285,7 @@ class Coordinator:
         self._server.workers[message["index"]].link.send("daemon", script=message["script"])
 
     def _on_exit(self, worker: WorkerHandle, message: Message, data: bytes) -> None:
-        if worker.index and self._team.launcher == "mpi":  # mpirun waits for its ssh to end.
+        if worker.index and self._group.launcher == "mpi":  # mpirun waits for its ssh to end.
             first = self._server.workers[0].link
             first.send("daemon_ended", index=worker.index, code=message["code"])
         self._monitor.handle(worker, message, data)

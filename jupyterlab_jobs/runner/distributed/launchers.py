@@ -1,7 +1,6 @@
 """The shell scripts with which torchrun, mpirun or Spark starts a worker's ranks.
 
-Each rank runs `sh "$RANK_SCRIPT"`, which passes its output to the worker and runs the job's
-command.
+Each rank runs `sh "$RANK_SCRIPT"`, which runs the job's command with its output sent to the worker.
 """
 
 from __future__ import annotations
@@ -46,7 +45,7 @@ class WorkerInfo:
 
     @property
     def processes(self) -> int:
-        return self.config.team.processes or 1
+        return self.config.group.processes or 1
 
     @property
     def is_one_machine(self) -> bool:
@@ -59,10 +58,7 @@ class WorkerInfo:
 
 
 class Launcher:
-    """The `plain` launcher and the base of the others.
-
-    It starts ranks with torchrun's variables.
-    """
+    """The `plain` launcher, which only sets torchrun's variables, and the base of the others."""
 
     rank, local_rank = '"$RANK"', '"$LOCAL_RANK"'
 
@@ -77,11 +73,11 @@ class Launcher:
 
     def variables(self, info: WorkerInfo) -> dict[str, str]:
         """Return default variables for the launcher and its ranks."""
-        team, topology = info.config.team, info.topology
+        group, topology = info.config.group, info.topology
         if not info.config.spec.team:
             return {}
         numbers = {
-            "WORLD_SIZE": team.ranks,
+            "WORLD_SIZE": group.ranks,
             "LOCAL_WORLD_SIZE": info.processes,
             "GROUP_RANK": info.index,
             "NODE_RANK": info.index,
@@ -115,12 +111,12 @@ class Elastic(Torchrun):
     """torchrun, which restarts the ranks after a failure and can go on with fewer nodes."""
 
     def rendezvous_options(self, info: WorkerInfo) -> list[str]:
-        team, topology = info.config.team, info.topology
+        group, topology = info.config.group, info.topology
         first = topology.addresses[0]
         first = f"[{first}]" if ":" in first else first
         return [
-            f"--nnodes={team.min_workers or 1}:{team.workers}",
-            f"--max-restarts={_RESTARTS if team.max_restarts is None else team.max_restarts}",
+            f"--nnodes={group.min_workers or 1}:{group.workers}",
+            f"--max-restarts={_RESTARTS if group.max_restarts is None else group.max_restarts}",
             "--rdzv-backend=c10d",
             f"--rdzv-endpoint={first}:{topology.port}",
             f"--rdzv-id={info.config.launch.job_id}",
@@ -142,17 +138,17 @@ class Mpi(Launcher):
     def script(self, info: WorkerInfo) -> str | None:
         if info.index:
             return None
-        team = info.config.team
-        names = ["localhost", *(f"worker{index}" for index in range(1, team.workers))]
+        group = info.config.group
+        names = ["localhost", *(f"worker{index}" for index in range(1, group.workers))]
         hosts = ",".join(f"{name}:{info.processes}" for name in names)
         hydra = f'-launcher rsh -launcher-exec "$(command -v {AGENT})" -genvnone -hosts {hosts}'
         # Open MPI and MPICH would otherwise take the nodes from the scheduler themselves.
         return (
             "case $(mpirun --version 2>&1) in\n"
             f"*Open*) exec mpirun --oversubscribe --bind-to none -H {hosts} "
-            f"-n {team.ranks} {RANK_COMMAND} ;;\n"
+            f"-n {group.ranks} {RANK_COMMAND} ;;\n"
             f"*) exec mpirun -rmk user {hydra} {'-localhost 127.0.0.1 ' * info.is_one_machine}"
-            f"-n {team.ranks} {RANK_COMMAND} ;;\n"
+            f"-n {group.ranks} {RANK_COMMAND} ;;\n"
             "esac"
         )
 
@@ -217,7 +213,7 @@ class Spark(Launcher):
 
 
 def _is_spark_cluster(info: WorkerInfo) -> bool:
-    return info.config.team.workers * info.processes > 1
+    return info.config.group.workers * info.processes > 1
 
 
 def _spark_master(info: WorkerInfo) -> str:
@@ -230,7 +226,7 @@ def _executor_cores(info: WorkerInfo) -> int:
 
 def _executor_memory(info: WorkerInfo) -> int:
     """Return an executor's memory in MiB. The default leaves room for Java's overhead."""
-    if asked := info.config.team.executor_memory:
+    if asked := info.config.group.executor_memory:
         return asked // _MIB
     whole = (info.config.launch.memory or 0) // _MIB
     return max(512, int((whole - 512) / 1.2 / info.processes)) if whole else 1024
@@ -253,7 +249,7 @@ def _configure_spark(info: WorkerInfo, folder: Path) -> None:
             "authenticate.secret": info.topology.secret,
             "executor.memory": f"{_executor_memory(info)}m",
             "executor.cores": str(_executor_cores(info)),
-            "cores.max": str(_executor_cores(info) * info.processes * info.config.team.workers),
+            "cores.max": str(_executor_cores(info) * info.processes * info.config.group.workers),
             "scheduler.minRegisteredResourcesRatio": "1",
             "ui.killEnabled": "false",
         }

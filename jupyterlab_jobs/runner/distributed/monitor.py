@@ -15,17 +15,15 @@ from jupyterlab_jobs.model.job import Outcome, Reason, Usage
 from jupyterlab_jobs.model.results import JOB_STOPPED, CellResults
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.runner import outcomes
-from jupyterlab_jobs.runner.control import SAVING_SECONDS, StopRequest, Watchdog
+from jupyterlab_jobs.runner.control import SAVING_SECONDS, THREADS_LEFT, StopRequest, Watchdog
 from jupyterlab_jobs.runner.distributed.output import RankOutput
 from jupyterlab_jobs.runner.distributed.protocol import Message
 from jupyterlab_jobs.runner.distributed.rendezvous import WorkerHandle
 from jupyterlab_jobs.runner.outcomes import ExitInfo, cause_in
 from jupyterlab_jobs.runner.output.log import JobLog, stderr_tail
-from jupyterlab_jobs.runner.program import THREADS_LEFT
 from jupyterlab_jobs.storage.records import from_json
 
 _OVERDUE_SECONDS = 5  # how long to wait for the report that a killed rank has ended
-
 _EXITING_SECONDS = 30  # an error printed this soon before an exit is taken as its cause
 
 Workers = Mapping[int, WorkerHandle]
@@ -85,14 +83,14 @@ class RankMonitor:
     """Tracks the ranks, stops them together, and works out which one failed first."""
 
     def __init__(
-        self, spec: JobSpec, team: WorkerGroup, output: RankOutput, log: JobLog, watchdog: Watchdog
+        self, spec: JobSpec, group: WorkerGroup, output: RankOutput, log: JobLog, watchdog: Watchdog
     ) -> None:
         self._spec = spec
-        self._team = team
+        self._group = group
         self._output = output
         self._log = log
         self._watchdog = watchdog
-        self._is_elastic = team.launcher == "elastic"
+        self._is_elastic = group.launcher == "elastic"
         self._failure: Outcome | None = None  # one that no rank caused
         self._failed_at = self._kills_at = self._saves_until = math.inf
         self._is_closed = self._is_work_over = False
@@ -118,11 +116,11 @@ class RankMonitor:
 
     def worker_lost(self, worker: WorkerHandle, workers: Workers) -> None:
         self._mark_dead(worker)
-        team = self._team
-        left = sum(workers[index].is_connected for index in range(team.workers))
-        if worker.index >= team.workers:
+        group = self._group
+        left = sum(workers[index].is_connected for index in range(group.workers))
+        if worker.index >= group.workers:
             self._log.system(f"{worker} is gone.")
-        elif self._is_elastic and worker.index and left >= (team.min_workers or 1):
+        elif self._is_elastic and worker.index and left >= (group.min_workers or 1):
             self._log.warn(f"{worker} was lost. The job goes on with the other {left}.")
         else:
             cause = "its node failed, or it was killed from outside"
@@ -132,15 +130,16 @@ class RankMonitor:
         if (moment := time.monotonic()) >= self.due_at:
             self.due_at = moment + 0.1
             self._signal(
-                [rank for rank in self._alive if moment >= self._limit(rank)], signal.SIGKILL
+                [rank for rank in self._alive if moment >= self._kill_deadline(rank)],
+                signal.SIGKILL,
             )
 
     def is_over(self, workers: Workers) -> bool:
         if self.is_stopping:
             moment = time.monotonic() - _OVERDUE_SECONDS
-            return all(moment >= self._limit(status) for status in self._alive)
+            return all(moment >= self._kill_deadline(status) for status in self._alive)
         # These launchers are on the first worker alone, and the others only serve them.
-        count = 1 if self._team.launcher in ("mpi", "spark") else self._team.workers
+        count = 1 if self._group.launcher in ("mpi", "spark") else self._group.workers
         leading = [workers[index] for index in range(count)]
         return all(each.exit_code is not None or not each.is_connected for each in leading)
 
@@ -157,7 +156,7 @@ class RankMonitor:
 
     def result(self) -> tuple[Outcome | None, dict[str, Any] | None]:
         """Return why the job failed, if it did, and the error that its cell should raise."""
-        first = None if self.stopped_for else first_to_fail(list(self.ranks.values()))
+        first = None if self.stopped_for else self._first_to_fail()
         # Ranks that lose a peer fail just before the lost worker is noticed, so that comes first.
         is_lost = self._failure and self._failure.reason is Reason.LOST
         first = None if is_lost or (first and first.failed_at > self._failed_at) else first
@@ -172,10 +171,12 @@ class RankMonitor:
             silent = Outcome.failed(Reason.ERROR, "It ended before the cell had finished.", 1)
             return self._failure or (silent if is_silent and not self.stopped_for else None), None
         outcome, error = self._outcome_of(first), first.error
-        if self._team.ranks > 1:
+        if self._group.ranks > 1:
             blame = f"{first} failed first."
             outcome = replace(outcome, message=f"{blame} {outcome.message}")
-            error = error and {**error, "traceback": [blame, *_lines(error)]}
+            if error:
+                lines = error["traceback"] or [f"{error['ename']}: {error['evalue']}"]
+                error = {**error, "traceback": [blame, *lines]}
         if error:
             self._output.rich_output(first.rank, {"type": "error", **error})
         return outcome, error
@@ -204,17 +205,21 @@ class RankMonitor:
     def _alive(self) -> list[RankStatus]:
         return [status for status in self.ranks.values() if status.is_alive]
 
-    def _limit(self, status: RankStatus) -> float:
+    def _first_to_fail(self) -> RankStatus | None:
+        failed = [status for status in self.ranks.values() if status.failed_at < math.inf]
+        return min(failed, key=lambda status: status.failed_at, default=None)
+
+    def _kill_deadline(self, status: RankStatus) -> float:
         return self._saves_until if status.is_saving else self._kills_at
 
     def _end_all(self) -> None:
         if not self.is_stopping:
             self.is_stopping = True
-            self._set_limits()
+            self._start_grace_period()
             number = signal.Signals[self._spec.stop_signal]
             self._signal([status for status in self._alive if not status.is_saving], number)
 
-    def _set_limits(self) -> None:
+    def _start_grace_period(self) -> None:
         self.due_at = self._kills_at = time.monotonic() + self._spec.grace
         self._saves_until = time.monotonic() + SAVING_SECONDS
 
@@ -232,7 +237,7 @@ class RankMonitor:
 
     def _on_up(self, worker: WorkerHandle, rank: int) -> None:
         if rank in self.ranks:  # torchrun has begun another round.
-            if first := first_to_fail(list(self.ranks.values())):
+            if first := self._first_to_fail():
                 self._output.tracebacks(first.rank, first.errors, events.STDERR)
                 self._log.warn(f"{first} failed. {self._outcome_of(first).message}")
             self._log.warn("The ranks are started again.")
@@ -259,10 +264,10 @@ class RankMonitor:
         is_done = all(
             (rank.is_saving or rank.report) and rank.raised_at == math.inf for rank in ranks
         )
-        if is_done and len(ranks) == self._team.ranks and not self.is_stopping:
+        if is_done and len(ranks) == self._group.ranks and not self.is_stopping:
             self._is_work_over = True
             self._watchdog.lift_limits()
-            self._set_limits()  # A thread that the cell left running would keep it for ever.
+            self._start_grace_period()  # Otherwise a leftover thread would keep a rank alive.
             self._saves_until = math.inf
 
     def _on_failure(self, status: RankStatus) -> None:
@@ -287,7 +292,7 @@ class RankMonitor:
     def _on_exit(self, worker: WorkerHandle, code: int, output_tail: str) -> None:
         worker.exit_code = code
         self._mark_dead(worker)
-        is_early = worker.index and self._team.launcher == "spark"
+        is_early = worker.index and self._group.launcher == "spark"
         if code or is_early:
             message = f"{worker}: its launcher exited with code {code}. {output_tail}".strip()
             self.fail(Outcome.failed(Reason.ERROR, message, code or 1))
@@ -302,12 +307,3 @@ class RankMonitor:
             code = 1
         exit_info = ExitInfo(code, None, status.report, Usage(), stderr, status.memory_ran_out)
         return outcomes.outcome_of(self._spec, exit_info, cell)
-
-
-def _lines(error: dict[str, Any]) -> list[str]:
-    return list(error["traceback"] or [f"{error['ename']}: {error['evalue']}"])
-
-
-def first_to_fail(ranks: list[RankStatus]) -> RankStatus | None:
-    failed = [status for status in ranks if status.failed_at < math.inf]
-    return min(failed, key=lambda status: status.failed_at, default=None)

@@ -52,7 +52,9 @@ class WorkerLink:
     @classmethod
     def accept(cls, listener: socket.socket, token: str) -> WorkerLink | None:
         with suppress(OSError, EOFError, AuthenticationError, AssertionError):
-            return cls._over(listener.accept()[0], token, (deliver_challenge, answer_challenge))
+            return cls._handshake(
+                listener.accept()[0], token, (deliver_challenge, answer_challenge)
+            )
         return None
 
     @classmethod
@@ -62,7 +64,7 @@ class WorkerLink:
             try:
                 sock = socket.create_connection((host, rendezvous.port), 20)
                 steps = (answer_challenge, deliver_challenge)
-                return cls._over(sock, rendezvous.token, steps, timeout=_STUCK_SECONDS)
+                return cls._handshake(sock, rendezvous.token, steps, timeout=_STUCK_SECONDS)
             except (OSError, EOFError, AuthenticationError, AssertionError) as error:
                 causes.append(f"{host}:{rendezvous.port} ({error or 'closed'})")
         raise LinkClosedError(
@@ -71,7 +73,7 @@ class WorkerLink:
         )
 
     @classmethod
-    def _over(
+    def _handshake(
         cls, sock: socket.socket, token: str, steps: Any, timeout: int = _HANDSHAKE_SECONDS
     ) -> WorkerLink:
         def set_timeout(seconds: int) -> None:
@@ -89,8 +91,8 @@ class WorkerLink:
             for step in steps:
                 step(connection, token.encode())
             set_timeout(_STUCK_SECONDS)
-            peer, own = (end[0].removeprefix("::ffff:") for end in _ends(sock))
-            return cls(peer, own, connection)
+            peer, own = sock.getpeername()[0], sock.getsockname()[0]
+            return cls(peer.removeprefix("::ffff:"), own.removeprefix("::ffff:"), connection)
 
     def fileno(self) -> int:
         return self._connection.fileno()
@@ -123,10 +125,6 @@ class WorkerLink:
             self.send("chunk", data, ref=ref, portable=portable_digest(data))
 
 
-def _ends(sock: socket.socket) -> tuple[Any, Any]:
-    return sock.getpeername(), sock.getsockname()
-
-
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address.partition("%")[0]).is_loopback
 
@@ -138,7 +136,7 @@ class WorkerConfig:
     spec: JobSpec
     launch: Launch
     private: Private
-    team: WorkerGroup
+    group: WorkerGroup
     root: str  # the job's working folder
     marker: str  # a file beside it. A worker that can see this file shares that folder
     sizes: dict[str, int]  # of the chunks that the job needs

@@ -1,7 +1,4 @@
-"""The ranks on one worker.
-
-A script between the launcher and each rank reports its start and end.
-"""
+"""Follows the ranks on one worker, through a script that reports each one's start and end."""
 
 from __future__ import annotations
 
@@ -114,8 +111,8 @@ class Ranks:
         self._events = named_pipe(folder / "events")
         self._answers = [named_pipe(folder / f"answers-{n}") for n in range(info.processes)]
         self._daemons: dict[int, int] = {}
-        team = info.config.team
-        for index in range(1, team.workers) if team.launcher == "mpi" else ():
+        group = info.config.group
+        for index in range(1, group.workers) if group.launcher == "mpi" else ():
             os.mkfifo(folder / f"daemon-{index}-ended", 0o600)
         for descriptor in self._answers:
             os.set_blocking(descriptor, False)
@@ -128,7 +125,7 @@ class Ranks:
     def write_scripts(self, launcher: Launcher, command: list[str], cwd: Path, tools: Path) -> Path:
         """Write the scripts that the launcher runs, and return the path of the rank script."""
         config, here = self._info.config, shlex.quote(str(self._folder))
-        is_numbered = config.spec.team and config.team.launcher != "spark"
+        is_numbered = config.spec.team and config.group.launcher != "spark"
         numbers = 'RANK="$rank" LOCAL_RANK="$local_rank"' if is_numbered else ""
         if is_numbered and config.launch.is_batch and "SLURM_JOB_ID" in os.environ:
             numbers += f" {SLURM_RANK}"

@@ -24,7 +24,7 @@ from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.distributed import MAX_RANKS, Rendezvous
 from jupyterlab_jobs.model.errors import JobsError
 from jupyterlab_jobs.model.job import Reason
-from jupyterlab_jobs.runner.control import StopRequest
+from jupyterlab_jobs.runner.control import LINGER_SECONDS, PROCESSES_LEFT, StopRequest
 from jupyterlab_jobs.runner.distributed import launchers
 from jupyterlab_jobs.runner.distributed.launchers import WorkerInfo
 from jupyterlab_jobs.runner.distributed.protocol import (
@@ -44,7 +44,6 @@ from jupyterlab_jobs.runner.output.metrics import FileTail
 from jupyterlab_jobs.runner.process.meter import UsageMeter, assigned_gpu_ids, gpu_model_name
 from jupyterlab_jobs.runner.process.pipes import OutputPipes, Poller
 from jupyterlab_jobs.runner.process.tree import ProcessTree, node_name, reap_children
-from jupyterlab_jobs.runner.program import LINGER_SECONDS, PROCESSES_LEFT
 from jupyterlab_jobs.runner.setup.commands import SetupRunner, StoppedError
 from jupyterlab_jobs.runner.setup.environment import JobEnvironment, write_script
 from jupyterlab_jobs.storage.layout import Home, JobFolder
@@ -107,7 +106,7 @@ class Worker:
         self._python_wrapper = python_wrapper
         self._coordinator = _CoordinatorProxy(link)
         self._store = BlobStore(Home.at(config.launch.home).blobs)
-        self._launcher = launchers.LAUNCHER_CLASSES[config.team.launcher]()
+        self._launcher = launchers.LAUNCHER_CLASSES[config.group.launcher]()
         self._tree = ProcessTree(folder.root.name, WORKER_VARIABLE)
         setup = SetupRunner(folder, self._coordinator, self._coordinator)
         self._environment = JobEnvironment(
@@ -135,7 +134,7 @@ class Worker:
             return
         except (JobsError, OSError) as error:
             self._link.send("setup_failed", cause=str(error))
-            if self._python_wrapper:  # Or Ray's tasks would wait for this node for ever.
+            if self._python_wrapper:  # Otherwise Ray's tasks would wait for this node for ever.
                 cause = shlex.quote(f"The job could not be set up on this node. {error}")
                 self._publish_python_wrapper(f"printf '%s\\n' {cause} >&2; exit 1")
                 self._link.wait()
@@ -162,7 +161,7 @@ class Worker:
         self._folder.scratch.mkdir(mode=0o700, parents=True)
         self._fetch_inputs()
         environment.prepare()
-        if script := check_script(self._config.team.launcher, environment.python):
+        if script := check_script(self._config.group.launcher, environment.python):
             done = environment.installer.run(environment.runtime, ["sh", "-c", script])
             if done.code:
                 raise JobsError(done.error_text)
@@ -328,15 +327,12 @@ class Worker:
         while (answer := self._link.wait()[0])["type"] != "wanted":
             pass
         self._link.send_chunks(store, answer["refs"])
-        fields = {"notices": workspace.notices, "is_whole": workspace.is_fully_saved}
+        fields = {"notices": workspace.notices, "is_fully_saved": workspace.is_fully_saved}
         self._link.send("results", files=files, usage=meter.usage(), **fields)
 
 
 def join(path: Path, index: int) -> bool:
-    """Connect to the coordinator and work until the job ends.
-
-    Return False if it was unreachable.
-    """
+    """Work for the coordinator until the job ends. Return False if it was unreachable."""
     rendezvous = read_record(Rendezvous, path)
     # An engine that stops a job signals every process. Only the coordinator may end a worker.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -353,6 +349,7 @@ def join(path: Path, index: int) -> bool:
     job = Home.at(rendezvous.home).job(config.launch.job_id)
     folder = JobFolder(job.workers / f"{config.launch.job_id}-{index}")
     if rendezvous.home != config.launch.home:
+        # With a home of its own it never shares the working folder, so no marker must be found.
         config = replace(config, launch=replace(config.launch, home=rendezvous.home), marker="/-")
     remove_tree(folder.root)
     # This parent stays to clean up even if the worker is killed, and holds the link open till then.

@@ -69,9 +69,8 @@ class StubGuard:
         self.descriptor = descriptor
         for folder in folders_of((*self._stubs, *self._stub_log.unlisted)):
             there = os.fsencode(self._root + folder)
-            if (
-                number := libc.inotify_add_watch(descriptor, there, _READ | _REPLACED | _MOVED_FROM)
-            ) < 0:
+            number = libc.inotify_add_watch(descriptor, there, _READ | _REPLACED | _MOVED_FROM)
+            if number < 0:
                 return False
             self._folders[number] = folder
         return True

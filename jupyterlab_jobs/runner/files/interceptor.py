@@ -77,22 +77,22 @@ class Interceptor:
 
     def _prepare(self, thread: int, uses: list[PathUse]) -> int:
         """Prepare a call's paths. Return the errno to fail it with, or 0 to let it continue."""
-        for touch in uses:
+        for used in uses:
             try:
-                self._prepare_one(thread, touch)
+                self._prepare_one(thread, used)
             except UnavailableError as error:
                 self._refuse(error)
                 return errno.EACCES
             except Exception as error:
                 traceback.print_exc()
-                self._refuse(UnavailableError(touch.path, f"it could not be set up ({error})"))
+                self._refuse(UnavailableError(used.path, f"it could not be set up ({error})"))
                 return errno.EIO
         return 0
 
-    def _prepare_one(self, thread: int, touch: PathUse) -> None:
-        path, link = touch.path, None
+    def _prepare_one(self, thread: int, used: PathUse) -> None:
+        path, link = used.path, None
         if not path.startswith("/"):
-            link = "cwd" if touch.base == AT_FDCWD else f"fd/{touch.base}"
+            link = "cwd" if used.base == AT_FDCWD else f"fd/{used.base}"
         elif found := _THROUGH_DESCRIPTOR.fullmatch(path):
             link, path = found.groups("")
         if link:
@@ -101,24 +101,24 @@ class Interceptor:
             except OSError:  # a bad descriptor, which the call itself reports
                 return
             if (start := self._inside(base)) is not None:
-                self._stubs.touch(start, path, touch.use, follows=touch.follows)
+                self._stubs.touch(start, path, used.use, follows=used.follows)
                 return
             path = f"{base}/{path}"
         if ("//" in path or "./" in path) and self._inside(path) is None:
             path = os.path.normpath(f"/{path.lstrip('/')}")  # It may lead in from outside.
         if (inside := self._inside(path)) is not None:
-            if touch.follows or path not in self._entry_paths:
-                self._stubs.touch("", inside, touch.use, follows=touch.follows)
-        elif touch.target:
-            self._note_link(os.path.normpath(path), touch.target)
+            if used.follows or path not in self._entry_paths:
+                self._stubs.touch("", inside, used.use, follows=used.follows)
+        elif used.target:
+            self._note_link(os.path.normpath(path), used.target)
         elif self._absent_folder and path.startswith(self._absent_folder):
             self._check_absolute(path)
 
     def _inside(self, path: str) -> str | None:
         """Return a path as the submitter names it, or None if it is outside the working folder."""
-        for entry_path, place in (
-            self._entry_paths.items() if path.startswith(self._prefixes) else ()
-        ):
+        if not path.startswith(self._prefixes):
+            return None
+        for entry_path, place in self._entry_paths.items():
             if is_within(path, entry_path):
                 return place + path[len(entry_path) :]
         return None
@@ -130,10 +130,7 @@ class Interceptor:
             self._prefixes = tuple(self._entry_paths)
 
     def _check_absolute(self, path: str) -> None:
-        """Refuse a submitter's file that is named by absolute path.
-
-        Tracebacks may miss a .py file.
-        """
+        """Refuse a submitter's file named by absolute path, except a .py for a traceback."""
         is_missed = is_within(path, self._absent_folder or "") and not os.path.lexists(path)
         if is_missed and not path.endswith(".py") and self._stubs.is_file(path):
             raise UnavailableError(path, BY_ABSOLUTE_PATH)

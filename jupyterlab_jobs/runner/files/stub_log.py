@@ -81,10 +81,7 @@ class StubLog:
         return path in self.overwritten or path in self.removed
 
     def was_seen(self, path: str) -> bool:
-        """Whether the job saw this version.
-
-        One made after submission counts only if it was read.
-        """
+        """Whether the job saw this version. One made after submission counts only if read."""
         return path in self.shown and not (path in self.newer and path in self.stubs)
 
     def _write(self, step: str, facts: Any) -> None:

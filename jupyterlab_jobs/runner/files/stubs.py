@@ -60,10 +60,7 @@ class Stubs:
         self._origin = origin
         self._unsent = spec.unsent
         self._searched = [folder.rstrip("/") for folder in spec.unsent.searched]
-        self._hidden_folders = [
-            *spec.unsent.whole,
-            *spec.unsent.withheld,
-        ]  # Nothing in these is shown.
+        self._hidden_folders = [*spec.unsent.whole, *spec.unsent.withheld]  # These get no stubs.
         self._complete = set(spec.unsent.whole)  # folders that are fully shown
         self._decided = {*initial, *spec.unsent.withheld}  # paths already shown, or never to be
         from_s3 = [os.path.normpath(f"{self._folder}/{each.path}") for each in spec.downloads]
@@ -98,10 +95,7 @@ class Stubs:
         return bool(entry and entry.kind is Kind.FILE)
 
     def show_nearest(self) -> list[str]:
-        """Create stubs ahead, for a job that is not intercepted.
-
-        Return the folders left unlisted.
-        """
+        """Create stubs ahead for a job that is not intercepted. Return the unlisted folders."""
         pending = deque([self._folder, *self._searched])
         queued, unlisted = set(pending), []
         while pending:
@@ -116,10 +110,7 @@ class Stubs:
         return unlisted
 
     def _list_if_small(self, folder: str, budget: int) -> bool:
-        """List a folder if it fits the budget.
-
-        One with inputs always is, as the job will use it.
-        """
+        """List a folder if it fits the budget, or if it holds inputs and so will be used."""
         with suppress(UnavailableError):
             is_needed = folder not in self._stub_log.shown and is_within(folder, self._folder)
             if is_needed or self._origin.has_at_most(folder, budget):
@@ -145,10 +136,7 @@ class Stubs:
                 self._fill(path)
 
     def _resolve(self, at: str, path: str, *, follows: bool) -> str | None:
-        """Resolve a path as the system does, showing each step.
-
-        None if it leaves the working folder.
-        """
+        """Resolve a path as the system does, showing each step. None if it leaves the root."""
         steps, links = path.split("/")[::-1], 0
         while steps:
             if (step := steps.pop()) == "..":
@@ -295,12 +283,12 @@ class Stubs:
         members = [path, *filter(self._is_stub, journals)]
         for member in members:
             try:
-                # Even a reader folds a journal in, so only the content will tell of a change.
+                # Even reading rewrites these, so their content is kept to detect real changes.
                 self._copy(member, keeps_content=len(members) > 1 or path.endswith(git.INDEX))
             except UnavailableError as error:
                 if member == path or error.cause != GONE:
                     raise
-                self._withdraw(member)  # The database was closed, and holds what this did.
+                self._withdraw(member)  # The database was closed, which merged its journal.
 
     def _withdraw(self, path: str) -> None:
         folder, _, name = path.rpartition("/")

@@ -88,7 +88,7 @@ class UnsentFileAccess:
         self._callbacks: deque[Callable[[], object]] = deque()  # for the runner's main thread
         self._was_stopped = threading.Event()
         self._fetched: dict[str, list[int]] = {}
-        self._count = 0
+        self._fetch_count = 0
         self._unlisted: list[str] = []  # folders with inputs that are too large to list
         self._guard: StubGuard | None = None
         self._wake: int | None = None
@@ -117,12 +117,9 @@ class UnsentFileAccess:
             self.interceptor = Interceptor(self._root, stubs, self._refuse, absent)
         else:
             unlisted = stubs.show_nearest()
-            workspace.stub_log.note_unlisted([f for f in unlisted if f in workspace.stub_log.shown])
-            self._unlisted = [
-                f
-                for f in unlisted
-                if is_within(f, spec.folder) and f not in workspace.stub_log.shown
-            ]
+            shown = workspace.stub_log.shown
+            workspace.stub_log.note_unlisted([f for f in unlisted if f in shown])
+            self._unlisted = [f for f in unlisted if is_within(f, spec.folder) and f not in shown]
             if not launch.is_remote:
                 stubs.on_fetch = lambda path, *_: workspace.note_built(path)
                 stubs.fill_smallest(_COPIED_AHEAD)
@@ -182,8 +179,8 @@ class UnsentFileAccess:
     def _note_fetch(self, path: str, entry: Entry, is_newer: bool) -> None:
         name = os.path.relpath(path, self._spec.folder)
         self._fetched[path] = [entry.size, entry.mtime_ns]
-        self._count += 1
-        if self._count <= _MAX_LOGGED_FETCHES:
+        self._fetch_count += 1
+        if self._fetch_count <= _MAX_LOGGED_FETCHES:
             self._log.system(f"Fetched {name} ({format_size(entry.size)}).")
             if is_newer:
                 self._log.warn(

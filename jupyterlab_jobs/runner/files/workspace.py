@@ -100,10 +100,7 @@ class Workspace:
         self._as_built[path] = _identity(path.stat())
 
     def time_for(self, mtime_ns: int) -> int:
-        """Return the mtime for a copy.
-
-        Sites purge by age, so old files are made recent, in order.
-        """
+        """Return a copy's mtime. Sites purge by age, so old files are made recent, in order."""
         if self._oldest_ns is None or mtime_ns >= self._oldest_ns:
             return mtime_ns
         return self._oldest_ns - (self._oldest_ns - mtime_ns) // 10_000
@@ -255,10 +252,7 @@ class Workspace:
                 yield name
 
     def _original_of(self, name: str, path: str | Path, status: os.stat_result) -> str | None:
-        """If a file is a stub, return the path it stands for.
-
-        The job may have moved or extended it.
-        """
+        """Return the path that a stub stands for, even if it was moved or extended, or None."""
         stub_log = self.stub_log
         if stub_log.is_stub(name, path, status):
             return name
@@ -267,11 +261,8 @@ class Workspace:
         if (stub := stub_log.stubs.get(name)) and starts_with_zeros(path, stub[0]):
             return name
         original = self._stubs_by_version.get((status.st_size, status.st_mtime_ns))
-        return (
-            original
-            if original in stub_log.stubs and starts_with_zeros(path, status.st_size)
-            else None
-        )
+        is_moved = original in stub_log.stubs and starts_with_zeros(path, status.st_size)
+        return original if is_moved else None
 
     @cached_property
     def _stubs_by_version(self) -> dict[tuple[int, int], str]:

@@ -58,22 +58,18 @@ class JobLog:
             if os.fstat(descriptor).st_size < size:
                 os.ftruncate(descriptor, size - 1)
                 os.write(descriptor, b"\n")
-        self._offset = self._written_back = os.fstat(self._output).st_size
+        self.size = self._written_back = os.fstat(self._output).st_size
         self._last_text_event: tuple[str, int | None] | None = None  # its stream and rank
         self._writer: tuple[str, int | None] = (events.SYSTEM, None)  # the same, of the last bytes
         self._last_event_at = 0.0
         # What a dead runner left may end in the middle of a line or an event.
         self._mid_line, self._mid_event = map(_ends_mid_line, (folder.output, folder.events))
         self._is_synced = True
-        self._limit = max(LOG_BYTES, self._offset + LOG_TAIL_BYTES)
+        self._limit = max(LOG_BYTES, self.size + LOG_TAIL_BYTES)
         self._overflow: _Overflow | None = None
         self.failure: OSError | None = None
         self.stderr_tail = b""  # the end of the program's stderr
         self.mirror_root = ""  # removed from the paths that a cell prints
-
-    @property
-    def size(self) -> int:
-        return self._offset
 
     def program_output(self, stream: str, data: bytes) -> None:
         self._text(stream, data := self.sanitize(stream, data))
@@ -81,10 +77,7 @@ class JobLog:
             self.stderr_tail = stderr_tail(self.stderr_tail, data)
 
     def sanitize(self, source: str, data: bytes | None) -> bytes:
-        """Mask secrets and shorten paths in a source's next bytes.
-
-        None flushes what is held back.
-        """
+        """Mask secrets and shorten paths in a source's next bytes. None flushes the rest."""
         if data is None:
             return self._masker.release(source)
         if self.mirror_root:
@@ -135,9 +128,9 @@ class JobLog:
             self._overflow, self._mid_line = None, False
             if overflow.dropped:
                 self._write_line(f"[{format_size(overflow.dropped)} of output is left out here.]")
-            for chunk in overflow.take():
+            for chunk in overflow.chunks:
                 self._write(*chunk)
-            self._limit = self._offset + LOG_TAIL_BYTES  # for the next attempt's head
+            self._limit = self.size + LOG_TAIL_BYTES  # for the next attempt's head
 
     def sync(self) -> None:
         if not self._is_synced:
@@ -159,12 +152,12 @@ class JobLog:
     def _text(self, stream: str, data: bytes, rank: int | None = None) -> None:
         if not data:
             return
-        if self._offset >= self._limit and not self._overflow:
+        if self.size >= self._limit and not self._overflow:
             size = format_size(LOG_BYTES)
             self._write_line(
                 f"[The log has reached its limit of {size}. Its end follows when the job is over.]"
             )
-            self._overflow = _Overflow(LOG_TAIL_BYTES)
+            self._overflow = _Overflow()
         if self._overflow:
             self._overflow.add(_Chunk(stream, data, rank))
             self._writer, self._mid_line = (stream, rank), not data.endswith(b"\n")
@@ -189,20 +182,20 @@ class JobLog:
             if not self._event({"type": "text", "stream": stream, **rank_field, **zeros}):
                 return
             self._last_text_event, self._last_event_at = self._writer, time.monotonic()
-        self._offset += self._append(self._output, data)
+        self.size += self._append(self._output, data)
         self._mid_line = not data.endswith(b"\n")
         self.notify(NOTIFY_OUTPUT)
         self._write_back()
 
     def _write_back(self) -> None:
         """Have Linux start flushing heavy output, or the job's end would wait for all of it."""
-        if IS_LINUX and (size := self._offset - self._written_back) > _WRITE_BACK_BYTES:
+        if IS_LINUX and (size := self.size - self._written_back) > _WRITE_BACK_BYTES:
             with suppress(OSError):
                 os.posix_fadvise(self._output, self._written_back, size, os.POSIX_FADV_DONTNEED)
-            self._written_back = self._offset
+            self._written_back = self.size
 
     def _event(self, event: dict[str, Any]) -> bool:
-        line = json.dumps({"offset": self._offset, "time": round(time.time(), 3), **event})
+        line = json.dumps({"offset": self.size, "time": round(time.time(), 3), **event})
         data = b"\n" * self._mid_event + line.encode() + b"\n"
         self._last_text_event = None
         self._mid_event = self._append(self._events, data) < len(data)
@@ -238,20 +231,15 @@ class _Chunk(NamedTuple):
 class _Overflow:
     """The end of what a job prints beyond the log's limit, kept in memory until it ends."""
 
-    def __init__(self, max_size: int) -> None:
-        self._max_size = max_size
-        self._chunks: deque[_Chunk] = deque()
+    def __init__(self) -> None:
+        self.chunks: deque[_Chunk] = deque()
         self._size = 0
         self.dropped = 0
 
     def add(self, chunk: _Chunk) -> None:
-        self._chunks.append(chunk)
+        self.chunks.append(chunk)
         self._size += len(chunk.data)
-        while self._size - len(self._chunks[0].data) >= self._max_size:
-            gone = len(self._chunks.popleft().data)
+        while self._size - len(self.chunks[0].data) >= LOG_TAIL_BYTES:
+            gone = len(self.chunks.popleft().data)
             self._size -= gone
             self.dropped += gone
-
-    def take(self) -> list[_Chunk]:
-        chunks, self._chunks, self._size = list(self._chunks), deque(), 0
-        return chunks

@@ -7,12 +7,12 @@ import resource
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from jupyterlab_jobs.environments.gpu.devices import nvidia_smi
+from jupyterlab_jobs.environments.gpu.devices import nvidia_smi, visible_ids
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.errors import ServiceError
 from jupyterlab_jobs.model.job import Usage
@@ -121,10 +121,6 @@ class _GpuLoad(NamedTuple):
     memory: int
 
 
-def visible_gpu_ids(env: Mapping[str, str] = os.environ) -> list[str]:
-    return [word for word in env.get("CUDA_VISIBLE_DEVICES", "").split(",") if word]
-
-
 def gpu_model_name(gpu_ids: list[str]) -> str | None:
     return next((row[0] for row in _query("name", gpu_ids[:1])), None)
 
@@ -146,4 +142,4 @@ def _query(columns: str, gpu_ids: list[str]) -> list[list[str]]:
 
 def assigned_gpu_ids(launch: Launch) -> list[str]:
     """Return the job's GPUs on this node, as its backend or else its scheduler chose them."""
-    return launch.gpu_ids or (visible_gpu_ids() if launch.gpus else [])
+    return launch.gpu_ids or (visible_ids(os.environ) if launch.gpus else [])

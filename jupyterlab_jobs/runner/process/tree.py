@@ -1,16 +1,18 @@
-"""Finds and kills the processes of one job, including those that have left its session."""
+"""Starts a job's process group, and finds and kills its processes, even those that left it."""
 
 from __future__ import annotations
 
 import ctypes
+import fcntl
 import os
 import resource
 import signal
 import socket
+import struct
 import subprocess
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +21,8 @@ from jupyterlab_jobs.model.envvars import JOB_ID
 from jupyterlab_jobs.util.host import IS_LINUX
 
 _PR_SET_CHILD_SUBREAPER = 36
+_CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 _PROC = Path("/proc")
 
 
@@ -46,10 +50,9 @@ class ProcessTree:
             self._adopts = ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
 
     def members(self, *, everything: bool = False) -> list[int]:
-        """Return the pids, parents first: a shell that saw its child die would run its next
-        command.
+        """Return the pids, with those of any wrapper if `everything`.
 
-        With `everything`, the processes of a wrapper are included.
+        Parents come first, since a shell that saw its child die would run its next command.
         """
         if self._adopts and not self.has_wrapper and not _has_children():
             return []  # This spares reading all of /proc.
@@ -77,10 +80,7 @@ class ProcessTree:
         return reached
 
     def kill(self, timeout: float = 60) -> bool:
-        """Kill until no process is left, since one may fork meanwhile.
-
-        Return False if some survive.
-        """
+        """Kill repeatedly, since processes may fork meanwhile. Return False if some survive."""
         deadline = time.monotonic() + timeout
         while self.send(signal.SIGKILL, everything=True):
             if time.monotonic() > deadline:
@@ -146,11 +146,24 @@ def reap_children() -> Iterator[tuple[int, int, resource.struct_rusage]]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1]), ended[2]
 
 
-def start_process_group(then: Callable[[], None] | None = None) -> None:
+def start_process_group() -> None:
     """Keep a child's `kill 0` from reaching us. It stays in our session, which PBS tracks."""
     os.setpgid(0, 0)
-    if then:
-        then()
+
+
+def start_offline_process_group() -> None:
+    """Also enter a network namespace with only a loopback, or raise OSError. Call before exec."""
+    start_process_group()
+    unshare, user, group = ctypes.CDLL(None).unshare, os.geteuid(), os.getegid()
+    # Root needs no user namespace, in which it would lose its right to others' files.
+    if unshare(_CLONE_NEWNET):
+        if unshare(_CLONE_NEWUSER | _CLONE_NEWNET):
+            raise OSError("No network namespace could be created.")
+        (_PROC / "self/setgroups").write_text("deny")
+        (_PROC / "self/uid_map").write_text(f"{user} {user} 1")
+        (_PROC / "self/gid_map").write_text(f"{group} {group} 1")
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sh22x", b"lo", _IFF_UP))
 
 
 def node_name() -> str:

@@ -270,10 +270,7 @@ class NotebookRunner(NotebookClient):
             log_line(f"A display was updated. {self._masked(text)[:200]}".strip())
 
     async def _keep_saving(self) -> None:
-        """Save regularly, so that even SIGKILL loses little.
-
-        A large notebook is saved less often.
-        """
+        """Save regularly, so that even SIGKILL loses little. A large notebook saves less often."""
         pause = _SAVE_SECONDS
         while True:
             await asyncio.sleep(pause)

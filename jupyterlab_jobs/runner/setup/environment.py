@@ -8,7 +8,7 @@ import shlex
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,7 @@ from jupyterlab_jobs.model.events import METRICS_VARIABLE
 from jupyterlab_jobs.model.software import PYTHON_PROGRAM
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.runner.files.workspace import Workspace
-from jupyterlab_jobs.runner.process.tree import start_process_group
+from jupyterlab_jobs.runner.process.tree import start_offline_process_group, start_process_group
 from jupyterlab_jobs.runner.setup.commands import SetupRunner
 from jupyterlab_jobs.storage.layout import Home, JobFolder, Launch
 from jupyterlab_jobs.storage.records import to_json
@@ -87,9 +87,8 @@ class JobEnvironment:
             from jupyterlab_jobs.environments.install.prepare import prepare
 
             container = self._container()
-            for target in find_targets(
-                software, self._launch, self._variables, is_prebuild=is_prebuild
-            ):
+            targets = find_targets(software, self._launch, self._variables, is_prebuild=is_prebuild)
+            for target in targets:
                 self.runtime = prepare(self.installer, software, self._choice, container, target)
         # A guest's GPUs belong to Ray's tasks, so they are not checked.
         is_guest = self._launch.has_guests and not self._variables.get("CUDA_VISIBLE_DEVICES")
@@ -114,16 +113,15 @@ class JobEnvironment:
     def remove_container(self) -> None:
         """Remove the job's container, which a daemon keeps running when its client is killed."""
         with suppress(JobsError, OSError, subprocess.SubprocessError):
-            if (container := self._container(has_gpus=False)) and (command := container.removal()):
+            if (container := self._container(has_gpus=False)) and (
+                command := container.removal_command()
+            ):
                 subprocess.run(
                     command, env=self._inherited, capture_output=True, timeout=30, check=False
                 )
 
     def command(self, workspace: Workspace) -> tuple[list[str], Path]:
-        """Return the command and its working folder.
-
-        For a cell, the caller adds the scratch folder.
-        """
+        """Return the command and its folder. For a cell, the caller adds the last argument."""
         runtime, cell = self.runtime, self._spec.cell
         self._checkpoints.mkdir(parents=True, exist_ok=True)
         if runtime.python and "VIRTUAL_ENV" not in runtime.env:
@@ -155,11 +153,8 @@ class JobEnvironment:
 
     def start(self, command: list[str], cwd: Path, workspace: Workspace) -> subprocess.Popen[bytes]:
         command, env = self.wrapped(command, cwd, workspace)
-        cut = None
-        if self._spec.software.no_internet and not self.runtime.container:
-            from jupyterlab_jobs.runner.process.network import cut_off_network
-
-            cut = cut_off_network
+        is_offline = self._spec.software.no_internet and not self.runtime.container
+        before_exec = start_offline_process_group if is_offline else start_process_group
         try:
             return subprocess.Popen(
                 command,
@@ -168,7 +163,7 @@ class JobEnvironment:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                preexec_fn=partial(start_process_group, cut),  # noqa: PLW1509 - no threads here
+                preexec_fn=before_exec,  # noqa: PLW1509 - no threads here
             )
         except subprocess.SubprocessError:
             raise JobsError(_NO_NAMESPACES) from None
@@ -197,7 +192,7 @@ class JobEnvironment:
             "work": str(workspace.root),
             "is_remote": not is_here,
             "is_kernels_python": is_here and self.runtime.python in (None, cell.python),
-            "layer": self.runtime.layer,
+            "overlay": self.runtime.overlay,
             "scratch": str(self._scratch),
         }
 

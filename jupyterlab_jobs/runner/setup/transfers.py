@@ -20,10 +20,7 @@ _REMEDY = "Check the URL, and pass credentials with --secret."
 
 
 class Transfers:
-    """Runs `scripts/s3.py`.
-
-    Creating one installs s3fs, so that a failure shows before the job runs.
-    """
+    """Runs `scripts/s3.py`. Creating one installs s3fs, so that a failure comes before the job."""
 
     def __init__(self, spec: JobSpec, environment: JobEnvironment, scratch: Path) -> None:
         self._spec = spec
