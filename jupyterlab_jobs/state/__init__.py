@@ -16,6 +16,15 @@ and the kernel updates its own object in place. Each call takes an IPython shell
     process/        state outside variables: options, random generators, the user's modules
     libraries/      what cells did to libraries
     hardware/       choosing devices again on the job's machine
+
+Words that recur:
+
+    travel          be pickled on one side and loaded on the other
+    unit            one pickle in an archive, usually a variable's
+    segment         a range of memory that arrays or tensors use, stored once
+    key             an object's number, or `~index` for a segment
+    own module      one of the user's, as opposed to a library's
+    guess           a variable that is sent though the cell may not need it
 """
 
 from jupyterlab_jobs.model.results import Variable

@@ -70,17 +70,6 @@ def with_defaults(stored: Any) -> Any:
 
 def write_needed(variables: VariableWriter, contents: StoredInput) -> None:
     """Write the wanted variables and the user's modules that they need, until none is missing."""
-
-    def write(values: dict[AttributePath, Any]) -> None:
-        def on_failure(path: AttributePath, problem: str) -> None:
-            contents.withheld.append(
-                own_modules.withhold_unpicklable(path, values[path], problem, contents.own_modules)
-            )
-
-        contents.attributes += own_modules.write_attributes(
-            values, variables, refill=True, on_failure=on_failure
-        )
-
     secrets: dict[AttributePath, Any] = {}
     while True:
         variables.run()
@@ -94,7 +83,12 @@ def write_needed(variables: VariableWriter, contents: StoredInput) -> None:
         values |= {at: secrets.pop(at) for at in list(secrets) if at.name in read}
         if not modules and not values:
             break
-        write(values)
+        written, problems = own_modules.write_attributes(values, variables, refill=True)
+        contents.attributes += written
+        contents.withheld += [
+            own_modules.withhold_unpicklable(path, values[path], problem, contents.own_modules)
+            for path, problem in problems.items()
+        ]
     contents.withheld += [
         own_modules.withhold_secret(path, value) for path, value in secrets.items()
     ]

@@ -1,4 +1,8 @@
-"""Questions about objects and classes that are answered without running the user's code."""
+"""Questions about objects and classes that are answered without running the user's code.
+
+For the same reason this package writes `issubclass(type(x), C)`: `isinstance` would ask a proxy
+or a placeholder for its `__class__`.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +17,10 @@ from typing import Any, TypeVar
 ABSENT: Any = object()
 """Stands for a variable or an attribute that does not exist."""
 SCALARS = frozenset({type(None), bool, int, float, str, bytes, complex})
-
 CONTAINERS = (dict, list, set)
+DEFINITIONS = (type, types.FunctionType, types.ModuleType)
+SOLE_REFCOUNT = max(map(sys.getrefcount, [object()]))
+"""What `map(sys.getrefcount, objects)` gives for an object that only `objects` holds."""
 
 _T = TypeVar("_T")
 _HEAP_TYPE = 1 << 9

@@ -36,6 +36,11 @@ def root_of(node: ast.AST) -> str:
     return node.id if isinstance(node, ast.Name) else ""
 
 
+def variable_of(target: str) -> str:
+    """`root_of` for source text, such as `config` for "config.device"."""
+    return root_of(parse_expression(target))
+
+
 def names_in(*roots: ast.AST) -> set[str]:
     return {node.id for root in roots for node in ast.walk(root) if isinstance(node, ast.Name)}
 

@@ -35,7 +35,7 @@ def is_users_module(name: str) -> bool:
     return name != "__main__" and not is_installed(types.SimpleNamespace(__module__=name))
 
 
-def own_modules(is_own: Callable[[str], bool]) -> list[str]:
+def imported_own_modules(is_own: Callable[[str], bool]) -> list[str]:
     """The user's imported modules, each after those that it imports."""
     names = list(sys.modules)
     packages = {name for name in names if "." not in name and is_own(name)}

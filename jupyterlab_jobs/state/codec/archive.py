@@ -22,6 +22,7 @@ FORMAT = 2
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _PACKED_BELOW = 256 << 10
 _MEAN_PACK_SIZE = 1 << 20
+_CACHED_PACKS = 4
 
 
 class ByteRange(NamedTuple):
@@ -162,11 +163,10 @@ class ArchiveReader:
                 yield memoryview(self._store.read_chunk(source))
                 continue
             if source not in self._packs:
-                if len(self._packs) > 3:
+                if len(self._packs) >= _CACHED_PACKS:
                     del self._packs[next(iter(self._packs))]
-                self._packs[source] = memoryview(
-                    self._store.read_chunk(self.manifest.packs[source])
-                )
+                ref = self.manifest.packs[source]
+                self._packs[source] = memoryview(self._store.read_chunk(ref))
             yield self._packs[source][offset : offset + size]
 
     def read_into(self, pieces: Iterable[ByteRange], targets: Iterable[memoryview]) -> None:

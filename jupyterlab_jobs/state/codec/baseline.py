@@ -177,7 +177,7 @@ class Baseline:
             else set(filter(own.__contains__, among))
         )
         found |= among & seen
-        for key in filter((0).__gt__, among) if lowest < 0 else ():
+        for key in filter((0).__gt__, among) if lowest < 0 else ():  # The keys of segments.
             segment = self.table.segments[~key]
             if segment and any(number in own or number in seen for number in segment.members):
                 found.add(key)
@@ -193,9 +193,7 @@ class Baseline:
         elif cls in (list, set, tuple, frozenset):
             children = obj
         else:
-            shallow = (self.shallow.get(number), self.new_shallow.get(number))
-            return chain.from_iterable(
-                shallow_digest.children for shallow_digest in shallow if shallow_digest
-            )
+            digests = filter(None, (self.shallow.get(number), self.new_shallow.get(number)))
+            return chain.from_iterable(digest.children for digest in digests)
         numbers = map(self.table.numbers.get, map(id, children))
         return (child for child in numbers if child is not None)

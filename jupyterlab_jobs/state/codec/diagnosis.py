@@ -24,9 +24,8 @@ from jupyterlab_jobs.state.kinds.stdlib import OPEN_IN_THE_CELL
 from jupyterlab_jobs.state.session import PythonSession
 
 _MAKE_IN_THE_CELL = "Create it in the cell that uses it, or leave it out with __getstate__."
-# By words in the full name of the class, or of a base class.
+# By the ending of the name of a class or of one of its bases. A word with a dot names a module.
 _KNOWN_CAUSES = [
-    (("generator",), "a generator", "Turn it into a list, or create it in the cell that uses it."),
     (("coroutine", "asyncio.task", "future"), "a running task", "Await it and keep its result."),
     (("connection", "cursor", "socket"), "a connection", "Connect in the cell that uses it."),
     (("lock", "semaphore", "condition"), "a lock", _MAKE_IN_THE_CELL),
@@ -151,10 +150,10 @@ def _known_cause(obj: Any) -> tuple[str, str] | None:
     if cls.__module__ == "__main__":
         return None
     if isinstance(obj, types.GeneratorType | types.AsyncGeneratorType):
-        return _KNOWN_CAUSES[0][1:]
+        return "a generator", "Turn it into a list, or create it in the cell that uses it."
     modules = " ".join(f"{base.__module__}." for base in cls.__mro__).lower()
     names = [base.__name__.lower() for base in cls.__mro__]
-    for words, what, remedy in _KNOWN_CAUSES[1:]:
+    for words, what, remedy in _KNOWN_CAUSES:
         for word in words:
             if word in modules if "." in word else any(_ends_with(n, word) for n in names):
                 return what, remedy
@@ -214,13 +213,10 @@ def _parts(obj: Any, context: ReduceContext) -> Iterator[tuple[str, Any]]:
             yield from (("", child) for child in part)
         else:
             yield "", part
-    if (
-        is_filled_directly(type(obj))
-        and (content := content_of(obj))
-        and not isinstance(content, bytes)
-    ):
-        items, pairs = (
-            (None, zip(*content, strict=True)) if type(content) is tuple else (content, None)
-        )
+    content = content_of(obj) if is_filled_directly(type(obj)) else None
+    if type(content) is tuple:  # The keys and the values of a mapping.
+        items, pairs = None, zip(*content, strict=True)
+    elif content and type(content) is list:
+        items, pairs = content, None
     yield from _children(items or [], context)
     yield from _children(dict(pairs or ()), context)

@@ -39,7 +39,7 @@ class Digester(ReduceContext):
         self.process_objects = {id(READER), *map(id, session.process_objects().values())}
         self._subject: Any = None
         self._probe: PickleProbe | None = None
-        self._keeping: dict[type, bool] = {}
+        self._keeps_attributes: dict[type, bool] = {}
 
     def shallow_digest(self, obj: Any) -> ShallowDigest | None:
         """None for an object that is pickled by name, or cannot be pickled."""
@@ -54,28 +54,31 @@ class Digester(ReduceContext):
             return None
         finally:
             self._subject = None
-        hidden = self._hidden(obj, parts)
-        state = digests[1] + b"".join(map(self.digest, hidden))
-        children = pickler.children + [self.numbers[id(v)] for v in hidden if id(v) in self.numbers]
+        omitted = self._omitted_attributes(obj, parts)
+        state = digests[1] + b"".join(map(self.digest, omitted))
+        children = pickler.children + [
+            self.numbers[id(v)] for v in omitted if id(v) in self.numbers
+        ]
         # Pickling an instance adds __slotnames__ to its class.
         names = tuple(name for name in attributes_of(obj) if name != "__slotnames__")
         return ShallowDigest(digests[0], state, names, tuple(children))
 
-    def _hidden(self, obj: Any, parts: tuple[Any, ...]) -> list[Any]:
+    def _omitted_attributes(self, obj: Any, parts: tuple[Any, ...]) -> list[Any]:
         """The attributes that a reduction may leave out, though a change to them counts."""
         cls = type(obj)
         if is_pandas_reduction(parts):  # Reading a column fills a cache in pandas 2.
             return []
-        if cls not in self._keeping:
-            self._keeping[cls] = keeps_attributes(cls) and not is_filled_directly(cls)
-        if self._keeping[cls]:
+        if cls not in self._keeps_attributes:
+            self._keeps_attributes[cls] = keeps_attributes(cls) and not is_filled_directly(cls)
+        if self._keeps_attributes[cls]:
             return [*attributes_of(obj).values(), *chain.from_iterable(user_slots(obj).items())]
         # A __setstate__ may derive attributes, such as an index.
-        if not parts[5] and type(getattr(cls, "__setstate__", None)) is FunctionType:
-            return list(filterfalse(self._is_covered, attributes_of(obj).values()))
+        *_, setter = parts
+        if not setter and type(getattr(cls, "__setstate__", None)) is FunctionType:
+            return list(filterfalse(self._needs_no_digest, attributes_of(obj).values()))
         return []
 
-    def _is_covered(self, value: Any) -> bool:
+    def _needs_no_digest(self, value: Any) -> bool:
         return id(value) in self.numbers or value is None or type(value) is bool
 
     def digest(self, obj: Any) -> bytes:

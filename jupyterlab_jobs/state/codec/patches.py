@@ -18,6 +18,7 @@ from jupyterlab_jobs.state.codec.digests import Digester, ShallowDigest
 from jupyterlab_jobs.state.codec.table import ObjectTable
 from jupyterlab_jobs.state.introspection import (
     CONTAINERS,
+    SOLE_REFCOUNT,
     attributes_of,
     is_subclass,
     native_base,
@@ -26,11 +27,7 @@ from jupyterlab_jobs.state.kinds import instances
 from jupyterlab_jobs.state.kinds.context import ReduceContext, Reduced, pad_reduction
 from jupyterlab_jobs.state.kinds.dispatch import reduce_or_default
 from jupyterlab_jobs.state.kinds.hooks import set_state, without_own_dict
-from jupyterlab_jobs.state.kinds.registry import (
-    is_plain,
-    registered_reducer,
-    registered_updater,
-)
+from jupyterlab_jobs.state.kinds.registry import is_plain, registered_reducer, registered_updater
 from jupyterlab_jobs.state.session import PythonSession
 
 # Objects whose attributes were copied into the notebook's, which their `__del__` would release.
@@ -220,10 +217,11 @@ class Patcher:
         del near
         for holder in (namespace, *gc.get_referrers(*olds), *hidden):
             _swap_within(holder, fresh)
-        alone = max(map(sys.getrefcount, (object(),)))
         backings = Counter(id(a) for s in self._table.segments if s for a, _, _ in s.backings)
         counts = list(map(sub, map(sys.getrefcount, olds), map(backings.__getitem__, fresh)))
-        return [type(old).__name__ for old, n in zip(olds, counts, strict=True) if n > alone]
+        return [
+            type(old).__name__ for old, n in zip(olds, counts, strict=True) if n > SOLE_REFCOUNT
+        ]
 
 
 def _swap_within(holder: Any, fresh: dict[int, Any]) -> None:

@@ -22,13 +22,11 @@ from jupyterlab_jobs.state.kinds.memory import CPU, Segment
 from jupyterlab_jobs.state.session import PythonSession
 
 
-def _register_source(filename: str, text: str) -> None:
-    """Let `inspect` and tracebacks find a cell's text, as IPython does for its own cells."""
-    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
-
-
 class ObjectReader:
-    """Unpickles units, and enters their objects in a table under the writer's numbers."""
+    """Unpickles units, and enters their objects in a table under the writer's numbers.
+
+    It is the `LoadContext` of the functions that the pickles call.
+    """
 
     def __init__(
         self,
@@ -148,8 +146,8 @@ class ObjectReader:
             if not path.exists():
                 path.write_text(text, encoding="utf-8", errors="replace")
             filename = str(path)
-        if filename not in linecache.cache:
-            _register_source(filename, text)
+        if filename not in linecache.cache:  # For `inspect` and tracebacks, as IPython does.
+            linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
         return filename
 
     def can_travel(self, value: Any) -> bool:
@@ -180,11 +178,8 @@ class _UnitUnpickler(wire_names.NameUnpickler):
             return self._unit.spans[int(pid)]
         if type(pid) is str:
             # A patch keeps the reader, and a strong cycle would keep all that was sent alive.
-            return (
-                weakref.proxy(self._reader)
-                if pid == "reader"
-                else self._reader.process_objects[pid]
-            )
+            reader = self._reader
+            return weakref.proxy(reader) if pid == "reader" else reader.process_objects[pid]
         kind, *arguments = pid
         if kind == "attributes":
             return attributes_of(self._objects[arguments[0]])

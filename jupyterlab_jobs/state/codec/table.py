@@ -10,6 +10,7 @@ from itertools import compress, repeat
 from operator import is_not
 from typing import Any
 
+from jupyterlab_jobs.state.introspection import SOLE_REFCOUNT
 from jupyterlab_jobs.state.kinds.memory import Segment
 
 _MANY_NEW_OBJECTS = 100_000
@@ -48,7 +49,7 @@ class ObjectTable:
 
         A change to one counts as a change to its owner. We hold those in `also_held` once more.
         """
-        alone = max(map(sys.getrefcount, [object()])) + 1
+        alone = SOLE_REFCOUNT + 1  # The table and its slice.
         while True:
             counts = list(map(sys.getrefcount, self.objects[start:]))
             limit = alone + 1 if also_held else alone

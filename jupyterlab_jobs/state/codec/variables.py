@@ -13,14 +13,13 @@ from jupyterlab_jobs.model.results import Variable
 from jupyterlab_jobs.state.analysis.hints import WORD, Hints, facts_about, names_in_embedded_code
 from jupyterlab_jobs.state.codec.diagnosis import Problem, diagnose
 from jupyterlab_jobs.state.codec.writer import ObjectWriter, UnitDraft, UnitFindings
-from jupyterlab_jobs.state.introspection import is_importable
+from jupyterlab_jobs.state.introspection import DEFINITIONS, is_importable
 from jupyterlab_jobs.state.unsent import UnsentValue, holds_secret
 
 _LOAD_TIME_METHODS = {
     *("__setstate__", "__new__", "__hash__", "__eq__", "__setitem__", "__getattr__"),
     *("__reduce__", "__reduce_ex__"),
 }
-_DEFINITIONS = (types.ModuleType, type, types.FunctionType)
 
 
 def definitions_first(names: Iterable[str], namespace: dict[str, Any]) -> list[str]:
@@ -28,11 +27,7 @@ def definitions_first(names: Iterable[str], namespace: dict[str, Any]) -> list[s
 
     A class then loads even if one of its instances does not.
     """
-    return sorted(names, key=lambda name: not issubclass(type(namespace.get(name)), _DEFINITIONS))
-
-
-def type_name(value: Any) -> str:
-    return type(value).__name__
+    return sorted(names, key=lambda name: not issubclass(type(namespace.get(name)), DEFINITIONS))
 
 
 class VariableWriter:
@@ -89,7 +84,7 @@ class VariableWriter:
         self.reasons[name] = why
         if guess:
             self.guessed.add(name)
-        if issubclass(type(value), _DEFINITIONS):
+        if issubclass(type(value), DEFINITIONS):
             self._queue.appendleft(name)
         else:
             self._queue.append(name)
@@ -110,7 +105,7 @@ class VariableWriter:
 
     def listing(self, name: str) -> Variable:
         size = self.writer.size_of(self.units[name])
-        return Variable(name, type_name(self._namespace[name]), size, self.reasons[name])
+        return Variable(name, type(self._namespace[name]).__name__, size, self.reasons[name])
 
     def needed(self) -> set[str]:
         """The names that were written, and those that code reads but the notebook lacks."""
@@ -175,9 +170,7 @@ class VariableWriter:
         if not self._follow_code:
             return
         for word in _annotation_words(definition):
-            if isinstance(self._namespace.get(word), _DEFINITIONS) or _is_typing(
-                self._namespace.get(word)
-            ):
+            if _can_annotate(self._namespace.get(word)):
                 self.want(word, f"in an annotation of {label}", guess=True)
         # The standard pickle finds a class or a function only under its own name.
         outermost = label.partition(".")[0]
@@ -186,7 +179,7 @@ class VariableWriter:
             self.want(outermost, "used by another variable", guess=True)
 
     def _holds_a_wanted_class(self, value: Any, findings: UnitFindings) -> bool:
-        if not self._separate_classes or isinstance(value, _DEFINITIONS):
+        if not self._separate_classes or isinstance(value, DEFINITIONS):
             return False
         waiting = {id(self._namespace[name]) for name in self._queue}
         return any(isinstance(it, type) and id(it) in waiting for it in findings.definitions)
@@ -225,10 +218,9 @@ class VariableWriter:
         return bool(self._queue)
 
 
-def _is_typing(value: Any) -> bool:
-    return type(value).__module__ == "typing" or isinstance(
-        value, types.GenericAlias | types.UnionType
-    )
+def _can_annotate(value: Any) -> bool:
+    kinds = (*DEFINITIONS, types.GenericAlias, types.UnionType)
+    return isinstance(value, kinds) or type(value).__module__ == "typing"
 
 
 def _annotation_words(definition: Any) -> list[str]:
@@ -236,12 +228,7 @@ def _annotation_words(definition: Any) -> list[str]:
     if isinstance(definition, type):
         annotations = vars(definition).get("__annotations__")
     else:
-        annotations = (
-            None if getattr(definition, "__annotate__", None) else definition.__annotations__
-        )
-    texts = (
-        [text for text in annotations.values() if type(text) is str]
-        if type(annotations) is dict
-        else []
-    )
-    return WORD.findall(" ".join(texts))
+        is_lazy = getattr(definition, "__annotate__", None)
+        annotations = None if is_lazy else definition.__annotations__
+    values = annotations.values() if type(annotations) is dict else ()
+    return WORD.findall(" ".join(text for text in values if type(text) is str))

@@ -261,7 +261,7 @@ def _count_references(obj: Any) -> int:
     return sys.getrefcount(attributes_of(obj))
 
 
-_UNSHARED = _count_references(UnitFindings())
+_UNSHARED = _count_references(UnitFindings())  # The count when only its object holds a `__dict__`.
 
 
 def _owners_of_shared_attributes(table: ObjectTable) -> dict[int, int]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import types
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -21,11 +20,16 @@ from jupyterlab_jobs.state.hardware.plan import (
     HardwarePlan,
 )
 from jupyterlab_jobs.state.imports import import_quietly
-from jupyterlab_jobs.state.introspection import ABSENT, SCALARS, attributes_of, is_subclass
+from jupyterlab_jobs.state.introspection import (
+    ABSENT,
+    DEFINITIONS,
+    SCALARS,
+    attributes_of,
+    is_subclass,
+)
 from jupyterlab_jobs.state.session import PythonSession
 
 _DATASETS = ("torch.utils.data:Dataset", "torch.utils.data:DataLoader")
-_NO_DATA = (type, types.ModuleType, types.FunctionType)
 
 
 class PlanExecutor:
@@ -35,7 +39,7 @@ class PlanExecutor:
         self._session = session
         self._digester = Digester(session, {})
         self._mover = TensorMover()
-        self._undoing: list[Callable[[], object]] = []
+        self._undo_steps: list[Callable[[], object]] = []
 
     def execute(self, plan: HardwarePlan, objects: list[Any], *, is_result: bool = False) -> None:
         """Carry out a plan. `objects` are all that was loaded: a result's may be on any device.
@@ -44,9 +48,9 @@ class PlanExecutor:
         """
         for module, name in plan.caches:
             with contextlib.suppress(AttributeError, KeyError):
-                self._undoing.append(clear := self._globals(module)[name].cache_clear)
+                self._undo_steps.append(clear := self._globals(module)[name].cache_clear)
                 clear()
-        for _ in plan.choices:  # One may read a later one, if cells were run again.
+        for _ in plan.choices:  # Repeat, since a choice may read a later one if cells ran again.
             if not sum(map(self._choose, plan.choices)):
                 break
         if violated := [
@@ -71,8 +75,8 @@ class PlanExecutor:
 
     def undo(self) -> None:
         self._mover.move_back()
-        while self._undoing:
-            self._undoing.pop()()
+        while self._undo_steps:
+            self._undo_steps.pop()()
 
     def _globals(self, module: str) -> Any:
         if module == NOTEBOOK:
@@ -91,18 +95,15 @@ class PlanExecutor:
             )
         if new is ABSENT or self._digester.are_equal(old, new):
             return False
-        read, write = (
-            partial(evaluate, choice.target, scope),
-            partial(_assign, choice.target, scope),
-        )
-        self._replace(read, write, new)
+        read = partial(evaluate, choice.target, scope)
+        self._replace(read, partial(_assign, choice.target, scope), new)
         return True
 
     def _replace(self, read: Callable[[], Any], write: Callable[[Any], object], new: Any) -> None:
         """Write a value, to be undone unless the cell assigns or changes it."""
         old, digest = read(), self._digester.digest(new)
         write(new)
-        self._undoing.append(
+        self._undo_steps.append(
             lambda: read() is new and self._digester.digest(new) == digest and write(old)
         )
 
@@ -120,8 +121,8 @@ class PlanExecutor:
                 if is_meant and type(holder) is not tuple:
                     self._rename(holder, key, device)
             elif is_subclass(cls, "torch:Tensor"):
-                tensors += [value] * moves
-            elif id(value) not in seen and not issubclass(cls, _NO_DATA):
+                tensors += [value] if moves else []
+            elif id(value) not in seen and not issubclass(cls, DEFINITIONS):
                 seen.add(id(value))
                 if is_subclass(cls, "torch.nn:Module"):
                     moves = True

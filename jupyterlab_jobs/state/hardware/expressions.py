@@ -86,13 +86,10 @@ def callees_in(root: ast.AST, namespace: dict[str, Any]) -> Iterator[Any]:
     for node in ast.walk(root):
         if isinstance(node, ast.Call):
             callee = resolve(node.func, namespace)
-            yield (
-                attributes_of(callee).get("__init__") if issubclass(type(callee), type) else callee
-            )
-        elif (
-            isinstance(node, ast.Attribute) and type(found := resolve(node, namespace)) is property
-        ):
-            yield found
+            is_class = issubclass(type(callee), type)
+            yield attributes_of(callee).get("__init__") if is_class else callee
+        elif isinstance(node, ast.Attribute) and type(got := resolve(node, namespace)) is property:
+            yield got
 
 
 def is_harmless(
@@ -187,13 +184,8 @@ def substitute_names(
 
 def assigned_variables(root: ast.AST) -> list[str]:
     """The variables that the blocks of a compound statement assign, or assign into."""
-    nodes = [
-        n
-        for s in getattr(root, "body", ())
-        if not isinstance(s, ast.FunctionDef)
-        for n in ast.walk(s)
-    ]
-    nodes += [n for s in getattr(root, "orelse", ()) for n in ast.walk(s)]
+    body = [each for each in getattr(root, "body", ()) if not isinstance(each, ast.FunctionDef)]
+    nodes = [node for each in (*body, *getattr(root, "orelse", ())) for node in ast.walk(each)]
     return [root_of(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
 
 

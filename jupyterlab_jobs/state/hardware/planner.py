@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable, Collection
 
 from jupyterlab_jobs.state.analysis import history
-from jupyterlab_jobs.state.analysis.syntax import names_in, parse_expression, root_of
-from jupyterlab_jobs.state.analysis.user_code import own_modules, source_of, statements_in
+from jupyterlab_jobs.state.analysis.syntax import names_in, parse_expression, variable_of
+from jupyterlab_jobs.state.analysis.user_code import imported_own_modules, source_of, statements_in
 from jupyterlab_jobs.state.codec.digests import Digester
 from jupyterlab_jobs.state.hardware import move
 from jupyterlab_jobs.state.hardware.expressions import (
@@ -48,7 +48,7 @@ class HardwarePlanner:
         self._runs = _first_and_last(history.runs(session))
         self._scopes: dict[str, HardwareTracer] = {}
         imported = history.modules_imported(session)
-        modules = own_modules(is_own) if any(map(is_own, imported)) else []
+        modules = imported_own_modules(is_own) if any(map(is_own, imported)) else []
         sources = {module: source_of(module) for module in modules}
         if not any(map(may_probe, (*sources.values(), *(run.source for run in self._runs)))):
             return
@@ -73,10 +73,9 @@ class HardwarePlanner:
                 each for name, each in scope.assumptions.items() if is_wanted(name)
             ]
             plan.caches += [(scope.name, name) for name in scope.caches if is_wanted(name)]
-            for target in (
-                each for each in scope.choices if is_wanted(root_of(parse_expression(each)))
-            ):
-                self._add_choice(scope, target, plan)
+            for target in scope.choices:
+                if is_wanted(variable_of(target)):
+                    self._add_choice(scope, target, plan)
         placed = {each.name for each in plan.placements if each.module == NOTEBOOK}
         for name in sorted(set(names) & self._session.namespace.keys() - placed):
             self._add_self_placing(name, plan)
@@ -88,7 +87,7 @@ class HardwarePlanner:
         plan = HardwarePlan(placements=self.plan(names, ()).placements)
         for target, expression in scope.choices.items() if scope else ():
             is_device = device_named(evaluate(target, self._session.namespace))
-            if is_device and root_of(parse_expression(target)) in names:
+            if is_device and variable_of(target) in names:
                 plan.choices.append(HardwareChoice(NOTEBOOK, target, expression))
         return plan
 
@@ -99,7 +98,7 @@ class HardwarePlanner:
         if now is again or self._digester.are_equal(now, again):
             plan.choices.append(HardwareChoice(scope.name, target, expression))
         elif scope.name == NOTEBOOK and target not in scope.set_by_jobs and now is not ABSENT:
-            name = root_of(parse_expression(target))
+            name = variable_of(target)
             plan.assumptions.append(
                 scope.assumption_about(name, BEST_DEVICE, scope.statements[target])
             )
@@ -107,8 +106,8 @@ class HardwarePlanner:
     def _add_self_placing(self, name: str, plan: HardwarePlan) -> None:
         """Add a model or a trainer that chose its device as it was made."""
         value = self._session.namespace[name]
-        is_movable = is_subclass(type(value), *_SELF_PLACING)
-        is_movable |= is_subclass(type(value), "transformers.modeling_utils:PreTrainedModel")
+        is_pretrained = is_subclass(type(value), "transformers.modeling_utils:PreTrainedModel")
+        is_movable = is_pretrained or is_subclass(type(value), *_SELF_PLACING)
         fixed = move.fixed_device(value)
         if not (is_movable or fixed):
             return
@@ -116,12 +115,12 @@ class HardwarePlanner:
         made = [node for node in nodes if name in history.read_statement(node).stores]
         text = ast.unparse(made[-1]) if made else f"{name} = ..."
         has_explicit_device = any(word in text for word in ("'cpu'", "cpu=True", "device=-1"))
-        if is_subclass(type(value), "transformers.modeling_utils:PreTrainedModel"):
-            has_explicit_device |= "device_map='auto'" not in text
-        if not has_explicit_device and is_movable:
+        if has_explicit_device or (is_pretrained and "device_map='auto'" not in text):
+            return
+        if is_movable:
             here = device_named(best_device())
             plan.placements.append(DevicePlacement(NOTEBOOK, name, NOTEBOOK, BEST_DEVICE, here))
-        elif not has_explicit_device:
+        else:
             plan.assumptions.append(
                 HardwareAssumption(NOTEBOOK, name, text, BEST_DEVICE, repr(fixed))
             )

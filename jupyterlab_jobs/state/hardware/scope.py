@@ -7,7 +7,7 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jupyterlab_jobs.state.analysis.syntax import names_in, parse_expression, root_of
+from jupyterlab_jobs.state.analysis.syntax import names_in, parse_expression, root_of, variable_of
 from jupyterlab_jobs.state.analysis.user_code import body_of, functions_of, resolve, tree_of
 from jupyterlab_jobs.state.hardware.expressions import (
     BEST_DEVICE,
@@ -34,7 +34,7 @@ class HardwareScope:
         """The expression of each target that depends on it, such as `config.device`."""
         self.assumptions: dict[str, HardwareAssumption] = {}
         self._callees: dict[types.FunctionType, list[types.FunctionType]] = {}
-        self._readers: dict[tuple[object, ...], bool] = {}
+        self._reads_cache: dict[tuple[object, ...], bool] = {}
 
     def _hardware_expressions(
         self, node: ast.AST, keyword: str = ""
@@ -63,9 +63,7 @@ class HardwareScope:
 
     def _devices_within(self, node: ast.AST) -> Iterator[tuple[HardwareScope, str]]:
         """The devices that a node gets indirectly: in settings, or by a function."""
-        for target in [
-            t for t in self.choices if root_of(parse_expression(t)) in names_in(node) - {t}
-        ]:
+        for target in [t for t in self.choices if variable_of(t) in names_in(node) - {t}]:
             is_whole = target not in ast.unparse(node) and self._is_passed(target, node)
             if is_whole and device_named(evaluate(target, self.namespace)):
                 yield self, target
@@ -85,7 +83,7 @@ class HardwareScope:
 
     def _fields_of(self, name: str) -> Iterator[tuple[str, str]]:
         """The attributes that a class sets by the hardware, each with its expression."""
-        cls = resolve(parse_expression(name), self.namespace)
+        cls = self._value_of(name)
         if not issubclass(type(cls), type):
             return
         scope = self._scopes.get(cls.__module__, self)
@@ -111,24 +109,26 @@ class HardwareScope:
         owners = {
             id(n.value) for n in ast.walk(node) if isinstance(n, ast.Attribute | ast.Subscript)
         }
-        root = root_of(parse_expression(target))
+        root = variable_of(target)
         return any(getattr(n, "id", None) == root and id(n) not in owners for n in ast.walk(node))
 
     def _depends(self, root: ast.AST) -> bool:
         """Whether a node depends on the hardware, itself or by a function that it calls."""
-        return any(map(self._is_source, ast.walk(root))) or any(
-            self._scope_of(each)._reads_source(each) for each in self._functions(root)
+        return any(map(self._reads_hardware, ast.walk(root))) or any(
+            self._scope_of(each)._function_reads_hardware(each) for each in self._functions(root)
         )
 
-    def _reads_source(self, function: types.FunctionType) -> bool:
+    def _function_reads_hardware(self, function: types.FunctionType) -> bool:
         key = (function, *self.choices)
-        if key not in self._readers:
+        if key not in self._reads_cache:
             nodes = (node for part in body_of(function.__code__) for node in ast.walk(part))
             own = function.__code__.co_varnames
-            self._readers[key] = any(self._is_source(n) and root_of(n) not in own for n in nodes)
-        return self._readers[key]
+            self._reads_cache[key] = any(
+                self._reads_hardware(n) and root_of(n) not in own for n in nodes
+            )
+        return self._reads_cache[key]
 
-    def _is_source(self, node: ast.AST) -> bool:
+    def _reads_hardware(self, node: ast.AST) -> bool:
         """Whether a node is a probe, or reads a target that was chosen by one."""
         if is_probe(node, self.namespace):
             return True
@@ -162,6 +162,9 @@ class HardwareScope:
     def _called_in(self, root: ast.AST, namespace: dict[str, Any]) -> list[types.FunctionType]:
         callees = callees_in(root, namespace)
         return list(dict.fromkeys(f for each in callees for f in functions_of(each, self._scopes)))
+
+    def _value_of(self, target: str) -> Any:
+        return resolve(parse_expression(target), self.namespace)
 
     def _bodies(self, root: ast.AST) -> list[ast.AST]:
         return [tree_of(each) for each in self._functions(root)]

@@ -15,6 +15,7 @@ from jupyterlab_jobs.state.analysis.syntax import (
     parse_expression,
     root_of,
     short_source,
+    variable_of,
 )
 from jupyterlab_jobs.state.analysis.user_code import resolve
 from jupyterlab_jobs.state.hardware.expressions import (
@@ -71,9 +72,8 @@ class HardwareTracer(HardwareScope):
             case ast.AnnAssign(target, _, ast.expr() as value):
                 self._assign(target, value)
             case ast.AugAssign(target, operator, value):
-                self._assign(
-                    target, parse_expression(ast.unparse(ast.BinOp(target, operator, value)))
-                )
+                combined = ast.unparse(ast.BinOp(target, operator, value))
+                self._assign(target, parse_expression(combined))
             case ast.Expr(ast.Call() as call):
                 self._call(call)
             case ast.If():
@@ -127,13 +127,13 @@ class HardwareTracer(HardwareScope):
     def _import(self, node: ast.ImportFrom) -> None:
         """Take over the choices and assumptions of the names that a module provides."""
         package = self.name.rsplit(".", node.level - ("__path__" in self.namespace))[0]
-        module = ".".join(filter(None, [package * bool(node.level), node.module]))
-        other = self._scopes.get(module)
-        for alias in node.names if other else ():
-            assert other
+        module = ".".join(filter(None, [package if node.level else "", node.module]))
+        if not (other := self._scopes.get(module)):
+            return
+        for alias in node.names:
             self._forget(alias.asname or alias.name)
             for target in list(other.choices):
-                root = root_of(parse_expression(target))
+                root = variable_of(target)
                 if alias.name in (root, "*"):
                     own = (alias.asname or root) + target.removeprefix(root)
                     self._choose(own, f"__import__('sys').modules[{module!r}].{target}")
@@ -176,7 +176,7 @@ class HardwareTracer(HardwareScope):
 
     def _choose_defaults(self, target: str, chosen: dict[str, str]) -> None:
         """Record the defaults of a function that depend on the hardware."""
-        function: Any = resolve(parse_expression(target), self.namespace) if chosen else None
+        function: Any = self._value_of(target) if chosen else None
         while "__wrapped__" in attributes_of(function):
             function, target = function.__wrapped__, f"{target}.__wrapped__"
         if type(function) is not types.FunctionType:
@@ -222,7 +222,7 @@ class HardwareTracer(HardwareScope):
         has_explicit_device = any(getattr(node, "attr", "") == "device" for node in ast.walk(value))
         if placed and (has_explicit_device or (_is_model(now) and not self._ends_on_cpu(value))):
             self._place(root, self._scopes[placed.scope], placed.expression, value)
-        self._use([root], value, text)
+        self._note_use([root], value, text)
 
     def _call(self, call: ast.Call) -> None:
         owner = root_of(call)
@@ -237,11 +237,11 @@ class HardwareTracer(HardwareScope):
         elif isinstance(call.func, ast.Attribute) and not (
             self._is_library(owner) or self._is_harmless(call)
         ):
-            self._use(self._loops.get(owner, [owner]), call)
+            self._note_use(self._loops.get(owner, [owner]), call)
         if any(map(moves_to_device, self._bodies(call))):
-            self._use([n for n in names_in(call) if _is_model(self.namespace.get(n))], call)
+            self._note_use([n for n in names_in(call) if _is_model(self.namespace.get(n))], call)
 
-    def _use(self, names: list[str], value: ast.expr, target: str = "") -> None:
+    def _note_use(self, names: list[str], value: ast.expr, target: str = "") -> None:
         """Record that variables were made or changed by code that cannot be run again."""
         literal = next(literal_gpus(value), None)
         for name in names:
@@ -253,7 +253,7 @@ class HardwareTracer(HardwareScope):
                 chosen = self._conditional(repr(literal), otherwise)
                 self._place(name, self, chosen if self._conditions else BEST_DEVICE, value)
             elif self._conditions and not moves_to_cpu(value) and not self._is_harmless(value):
-                self._assume(name, " and ".join(f"({each})" for each in self._conditions))
+                self._assume(name, self._condition())
             for keyword, part in self._hardware_expressions(value):
                 expression = ast.unparse(part)
                 if device_named(evaluate(expression, self.namespace)):
@@ -269,14 +269,12 @@ class HardwareTracer(HardwareScope):
         if isinstance(value, ast.Call) and (cls := dotted_name(value.func)) and target:
             given = {keyword.arg for keyword in value.keywords}
             for field, expression in self._fields_of(cls):
-                if field not in given and field in attributes_of(
-                    resolve(parse_expression(target), self.namespace)
-                ):
+                if field not in given and field in attributes_of(self._value_of(target)):
                     self._choose(f"{target}.{field}", expression)
 
     def _is_field(self, target: str, name: str) -> bool:
         """Whether `target` is a plain record with this field, and derives nothing from it."""
-        record = resolve(parse_expression(target), self.namespace) if target else None
+        record = self._value_of(target) if target else None
         is_dataclass = dataclasses.is_dataclass(record) and not hasattr(record, "__post_init__")
         is_record = is_dataclass or is_subclass(type(record), *_RECORDS)
         return is_record and name in attributes_of(record)
@@ -296,9 +294,13 @@ class HardwareTracer(HardwareScope):
         scope, own = self._owner_of(target)
         return (self.choices if scope is self else {}).get(own) or self._plain.get(target, target)
 
+    def _condition(self) -> str:
+        """The tests of the enclosing `if`s as one expression."""
+        return " and ".join(f"({each})" for each in self._conditions)
+
     def _conditional(self, expression: str, otherwise: str) -> str:
         """`expression` under the conditions of the enclosing `if`s, else `otherwise`."""
-        test = " and ".join(f"({each})" for each in self._conditions)
+        test = self._condition()
         return f"({expression}) if {test} else ({otherwise})" if test else expression
 
     def _choose(self, target: str, expression: str) -> None:
@@ -322,10 +324,10 @@ class HardwareTracer(HardwareScope):
 
     def _choose_device(self, target: str, scope: HardwareScope, expression: str) -> None:
         """Record a choice if `target` holds that device, so its uses are followed."""
-        now = resolve(parse_expression(target), self.namespace)
+        now = self._value_of(target)
         kind = "str" if type(now) is str else "__import__('torch').device"
         typed = f"{kind}({self._from_scope(scope, expression)})"
-        is_its_own = root_of(parse_expression(target)) in names_in(parse_expression(typed))
+        is_its_own = variable_of(target) in names_in(parse_expression(typed))
         if device_named(now) and not is_its_own and evaluate(typed, self.namespace) == now:
             self._choose(target, typed)
 

@@ -8,6 +8,7 @@ import types
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from itertools import compress, count
 from typing import Any
@@ -19,22 +20,14 @@ from jupyterlab_jobs.state.analysis import history
 from jupyterlab_jobs.state.codec.baseline import Baseline
 from jupyterlab_jobs.state.codec.diagnosis import diagnose
 from jupyterlab_jobs.state.codec.patches import Patch, make_patch
-from jupyterlab_jobs.state.codec.variables import (
-    VariableWriter,
-    definitions_first,
-    type_name,
-)
+from jupyterlab_jobs.state.codec.variables import VariableWriter, definitions_first
 from jupyterlab_jobs.state.codec.writer import ObjectWriter
 from jupyterlab_jobs.state.contents import ChangeGroup, InputLoader, StoredResult
 from jupyterlab_jobs.state.hardware.expressions import best_device
 from jupyterlab_jobs.state.imports import submodules_named
 from jupyterlab_jobs.state.introspection import ABSENT, attributes_of
 from jupyterlab_jobs.state.process import own_modules
-from jupyterlab_jobs.state.process.own_modules import (
-    AttributePath,
-    StoredAttribute,
-    write_shared_class_attributes,
-)
+from jupyterlab_jobs.state.process.own_modules import AttributePath, StoredAttribute
 from jupyterlab_jobs.state.process.settings import ProcessSettings, write_adapters
 from jupyterlab_jobs.state.session import PythonSession
 
@@ -81,10 +74,8 @@ class ResultCollector:
         if only is None:
             self._collect_process()
         if value is not None:
-            try:
+            with suppress(Exception):  # No loss: it was displayed, and never assigned.
                 result.value = self._writer.write(value)
-            except Exception:
-                result.value = None  # No loss: it was displayed, and never assigned.
         self._writer.store_memory()
         result.device = best_device() if "torch" in sys.modules else None
         result.notices += notices()
@@ -101,10 +92,8 @@ class ResultCollector:
         before, now, result = self._start.bindings, dict(self._namespace), self._result
 
         def is_users(name: Any) -> bool:
-            session = self._session
-            return isinstance(name, str) and not (
-                session.is_internal(name) or session.is_output(name)
-            )
+            is_internal, is_output = self._session.is_internal, self._session.is_output
+            return isinstance(name, str) and not (is_internal(name) or is_output(name))
 
         def is_wanted(name: Any) -> bool:
             return is_users(name) and (only is None or name in only)
@@ -124,7 +113,7 @@ class ResultCollector:
     def _collect_changes(self, changed: set[int], only: Collection[str] | None) -> None:
         """Write the changes, in groups that the same variables contain."""
         groups: dict[frozenset[str], set[int]] = {frozenset(): changed}
-        for name, held in self._holdings(changed).items():
+        for name, held in self._changes_by_variable(changed).items():
             for holders, keys in list(groups.items()):
                 if len(held) == len(changed):  # The usual case needs no set arithmetic.
                     groups[holders | {name}] = groups.pop(holders)
@@ -140,7 +129,7 @@ class ResultCollector:
             elif keys:
                 self._withheld[1].extend(sorted(holders))
 
-    def _holdings(self, changed: set[int]) -> dict[str, set[int]]:
+    def _changes_by_variable(self, changed: set[int]) -> dict[str, set[int]]:
         """For each variable, the changed objects that it held at the start or holds now."""
         loader, baseline = self._start.loader, self._start.baseline
         held: dict[str, set[int]] = defaultdict(set)
@@ -149,12 +138,10 @@ class ResultCollector:
             held[name] = baseline.reachable(unit.numbers, unit.borrowed, changed)
         inputs, units = len(loader.table.objects), self._writer.manifest.units
         for name, index in self._result.bound.items():
-            borrowed = [number for number in units[index].borrowed if number < inputs]
-            held[name] |= baseline.reachable(range(0), borrowed, changed)
+            borrowed = units[index].borrowed
+            held[name] |= baseline.reachable(range(0), [n for n in borrowed if n < inputs], changed)
             for other, earlier in self._result.bound.items() if changed else ():
-                if earlier < index and any(
-                    n in units[earlier].numbers for n in units[index].borrowed
-                ):
+                if earlier < index and any(n in units[earlier].numbers for n in borrowed):
                     held[name] |= held[other]
         return held
 
@@ -177,19 +164,14 @@ class ResultCollector:
         result.attributes = [
             StoredAttribute(path, None) for path in start.attributes if path not in now
         ]
-        result.attributes += own_modules.write_attributes(
-            rebound, variables, refill=False, on_failure=lambda _, why: result.notices.append(why)
-        )
+        written, problems = own_modules.write_attributes(rebound, variables, refill=False)
+        result.attributes += written
+        result.notices += problems.values()
+        first_new = len(start.loader.table.objects)
         first_imported = [m for m in list(sys.modules) if m not in sent and self._writer.is_own(m)]
-        result.attributes += own_modules.write_attributes(
-            own_modules.attributes_in(first_imported),
-            variables,
-            refill=True,
-            on_failure=lambda *_: None,
-        )
-        result.attributes += write_shared_class_attributes(
-            self._writer, len(start.loader.table.objects)
-        )
+        values = own_modules.attributes_in(first_imported)
+        result.attributes += own_modules.write_attributes(values, variables, refill=True)[0]
+        result.attributes += own_modules.write_shared_class_attributes(self._writer, first_new)
         added = [name for name, each in REGISTERED.items() if start.adapters.get(name) is not each]
         result.adapters = write_adapters(added, variables, result.notices.append)
         result.settings = start.settings.write(start.settings.changed(), variables)
@@ -202,12 +184,12 @@ class ResultCollector:
         if name in result.bound:
             return self._variables.listing(name)
         if name not in self._namespace:
-            return Variable(name, type_name(self._start.bindings.get(name)), 0, "deleted")
+            return Variable(name, type(self._start.bindings.get(name)).__name__, 0, "deleted")
         changes = [change for change in result.changes if name in change.holders]
         size = sum(self._writer.size_of(unit) for change in changes for unit in change.patches)
         size += sum(p.size for c in changes for pieces in c.chunks.values() for _, p in pieces)
         why = "assigned, but cannot return" if name in result.lost else "changed in place"
-        return Variable(name, type_name(self._namespace[name]), size, why)
+        return Variable(name, type(self._namespace[name]).__name__, size, why)
 
 
 def _is_exhausted(value: Any) -> bool:
@@ -255,15 +237,15 @@ class PatchWriter:
             if patch.updates:
                 state = patch.updates[0].reduced[2]
                 if type(state) is dict:
-                    self._put_back(state, {})
+                    self._revert_unpicklable(state, {})
             elif patch.instances or type(obj) is dict:
                 mapping = patch.instances[0][2] if patch.instances else patch.contents[0]
-                self._put_back(mapping, self._baseline.mapping_before(number))
+                self._revert_unpicklable(mapping, self._baseline.mapping_before(number))
             change.patches.append(self._writer.write(patch))
         except Exception:
             change.keys.remove(number)
 
-    def _put_back(self, mapping: dict[Any, Any], before: dict[Any, Any]) -> None:
+    def _revert_unpicklable(self, mapping: dict[Any, Any], before: dict[Any, Any]) -> None:
         """Give each entry that cannot be pickled its earlier value, or remove it."""
         for key in [key for key, child in mapping.items() if not self._writer.can_travel(child)]:
             if key in before:

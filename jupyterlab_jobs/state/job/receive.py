@@ -7,25 +7,21 @@ from pathlib import Path
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import StateError
-from jupyterlab_jobs.state.adapters import REGISTERED, register_adapter
+from jupyterlab_jobs.state.adapters import REGISTERED
 from jupyterlab_jobs.state.analysis.user_code import is_users_module
 from jupyterlab_jobs.state.codec.baseline import Baseline
-from jupyterlab_jobs.state.codec.diagnosis import unloadable
 from jupyterlab_jobs.state.codec.table import gc_paused
 from jupyterlab_jobs.state.contents import InputLoader
 from jupyterlab_jobs.state.hardware.executor import PlanExecutor
 from jupyterlab_jobs.state.imports import import_after
-from jupyterlab_jobs.state.ipython import (
-    SessionOrShell,
-    session_for,
-)
+from jupyterlab_jobs.state.ipython import SessionOrShell, session_for
 from jupyterlab_jobs.state.job.collect import InitialState, ResultCollector
 from jupyterlab_jobs.state.job.spawn import support_spawning
 from jupyterlab_jobs.state.libraries.replay import scanner_for
 from jupyterlab_jobs.state.process import own_modules
 from jupyterlab_jobs.state.process.own_modules import AttributeGuards
-from jupyterlab_jobs.state.process.random_state import use_streams
-from jupyterlab_jobs.state.process.settings import ProcessSettings
+from jupyterlab_jobs.state.process.random_streams import use_streams
+from jupyterlab_jobs.state.process.settings import ProcessSettings, load_adapters
 from jupyterlab_jobs.state.session import PythonSession
 from jupyterlab_jobs.state.unsent import bind_placeholders, make_placeholders, remove_placeholders
 
@@ -120,11 +116,7 @@ def _load_input(session: PythonSession, loader: InputLoader) -> ProcessSettings:
     if fatal := [str(problem) for problem in problems if problem.name in contents.certain]:
         raise StateError("\n".join(fatal))
     notices += [str(problem) for problem in problems if problem.name not in contents.guessed]
-    for unit in contents.adapters:
-        try:
-            register_adapter(reader.load(unit))
-        except Exception as error:
-            notices.append(str(unloadable("An adapter", error)))
+    load_adapters(contents.adapters, reader, notices.append)
     use_streams(loader.notebook.streams, loader.table.objects)
     settings.remember_on_import()
     settings.restore((group for group in contents.settings if not group.is_early), reader)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module, invalidate_caches
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import InputError, unknown
-from jupyterlab_jobs.state.adapters import register_adapter
 from jupyterlab_jobs.state.analysis import history
 from jupyterlab_jobs.state.analysis.user_code import is_users_module
 from jupyterlab_jobs.state.codec.archive import ArchiveReader
@@ -24,16 +23,17 @@ from jupyterlab_jobs.state.hardware.expressions import best_device
 from jupyterlab_jobs.state.hardware.planner import HardwarePlanner
 from jupyterlab_jobs.state.imports import output_muted
 from jupyterlab_jobs.state.ipython import SessionOrShell, session_for
+from jupyterlab_jobs.state.kernel.conflicts import EditTracker
 from jupyterlab_jobs.state.kernel.rebuild import InputRebuilder
 from jupyterlab_jobs.state.kernel.send import Sent
-from jupyterlab_jobs.state.kernel.update import ObjectUpdater
+from jupyterlab_jobs.state.kernel.update import ObjectUpdater, restore_to_input
 from jupyterlab_jobs.state.process import own_modules
 from jupyterlab_jobs.state.process.loggers import reopen_log_files
-from jupyterlab_jobs.state.process.settings import ProcessSettings
+from jupyterlab_jobs.state.process.settings import ProcessSettings, load_adapters
 from jupyterlab_jobs.state.session import PythonSession
 
 # For each session, result and variable: the position in the history at which it was taken.
-_TAKEN: WeakKeyDictionary[Any, dict[str, dict[str, int]]] = WeakKeyDictionary()
+_TAKEN: WeakKeyDictionary[PythonSession, dict[str, dict[str, int]]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -74,13 +74,13 @@ def apply(
         raise InputError(unknown("result", name, result.names))
     taken = _TAKEN.setdefault(session, {})
     is_first = result_ref not in taken
-    applier = _ResultApplier(session, archive, names, (store, input_ref), force=force)
+    applier = _ResultApplier(session, archive, names, store, input_ref, force=force)
     invalidate_caches()  # The job may have written a module.
     with output_muted():
         if sent:
-            applier.update(sent, store, input_ref, waited=waited)
+            applier.update(sent.tracker, waited=waited)
         else:
-            applier.rebuild(InputRebuilder(session, store, input_ref), taken.get(result_ref, {}))
+            applier.rebuild(taken.get(result_ref, {}))
         if names is None and (is_first or force or waited):
             applier.restore_process(sent, waited=waited)
         applied = applier.finish()
@@ -100,40 +100,40 @@ class _ResultApplier:
         session: PythonSession,
         archive: ArchiveReader,
         names: Collection[str] | None,
-        source: tuple[BlobStore, str],
+        store: BlobStore,
+        input_ref: str,
         *,
         force: bool,
     ) -> None:
         self._session = session
         self._namespace = session.namespace
         self._archive = archive
-        self._source = source
+        self._input = (session, store, input_ref)
         self._result: StoredResult = archive.contents
         self._whole = names is None
         self._force = force
         self._applied = Applied()
         self.chosen = [name for name in self._result.names if names is None or name in names]
 
-    def update(self, sent: Sent, store: BlobStore, input_ref: str, *, waited: bool) -> None:
+    def update(self, tracker: EditTracker, *, waited: bool) -> None:
         """Apply the result to the objects that this kernel sent."""
-        tracker, result = sent.tracker, self._result
+        result = self._result
         self._open(tracker.table)
         if waited:
             self._apply_chosen(set())
             return
         conflicts, clashing = tracker.conflicts(result, self._reader)
-        self._choose(conflicts)
+        self._skip_conflicts(conflicts)
         forced = conflicts.intersection(self.chosen)
-        tracker.rewind(
-            result, self.chosen, forced, whole=self._whole, store=store, input_ref=input_ref
-        )
+        tracker.rewind(result, self.chosen, forced, self._restore, whole=self._whole)
         if forced:  # Load the patches again, without the user's merged entries.
             self._open(tracker.table)
         keys = self._apply_chosen(set() if self._force else clashing)
         tracker.note_applied(keys, self.chosen)
 
-    def rebuild(self, rebuilder: InputRebuilder, taken: dict[str, int]) -> None:
+    def rebuild(self, taken: dict[str, int]) -> None:
         """Apply it in a kernel that must first load the job's input, or match its own."""
+        rebuilder = InputRebuilder(*self._input)
         conflicts = rebuilder.conflicts(self._result).difference(taken)
         present = (
             [] if self._force else [n for n in self.chosen if n in taken and n in self._namespace]
@@ -142,7 +142,7 @@ class _ResultApplier:
             since = history.statements(self._session, taken[name], include_jobs=False)
             if name in history.possibly_changed(since, self._namespace):
                 conflicts.add(name)
-        self._choose(conflicts)
+        self._skip_conflicts(conflicts)
         # Taking these again would only cut them off from the variables that refer to them.
         self._applied.loaded += [name for name in self.chosen if name in present]
         self.chosen = [name for name in self.chosen if name not in present]
@@ -153,26 +153,29 @@ class _ResultApplier:
 
     def _open(self, table: ObjectTable) -> None:
         self._reader = ObjectReader(self._session, self._archive, table.copy())
-        self._updater = ObjectUpdater(self._session, self._reader, table, *self._source)
+        self._restore = partial(restore_to_input, *self._input, table)
+        self._updater = ObjectUpdater(
+            self._session, self._reader, table, self._restore, force=self._force
+        )
 
-    def _choose(self, conflicts: set[str]) -> None:
+    def _skip_conflicts(self, conflicts: set[str]) -> None:
         """Skip the names in conflict, and those that share a changed object with them."""
         if not self._force:
             held_back = self._result.sharing_changes_with(conflicts)
             self._applied.skipped = [name for name in self.chosen if name in held_back]
             self.chosen = [name for name in self.chosen if name not in held_back]
 
-    def _apply_chosen(self, untouchable: set[int]) -> list[int]:
+    def _apply_chosen(self, clashing: set[int]) -> list[int]:
         """Bind the chosen names and update their objects. Returns the updated keys."""
         result, applied, chosen = self._result, self._applied, set(self.chosen)
         changes = [
             change
             for change in result.changes
             if change.holders & chosen
-            or (self._whole and not change.holders and untouchable.isdisjoint(change.keys))
+            or (self._whole and not change.holders and clashing.isdisjoint(change.keys))
         ]
         bound = list(filter(chosen.__contains__, result.bound))
-        outcome = self._updater.apply(changes, bound, self._bind, force=self._force)
+        outcome = self._updater.apply(changes, bound, self._bind)
         applied.errors += outcome.errors
         applied.notices += outcome.notices
         chosen -= outcome.held_back
@@ -218,11 +221,7 @@ class _ResultApplier:
                     own_modules.restore_attribute(attribute, self._reader)
             except Exception as error:
                 self._applied.errors.append(str(unloadable(str(attribute.path), error)))
-        for unit in result.adapters:
-            try:
-                register_adapter(self._reader.load(unit))
-            except Exception as error:
-                notices.append(str(unloadable("An adapter", error)))
+        load_adapters(result.adapters, self._reader, notices.append)
         keep = guarded.settings.changed().keys() if guarded else set()
         ProcessSettings(self._session, is_users_module, notices.append).restore(
             result.settings, self._reader, keep

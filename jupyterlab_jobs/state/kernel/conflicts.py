@@ -6,14 +6,13 @@ from collections import OrderedDict
 from collections.abc import Collection
 from typing import Any
 
-from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.state.analysis import history
 from jupyterlab_jobs.state.codec.baseline import Baseline
 from jupyterlab_jobs.state.codec.reader import ObjectReader
 from jupyterlab_jobs.state.codec.writer import ObjectWriter
 from jupyterlab_jobs.state.contents import ChangeGroup, StoredInput, StoredResult
 from jupyterlab_jobs.state.introspection import ABSENT
-from jupyterlab_jobs.state.kernel.update import restore_to_input
+from jupyterlab_jobs.state.kernel.update import RestoreKeys
 from jupyterlab_jobs.state.kinds.registry import is_value
 from jupyterlab_jobs.state.process import own_modules
 from jupyterlab_jobs.state.process.settings import ProcessSettings
@@ -45,29 +44,29 @@ class EditTracker:
         self._submitted = OrderedDict(
             (n, namespace.get(n, ABSENT)) for n in (*self._units, *writes)
         )
-        self._bindings = self._submitted.copy()
+        self._bindings = self._submitted.copy()  # as submitted, or as a result left them
         self._ids = {name: id(value) for name, value in namespace.items()}
         self._sizes = {name: _size(namespace.get(name)) for name in writes - self._units.keys()}
-        self._edited: set[int] = set()
-        self._applied: set[int] = set()
-        self._assigned: set[str] = set()
+        self._edited: set[int] = set()  # the keys that the user has changed
+        self._applied: set[int] = set()  # the keys that results have changed
+        self._assigned: set[str] = set()  # the names that were taken from results
 
     def watch(self) -> None:
         """Take the snapshot to compare with. Call it before the user's code runs."""
         if not self._is_watching:
-            self._origin = self._latest = Baseline(self._session, self.table)
+            self._at_submission = self._at_last_result = Baseline(self._session, self.table)
             self._is_watching = True
 
     def conflicts(self, result: StoredResult, reader: ObjectReader) -> tuple[set[str], set[int]]:
         """The names and the keys that a result cannot change without losing an edit."""
-        self._edited |= self._latest.edited()
+        self._edited |= self._at_last_result.edited()
         run = history.statements(self._session, self._position, include_jobs=False)
         stored = set().union(*(statement.stores for statement in run))
         clashing = {
             key for key in self._edited if key < 0 or type(self.table.objects[key]) is not dict
         }
         clashing |= self._edited & self._applied
-        if copied := self._origin.lazily_copied():
+        if copied := self._at_submission.lazily_copied():
             clashing |= copied & {key for change in result.changes for key in change.keys}
         for change in result.changes:
             clashing |= self._merge_dictionaries(change, reader)
@@ -103,11 +102,11 @@ class EditTracker:
         """Whether they are one object, or equal values whose identity means nothing."""
         if one is other or type(one) is not type(other) or not is_value(one.__class__):
             return one is other
-        return self._origin.digester().are_equal(one, other)
+        return self._at_submission.digester().are_equal(one, other)
 
     def _reachable(self, name: str, among: set[int]) -> set[int]:
         unit = self._units.get(name)
-        return self._origin.reachable(unit.numbers, unit.borrowed, among) if unit else set()
+        return self._at_submission.reachable(unit.numbers, unit.borrowed, among) if unit else set()
 
     def _merge_dictionaries(self, change: ChangeGroup, reader: ObjectReader) -> set[int]:
         """Add the user's entries to the job's. Returns the dictionaries where both set one key."""
@@ -128,7 +127,7 @@ class EditTracker:
 
     def _merge(self, number: int, theirs: dict[Any, Any]) -> bool:
         """Add the user's edits to the job's dictionary. False if both changed one key."""
-        before, ours = self._origin.mapping_before(number), self.table.objects[number]
+        before, ours = self._at_submission.mapping_before(number), self.table.objects[number]
 
         def differing(now: dict[Any, Any]) -> list[Any]:
             same = self._is_same
@@ -148,10 +147,9 @@ class EditTracker:
         result: StoredResult,
         chosen: Collection[str],
         forced: Collection[str],
+        restore: RestoreKeys,
         *,
         whole: bool,
-        store: BlobStore,
-        input_ref: str,
     ) -> None:
         """Restore the objects that a result will change to how they were submitted.
 
@@ -168,7 +166,7 @@ class EditTracker:
             if any(name in change.holders for change in mutated):
                 keys |= self._reachable(name, self._edited | self._applied)
         if keys:
-            restore_to_input(self._session, self.table, keys, store, input_ref)
+            restore(keys)
         self._applied -= keys
         self._edited -= keys
         earlier = [
@@ -186,11 +184,11 @@ class EditTracker:
             self._sizes.pop(name, None)
             if name not in self._units:
                 self._sizes[name] = _size(self._bindings[name])
-        self._latest = Baseline(self._session, self.table)
-        for index in self._latest.digests:
+        self._at_last_result = Baseline(self._session, self.table)
+        for index in self._at_last_result.digests:
             segment = self.table.segments[index]
             if segment and (~index in self._applied or ~index in self._edited):
-                self._latest.digests[index] = segment.current_digests() or []
+                self._at_last_result.digests[index] = segment.current_digests() or []
 
 
 def _size(value: Any) -> int | None:

@@ -86,9 +86,8 @@ def _load_with_inputs(
         change.write_memory(reader)
     holder = {"it": rebuilder.copy_of(name or "") if index is None else reader.load(index)}
     patcher = Patcher(session, table)
-    for cause in patcher.apply(
-        *(reader.load(unit) for c in changes for unit in c.patches)
-    ).values():
+    patches = [reader.load(unit) for change in changes for unit in change.patches]
+    for cause in patcher.apply(*patches).values():
         raise cause
     patcher.swap_replaced(holder)
     return holder["it"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import types
 from collections.abc import Collection
 from typing import Any
 
@@ -15,11 +14,10 @@ from jupyterlab_jobs.state.codec.archive import PickleUnit, chunks_of
 from jupyterlab_jobs.state.codec.digests import Digester
 from jupyterlab_jobs.state.codec.writer import ObjectWriter, UnitDraft
 from jupyterlab_jobs.state.contents import InputLoader, StoredResult
+from jupyterlab_jobs.state.introspection import DEFINITIONS
 from jupyterlab_jobs.state.kinds.memory import extent_of
 from jupyterlab_jobs.state.process import own_modules
 from jupyterlab_jobs.state.session import PythonSession
-
-_CODE = (type, types.FunctionType, types.ModuleType)
 
 
 class InputRebuilder:
@@ -28,16 +26,17 @@ class InputRebuilder:
     def __init__(self, session: PythonSession, store: BlobStore, input_ref: str) -> None:
         self._session = session
         self._namespace = namespace = session.namespace
-        self._source = (session, store, input_ref)
-        self._loader = InputLoader(*self._source)
+        self._input = (session, store, input_ref)
+        self._loader = InputLoader(*self._input)
         self.table = self._loader.table
         self._writer = ObjectWriter(session, BlobStore(store.root, dry=True), self.table)
         self.notices = self._loader.reader.notices
         run, known = history.statements(session), self._loader.notebook.statements
-        self._set_up = history.possibly_changed((s for s in run if s.digest in known), namespace)
-        self._touched = history.possibly_changed(
-            (s for s in run if s.digest not in known), namespace
-        )
+        repeated = (statement for statement in run if statement.digest in known)
+        new = (statement for statement in run if statement.digest not in known)
+        # The names changed by statements that the submitting kernel ran too, and by any others.
+        self._set_up = history.possibly_changed(repeated, namespace)
+        self._touched = history.possibly_changed(new, namespace)
 
     def conflicts(self, result: StoredResult) -> set[str]:
         """The result's variables that the user has given other values than were sent.
@@ -49,7 +48,7 @@ class InputRebuilder:
             for name in result.names
             if name in self._namespace and (name in self._touched or name not in self._set_up)
         ]
-        copy = InputLoader(*self._source) if suspects else None
+        copy = InputLoader(*self._input) if suspects else None
         return {name for name in suspects if copy and not self._is_as_sent(name, copy)}
 
     def _is_as_sent(self, name: str, copy: InputLoader) -> bool:
@@ -106,10 +105,9 @@ class InputRebuilder:
         reader = self._loader.reader
         for name, index in self._loader.contents.variables.items():
             unit, value = reader.manifest.units[index], self._namespace.get(name)
-            is_unchanged = isinstance(value, _CODE) and not any(
-                key in unit.numbers for key in changed
-            )
-            if is_unchanged and self._adopt(value, unit, overwrite=False):
+            if not isinstance(value, DEFINITIONS) or any(key in unit.numbers for key in changed):
+                continue
+            if self._adopt(value, unit, overwrite=False):
                 reader.values[index] = value
 
     def copy_of(self, name: str) -> Any:
@@ -122,8 +120,7 @@ class InputRebuilder:
             return False
         if name in self._namespace:  # The results must be instances of the class of this name.
             return isinstance(value, type) and name not in self._touched
-        is_code = isinstance(value, _CODE)
-        return whole or is_code or name not in contents.certain
+        return whole or isinstance(value, DEFINITIONS) or name not in contents.certain
 
     def _adopt(self, value: Any, unit: PickleUnit, *, overwrite: bool) -> bool:
         """Give `value` the unit's numbers, if it pickles alike but for the content of arrays."""
@@ -143,9 +140,8 @@ class InputRebuilder:
 
     def _is_alike(self, draft: UnitDraft, unit: PickleUnit) -> bool:
         chunks = (chunk for buffer in draft.findings.buffers for chunk in chunks_of(buffer.raw()))
-        return self._writer.digest(draft) == unit.digest and unit.buffer_digests == list(
-            map(digest_of, chunks)
-        )
+        is_same_pickle = self._writer.digest(draft) == unit.digest
+        return is_same_pickle and unit.buffer_digests == list(map(digest_of, chunks))
 
     def _adopt_memory(self, draft: UnitDraft, unit: PickleUnit, *, overwrite: bool) -> bool:
         """Use a draft's arrays as the unit's. `overwrite` lets their content differ."""
@@ -155,10 +151,8 @@ class InputRebuilder:
         for span, (_, backing) in zip(unit.spans, draft.findings.backings, strict=True):
             index, offset, size = reader.manifest.spans[span]
             segment, extent = reader.segment(index), extent_of(backing)
-            if not segment.backings and (extent.size, extent.device) == (
-                segment.size,
-                segment.device,
-            ):
+            fills_it = extent.size == segment.size and extent.device == segment.device
+            if fills_it and not segment.backings:
                 segment.backings = [(backing, 0, size)]
                 claimed[index] = segment
             is_alike &= extent.size == size and segment.locate() == extent.address - offset

@@ -26,7 +26,7 @@ from jupyterlab_jobs.state.libraries.replay import ChangeSelector
 from jupyterlab_jobs.state.process import random_state
 from jupyterlab_jobs.state.process.own_modules import write_shared_class_attributes
 from jupyterlab_jobs.state.process.random_streams import assign_streams
-from jupyterlab_jobs.state.process.settings import ProcessSettings, write_adapters
+from jupyterlab_jobs.state.process.settings import ProcessSettings, SettingsGroup, write_adapters
 from jupyterlab_jobs.state.session import PythonSession
 
 
@@ -46,10 +46,7 @@ class Sent:
 
     @gc_paused()
     def watch(self) -> None:
-        """Start to track edits.
-
-        Call it if the user's code will run before the result is applied.
-        """
+        """Start to track edits. Call it if user code will run before the result is applied."""
         self.tracker.watch()
 
 
@@ -96,19 +93,9 @@ def send(
     write_needed(variables, contents)
     _write_hardware_plan(variables, contents, exempt=extra)
     check_assumptions(contents.hardware, gpus)
-    # The settings of a library that the job may never import do not make it a requirement.
-    needed = set(variables.hints.mentions.modules)
-    values = settings.current()
-    spelled = {*reads, *(part for chain in hints.chains for part in chain.split("."))}
-    selector = ChangeSelector({*needed, *hints.mentions.modules, *_modules_of(writer)}, spelled)
-    needed |= (further := selector.further_modules(values))
-    variables.hints.mentions.modules |= further
-    contents.settings = settings.write(selector.choose(values), variables, selector.is_used)
-    selector.check(settings.libraries.log, settings.failures)
-    settings.remember(values)
-    mentions = variables.hints.mentions
-    mentions.modules = {name for name in mentions.modules if name in needed or writer.is_own(name)}
+    contents.settings = _write_settings(settings, variables, reads, hints)
     write_needed(variables, contents)
+    mentions = variables.hints.mentions
     mentions.modules.update(contents.own_modules, contents.submodules)
     contents.attributes += write_shared_class_attributes(writer)
     writer.store_memory()
@@ -143,9 +130,24 @@ def send(
     )
 
 
-def _modules_of(writer: ObjectWriter) -> set[str]:
-    """The modules of the classes of all written objects. Arrays and frames mention none."""
-    return {str(cls.__module__) for cls in set(map(type, writer.table.objects))}
+def _write_settings(
+    settings: ProcessSettings, variables: VariableWriter, reads: Collection[str], hints: Hints
+) -> list[SettingsGroup]:
+    """Write the process's settings. `reads` and `hints` are those of the cell itself."""
+    writer, mentions = variables.writer, variables.hints.mentions
+    needed, values = set(mentions.modules), settings.current()
+    # Arrays and frames mention no module, so their classes are asked.
+    of_objects = {str(cls.__module__) for cls in set(map(type, writer.table.objects))}
+    spelled = {*reads, *(part for chain in hints.chains for part in chain.split("."))}
+    selector = ChangeSelector({*needed, *hints.mentions.modules, *of_objects}, spelled)
+    needed |= selector.further_modules(values)
+    mentions.modules |= needed
+    groups = settings.write(selector.choose(values), variables, selector.is_used)
+    selector.check(settings.libraries.log, settings.failures)
+    settings.remember(values)
+    # The settings of a library that the job may never import do not make it a requirement.
+    mentions.modules = {name for name in mentions.modules if name in needed or writer.is_own(name)}
+    return groups
 
 
 def _notebook_info(
@@ -174,12 +176,15 @@ def _write_hardware_plan(
     variables: VariableWriter, contents: StoredInput, exempt: Collection[str]
 ) -> None:
     """Plan the devices of all that is written, and write what the plan reads in turn."""
-    planner, size = HardwarePlanner(variables.session, variables.writer.is_own), None
-    while size != (size := (len(variables.wanted), len(contents.own_modules))):
+    planner, planned = HardwarePlanner(variables.session, variables.writer.is_own), None
+    while (size := (len(variables.wanted), len(contents.own_modules))) != planned:
+        planned = size
         plan = contents.hardware = planner.plan(variables.needed(), contents.own_modules)
-        kept = {*exempt, *["torch"] * ("torch.set_default_device" in variables.hints.chains)}
+        # An assumption named "torch" is about the default device, which the job may set itself.
+        sets_default = "torch.set_default_device" in variables.hints.chains
+        waived = {*exempt, "torch"} if sets_default else exempt
         plan.assumptions = [
-            d for d in plan.assumptions if d.module != NOTEBOOK or d.name not in kept
+            each for each in plan.assumptions if each.module != NOTEBOOK or each.name not in waived
         ]
         if plan.choices or plan.placements or plan.assumptions:
             names, modules = needs_of(plan)

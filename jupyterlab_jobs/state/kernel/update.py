@@ -21,6 +21,9 @@ from jupyterlab_jobs.state.introspection import ABSENT, CONTAINERS, attributes_o
 from jupyterlab_jobs.state.kinds.registry import is_plain
 from jupyterlab_jobs.state.session import PythonSession
 
+RestoreKeys = Callable[[Collection[int]], None]
+"""`restore_to_input`, with all but its keys given."""
+
 
 @dataclass
 class UpdateOutcome:
@@ -41,37 +44,30 @@ class ObjectUpdater:
         session: PythonSession,
         reader: ObjectReader,
         table: ObjectTable,
-        store: BlobStore,
-        input_ref: str,
+        restore: RestoreKeys,
+        *,
+        force: bool,
     ) -> None:
-        """`reader` reads the result, and `table` has the notebook's objects that were sent."""
-        self._session = session
+        """`table` has the notebook's objects that were sent. `force` rolls nothing back."""
         self._namespace = session.namespace
         self._reader = reader
         self._table = table
-        self._input = (store, input_ref)
+        self._restore_keys = restore
         self._patcher = Patcher(session, table)
         self._outcome = UpdateOutcome()
         self._pending: list[ChangeGroup] = []
         self._dropped: list[ChangeGroup] = []
-        self._force = False
+        self._force = force
 
     def apply(
-        self,
-        changes: list[ChangeGroup],
-        names: Collection[str],
-        bind: Callable[[str], None],
-        *,
-        force: bool,
+        self, changes: list[ChangeGroup], names: Collection[str], bind: Callable[[str], None]
     ) -> UpdateOutcome:
-        """Apply `changes`, and call `bind` for `names`. With `force` nothing is rolled back."""
-        outcome = self._outcome
-        self._pending, self._force = changes, force
+        """Apply `changes`, and call `bind` for `names`."""
+        outcome, self._pending = self._outcome, changes
         self._fail([(change, why) for change in changes for why in change.failures])
         self._dropped = []  # These were never applied, so they need no rollback.
-        self._run_step(
-            lambda change: change.write_memory(self._reader)
-        )  # Loading may copy from it.
+        # Memory goes first, since loading a variable may copy from it.
+        self._run_step(lambda change: change.write_memory(self._reader))
         earlier = {name: self._namespace.get(name, ABSENT) for name in names}
         for name in names:
             if name not in outcome.held_back:
@@ -141,7 +137,7 @@ class ObjectUpdater:
         if not keys:
             return
         try:
-            restore_to_input(self._session, self._table, keys, *self._input)
+            self._restore_keys(keys)
         except Exception as error:
             names = ", ".join(sorted(self._outcome.held_back)) or "a module"
             self._outcome.errors.append(
@@ -160,10 +156,10 @@ def _unchanged_notice(names: set[str]) -> str:
 
 def restore_to_input(
     session: PythonSession,
-    table: ObjectTable,
-    keys: Collection[int],
     store: BlobStore,
     input_ref: str,
+    table: ObjectTable,
+    keys: Collection[int],
 ) -> None:
     """Put objects back as they were submitted, by patching them from the stored input."""
     copy = InputLoader(session, store, input_ref)
@@ -180,9 +176,8 @@ def restore_to_input(
     def digests_of(number: int) -> tuple[ShallowDigest, ShallowDigest | None]:
         obj = table.objects[number]
         broken = ShallowDigest(b"", b"", tuple(attributes_of(obj)), ())
-        return digester.shallow_digest(obj) or broken, of_copy.shallow_digest(
-            copy.table.objects[number]
-        )
+        now = digester.shallow_digest(obj) or broken
+        return now, of_copy.shallow_digest(copy.table.objects[number])
 
     kinds = {type(copy.table.objects[number]) for number in numbers}
     simple = {*CONTAINERS, *filter(is_plain, kinds)}

@@ -8,8 +8,14 @@ from typing import Any
 
 from jupyterlab_jobs.state.introspection import attributes_of, lookup
 from jupyterlab_jobs.state.kinds import text_arrays
-from jupyterlab_jobs.state.kinds.context import READER, LoadContext, ReduceContext, Reduced
-from jupyterlab_jobs.state.kinds.memory import extent_of, first_element_offset
+from jupyterlab_jobs.state.kinds.context import (
+    READER,
+    LoadContext,
+    ReduceContext,
+    Reduced,
+    with_state,
+)
+from jupyterlab_jobs.state.kinds.memory import extent_of, first_element_offset, offset_in_base
 
 _PICKLING_METHODS = ("__reduce__", "__reduce_ex__", "__setstate__")
 
@@ -28,14 +34,13 @@ def reduce_array(array: Any, context: ReduceContext) -> Reduced | None:
     if plain.dtype.hasobject:
         return _reduce_object_array(array, plain, state)
     if not plain.nbytes:
-        return _make_empty, (cls, plain.shape, plain.dtype, "C"), state, None, None, _set_state
-    if text_arrays.holds_text(plain.dtype) and (
-        moved := text_arrays.reduce_array(array, plain, context)
-    ):
-        return *moved, state, None, None, _set_state
+        return with_state(_make_empty, (cls, plain.shape, plain.dtype, "C"), state, _set_state)
+    if with_paths := text_arrays.reduce_array(array, plain, context):
+        make, arguments = with_paths
+        return with_state(make, arguments, state, _set_state)
     layout = (plain.shape, plain.dtype, first_element_offset(plain), plain.strides)
     arguments = (READER, context.span(array, plain), cls, layout, array.flags.owndata)
-    return _make_array, arguments, state, None, None, _set_state
+    return with_state(_make_array, arguments, state, _set_state)
 
 
 def _pickles_itself(cls: type) -> bool:
@@ -82,19 +87,10 @@ def _reduce_object_array(array: Any, plain: Any, state: Any) -> Reduced:
     np, base = sys.modules["numpy"], array.base
     is_view = type(array) is type(base) is np.ndarray and array.size and base.flags.forc
     if is_view and array.dtype == base.dtype == object:
-        start = extent_of(array).address + first_element_offset(array) - extent_of(base).address
-        arguments = (base, start, array.shape, array.strides)
-        return _make_object_view, arguments, state, None, None, _set_state
-    order = "F" if plain.flags.fnc else "C"
-    contents = (plain.ravel().tolist(), state)
-    return (
-        _make_empty,
-        (type(array), plain.shape, plain.dtype, order),
-        contents,
-        None,
-        None,
-        _fill_objects,
-    )
+        arguments = (base, offset_in_base(array), array.shape, array.strides)
+        return with_state(_make_object_view, arguments, state, _set_state)
+    layout = (type(array), plain.shape, plain.dtype, "F" if plain.flags.fnc else "C")
+    return with_state(_make_empty, layout, (plain.ravel().tolist(), state), _fill_objects)
 
 
 def _make_object_view(base: Any, start: int, shape: Any, strides: Any) -> Any:

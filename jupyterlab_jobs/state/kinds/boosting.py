@@ -12,7 +12,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jupyterlab_jobs.state.kinds.context import CannotTravelError, ReduceContext, Reduced
+from jupyterlab_jobs.state.kinds.context import (
+    CannotTravelError,
+    ReduceContext,
+    Reduced,
+    with_state,
+)
 
 _DATASET_FIELDS = ("label", "weight", "init_score", "position")
 _MATRIX_FIELDS = (
@@ -32,7 +37,7 @@ def reduce_dataset(dataset: Any, context: ReduceContext) -> Reduced:
         if fields["init_score"] is None or not fields["init_score"].size:
             del fields["init_score"]
         built = _saved(dataset.save_binary) if context.stores else handle.value, fields
-    return object.__new__, (type(dataset),), (attributes, built), None, None, _fill_dataset
+    return with_state(object.__new__, (type(dataset),), (attributes, built), _fill_dataset)
 
 
 def _fill_dataset(dataset: Any, state: tuple[dict[str, Any], Any]) -> None:
@@ -67,7 +72,7 @@ def reduce_matrix(matrix: Any, context: ReduceContext) -> Reduced:
         data = [matrix.get_float_info(name).tobytes() for name in _MATRIX_FIELDS]
         data += [matrix.get_uint_info("group_ptr").tobytes(), matrix.handle.value]
         data += [matrix.feature_names, matrix.feature_types]
-    return object.__new__, (type(matrix),), (attributes, data), None, None, _fill_matrix
+    return with_state(object.__new__, (type(matrix),), (attributes, data), _fill_matrix)
 
 
 def _fill_matrix(matrix: Any, state: tuple[dict[str, Any], Any]) -> None:

@@ -17,7 +17,13 @@ from itertools import filterfalse, repeat, starmap
 from typing import Any
 
 from jupyterlab_jobs.state.introspection import is_importable, is_installed, lookup
-from jupyterlab_jobs.state.kinds.context import READER, LoadContext, ReduceContext, Reduced
+from jupyterlab_jobs.state.kinds.context import (
+    READER,
+    LoadContext,
+    ReduceContext,
+    Reduced,
+    with_state,
+)
 
 CACHED_FUNCTION = type(functools.cache(int))
 _Entry = tuple[tuple[Any, ...], dict[str, Any], Any]
@@ -26,7 +32,7 @@ _Entry = tuple[tuple[Any, ...], dict[str, Any], Any]
 
 def reduce_cached_function(cached: Any, context: ReduceContext) -> Reduced:
     if is_importable(cached):
-        made: Reduced = lookup, (cached.__module__, cached.__qualname__)
+        made: tuple[Any, Reduced] = lookup, (cached.__module__, cached.__qualname__)
         context.note_module(cached.__module__)
         attributes = {}
     else:
@@ -37,7 +43,7 @@ def reduce_cached_function(cached: Any, context: ReduceContext) -> Reduced:
     # Each side computes for itself a result that cannot be pickled, such as a connection.
     entries = list(filter(context.can_travel, _entries(cached))) if is_users else []
     state = (READER, attributes, entries, cached.cache_info()[:2] if is_users else None)
-    return *made, state, None, None, _fill
+    return with_state(*made, state, _fill)
 
 
 def _entries(cached: Any) -> list[_Entry]:

@@ -13,6 +13,17 @@ Reduced = tuple[Any, ...]
 """What `__reduce__` returns."""
 
 
+def with_state(
+    make: Callable[..., Any], arguments: tuple[Any, ...], state: Any, fill: Callable[..., None]
+) -> Reduced:
+    """The reduction that loads as `obj = make(*arguments)` and then `fill(obj, state)`.
+
+    If a job changes only the state, `fill` is called again, on the notebook's own object. So it
+    must replace what is there. It is not called for a state of None.
+    """
+    return make, arguments, state, None, None, fill
+
+
 def pad_reduction(reduced: Reduced) -> Reduced:
     """All six parts of a reduction, with lists in place of iterators."""
     maker, arguments, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]

@@ -22,6 +22,7 @@ from jupyterlab_jobs.state.kinds.context import (
     LoadContext,
     ReduceContext,
     Reduced,
+    with_state,
 )
 
 _CODE_FIELDS = [
@@ -40,7 +41,7 @@ _FUNCTION_FIELDS = [
         *("__name__", "__qualname__", "__module__", "__doc__"),
         *("__defaults__", "__kwdefaults__", "__type_params__"),
     )
-    if hasattr(facts_about, name)
+    if hasattr(types.FunctionType, name)
 ]
 # Python makes these for each class, or keeps caches in them.
 _MADE_WITH_CLASS = {"__dict__", "__weakref__", "__slots__", "_abc_impl", "__slotnames__"}
@@ -69,7 +70,7 @@ def reduce_cell(cell: types.CellType, context: ReduceContext) -> Reduced:
     # Lazy annotations and type parameters hold their class's real dictionary.
     if contents and type(contents[0]) is dict and (owner := _class_owning(contents[0])):
         contents = [DeferredCall(_dictionary_of, owner)]
-    return _make_cell, (), contents, None, None, _fill_cell
+    return with_state(_make_cell, (), contents, _fill_cell)
 
 
 def _dictionary_of(cls: type) -> Any:
@@ -106,7 +107,7 @@ def reduce_function(function: types.FunctionType, context: ReduceContext) -> Red
     scope, used = _scope_of(function, context)
     arguments = (function.__code__, scope, function.__closure__)
     state = (fields, dict(vars(function)), used)
-    return _make_function, arguments, state, None, None, _fill_function
+    return with_state(_make_function, arguments, state, _fill_function)
 
 
 def _scope_of(function: types.FunctionType, context: ReduceContext) -> tuple[Any, dict[str, Any]]:
@@ -118,9 +119,8 @@ def _scope_of(function: types.FunctionType, context: ReduceContext) -> tuple[Any
     if module and vars(module) is scope:
         return DeferredCall(vars, module), {}
     stand_in = context.foreign_globals.setdefault(id(scope), {"__name__": scope.get("__name__")})
-    return stand_in, {
-        name: scope[name] for name in facts_about(function.__code__).reads if name in scope
-    }
+    reads = facts_about(function.__code__).reads
+    return stand_in, {name: scope[name] for name in reads if name in scope}
 
 
 def _make_function(code: types.CodeType, scope: dict[str, Any], closure: Any) -> Any:
@@ -154,7 +154,7 @@ def reduce_class(cls: type, context: ReduceContext) -> Reduced:
     methods = {name: value for name, value in attributes.items() if _is_method(value)}
     first = DeferredCall(_set_attributes, cls, methods) if context.stores else None
     state = (first, attributes, _virtual_subclasses(cls))
-    return _make_class, arguments, state, None, None, _fill_class
+    return with_state(_make_class, arguments, state, _fill_class)
 
 
 def _is_method(value: Any) -> bool:

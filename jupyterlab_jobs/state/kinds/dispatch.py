@@ -7,16 +7,11 @@ import types
 from typing import Any
 
 from jupyterlab_jobs.state import wire_names
-from jupyterlab_jobs.state.introspection import (
-    SCALARS,
-    is_importable,
-    is_written_in_python,
-    lookup,
-)
+from jupyterlab_jobs.state.introspection import SCALARS, is_importable, is_written_in_python, lookup
 from jupyterlab_jobs.state.kinds import definitions, hooks, instances, models, tensors
 from jupyterlab_jobs.state.kinds.context import ReduceContext, Reduced
 from jupyterlab_jobs.state.kinds.references import (
-    global_names,
+    global_name,
     reduce_global,
     reduce_process_method,
     reduce_replaced_builtin,
@@ -97,9 +92,7 @@ def _reduce_class(cls: type, context: ReduceContext) -> Reduced | None:
     if cls in _UNNAMED_TYPES:
         context.note_reference(cls, "types")
         return lookup, ("types", _UNNAMED_TYPES[cls])
-    if cls.__module__ != "__main__" and (
-        name := global_names(cls.__module__, context).get(id(cls))
-    ):
+    if name := global_name(cls, cls.__module__, context):
         context.note_reference(cls, cls.__module__)
         return lookup, (cls.__module__, name)
     if not is_written_in_python(cls):

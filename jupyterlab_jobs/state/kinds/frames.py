@@ -25,6 +25,7 @@ from typing import Any
 from jupyterlab_jobs.state import wire_names
 from jupyterlab_jobs.state.introspection import (
     SCALARS,
+    SOLE_REFCOUNT,
     attributes_of,
     is_importable,
     is_installed,
@@ -32,7 +33,7 @@ from jupyterlab_jobs.state.introspection import (
 from jupyterlab_jobs.state.kinds import text_arrays
 from jupyterlab_jobs.state.kinds.context import ReduceContext, Reduced
 
-_EXTERNAL: ContextVar[list[Any]] = ContextVar("outside")
+_EXTERNAL: ContextVar[list[Any]] = ContextVar("external")
 
 
 def reduce_pandas(value: Any, context: ReduceContext) -> Reduced:
@@ -42,13 +43,8 @@ def reduce_pandas(value: Any, context: ReduceContext) -> Reduced:
     pickler.dump(value)
     added = _added_attributes(value)
     copy_on_write = _copy_on_write_blocks(value, viewed) if context.stores else []
-    return _load_pandas, (
-        pickle.PickleBuffer(file.getbuffer()),
-        buffers,
-        pickler.external,
-        added,
-        copy_on_write,
-    )
+    data = pickle.PickleBuffer(file.getbuffer())
+    return _load_pandas, (data, buffers, pickler.external, added, copy_on_write)
 
 
 def _added_attributes(value: Any) -> dict[str, Any]:
@@ -184,11 +180,8 @@ def _mark_copy_on_write(value: Any, positions: Iterable[int]) -> None:
 def _inherit_copy_on_write(fresh: Any, old: Any) -> None:
     """Protect the lazy copies of `old` from writes to `fresh`, where they overlap."""
     blocks, overlap = _blocks_of(old), sys.modules["numpy"].may_share_memory
-    used = [
-        a
-        for at in _copy_on_write_blocks(old, arrays_in(old))
-        for a in _arrays_of(blocks[at].values)
-    ]
+    shared = _copy_on_write_blocks(old, arrays_in(old))
+    used = [array for position in shared for array in _arrays_of(blocks[position].values)]
     positions = [
         position
         for position, block in enumerate(_blocks_of(fresh) if used else ())
@@ -233,12 +226,11 @@ def _root(array: Any) -> Any:
 def _find_viewed_memory(value: Any) -> dict[int, bool]:
     """By the id of each array that owns memory: whether anything outside pandas uses it."""
     objects, expected = _pandas_references(value)
-    alone = max(map(sys.getrefcount, [object()]))
     counts = list(map(sys.getrefcount, objects))
     viewed: dict[int, bool] = {}
     for obj, count in zip(objects, counts, strict=True):
         # An extension array that is pickled by itself may have any number of holders.
-        is_held = count - alone > expected[id(obj)] and obj is not value
+        is_held = count - SOLE_REFCOUNT > expected[id(obj)] and obj is not value
         for root in map(_root, _arrays_of(obj)):
             # The memory belongs to a tensor, or to one of our segments.
             is_lent = hasattr(root.base, "untyped_storage") or hasattr(root.base, "backings")
@@ -267,13 +259,10 @@ def _holders(value: Any) -> list[Any]:
     blocks = _blocks_of(value)
     if _copies_on_write():
         users = (user() for block in blocks for user in block.refs.referenced_blocks)
-        return [
-            *blocks,
-            *(user for user in users if user is not None and user is not _RemoteReference),
-        ]
+        return blocks + [it for it in users if it is not None and it is not _RemoteReference]
     # Reading a column leaves it in a cache. It is a true view if anything else holds it.
     columns = list(attributes_of(value).get("_item_cache", {}).values())
-    alone = max(map(sys.getrefcount, [object()])) + 1
+    alone = SOLE_REFCOUNT + 1  # The list and the cache.
     counts = list(map(sys.getrefcount, columns))
     cached = [column for column, count in zip(columns, counts, strict=True) if count <= alone]
     return [*blocks, *(block for column in cached for block in _blocks_of(column))]

@@ -24,12 +24,7 @@ from jupyterlab_jobs.state.introspection import (
 )
 from jupyterlab_jobs.state.kinds import instances
 from jupyterlab_jobs.state.kinds.context import ReduceContext, Reduced, temporarily_bound
-from jupyterlab_jobs.state.kinds.instances import (
-    CREATION_HOOKS,
-    REDUCE_HOOKS,
-    added_hooks,
-    user_hooks,
-)
+from jupyterlab_jobs.state.kinds.instances import CREATION_HOOKS, REDUCE_HOOKS, user_hooks
 
 # Code that uses these may keep numbers which mean nothing in another process.
 _PROCESS_WORDS = {"id", "hash", "getpid", "get_ident", "fileno", "close", "ctypes", "__del__"}
@@ -60,20 +55,18 @@ class HookReducer:
         self._starts_blank = (
             is_users
             and instances.has_known_base(cls)
-            and CREATION_HOOKS.isdisjoint(added_hooks(cls))
+            and CREATION_HOOKS.isdisjoint(instances.added_hooks(cls))
         )
         self._is_made_by_library = is_users and CREATION_HOOKS.isdisjoint(user_hooks(cls))
         # Pickle would ask the new, empty instance for its __setstate__.
-        self._forwards = defining_class(cls, "__getattr__") is not object and (
+        self._forwards_getattr = defining_class(cls, "__getattr__") is not object and (
             defining_class(cls, "__setstate__") is object
         )
 
     def reduce(self, obj: Any, context: ReduceContext) -> Reduced | None:
         if self._is_left_alone:
             return None
-        attributes = instances.copy_attributes(
-            attributes_of(obj)
-        )  # First, since a hook may change them.
+        attributes = instances.copy_attributes(attributes_of(obj))  # A hook may change them.
         reduced = obj.__reduce_ex__(5)
         return None if isinstance(reduced, str) else self.amend(obj, reduced, attributes, context)
 
@@ -90,29 +83,27 @@ class HookReducer:
             maker, arguments = instances.construct, (cls, arguments, True)
         elif self._is_made_by_library and maker is copyreg.__newobj__:  # type: ignore[attr-defined]
             maker, arguments = instances.construct, (cls, arguments[1:], False)
-        kept = self._kept(obj, attributes, state, context) if context.stores else None
+        kept = self._attributes_to_keep(obj, attributes, state, context) if context.stores else None
         if context.stores and (pickles := _inner_pickles(state, attributes)):
             named = _definitions_named(pickles, context.namespace)
             state, setter = (named, state, setter), _set_state_with_definitions
-        if kept or content is not None or self._forwards:
-            state, setter = (
-                (content, without_own_dict(obj, state), setter, kept or ({}, None, None)),
-                _restore,
-            )
+        if kept or content is not None or self._forwards_getattr:
+            state = (content, without_own_dict(obj, state), setter, kept or ({}, None, None))
+            setter = _restore
         return maker, arguments, state, items, pairs, setter
 
-    def _kept(
+    def _attributes_to_keep(
         self, obj: Any, attributes: dict[str, Any], state: Any, context: ReduceContext
     ) -> Any:
         """The attributes to put back, the names of all, and `vars(obj)` if that is shared."""
         in_state, names = list(map(id, _state_parts(state))), None
         if self._keeps_all:
             attributes |= user_slots(obj)
-            names, going = list(attributes), set(in_state)
+            names, saved_ids = list(attributes), set(in_state)
             kept = {
                 name: value
                 for name, value in attributes.items()
-                if id(value) in going
+                if id(value) in saved_ids
                 or (not _stays_behind(self._cls, name, value) and context.can_travel(value))
             }
         else:

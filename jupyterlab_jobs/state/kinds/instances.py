@@ -23,12 +23,11 @@ from jupyterlab_jobs.state.introspection import (
     native_base,
     per_class,
 )
-from jupyterlab_jobs.state.kinds.context import ReduceContext, Reduced
+from jupyterlab_jobs.state.kinds.context import ReduceContext, Reduced, with_state
 
-STATE_HOOKS = frozenset({"__getstate__", "__setstate__"})
 REDUCE_HOOKS = frozenset({"__reduce__", "__reduce_ex__"})
 CREATION_HOOKS = REDUCE_HOOKS | {"__getnewargs__", "__getnewargs_ex__"}
-HOOKS = STATE_HOOKS | CREATION_HOOKS
+_HOOKS = CREATION_HOOKS | {"__getstate__", "__setstate__"}
 # The hooks of named tuples, counters and data classes only work around limits of pickle.
 _HARMLESS_HOOK_MODULES = ("collections", "dataclasses")
 
@@ -47,7 +46,7 @@ def hooks_in(cls: type) -> set[str]:
         return set(REDUCE_HOOKS)
     return {
         name
-        for name in HOOKS & vars(cls).keys()
+        for name in _HOOKS & vars(cls).keys()
         if getattr(vars(cls)[name], "__module__", None) not in _HARMLESS_HOOK_MODULES
     }
 
@@ -80,10 +79,10 @@ def is_filled_directly(cls: type) -> bool:
 def reduce_instance(obj: Any, context: ReduceContext) -> Reduced:
     state = state_of(obj, shared=context.shares_attributes(obj))
     is_bare = state[0] is None and not (state[1] or state[2] or state[3])
-    made = reduce_blank(obj)
+    make, arguments = reduce_blank(obj)
     if context.stores and hashes_by_value(type(obj)):
-        made = _with_hash_key(made, state)
-    return made if is_bare else (*made, state, None, None, fill)
+        make, arguments = _with_hash_key((make, arguments), state)
+    return (make, arguments) if is_bare else with_state(make, arguments, state, fill)
 
 
 def hashes_by_value(cls: type) -> bool:
@@ -93,10 +92,10 @@ def hashes_by_value(cls: type) -> bool:
 def _with_hash_key(made: Reduced, state: InstanceState) -> Reduced:
     """Set constant attributes at creation: in a cycle it may be hashed before it is filled."""
     _, attributes, _, slots = state
-    plain = [{n: v for n, v in each.items() if _is_constant(v)} for each in (attributes, slots)]
-    if len(plain[0]) + len(plain[1]) == len(attributes) + len(slots):
+    constant = [{n: v for n, v in each.items() if _is_constant(v)} for each in (attributes, slots)]
+    if sum(map(len, constant)) == len(attributes) + len(slots):
         return made
-    return _make_with_hash_key, (*made, *plain)
+    return _make_with_hash_key, (*made, *constant)
 
 
 def _is_constant(value: Any) -> bool:
@@ -161,12 +160,8 @@ def construct(cls: type, arguments: tuple[Any, ...], initialise: bool) -> Any:
 
 def state_of(obj: Any, *, shared: bool = False) -> InstanceState:
     attributes = attributes_of(obj)
-    return (
-        content_of(obj),
-        attributes if shared else copy_attributes(attributes),
-        shared,
-        slots_of(obj),
-    )
+    attributes = attributes if shared else copy_attributes(attributes)
+    return content_of(obj), attributes, shared, slots_of(obj)
 
 
 def fill(obj: Any, state: InstanceState) -> None:
@@ -260,7 +255,7 @@ def set_class(obj: Any, cls: type) -> None:
         vars(object)["__class__"].__set__(obj, cls)
 
 
-def is_plain(cls: type) -> bool:
+def is_only_attributes(cls: type) -> bool:
     """Whether an instance is nothing but its `__dict__`, and `vars` gives that."""
     return (
         bool(cls.__dictoffset__)
@@ -280,7 +275,7 @@ def suits_pickle(cls: type) -> bool:
     if not is_filled_directly(cls) or defining_class(cls, "__getattribute__") is not base:
         return False
     if cls.__dictoffset__:
-        is_simple = is_plain(cls) and defining_class(cls, "__new__") is object
+        is_simple = is_only_attributes(cls) and defining_class(cls, "__new__") is object
     elif base is tuple:
         is_named = str(cls.__new__.__module__).startswith("namedtuple_")
         is_simple = is_named and defining_class(cls, "__iter__") is tuple

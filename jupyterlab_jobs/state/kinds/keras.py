@@ -10,7 +10,7 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from jupyterlab_jobs.state.kinds.context import DeferredCall, ReduceContext, Reduced
+from jupyterlab_jobs.state.kinds.context import DeferredCall, ReduceContext, Reduced, with_state
 
 _TRACED = ("train_function", "test_function", "predict_function")
 _FUNCTION_OPTIONS = ("input_signature", "_autograph", "_jit_compile", "_reduce_retracing")
@@ -28,7 +28,7 @@ def reduce_saveable(obj: Any, context: ReduceContext) -> Reduced:
             for index in range(len(operation._inbound_nodes))
             if _node_key(operation, index) in known
         ]
-    return _blank, (type(obj),), (attributes, nodes), None, None, _fill_saveable
+    return with_state(_blank, (type(obj),), (attributes, nodes), _fill_saveable)
 
 
 def _node_key(operation: Any, index: int) -> Any:
@@ -50,7 +50,7 @@ def reduce_tracker(tracker: Any, context: ReduceContext) -> Reduced:
     """Pickle the parts that a layer's tracker knows, since it keeps only their ids."""
     attributes = {name: value for name, value in vars(tracker).items() if name != "stored_ids"}
     stored = {name: list(parts) for name, (_, parts) in tracker.config.items()}
-    return _blank, (type(tracker),), (attributes, stored), None, None, _fill_tracker
+    return with_state(_blank, (type(tracker),), (attributes, stored), _fill_tracker)
 
 
 def _fill_tracker(tracker: Any, state: tuple[dict[str, Any], dict[str, list[Any]]]) -> None:
@@ -60,7 +60,7 @@ def _fill_tracker(tracker: Any, state: tuple[dict[str, Any], dict[str, list[Any]
 
 
 def reduce_list_wrapper(wrapper: Any, context: ReduceContext) -> Reduced:
-    return type(wrapper), ([],), list(wrapper), None, None, _fill_list_wrapper
+    return with_state(type(wrapper), ([],), list(wrapper), _fill_list_wrapper)
 
 
 def _fill_list_wrapper(wrapper: Any, items: list[Any]) -> None:
@@ -70,14 +70,8 @@ def _fill_list_wrapper(wrapper: Any, items: list[Any]) -> None:
 
 def reduce_dict_wrapper(wrapper: Any, context: ReduceContext) -> Reduced:
     content = list(wrapper.__wrapped__.items())
-    return (
-        type(wrapper),
-        (DeferredCall(type(wrapper.__wrapped__)),),
-        content,
-        None,
-        None,
-        _fill_dict_wrapper,
-    )
+    empty = DeferredCall(type(wrapper.__wrapped__))
+    return with_state(type(wrapper), (empty,), content, _fill_dict_wrapper)
 
 
 def _fill_dict_wrapper(wrapper: Any, content: list[Any]) -> None:
@@ -96,7 +90,7 @@ def reduce_variable(variable: Any, context: ReduceContext) -> Reduced:
     }
     value = variable.numpy()
     arguments = (getattr(value, "shape", ()), options, variable._unique_id)
-    return _make_variable, arguments, [value], None, None, _assign
+    return with_state(_make_variable, arguments, [value], _assign)
 
 
 def _make_variable(shape: tuple[int, ...], options: dict[str, Any], unique_id: str) -> Any:
@@ -123,5 +117,6 @@ def _trace(function: Any, options: dict[str, Any]) -> Any:
     return import_module("tensorflow").function(function, **options)
 
 
-def reduce_default_strategy(strategy: Any, context: ReduceContext) -> Reduced:
+def reduce_strategy(strategy: Any, context: ReduceContext) -> Reduced:
+    """Refer to the default distribution strategy, of which each process has one."""
     return sys.modules["tensorflow"].distribute.get_strategy, ()

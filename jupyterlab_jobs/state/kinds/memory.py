@@ -44,7 +44,7 @@ def extent_of(backing: Any) -> Extent:
     if backing.flags.forc:
         return Extent(CPU, start, backing.nbytes)
     reaches = [(n - 1) * step for n, step in zip(backing.shape, backing.strides, strict=True)]
-    before = sum(reachable for reachable in reaches if reachable < 0)
+    before = sum(reach for reach in reaches if reach < 0)
     return Extent(CPU, start + before, sum(map(abs, reaches)) + backing.itemsize)
 
 
@@ -52,6 +52,11 @@ def first_element_offset(array: Any) -> int:
     """The offset of an array's first element in its extent: not 0 if it runs backwards."""
     pairs = zip(array.shape, array.strides, strict=True)
     return sum((1 - n) * step for n, step in pairs if step < 0)
+
+
+def offset_in_base(view: Any) -> int:
+    """The offset of a view's first element in the extent of the array that it is a view of."""
+    return extent_of(view).address + first_element_offset(view) - extent_of(view.base).address
 
 
 @dataclass

@@ -21,6 +21,7 @@ from jupyterlab_jobs.state.kinds.context import (
     ReduceContext,
     Reduced,
     temporarily_bound,
+    with_state,
 )
 
 _FILENAME = "<model>"
@@ -40,24 +41,16 @@ def reduce_model(cls: Any, context: ReduceContext) -> Reduced:
     family = _models_and_tables(cls) if "_sa_registry" in vars(cls) else []
     if cls.__module__.startswith("sqlalchemy."):  # Made by declarative_base().
         options = (cls.__name__, cls.__bases__[0], *_metadata_options(cls.metadata))
-        return _make_base, options, (family, _class_data(cls, set())), None, None, _fill_model
+        return with_state(_make_base, options, (family, _class_data(cls, set())), _fill_model)
     source, namespace = _statement_of(cls, context), context.namespace
-    code = _compile_statement(source, is_lazy=_has_lazy_annotations(cls))
+    is_lazy = _has_lazy_annotations(cls)
+    code = _compile_statement(source, is_lazy=is_lazy)
     context.note_definition(types.FunctionType(code, namespace, cls.__name__))
-    read = {
-        n: namespace[n]
-        for n in _names_read_at_definition(source) - {cls.__name__}
-        if n in namespace
-    }
-    arguments = (
-        source,
-        _has_lazy_annotations(cls),
-        cls.__bases__,
-        namespace,
-        dict(sorted(read.items())),
-    )
+    names = sorted(_names_read_at_definition(source) - {cls.__name__})
+    read = {name: namespace[name] for name in names if name in namespace}
+    arguments = (source, is_lazy, cls.__bases__, namespace, read)
     state = (family, _class_data(cls, _defined_in(ast.parse(source).body[0])))
-    return _run_class_statement, arguments, state, None, None, _fill_model
+    return with_state(_run_class_statement, arguments, state, _fill_model)
 
 
 def _models_and_tables(base: Any) -> list[Any]:
@@ -253,15 +246,9 @@ def amend_generic_model(cls: type, reduced: Reduced, context: ReduceContext) -> 
     if not (context.stores and metadata and metadata["origin"]):
         return reduced
     maker, arguments, (_, *state), _, _, setter = reduced
-    key = (metadata["origin"], metadata["args"])
-    return (
-        _find_or_make_generic_model,
-        (*key, maker, arguments),
-        (setter, (None, *state)),
-        None,
-        None,
-        _fill_generic_model,
-    )
+    arguments = (metadata["origin"], metadata["args"], maker, arguments)
+    whole = (setter, (None, *state))
+    return with_state(_find_or_make_generic_model, arguments, whole, _fill_generic_model)
 
 
 def _find_or_make_generic_model(

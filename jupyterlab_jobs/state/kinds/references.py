@@ -31,9 +31,7 @@ def reduce_global(obj: Any, context: ReduceContext) -> Reduced | None:
     else:
         modules = [cls.__module__]
     for module in modules:
-        if module not in ("__main__", "builtins") and (
-            name := global_names(module, context).get(id(obj))
-        ):
+        if module != "builtins" and (name := global_name(obj, module, context)):
             context.note_reference(obj, module)
             return _load_global, (module, name, cls.__name__)
     return None
@@ -46,14 +44,16 @@ def _claimed_module(obj: Any) -> str:
     return str(attributes_of(obj).get("__module__"))
 
 
-def global_names(module: str, context: ReduceContext) -> dict[int, str]:
-    """The names of a module's globals, by the id of their values."""
+def global_name(obj: Any, module: str, context: ReduceContext) -> str | None:
+    """The name under which a module other than the notebook has `obj`, if any."""
+    if module == "__main__":
+        return None
     if module not in context.module_globals:
         found = sys.modules.get(module)
         is_module = issubclass(type(found), types.ModuleType)
         names = dict(object.__getattribute__(found, "__dict__")) if is_module else {}
         context.module_globals[module] = {id(value): name for name, value in names.items()}
-    return context.module_globals[module]
+    return context.module_globals[module].get(id(obj))
 
 
 def _load_global(module: str, name: str, class_name: str) -> Any:

@@ -47,7 +47,6 @@ from jupyterlab_jobs.state.kinds import (
     text_arrays,
 )
 from jupyterlab_jobs.state.kinds.context import ReduceContext, Reduced
-from jupyterlab_jobs.state.kinds.instances import hooks_in
 
 Reducer = Callable[[Any, ReduceContext], Reduced | None]
 
@@ -110,10 +109,7 @@ _REDUCERS: list[tuple[Any, Reducer]] = [
     (f"{_TF}.trackable.data_structures:_DictWrapper", keras.reduce_dict_wrapper),
     (f"{_TF}.ops.resource_variable_ops:BaseResourceVariable", keras.reduce_variable),
     (f"{_TF}.eager.def_function:Function", keras.reduce_traced_function),
-    (
-        f"{_TF}.distribute.distribute_lib:_DefaultDistributionStrategy",
-        keras.reduce_default_strategy,
-    ),
+    (f"{_TF}.distribute.distribute_lib:_DefaultDistributionStrategy", keras.reduce_strategy),
 ]
 # Each copies a new object into an old one whose reduction has other arguments, or returns False.
 _UPDATERS = [
@@ -163,8 +159,8 @@ def is_frame(cls: type) -> bool:
 
 
 def is_plain(cls: type) -> bool:
-    """Whether an instance is nothing but its `__dict__`."""
-    return not registered_reducer(cls) and instances.is_plain(cls)
+    """Whether an instance is nothing but its `__dict__`, and has no reducer of its own."""
+    return not registered_reducer(cls) and instances.is_only_attributes(cls)
 
 
 def has_ignored_hooks(cls: type) -> bool:
@@ -174,7 +170,7 @@ def has_ignored_hooks(cls: type) -> bool:
     which statsmodels therefore evaluates again. pint moves a quantity to another registry, and
     param points every watcher at the loaded object, even those of other objects.
     """
-    added = [vars(base).get(name) for base in cls.__mro__[:-1] for name in hooks_in(base)]
+    added = [vars(base).get(name) for base in cls.__mro__[:-1] for name in instances.hooks_in(base)]
     if added and instances.has_known_base(cls) and all(map(_is_ignored_hook, added)):
         return True
     if is_subclass(cls, "accelerate.utils.operations:ConvertOutputsToFp32"):

@@ -17,11 +17,14 @@ from typing import Any
 
 from jupyterlab_jobs.state.introspection import attributes_of, is_installed
 from jupyterlab_jobs.state.kinds import hooks, instances
-from jupyterlab_jobs.state.kinds.context import CannotTravelError, ReduceContext, Reduced
+from jupyterlab_jobs.state.kinds.context import (
+    CannotTravelError,
+    ReduceContext,
+    Reduced,
+    with_state,
+)
 
 OPEN_IN_THE_CELL = "Open it in the cell that uses it, in a `with` block."
-
-
 FILE_TYPES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 
 
@@ -30,9 +33,8 @@ def reduce_module(module: types.ModuleType, context: ReduceContext) -> Reduced:
     if sys.modules.get(name) is not module:
         name = next((key for key, known in list(sys.modules.items()) if known is module), name)
     # A lazy loader stands for the module of its name, if there is one.
-    if name in sys.modules and (
-        sys.modules[name] is module or type(module) is not types.ModuleType
-    ):
+    is_lazy_loader = type(module) is not types.ModuleType
+    if name in sys.modules and (sys.modules[name] is module or is_lazy_loader):
         context.note_reference(module, name)
         return import_module, (name,)
     attributes = {key: value for key, value in vars(module).items() if key != "__builtins__"}
@@ -75,7 +77,7 @@ def reduce_exception(error: BaseException, context: ReduceContext) -> Reduced | 
     if isinstance(error, AttributeError):
         state.pop("obj", None)
     state["__suppress_context__"] = error.__suppress_context__
-    return _make_exception, (cls, native, arguments), state, None, None, _fill_exception
+    return with_state(_make_exception, (cls, native, arguments), state, _fill_exception)
 
 
 def _make_exception(cls: type, native: Any, arguments: tuple[Any, ...]) -> Any:
@@ -93,7 +95,7 @@ def reduce_handler(handler: logging.Handler, context: ReduceContext) -> Reduced:
     state = {name: value for name, value in vars(handler).items() if name != "lock"}
     if isinstance(handler, logging.FileHandler):  # It opens its file again when it next writes.
         state.update(stream=None, mode="a")
-    return _make_handler, (type(handler),), state, None, None, _fill_handler
+    return with_state(_make_handler, (type(handler),), state, _fill_handler)
 
 
 def _make_handler(cls: type[logging.Handler]) -> logging.Handler:
@@ -114,9 +116,8 @@ def reduce_weak_reference(reference: weakref.ref[Any], context: ReduceContext) -
 
 
 def _weak_reference(target: Any) -> Any:
-    return (
-        weakref.WeakMethod(target) if isinstance(target, types.MethodType) else weakref.ref(target)
-    )
+    is_method = isinstance(target, types.MethodType)
+    return weakref.WeakMethod(target) if is_method else weakref.ref(target)
 
 
 def _dead_reference() -> weakref.ref[Any]:
@@ -128,7 +129,7 @@ def reduce_weak_mapping(mapping: Any, context: ReduceContext) -> Reduced:
     own = vars(base())
     added = {name: value for name, value in vars(mapping).items() if name not in own}
     state = (base, list(base.items(mapping)), added)
-    return _make_weak_mapping, (type(mapping), base), state, None, None, _fill_weak_mapping
+    return with_state(_make_weak_mapping, (type(mapping), base), state, _fill_weak_mapping)
 
 
 def _make_weak_mapping(cls: type, base: Any) -> Any:
@@ -211,7 +212,7 @@ def reduce_count(counter: Any, context: ReduceContext) -> Reduced | None:
         return None
 
 
-# Only format 1 has the next two.
+# Nothing writes the next two any more. Pickles of format 1 call them: see `wire_names`.
 def _empty_container(cls: type, base: Any) -> Any:
     return base.__new__(cls)
 

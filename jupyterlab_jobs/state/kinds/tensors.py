@@ -10,7 +10,13 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from jupyterlab_jobs.state.kinds.context import READER, LoadContext, ReduceContext, Reduced
+from jupyterlab_jobs.state.kinds.context import (
+    READER,
+    LoadContext,
+    ReduceContext,
+    Reduced,
+    with_state,
+)
 from jupyterlab_jobs.state.kinds.memory import CPU
 
 _NO_GRAPH_WARNING = (
@@ -33,7 +39,7 @@ def reduce_tensor(tensor: Any, context: ReduceContext) -> Reduced | None:
         hooks = list((tensor._backward_hooks or {}).values())
         state = (tensor.requires_grad, grad, hooks, dict(vars(tensor)))
     arguments = (READER, span, type(tensor), layout, flags, made_by)
-    return _make_tensor, arguments, state, None, None, _set_state
+    return with_state(_make_tensor, arguments, state, _set_state)
 
 
 def _is_dense(tensor: Any) -> bool:
@@ -163,7 +169,7 @@ def reduce_script(script: Any, context: ReduceContext) -> Reduced:
     else:
         weights, modes = {}, {}
     archive = script.save_to_buffer() if context.stores else b""
-    return _load_script, (archive,), (weights, modes), None, None, _fill_script
+    return with_state(_load_script, (archive,), (weights, modes), _fill_script)
 
 
 def _load_script(archive: bytes) -> Any:

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
-from jupyterlab_jobs.state.kinds.context import ReduceContext, Reduced
-from jupyterlab_jobs.state.kinds.memory import extent_of, first_element_offset
+from jupyterlab_jobs.state.kinds.context import ReduceContext, Reduced, with_state
+from jupyterlab_jobs.state.kinds.memory import offset_in_base
 
 _SAMPLE_SIZE = 20_000
 
@@ -30,13 +30,12 @@ def reduce_scalar(text: Any, context: ReduceContext) -> Reduced:
 
 def reduce_array(array: Any, plain: Any, context: ReduceContext) -> Reduced | None:
     """The function and arguments that make a NumPy array of text, or None if it has no paths."""
-    if not context.path_prefix:
+    if not (holds_text(plain.dtype) and context.path_prefix):
         return None
     np, base = sys.modules["numpy"], array.base
     is_view = type(array) is type(base) is np.ndarray and base.flags.forc
     if is_view and array.dtype == base.dtype and _has_paths(base, context):
-        start = extent_of(array).address + first_element_offset(array) - extent_of(base).address
-        steps = [each // array.itemsize for each in (start, *array.strides)]
+        steps = [each // array.itemsize for each in (offset_in_base(array), *array.strides)]
         return _make_view, (base, array.shape, steps)
     if not _has_paths(plain, context):
         return None
@@ -52,12 +51,10 @@ def _has_paths(array: Any, context: ReduceContext) -> bool:
     starts_with = import_module("numpy").char.startswith
     for _, column in _columns(array):
         if column.dtype.kind in "US":
-            if column.dtype.kind == "U":
+            if is_unicode := column.dtype.kind == "U":
                 context.note_values(column.flat[:_SAMPLE_SIZE].tolist())
             prefix = context.path_prefix
-            if starts_with(
-                column, prefix if column.dtype.kind == "U" else os.fsencode(prefix)
-            ).any():
+            if starts_with(column, prefix if is_unicode else os.fsencode(prefix)).any():
                 return True
     return False
 
@@ -158,7 +155,7 @@ def reduce_polars(value: Any, context: ReduceContext) -> Reduced | None:
                 moved[column.name] = column.to_list()
     if not moved:
         return None
-    return object.__new__, (type(value),), (value.__getstate__(), moved), None, None, _fill_polars
+    return with_state(object.__new__, (type(value),), (value.__getstate__(), moved), _fill_polars)
 
 
 def _fill_polars(value: Any, state: tuple[Any, dict[str, list[Any]]]) -> None:

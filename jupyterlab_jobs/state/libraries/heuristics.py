@@ -60,6 +60,10 @@ class LibraryPath(NamedTuple):
         return found
 
     @property
+    def name(self) -> str:
+        return str(self).rpartition(".")[2]
+
+    @property
     def package(self) -> str:
         return self.module.partition(".")[0]
 
@@ -99,7 +103,7 @@ def ignores_assignments(owner: LibraryPath) -> bool:
 
 def registers(path: LibraryPath) -> bool:
     """Whether its name says that it registers something."""
-    return bool(re.fullmatch(_REGISTERS, str(path).rpartition(".")[2]))
+    return bool(re.fullmatch(_REGISTERS, path.name))
 
 
 def is_on_container(path: LibraryPath) -> bool:
@@ -121,16 +125,13 @@ def may_work_on_argument(path: LibraryPath) -> bool:
 
 def changes_library(path: LibraryPath, *, is_result_used: bool) -> bool:
     """Whether calling it changes a library, judging by its name or its source."""
-    name = str(path).rpartition(".")[2]
-    is_other = re.fullmatch(_EXCLUDED_CALLS, name) and (
-        name != "disable" or path.module == "logging"
-    )
-    if is_other or is_excluded(path):
+    is_allowed = path.name == "disable" and path.module != "logging"
+    if is_excluded(path) or (re.fullmatch(_EXCLUDED_CALLS, path.name) and not is_allowed):
         return False
     if isinstance(callee := path.get(), type):  # As `xarray.set_options`, which also suits `with`.
         return not is_result_used and is_named_as_change(path)
     if is_result_used:
-        return registers(path) or name.startswith(("set_", "field_size_limit", "umask"))
+        return registers(path) or path.name.startswith(("set_", "field_size_limit", "umask"))
     function = _function_of(callee)
     if is_named_as_change(path):
         return True
@@ -138,8 +139,7 @@ def changes_library(path: LibraryPath, *, is_result_used: bool) -> bool:
 
 
 def is_named_as_change(path: LibraryPath) -> bool:
-    name = str(path).rpartition(".")[2]
-    is_named = re.fullmatch(_SETS, name) or re.fullmatch(_UPDATES_OPTIONS, str(path))
+    is_named = re.fullmatch(_SETS, path.name) or re.fullmatch(_UPDATES_OPTIONS, str(path))
     return registers(path) or bool(is_named) or is_on_container(path)
 
 

@@ -71,15 +71,15 @@ class ChangeRecorder:
     def __init__(self, log: ChangeLog, path_of: Callable[[Any], LibraryPath | None]) -> None:
         self._log = log
         self.path_of = path_of
-        self.found = 0
+        self.found = 0  # how many changes it has met
         self.is_dry_run = False  # only count in `found`, and log nothing
         self.is_optional = False  # inside a `try`
         self.may_not_have_run = False  # under a condition whose value is unknown
         self.importer = ""  # the user's module that is being scanned
-        self._seen: Counter[str] = Counter()
+        self._seen: Counter[str] = Counter()  # numbers the calls of a statement that look alike
 
     @contextmanager
-    def within(self, **settings: Any) -> Iterator[None]:
+    def with_flags(self, **settings: Any) -> Iterator[None]:
         """Set some of the recorder's flags for the time of a `with` block."""
         before = {name: getattr(self, name) for name in settings}
         vars(self).update(settings)
@@ -97,10 +97,9 @@ class ChangeRecorder:
             return owner.child(node.attr)
         if isinstance(node, ast.Call) and not (node.args or node.keywords):
             getter = self.locate(node.func, frame)
-            is_getter = getter and str(getter).rpartition(".")[2].startswith("get_")
-            return (
-                getter._replace(qualname=f"{getter.qualname}()") if getter and is_getter else None
-            )
+            if getter and getter.name.startswith("get_"):
+                return getter._replace(qualname=f"{getter.qualname}()")
+            return None
         value = frame.peek(node)
         is_held = isinstance(node, ast.Attribute) and not inspect.ismodule(frame.peek(node.value))
         return None if is_held else self.path_of(value)
@@ -109,7 +108,9 @@ class ChangeRecorder:
         path = self.locate(node.func, frame)
         if dotted_name(node.func) in ("setattr", "delattr") or str(path) in _PATCHERS:
             self._set_by_name(node, frame)
-        elif path and _check(heuristics.changes_library, path, is_result_used=is_result_used):
+        elif path and _if_it_exists(
+            heuristics.changes_library, path, is_result_used=is_result_used
+        ):
             self._record(path, node, frame, node)
 
     def store(
@@ -147,7 +148,7 @@ class ChangeRecorder:
         for decorator in node.decorator_list:
             call = decorator if isinstance(decorator, ast.Call) else None
             path = self.locate(call.func if call else decorator, frame)
-            if path and _check(heuristics.decorates_for_effect, path):
+            if path and _if_it_exists(heuristics.decorates_for_effect, path):
                 self._record(path, call or ast.Call(decorator, [], []), frame, node)
             elif not path or "patch" in path.qualname:
                 # It may add the function to a class among its arguments or the annotations.
@@ -192,7 +193,7 @@ class ChangeRecorder:
                 except UnknownValueError:
                     self._log.unknown[owner.child("setattr")] = short_source(node)
             case [ast.Name(name), *_] if name in frame.bound and frame.peek(node.args[0]) is ABSENT:
-                self.found += self.is_dry_run  # It may be an item of a loop.
+                self.found += 1 if self.is_dry_run else 0  # It may be an item of a loop.
 
     def _record(self, path: LibraryPath, call: ast.Call, frame: StaticFrame, node: ast.AST) -> None:
         """Log a call with its arguments, or as unknown if they cannot be worked out."""
@@ -219,11 +220,12 @@ class ChangeRecorder:
             path, arguments, keywords, short_source(node), packages, decorated, self.importer
         )
         made.is_optional, made.is_guess = self.is_optional, not heuristics.is_named_as_change(path)
-        self._seen[key] += not _is_repeat(self._log.calls.get(f"{key} {self._seen[key]}"), made)
+        if not _is_repeat(self._log.calls.get(f"{key} {self._seen[key]}"), made):
+            self._seen[key] += 1
         self._log.add(f"{key} {max(self._seen[key], 1)}", made)
 
 
-def _check(test: Callable[..., bool], path: LibraryPath, **options: Any) -> bool:
+def _if_it_exists(test: Callable[..., bool], path: LibraryPath, **options: Any) -> bool:
     with suppress(AttributeError, ImportError):  # The statement failed on it too.
         return test(path, **options)
     return False

@@ -24,7 +24,7 @@ from jupyterlab_jobs.state.session import PythonSession
 from jupyterlab_jobs.state.unsent import Placeholder, UnsentValue, holds_secret
 
 CALLS, ATTRIBUTES = "library calls", "attributes"
-_SCANNERS: WeakKeyDictionary[Any, HistoryScanner] = WeakKeyDictionary()
+_SCANNERS: WeakKeyDictionary[PythonSession, HistoryScanner] = WeakKeyDictionary()
 
 
 class _PerModuleAdapter(Adapter):
@@ -45,11 +45,15 @@ class LibraryChanges:
         self,
         session: PythonSession,
         is_own: Callable[[str], bool],
-        keeping_settings: Callable[[], AbstractContextManager[None]],
+        preserving_settings: Callable[[], AbstractContextManager[None]],
         notify: Callable[[str], object],
     ) -> None:
-        """`keeping_settings` undoes what a call does to the settings of other adapters."""
-        self._session, self._is_own, self._keeping_settings = session, is_own, keeping_settings
+        """`preserving_settings` undoes what a call does to the settings of other adapters."""
+        self._session, self._is_own, self._preserving_settings = (
+            session,
+            is_own,
+            preserving_settings,
+        )
         self._notify = notify
         self._scanner = scanner_for(session)
         self._read_at = -1
@@ -66,7 +70,10 @@ class LibraryChanges:
         return self._scanner.log
 
     def _get_calls(self) -> dict[str, Any]:
-        """The logged calls. A job's wait for no module, so the next job gets them too."""
+        """The logged calls, by the package whose import each one waits for.
+
+        Those of a job wait for none: the notebook must log them at once, for its next job.
+        """
         is_job = self._scanner.is_job
         return {
             f"{package}:{key}": call
@@ -89,7 +96,7 @@ class LibraryChanges:
     def _repeat(self, call: LibraryCall) -> None:
         try:
             call.path.get()  # Importing it may apply settings, which are to be kept too.
-            with self._keeping_settings(), without_side_effects(self._session):
+            with self._preserving_settings(), without_side_effects(self._session):
                 call()
         except (Exception, SideEffect) as error:
             why = f"it {error}" if isinstance(error, SideEffect) else describe_error(error)
@@ -108,9 +115,8 @@ class LibraryChanges:
         for place in places:
             owner, _, name = place.qualname.rpartition(".")
             with suppress(AttributeError, ImportError):
-                holder = (
-                    LibraryPath(place.module, owner).get() if place.module in sys.modules else None
-                )
+                is_imported = place.module in sys.modules
+                holder = LibraryPath(place.module, owner).get() if is_imported else None
                 value = attributes_of(holder).get(name, ABSENT)
                 if holder is not None and not (value is ABSENT and isinstance(holder, type)):
                     value = getattr(holder, name) if value is ABSENT else value

@@ -7,19 +7,18 @@ only after a dry run has shown that such a statement depends on them.
 from __future__ import annotations
 
 import ast
-import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from jupyterlab_jobs.state.analysis import history
 from jupyterlab_jobs.state.analysis.syntax import dotted_name
 from jupyterlab_jobs.state.analysis.user_code import (
     attribute,
-    own_modules,
+    imported_own_modules,
     source_of,
     statements_in,
 )
@@ -56,7 +55,7 @@ class HistoryScanner:
     def update(self, session: PythonSession, is_own: Callable[[str], bool]) -> None:
         runs = [run for run in history.runs(session) if not run.is_job]
         imported = history.modules_imported(session)
-        modules = own_modules(is_own) if self.is_job or any(map(is_own, imported)) else []
+        modules = imported_own_modules(is_own) if self.is_job or any(map(is_own, imported)) else []
         paths: dict[int, tuple[Any, heuristics.LibraryPath | None]] = {}
 
         def path_of(value: Any) -> heuristics.LibraryPath | None:
@@ -65,10 +64,10 @@ class HistoryScanner:
             return paths[id(value)][1]
 
         recorder = ChangeRecorder(self.log, path_of)
-        read = functools.partial(_scan_statements, session, recorder, {"__main__", *modules})
+        read = partial(_scan_statements, session, recorder, {"__main__", *modules})
         for module in () if self.is_job else [m for m in modules if m not in self._modules]:
             self._modules.add(module)
-            with recorder.within(importer=module):
+            with recorder.with_flags(importer=module):
                 read(vars(sys.modules[module]), statements_in(source_of(module)), 0)
         # The last cell is still running, and is read again when it has ended.
         ended = [node for run in runs[:-1] for node in run.nodes]
@@ -105,7 +104,7 @@ def _scan_statements(
             stores.setdefault(name, []).append(at)
 
     def frame_at(at: int) -> StaticFrame:
-        return StaticFrame(session, namespace, modules, functools.partial(earlier, at))
+        return StaticFrame(session, namespace, modules, partial(earlier, at))
 
     def earlier(at: int, name: str) -> LazyValue | None:
         """None if the name still holds what it did before the statement `at`."""
@@ -115,7 +114,7 @@ def _scan_statements(
         before = [place for place in places if place < at]
         return bound_by(before[-1]).get(name, UNKNOWN) if before else UNKNOWN
 
-    @functools.cache
+    @cache
     def bound_by(at: int) -> dict[str, LazyValue]:
         frame = frame_at(at)
         frame.bind(nodes[at])
@@ -143,7 +142,7 @@ class StatementScanner:
             case ast.For() | ast.While():
                 return self._loop(node, frame)
             case ast.Try(body, _, otherwise, final):
-                with self._recorder.within(is_optional=True):
+                with self._recorder.with_flags(is_optional=True):
                     jump = self._block(body, frame)
                 return self._block([*(() if jump else otherwise), *final], frame) or jump
             case ast.With(items, body):
@@ -153,11 +152,12 @@ class StatementScanner:
             case ast.FunctionDef() | ast.ClassDef():
                 self._recorder.definition(node, frame)
             case ast.Expr(ast.ListComp(element, [each])):
+                # Scan it as a loop. `and` needs two operands even where there is no `if`.
                 test = ast.BoolOp(ast.And(), [ast.Constant(1), ast.Constant(1), *each.ifs])
                 inner = ast.If(test, [ast.Expr(element)], [])
                 self._loop(ast.For(each.target, each.iter, [inner], []), frame.copy())
             case _:
-                self._simple(node, frame)
+                self._scan_simple(node, frame)
         frame.bind(node)
         return node if isinstance(node, _JUMPS) else None
 
@@ -169,22 +169,22 @@ class StatementScanner:
 
     def _changes_a_library(self, nodes: list[ast.stmt], frame: StaticFrame) -> bool:
         before = self._recorder.found
-        with self._recorder.within(is_dry_run=True):
+        with self._recorder.with_flags(is_dry_run=True):
             self._block(nodes, frame.copy())
         return self._recorder.found > before
 
-    def _simple(self, node: ast.stmt, frame: StaticFrame) -> None:
+    def _scan_simple(self, node: ast.stmt, frame: StaticFrame) -> None:
         for part in _evaluated_parts(node):
             if isinstance(part, ast.Call):
                 is_whole = isinstance(node, ast.Expr) and part is node.value
                 self._recorder.call(part, frame, is_result_used=not is_whole)
-                self._enter(part, frame)
+                self._scan_callee(part, frame)
             elif isinstance(part, ast.Attribute | ast.Subscript) and type(part.ctx) is not ast.Load:
                 self._recorder.store(part, frame, node)
 
-    def _enter(self, call: ast.Call, frame: StaticFrame) -> None:
+    def _scan_callee(self, call: ast.Call, frame: StaticFrame) -> None:
         """Scan the body of the function that is called, if it is the user's."""
-        callee, given = frame.peek(call.func), list(map(frame.later, call.args))
+        callee, given = frame.peek(call.func), list(map(frame.defer, call.args))
         owner = frame.peek(call.func.value) if isinstance(call.func, ast.Attribute) else ABSENT
         if issubclass(type(callee), type):
             callee, given = attribute(callee, "__init__"), [UNKNOWN, *given]
@@ -197,13 +197,12 @@ class StatementScanner:
         if not user_function or len(self._stack) > _MAX_CALL_DEPTH:
             return
         arguments = dict(zip(user_function.parameters, given, strict=False))
-        arguments |= {each.arg: frame.later(each.value) for each in call.keywords if each.arg}
+        arguments |= {each.arg: frame.defer(each.value) for each in call.keywords if each.arg}
         user_function.frame.bound |= arguments
         paths = (self._recorder.path_of(each.peek()) for each in arguments.values())
         key = (*user_function.body[:1], *filter(None, paths))
-        if key in self._without_changes or any(
-            user_function.body == each.body for each in self._stack
-        ):
+        is_recursive = any(user_function.body == each.body for each in self._stack)
+        if is_recursive or key in self._without_changes:
             return
         self._stack.append(user_function)
         if not self._changes_a_library(user_function.body, user_function.frame):
@@ -223,7 +222,7 @@ class StatementScanner:
             try:
                 is_true = frame.evaluate(ast.UnaryOp(ast.Not(), node.test)) is False
             except UnknownValueError:
-                with self._recorder.within(may_not_have_run=True):
+                with self._recorder.with_flags(may_not_have_run=True):
                     self._block(both, frame)
             else:
                 return self._block(node.body if is_true else node.orelse, frame)
@@ -232,7 +231,7 @@ class StatementScanner:
 
     def _bind_lazily(self, node: ast.If, frame: StaticFrame) -> None:
         """Bind what an `if` assigns, to be worked out if a later statement needs it."""
-        choice, sides = frame.later(ast.UnaryOp(ast.Not(), node.test)), (frame.copy(), frame.copy())
+        choice, sides = frame.defer(ast.UnaryOp(ast.Not(), node.test)), (frame.copy(), frame.copy())
         for side, block in zip(sides, (node.body, node.orelse), strict=True):
             for each in block:
                 side.bind(each)
@@ -264,7 +263,7 @@ class StatementScanner:
         uncertain.forget(node)
         if isinstance(node, ast.For):
             for first in getattr(node.iter, "elts", ())[:1]:
-                uncertain.unpack(node.target, frame.later(first))
+                uncertain.unpack(node.target, frame.defer(first))
         items = None
         if self._changes_a_library(node.body, uncertain) and not self._recorder.is_dry_run:
             items = _loop_items(node.iter, frame) if isinstance(node, ast.For) else None

@@ -42,7 +42,7 @@ class LazyValue(NamedTuple):
     """A value that may have to be computed again."""
 
     get: Callable[[], Any]
-    """Raises UnknownError."""
+    """Raises UnknownValueError."""
     peek: Callable[[], Any] = lambda: ABSENT
     """The value if no code need run for it, or else ABSENT. A `def` gives a `UserFunction`."""
 
@@ -96,18 +96,15 @@ class StaticFrame:
         function = next(functions_of(callee, self._modules), None)
         if not function:
             return None
-        code, frame = (
-            function.__code__,
-            StaticFrame(self._session, function.__globals__, self._modules),
-        )
+        code = function.__code__
+        frame = StaticFrame(self._session, function.__globals__, self._modules)
         if frame.namespace is self.namespace:
             frame._earlier = self._earlier
         names = list(code.co_varnames[: code.co_argcount])
         defaults = dict(zip(reversed(names), reversed(function.__defaults__ or ()), strict=False))
         frame.bound = dict.fromkeys((*code.co_varnames, *code.co_cellvars), UNKNOWN)
-        frame.bound |= {
-            n: known(v) for n, v in (defaults | (function.__kwdefaults__ or {})).items()
-        }
+        defaults |= function.__kwdefaults__ or {}
+        frame.bound |= {name: known(value) for name, value in defaults.items()}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             frame.bound[name] = known(next(iter(gc.get_referents(cell)), ABSENT))
         return UserFunction(names, body_of(code), frame)
@@ -124,7 +121,7 @@ class StaticFrame:
             return attribute(owner, node.attr)
         return ABSENT
 
-    def later(self, node: ast.AST) -> LazyValue:
+    def defer(self, node: ast.AST) -> LazyValue:
         """The value of a node in the frame as it is now, to be computed when asked for."""
         frozen = self.copy()
         get = functools.cache(lambda: frozen.evaluate(node))
@@ -133,7 +130,7 @@ class StaticFrame:
         names = [each.arg for each in (*node.args.posonlyargs, *node.args.args)]
         inner = frozen.copy()
         inner.bound |= {n.arg: UNKNOWN for n in ast.walk(node.args) if isinstance(n, ast.arg)}
-        inner.bound |= zip(names[::-1], map(frozen.later, node.args.defaults[::-1]), strict=False)
+        inner.bound |= zip(names[::-1], map(frozen.defer, node.args.defaults[::-1]), strict=False)
         return LazyValue(get, lambda: UserFunction(names, node.body, inner))
 
     def bind(self, node: ast.stmt) -> None:
@@ -141,11 +138,11 @@ class StaticFrame:
         match node:
             case ast.Assign(targets, value):
                 for target in targets:
-                    self.unpack(target, self.later(value))
+                    self.unpack(target, self.defer(value))
             case ast.AnnAssign(target, _, ast.expr() as value):
-                self.unpack(target, self.later(value))
+                self.unpack(target, self.defer(value))
             case ast.FunctionDef(name) | ast.ClassDef(name):
-                self.bound[name] = self.later(node)
+                self.bound[name] = self.defer(node)
             case ast.Import() | ast.ImportFrom():
                 self.bound |= {name: known(value) for name, value in _imported(node)}
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(name)))) if name in self.bound:
@@ -196,7 +193,7 @@ class StaticFrame:
         made: dict[str, Any] = {}
         try:
             maker: Any = ast.parse(f"def make({', '.join(values)}): return ({result})")
-            maker.body[0].body[:0] = [node] * is_definition
+            maker.body[0].body[:0] = [node] if is_definition else []
             exec(compile(maker, "<cell>", "exec", dont_inherit=True), self.namespace, made)
             with without_side_effects(self._session):
                 return made["make"](**values)

@@ -43,10 +43,8 @@ def _python(module: Any) -> Accessors:
 def _decimal(decimal: Any) -> Accessors:
     context = decimal.getcontext()
     traps = {"traps": (lambda: dict(context.traps), partial(setattr, context, "traps"))}
-    return (
-        attribute_accessors(context, "prec", "rounding", "Emin", "Emax", "capitals", "clamp")
-        | traps
-    )
+    names = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+    return attribute_accessors(context, *names) | traps
 
 
 def _numpy(np: Any) -> Accessors:
@@ -114,13 +112,8 @@ def _keras(keras: Any) -> Accessors:
     def shared(name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
         return partial(scope.get_global_attribute, name), partial(scope.set_global_attribute, name)
 
-    return {
-        "floatx": (config.floatx, config.set_floatx),
-        **{
-            name: shared(name)
-            for name in ("dtype_policy", "object_name_uids", "global_seed_generator")
-        },
-    }
+    names = ("dtype_policy", "object_name_uids", "global_seed_generator")
+    return {"floatx": (config.floatx, config.set_floatx), **{name: shared(name) for name in names}}
 
 
 def _tensorflow(_module: Any) -> Accessors:

@@ -38,7 +38,6 @@ from jupyterlab_jobs.state.kinds.registry import is_plain
 from jupyterlab_jobs.state.unsent import Placeholder, UnsentValue
 
 _CALLER_SCOPE_ATTRIBUTES = {"f_globals", "f_locals", "user_ns"}
-
 _OUTLINE_DEPTH = 4
 
 
@@ -120,20 +119,19 @@ def note_code_of(module: str, variables: VariableWriter) -> None:
 
 
 def write_attributes(
-    values: dict[AttributePath, Any],
-    variables: VariableWriter,
-    *,
-    refill: bool,
-    on_failure: Callable[[AttributePath, str], object],
-) -> list[StoredAttribute]:
-    """Write attributes. With `refill`, the other side fills its own containers in place."""
-    written = []
+    values: dict[AttributePath, Any], variables: VariableWriter, *, refill: bool
+) -> tuple[list[StoredAttribute], dict[AttributePath, str]]:
+    """Write attributes, and say why each of the others cannot travel.
+
+    With `refill`, the other side fills its own containers in place.
+    """
+    written, problems = [], {}
     for path, value in values.items():
         try:
             written.append(_write(path, value, variables, refill=refill))
         except Exception as error:
-            on_failure(path, str(diagnose(str(path), value, error, variables.session)))
-    return written
+            problems[path] = str(diagnose(str(path), value, error, variables.session))
+    return written, problems
 
 
 def _write(
@@ -147,9 +145,8 @@ def _write(
     unit = writer.write(NumberedFirst(value, (_existing_or_blank, READER, tuple(path), cls)))
     number = writer.table.numbers[id(value)]
     try:
-        return StoredAttribute(
-            path, unit, variables.write(make_patch([number], writer.table, writer, {}))
-        )
+        content = variables.write(make_patch([number], writer.table, writer, {}))
+        return StoredAttribute(path, unit, content)
     except Exception:
         writer.table.forget(number, number + 1)
         raise

@@ -19,11 +19,10 @@ _TOP_BIT = 0x80000000
 _FEW_DRAWS = 64
 
 _BY_SYSTEM = "seeded by the system"
-_MIN_SYSTEM_SEED = 1 << 48  # and above, for torch
+_MIN_SYSTEM_SEED = 1 << 48  # A torch seed this large is taken to be the system's.
 
 _seeded_by_system: set[tuple[int, ...]] = set()
-_ignored_marks: set[str] = set()
-_pending_streams: random_streams.Streams = {}
+_ignores_system_seeds = False
 
 
 def ignore_system_seeds() -> None:
@@ -31,21 +30,8 @@ def ignore_system_seeds() -> None:
 
     For ranks and trials, which should draw alike only after a seed, as the runs of a script do.
     """
-    _ignored_marks.add(_BY_SYSTEM)
-
-
-def use_streams(taken: random_streams.Streams, objects: list[Any]) -> None:
-    """In a job: reseed generators for their streams, the global ones once their state is set."""
-    for key, stream in taken.items():
-        if isinstance(key, str):
-            _pending_streams[key] = stream
-        elif objects[key] is not None:
-            random_streams.seed_for_stream(objects[key], stream)
-
-
-def _switch_stream(module: str) -> None:
-    if module in _pending_streams:
-        random_streams.seed_global(module, _pending_streams.pop(module))
+    global _ignores_system_seeds  # noqa: PLW0603
+    _ignores_system_seeds = True
 
 
 def note_initial_random_state(twister: tuple[int, ...]) -> None:
@@ -95,7 +81,7 @@ def _has_long_key(twister: Sequence[int]) -> bool:
 
 def _set_python(settings: dict[str, Any]) -> None:
     sys.modules["random"].setstate(settings["state"])
-    _switch_stream("random")
+    random_streams.switch_stream("random")
 
 
 def _get_numpy() -> dict[str, Any]:
@@ -111,13 +97,13 @@ def _get_numpy() -> dict[str, Any]:
 
 
 def _set_numpy(settings: dict[str, Any]) -> None:
-    if not _ignored_marks.isdisjoint(settings["state"]):
+    if _ignores_system_seeds and _BY_SYSTEM in settings["state"]:
         return
     random, state = sys.modules["numpy.random"], settings["state"]
     if state["bit_generator"] != random.get_state(legacy=False)["bit_generator"]:
         random.set_bit_generator(getattr(random, state["bit_generator"])())
     random.set_state(state)
-    _switch_stream("numpy.random")
+    random_streams.switch_stream("numpy.random")
 
 
 def _get_torch() -> dict[str, Any]:
@@ -134,7 +120,7 @@ def _get_torch() -> dict[str, Any]:
 
 
 def _set_torch(settings: dict[str, Any]) -> None:
-    if _ignored_marks and settings.get("seed", 0) >= _MIN_SYSTEM_SEED:
+    if _ignores_system_seeds and settings.get("seed", 0) >= _MIN_SYSTEM_SEED:
         return
     torch = sys.modules["torch"]
     if "seed" in settings:  # For the GPUs, which the other side may not have had.
@@ -143,7 +129,7 @@ def _set_torch(settings: dict[str, Any]) -> None:
         torch.set_rng_state(settings["state"])
     if "cuda" in settings:
         torch.cuda.set_rng_state_all(settings["cuda"][: torch.cuda.device_count()])
-    _switch_stream("torch")
+    random_streams.switch_stream("torch")
 
 
 ADAPTERS = [

@@ -37,6 +37,7 @@ class _StreamCounter:
 
 
 _counters: dict[int, _StreamCounter] = {}
+_pending: Streams = {}
 
 
 def _global_generator(module: str) -> Any:
@@ -63,7 +64,7 @@ def _plain(state: Any) -> Any:
     return state.tolist() if hasattr(state, "tolist") else state
 
 
-def _state_of(generator: Any) -> bytes:
+def _digest_of_state(generator: Any) -> bytes:
     return hashlib.sha256(repr(_plain(_accessors(generator)[0]())).encode()).digest()
 
 
@@ -86,7 +87,7 @@ def unmarked_state(module: str) -> Any:
     """The state of a global generator, without the mark that `assign_streams` made."""
     generator = _global_generator(module)
     counter = _counters.get(id(generator))
-    if counter and counter.state == _state_of(generator):
+    if counter and counter.state == _digest_of_state(generator):
         return counter.unmarked
     return _accessors(generator)[0]()
 
@@ -106,14 +107,16 @@ def assign_streams(session: PythonSession, modules: Iterable[str], objects: list
         counter = _counters.get(id(generator))
         if (
             not counter
-            or counter.state != _state_of(generator)
+            or counter.state != _digest_of_state(generator)
             or _is_seeded_again(session, counter)
         ):
             read, write = _accessors(generator)
             state = read()
             if isinstance(key, str):  # A mark on a variable would count as a change to it.
                 write(_marked(state))
-            counter = _StreamCounter(generator, _state_of(generator), session.position, state)
+            counter = _StreamCounter(
+                generator, _digest_of_state(generator), session.position, state
+            )
             _counters[id(generator)] = counter
         streams[key], counter.position = counter.jobs, session.position
         counter.jobs += 1
@@ -129,14 +132,27 @@ def _is_seeded_again(session: PythonSession, counter: _StreamCounter) -> bool:
     )
 
 
-def seed_global(module: str, stream: int) -> None:
-    seed = seed_for_stream(_global_generator(module), stream)
-    if module == "torch":
-        sys.modules["torch"].cuda.manual_seed_all(seed)
+def use_streams(streams: Streams, objects: list[Any]) -> None:
+    """In a job: reseed generators for their streams. The global ones wait for `switch_stream`."""
+    for key, stream in streams.items():
+        if isinstance(key, str):
+            _pending[key] = stream
+        elif objects[key] is not None:
+            _seed_for_stream(objects[key], stream)
 
 
-def seed_for_stream(generator: Any, stream: int) -> int:
-    seed = int.from_bytes(hashlib.sha256(_state_of(generator) + b"%d" % stream).digest()[:6], "big")
+def switch_stream(module: str) -> None:
+    """Reseed a global generator for its stream, now that it has the notebook's state."""
+    if module in _pending:
+        seed = _seed_for_stream(_global_generator(module), _pending.pop(module))
+        if module == "torch":
+            sys.modules["torch"].cuda.manual_seed_all(seed)
+
+
+def _seed_for_stream(generator: Any, stream: int) -> int:
+    seed = int.from_bytes(
+        hashlib.sha256(_digest_of_state(generator) + b"%d" % stream).digest()[:6], "big"
+    )
     if isinstance(generator, random.Random):
         generator.seed(seed)
     elif is_subclass(type(generator), "torch:Generator"):

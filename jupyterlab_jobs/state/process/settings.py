@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from jupyterlab_jobs.model.errors import StateError
-from jupyterlab_jobs.state.adapters import REGISTERED, Adapter, SettingKey
-from jupyterlab_jobs.state.codec.diagnosis import describe_error, diagnose
+from jupyterlab_jobs.state.adapters import REGISTERED, Adapter, SettingKey, register_adapter
+from jupyterlab_jobs.state.codec.diagnosis import describe_error, diagnose, unloadable
 from jupyterlab_jobs.state.codec.digests import Digester
 from jupyterlab_jobs.state.codec.reader import ObjectReader
 from jupyterlab_jobs.state.codec.variables import VariableWriter
@@ -55,8 +55,10 @@ class ProcessSettings:
         return {adapter.name: adapter for adapter in self._built_in} | REGISTERED
 
     def current(self) -> dict[SettingKey, Any]:
-        active = (a for a in self.adapters.values() if not a.module or a.module in sys.modules)
-        return {key: value for adapter in active for key, value in self._read(adapter).items()}
+        return {key: value for each in self._active() for key, value in self._read(each).items()}
+
+    def _active(self) -> Iterator[Adapter]:
+        return (a for a in self.adapters.values() if not a.module or a.module in sys.modules)
 
     def remember(self, values: dict[SettingKey, Any]) -> None:
         """Record these values as those that `changed` compares with."""
@@ -90,16 +92,12 @@ class ProcessSettings:
             guess = bool(module and not is_used(module))
             # Other units must not refer to the objects of a group that loads late, or never.
             write = partial(variables.write, numbered=module is None, guess=guess)
-            units = self._write_group(adapter, settings, variables, write)
+            units = self._write_group(adapter, settings, write)
             groups += (SettingsGroup(adapter, module, unit, is_early) for unit in units)
         return groups
 
     def _write_group(
-        self,
-        adapter: str,
-        settings: dict[str, Any],
-        variables: VariableWriter,
-        write: Callable[[Any], int],
+        self, adapter: str, settings: dict[str, Any], write: Callable[[Any], int]
     ) -> list[int]:
         """Write the settings as one unit, or if that fails, each as its own."""
         try:
@@ -108,13 +106,11 @@ class ProcessSettings:
             if len(settings) == 1:
                 ((name, value),) = settings.items()
                 label = f"The {adapter} setting {name!r}"
-                self.failures[adapter, name] = str(diagnose(label, value, error, variables.session))
+                self.failures[adapter, name] = str(diagnose(label, value, error, self._session))
                 self._notify(self.failures[adapter, name])
                 return []
         singles = ({name: value} for name, value in settings.items())
-        return [
-            unit for one in singles for unit in self._write_group(adapter, one, variables, write)
-        ]
+        return [unit for one in singles for unit in self._write_group(adapter, one, write)]
 
     def restore(
         self,
@@ -150,12 +146,7 @@ class ProcessSettings:
     @contextmanager
     def _preserving_settings(self) -> Iterator[None]:
         """Undo changes to settings, so that a replayed call cannot alter them."""
-        adapters = [
-            each
-            for each in self.adapters.values()
-            if each not in self.libraries.adapters
-            and (not each.module or each.module in sys.modules)
-        ]
+        adapters = [each for each in self._active() if each not in self.libraries.adapters]
         before = list(map(self._read, adapters))
         try:
             yield
@@ -191,3 +182,12 @@ def write_adapters(
         except Exception as error:
             notify(str(diagnose(f"The adapter {name}", REGISTERED[name], error, variables.session)))
     return units
+
+
+def load_adapters(units: list[int], reader: ObjectReader, notify: Callable[[str], object]) -> None:
+    """Register the adapters that `write_adapters` wrote."""
+    for unit in units:
+        try:
+            register_adapter(reader.load(unit))
+        except Exception as error:
+            notify(str(unloadable("An adapter", error)))
