@@ -37,7 +37,7 @@ class TrialLoader(Protocol):
 
     def pull(self, job: str, names: list[str]) -> None: ...
 
-    def rerun_failed(self, sweep: Trials) -> None: ...
+    def rerun_failed(self, sweep_id: str) -> list[Trial]: ...
 
 
 class _NotebookBound:
@@ -110,6 +110,8 @@ class Trials(_NotebookBound, Sequence[Trial]):
         self.job = job
         self._trials = trials
         self._source = source
+        for trial in trials:
+            trial._source = source or trial._source
 
     @overload
     def __getitem__(self, at: int) -> Trial: ...
@@ -175,7 +177,7 @@ class Trials(_NotebookBound, Sequence[Trial]):
 
     def rerun_failed(self) -> None:
         """Run again the trials that did not complete, wait for them, and take their results."""
-        self._loader.rerun_failed(self)
+        self._trials = self._loader.rerun_failed(self.job)
 
     @property
     def _completed(self) -> list[Trial]:

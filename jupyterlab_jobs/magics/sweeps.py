@@ -20,7 +20,7 @@ from jupyterlab_jobs.model.sweep import GRID_VARIABLE
 from jupyterlab_jobs.model.text.tables import format_table
 from jupyterlab_jobs.service_client.messages import trial_from_row
 from jupyterlab_jobs.state.analysis.hints import facts_about
-from jupyterlab_jobs.trials import Trials, as_html, table_of
+from jupyterlab_jobs.trials import Trial, Trials, as_html, table_of
 
 _REDRAW_SECONDS = 0.25
 _MAX_SEARCHED = 10_000
@@ -81,7 +81,6 @@ def _trials(session: KernelSession, job_id: str) -> Trials:
     trials = [trial_from_row(row) for row in session.client.trials(job_id)[1]]
     for trial in trials:
         trial.params = {k: values[k][at] for k, at in spec.sweep.places(trial.number).items()}
-        trial._source = source
     return Trials(job_id, trials, source)
 
 
@@ -110,11 +109,11 @@ class _TrialResults:
         parts = (found, self._client.spec(job), self._client.results(found))
         self._session.loader.load(*parts, LoadOptions(force=True, names=names or None, again=True))
 
-    def rerun_failed(self, sweep: Trials) -> None:
-        job = self._client.restart(sweep.job, Restart(failed=True))
+    def rerun_failed(self, sweep_id: str) -> list[Trial]:
+        job = self._client.restart(sweep_id, Restart(failed=True))
         (card := JobCard(self._session, job)).show()
         follow_sweep(self._session, job, card)
-        sweep._trials = list(_trials(self._session, job.id))
+        return list(_trials(self._session, job.id))
 
     def _state(self, job: str) -> str | None:
         cell = self._client.results(self._client.get(job)).cell
