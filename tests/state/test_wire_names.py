@@ -72,8 +72,17 @@ def test_stored_arguments_and_fields_keep_their_order_and_names():
     rows = [
         row for row in wire_names.WIRE_NAMES if ".state." in row.current[0] or row.name in records
     ]
-    pinned = Path(__file__).with_name("wire_format.txt").read_text().splitlines()
-    assert list(map(line, rows)) == pinned
+    pinned = set(Path(__file__).with_name("wire_format.txt").read_text().splitlines())
+    present = set(map(line, rows))
+    assert not pinned - present, "Stored jobs depend on these lines of wire_format.txt."
+    assert not present - pinned, "Add these lines to wire_format.txt."
+
+
+def parts_of_reductions(tree):
+    for node in ast.walk(tree):
+        match node:
+            case ast.Tuple(parts) | ast.Call(ast.Name("with_state" | "DeferredCall"), parts):
+                yield from parts
 
 
 def test_every_function_in_a_reduction_has_a_row():
@@ -81,9 +90,8 @@ def test_every_function_in_a_reduction_has_a_row():
     checked = 0
     for path in Path(kinds.__file__).parent.glob("[!_]*.py"):
         module = import_module(f"{kinds.__name__}.{path.stem}")
-        tuples = (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Tuple))
-        for name in (each.id for node in tuples for each in node.elts if type(each) is ast.Name):
-            value = vars(module).get(name)
+        for part in parts_of_reductions(ast.parse(path.read_text())):
+            value = vars(module).get(getattr(part, "id", None))
             if inspect.isfunction(value) and value.__module__.startswith("jupyterlab_jobs."):
                 assert wire_names.reduce_name(value)
                 checked += 1

@@ -2,13 +2,21 @@
 
 Most objects need nothing here. For one that pickle refuses, or copies unfaithfully:
 
-1. Write `reduce_x(obj, context)` in a module of this package. It returns what `__reduce__` would,
-   or None to leave the object to pickle. `boosting.py` is a short example. If it can change, give
-   its content as the state with a function that sets it: that also applies a job's change in place.
-2. Add a row to `_REDUCERS`.
-3. Add each function of ours that the reduction names to the table in `../wire_names.py`, and its
-   parameters to tests/state/wire_format.txt.
-4. Add a cell to tests/cases/objects.yaml.
+1. Write a reducer in a module of this package. It returns what `__reduce__` would, or None to leave
+   the object to pickle. It also runs to find changes, so it must leave the object as it was.
+
+       def reduce_box(box: Any, context: ReduceContext) -> Reduced:
+           return with_state(type(box), (), box.items(), _fill_box)
+
+       def _fill_box(box: Any, items: list[Any]) -> None:
+           box.replace_items(items)  # This also applies a job's change to the notebook's box.
+
+2. Add a row to `_REDUCERS`: `("boxlib:Box", boxes.reduce_box)`.
+3. Add a row to the table in state/wire_names.py for each function of ours that loading calls:
+   `box.fill  .kinds.boxes:_fill_box`. Pin its parameters in tests/state/wire_format.txt:
+   `box.fill box items`.
+4. Add a case to tests/cases/objects.yaml in which a job changes such an object, and run
+   `pytest tests/state/test_wire_names.py tests/cells/test_cases.py -k "wire or box"`.
 """
 
 from __future__ import annotations
