@@ -78,7 +78,7 @@ class JobOperator(BaseOperator):  # type: ignore[misc]  # Airflow is not among o
                 ServiceClient().kill(self._job_id)
 
     def _start(self, submitter: Submitter, context: Mapping[str, Any]) -> Job:
-        """Submit the job, or adopt an earlier try's. That is found by name: XComs are cleared."""
+        """Submit the job, or adopt an earlier try's, found by name since Airflow clears XComs."""
         from jupyterlab_jobs.actions.dedup import find_identical_job
         from jupyterlab_jobs.python_api.work import make_work
 
@@ -94,14 +94,11 @@ class JobOperator(BaseOperator):  # type: ignore[misc]  # Airflow is not among o
             keywords = {"quiet": True, **(self.options or {}), "name": name}
             draft = submitter.capture(make_work(service, self.work, keywords))
         if earlier:
-            if find_identical_job(
-                service.home, draft.spec, [earlier], lambda j: service.spec(j.id)
-            ):
+            if find_identical_job(service.home, draft.spec, [(earlier, service.spec(earlier.id))]):
                 return self._adopt(earlier)
             if not service.get(earlier.id).status.ended:
-                self.log.warning(
-                    "Job %s runs an older version of this task. Killing it.", earlier.id
-                )
+                message = "Job %s runs an older version of this task. Killing it."
+                self.log.warning(message, earlier.id)
                 service.wait(service.kill(earlier.id).id)
         if self._is_killed:
             raise JobsError("The task was killed before its job was submitted.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -38,12 +38,12 @@ def dedup_key(spec: JobSpec) -> JobSpec:
 
 
 def find_identical_job(
-    home: Home, spec: JobSpec, candidates: Iterable[Job], spec_of: Callable[[Job], JobSpec]
+    home: Home, spec: JobSpec, candidates: Iterable[tuple[Job, JobSpec]]
 ) -> Job | None:
     """Return the first of `candidates` that runs the same code on the same inputs as `spec`."""
     key = dedup_key(spec)
-    for job in candidates:
-        if dedup_key(spec_of(job)) == key and not _has_stale_files(home, job):
+    for job, other in candidates:
+        if dedup_key(other) == key and not _has_stale_files(home, job):
             return job
     return None
 
@@ -72,7 +72,7 @@ def find_schedule_to_replace(
 
 
 def _schedule_score(spec: JobSpec, other: JobSpec, *, is_named: bool) -> float:
-    """Rate a match, from 0 for none. It is stricter than `is_version_of_cell`: it overwrites."""
+    """Rate a match, from 0 for none. A match is overwritten, so the test is strict."""
     if not (spec.cell and other.cell):
         is_shortened = spec.name.endswith("…")  # Such a name lacks the last arguments.
         return spec.name == other.name and (not is_shortened or spec.command == other.command)

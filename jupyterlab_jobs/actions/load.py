@@ -52,8 +52,8 @@ class ResultLoader:
     session: state.PythonSession
     notify: Notify
     on_applied: Callable[[Job, state.Applied, LoadOptions], None] = lambda *_: None
-    # What was sent, by lineage, since a restart has the same inputs. With it, results update the
-    # live objects in place.
+    # The variables that were sent, so that results can update the live objects in place. The key
+    # is the job's lineage, which its restarts share.
     sent: dict[str, state.Sent] = field(default_factory=dict)
 
     def load(self, job: Job, spec: JobSpec, results: Results, how: LoadOptions) -> Loaded:
@@ -95,9 +95,8 @@ class ResultLoader:
         return loaded
 
     def _after_apply(self, job: Job, applied: state.Applied, how: LoadOptions) -> None:
-        self.session.namespace.pop(
-            GRID_VARIABLE, None
-        )  # It returns if a trial changed a swept value.
+        # A trial that changes a swept value in place returns the temporary variable that held it.
+        self.session.namespace.pop(GRID_VARIABLE, None)
         for notice in applied.notices:
             self.notify(notice)
         self.on_applied(job, applied, how)

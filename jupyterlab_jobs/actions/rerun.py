@@ -57,9 +57,7 @@ def fork_job(submitter: Submitter, job: Job, changes: Overrides) -> Job:
     environment.private.secrets.update(secrets)
     digest, detached = environment.private_digest(service.home), changes.options.detach
     spec = replace(spec, start_at=None, after=[], private_digest=digest, detached=detached)
-    copy = service.submit(spec, environment.private)
-    submitter.notify_all(copy.notices)
-    return copy
+    return submitter.resubmit(spec, environment.private)
 
 
 def _changed_spec(
@@ -97,7 +95,7 @@ def _with_arguments_and_paths(
     inputs = [new.inputs[name] for name in changes.paths if name in new.inputs]
     moved = {old.outputs[name]: new.outputs[name] for name in changes.paths if name in new.outputs}
     options = Options(input=inputs, output=list(moved.values()))
-    files = FileSelection(Path(spec.folder), options, target, store.root.parent)
+    files = FileSelection(Path(spec.folder), options, target, store)
     fresh = [files.absolute(path) for path in inputs]
     add_named_files(files, changes.args.values(), "named by --arg")
     kept = {
@@ -116,7 +114,7 @@ def _with_arguments_and_paths(
         unsent=unsent,
         template=new,
         command=render_command(new),
-        files=put_tree(store, read_tree(store, files.freeze(store)) | kept),
+        files=put_tree(store, read_tree(store, files.freeze()) | kept),
         inputs=[
             *(path for path in spec.inputs if path not in old.inputs.values()),
             *new.inputs.values(),

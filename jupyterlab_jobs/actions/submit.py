@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from jupyterlab_jobs.actions.dedup import find_schedule_to_replace
 from jupyterlab_jobs.model.job import Job, Reason, new_id
 from jupyterlab_jobs.model.schedule import Schedule, ScheduleRequest
-from jupyterlab_jobs.model.spec import Restart
+from jupyterlab_jobs.model.spec import JobSpec, Private, Restart
 from jupyterlab_jobs.service_client import ServiceClient
 from jupyterlab_jobs.service_client.download import Notify, roll_back_unfinished
 from jupyterlab_jobs.service_client.messages import store_with_progress
@@ -73,6 +73,12 @@ class Submitter:
         """Start a job. A caller that chooses `job_id` can find the job if it is interrupted."""
         job = self.service.submit(draft.spec, draft.environment.private, job_id)
         self.notify_all(job.notices, known=draft.target.notices)
+        return job
+
+    def resubmit(self, spec: JobSpec, private: Private) -> Job:
+        """Start a job from the spec of an earlier one, whose inputs are stored already."""
+        job = self.service.submit(spec, private)
+        self.notify_all(job.notices)
         return job
 
     def restart(self, job_id: str, changes: Restart) -> Job:

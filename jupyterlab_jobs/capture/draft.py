@@ -14,7 +14,6 @@ from jupyterlab_jobs.capture.inputs.secrets import SecretRedactor
 from jupyterlab_jobs.model.job import ResolvedPlacement
 from jupyterlab_jobs.model.spec import JobSpec, PlacementQuery
 from jupyterlab_jobs.options.definitions import Options
-from jupyterlab_jobs.storage.layout import Home
 
 if TYPE_CHECKING:
     from jupyterlab_jobs.state import Sent
@@ -55,17 +54,15 @@ class Draft:
 
     def update_spec(self, **changes: Any) -> None:
         """Change fields of the spec, and move any secrets written in them to the environment."""
-        spec = SecretRedactor(self.environment.private.secrets).redact_spec(
-            replace(self.spec, **changes)
-        )
-        digest = self.environment.private_digest(Home(self.files.home))
+        redactor = SecretRedactor(self.environment.private.secrets)
+        spec = redactor.redact_spec(replace(self.spec, **changes))
+        digest = self.environment.private_digest(self.files.home)
         self.spec = replace(spec, private_digest=digest)
 
 
 def build_draft(
     options: Options,
     target: ResolvedPlacement,
-    store: BlobStore,
     files: FileSelection,
     environment: JobEnvironment,
     default_name: str,
@@ -84,7 +81,7 @@ def build_draft(
         start_at=options.start_at,
         after=options.after,
         team=options.team,
-        files=files.freeze(store),
+        files=files.freeze(),
         unsent=files.unsent,
         inputs=options.input,
         outputs=files.outputs,

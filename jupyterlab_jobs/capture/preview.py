@@ -28,17 +28,14 @@ Rows = list[list[str]]
 
 def format_preview(draft: Draft) -> str:
     spec, files, target = draft.spec, draft.files, draft.target
-    sweep = spec.sweep
+    trials, axes = (len(spec.sweep.points), spec.sweep.values) if spec.sweep else (0, {})
     variables, settings = (draft.sent.variables, draft.sent.settings) if draft.sent else ([], [])
     sections = {
-        "Notebook" if spec.notebook_arguments else "Command": [
-            [line] for line in _command(spec).splitlines()
-        ],
+        "Notebook" if spec.notebook_arguments else "Command": _command(spec),
         "Settings": _settings(draft),
         "Workers": _workers(draft),
-        f"Sweep of {format_count(len(sweep.points) if sweep else 0, 'trial')}": [
-            [name, format_list(values, _MAX_SWEPT_VALUES)]
-            for name, values in (sweep.values if sweep else {}).items()
+        f"Sweep of {format_count(trials, 'trial')}": [
+            [name, format_list(values, _MAX_SWEPT_VALUES)] for name, values in axes.items()
         ],
         "Variables": [[v.name, v.type, format_size(v.size), v.why] for v in variables],
         "Library settings": [[", ".join(settings)]] if settings else [],
@@ -67,10 +64,12 @@ def format_preview(draft: Draft) -> str:
     return SecretRedactor(dict(draft.environment.private.secrets)).redact("\n\n".join(parts))
 
 
-def _command(spec: JobSpec) -> str:
+def _command(spec: JobSpec) -> Rows:
     if spec.template:
-        return render_script(spec.template, for_display=True)
-    return "" if spec.serves else shlex.join(spec.notebook_arguments or spec.command or [])
+        text = render_script(spec.template, for_display=True)
+    else:
+        text = "" if spec.serves else shlex.join(spec.notebook_arguments or spec.command or [])
+    return [[line] for line in text.splitlines()]
 
 
 def _settings(draft: Draft) -> Rows:
@@ -110,16 +109,8 @@ def _workers(draft: Draft) -> Rows:
         "executor-memory": team.executor_memory and format_size(team.executor_memory),
     }
     details = [f"{name} {value}" for name, value in more.items() if value is not None]
-    return [
-        [
-            ", ".join(
-                [
-                    describe_workers(team.with_default_processes(draft.target.resources.gpus)),
-                    *details,
-                ]
-            )
-        ]
-    ]
+    size = describe_workers(team.with_default_processes(draft.target.resources.gpus))
+    return [[", ".join([size, *details])]]
 
 
 def _file_rows(files: FileSelection, *, modules: bool) -> Iterator[list[str]]:
@@ -142,19 +133,13 @@ def _other_files(files: FileSelection) -> str:
 
 
 def _environment(draft: Draft) -> Rows:
-    environment = draft.environment
-    held = "looks secret, so it stays on this machine without --secret"
+    env = draft.environment
+    suspected = "looks secret, so it stays on this machine without --secret"
     return [
-        *(
-            [name, _abbreviated(environment.values[name]), why]
-            for name, why in environment.why.items()
-        ),
-        *([name, "", "a secret: private, and masked"] for name in environment.private.secrets),
-        *([name, "", held] for name in environment.suspected_secrets),
-        *(
-            [name, "", "describes this machine, so it stays"]
-            for name in environment.machine_specific
-        ),
+        *([name, _abbreviated(env.values[name]), why] for name, why in env.why.items()),
+        *([name, "", "a secret: private, and masked"] for name in env.private.secrets),
+        *([name, "", suspected] for name in env.suspected_secrets),
+        *([name, "", "describes this machine, so it stays"] for name in env.machine_specific),
     ]
 
 
@@ -186,14 +171,14 @@ def _package_notes(package: Package) -> str:
     from jupyterlab_jobs.environments.gpu.builds import framework_of
 
     label = package.version.partition("+")[2]
-    is_fitted = bool(framework_of(package.name)) and not (package.wheel or package.url)
+    is_per_node = bool(framework_of(package.name)) and not (package.wheel or package.url)
     notes = [
         package.why,
         package.role is Role.OPTIONAL and "optional",
         package.is_from_conda and "from conda",
         package.wheel and "sent from here",
         package.url and f"from {package.url}",
-        label and not (package.wheel or is_fitted) and f"installed without +{label}",
-        is_fitted and "in the build that suits the node",
+        label and not (package.wheel or is_per_node) and f"installed without +{label}",
+        is_per_node and "in the build that suits the node",
     ]
     return ", ".join(note for note in notes if note)

@@ -36,7 +36,7 @@ cli.add_command(service.service)
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run the command in `args`, or else in `sys.argv`, and exit."""
-    if args is None:  # The process is ours, so spare its exit from collecting all that is imported.
+    if args is None:  # Run as a program: exit sooner, by not garbage-collecting the imports.
         gc.freeze()
     try:
         sys.exit(cli.main(args, prog_name="jupyter jobs", standalone_mode=False))

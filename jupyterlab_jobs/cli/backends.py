@@ -103,14 +103,14 @@ def _nodes(backend: BackendState) -> str:
         memory = [
             None if size is None else format_size(size) for size in (free.memory, total.memory)
         ]
-        gpus = f"{_share(free.gpus, total.gpus)} {total.gpu_type or ''}" if total.gpus else ""
-        shares = [_share(free.cpus, total.cpus), _share(*memory), gpus]
+        gpus = f"{_free_of(free.gpus, total.gpus)} {total.gpu_type or ''}" if total.gpus else ""
+        shares = [_free_of(free.cpus, total.cpus), _free_of(*memory), gpus]
         rows.append([node.name, node.state, *shares, ", ".join(node.queues)])
     more = len(freest) - _MAX_NODES
     return format_table(rows, "  ") + (f"\n  and {more} more, which --json lists" * (more > 0))
 
 
-def _share(free: object, total: object) -> str:
+def _free_of(free: object, total: object) -> str:
     return "" if total is None else f"{'?' if free is None else free} of {total}"
 
 

@@ -54,11 +54,8 @@ def list_jobs(active: bool, limit: int | None, as_json: bool) -> None:
     limit = limit or _TABLE_ROWS
     jobs = ServiceClient().jobs(limit=limit + 1, active=active, trials=False)
     if not jobs:
-        say(
-            "No live jobs."
-            if active
-            else "No jobs yet. Start one with `jupyter jobs run -- COMMAND`."
-        )
+        none_yet = "No jobs yet. Start one with `jupyter jobs run -- COMMAND`."
+        say("No live jobs." if active else none_yet)
         return
     click.echo(format_table([JOB_COLUMNS, *map(job_row, jobs[:limit])]))
     if jobs[limit:]:
@@ -145,10 +142,8 @@ def kill(jobs: tuple[str, ...], ids: tuple[str, ...], force: bool, graceful: boo
     for job in found:
         client.kill(job.id, force=force)
     for job in found:
-        say(
-            ("Nothing to kill. " if job.status.ended else "")
-            + client.wait(job.id, WaitReporter(quiet=True).report).summary
-        )
+        ended = client.wait(job.id, WaitReporter(quiet=True).report)
+        say(f"Nothing to kill. {ended.summary}" if job.status.ended else ended.summary)
 
 
 @click.command("download-files")
@@ -165,9 +160,8 @@ def download(job: str, output_dir: Path | None, force: bool) -> None:
     found = client.get(job)
     if not found.status.ended:
         raise ConflictError(f"{found.summary} Wait for it with `jupyter jobs wait {found.id}`.")
-    if not _download(
-        client, found, DownloadOptions(output_dir, force=force, again=True), quiet=False
-    ):
+    how = DownloadOptions(output_dir, force=force, again=True)
+    if not _download(client, found, how, quiet=False):
         say("There are no new files.")
 
 
@@ -188,9 +182,8 @@ class WaitReporter:
         self._last = ""
 
     def report(self, job: Job) -> None:
-        is_news = job.is_unreachable or (bool(job.is_delayed or job.trials) and not self._quiet)
-        is_news = is_news and not job.status.ended
-        if is_news and job.summary != self._last:
+        is_waiting = job.is_unreachable or ((job.is_delayed or job.trials) and not self._quiet)
+        if is_waiting and not job.status.ended and job.summary != self._last:
             say(job.summary)
             self._last = job.summary
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 
 import click
 
@@ -24,10 +25,7 @@ _KINDS = {
 _ENDED = [status.value for status in Status if status.ended]
 _names = click.argument("names", metavar="SCHEDULE...", nargs=-1, required=True)
 _older_than = click.option(
-    "--older-than",
-    type=ParsedBy(parse_age),
-    metavar="TIME",
-    help="Jobs that ended this long ago.",
+    "--older-than", type=ParsedBy(parse_age), metavar="TIME", help="Jobs that ended this long ago."
 )
 _unpulled = click.option("--unpulled", is_flag=True, help="Even if nobody has taken their results.")
 _dry_run = click.option("--dry-run", is_flag=True, help="Say what would go. Delete nothing.")
@@ -79,16 +77,11 @@ def delete_schedules(names: tuple[str, ...]) -> None:
 
 
 def _past_moment(text: str) -> int:
-    try:
+    with suppress(ValueError):
         return int(timestamp(text))
-    except ValueError:
-        pass
-    try:
+    with suppress(InputError):
         return int(time.time() - parse_age(text))
-    except InputError:
-        raise InputError(
-            f"{text!r} is neither a date, such as 2027-01-31, nor an age: 30d."
-        ) from None
+    raise InputError(f"{text!r} is neither a date, such as 2027-01-31, nor an age: 30d.")
 
 
 @click.command()
@@ -105,9 +98,8 @@ def usage(by: str, since: int | None, until: int | None, as_json: bool) -> None:
     if as_json:
         print_json(totals)
         return
-    sums = {
-        key: sum(getattr(t, key) for t in totals) for key in vars(UsageTotal([])) if key != "group"
-    }
+    amounts = vars(UsageTotal([])).keys() - {"group"}
+    sums = {key: sum(getattr(total, key) for total in totals) for key in amounts}
     whole = UsageTotal(["Total", *[""] * (len(groupings) - 1)], **sums)
     rows = [[*map(str.capitalize, groupings), "Jobs", "Hours", "CPU hours", "GPU hours", "Cost"]]
     for total in (*totals, whole):
@@ -185,9 +177,8 @@ def _report(cleaned: GcResult, *, dry_run: bool) -> None:
     if cleaned.doubts:
         say("No stored data is removed while it is unknown what these need:", *cleaned.doubts)
     if cleaned.recent:
-        say(
-            f"{format_size(cleaned.recent)} that no job needs was used in the last hour, and waits."
-        )
+        size = format_size(cleaned.recent)
+        say(f"{size} that no job needs was used in the last hour, and waits.")
 
 
 COMMANDS = (schedules, usage, gc, delete)

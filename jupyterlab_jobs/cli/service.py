@@ -43,15 +43,13 @@ def status(as_json: bool) -> None:
     """Say whether it runs, and exit with 1 if it does not."""
     client = ServiceClient()
     running = discovery.running_service(client.home) is not None
-    found = (
-        client.status() if running else {"pid": None, "url": None, "home": str(client.home.root)}
-    )
+    stopped = {"pid": None, "url": None, "home": str(client.home.root)}
+    found = client.status() if running else stopped
     if as_json:
         print_json({"running": running, **found})
     elif running:
-        click.echo(
-            format_table([key.replace("_", " "), str(value)] for key, value in found.items())
-        )
+        rows = [[key.replace("_", " "), str(value)] for key, value in found.items()]
+        click.echo(format_table(rows))
     else:
         click.echo(f"The service for {client.home.root} is not running.")
     raise click.exceptions.Exit(0 if running else 1)

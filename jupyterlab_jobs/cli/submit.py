@@ -38,10 +38,9 @@ _PAUSE_SECONDS = 0.25
 _SILENT_SECONDS = 60
 
 _id_file_option = file_option('Write {"job_id": ID} to this file.')
+_RERUN_OPTIONS = [*options_for(For.RESTART), OPTIONS["name"], OPTIONS["desc"], OPTIONS["env"]]
 _RERUN_FLAGS = [
-    *with_datasphere_names(
-        [*options_for(For.RESTART), *map(OPTIONS.__getitem__, ("name", "desc", "env"))]
-    ),
+    *with_datasphere_names(_RERUN_OPTIONS),
     click.Option(["--arg"], metavar="K=V", multiple=True, help="Change one of a job file's args."),
     click.Option(
         ["--var"], metavar="K=PATH", multiple=True, help="Change a job file's input or output."
@@ -50,7 +49,7 @@ _RERUN_FLAGS = [
 
 
 class _Run(click.Command):
-    """`run`, which takes options after a notebook, but leaves those after a program to that."""
+    """`run`. Options after a notebook's name are ours, and those after a program's are its own."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         command = self.make_parser(ctx).parse_args(list(args))[0].get("command")

@@ -1,4 +1,4 @@
-"""What can be done with a job, given its name. The replies are worded as ML Space's."""
+"""ML Space's functions that act on a job by its name, with replies worded as there."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _NO_ENGINE_HINT = (
 def job_status(job_name: str | None, region: str | None = None) -> str:
     """Return text such as `Job status=Running`. An ended job's files are brought back first."""
     job = find_job(job_name, region)
-    _collect(job)
+    _download_if_ended(job)
     return f"Job status={_status(job)}"
 
 
@@ -45,18 +45,19 @@ def logs(
     if job.is_delayed:
         print(job.summary, file=sys.stderr)
     handle = Client().get(job.id)
-    for text in (
-        [handle.logs(tail=tail, verbose=verbose)] if tail else handle.stream_logs(verbose=verbose)
-    ):
-        print(text, end="", flush=True)
-    _collect(ServiceClient().get(job.id))
+    if tail:
+        print(handle.logs(tail=tail, verbose=verbose), end="", flush=True)
+    else:
+        for text in handle.stream_logs(verbose=verbose):
+            print(text, end="", flush=True)
+    _download_if_ended(ServiceClient().get(job.id))
 
 
 def kill(job_name: str | None, region: str | None = None) -> str:
     """Stop the job, and wait until it has. Its log and files are kept."""
     job = find_job(job_name, region)
     Client().get(job.id).kill()
-    _collect(ServiceClient().get(job.id))
+    _download_if_ended(ServiceClient().get(job.id))
     return f'Job "{job_name}" deleted'
 
 
@@ -89,7 +90,7 @@ def _status(job: Job) -> str:
     return "Stopped" if job.reason is Reason.TIMEOUT else _STATUSES[job.status.value]
 
 
-def _collect(job: Job) -> None:
+def _download_if_ended(job: Job) -> None:
     """Download an ended job's files, and warn of why it failed: ML Space code never asks."""
     if job.is_unreachable:
         warn(job.summary)

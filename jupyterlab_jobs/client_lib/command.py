@@ -36,19 +36,17 @@ _TORCH_VARIABLES = {
     # Any free port: nobody else has to find it, and jobs that share a node do not collide.
     "MASTER_PORT": "0",
 }
-_AS_UNDER_MPI = (
+_EXPORT_MPI_RANKS = (
     "export OMPI_COMM_WORLD_RANK=$RANK OMPI_COMM_WORLD_LOCAL_RANK=$LOCAL_RANK "
     "OMPI_COMM_WORLD_SIZE=$WORLD_SIZE OMPI_COMM_WORLD_LOCAL_SIZE=$LOCAL_WORLD_SIZE"
 )
-_COUNT_RETRIES = "export MLSPACE_JOB_RETRY_COUNT=$((JUPYTERLAB_JOBS_ATTEMPT - 1))"
+_EXPORT_RETRY_COUNT = "export MLSPACE_JOB_RETRY_COUNT=$((JUPYTERLAB_JOBS_ATTEMPT - 1))"
 
 
 def worker_options(job: JobParameters, gpus: int) -> JobOptions:
     """Return the options for several processes. One process needs no launcher, and gets none."""
-    kind, workers = (
-        enum_member(JobType, "type", job.type),
-        whole_number("n_workers", job.n_workers, 1),
-    )
+    kind = enum_member(JobType, "type", job.type)
+    workers = whole_number("n_workers", job.n_workers, 1)
     if job.processes_per_worker not in (DEFAULT, None):
         processes = whole_number("processes_per_worker", job.processes_per_worker, 1)
     else:
@@ -96,11 +94,9 @@ def _executor_memory(job: JobParameters) -> int | None:
 def job_variables(job: JobParameters, workers: JobOptions) -> dict[str, str]:
     """Return the job's variables. A single process also gets those that a launcher would set."""
     given = _texts("env_variables", job.env_variables)
-    return (
-        given
-        if workers
-        else _MPI_VARIABLES | (_TORCH_VARIABLES if job.type in _TORCH else {}) | given
-    )
+    if workers:
+        return given
+    return _MPI_VARIABLES | (_TORCH_VARIABLES if job.type in _TORCH else {}) | given
 
 
 def job_command(job: JobParameters, paths: JobPaths, workers: JobOptions) -> list[str]:
@@ -108,9 +104,9 @@ def job_command(job: JobParameters, paths: JobPaths, workers: JobOptions) -> lis
     if not script.strip():
         raise InputError("script is empty. Give the path of a Python file.")
     flags = [f"--{key}={paths.value(text)}" for key, text in _texts("flags", job.flags).items()]
-    steps = [_COUNT_RETRIES]
+    steps = [_EXPORT_RETRY_COUNT]
     if workers.get("launcher") in ("torchrun", "elastic"):
-        steps.append(_AS_UNDER_MPI)
+        steps.append(_EXPORT_MPI_RANKS)
     if paths.checkpoints:
         steps.append(f"mkdir -p {shlex.quote(paths.checkpoints)}")
     if job.type == JobType.binary:

@@ -1,4 +1,4 @@
-"""What `base_image` and `conda_env` mean here."""
+"""Turns ML Space's `base_image` and `conda_env` into a job's options."""
 
 from __future__ import annotations
 
@@ -51,13 +51,11 @@ class BaseImage:
         self, service: ServiceClient, traits: BackendTraits, conda_env: str | None = None
     ) -> Iterator[BuildOptions]:
         """Yield the job options for this image. They are valid only within the context."""
-        takes_it = _BASE_IMAGE_OPTION in traits.options and self.base != NO_IMAGE
-        base = (
-            self._native_options(conda_env)
-            if takes_it
-            else self._mapped_options(service, conda_env)
-        )
-        # Only a file may name an index.
+        if _BASE_IMAGE_OPTION in traits.options and self.base != NO_IMAGE:
+            base = self._native_options(conda_env)
+        else:
+            base = self._mapped_options(service, conda_env)
+        # `pip` takes the URL of an index only from a requirements file.
         with NamedTemporaryFile("w", encoding="utf-8") as file:
             file.write("\n".join(self.packages))
             file.flush()

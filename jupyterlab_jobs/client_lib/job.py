@@ -10,14 +10,10 @@ from functools import partial
 from typing import cast
 
 from jupyterlab_jobs.actions.submit import Submitter
-from jupyterlab_jobs.capture.draft import Draft
 from jupyterlab_jobs.client_lib import actions
 from jupyterlab_jobs.client_lib.command import job_command, job_variables, worker_options
 from jupyterlab_jobs.client_lib.images import BaseImage
-from jupyterlab_jobs.client_lib.parameters import (
-    JobParameters,
-    recovery_options,
-)
+from jupyterlab_jobs.client_lib.parameters import JobParameters, recovery_options
 from jupyterlab_jobs.client_lib.paths import JobPaths
 from jupyterlab_jobs.client_lib.regions import (
     backend_of,
@@ -31,11 +27,11 @@ from jupyterlab_jobs.model.spec import PlacementQuery, Restart
 from jupyterlab_jobs.options.definitions import JobOptions, PathArg
 from jupyterlab_jobs.options.value_types import as_text
 from jupyterlab_jobs.python_api.client import Client, warn
-from jupyterlab_jobs.python_api.work import make_work
+from jupyterlab_jobs.python_api.client import Job as JobHandle
 from jupyterlab_jobs.service_client import ServiceClient
 
 _IN_THE_INSTANCE = "Set the backend's own equivalent in the instance's `options`."
-# Where the backend has an option of that name, it is passed on.
+# Parameters that have no effect unless the backend has an option of that name, with advice.
 _WITHOUT_EFFECT = {
     **dict.fromkeys(
         ("priority_class", "queue_name", "allocation_name", "include_nodes", "exclude_nodes"),
@@ -50,7 +46,7 @@ _WITHOUT_EFFECT = {
 
 
 @dataclass(eq=False)
-class _Submitted:
+class _JobMethods:
     """The methods that a training job and an image build share."""
 
     job_name: str | None = field(default=None, init=False)
@@ -69,18 +65,15 @@ class _Submitted:
 
 
 @dataclass(eq=False, repr=False)
-class Job(JobParameters, _Submitted):
+class Job(JobParameters, _JobMethods):
     """A training job. Nothing is checked or sent before `submit`."""
 
     def submit(self) -> str:
         """Start a job, and set `job_name`. Each call starts another."""
-        name = _new_name()
-        submitter = Submitter(ServiceClient(), warn)
-        job = submitter.submit(self._capture(submitter, name))
-        submitter.wait_until_submitted(job)
+        job = self._start(name := _new_name())
         self.job_name = name
         if not self.detached:
-            weakref.finalize(self, submitter.service.kill, job.id)
+            weakref.finalize(self, job.kill, wait=False)
         return f'Job "{name}" created.'
 
     @classmethod
@@ -92,8 +85,8 @@ class Job(JobParameters, _Submitted):
         submitter.wait_until_submitted(submitter.restart(job.id, Restart(spec=renamed)))
         return f"Job {job_name} restarted at {name}."
 
-    def _capture(self, submitter: Submitter, name: str) -> Draft:
-        service = submitter.service
+    def _start(self, name: str) -> JobHandle:
+        service = ServiceClient()
         recovery = recovery_options(self.max_retry, self.stop_timer, self.health_params)
         where = placement(service, self.region, self.instance_type)
         target = service.resolve_placement(PlacementQuery(where))
@@ -104,7 +97,7 @@ class Job(JobParameters, _Submitted):
                 f"processes cannot be counted. See `jupyter jobs doctor {target.backend}`."
             )
         workers = worker_options(self, target.resources.gpus or 0)
-        passed_on = self._backend_options(traits)
+        backend_options = self._backend_options(traits)
         paths = JobPaths(target, self._checkpoints())
         command = job_command(self, paths, workers)
         env = job_variables(self, workers)
@@ -120,9 +113,9 @@ class Job(JobParameters, _Submitted):
         }
         image = BaseImage.named(self.base_image)
         with image.options(service, traits, self.conda_env or None) as software:
-            own = {**passed_on, **cast("dict[str, str]", software.get("option", {}))}
-            keywords = {**options, **software, **recovery, **workers, "option": own}
-            return submitter.capture(make_work(service, command, keywords))
+            backend_options |= cast("dict[str, str]", software.get("option", {}))
+            keywords = {**options, **software, **recovery, **workers, "option": backend_options}
+            return Client().submit(command, **cast("JobOptions", keywords))
 
     def _backend_options(self, traits: BackendTraits) -> dict[str, str]:
         """Pass on the parameters that the backend has an option for, and warn of the others."""
@@ -137,18 +130,15 @@ class Job(JobParameters, _Submitted):
         return options
 
     def _checkpoints(self) -> str | None:
-        given = {
-            as_text("checkpoints_dir", each)
-            for each in (self.checkpoints_dir, self.checkpoint_dir)
-            if each
-        }
+        spellings = filter(None, (self.checkpoints_dir, self.checkpoint_dir))
+        given = {as_text("checkpoints_dir", each) for each in spellings}
         if len(given) > 1:
             raise InputError("checkpoints_dir and checkpoint_dir are one parameter. Give one.")
         return next(iter(given), None)
 
 
 @dataclass(eq=False)
-class ImageBuildJob(_Submitted):
+class ImageBuildJob(_JobMethods):
     """Prepares `from_image` with packages on top. `submit` sets `new_image`, for `base_image`."""
 
     from_image: str

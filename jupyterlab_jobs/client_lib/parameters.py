@@ -124,9 +124,8 @@ def recovery_options(
     max_retry: int | None, stop_timer: int, health: JobHealthParams | Mapping[str, Any] | None
 ) -> JobOptions:
     """Convert `max_retry`, `stop_timer` and `health_params` to a job's options."""
-    options: JobOptions = {
-        "timeout": whole_number("stop_timer", stop_timer or 0, 0) * MINUTE or None
-    }
+    minutes = whole_number("stop_timer", stop_timer or 0, 0)
+    options: JobOptions = {"timeout": minutes * MINUTE or None}
     if max_retry is not None:
         options["retries"] = whole_number("max_retry", max_retry, 3, 100) - 1
     if health is not None:

@@ -49,7 +49,7 @@ class JobPaths:
         return self._relative(text) if text.startswith("/") else text
 
     def line(self, text: str) -> str:
-        """Do the same to a shell line, unless it changes folder, which breaks relative paths."""
+        """Return a shell line with paths into this folder made relative, unless it runs `cd`."""
         self.mount_shared(*sorted(shell_words(text)))
         return text if re.search(r"(^|[\s;&|('\"])(cd|pushd)\s", text) else self._relative(text)
 
@@ -58,11 +58,8 @@ class JobPaths:
         for path in (self._absolute(text) for text in texts if text.startswith("/")):
             there = next(each for each in (path, *path.parents) if os.path.exists(each))  # noqa: PTH110 - Path.exists raises for a name that is too long
             is_wanted = there == self._folder or not _SYSTEM_FOLDERS.fullmatch(str(there))
-            if (
-                is_wanted
-                and self._is_shared(there)
-                and not any(map(there.is_relative_to, self.mounts))
-            ):
+            is_mounted = any(map(there.is_relative_to, self.mounts))
+            if is_wanted and self._is_shared(there) and not is_mounted:
                 self.mounts.append(str(there))
 
     def _relative(self, text: str) -> str:

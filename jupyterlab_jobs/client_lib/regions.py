@@ -82,17 +82,10 @@ def get_instance_types(
     enum_member(ClusterType, "cluster type", cluster_type)
     asked = [regions] if isinstance(regions, str) else regions
     service = ServiceClient()
-    found = [each for region in asked or [""] for each in _instances(service, region)]
-    rows = [
-        [
-            region,
-            key,
-            format_size(each.memory) if each.memory else "",
-            str(each.cpus or ""),
-            str(each.gpus or 0),
-        ]
-        for region, key, each in found
-    ]
+    rows = []
+    for region, key, each in (found for one in asked or [""] for found in _instances(service, one)):
+        memory = format_size(each.memory) if each.memory else ""
+        rows.append([region, key, memory, str(each.cpus or ""), str(each.gpus or 0)])
     return TextTable(["region", "instance_type", "memory", "cpu", "gpu"], rows)
 
 

@@ -69,7 +69,7 @@ class JobMagics(Magics):
 
 def install(shell: InteractiveShell) -> None:
     magics = JobMagics(shell)
-    # If nothing has been called yet, nothing can have seeded `random`.
+    # If no cell has called anything yet, `random` is unseeded. Its state shows a later seeding.
     history = "".join(shell.history_manager.input_hist_raw if shell.history_manager else [])
     before = history.rsplit("ext jupyterlab_jobs", 1)[0]
     if "(" not in before and "%run" not in before:

@@ -26,9 +26,8 @@ _INTERNAL_PACKAGES = ("IPython", "ipykernel", "decorator", "jupyterlab_jobs")
 _EXPANDED = re.compile(r"\{[^{}]*\}|\$\w+")
 _WORD = re.compile(r"(?<![\w.])[^\W\d]\w*")
 
-_namespace_lock = (
-    threading.RLock()
-)  # Several threads may each call the magic with their own variables.
+# Several threads may each call the magic with their own variables.
+_namespace_lock = threading.RLock()
 
 
 class CallerScope:
@@ -40,7 +39,7 @@ class CallerScope:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._values: dict[str, Any] = {}  # the function's variables that the cell uses
-        self._frames: dict[str, FrameType] = {}  # that have a variable which the cell may assign
+        self._frames: dict[str, FrameType] = {}  # the frame of each that the cell may assign
         self.shadowing: set[str] = set()  # those that the notebook also has, with another value
 
     @classmethod

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from jupyterlab_jobs.actions.load import LoadOptions
 from jupyterlab_jobs.magics.caller_scope import CallerScope
 from jupyterlab_jobs.magics.output import CellOutput, JobCard, detached_error, rebuild_exception
@@ -34,46 +37,43 @@ def wait_in_cell(
     if error and has_raised:
         raise rebuild_exception(error, _hints(session, spec, error))
     has_variables = results.cell and results.cell.state
-    offer = (
-        f" `%job pull {job.id}` loads what it had computed."
-        if has_variables or results.files
-        else ""
-    )
-    raise JobFailedError(job.summary + offer)
+    offer = f" `%job pull {job.id}` loads what it had computed."
+    raise JobFailedError(job.summary + (offer if has_variables or results.files else ""))
 
 
 def _wait_for_sweep(session: KernelSession, job: Job, *, quiet: bool) -> None:
     from jupyterlab_jobs.magics.sweeps import bind_trials, check_sweep, follow_sweep
 
-    card = None if quiet else JobCard(session, job)
-    try:
-        if card:
-            card.show()
+    with _attached(session, job, quiet=quiet) as card:
         job = follow_sweep(session, job, card)
-    except KeyboardInterrupt:
-        if card:
-            card.detach()
-        raise detached_error(job) from None
     check_sweep(session, job, bind_trials(session, job))
 
 
 def _follow(session: KernelSession, job: Job, *, quiet: bool) -> tuple[Job, list[list[str]]]:
     """Show a job's output through restarts. Return the last job, and the tracebacks it printed."""
     while True:
-        card, was_live = None if quiet else JobCard(session, job), not job.status.ended
-        output = CellOutput(session, job.id, card)
-        try:
-            if card:
-                card.show()
+        was_live = not job.status.ended
+        with _attached(session, job, quiet=quiet) as card:
+            output = CellOutput(session, job.id, card)
             job = session.client.follow(job.id, output.show, system=False)
-        except KeyboardInterrupt:
-            if card:
-                card.detach()
-            raise detached_error(job) from None
         if not (was_live and job.restarted_as):
             return job, output.errors
         warn(f"Job {job.id} was restarted as {job.restarted_as}, which this cell now waits for.")
         job = session.client.get(job.restarted_as)
+
+
+@contextmanager
+def _attached(session: KernelSession, job: Job, *, quiet: bool) -> Iterator[JobCard | None]:
+    """Show the job's card, and turn an interrupt into detaching from the job."""
+    card = None if quiet else JobCard(session, job)
+    try:
+        if card:
+            card.show()
+        yield card
+    except KeyboardInterrupt:
+        if card:
+            card.detach()
+        raise detached_error(job) from None
 
 
 def _hints(session: KernelSession, spec: JobSpec, error: CellError) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import threading
 import time
+from collections.abc import Iterable
 
 from jupyterlab_jobs.magics.session import KernelSession
 from jupyterlab_jobs.model.errors import JobsError
@@ -66,17 +67,14 @@ class _LiveTable:
         jobs: list[Job] = []
         client = ServiceClient(self._home)
         while True:
-            is_ticking = any(job.started_at and not job.status.ended for job in jobs)
-            has_changed = self._changed.wait(1 if is_ticking else None)
+            is_any_running = any(job.started_at and not job.status.ended for job in jobs)
+            has_changed = self._changed.wait(1 if is_any_running else None)
             self._changed.clear()
             if self._is_closed:
                 return
             try:
-                jobs = (
-                    client.jobs(limit=self._limit, active=self._active, trials=False)
-                    if has_changed
-                    else jobs
-                )
+                if has_changed:
+                    jobs = client.jobs(limit=self._limit, active=self._active, trials=False)
                 self.widget.value = _as_html(jobs)
             except JobsError as error:
                 jobs, self.widget.value = [], html.escape(str(error))
@@ -86,12 +84,10 @@ class _LiveTable:
 def _as_html(jobs: list[Job]) -> str:
     if not jobs:
         return html.escape(_EMPTY)
-    rows = [("th", JOB_COLUMNS), *(("td", job_row(job)) for job in jobs)]
-    lines = (
-        "".join(
-            f'<{tag} style="{_CELL_STYLE}">{html.escape(printable(cell))}</{tag}>' for cell in row
-        )
-        for tag, row in rows
-    )
-    body = "".join(f"<tr>{line}</tr>" for line in lines)
-    return f'<table class="tex2jax_ignore">{body}</table>'
+    rows = [_row("th", JOB_COLUMNS), *(_row("td", job_row(job)) for job in jobs)]
+    return f'<table class="tex2jax_ignore">{"".join(rows)}</table>'
+
+
+def _row(tag: str, texts: Iterable[str]) -> str:
+    cells = (f'<{tag} style="{_CELL_STYLE}">{html.escape(printable(t))}</{tag}>' for t in texts)
+    return f"<tr>{''.join(cells)}</tr>"

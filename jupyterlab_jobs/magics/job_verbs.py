@@ -90,9 +90,8 @@ def undo(session: KernelSession, job: str | None) -> None:
 def kill(session: KernelSession, job: str | None, force: bool) -> None:
     found = session.find(job)
     session.client.kill(found.id, force=force)
-    print(
-        ("Nothing to kill. " if found.status.ended else "") + session.client.wait(found.id).summary
-    )
+    summary = session.client.wait(found.id).summary
+    print(f"Nothing to kill. {summary}" if found.status.ended else summary)
 
 
 def restart(session: KernelSession, job: str | None, failed: bool, **given: Any) -> None:

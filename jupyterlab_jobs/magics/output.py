@@ -11,16 +11,14 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from jupyterlab_jobs.magics.session import KernelSession
 from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.results import CellError
 from jupyterlab_jobs.model.text.tables import printable
 from jupyterlab_jobs.model.text.units import format_count, format_size
-
-if TYPE_CHECKING:
-    from jupyterlab_jobs.magics.session import KernelSession
 
 MIME_TYPE = "application/vnd.jupyterlab-jobs.job+json"
 _TAIL_BYTES = 2000
@@ -41,10 +39,10 @@ class JobCard:
         self._publish(update=False)
 
     def update(self, job: Job) -> None:
-        is_news, self._job = job.summary != self._job.summary, job
-        if is_news and self._session.has_rich_front_end:
+        has_changed, self._job = job.summary != self._job.summary, job
+        if has_changed and self._session.has_rich_front_end:
             self._publish(update=True)
-        elif is_news and job.is_delayed:  # A terminal cannot redraw it, so show only delays.
+        elif has_changed and job.is_delayed:  # A terminal cannot redraw it, so show only delays.
             self.show()
 
     def detach(self) -> None:
@@ -180,10 +178,9 @@ class CellOutput:
         self._left_out_bytes = self._left_out_displays = 0
 
     def _note_omissions(self, size: int) -> None:
-        amounts = [f"{format_size(size)} of text"] * bool(size)
-        amounts += [format_count(self._left_out_displays, "rich output")] * bool(
-            self._left_out_displays
-        )
+        amounts = [f"{format_size(size)} of text"] if size else []
+        if self._left_out_displays:
+            amounts.append(format_count(self._left_out_displays, "rich output"))
         if amounts:
             start = "\n" * self._is_mid_line
             line = (

@@ -69,7 +69,7 @@ def run_remote_cell(session: KernelSession, source: str, options: Options) -> No
     may_attach = not (options.dry_run or options.cron or options.new)
     if may_attach and (job := _find_job_to_attach(session, draft.spec, cell.scope)):
         submitter.notify_all(job.notices, known=draft.target.notices)
-        _follow(session, job, cell, draft)
+        _track_and_wait(session, job, cell, draft)
         return
     job_id = new_id()
     try:
@@ -79,7 +79,7 @@ def run_remote_cell(session: KernelSession, source: str, options: Options) -> No
             raise detached_error(session.client.get(job_id)) from None
         raise
     if isinstance(outcome, Job):
-        _follow(session, outcome, cell, draft)
+        _track_and_wait(session, outcome, cell, draft)
     else:
         print(schedule_summary(outcome) if isinstance(outcome, Schedule) else outcome)
 
@@ -106,7 +106,7 @@ def _read(session: KernelSession, source: str, options: Options) -> _NotebookCel
     )
 
 
-def _follow(session: KernelSession, job: Job, cell: _NotebookCell, draft: Draft) -> None:
+def _track_and_wait(session: KernelSession, job: Job, cell: _NotebookCell, draft: Draft) -> None:
     """Remember the job, and wait for it unless it is detached."""
     options, sent_by_lineage = cell.options, session.loader.sent
     session.spec_of(job, draft.spec)
@@ -124,8 +124,8 @@ def _follow(session: KernelSession, job: Job, cell: _NotebookCell, draft: Draft)
             JobCard(session, job, detached=True).show()
         session.submitter.wait_until_submitted(job)
     finally:
-        # If the results are not loaded, the notebook may now change what was sent, so watch it.
-        # It is put back only afterwards: a second interrupt must not leave it there unwatched.
+        # Results that were not loaded may be pulled later, so watch what was sent for changes. It
+        # is out of the loader meanwhile, or a second interrupt could leave it there unwatched.
         if sent := sent_by_lineage.pop(job.lineage, None):
             with cell.scope.exposed():
                 sent.watch()
@@ -148,24 +148,24 @@ def _find_job_to_attach(session: KernelSession, spec: JobSpec, scope: CallerScop
     """
     started = session.jobs_of_this_execution
     live = [
-        job
+        (job, session.spec_of(job))
         for job in session.own_jobs(active=True)
         if job.kind == "cell" and job.status is not Status.STOPPING and job.id not in started
     ]
-    if identical := find_identical_job(session.client.home, spec, live, session.spec_of):
+    if identical := find_identical_job(session.client.home, spec, live):
         warn(
             f"Job {identical.id} already runs this cell on the same inputs, so it is attached "
             "to. --new starts another."
         )
         return identical
 
-    def is_earlier_version(job: Job) -> bool:
-        other = session.spec_of(job)
+    def is_earlier_version(other: JobSpec) -> bool:
         is_same_code = spec.cell and other.cell and spec.cell.source == other.cell.source
         is_another_call = scope.has_variables and is_same_code
         return is_version_of_cell(spec, other) and not is_another_call
 
-    for job in [] if started else list(filter(is_earlier_version, live))[:3]:
+    earlier = [job for job, other in live if not started and is_earlier_version(other)]
+    for job in earlier[:3]:
         warn(
             f"Job {job.label} is still {job.status.value} with this cell's earlier code or "
             f"inputs. `%job kill {job.id}` stops it."

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
 
 from jupyterlab_jobs.actions.load import LoadOptions, ResultLoader
 from jupyterlab_jobs.actions.submit import Submitter
@@ -14,14 +17,7 @@ from jupyterlab_jobs.model.errors import NotFoundError
 from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.spec import JobSpec
 from jupyterlab_jobs.service_client import ServiceClient
-from jupyterlab_jobs.state import session_for
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from IPython.core.interactiveshell import InteractiveShell
-
-    from jupyterlab_jobs.state import Applied
+from jupyterlab_jobs.state import Applied, session_for
 
 
 class KernelSession:
@@ -34,7 +30,7 @@ class KernelSession:
         self.loader = ResultLoader(self.client, session_for(shell), warn, self._on_applied)
         self.pending_results = PendingResults(shell, self.client)
         self._specs: dict[str, JobSpec] = {}
-        self.warned_variables: set[str] = set()  # of the environment, that do not reach jobs
+        self.warned_variables: set[str] = set()  # environment variables that jobs do not get
         self._execution: object = None
         self._execution_jobs: set[str] = set()
         self.close_table: Callable[[], None] = lambda: None

@@ -7,19 +7,17 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
 
 from jupyterlab_jobs import state
 from jupyterlab_jobs.capture.analysis.cell_names import read_cell
 from jupyterlab_jobs.model.errors import InputError, JobsError, NotFoundError
 from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.spec import Cell
+from jupyterlab_jobs.service_client import ServiceClient
 from jupyterlab_jobs.state.analysis.hints import facts_about
-
-if TYPE_CHECKING:
-    from IPython.core.interactiveshell import ExecutionInfo, InteractiveShell
-
-    from jupyterlab_jobs.service_client import ServiceClient
 
 _ABSENT = object()
 
@@ -31,8 +29,8 @@ class _Pending:
     job: Job
     names: set[str]  # what the cell assigns, and once it has ended, what it really changed
     restricted_cell: Cell | None = None  # its cell, if not all of its variables return
-    is_final: bool = False
-    superseded: set[str] = field(default_factory=set)
+    is_final: bool = False  # It has ended, and `names` are from its results.
+    superseded: set[str] = field(default_factory=set)  # given newer values since it was submitted
 
 
 class PendingResults:
@@ -165,8 +163,8 @@ class UnreturnedVariables:
     def record(
         self, job_id: str, cell: Cell, assigned: Iterable[str], changed: Iterable[str] = ()
     ) -> None:
-        """Record what a job kept to itself, in place of what was known of it before."""
-        self._entries = {name: m for name, m in self._entries.items() if m.job_id != job_id}
+        """Record the variables that a job did not return, in place of any earlier record of it."""
+        self._entries = {k: v for k, v in self._entries.items() if v.job_id != job_id}
         for names, is_assigned in ((changed, False), (assigned, True)):
             for name in set(names).difference(cell.returns or ()):
                 value = self._namespace.get(name, _ABSENT)
@@ -191,13 +189,13 @@ class UnreturnedVariables:
 
     def warnings(self, reads: Collection[str], source: str) -> list[str]:
         """Return warnings. An object changed in place is named once: the old one may be meant."""
-        marks = self._among(reads, source)
-        self.forget(name for name, record in marks.items() if not record.is_assigned)
-        older = dict.fromkeys(marks.keys() & self._namespace, ", so this cell reads an older value")
+        stale = self._among(reads, source)
+        self.forget(name for name, record in stale.items() if not record.is_assigned)
+        older = dict.fromkeys(stale.keys() & self._namespace, ", so this cell reads an older value")
         return [
             f"{name} {record.cause}{older.get(name, '')}. "
             f"To get it, run that cell again with --return {name}."
-            for name, record in marks.items()
+            for name, record in stale.items()
         ]
 
     def _among(self, names: Collection[str], source: str) -> dict[str, _Unreturned]:

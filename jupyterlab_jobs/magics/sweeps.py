@@ -55,9 +55,8 @@ def check_sweep(session: KernelSession, job: Job, name: str) -> None:
     if job.status is Status.FAILED:
         cell = session.client.results(session.client.get(failed[0].job)).cell if failed else None
         if cell and cell.error:
-            raise rebuild_exception(
-                cell.error, [f"No trial completed. This is trial {failed[0].number}."]
-            )
+            hint = f"No trial completed. This is trial {failed[0].number}."
+            raise rebuild_exception(cell.error, [hint])
     if job.status is not Status.COMPLETED:
         raise JobFailedError(f"{job.summary} `{name}` holds its trials.")
     if failed:

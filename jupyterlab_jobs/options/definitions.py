@@ -1,8 +1,14 @@
 """Every option of a job, defined once.
 
-To add one, give `Options` a field and add its keyword to a `TypedDict` below. That is enough for
-`jupyter jobs`, `%%remote_job`, `Client` and job files to accept it. Then act on it, usually in
-`capture.draft.build_draft`, and run `jupyter jobs schema > jupyterlab_jobs/job-file.schema.json`.
+A field of `Options` becomes a flag of `jupyter jobs` and `%%remote_job`, a keyword of `Client` and
+a key of job files. To add one:
+
+1. Add the field: `define(METAVAR, HELP, TYPE, COMMANDS, PATH_IN_SPEC)`. See `option.Option`.
+2. Add its keyword to a `TypedDict` at the end of this file, for editors and type checkers.
+3. Add a field to `model.spec.JobSpec`, which the service and the runner read. Set it in
+   `capture.draft.build_draft`, and show it in `capture.preview._settings`.
+4. Run `jupyter jobs schema > jupyterlab_jobs/job-file.schema.json`.
+5. Describe it in docs/reference/options.md.
 """
 
 # ruff: noqa: RUF009 - `define` returns a dataclass field, and not a shared default
@@ -73,12 +79,9 @@ class Options:
 
     # When it runs, and for how long
     timeout: float | None = define(
-        "TIME",
-        "Stop the job after running this long: 2h.",
-        Duration(),
-        For.ALL ^ For.BUILD,
-        "timeout",
-    )
+        "TIME", "Stop the job after running this long: 2h.", Duration(),
+        For.JOBS | For.LAB | For.RESTART, "timeout",
+    )  # fmt: skip
     retries: int | None = define(
         "N", "Run it again up to N times if it fails.", Count(0), in_spec="retries"
     )
@@ -241,15 +244,11 @@ class Options:
     @property
     def team(self) -> WorkerGroup | None:
         """The workers and their launcher, or None for a job of one process."""
-        own = (self.min_workers, self.max_restarts, self.executor_memory)
-        if {self.launcher, self.workers, self.processes_per_worker, *own} == {None}:
+        limits = (self.min_workers, self.max_restarts, self.executor_memory)
+        if {self.launcher, self.workers, self.processes_per_worker, *limits} == {None}:
             return None
-        return WorkerGroup(
-            self.launcher or WorkerGroup.launcher,
-            self.workers or 1,
-            self.processes_per_worker,
-            *own,
-        )
+        launcher = self.launcher or WorkerGroup.launcher
+        return WorkerGroup(launcher, self.workers or 1, self.processes_per_worker, *limits)
 
     @property
     def detaches(self) -> bool:
@@ -281,8 +280,8 @@ def options_for(command: For) -> list[Option]:
     return [each for each in OPTIONS.values() if command in each.used]
 
 
-# The same options as Python keywords, spelled out for editors and type checkers. A test holds
-# these to the fields above.
+# The same options as Python keywords, spelled out for editors and type checkers. A test checks
+# that they match the fields above.
 
 PathArg = str | os.PathLike[str]
 DurationArg = str | float | timedelta

@@ -1,4 +1,4 @@
-"""`Option`: all that there is to say about one option of a job."""
+"""`Option`: the help, the type and the other properties of one option of a job."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ class For(Flag):
     """The commands that take an option."""
 
     COMMAND = auto()  # `run`, `execute`, job files and `Client.submit`
-    CELL = auto()
+    CELL = auto()  # `%%remote_job`
     BUILD = auto()
     LAB = auto()
-    RESTART = auto()
+    RESTART = auto()  # `restart` and `fork`
     JOBS = COMMAND | CELL
-    NEW = JOBS | BUILD | LAB
+    NEW = JOBS | BUILD | LAB  # all that start a job from nothing
     ALL = NEW | RESTART
 
 
@@ -33,7 +33,7 @@ class Option:
     help: str
     type: Text
     used: For
-    # Where a spec keeps it, as a dotted path or a function, so that it can be exported.
+    # Where `export` finds it in a spec, as a dotted path or a function. It does not put it there.
     in_spec: str | Callable[[JobSpec], Any] | None
     repeats: bool = False  # Its value is then a list.
     commas: bool = False  # `a,b` is two values.

@@ -87,21 +87,21 @@ class Size(Text):
 class Duration(Text):
     """A number of seconds, written like `1h30m`."""
 
-    def parse(self, text: str) -> float:
+    def parse(self, text: str) -> Any:
         return parse_duration(text)
 
     def from_python(self, name: str, value: Any) -> Any:
-        if not isinstance(value, timedelta):
-            return super().from_python(name, value)
-        if value < timedelta():
-            raise InputError(f"{name} cannot be negative.")
-        return value.total_seconds()
+        if isinstance(value, timedelta):
+            if value < timedelta():
+                raise InputError(f"{name} cannot be negative.")
+            value = f"{value.total_seconds():f}s"
+        return super().from_python(name, value)
 
-    def format(self, value: float) -> str:
+    def format(self, value: Any) -> str:
         return _in_whole_units(value, {"h": 3600, "m": 60}, "s")
 
 
-class StallRule(Text):
+class StallRule(Duration):
     """A duration with an optional action: `20m` or `20m:kill`."""
 
     def parse(self, text: str) -> Stall:
@@ -110,13 +110,8 @@ class StallRule(Text):
             return Stall(parse_duration(duration), action.strip().lower())
         return Stall(parse_duration(text))
 
-    def from_python(self, name: str, value: Any) -> Any:
-        if isinstance(value, timedelta):
-            return Stall(value.total_seconds())
-        return super().from_python(name, value)
-
     def format(self, value: Stall) -> str:
-        return f"{Duration().format(value.seconds)}:{value.action}"
+        return f"{super().format(value.seconds)}:{value.action}"
 
 
 class StartTime(Text):

@@ -59,7 +59,7 @@ def test_a_job_is_identical_only_with_the_same_code_options_and_files(client, wr
         return submitter.capture(CommandWork(Options(**options), ["sh", "main.sh"]))
 
     def find(spec):
-        return find_identical_job(client.home, spec, [job], lambda each: client.spec(each.id))
+        return find_identical_job(client.home, spec, [(job, client.spec(job.id))])
 
     # No string names the file `ab`, so the job fetches it.
     write({"main.sh": "cat $(echo a b | tr -d ' ')", "ab": "1", "other": ""})

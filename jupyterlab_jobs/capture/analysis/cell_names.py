@@ -5,14 +5,13 @@ from __future__ import annotations
 import ast
 import contextlib
 import re
-import shlex
 import symtable
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from jupyterlab_jobs.capture.analysis.source import shell_imports
+from jupyterlab_jobs.capture.analysis.source import shell_imports, split_shell
 from jupyterlab_jobs.state.analysis.hints import WORD, Hints, Mentions, hints_in
 from jupyterlab_jobs.state.analysis.syntax import parse_quietly
 
@@ -27,6 +26,7 @@ _TEXT_MAGICS = {
     *("cd", "pushd", "ls", "ll", "cat", "cp", "mv", "rm", "mkdir", "rmdir", "writefile"),
     *("load_ext", "reload_ext", "matplotlib", "html", "markdown", "latex", "svg", "javascript"),
 }
+_NESTED_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _EXPANSION = re.compile(r"\{([^{}]+)\}|\$([^\W\d][\w.]*)")
 
 
@@ -34,7 +34,7 @@ _EXPANSION = re.compile(r"\{([^{}]+)\}|\$([^\W\d][\w.]*)")
 class CellNames:
     """What a cell needs from its namespace, and what it may leave there."""
 
-    reads: list[str]  # that it may read before it binds them
+    reads: list[str]  # the names that it may read before it binds them
     maybe: list[str]  # those `reads` that may not happen
     writes: list[str]
     hints: Hints
@@ -69,14 +69,11 @@ def _parse(source: str, shell: InteractiveShell | None) -> ast.Module:
     return tree
 
 
-def _is_automagic(line: str, shell: InteractiveShell | None) -> bool:
+def _is_automagic(line: str, shell: InteractiveShell) -> bool:
     match = re.match(r"(\w+)(?:\s*$|\s+[^=,(\s])", line)
-    return bool(
-        match
-        and shell.automagic
-        and match[1] not in shell.user_ns
-        and shell.find_line_magic(match[1])
-    )
+    if not (match and shell.automagic):
+        return False
+    return match[1] not in shell.user_ns and bool(shell.find_line_magic(match[1]))
 
 
 class _CellReader(ast.NodeVisitor):
@@ -216,9 +213,7 @@ class _CellReader(ast.NodeVisitor):
         self.visit_FunctionDef(node)
 
     def generic_visit(self, node: ast.AST) -> None:
-        if isinstance(
-            node, ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
-        ):
+        if isinstance(node, _NESTED_SCOPES):
             now, later = self._scope_names(node)
             self._use_all(now)
             self._use_all(later, certain=not isinstance(node, ast.Lambda))
@@ -323,11 +318,5 @@ def _magic_call(node: ast.AST) -> tuple[str, str, str] | None:
 
 
 def _shell_words(line: str) -> list[str]:
-    lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
-    lexer.whitespace_split = True
-    try:
-        words = list(lexer)
-    except ValueError:
-        words = line.split()
-    parts = (part for word in words for part in (word, word.partition("=")[2]))
+    parts = (part for word in split_shell(line) for part in (word, word.partition("=")[2]))
     return [part for part in parts if part.strip("*")]

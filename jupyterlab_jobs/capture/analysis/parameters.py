@@ -33,7 +33,7 @@ class Injection:
     """The code of the cell that sets the parameters, and where it goes."""
 
     codes: dict[str, str] = field(default_factory=dict)  # of each parameter's value
-    # Of those whose type only the kernel can tell: their annotation, and the text that was given.
+    # The parameters whose type only the kernel knows, each with its annotation and given text.
     untyped: dict[str, dict[str, str]] = field(default_factory=dict)
     after: int = 0  # the index of the tagged cell
     notices: list[str] = field(default_factory=list)
@@ -111,10 +111,9 @@ def _override_warnings(
 def _code(name: str, given: object, default: object, notices: list[str]) -> str:
     text = as_argument(given)
     value = _parse_literal(text) if isinstance(given, UntypedText) else given
+    has_own_type = isinstance(default, str) and not isinstance(given, UntypedText)
     try:
-        if default is _COMPUTED or (
-            isinstance(default, str) and not isinstance(given, UntypedText)
-        ):
+        if default is _COMPUTED or has_own_type:
             code = literal_of(value)
         else:
             code = code_for(value, str(text), default, name)
@@ -127,11 +126,8 @@ def _code(name: str, given: object, default: object, notices: list[str]) -> str:
         ) from None
     with suppress(ValueError):
         value = ast.literal_eval(code)
-        if (
-            default not in (None, _COMPUTED)
-            and value is not None
-            and _comparable_type(default) != _comparable_type(value)
-        ):
+        are_known = default not in (None, _COMPUTED) and value is not None
+        if are_known and _comparable_type(default) != _comparable_type(value):
             shown = f"{value!r}, of another type than its default, {default!r}"
             is_secret = any(secrets_in_argument(name, text))
             notices.append(f"{name} is {'not of the type of its default' if is_secret else shown}.")

@@ -6,6 +6,7 @@ import ast
 import re
 import shlex
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -31,14 +32,19 @@ def read_source(path: Path) -> CodeReferences:
         return CodeReferences()
 
 
-def shell_words(text: str) -> set[str]:
-    """Return a command's words that may be paths, also within `--data=a.csv` or `$DIR/a.csv`."""
+def split_shell(text: str) -> list[str]:
+    """Split shell code into words and operators, or at spaces if a quote is unmatched."""
     lexer = shlex.shlex(text, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     try:
-        words = set(lexer)
-    except ValueError:  # an unmatched quote
-        words = set(text.split())
+        return list(lexer)
+    except ValueError:
+        return text.split()
+
+
+def shell_words(text: str) -> set[str]:
+    """Return a command's words that may be paths, also within `--data=a.csv` or `$DIR/a.csv`."""
+    words = set(split_shell(text))
     words |= {word.partition("=")[2] for word in words}
     return {re.sub(r"\$\w+|\$\{\w+\}", "*", word) for word in words if word}
 
@@ -66,9 +72,8 @@ def is_edited_since_import(module: ModuleType, process_start: float) -> bool:
         return True
     on_disk = {_code_signature(inner) for inner in _all_code(code)}
     held = list(vars(module).values())
-    held += [
-        member for value in held if issubclass(type(value), type) for member in vars(value).values()
-    ]
+    classes = [value for value in held if issubclass(type(value), type)]
+    held += [member for each in classes for member in vars(each).values()]
     return any(
         type(value) is FunctionType
         and value.__code__.co_filename == file
@@ -102,33 +107,23 @@ def read_code(code: str | bytes) -> CodeReferences:
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             source.imports.add(node.module)
         elif isinstance(node, ast.JoinedStr):
-            parts = (
-                str(part.value) if isinstance(part, ast.Constant) else "*" for part in node.values
-            )
+            parts = (str(p.value) if isinstance(p, ast.Constant) else "*" for p in node.values)
             source.strings.add(re.sub(r"\*+", "*", "".join(parts)))
-        elif (
-            isinstance(node, ast.Constant)
-            and isinstance(node.value, str)
-            and "\n" not in node.value
-        ):
-            source.strings.update((node.value, re.sub(r"\{[^{}]*\}|%\d*[sd]", "*", node.value)))
+        elif isinstance(node, ast.Constant) and isinstance(v := node.value, str) and "\n" not in v:
+            source.strings.update((v, re.sub(r"\{[^{}]*\}|%\d*[sd]", "*", v)))
     return source
 
 
-def _all_code(code: CodeType) -> list[CodeType]:
-    return [
-        code,
-        *(c for inner in code.co_consts if isinstance(inner, CodeType) for c in _all_code(inner)),
-    ]
+def _all_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _all_code(inner)
 
 
 def _code_signature(value: Any) -> Any:
     """Return what identifies a code object, wherever in its file it stands."""
     if isinstance(value, CodeType):
-        return (
-            value.co_name,
-            value.co_code,
-            value.co_names,
-            tuple(map(_code_signature, value.co_consts)),
-        )
+        constants = tuple(map(_code_signature, value.co_consts))
+        return value.co_name, value.co_code, value.co_names, constants
     return value if isinstance(value, frozenset) else repr(value)

@@ -20,6 +20,7 @@ from jupyterlab_jobs.model.limits import INPUT_FILES
 from jupyterlab_jobs.model.spec import UnsentFiles, folder_of_output
 from jupyterlab_jobs.model.text.units import format_count, format_list, format_size
 from jupyterlab_jobs.options.definitions import Options
+from jupyterlab_jobs.storage.layout import Home
 from jupyterlab_jobs.util.host import IS_LINUX
 
 AUTOMATIC_BYTES = 1 << 30
@@ -29,7 +30,7 @@ _MAX_WATCHED = 1000
 _ON_EVERY_MACHINE = re.compile(r"/(tmp|(usr|bin|etc)(/.*)?)")
 # Programs whose file access cannot be intercepted: they gain privileges, which a seccomp filter
 # forbids, or have another process start their work.
-_ESCAPES = (
+_BLOCKS_FETCHING = (
     r"""(?m)(^|[!;&|("'`]|(?<!\w)(-c|then|do)\s)\s*(/[\w/]*/)?"""
     r"""(sudo|doas|fusermount3?|apptainer|singularity|podman|docker|srun|pbsdsh)([\s"']|$)"""
 )
@@ -45,19 +46,25 @@ class FileSelection:
     """The files that are sent with a job. It fetches any other file when it opens it."""
 
     def __init__(
-        self, folder: Path, options: Options, target: ResolvedPlacement, home: Path, code: str = ""
+        self,
+        folder: Path,
+        options: Options,
+        target: ResolvedPlacement,
+        store: BlobStore,
+        code: str = "",
     ) -> None:
-        self.folder, self.home, self.is_remote = folder, home, target.is_remote
+        self.folder, self.is_remote = folder, target.is_remote
+        self._store, self.home = store, Home(store.root.parent)
         self.groups: list[FileGroup] = []
         self.in_place: set[Path] = set()  # named by absolute paths, so the job uses the originals
         self.searched: set[Path] = set()  # folders in which the job may look for files or modules
         self.left_out: dict[Path, str] = {}  # with the reasons
         self.withheld: set[Path] = set()  # earlier results, which could pass for this job's
         self.notices: list[str] = []
-        self._escapes = False
+        self._blocks_fetching = False
         self.note_code(code)
-        is_plain = not (options.team or options.image)
-        self._fetches = is_plain and (target.relays_requests if target.is_remote else IS_LINUX)
+        is_supported = target.relays_requests if target.is_remote else IS_LINUX
+        self._backend_fetches = is_supported and not (options.team or options.image)
         # This machine may be off by the time that the job asks for a file.
         self._is_unattended = target.is_remote and bool(options.detaches or options.cron)
         self._resumes = target.is_remote and bool(re.search(_RESUMES, code))
@@ -73,7 +80,7 @@ class FileSelection:
         self.absolute = links.absolute
         explicit = {self.absolute(os.path.expanduser(each)) for each in inputs}  # noqa: PTH111
         self._walker = FileWalker(
-            links, home, self._is_selected, self.withheld, explicit, self._warn_unreadable
+            links, self.home.root, self._is_selected, self.withheld, explicit, self._warn_unreadable
         )
         for mount in options.mount:
             links.mount(mount)
@@ -86,7 +93,7 @@ class FileSelection:
 
     @property
     def can_fetch(self) -> bool:
-        return self._fetches and not self._escapes
+        return self._backend_fetches and not self._blocks_fetching
 
     @property
     def s3_variables(self) -> set[str]:
@@ -95,18 +102,17 @@ class FileSelection:
 
     @property
     def unsent(self) -> UnsentFiles:
-        tops = [
-            path for path in self._complete_folders if path.parent not in self._complete_folders
-        ]
+        complete = self._complete_folders
+        tops = [path for path in complete if path.parent not in complete]
         real = {path.resolve() for path in self.searched} - {self.folder}
         searched = [path for path in real if not self.links.is_mounted(path)]
         places = (tops, self.withheld - self._files, searched, self.links.shared)
         whole, withheld, looked_in, shared = (sorted(map(str, paths)) for paths in places)
-        return UnsentFiles(whole, withheld, looked_in, shared, self._escapes)
+        return UnsentFiles(whole, withheld, looked_in, shared, self._blocks_fetching)
 
     def note_code(self, code: str) -> None:
         """Check whether `code` runs a program under which files cannot be fetched."""
-        self._escapes = self._escapes or bool(re.search(_ESCAPES, code))
+        self._blocks_fetching |= bool(re.search(_BLOCKS_FETCHING, code))
 
     def display_name(self, path: Path) -> str:
         return os.path.relpath(path, self.folder)
@@ -190,7 +196,7 @@ class FileSelection:
                 f"differ. A relative path is sent. If it is there already, add --mount {names[0]}."
             )
 
-    def freeze(self, store: BlobStore) -> str | None:
+    def freeze(self) -> str | None:
         """Store the selected files, and return the reference of their tree."""
         if len(self._files) > INPUT_FILES:
             most = max(self.groups, key=lambda group: len(group.files))
@@ -208,13 +214,13 @@ class FileSelection:
         for path in self._files:
             try:
                 if not is_mounted(path):
-                    tree[str(path)] = put_file(store, path)
+                    tree[str(path)] = put_file(self._store, path)
             except (PermissionError, FileNotFoundError) as error:
                 self._warn_unreadable(path, error)
         for path, target in self.links.mounts.items():
             if not is_mounted(path.parent):
                 tree[str(path)] = Entry(Kind.MOUNT, target=target)
-        return put_tree(store, tree)
+        return put_tree(self._store, tree)
 
     def _add_input(self, pattern: str) -> None:
         path = self.absolute(expanded := local_path(pattern, "--input"))

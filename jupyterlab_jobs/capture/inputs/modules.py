@@ -76,9 +76,9 @@ class ModuleFinder:
         self._more_roots: dict[Path, None] = {}
         self._scanned: set[tuple[Path, Path | None]] = set()
         self._looked_up: set[tuple[str, Path | None]] = set()
-        self.strings: set[str] = set()  # all that the followed code holds
+        self.strings: set[str] = set()  # all string literals in the followed code
         self.third_party: set[str] = set()  # what it imports that is not the user's own
-        self.shell_words: set[str] = set()  # of the shell scripts among it
+        self.shell_words: set[str] = set()  # the words of the shell scripts that it runs
         self._own: dict[str, list[Path]] = {}
         self._importable_here: dict[str, list[Path]] = {}
         importlib.invalidate_caches()
@@ -122,9 +122,8 @@ class ModuleFinder:
                     self.shell_words |= source.strings if script.suffix == ".sh" else set()
                     self._files.note_code("\n".join(source.strings))
                     beside = script.parents[:3] if source.uses_own_path else ()
-                    pending.append(
-                        (source, f"in {self._files.display_name(script)}", beside, folder)
-                    )
+                    name = self._files.display_name(script)
+                    pending.append((source, f"in {name}", beside, folder))
 
     @property
     def own(self) -> dict[str, list[Path]]:
@@ -168,12 +167,8 @@ class ModuleFinder:
         self._own.setdefault(name, []).extend(places)
         for place in places:
             self._files.add(place, why, is_module=True)
-        return [
-            file
-            for place in places
-            for file in self._files.selected_in(place)
-            if file.suffix == ".py"
-        ]
+        selected = (file for place in places for file in self._files.selected_in(place))
+        return [file for file in selected if file.suffix == ".py"]
 
     def _loaded_by_name(self, strings: Collection[str]) -> list[str]:
         """Return the modules here that `import_module` or `python -m` could load by `strings`."""

@@ -94,12 +94,9 @@ def existing_path(path: str) -> str:
         return relative_path(path, Path.cwd())
     meant = Path(path.replace("\\", "/")).expanduser()
     beside = os.listdir(meant.parent) if os.path.isdir(meant.parent) else []  # noqa: PTH112, PTH208
-    nearest = get_close_matches(meant.name, beside, n=1)
-    remedy = (
-        f"Did you mean {str(meant.with_name(nearest[0]))!r}?"
-        if nearest
-        else f"Paths start at the current folder, {Path.cwd()}."
-    )
+    remedy = f"Paths start at the current folder, {Path.cwd()}."
+    if nearest := get_close_matches(meant.name, beside, n=1):
+        remedy = f"Did you mean {str(meant.with_name(nearest[0]))!r}?"
     raise InputError(f"{path!r} does not exist. {remedy}")
 
 

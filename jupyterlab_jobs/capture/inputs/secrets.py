@@ -82,11 +82,9 @@ class SecretRedactor:
         )
 
     def _as_variable(self, requirement: str) -> str:
-        return (
-            re.sub(PLACEHOLDER, r"${\1}", self.redact(requirement))
-            if "://" in requirement
-            else requirement
-        )
+        if "://" not in requirement:
+            return requirement
+        return re.sub(PLACEHOLDER, r"${\1}", self.redact(requirement))
 
     def _name_of(self, value: str) -> str:
         for name, known in self._values.items():

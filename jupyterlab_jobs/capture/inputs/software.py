@@ -138,9 +138,8 @@ class SoftwareSelection:
         path = []
         with suppress(InputError):  # A command may have no use for the Python that is on PATH.
             path = self._interpreter(python).path
-        found = find_frameworks(
-            self.software, InstalledPackages(path), modules.strings, modules.own
-        )
+        installed = InstalledPackages(path)
+        found = find_frameworks(self.software, installed, modules.strings, modules.own)
         self.software = replace(self.software, frameworks=found)
 
     def _add_launcher(self, launcher: str) -> None:
@@ -190,6 +189,7 @@ def _from_options(options: Options, target: ResolvedPlacement, store: BlobStore)
             raise InputError(f"--{name.replace('_', '-')} takes a name, not {value!r}.")
     lines = list(read_requirements(options.pip, Path.cwd()))
     wanted = list(dict.fromkeys(line for line in lines if not isinstance(line, PackageIndex)))
+    indexes = [line for line in lines if isinstance(line, PackageIndex)]
     image = options.image
     if image and (image.startswith(".") or image.endswith(".sif")) and ":" not in image:
         image = _made_absolute("--image", f"./{image}" if "/" not in image else image, target)
@@ -200,11 +200,7 @@ def _from_options(options: Options, target: ResolvedPlacement, store: BlobStore)
         conda_env=options.conda_env and _made_absolute("--conda-env", options.conda_env, target),
         image=image,
         no_internet=options.no_internet,
-        index=reduce(
-            PackageIndex.plus,
-            (line for line in lines if isinstance(line, PackageIndex)),
-            PackageIndex(),
-        ),
+        index=reduce(PackageIndex.plus, indexes, PackageIndex()),
     )
 
 

@@ -44,7 +44,7 @@ class ImageSection:
 
 
 class Attachments:
-    """Has the backend attach what it holds itself, and turns the rest into ordinary options."""
+    """Lists the data and images that the backend can attach, and turns the rest into options."""
 
     def __init__(
         self, target: ResolvedPlacement, configured: Mapping[str, str], collector: OptionCollector
@@ -52,7 +52,7 @@ class Attachments:
         self.attached: dict[str, str] = {}
         self._attaches = target.attaches
         self._configured = configured
-        self._gathered = collector
+        self._collector = collector
 
     def path_of(self, data: NamedData) -> str:
         """Make `data` available to the job, and return its path there."""
@@ -64,7 +64,7 @@ class Attachments:
             return data.link
         path = self._from_configuration(data)
         if data.key == "flags":
-            self._gathered.set_variable(PROJECT_HOME, path)
+            self._collector.set_variable(PROJECT_HOME, path)
         return path
 
     def attach_image(self, image: ImageSection) -> bool:
@@ -90,10 +90,10 @@ class Attachments:
         if image.credentials:  # A pull that needs them fails before the job runs.
             names = " and ".join(f"`env.docker.{key}`" for key in image.credentials)
             remedy = "If the registry is private, sign in to it where the job runs."
-            self._gathered.notice(place, f"{names} cannot be used. {remedy}")
+            self._collector.notice(place, f"{names} cannot be used. {remedy}")
         elif image.is_system_image:
             instead = "The job runs in the backend's usual surroundings."
-            self._gathered.notice(place, f"`env.docker` names DataSphere's own image. {instead}")
+            self._collector.notice(place, f"`env.docker` names DataSphere's own image. {instead}")
         elif _ID.fullmatch(image.name) and not place.is_mapping:
             raise place.error(
                 "`env.docker` is the id of an image that only DataSphere has. Push it to a "
@@ -110,11 +110,11 @@ class Attachments:
                 f"`data: {{{name}: PATH or s3://URL}}`.{known}{by_id}"
             )
         if "://" not in there:
-            self._gathered.read("mount", place, f"{link}={there}")
+            self._collector.read("mount", place, f"{link}={there}")
             return there if there.startswith("/") else link
-        self._gathered.read("input", place, f"{link}/={there}")
+        self._collector.read("input", place, f"{link}/={there}")
         if key != "datasets":
-            self._gathered.notice(
+            self._collector.notice(
                 place,
                 f"`{key}`: {there} is copied to {link}, not mounted. What the job writes there "
                 "comes back here, and does not go to the bucket.",

@@ -49,7 +49,7 @@ def read_env(
 
 
 def _read_variables(place: YamlValue, collector: OptionCollector) -> None:
-    seen = set()
+    seen, overridden = set(), collector.overridden_variables("env")
     for item in place.items():
         for name, value in item.mapping().items() if item.is_mapping else [(item.text(), None)]:
             if re.search(r"[=:\s]", name):
@@ -59,9 +59,7 @@ def _read_variables(place: YamlValue, collector: OptionCollector) -> None:
             seen.add(name)
             if value:
                 collector.set_variable(name, value.verbatim())
-            elif not any(
-                pair.startswith(f"{name}=") for pair in collector.overrides.get("env", ())
-            ):
+            elif name not in overridden:
                 _copy_variable(name, item, collector)
 
 
@@ -116,9 +114,8 @@ def _read_index(place: YamlValue) -> PackageIndex:
         if key not in keys.PIP["properties"]:
             raise value.error(f"{unknown('key', key, keys.PIP['properties'])} {remedy}")
     pip = section(place, keys.PIP)
-    extra, hosts = (
-        pip[k].items() if k in pip else [] for k in ("extra-index-urls", "trusted-hosts")
-    )
+    extra = pip["extra-index-urls"].items() if "extra-index-urls" in pip else []
+    hosts = pip["trusted-hosts"].items() if "trusted-hosts" in pip else []
     return PackageIndex(
         pip["index-url"].parsed(index_address) if "index-url" in pip else None,
         [item.parsed(index_address) for item in extra],

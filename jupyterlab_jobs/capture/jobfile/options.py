@@ -64,15 +64,15 @@ class OptionCollector:
     def notice(self, place: YamlValue, message: str) -> None:
         self.notices.append(str(place.error(message)))
 
+    def overridden_variables(self, option: str) -> set[str]:
+        """Return the names of the environment variables that the override of `option` gives."""
+        return {text.partition("=")[0] for text in self.overrides.get(option, ())}
+
     def options(self) -> Options:
         displaced = {other for name in self.overrides for other in OPTIONS[name].replaces}
         values = {name: value for name, value in self._values.items() if name not in displaced}
         # An override decides whether its variable is plain or secret.
-        named = {
-            text.partition("=")[0]
-            for key in ("env", "secret")
-            for text in self.overrides.get(key, ())
-        }
+        named = self.overridden_variables("env") | self.overridden_variables("secret")
         for key in values.keys() & {"env", "secret"}:
             values[key] = [text for text in values[key] if text.partition("=")[0] not in named]
         for name, value in self.overrides.items():

@@ -73,29 +73,25 @@ PYTHON = _keys(
     }
 )
 DOCKER = _keys({"image": _TEXT, "username": _TEXT, "password": _either(_TEXT, _PAIRS)})
+_VARIABLES = _list(_either(_TEXT, _PAIRS))
 ENV = _keys(
     {
-        "vars": _described(
-            "NAME: value, or NAME to copy it from here.", _list(_either(_TEXT, _PAIRS))
-        ),
+        "vars": _described("NAME: value, or NAME to copy it from here.", _VARIABLES),
         "docker": _described("A container image to run in.", _either(_TEXT, DOCKER)),
         "python": _either({"const": "auto"}, PYTHON),
     }
 )
 STORAGE = _keys({"type": {"const": "SSD"}, "size": _TEXT})
 SHUTDOWN = _keys({"signal": _TEXT, "timeout": _TEXT})
+_DATA = _described("The backend's ids, or names under `data`: ID, or ID: VAR.", _ENTRIES)
 JOB_FILE = _keys(
     {
         "cmd": _described("A shell command, in which ${VAR} is filled in.", {"type": "string"}),
         "args": _described("Values for ${VAR}.", _PAIRS),
         "inputs": _described("Files and folders to send: PATH, or PATH: VAR.", _ENTRIES),
         "outputs": _described("Files and folders that it writes: PATH, or PATH: VAR.", _ENTRIES),
-        "datasets": _described(
-            "The backend's ids, or names under `data`: ID, or ID: VAR.", _ENTRIES
-        ),
-        "s3-mounts": _described(
-            "The backend's ids, or names under `data`: ID, or ID: VAR.", _ENTRIES
-        ),
+        "datasets": _DATA,
+        "s3-mounts": _DATA,
         "flags": _list({"const": "attach-project-disk"}),
         "cloud-instance-type": _described("The same as `instance`.", _TEXTS),
         "cloud-instance-types": _described("The same as `instance`.", _TEXTS),

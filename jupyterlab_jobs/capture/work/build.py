@@ -35,19 +35,19 @@ class BuildWork(Work):
         if not (file or selection.software.adds_packages or selection.software.image):
             raise InputError("Say what to build: a script, a notebook, --pip or --image.")
         environment = capture_environment(options, at_start=os.environ)
-        folder, home = Path.cwd(), store.root.parent
-        imports = (
-            notebook_references(read_notebook(file))[0].imports if file and is_notebook else set()
-        )
+        folder = Path.cwd()
+        imports: set[str] = set()
+        if file and is_notebook:
+            imports = notebook_references(read_notebook(file))[0].imports
         words = ["python"] if file else []
         python = interpreter_for(["python"], words)
         search = [file.parent.absolute()] if file else []
         search += [folder, *selection.own_import_folders(python, words, imports)]
         # The code is only followed for its imports, so the files that this selects are dropped.
-        modules = ModuleFinder(FileSelection(folder, options, target, home), search)
+        modules = ModuleFinder(FileSelection(folder, options, target, store), search)
         modules.follow(imports, [os.path.relpath(file)] if file else [], "by the command")
-        files = FileSelection(folder, options, target, home)
+        files = FileSelection(folder, options, target, store)
         files.notices += selection.add_used(python, modules, words)
         name = f"build {file.name}" if file else "build"
         work = {"command": ["/bin/sh", "-c", ":"], "software": selection.software}
-        return build_draft(options, target, store, files, environment, name, **work)
+        return build_draft(options, target, files, environment, name, **work)

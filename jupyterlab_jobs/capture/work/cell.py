@@ -54,7 +54,7 @@ class CellWork(Work):
         selection = SoftwareSelection(options, target, store, is_cell=True)
         _check_python(selection.software)
         environment = capture_environment(options, at_start=environment_at_start())
-        files = FileSelection(Path.cwd(), options, target, store.root.parent, source)
+        files = FileSelection(Path.cwd(), options, target, store, source)
         grid = read_grid(options, self.session.namespace) if options.sweep else None
         swept = grid.values if grid else {}
         sent = self._send_variables(target, store, swept)
@@ -76,9 +76,8 @@ class CellWork(Work):
         )
         if target.is_remote:
             files.warn_of_absolute_paths(source)
-            environment.prepare_for_remote(
-                modules.strings | shell_variables(source) | files.s3_variables
-            )
+            named = modules.strings | shell_variables(source) | files.s3_variables
+            environment.prepare_for_remote(named)
         plugins = _plugins(self.session, names, modules)
         notices = selection.add_used(sys.executable, modules, names.shell_words, plugins=plugins)
 
@@ -95,16 +94,9 @@ class CellWork(Work):
             cell_id=self.cell_id,
             libraries=_libraries(modules),
         )
-        work = {"cell": cell, "notebook": self.notebook, "sweep": grid and grid.sweep}
+        work = {"cell": cell, "software": selection.software, "sweep": grid and grid.sweep}
         draft = build_draft(
-            options,
-            target,
-            store,
-            files,
-            environment,
-            self._name,
-            software=selection.software,
-            **work,
+            options, target, files, environment, self._name, notebook=self.notebook, **work
         )
         draft.sent = sent
         draft.notices[:0] = [*map(str, sent.problems), *sent.notices]
@@ -123,6 +115,7 @@ class CellWork(Work):
     ) -> state.Sent:
         """Store the variables that the cell needs, and raise if a needed one cannot be stored."""
         options, names, variables = self.options, self.names, self.session.namespace
+        runs_once = not (swept or options.cron or options.dry_run)
         if swept:  # The values are sent once for all trials, as a temporary variable.
             variables[GRID_VARIABLE] = swept
         try:
@@ -136,8 +129,7 @@ class CellWork(Work):
                 extra=[*options.send, *[GRID_VARIABLE] * bool(swept)],
                 skip=[*options.skip, *swept],
                 separate_classes=bool(swept),
-                own_random_stream=options.detaches
-                and not (swept or options.cron or options.dry_run),
+                own_random_stream=options.detaches and runs_once,
                 gpus=target.resources.gpus,
                 is_own_module=is_own_module,
             )
@@ -176,7 +168,7 @@ def _check_names(session: state.PythonSession, options: Options, writes: list[st
         for name in given:
             if name not in session.namespace:
                 raise InputError(f"{option}: {unknown('variable', name, visible)}")
-    # A name may be bound where no reading of the cell shows it, so only a near miss is refused.
+    # The cell may bind a name in a way that analysis misses, so only a likely typo is refused.
     known = [*writes, *visible]
     for name in options.returns:
         if name not in known and get_close_matches(name, known, cutoff=0.75):

@@ -54,7 +54,7 @@ class CommandWork(Work):
         environment = capture_environment(options, at_start=os.environ)
         SecretRedactor(environment.private.secrets).register(extras.secrets)
         text = " ".join(command)
-        files = FileSelection(Path.cwd(), options, target, store.root.parent, text)
+        files = FileSelection(Path.cwd(), options, target, store, text)
         results = {files.absolute(path) for path in extras.results}
         files.withheld.update(results - {files.folder, *files.folder.parents})
 
@@ -65,13 +65,10 @@ class CommandWork(Work):
         words = extras.words.union(command, *map(shell_words, command))
         python = interpreter_for(command, words)
         python_path = {**os.environ, **environment.values}.get("PYTHONPATH", "").split(os.pathsep)
-        search = [
-            files.absolute(entry) for entry in ("", *python_path) if not entry.startswith("/")
-        ]
-        # Another Python will not find these by itself, so they are sent too.
-        own = (
-            selection.own_import_folders(python, words, code.imports) if selection.must_pin else []
-        )
+        search = [files.absolute(each) for each in ("", *python_path) if not each.startswith("/")]
+        own: list[Path] = []
+        if selection.must_pin:  # Another Python will not find these by itself, so they are sent.
+            own = selection.own_import_folders(python, words, code.imports)
         modules = ModuleFinder(files, [*extras.folders, *search, *own])
         modules.follow(code.imports, code.strings, "by the command")
         modules.follow(extras.code.imports, extras.code.strings, extras.why, extras.folders)
@@ -84,16 +81,13 @@ class CommandWork(Work):
         )
         if target.is_remote:
             files.warn_of_absolute_paths(" ".join(modules.strings))
-            environment.prepare_for_remote(
-                modules.strings | shell_variables(text) | files.s3_variables
-            )
+            named = modules.strings | shell_variables(text) | files.s3_variables
+            environment.prepare_for_remote(named)
             files.notices += environment.secret_notices()
         name = extras.name or shlex.join([Path(command[0]).name, *command[1:]])
-        work = {"command": command, "sweep": sweep}
         software = replace(selection.software, import_folders=import_folders)
-        return build_draft(
-            options, target, store, files, environment, name, software=software, **work
-        )
+        work = {"command": command, "software": software, "sweep": sweep}
+        return build_draft(options, target, files, environment, name, **work)
 
 
 def _references(command: list[str]) -> CodeReferences:
@@ -102,9 +96,9 @@ def _references(command: list[str]) -> CodeReferences:
     for previous, argument in zip(["", *command], command, strict=False):
         code = read_code(argument) if previous == "-c" else CodeReferences()
         found.strings |= shell_words(argument) | code.strings
-        found.imports |= shell_imports(argument) | (
-            {argument} if previous == "-m" else code.imports
-        )
+        found.imports |= shell_imports(argument) | code.imports
+        if previous == "-m":
+            found.imports.add(argument)
     return found
 
 
@@ -115,12 +109,9 @@ def _check_program(program: str) -> None:
     quoted = shlex.quote(program)
     if os.path.isfile(program):  # noqa: PTH113 - Path.is_file raises for a name that is too long
         runners = {".py": "python", ".ipynb": "jupyter jobs run", ".sh": "sh"}
-        runner = runners.get(Path(program).suffix)
-        remedy = (
-            f"Run it as: {runner} {quoted}"
-            if runner
-            else "Make it executable, and start it with ./"
-        )
+        remedy = "Make it executable, and start it with ./"
+        if runner := runners.get(Path(program).suffix):
+            remedy = f"Run it as: {runner} {quoted}"
         raise InputError(f"{program} is a file here, but not a program on PATH. {remedy}")
     if " " in program.strip():
         raise InputError(

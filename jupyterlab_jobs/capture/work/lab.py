@@ -62,14 +62,14 @@ class LabWork(Work):
         has_own = given.python or given.conda_env or given.image or target.has_own_python
         is_installed = not target.is_remote and find_spec("jupyterlab")
         # Unpinned: no state is sent, and our version might not suit the job's Python.
-        lacking = [] if has_own or is_installed else ["jupyterlab"]
+        missing = [] if has_own or is_installed else ["jupyterlab"]
         options = replace(
             given,
             name=given.name or "JupyterLab",
             timeout=self.placement_query.timeout,
             detach=True,
             mount=[f"{_ROOT}={_root(self.folder, target)}", *given.mount],
-            pip=[*lacking, *given.pip],
+            pip=[*missing, *given.pip],
         )
         draft = CommandWork(options, [sys.executable]).capture(target, store)
         draft.environment.private.secrets[LAB_TOKEN] = secrets.token_hex(24)

@@ -1,4 +1,4 @@
-"""Captures a whole notebook, which the job executes with the driver in `runner/notebook.py`."""
+"""Captures a whole notebook, which the job executes with a driver from `runner/scripts`."""
 
 from __future__ import annotations
 
@@ -85,15 +85,9 @@ class NotebookWork(Work):
             "rewrites": _REWRITES,
             "secrets": draft.spec.secrets,
         }
-        sweep = draft.spec.sweep
+        sweep, driver = draft.spec.sweep, _text_of("runner/scripts/notebook.py")
         draft.update_spec(
-            command=[
-                sys.executable,
-                "-c",
-                _START,
-                _text_of("runner/scripts/notebook.py"),
-                json.dumps(plan),
-            ],
+            command=[sys.executable, "-c", _START, driver, json.dumps(plan)],
             notebook_arguments=[str(path), *(f"--param={k}={v}" for k, v in arguments.items())],
             software=replace(draft.spec.software, runs_notebook=True),
             sweep=sweep and replace(sweep, literals=injection.swept),
