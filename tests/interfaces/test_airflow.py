@@ -52,6 +52,8 @@ def free_port():
 
 
 class Airflow:
+    """An installation of one release of Airflow, with its own environment and database."""
+
     def __init__(self, version, root, dags):
         self.is_new, self.root, port = version >= "3", root, free_port()
         self.address = ("127.0.0.1", port)

@@ -1,3 +1,5 @@
+"""`jupyter jobs`: streams, exit codes, finding jobs, interrupts and bad input."""
+
 import json
 import re
 import signal
@@ -57,7 +59,7 @@ def test_a_job_is_found_by_id_prefix_or_name():
     assert [job["id"] for job in cli_json("list")] == [dots, newer, older]
 
 
-def test_a_name_cannot_drive_the_terminal():
+def test_control_characters_in_a_name_are_not_printed():
     detach("true", "--name", "\x1b[2Jboo\nsecond")
     table = cli("list").stdout
     assert "\x1b" not in table
@@ -139,7 +141,7 @@ def test_instances_lists_the_catalogue_and_the_configured(configure):
 
 
 @pytest.mark.own_service
-def test_service_verbs():
+def test_the_service_starts_reports_its_status_and_stops():
     assert json.loads(cli("service", "status", "--json", code=1).stdout)["pid"] is None
     cli("service", "start")
     assert cli_json("service", "status")["url"].startswith("http://127.0.0.1:")

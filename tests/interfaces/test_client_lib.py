@@ -1,4 +1,4 @@
-"""Code that was written for ML Space."""
+"""`client_lib`: code that was written for ML Space runs on other backends."""
 
 import json
 import re
@@ -100,7 +100,7 @@ def test_one_process_sees_what_its_launcher_would_give(site, capsys, client):
     assert (arguments, env["OMPI_COMM_WORLD_SIZE"], "RANK" in env) == (words, "1", False)
 
 
-def test_torch_forms_its_group(site, write, capsys):
+def test_torch_forms_a_group_of_one(site, write, capsys):
     script = (
         "import torch.distributed as d; d.init_process_group('gloo'); print(d.get_world_size())"
     )
@@ -203,7 +203,7 @@ def test_each_health_action_and_the_stop_timer(configure, capsys, client, gate, 
         server.shutdown()
 
 
-def test_no_parameter_is_passed_over(site, client):
+def test_a_parameter_that_cannot_take_effect_is_refused_or_warned_of(site, client):
     elastic = {"type": "pytorch_elastic", "n_workers": 2}
     refused = {
         "n_workers must be": {"n_workers": 0},
@@ -237,7 +237,7 @@ def test_no_parameter_is_passed_over(site, client):
     assert (software.no_internet, software.conda_env) == (True, "ml")
 
 
-def test_an_image_is_never_left_out_unasked(site, capsys, tmp_path):
+def test_a_job_fails_if_its_image_cannot_be_started(site, capsys, tmp_path):
     job = make(base_image="other:1", env_variables={"PATH": str(tmp_path)})
     with pytest.warns(JobsWarning, match="none is on PATH.*map its name to `none`"):
         run(capsys, job)
@@ -245,7 +245,9 @@ def test_an_image_is_never_left_out_unasked(site, capsys, tmp_path):
 
 
 @pytest.mark.own_service
-def test_in_an_image_on_a_machine_that_shares_nothing(request, configure, write, folder, capsys):
+def test_a_job_runs_in_an_image_on_a_host_with_no_shared_disk(
+    request, configure, write, folder, capsys
+):
     wheel = make_wheel(folder / "wheels", "added")
     train = """import added, helper, sys
 data, out = (word.partition("=")[2] for word in sys.argv[1:])

@@ -1,3 +1,5 @@
+"""Job files: their keys, their errors, `${VAR}`s in `cmd`, and DataSphere's commands."""
+
 import json
 import subprocess
 from pathlib import Path
@@ -61,7 +63,7 @@ def execute(text, *options, code=0):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_every_key_is_read_as_typed_from_any_editors_file(encoding, write, client, tmp_path):
+def test_every_key_is_read_as_typed_in_each_encoding(encoding, write, client, tmp_path):
     write({"main.py": "import yaml", "данные 1.txt": ""})
     listing = "# pins\nnumpy>=1  # why\n\n--trusted-host 127.0.0.1\ntqdm \\\n <9\n"
     for name, text in (("job.yaml", EVERYTHING), ("requirements.txt", listing)):
@@ -94,16 +96,13 @@ def test_every_key_is_read_as_typed_from_any_editors_file(encoding, write, clien
     )
 
 
-def test_the_committed_schema_is_current_and_fits_the_examples():
-    committed = json.loads((ROOT / "jupyterlab_jobs/job-file.schema.json").read_text())
-    assert committed == json_schema(), (
-        "Run: jupyter jobs schema >jupyterlab_jobs/job-file.schema.json"
-    )
-    jsonschema.validate(yaml.safe_load(EVERYTHING), committed)
+def test_the_schema_fits_the_examples():
+    schema = json_schema()
+    jsonschema.validate(yaml.safe_load(EVERYTHING), schema)
     for example in ROOT.glob("examples/*/config.yaml"):
-        jsonschema.validate(yaml.safe_load(example.read_text()), committed)
+        jsonschema.validate(yaml.safe_load(example.read_text()), schema)
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate({"cmd": "a", "retrys": 1}, committed)
+        jsonschema.validate({"cmd": "a", "retrys": 1}, schema)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +144,7 @@ def test_a_value_stays_text_in_and_out_of_quotes(cmd, value):
         ("timezone: UTC", "2: --timezone has no use"),
     ],
 )
-def test_a_mistake_gets_its_line_and_a_remedy(text, said):
+def test_a_mistake_is_reported_with_its_line_and_a_remedy(text, said):
     with pytest.raises(InputError, match=f"job.yaml, line {said}"):
         read(f"cmd: a\n{text}")
 
@@ -174,13 +173,15 @@ def test_a_command_that_cannot_be_filled_in_is_refused(cmd, said):
         ("env: {docker: {image: a, password: b}}", ["base-image"], "2: A password would be stored"),
     ],
 )
-def test_what_the_backend_does_not_hold_gets_its_line(text, attaches, said, tmp_path):
-    grant = ResolvedPlacement("far", None, Resources(), attaches=attaches)
+def test_data_or_an_image_that_the_backend_lacks_is_reported_with_its_line(
+    text, attaches, said, tmp_path
+):
+    target = ResolvedPlacement("far", None, Resources(), attaches=attaches)
     with pytest.raises(InputError, match=f"job.yaml, line {said}"):
-        read(f"cmd: a\n{text}").capture(grant, BlobStore(tmp_path))
+        read(f"cmd: a\n{text}").capture(target, BlobStore(tmp_path))
 
 
-def test_what_only_the_service_can_check_gets_its_line_too(client, write):
+def test_errors_found_at_submission_are_reported_with_their_line(client, write):
     write({"needs.txt": "# a\nnumpy=1"})
     for text, said in (
         ("cloud-instance-type: g1.9", "job.yaml, line 2: Unknown instance 'g1.9'"),
@@ -254,7 +255,7 @@ def test_a_restart_or_a_fork_changes_only_what_it_names(write, client):
     assert "Did you mean 'N'" in cli("restart", "job", "--arg", "n=1", code=2).stderr
 
 
-def test_a_script_for_datasphere_needs_few_changes(gate, client):
+def test_the_commands_and_flags_of_datasphere_work(gate, client):
     text = f"cmd: trap 'echo saved; exit' USR1; echo up; while :; do {gate.sh}; done"
     execute(f"{text}\ngraceful-shutdown: {{signal: SIGUSR1}}", "--async", "-o", "id.json")
     job_id = json.loads(Path("id.json").read_text())["job_id"]

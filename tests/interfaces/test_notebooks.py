@@ -1,3 +1,5 @@
+"""Whole notebooks as jobs: parameters, failures, live output and the executed copy."""
+
 import json
 from pathlib import Path
 
@@ -107,7 +109,7 @@ def test_output_is_live_and_survives_a_kill(client, gate, home, folder, force):
         ("None", "__import__('os')", "\"__import__('os')\""),
     ],
 )
-def test_a_value_is_typed_by_its_look_and_its_default(default, given, value):
+def test_a_value_is_parsed_as_a_literal_unless_its_default_is_text(default, given, value):
     found = inject(
         read_notebook(notebook(f"#parameters\nx = {default}")), {"x": UntypedText(given)}
     )
@@ -128,7 +130,7 @@ def test_a_parameter_that_would_not_take_effect_is_refused(sources, said):
         inject(read_notebook(notebook(*sources)), {"rate": UntypedText("no")})
 
 
-def test_code_that_would_undo_a_parameter_is_pointed_out():
+def test_code_that_would_override_a_parameter_gets_a_notice():
     path = notebook("#parameters\nlr = 1\nhalf = lr / 2", "lr = float(lr)", "lr = 3")
     stale, again = inject(read_notebook(path), {"lr": 2}).notices
     assert stale.startswith("half is computed from the default of lr")

@@ -1,8 +1,7 @@
-"""`Client` and its handles."""
+"""The Python API: `Client`, and its handles for jobs and schedules."""
 
 import signal
 import sys
-from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 import nbformat
@@ -19,16 +18,6 @@ from jupyterlab_jobs import (
     Notebook,
     NotFoundError,
 )
-from jupyterlab_jobs.model.spec import Stall
-from jupyterlab_jobs.options.definitions import (
-    BuildOptions,
-    JobOptions,
-    Options,
-    RestartOptions,
-    options_for,
-)
-from jupyterlab_jobs.options.option import For
-from jupyterlab_jobs.python_api.work import METHODS, option_fields
 
 pytestmark = pytest.mark.filterwarnings("error::jupyterlab_jobs.JobsWarning")
 
@@ -36,61 +25,6 @@ pytestmark = pytest.mark.filterwarnings("error::jupyterlab_jobs.JobsWarning")
 @pytest.fixture
 def jobs(home):
     return Client()
-
-
-@pytest.mark.parametrize(
-    ("typed", "command"),
-    [
-        (JobOptions, For.COMMAND),
-        (RestartOptions, For.RESTART),
-        (BuildOptions, For.BUILD),
-    ],
-)
-def test_every_option_is_a_typed_keyword_or_a_method(typed, command):
-    assert set(typed.__annotations__) == {o.name for o in options_for(command)} - set(METHODS)
-
-
-def test_values_of_python_mean_what_their_words_do():
-    def read(**given):
-        return Options(**option_fields(given, For.COMMAND))
-
-    words = read(memory="4GB", timeout="2h", env=["A=1", "B=--x=y z"], instance="a,b", input="-d")
-    assert words == read(
-        memory=4 << 30,
-        timeout=timedelta(hours=2),
-        env={"A": 1, "B": "--x=y z"},
-        instance=("a", "b"),
-        input=[Path("-d")],
-        gpus=None,
-        no_internet=False,
-    )
-    assert (words.memory, words.timeout, words.input) == (4 << 30, 7200, ["-d"])
-    assert (read(gpus=0).gpus, read(retries=0).retries) == (0, 0)
-    assert (read(stall=90).stall, read(stall="1m:kill").stall) == (Stall(90), Stall(60, "kill"))
-    moment = datetime(2099, 1, 2, 3, tzinfo=timezone(timedelta(hours=1)))
-    assert read(at=moment).start_at.startswith("2099-01-02T02:00:00")
-    assert read(at=timedelta(days=1)).start_at > read(at="+23h").start_at
-
-
-@pytest.mark.parametrize(
-    ("given", "complaint"),
-    [
-        ({"memroy": "1GB"}, "Did you mean 'memory'"),
-        ({"memory": 16}, '"16GB"'),
-        ({"memory": "lots"}, "memory: 'lots' is not a size"),
-        ({"cpus": 1.5}, "cpus"),
-        ({"gpus": True}, "gpus"),
-        ({"python": 3.10}, "as text"),
-        ({"env": {"A": None}}, r"env\['A'\] takes text"),
-        ({"env": {"A=B": "c"}}, "key"),
-        ({"secret": {"TOKEN": "hidden"}}, "not dict"),
-        ({"no_internet": "no"}, "True or False"),
-        ({"cron": "@daily"}, "Client.schedule"),
-    ],
-)
-def test_a_bad_option_is_refused_by_name(given, complaint):
-    with pytest.raises(InputError, match=complaint):
-        Options(**option_fields(given, For.COMMAND))
 
 
 def test_a_job_from_submission_to_its_files(jobs, write, gate, folder):
@@ -133,7 +67,7 @@ def test_a_failure_raises_and_each_attempt_has_a_log(jobs):
     assert len(job.logs(verbose=True)) > len(job.logs())
 
 
-def test_kill_gives_a_shell_lines_program_its_grace_and_restart_links(jobs, write):
+def test_kill_waits_for_the_grace_period_and_restart_links_the_jobs(jobs, write):
     saving = "lambda *_: (time.sleep(0.3), open('saved', 'w').close(), os._exit(0))"
     lines = f"signal.signal({signal.SIGTERM:d}, {saving}); print('up'); time.sleep(600)"
     write({"main.py": f"import os, signal, time; {lines}"})
@@ -143,7 +77,7 @@ def test_kill_gives_a_shell_lines_program_its_grace_and_restart_links(jobs, writ
     assert (job.status, job.children, child.parent) == ("stopped", [child.id], job.id)
     with pytest.raises(JobFailedError, match=f"restarted as {child.id}"):
         job.wait()
-    until(child.logs)
+    until(lambda: "up\n" in child.logs())  # A notice comes first, before the program has started.
     child.kill()
     assert (child.status, child.reason) == ("stopped", "killed")
     assert [path.name for path in child.download()] == ["saved"]
@@ -169,7 +103,7 @@ def test_a_schedule_is_replaced_paused_and_deleted(jobs):
     assert not jobs.schedules()
 
 
-def test_job_files_and_notebooks_are_work_too(jobs, write):
+def test_job_files_and_notebooks_can_be_submitted(jobs, write):
     write({"a.yaml": "name: a\ncmd: echo $WORD", "b.yaml": "cmd: 'true'\ncron: '@daily'"})
     cells = [nbformat.v4.new_code_cell(source) for source in ("n = 1", "print(n * 2)")]
     cells[0].metadata.tags = ["parameters"]

@@ -1,3 +1,5 @@
+"""The package: its public names, what importing it loads, its version and its pages' links."""
+
 import json
 import re
 import subprocess
@@ -35,7 +37,7 @@ def test_the_runner_needs_only_the_standard_library():
     assert subprocess.run([sys.executable, "-I", "-S", "-c", script], check=False).returncode == 0
 
 
-def test_both_halves_have_one_version():
+def test_the_python_and_npm_packages_have_one_version():
     assert json.loads((ROOT / "package.json").read_text())["version"] == jupyterlab_jobs.__version__
 
 
