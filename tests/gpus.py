@@ -55,7 +55,7 @@ def uuid(index):
 
 
 def write_driver(folder, *cards):
-    """An nvidia-smi that answers --query-gpu."""
+    """Write an nvidia-smi that answers --query-gpu for these GPUs."""
     folder.mkdir(parents=True, exist_ok=True)
     rows = ";".join("|".join((uuid(index), *card)) for index, card in enumerate(cards))
     (folder / "cards.awk").write_text(_NVIDIA_SMI.format(cards=rows))
@@ -82,8 +82,8 @@ class _Tunnel(SimpleHTTPRequestHandler):
 
 
 @contextmanager
-def pytorchs_index(folder):
-    """Gives the variables under which uv takes `folder` for PyTorch's server and for PyPI."""
+def fake_torch_index(folder):
+    """Yield the variables under which uv takes `folder` for PyTorch's index and for PyPI."""
     key, certificate, authority = (folder / name for name in ("key", "server.pem", "ca.pem"))
     new = ["openssl", "req", "-x509", "-days", "2", "-nodes"]
     for arguments in (

@@ -1,4 +1,4 @@
-"""Wheels, environments and far machines, for the tests of a job's software."""
+"""Helpers that make wheels and virtual environments, and run jobs on test clusters."""
 
 import json
 import subprocess
@@ -15,7 +15,7 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 def make_wheel(folder, name, version="1.0", *, needs=(), files=None, scripts=None):
-    """By default it has one module of its own name, which knows its version."""
+    """Write a wheel. By default it has one module of its own name, with a `VERSION`."""
     module = name.replace("-", "_")
     info = f"{module}-{version}.dist-info"
     entries = "".join(f"{script} = {target}\n" for script, target in (scripts or {}).items())
@@ -61,7 +61,7 @@ def or_skip(request, starting):
 
 
 def configuration(cluster, **settings):
-    """Makes the cluster the default backend, called `far`."""
+    """Return a configuration with the cluster as the default backend, called `far`."""
     backends = {"far": cluster.backend | settings}
     return json.dumps({"default-backend": "far", "backends": backends})
 
@@ -71,5 +71,5 @@ def run(*arguments, code=0, **options):
 
 
 def last_log(client):
-    """With the runner's own lines."""
+    """Return the newest job's stderr, with the runner's own lines."""
     return cli("logs", "--verbose", client.jobs()[0].id).stderr

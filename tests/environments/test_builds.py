@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from gpus import A100, B200, H100, V100, make_torch, pytorchs_index, write_driver
+from gpus import A100, B200, H100, V100, fake_torch_index, make_torch, write_driver
 from software import PYTHON, Venv, last_log, make_wheel, run
 
 from jupyterlab_jobs.blobs import BlobStore
@@ -26,7 +26,7 @@ def label(build):
 
 
 @pytest.mark.parametrize(
-    ("version", "card", "labels"),
+    ("version", "gpu", "labels"),
     [
         ("2.13.0+cpu", GpuModel("V100", 70, 535), "cu126"),
         ("2.13.0", GpuModel("V100", 70, 580), "cu126"),
@@ -52,13 +52,13 @@ def label(build):
         ("2.16.0.dev20261201+cu132", GpuModel("H100", 90, 580), ""),
     ],
 )
-def test_the_builds_of_torch_that_suit_a_card(version, card, labels):
-    builds = builds_for({"torch": version}, card, used=ALL, may_use_torch_index=False)
+def test_the_builds_of_torch_that_suit_a_gpu(version, gpu, labels):
+    builds = builds_for({"torch": version}, gpu, used=ALL, may_use_torch_index=False)
     assert [label(build) for build in builds if build.suits] == labels.split()
     assert not any(build.torch_index for build in builds)
 
 
-def test_pypis_torch_for_arm_had_no_cuda():
+def test_older_pypi_wheels_of_torch_for_arm_do_not_suit_a_gpu():
     builds = builds_for({"torch": "2.9.0"}, GpuModel("GH200", 90, 570), used=ALL, machine="aarch64")
     assert {label(build) for build in builds if build.suits} == {"cu128", "cu126"}
 
@@ -68,7 +68,7 @@ JAX_12, AND_CUDA = "jax-cuda12-plugin[with-cuda]==0.10.2", "tensorflow[and-cuda]
 
 
 @pytest.mark.parametrize(
-    ("versions", "card", "lines"),
+    ("versions", "gpu", "lines"),
     [
         (JAX, GpuModel("V100", 70, 580), [JAX_12]),
         (JAX, GpuModel(is_amd=True), ["jax-rocm7-plugin==0.10.2.*"]),
@@ -92,8 +92,8 @@ JAX_12, AND_CUDA = "jax-cuda12-plugin[with-cuda]==0.10.2", "tensorflow[and-cuda]
         ),
     ],
 )
-def test_jax_and_tensorflow_get_libraries_of_the_same_cuda_as_torch(versions, card, lines):
-    builds = builds_for(versions, card, used=ALL)
+def test_jax_and_tensorflow_get_libraries_of_the_same_cuda_as_torch(versions, gpu, lines):
+    builds = builds_for(versions, gpu, used=ALL)
     assert (list(builds[0].lines.values()) if builds else None) == lines
 
 
@@ -101,17 +101,17 @@ def test_a_framework_that_only_may_be_loaded_gets_no_gpu_libraries():
     assert not builds_for(JAX | TENSORFLOW, GpuModel("H100", 90, 580), used=["torch"])
 
 
-class Indexes:
-    """In the place of uv, which would have to reach PyTorch's index."""
+class FakeUv:
+    """Stands in for uv, which would have to reach PyTorch's index."""
 
-    def __init__(self, pytorchs_answer=""):
-        self.asked, self._pytorchs_answer = [], pytorchs_answer
+    def __init__(self, torch_index_error=""):
+        self.asked, self._torch_index_error = [], torch_index_error
 
     def run(self, command, env, logged=False):
         options = dict(word.partition("=")[::2] for word in command)
         if backend := options.get("--torch-backend"):
             self.asked.append(backend)
-            return CommandResult(bool(self._pytorchs_answer), "", self._pytorchs_answer)
+            return CommandResult(bool(self._torch_index_error), "", self._torch_index_error)
         with open(f"{options['--directory']}/requirements.txt") as lines:  # noqa: PTH123
             return CommandResult("!=" not in lines.read(), "", "")
 
@@ -129,15 +129,15 @@ def choose(tmp_path, uv, target, site=None, index=None, **variables):
     )
 
 
-def test_pytorchs_index_is_asked_unless_another_is_named(tmp_path):
+def test_the_torch_index_is_used_unless_another_is_named(tmp_path):
     v100 = Target(GpuModel("V100", 70, 535))
     for target, wanted in ((v100, "cu126"), (Target(), "cpu")):
-        build = choose(tmp_path, Indexes(), target)
+        build = choose(tmp_path, FakeUv(), target)
         assert (label(build), build.torch_index) == (wanted, wanted)
     private = PackageIndex(extra_urls=["http://127.0.0.1/private"])
-    assert choose(tmp_path, Indexes(), v100, index=private).torch_index == "cu126"
+    assert choose(tmp_path, FakeUv(), v100, index=private).torch_index == "cu126"
 
-    uv, mirror = Indexes(), "http://127.0.0.1/simple"
+    uv, mirror = FakeUv(), "http://127.0.0.1/simple"
     assert label(choose(tmp_path, uv, v100, SiteSoftware(index_url=mirror))) == "PyPI"
     assert label(choose(tmp_path, uv, v100, UV_DEFAULT_INDEX=mirror)) == "PyPI"
     assert not choose(tmp_path, uv, v100, UV_TORCH_BACKEND="cu118").lines
@@ -148,7 +148,7 @@ def test_pytorchs_index_is_asked_unless_another_is_named(tmp_path):
 
 
 def test_an_index_that_is_out_of_reach_is_asked_once(tmp_path):
-    uv, a100 = Indexes("error: Failed to fetch"), GpuModel("A100", 80, 550)
+    uv, a100 = FakeUv("error: Failed to fetch"), GpuModel("A100", 80, 550)
     assert label(choose(tmp_path, uv, Target(a100))) == "PyPI"
     assert uv.asked == ["cu126"]
     with pytest.raises(JobsError, match="Submit it again: the login node now knows the card"):
@@ -166,7 +166,7 @@ def wheels(tmp_path, home, monkeypatch):
 
 
 @pytest.fixture
-def laptop(tmp_path, wheels, configure, monkeypatch):
+def venv(tmp_path, wheels, configure, monkeypatch):
     venv = Venv(tmp_path / "venv", wheels)
     configure("")
     write_driver(tmp_path / "driver", V100)
@@ -179,9 +179,9 @@ def installed(modules, *options, python=("--python", PYTHON)):
 
 
 @pytest.mark.own_service
-def test_torch_is_installed_for_the_card_and_kept_by_that_choice(laptop, wheels, client, tmp_path):
+def test_torch_is_installed_for_the_gpu_and_cached_by_its_build(venv, wheels, client, tmp_path):
     make_torch(wheels, "")
-    laptop.install("torchvision")
+    venv.install("torchvision")
     make_torch(wheels, "cpu", "cu126")
     old = ["nvidia-cudnn-cu12=1.0", "torch=2.13.0+cu126", "torchvision=0.28.0+cu126"]
     assert installed("torchvision", "--gpus", 1) == old
@@ -199,12 +199,12 @@ def test_torch_is_installed_for_the_card_and_kept_by_that_choice(laptop, wheels,
 
 @pytest.mark.on_demand
 @pytest.mark.own_service
-def test_a_build_that_pypi_lacks_comes_from_pytorchs_index(
-    laptop, wheels, tmp_path, monkeypatch, need
+def test_a_build_that_pypi_lacks_comes_from_the_torch_index(
+    venv, wheels, tmp_path, monkeypatch, need
 ):
     need("openssl", "openssl")
     make_torch(wheels, "")
-    laptop.install("torchvision")
+    venv.install("torchvision")
     make_torch(served := tmp_path / "served", "cu126")
     for wheel in served.glob("*.whl"):
         name = wheel.name.partition("-")[0].replace("_", "-")
@@ -212,7 +212,7 @@ def test_a_build_that_pypi_lacks_comes_from_pytorchs_index(
         project.mkdir(parents=True)
         wheel.rename(project / wheel.name)
     monkeypatch.delenv("UV_OFFLINE")
-    with pytorchs_index(served) as variables:
+    with fake_torch_index(served) as variables:
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
         monkeypatch.setenv("UV_HTTP_RETRIES", "0")
@@ -221,24 +221,24 @@ def test_a_build_that_pypi_lacks_comes_from_pytorchs_index(
 
 
 @pytest.mark.own_service
-def test_a_torch_that_pip_brings_suits_the_card_too(laptop, wheels):
+def test_a_torch_that_pip_brings_suits_the_gpu_too(venv, wheels):
     make_torch(wheels, "", "cpu", "cu126", "cu130")
     make_wheel(wheels, "trainer", needs=["torch"])
     for python in (("--python", PYTHON), ()):
         assert "torch=2.13.0+cu126" in installed("sys", "--pip", "trainer", python=python)
-    laptop.install("torch==2.13.0+cpu")
+    venv.install("torch==2.13.0+cpu")
     assert "torch=2.13.0+cpu" in installed("sys", "--pip", "trainer", python=())
 
 
 @pytest.mark.own_service
-def test_a_site_with_no_build_for_the_card_says_which_to_get(laptop, wheels, tmp_path):
+def test_a_site_with_no_build_for_the_gpu_says_which_to_get(venv, wheels, tmp_path):
     make_torch(wheels, "")
-    laptop.install("torch")
-    for card, cause in (
+    venv.install("torch")
+    for gpu, cause in (
         (A100, "the driver is too old for CUDA 13.0"),
         ((V100[0], "580.65.06", "7.0"), "has no kernels for the card"),
     ):
-        write_driver(tmp_path / "driver", card)
+        write_driver(tmp_path / "driver", gpu)
         code = "import torch; print('ran')"
         done = run("--python", PYTHON, "--gpus", 1, "python", "-c", code, code=1)
         assert not done.stdout
@@ -247,7 +247,7 @@ def test_a_site_with_no_build_for_the_card_says_which_to_get(laptop, wheels, tmp
 
 
 @pytest.mark.own_service
-def test_jax_and_tensorflow_get_their_gpu_libraries_only_with_a_gpu(laptop, wheels):
+def test_jax_and_tensorflow_get_their_gpu_libraries_only_with_a_gpu(venv, wheels):
     for name in ("nvidia-cublas-cu12", "nvidia-cublas", "jaxlib", "tensorflow-cpu"):
         make_wheel(wheels, name, files={"tensorflow.py": ""} if "flow" in name else None)
     make_wheel(wheels, "tensorflow", needs=["nvidia-cublas-cu12; extra == 'and-cuda'"])
@@ -263,7 +263,7 @@ def test_jax_and_tensorflow_get_their_gpu_libraries_only_with_a_gpu(laptop, whee
         ],
     )
     make_torch(wheels, "")  # JAX may load it, and its CUDA 13 would displace the others' 12.
-    laptop.install("jax[cuda13]", "tensorflow-cpu", "torch")
+    venv.install("jax[cuda13]", "tensorflow-cpu", "torch")
     assert installed("jax, tensorflow", "--gpus", 1) == [
         f"{name}=1.0"
         for name in ("jax-cuda12-plugin", "jax", "jaxlib", "nvidia-cublas-cu12", "tensorflow")
@@ -273,11 +273,11 @@ def test_jax_and_tensorflow_get_their_gpu_libraries_only_with_a_gpu(laptop, whee
 
 
 @pytest.mark.own_service
-def test_an_optional_requirement_keeps_the_extras_that_are_installed(laptop, wheels):
+def test_an_optional_requirement_keeps_the_extras_that_are_installed(venv, wheels):
     needs = ["plugin[fast]; extra == 'a'", "plugin[huge]; extra == 'b'"]
     make_wheel(wheels, "app", needs=needs)
     make_wheel(wheels, "plugin", needs=["speed; extra == 'fast'", "bulk; extra == 'huge'"])
     for name in ("speed", "bulk"):
         make_wheel(wheels, name)
-    laptop.install("app[a]")
+    venv.install("app[a]")
     assert installed("app") == ["app=1.0", "plugin=1.0", "speed=1.0"]

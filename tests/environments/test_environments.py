@@ -23,7 +23,7 @@ VERSIONS = "import importlib.metadata as m; print(*sorted(f'{d.name}={d.version}
 
 @pytest.fixture
 def wheels(tmp_path, home, monkeypatch):
-    """All that uv can install from."""
+    """The only folder that uv can install from."""
     folder = tmp_path / "the wheels"
     make_wheel(folder, "app", needs=["lib", "extra; extra == 'more'"])
     for name, version in (("lib", "1.0"), ("extra", "1.0"), ("other", "1.0")):
@@ -36,7 +36,7 @@ def wheels(tmp_path, home, monkeypatch):
 
 @pytest.fixture
 def venv(tmp_path, wheels, monkeypatch):
-    """It is active, and has older versions than the newest."""
+    """The submitter's active environment, whose packages are older than the newest wheels."""
     venv = Venv(tmp_path / "venv", wheels)
     venv.install("app[more]")
     for name in ("app", "lib"):
@@ -61,7 +61,7 @@ def test_an_environment_has_the_pins_alone_and_is_built_once(venv, client, home)
         assert len(list(home.root.glob("environments/*-*"))) == left
 
 
-def test_pip_adds_packages_and_moves_the_pins_that_must(venv, wheels):
+def test_pip_adds_packages_and_overrides_only_conflicting_indirect_pins(venv, wheels):
     make_wheel(wheels, "new", needs=["lib>=2"])
     done = built("--pip", "new", "python", "-c", f"import app; {VERSIONS}")
     assert done.stdout == "app=1.0 extra=1.0 lib=2.0 new=1.0\n"
@@ -75,7 +75,7 @@ def test_an_optional_package_may_be_missing(venv, wheels, client):
     assert "optional, and could not be had: extra" in last_log(client)
 
 
-def test_local_and_editable_installs_travel(venv, wheels, tmp_path):
+def test_local_and_editable_installs_are_sent_with_the_job(venv, wheels, tmp_path):
     venv.install(
         make_wheel(tmp_path / "private", "lib", "1.0", files={"lib.py": "VERSION = 'mine'"})
     )
@@ -161,7 +161,7 @@ def test_a_cell_needs_the_packages_of_its_variables_and_shell_lines(kernel):
     assert not {"pyyaml", "jupyterlab-jobs", "pytest"} & set(rows)
 
 
-def test_a_local_cell_takes_added_packages_first(wheels, new_kernel):
+def test_added_packages_come_before_a_local_cells_own(wheels, new_kernel):
     make_wheel(wheels, "tqdm", "99")
     shown = new_kernel().run("%%remote_job --pip tqdm==99\nimport yaml\n" + SHOW.format("tqdm"))
     assert shown.stdout == "99\n"
@@ -169,7 +169,7 @@ def test_a_local_cell_takes_added_packages_first(wheels, new_kernel):
 
 @pytest.fixture
 def slow_index(wheels, monkeypatch):
-    """Holds every download until it is opened."""
+    """A wheel server that holds every download until `opened` is set."""
 
     class Handler(SimpleHTTPRequestHandler):
         def __init__(self, *arguments):

@@ -1,4 +1,4 @@
-"""These need an NVIDIA GPU, and a build of torch that can use it."""
+"""Jobs on a real NVIDIA GPU. They need one, and a build of torch that can use it."""
 
 import shutil
 import subprocess
@@ -88,7 +88,7 @@ def test_a_gpu_is_given_to_one_job_at_a_time_and_measured(client, write, gate):
     assert log_of(client, waiter).startswith("GPU-")
 
 
-def test_torch_gets_the_card_that_the_job_was_given(client):
+def test_torch_gets_the_gpu_that_the_job_was_given(client):
     code = "import torch; print(torch.cuda.get_device_properties(0).uuid)"
     seen = cli("run", "--quiet", "--gpus", 1, "--", "python", "-c", code).stdout.strip()
     asked = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
@@ -105,7 +105,7 @@ def test_torch_gets_the_card_that_the_job_was_given(client):
         ("tensorflow", "import tensorflow as tf; print('GPU' in (tf.ones(2) + 1).device)"),
     ],
 )
-def test_the_build_that_is_chosen_computes_on_the_card(package, code):
+def test_the_build_that_is_chosen_computes_on_the_gpu(package, code):
     """It downloads several gigabytes for each."""
     options = ("--python", PYTHON, "--pip", package, "--gpus", 1)
     assert cli("run", "--quiet", *options, "--", "python", "-c", code).stdout == "True\n"

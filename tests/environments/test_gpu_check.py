@@ -40,15 +40,15 @@ def driver(tmp_path, monkeypatch):
 
 
 @pytest.mark.own_service
-def test_a_job_and_each_of_its_workers_get_their_cards_by_uuid(driver, configure):
+def test_a_job_and_each_of_its_workers_get_their_gpus_by_uuid(driver, configure):
     configure(f"backends: {{local: {{cpus: 2, gpu-ids: ['1', '{uuid(0)[:12]}']}}}}")
     show = ("sh", "-c", "echo $CUDA_VISIBLE_DEVICES")
     assert run("--gpus", 1, *show).stdout == f"{uuid(1)}\n"
-    said = run("--gpus", 1, "--workers", 2, "--launcher", "plain", *show).stdout
-    assert sorted(said.splitlines()) == [f"[rank 0] {uuid(1)}", f"[rank 1] {uuid(0)}"]
+    output = run("--gpus", 1, "--workers", 2, "--launcher", "plain", *show).stdout
+    assert sorted(output.splitlines()) == [f"[rank 0] {uuid(1)}", f"[rank 1] {uuid(0)}"]
 
 
-def test_the_submitters_numbers_are_cudas(driver, need):
+def test_gpu_numbers_follow_cuda_and_not_nvidia_smi(driver, need):
     need("gcc", "gcc")
     command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", driver / "libcuda.so.1"]
     subprocess.run(command, input=LIBCUDA, text=True, check=True)
@@ -119,7 +119,7 @@ def test_the_frameworks_that_a_job_uses(imports, strings, env, frameworks):
 
 
 @pytest.mark.parametrize(
-    ("trial", "card", "words"),
+    ("result", "card", "words"),
     [
         (ProbeResult("torch", "2.13.0", "13.0"), GpuModel("T4", 75, 470), "--pip 'torch==2.7.*'"),
         (
@@ -150,5 +150,5 @@ def test_the_frameworks_that_a_job_uses(imports, strings, env, frameworks):
         ),
     ],
 )
-def test_a_failure_names_its_cause_and_remedy(trial, card, words):
-    assert words in explain(trial, card, {}, "x86_64")
+def test_a_failure_names_its_cause_and_remedy(result, card, words):
+    assert words in explain(result, card, {}, "x86_64")

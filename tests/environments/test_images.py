@@ -1,4 +1,4 @@
-"""Jobs in a real Apptainer, as an ordinary user. For podman and Docker, what they are asked."""
+"""Jobs in images: a real Apptainer as an ordinary user, and stand-ins for Podman and Docker."""
 
 import json
 import os
@@ -68,9 +68,12 @@ open("/etc/os-release").readline()""")
 def test_an_image_is_pulled_once(host, client):
     host.run(
         """cd /tmp && mkdir layers && cd layers && cat > make.py <<'END'
-import hashlib, io, json, platform, sys, tarfile
+import hashlib, json, platform, re, sys, tarfile
+def shell_only(item):  # Converting an image costs CPU for each byte.
+    is_shell = re.search(r"/(sh|libc[.]so.*|libtinfo.*|ld-.*)$", item.name)
+    return item if "python" not in item.name and (is_shell or item.size < 4096) else None
 with tarfile.open("layer.tar", "w") as layer:
-    layer.add(sys.argv[1], ".", filter=lambda item: None if "python" in item.name else item)
+    layer.add(sys.argv[1], ".", filter=shell_only)
 digest = hashlib.sha256(open("layer.tar", "rb").read()).hexdigest()
 config = {
     "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
@@ -109,7 +112,7 @@ if sys.argv[1] == "run":
     ("engine", "gpu_option"),
     [("docker", f'--gpus="device={uuid(1)}"'), ("podman", f"--device=nvidia.com/gpu={uuid(1)}")],
 )
-def test_what_an_engine_is_asked(engine, gpu_option, tmp_path, configure, client, monkeypatch):
+def test_engine_arguments(engine, gpu_option, tmp_path, configure, client, monkeypatch):
     """The stand-in passes on no variable and no descriptor, as the real ones do not."""
     configure("backends: {local: {gpu-ids: ['1']}}")
     write_driver(programs := tmp_path / "bin", V100, V100)

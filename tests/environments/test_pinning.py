@@ -60,8 +60,8 @@ def capture(venv, folder, store, monkeypatch):
     monkeypatch.setenv("PATH", f"{venv.folder}/bin:{os.environ['PATH']}")
 
     def draft(*command, is_remote=True, **options):
-        grant = ResolvedPlacement("far", None, Resources(), is_remote=is_remote)
-        return CommandWork(Options(**options), list(command)).capture(grant, store)
+        placement = ResolvedPlacement("far", None, Resources(), is_remote=is_remote)
+        return CommandWork(Options(**options), list(command)).capture(placement, store)
 
     return draft
 

@@ -1,3 +1,5 @@
+"""The blob store: chunks, documents and trees."""
+
 import os
 from pathlib import Path
 
@@ -14,7 +16,7 @@ def store(tmp_path):
 
 
 @pytest.mark.parametrize("size", [0, 1, CHUNK_SIZE, CHUNK_SIZE + 1])
-def test_bytes_come_back_and_a_file_has_the_same_name(store, tmp_path, size):
+def test_bytes_round_trip_and_an_equal_file_gets_the_same_reference(store, tmp_path, size):
     data = os.urandom(size)
     (tmp_path / "file").write_bytes(data)
     ref = store.put(data)
@@ -84,6 +86,6 @@ def test_a_dry_store_writes_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("path", ["/a/../../b", "a", "//a"])
-def test_a_tree_cannot_name_a_path_that_climbs(store, path):
+def test_a_tree_with_a_relative_or_unnormalised_path_is_refused(store, path):
     with pytest.raises(StorageError, match="plain absolute path"):
         read_tree(store, store.put_document({path: {"kind": "folder"}}, []))

@@ -1,3 +1,5 @@
+"""Reading the configuration file, and the sizes and durations in it."""
+
 import pytest
 
 from jupyterlab_jobs.backends import settings_class
@@ -22,7 +24,7 @@ CLEAN = "# sizes\ninstances:\n  007:\n    cpus: 2\n    memory: 4 GiB\n  no: {gpu
     ],
 )
 @pytest.mark.usefixtures("home")
-def test_any_editors_file_reads_the_same_and_names_stay_as_typed(data, tmp_path):
+def test_encodings_and_line_ends_read_alike_and_names_stay_as_typed(data, tmp_path):
     (tmp_path / "jupyter_jobs.yaml").write_bytes(data)
     instances = load_config(settings_class).instances
     assert instances["007"] == Instance("007", "local", 2, 4 << 30, 0)
@@ -30,7 +32,7 @@ def test_any_editors_file_reads_the_same_and_names_stay_as_typed(data, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "message"),
     [
         ("instnaces: {}", "line 1: Unknown key 'instnaces'. Did you mean 'instances'"),
         ("instances:\n  a: {cpus: 1}\n  a: {cpus: 2}", "line 3: The key 'a' is given twice"),
@@ -43,9 +45,9 @@ def test_any_editors_file_reads_the_same_and_names_stay_as_typed(data, tmp_path)
         ("backends: [local]", "line 1: Expected `key: value`"),
     ],
 )
-def test_a_mistake_is_shown_with_its_line(configure, text, said):
+def test_a_mistake_is_shown_with_its_line(configure, text, message):
     configure(text)
-    with pytest.raises(InputError, match=said):
+    with pytest.raises(InputError, match=message):
         load_config(settings_class)
 
 

@@ -1,4 +1,4 @@
-"""Several processes, on this machine. tests/backends/test_workers.py has several nodes."""
+"""Distributed jobs on this machine. The backends' tests cover several nodes."""
 
 import os
 import re
@@ -30,7 +30,7 @@ int main(int count, char **words) {
 """
 
 
-def test_ranks_know_their_places_and_their_output_is_tagged(configure, client, monkeypatch):
+def test_ranks_get_their_variables_and_their_output_is_tagged(configure, client, monkeypatch):
     configure("backends: {local: {cpus: 4, gpu-ids: ['0', '1', '2', '3']}}")
     monkeypatch.setenv("KEY", "first\nsecond")
     script = (
@@ -205,7 +205,7 @@ print(conf.get("spark.executor.memory", None) or conf.get("spark.driver.memory")
     assert done.stdout.splitlines()[-3:] == [str(["0", "1"][:workers]), "4950", "600m"]
 
 
-def test_an_impossible_team_is_refused(home):
+def test_impossible_worker_options_are_refused(home):
     refused = [
         ({"workers": 0}, "not in the range"),
         ({"workers": 500}, "at most 16 processes"),
@@ -222,7 +222,7 @@ def test_an_impossible_team_is_refused(home):
     assert client.list() == []
 
 
-def test_a_launcher_that_is_lacking_is_refused(home, tmp_path, monkeypatch):
+def test_a_missing_launcher_is_refused(home, tmp_path, monkeypatch):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     (tmp_path / "bare/bin/sh").symlink_to("/bin/sh")
     client = Client()

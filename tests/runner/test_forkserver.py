@@ -1,4 +1,4 @@
-"""A cell that is forked from a warm process is as clean as one in a new interpreter."""
+"""A cell that comes from the fork server is as clean as one in a new interpreter."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ JOB = "%%remote_job --quiet --no-return"
 IS_FORKED = "'wait' in open('/proc/self/cmdline').read()"
 
 
-def test_a_job_has_nothing_of_the_one_before(kernel):
+def test_a_job_inherits_no_state_from_the_one_before(kernel):
     kernel.run("import builtins, os, random, sys, numpy as np, numpy.random")
     cell = (
         f"{JOB}\nprint({IS_FORKED}, hasattr(builtins, 'left'), "
@@ -32,7 +32,7 @@ def test_a_job_has_nothing_of_the_one_before(kernel):
 
 
 @pytest.mark.own_service
-def test_a_spare_runs_the_next_cell_and_is_not_missed_if_it_is_killed(kernel, client):
+def test_a_spare_process_runs_the_next_cell_unless_it_was_killed(kernel, client):
     def spare_cell():
         runners = psutil.Process(client.status()["pid"]).children()[0].children()
         with suppress(psutil.NoSuchProcess):  # the last job's runner, which was just leaving
@@ -84,7 +84,7 @@ def test_a_forked_cell_is_found_when_its_runner_is_killed(kernel, client):
     until(lambda: not is_running(int(pid)))
 
 
-def test_a_cell_s_exit_runs_its_handlers_and_flushes_its_open_files(kernel, folder):
+def test_a_cell_runs_its_exit_handlers_and_flushes_its_open_files(kernel, folder):
     shown = kernel.run("%%remote_job\nimport atexit\n_ = atexit.register(print, 'at exit')")
     assert shown.stdout == "at exit\n"
     kernel.run("%%remote_job\nimport os\nos.kept = open('left.txt', 'w')\nos.kept.write('whole')")

@@ -1,4 +1,4 @@
-"""The home is on a small file system, which fills up."""
+"""Jobs and the service when the disk fills up. The home is on a small tmpfs."""
 
 import os
 import subprocess
@@ -39,7 +39,7 @@ def disk(home):
     subprocess.run(["umount", "--lazy", home.root], check=True)
 
 
-def test_a_submission_is_refused_whole(disk, client, kernel):
+def test_a_submission_is_refused_and_leaves_no_job(disk, client, kernel):
     kernel.run("%%remote_job\na = 1")
     disk.fill()
     for refusal in (
@@ -53,7 +53,7 @@ def test_a_submission_is_refused_whole(disk, client, kernel):
     assert kernel.run("%%remote_job\na + 1").value == "2"
 
 
-def test_a_job_that_fills_it_ends_and_can_be_deleted(disk, client):
+def test_a_job_that_fills_the_disk_fails_and_can_be_deleted(disk, client):
     assert FULL in cli("run", "--", "sh", "-c", "echo >&2; cat /dev/zero >big", code=1).stderr
     (job,) = client.jobs()
     assert job.status is Status.FAILED
@@ -75,7 +75,7 @@ def test_a_running_job_goes_on_and_says_what_it_could_not_store(disk, client, ga
     assert log_of(client, job_id).startswith("up\n1\n2\n")
 
 
-def test_results_that_do_not_fit_are_named_and_cost_no_others_and_no_room(disk, kernel, home):
+def test_variables_that_do_not_fit_are_named_and_the_others_return(disk, kernel, home):
     kernel.run("import os, numpy as np\na, seen = 1, []")
     large = "big = os.urandom(16 << 20); grid = np.random.rand(2 << 20)"
     shown = kernel.fail(f"%%remote_job\na = 2; seen.append(3); {large}")
@@ -106,7 +106,7 @@ def test_a_full_folder_keeps_every_file_as_it_was(client, folder):
         os.chdir(folder)
 
 
-def test_a_queued_job_waits_for_room_and_a_running_one_can_be_killed(disk, client, home):
+def test_a_queued_job_waits_for_space_and_a_running_one_can_be_killed(disk, client, home):
     running, queued = detach("echo up; sleep 600", "--cpus", 2), detach("echo later")
     until_logged(client, running, "up")
     disk.fill()
@@ -117,7 +117,7 @@ def test_a_queued_job_waits_for_room_and_a_running_one_can_be_killed(disk, clien
     assert client.wait(queued).status is Status.COMPLETED
 
 
-def test_the_service_starts_so_that_room_can_be_made(disk, client):
+def test_the_service_starts_on_a_full_disk_and_can_delete_jobs(disk, client):
     job_id = client.wait(detach("seq 400000")).id
     cli("service", "stop")
     disk.fill()

@@ -1,4 +1,4 @@
-"""The queue, and every way in which a job can end."""
+"""The local queue, and every way in which a job can end."""
 
 import json
 import os
@@ -161,8 +161,8 @@ def test_an_outside_sigkill_is_named(client):
 def test_a_sigkill_while_memory_ran_out_is_told_apart():
     spec = JobSpec("test", "/", command=["true"])
     for code, reason in ((-9, Reason.OUT_OF_MEMORY), (1, Reason.ERROR)):
-        ending = ExitInfo(code, None, None, Usage(), memory_ran_out=True)
-        assert outcome_of(spec, ending, None).reason is reason
+        exit_info = ExitInfo(code, None, None, Usage(), memory_ran_out=True)
+        assert outcome_of(spec, exit_info, None).reason is reason
 
 
 def test_a_shell_is_signalled_before_the_command_that_it_waits_for(client):
@@ -250,9 +250,9 @@ def test_a_job_can_be_killed_when_the_request_cannot_be_written(client, home):
 
 
 def test_a_cell_that_an_outside_signal_interrupted_counts_as_signalled():
-    spec, ending = JobSpec("", "/", command=["true"]), ExitInfo(1, None, None, Usage())
+    spec, exit_info = JobSpec("", "/", command=["true"]), ExitInfo(1, None, None, Usage())
     for name, is_signalled in (("JobStopped", True), ("JobStoppedByUser", False)):
-        outcome = outcome_of(spec, ending, CellResults(error=CellError(name, "", [])))
+        outcome = outcome_of(spec, exit_info, CellResults(error=CellError(name, "", [])))
         assert from_json(Outcome, to_json(outcome)).is_lost_or_signalled is is_signalled
     stored_by_an_earlier_release = {"status": "failed", "finished_at": "", "reason": "error"}
     for message, is_signalled in (("JobStopped", True), ("KeyError: 1", False), (None, False)):

@@ -1,4 +1,4 @@
-"""What runs on macOS in place of Linux's own means, tried here, and what Windows is told."""
+"""The fallbacks that macOS needs, simulated on Linux, and the message that Windows gets."""
 
 import os
 import subprocess
@@ -24,7 +24,7 @@ exec %s "$@"
 
 
 @pytest.fixture
-def _like_a_mac(home, tmp_path, monkeypatch, need):
+def _simulated_macos(home, tmp_path, monkeypatch, need):
     if sys.platform == "linux":
         (stand_ins := tmp_path / "mac").mkdir()
         (stand_ins / "sitecustomize.py").write_text(WITHOUT_LINUX)
@@ -35,8 +35,8 @@ def _like_a_mac(home, tmp_path, monkeypatch, need):
 
 
 @pytest.mark.own_service
-@pytest.mark.usefixtures("_like_a_mac")
-def test_a_cell_runs_with_none_of_linuxs_own_means(new_kernel):
+@pytest.mark.usefixtures("_simulated_macos")
+def test_a_cell_runs_without_linux_features(new_kernel):
     kernel = new_kernel()
     kernel.run("a = 1")
     cell = "import psutil\nb, born = a + 1, psutil.Process().cmdline()[-2]\n'x' * 200_000"
@@ -45,8 +45,8 @@ def test_a_cell_runs_with_none_of_linuxs_own_means(new_kernel):
 
 
 @pytest.mark.own_service
-@pytest.mark.usefixtures("_like_a_mac")
-def test_a_kill_finds_orphans_with_none_of_linuxs_own_means(client):
+@pytest.mark.usefixtures("_simulated_macos")
+def test_a_kill_finds_orphans_without_linux_features(client):
     hidden, apart = (
         "env -i sleep 600",
         "setsid sleep 600" if sys.platform == "linux" else "sleep 600",
@@ -68,7 +68,7 @@ def test_a_kill_finds_orphans_with_none_of_linuxs_own_means(client):
     ],
     ids=["Python", "magics", "server", "command line"],
 )
-def test_windows_is_told_of_wsl(use):
+def test_windows_users_are_pointed_to_wsl(use):
     script = f"import sys, jupyterlab_jobs\nsys.platform = 'win32'\n{use}"
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=False

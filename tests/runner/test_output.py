@@ -1,4 +1,4 @@
-"""What the runner writes, the service reads back: from any cursor, offset or line."""
+"""The service reads back what the runner logs, from any cursor, offset or line."""
 
 import os
 import tempfile
@@ -24,15 +24,15 @@ writes = st.lists(st.tuples(st.sampled_from([*PROGRAM, "clear", "system"]), piec
 
 def written(scratch, steps):
     folder = JobFolder(Path(scratch))
-    journal = JobLog(folder, Masker([]), None)
+    log = JobLog(folder, Masker([]), None)
     for kind, data in steps:
         if kind == "clear":
-            journal.rich_output({"type": "clear"})
+            log.rich_output({"type": "clear"})
         elif kind == "system":
-            journal.system("note")
+            log.system("note")
         else:
-            journal.program_output(kind, data)
-    os.close(journal._output), os.close(journal._events)
+            log.program_output(kind, data)
+    os.close(log._output), os.close(log._events)
     return folder
 
 
@@ -90,7 +90,7 @@ def test_the_last_lines_are_those_of_the_shown_streams(steps, count):
     assert tail == b"".join(lines[max(0, len(lines) - count) :])
 
 
-def test_a_torn_event_costs_no_other(tmp_path):
+def test_a_half_written_event_does_not_hide_later_ones(tmp_path):
     folder = written(tmp_path, [(events.STDOUT, b"before")])
     with folder.events.open("ab") as lines:
         lines.write(b'{"offset": 6, "ty')

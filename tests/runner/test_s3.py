@@ -1,4 +1,4 @@
-"""Inputs and outputs in a real S3 server."""
+"""Inputs and outputs with s3:// URLs, against a real S3 server."""
 
 import socket
 from pathlib import Path
@@ -54,12 +54,12 @@ def test_outputs_are_uploaded_after_a_failure_too(s3, folder):
     assert {path.name for path in folder.iterdir()} == {"other", "kept"}
 
 
-@pytest.mark.parametrize("team", [(), ("--workers=2", "--launcher=plain")], ids=["alone", "team"])
-def test_a_file_that_the_job_only_listed_is_not_uploaded(s3, write, team):
+@pytest.mark.parametrize("workers", [(), ("--workers=2", "--launcher=plain")], ids=["one", "two"])
+def test_a_file_that_the_job_only_listed_is_not_uploaded(s3, write, workers):
     write({"old.pt": "x" * (17 << 20), "logs/1": "y" * (17 << 20)})
-    url = f"s3://jobs/listed{len(team)}/"
+    url = f"s3://jobs/listed{len(workers)}/"
     script = "ls . $(echo sgol | rev); echo new > new.pt"
-    done = run(f"--output=*.pt={url}", f"--output=logs/={url}logs", *team, "sh", "-c", script)
+    done = run(f"--output=*.pt={url}", f"--output=logs/={url}logs", *workers, "sh", "-c", script)
     assert {"old.pt", "1"} <= {*done.stdout.split()}
     assert list(s3.cat(s3.find(url)).values()) == [b"new\n"]
     assert [Path(name).stat().st_size for name in ("old.pt", "logs/1")] == [17 << 20] * 2
@@ -114,7 +114,7 @@ def test_bad_urls_are_refused(option, complaint):
 
 
 @pytest.mark.own_service
-def test_a_bare_account_builds_its_own_tools(request, server, s3, configure, client):
+def test_a_machine_without_s3fs_installs_it(request, server, s3, configure, client):
     s3.pipe("jobs/far/in", b"data")
     with or_skip(request, clusters.start("host")) as host:
         server.serve_in(host)

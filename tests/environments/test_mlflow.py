@@ -27,30 +27,30 @@ def test_cells_and_trials_log_to_the_notebooks_store(kernel):
     assert kernel.value("mlflow.get_run(run.info.run_id).data.metrics") == "{'loss': 0.5}"
 
 
-def followed(monkeypatch, variables, *, is_remote):
+def capture_with(monkeypatch, variables, *, is_remote):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     environment = capture_environment(Options(), at_start=os.environ)
-    grant = ResolvedPlacement("far", None, Resources(), is_remote=is_remote)
-    return environment, configure_mlflow(environment, ["mlflow"], grant, "false", dry_run=True)
+    placement = ResolvedPlacement("far", None, Resources(), is_remote=is_remote)
+    return environment, configure_mlflow(environment, ["mlflow"], placement, "false", dry_run=True)
 
 
-def test_a_servers_settings_travel_but_for_its_token(monkeypatch):
+def test_a_servers_settings_are_sent_except_its_token(monkeypatch):
     settings = {"MLFLOW_TRACKING_URI": "https://mlflow.example.org", "MLFLOW_EXPERIMENT_NAME": "e"}
-    environment, _ = followed(
+    environment, _ = capture_with(
         monkeypatch, {**settings, "MLFLOW_TRACKING_TOKEN": "t"}, is_remote=True
     )
     assert environment.values == settings
     assert "--secret MLFLOW_TRACKING_TOKEN" in environment.secret_notices()[0]
 
 
-def test_a_store_here_is_shared_with_a_local_job_and_named_for_a_remote_one(monkeypatch, folder):
+def test_a_local_store_is_shared_and_a_remote_job_gets_a_notice(monkeypatch, folder):
     settings = {"MLFLOW_TRACKING_URI": "sqlite:///runs.db"}
-    environment, notices = followed(monkeypatch, settings, is_remote=False)
+    environment, notices = capture_with(monkeypatch, settings, is_remote=False)
     assert (environment.values["MLFLOW_TRACKING_URI"], notices) == (
         f"sqlite:///{Path.cwd()}/runs.db",
         [],
     )
-    environment, [notice] = followed(monkeypatch, settings, is_remote=True)
+    environment, [notice] = capture_with(monkeypatch, settings, is_remote=True)
     assert environment.values == {}
     assert "cannot reach MLflow's store" in notice

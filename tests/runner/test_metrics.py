@@ -21,14 +21,14 @@ def charts_of(api, job_id, group):
     return {chart["name"]: chart for chart in api.get(f"jobs/{job_id}/charts").json()[group]}
 
 
-def test_outside_a_job_nothing_happens(folder, monkeypatch, recwarn):
+def test_report_does_nothing_outside_a_job(folder, monkeypatch, recwarn):
     monkeypatch.delenv("JUPYTERLAB_JOBS_METRICS", raising=False)
     report(loss=0.5, step=1, progress=7, odd=object())
     assert not recwarn.list
     assert not list(folder.iterdir())
 
 
-def test_a_cell_reports_what_numbers_it_has_and_warns_of_the_rest(kernel, client, api):
+def test_a_cell_reports_numbers_and_warns_of_other_values(kernel, client, api):
     kernel.run("import numpy as np\nfrom jupyterlab_jobs import report")
     shown = kernel.run("""%%remote_job
 for step in range(3):
@@ -49,7 +49,7 @@ report(0.3)""")
     assert "val/loss 2, loss not finite" in cli("get", job.id).stdout
 
 
-def test_any_language_reports_while_it_runs_and_bad_lines_cost_nothing(client, api, gate):
+def test_a_shell_script_reports_while_it_runs_and_bad_lines_are_skipped(client, api, gate):
     script = f"""
         printf '{{"a": 1, "progress": 0.25}}\\nnot json\\n' {APPEND}
         printf '{{"a": "x", "progress": 9}}\\n{{"a"' {APPEND}
@@ -71,22 +71,23 @@ def test_any_language_reports_while_it_runs_and_bad_lines_cost_nothing(client, a
     assert charts_of(api, job_id, "metrics")["a"]["axis"] == "count"
 
 
-def test_each_attempt_has_its_own_line_and_a_flood_is_thinned(client, api):
+def test_each_attempt_has_its_own_line_and_long_series_are_downsampled(client, api):
+    # These are more reports than the runner reads at once.
     script = f"""
-        seq 50000 | sed 's/.*/{{"n": &, "step": &}}/' {APPEND}
+        seq 12000 | sed 's/.*/{{"n": &, "step": &}}/' {APPEND}
         [ "$JUPYTERLAB_JOBS_ATTEMPT" = 2 ] || {{ echo '{{"early": 1}}' {APPEND}; exit 1; }}"""
     job = client.wait(detach(script, "--retries", "1"))
-    assert job.metrics == {"n": 50000}
+    assert job.metrics == {"n": 12000}
     lines = charts_of(api, job.id, "metrics")["n"]["lines"]
     assert [(line["attempt"], line["count"], line["y"][-1]) for line in lines] == [
-        (1, 50000, 50000),
-        (2, 50000, 50000),
+        (1, 12000, 12000),
+        (2, 12000, 12000),
     ]
     assert all(len(line["x"]) < 1000 for line in lines)
 
 
-def test_use_is_measured_and_a_silent_job_causes_no_news_of_its_log(client, api):
-    burn = "held = b'x' * (200 << 20)\nwhile True: pass"
+def test_usage_is_measured_without_announcing_new_output(client, api):
+    burn = "import time\nheld = b'x' * (200 << 20)\nwhile sum(range(10**5)): time.sleep(0.02)"
     job_id = cli("run", "--detach", "--", sys.executable, "-c", burn).stdout.strip()
     until(lambda: charts_of(api, job_id, "usage"))
     updates, kinds = client.updates(), []
@@ -106,7 +107,7 @@ def test_ps_measures_where_there_is_no_proc(need):
     assert share.cpu_seconds == pytest.approx(sum(os.times()[:2]), abs=2)
 
 
-def test_a_report_is_a_sign_of_life(client):
+def test_a_job_that_only_reports_metrics_has_not_stalled(client):
     script = f"for i in $(seq 15); do echo '{{\"i\": 1}}' {APPEND}; sleep 0.2; done"
     assert client.wait(detach(script, "--stall", "2s:kill")).status == "completed"
 
@@ -126,7 +127,7 @@ def test_a_python_that_lacks_the_package_can_report(client, write, tmp_path):
 
 @settings(max_examples=30, deadline=None, derandomize=True, database=None)
 @given(st.integers(1, 5000), st.integers(0), st.integers(0))
-def test_thinning_keeps_peaks_gaps_order_and_the_end(count, peak, gap):
+def test_downsampling_keeps_peaks_gaps_order_and_the_end(count, peak, gap):
     values = [float(n % 7) for n in range(count)]
     values[peak % count] = 99.0
     values[gap % count] = None
