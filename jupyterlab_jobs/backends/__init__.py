@@ -1,7 +1,9 @@
-"""The engines that run jobs, behind one small protocol.
+"""Backends: the places where jobs run, behind one interface (`protocol.Backend`).
 
-Parts of this package run on the far side, with the standard library alone, so a backend's module is
-imported only when it is used.
+`local/` runs jobs on this machine. Every other backend is an engine and a transport, which
+`remote/` composes. `node/` is the code that runs on the other machine.
+
+A backend's module is imported only when it is used, since most need packages that a node lacks.
 """
 
 from __future__ import annotations
@@ -20,9 +22,9 @@ ENTRY_POINTS = "jupyterlab_jobs.backends"
 
 _BUILT_IN = {
     "local": f"{__name__}.local.backend:LocalBackend",
-    "host": f"{__name__}.shell.backend:HostBackend",
-    "slurm": f"{__name__}.shell.backend:SlurmBackend",
-    "pbs": f"{__name__}.shell.backend:PbsBackend",
+    "host": f"{__name__}.ssh.backend:HostBackend",
+    "slurm": f"{__name__}.ssh.backend:SlurmBackend",
+    "pbs": f"{__name__}.ssh.backend:PbsBackend",
     "ray": f"{__name__}.ray.backend:RayBackend",
     "datasphere": f"{__name__}.datasphere.backend:DataSphereBackend",
     "mlspace": f"{__name__}.mlspace.backend:MlSpaceBackend",
@@ -31,7 +33,8 @@ _BUILT_IN = {
 
 @cache
 def backend_class(kind: str) -> type[Backend[Any]]:
-    targets = _BUILT_IN if kind in _BUILT_IN else _BUILT_IN | _plug_ins()
+    """Return the class for a `type` in the configuration: built in, or from an entry point."""
+    targets = _BUILT_IN if kind in _BUILT_IN else _BUILT_IN | _plugins()
     if kind not in targets:
         raise InputError(unknown("backend type", kind, targets))
     try:
@@ -45,7 +48,7 @@ def settings_class(kind: str) -> type[BackendSettings]:
     return backend_class(kind).settings_class
 
 
-def _plug_ins() -> dict[str, str]:
+def _plugins() -> dict[str, str]:
     from importlib.metadata import entry_points
 
     return {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}

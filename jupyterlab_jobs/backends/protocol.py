@@ -1,13 +1,12 @@
-"""What the service asks of an engine. Records, lineage and policy stay outside it."""
+"""The interface between the service and a backend. Records and retry policy stay outside."""
 
 from __future__ import annotations
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, Protocol, TypeVar
 
 from jupyterlab_jobs.model.backends import Check, Node, SignIn
 from jupyterlab_jobs.model.distributed import WorkerGroup
@@ -17,12 +16,17 @@ from jupyterlab_jobs.model.settings import BackendSettings
 from jupyterlab_jobs.model.spec import Private
 from jupyterlab_jobs.storage.layout import Home, JobFolder, Started
 
+if TYPE_CHECKING:
+    from asyncio import StreamReader, StreamWriter
+
 S = TypeVar("S", bound=BackendSettings)
-Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+Streams = tuple["StreamReader", "StreamWriter"]
 
 
 @dataclass(frozen=True)
 class Request:
+    """What a job asks of a backend."""
+
     resources: Resources = field(default_factory=Resources)
     options: dict[str, str] = field(default_factory=dict)
     timeout: float | None = None
@@ -31,7 +35,7 @@ class Request:
     requeue: bool = False
     team: WorkerGroup | None = None
     brings_software: bool = False  # The job names its own image, Python or packages.
-    instance: str | None = None  # its name, for an engine that has a catalogue
+    instance: str | None = None  # the name asked for, on a backend that has a catalogue
     variables: dict[str, str] = field(default_factory=dict)  # for the scheduler's commands
 
     @property
@@ -39,7 +43,7 @@ class Request:
         return self.team.workers if self.team else 1
 
     def too_few(self, backend: str, fitting: int, needs: str) -> str:
-        """Why a request does not fit, when only so many nodes have what a worker `needs`."""
+        """Return the message for a request that only `fitting` nodes could serve."""
         listing = "`jupyter jobs instances` shows them."
         if not fitting:
             return f"No node of {backend} has {needs}. {listing}"
@@ -49,13 +53,14 @@ class Request:
         )
 
     def check_options(self, backend: str, known: tuple[str, ...] = ()) -> None:
+        """Raise `InputError` for any `--option` that is not `known`."""
         if extra := self.options.keys() - known:
             raise InputError(f"{backend}: {unknown('--option', min(extra), known)}")
 
 
 @dataclass(frozen=True)
 class Observation:
-    """A job as its engine sees it now."""
+    """A job's state as its backend sees it now."""
 
     status: Status
     reason: Reason | None = None
@@ -69,7 +74,7 @@ class Observation:
 
     @classmethod
     def under_way(cls, folder: JobFolder, started: Started | None) -> Observation:
-        """Of a job that has left the queue and has not ended."""
+        """Read the state of a job that has left the queue and has not ended."""
         if folder.building.exists():
             return cls(Status.STARTING, Reason.BUILDING, "Its environment is being built.")
         if folder.awaiting_workers.exists():
@@ -80,7 +85,7 @@ class Observation:
 
 
 class Listener(Protocol):
-    """How a backend that hears of changes spares the service from polling for them."""
+    """Receives notice of changes from a backend, so that the service need not poll for them."""
 
     def status_changed(self) -> None: ...
 
@@ -88,9 +93,10 @@ class Listener(Protocol):
 
 
 class Backend(ABC, Generic[S]):
-    """`launch`, `poll`, `cancel` and `release` must not wait for a network: all jobs would wait.
+    """A place where jobs run.
 
-    The others may, and raise `UnreachableError` or `SignInError` if the engine does not answer.
+    `launch`, `poll`, `cancel` and `release` must not wait for a network, since all jobs would wait
+    with them. The other methods may, and raise `UnreachableError` or `SignInError` on no answer.
     """
 
     settings_class: ClassVar[type[BackendSettings]]
@@ -110,15 +116,15 @@ class Backend(ABC, Generic[S]):
 
     @abstractmethod
     async def offer(self, request: Request, private: Private) -> Resources:
-        """What a job that wants this would get. Raises `InputError` if it could never run."""
+        """Return the resources that a request would get. Raises `InputError` if it cannot run."""
 
     @abstractmethod
     async def launch(self, job: Job) -> None:
-        """Take charge of a job. Called again after a restart, and must not run the job twice."""
+        """Start tracking a job. Called again after a restart, and must not run the job twice."""
 
     @abstractmethod
     async def poll(self) -> dict[str, Observation]:
-        """Every job in its charge, by id. One with an outcome has its output and results home."""
+        """Return every tracked job by id. One with an outcome has its log and results here."""
 
     @abstractmethod
     async def cancel(self, job_id: str, *, force: bool) -> None:
@@ -130,18 +136,18 @@ class Backend(ABC, Generic[S]):
 
     @abstractmethod
     async def nodes(self) -> list[Node]:
-        """Its machines, and what is free on them."""
+        """Return its machines, and what is free on them."""
 
     @abstractmethod
     def check(self, private: Private) -> AsyncIterator[Check]:
-        """The doctor's steps. A `JobsError` ends them, and is shown as the step that failed."""
+        """Yield the steps of `doctor`. A `JobsError` ends them, and is shown as a failed step."""
 
     async def catalogue(self) -> list[Instance]:
-        """Its own names for instances, if its settings say that it has any."""
+        """Return its own instances, if its settings say that it has a catalogue."""
         return []
 
     async def has_room(self, request: Request) -> bool:
-        """False if it knows that the job would wait, so that the user's next choice is tried."""
+        """Return False if the job is known to wait, so that the user's next choice is tried."""
         return True
 
     def reconfigure(self, settings: S) -> None:
@@ -149,27 +155,34 @@ class Backend(ABC, Generic[S]):
         self.settings = settings
 
     def sign_in(self) -> SignIn:
+        """Return the commands that `jupyter jobs login` runs."""
         raise InputError(f"{self.settings.name} is not reached through SSH, so it has no sign-in.")
 
-    @asynccontextmanager
-    async def connect(self, job: Job) -> AsyncIterator[Streams]:
-        """To the job's `address`. By default, straight from this machine."""
-        host, _, port = (job.address or "").rpartition(":")
-        reader, writer = await asyncio.open_connection(host, int(port))
-        try:
-            yield reader, writer
-        finally:
-            writer.close()
+    def connect(self, job: Job) -> AbstractAsyncContextManager[Streams]:
+        """Open a connection to the job's `address`. By default, directly from this machine."""
+        return connect_directly(job)
 
     async def fetch_held(self, job: Job, private: Private) -> None:
-        """Bring home the results of a job whose outcome says that they are held."""
+        """Download the results of a job whose outcome says that they are held."""
         raise ConflictError(f"{self.settings.name} holds no results of job {job.id}.")
 
     async def discard(self, job: Job, *, checkpoints: bool) -> None:
-        """Remove what the far side still keeps of a job that is being deleted."""
+        """Remove what the other machine still keeps of a job that is being deleted."""
 
     def resume_discarding(self) -> None:
-        """Go on, in the background, with what `discard` could not do at the time."""
+        """Continue, in the background, with what `discard` could not do at the time."""
 
     async def close(self) -> None:
-        """The service is stopping. Jobs go on."""
+        """Release connections and tasks, as the service is stopping. Jobs keep running."""
+
+
+@asynccontextmanager
+async def connect_directly(job: Job) -> AsyncIterator[Streams]:
+    import asyncio  # slow to import, and the node program does without it
+
+    host, _, port = (job.address or "").rpartition(":")
+    reader, writer = await asyncio.open_connection(host, int(port))
+    try:
+        yield reader, writer
+    finally:
+        writer.close()

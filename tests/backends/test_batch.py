@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from support import ROOT, cli, until, until_logged
 
-from jupyterlab_jobs.backends.schedulers.base import Phase
-from jupyterlab_jobs.backends.schedulers.pbs import PbsSettings, parse_nodes, parse_states
+from jupyterlab_jobs.backends.allocation import Phase
+from jupyterlab_jobs.backends.node.schedulers.pbs import PbsSettings, parse_nodes, parse_statuses
 from jupyterlab_jobs.model.job import Reason, Resources, Status
 
 TRANSCRIPTS = json.loads((ROOT / "tests/clusters/pbs-transcripts.json").read_text())
@@ -154,18 +154,18 @@ def test_submission_works_from_inside_a_slurm_job(site):
     ],
 )
 def test_a_real_servers_statuses_are_understood(name, phase, reason, words):
-    [state] = parse_states(TRANSCRIPTS[f"qstat-{name}"]["stdout"]).values()
+    [state] = parse_statuses(TRANSCRIPTS[f"qstat-{name}"]["stdout"]).values()
     assert (state.phase, state.reason) == (phase, reason)
     assert words in (state.message or "")
 
 
 def test_a_real_servers_other_replies_are_understood():
-    assert parse_states(TRANSCRIPTS["qstat-unknown"]["stdout"]) == {}
+    assert parse_statuses(TRANSCRIPTS["qstat-unknown"]["stdout"]) == {}
     unescaped = TRANSCRIPTS["qstat-running"]["stdout"].replace("C.UTF-8", 'a"b\\c')
-    assert parse_states(unescaped)["6.pbshost"].phase is Phase.RUNNING
+    assert parse_statuses(unescaped)["6.pbshost"].phase is Phase.RUNNING
     moved = TRANSCRIPTS["qstat-finished"]["stdout"].replace('"F"', '"M"')
     assert '"M"' in moved
-    assert [state.phase for state in parse_states(moved).values()] == [Phase.ENDED]
+    assert [state.phase for state in parse_statuses(moved).values()] == [Phase.ENDED]
     [node] = parse_nodes(TRANSCRIPTS["pbsnodes"]["stdout"], PbsSettings(name="x", type="pbs"))
     assert node.total == Resources(8, 16 << 30, 1, None, 100 << 30)
     assert node.free == Resources(8, 16 << 30, 1)

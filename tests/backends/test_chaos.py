@@ -22,6 +22,7 @@ from jupyterlab_jobs.storage.address import live_address
 SCRIPT = """echo $JUPYTERLAB_JOBS_ID >>"$0"
 for n in 1 2 3 4; do seq ${n}000 ${n}999; sleep 0.1; done; echo ok >out"""
 WHOLE_LOG = "".join(f"{number}\n" for number in range(1000, 5000))
+RUNNER_MODULES = {"jupyterlab_jobs.runner", "jupyterlab_jobs.backends.node"}
 ANY_SERVER = [*SERVER, "--ip=127.0.0.1", "--port=0", "--allow-root"]
 
 
@@ -83,7 +84,7 @@ class Chaos:
             return False
         program = self.random.choice(programs)
         self.robbed.add(program.environ()["JUPYTERLAB_JOBS_ID"])
-        if "jupyterlab_jobs.runner" in (runner := program.parent()).cmdline():
+        if RUNNER_MODULES & set((runner := program.parent()).cmdline()):
             runner.kill()
         return True
 

@@ -10,8 +10,8 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 from support import cli, log_of, until, until_logged
 
-from jupyterlab_jobs.backends.datasphere import parcels
-from jupyterlab_jobs.backends.datasphere.machines import machine_for
+from jupyterlab_jobs.backends.datasphere.instance_types import choose_type
+from jupyterlab_jobs.backends.datasphere.request import check_sizes, pack_chunks
 from jupyterlab_jobs.backends.datasphere.settings import DataSphereSettings
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.distributed import WorkerGroup
@@ -102,8 +102,8 @@ def test_what_the_project_has_is_not_uploaded_again(site, write):
         write({"small": text})
         assert site.run("cat small; wc -c <big").stdout == f"{text}{9 << 20}\n"
     first, second = site.cluster.jobs()
-    assert first["uploaded"] == ["start.sh", "code.zip", "brief.json", "pack-0", "pack-1"]
-    assert second["uploaded"] == ["brief.json", "pack-1"]
+    assert first["uploaded"] == ["start.sh", "code.zip", "node.json", "pack-0", "pack-1"]
+    assert second["uploaded"] == ["node.json", "pack-1"]
 
 
 @on_datasphere
@@ -312,7 +312,7 @@ def test_the_vendors_client_meets_its_quirks_in_the_stand_in(site, write):
     ],
 )
 def test_a_request_means_the_type_that_it_names_or_the_smallest(name, wanted, kind):
-    assert machine_for(name, wanted, None)[0] == kind
+    assert choose_type(name, wanted, None)[0] == kind
 
 
 @pytest.mark.parametrize(
@@ -326,7 +326,7 @@ def test_a_request_means_the_type_that_it_names_or_the_smallest(name, wanted, ki
 )
 def test_a_request_gets_neither_less_nor_gpus_unasked(name, wanted, said):
     with pytest.raises(InputError, match=said):
-        machine_for(name, wanted, None)
+        choose_type(name, wanted, None)
 
 
 @pytest.mark.parametrize(
@@ -347,12 +347,12 @@ def test_packs_keep_their_hashes_and_within_the_limits(tmp_path):
     store = BlobStore(tmp_path)
     blobs = [store.put_pieces([b"shared", b"%d" % number]) for number in range(300)]
     sizes = dict.fromkeys(store.closure(blobs), 4 << 20)
-    packs, contents = parcels.packed(store, sizes)
-    others, _ = parcels.packed(store, sizes | {store.put(b"one more"): 8})
+    packs, chunks = pack_chunks(store, sizes)
+    others, _ = pack_chunks(store, sizes | {store.put(b"one more"): 8})
     assert len({pack.sha256 for pack in others} - {pack.sha256 for pack in packs}) == 1
     assert len(packs) <= 96
-    assert sorted(chunk.ref for chunks in contents.values() for chunk in chunks) == sorted(sizes)
-    parcels.check_sizes(9 * GIB, 0)
+    assert sorted(chunk.ref for chunk in chunks) == sorted(sizes)
+    check_sizes(9 * GIB, 0)
     for inputs, checkpoints, said in ((6, 4, "Its inputs"), (0, 6, "Its checkpoints")):
         with pytest.raises(InputError, match=said):
-            parcels.check_sizes(inputs * GIB, checkpoints * GIB)
+            check_sizes(inputs * GIB, checkpoints * GIB)

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from support import cli, until, until_logged
 
-from jupyterlab_jobs.backends.remote import far_home, holds
-from jupyterlab_jobs.backends.remote.wire import Remains
+from jupyterlab_jobs.backends.node import holds
+from jupyterlab_jobs.backends.node.config import DeletedJob
+from jupyterlab_jobs.backends.node.home import RemoteHome
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.job import Outcome
 from jupyterlab_jobs.storage.records import write_record
@@ -109,18 +110,18 @@ def test_data_goes_later_if_the_backend_does_not_answer(site, client, write):
 
 def test_chunks_stay_while_another_job_is_storing_results(tmp_path):
     """It may have found one of them there already, and no record says so yet."""
-    home = far_home.open_home(str(tmp_path))
+    home = RemoteHome.open(str(tmp_path))
     store, saving = BlobStore(home.blobs), home.job("saving")
     holds.hold(home, "deleted", [ref := store.put(b"the same result")])
     saving.root.mkdir()
     saving.started.touch(), saving.saving.touch()
-    deleted = [Remains("deleted", None, [])]
-    assert far_home.discard_jobs(home, deleted) == []
+    deleted = [DeletedJob("deleted", None, [])]
+    assert home.delete_jobs(deleted) == []
     write_record(saving.outcome, replace(Outcome.killed(), results=store.put_document(0, [ref])))
-    assert far_home.discard_jobs(home, deleted) == ["deleted"]
-    far_home.remove_job(home, "saving", "saving")
+    assert home.delete_jobs(deleted) == ["deleted"]
+    home.remove_job("saving", "saving")
     assert store.has(ref)
-    assert far_home.discard_jobs(home, [Remains("saving", None, [])]) == ["saving"]
+    assert home.delete_jobs([DeletedJob("saving", None, [])]) == ["saving"]
     assert not list(home.blobs.glob("*/*"))
 
 

@@ -7,14 +7,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from support import cli, detach, until
 
-from jupyterlab_jobs.backends.remote.frames import End, as_line
-from jupyterlab_jobs.backends.remote.wire import frame
+from jupyterlab_jobs.backends.node.frames import JobEnd, end_frame, frame_to_line
 from jupyterlab_jobs.model.job import Outcome, Status, now
 
 pytestmark = pytest.mark.own_service
 
 NODE = {"node_id": "n", "node_ip": "n", "state": "ALIVE", "resources_total": {"CPU": 1}}
-COMPLETED = as_line(frame({"end": End(Outcome(Status.COMPLETED, now(), exit_code=0), "")})).decode()
+COMPLETED = frame_to_line(end_frame(JobEnd(Outcome(Status.COMPLETED, now(), exit_code=0)))).decode()
 
 
 class Dashboard(ThreadingHTTPServer):

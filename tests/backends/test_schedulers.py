@@ -5,13 +5,13 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import cli, until
+from support import cli
 
 from jupyterlab_jobs.backends import Request
-from jupyterlab_jobs.backends.agent.handing_in import engine_id, hand_in
-from jupyterlab_jobs.backends.agent.statuses import Statuses
-from jupyterlab_jobs.backends.schedulers import create_scheduler
-from jupyterlab_jobs.backends.schedulers.base import Phase
+from jupyterlab_jobs.backends.allocation import Phase
+from jupyterlab_jobs.backends.node.agent.statuses import StatusReader
+from jupyterlab_jobs.backends.node.agent.submit import read_engine_id, submit_job
+from jupyterlab_jobs.backends.node.schedulers import create_scheduler
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
 from jupyterlab_jobs.model.job import Job, Resources, now
 from jupyterlab_jobs.model.spec import JobSpec
@@ -81,15 +81,16 @@ def test_a_cluster_is_used_without_ssh_from_one_of_its_jobs(
 def test_a_users_defaults_for_squeue_hide_no_job(commands, scheduler, monkeypatch):
     monkeypatch.setenv("SQUEUE_PARTITION", "other")
     commands.write(squeue="""[ "$SQUEUE_PARTITION" ] || echo '7|PENDING|Priority|main'""")
-    assert scheduler().states(["7"])["7"].phase is Phase.WAITING
+    assert scheduler().statuses(["7"])["7"].phase is Phase.WAITING
 
 
 def test_one_empty_answer_does_not_give_a_job_up(commands, scheduler):
     commands.write(squeue="""[ $(wc -l <"$0.calls") = 1 ] || echo '7|PENDING|Priority|main'""")
-    statuses = Statuses(scheduler(poll=0.01))
-    assert until(lambda: statuses.of("7")).state
+    slurm = scheduler()
+    reader, folders = StatusReader(slurm), {"7": staged(slurm)}
+    assert [reader.read(folders)["7"].phase for _ in range(2)] == [Phase.WAITING] * 2
     commands.write(squeue="")
-    until(lambda: statuses.of("7").state is None)
+    assert [reader.read(folders)["7"].phase for _ in range(2)] == [Phase.WAITING, Phase.ENDED]
 
 
 @pytest.mark.parametrize(
@@ -103,7 +104,7 @@ def test_one_empty_answer_does_not_give_a_job_up(commands, scheduler):
 )
 def test_only_a_job_that_could_never_start_is_cancelled(commands, scheduler, row, phase):
     commands.write(squeue=f"echo '7|PENDING|{row}'")
-    assert scheduler().states(["7"])["7"].phase is phase
+    assert scheduler().statuses(["7"])["7"].phase is phase
 
 
 @pytest.mark.parametrize(
@@ -111,40 +112,40 @@ def test_only_a_job_that_could_never_start_is_cancelled(commands, scheduler, row
 )
 def test_the_id_is_found_whatever_else_sbatch_prints(commands, scheduler, said):
     commands.write(sbatch=f"echo '{said}'", squeue="echo 7")
-    hand_in(slurm := scheduler(), folder := staged(slurm))
-    assert engine_id(folder) == "7"
+    submit_job(slurm := scheduler(), folder := staged(slurm))
+    assert read_engine_id(folder) == "7"
 
 
-def test_a_full_queue_is_asked_once_for_all_jobs_that_it_turns_away(commands, scheduler):
+def test_a_full_queue_is_asked_once_for_all_jobs_that_it_rejects(commands, scheduler):
     commands.write(sbatch='case "$*" in *=other*) echo 7;; *) echo QOSMaxSubmit >&2; exit 1;; esac')
     slurm = scheduler()
     for letter in "abc":
         with pytest.raises(UnreachableError, match="QOSMaxSubmit"):
-            hand_in(slurm, staged(slurm, letter * 10))
+            submit_job(slurm, staged(slurm, letter * 10))
     assert len(commands.calls("sbatch")) == 1
-    hand_in(slurm, other := staged(slurm, "d" * 10, options={"qos": "other"}))
-    assert engine_id(other) == "7"
+    submit_job(slurm, other := staged(slurm, "d" * 10, options={"qos": "other"}))
+    assert read_engine_id(other) == "7"
     commands.write(sbatch="echo 8")
-    hand_in(scheduler(poll=0.001), first := slurm.home.job("a" * 10))
-    assert engine_id(first) == "8"
+    submit_job(scheduler(poll=0.001), first := slurm.home.job("a" * 10))
+    assert read_engine_id(first) == "8"
 
 
-def test_several_agents_hand_a_job_in_once(commands, scheduler):
+def test_several_agents_submit_a_job_once(commands, scheduler):
     folder = staged(scheduler())
     with ThreadPoolExecutor() as pool:
-        list(pool.map(hand_in, [scheduler() for _ in range(4)], [folder] * 4))
+        list(pool.map(submit_job, [scheduler() for _ in range(4)], [folder] * 4))
     assert len(commands.calls("sbatch")) == 1
 
 
 def test_a_request_wins_over_the_backends_options(commands, scheduler):
     options = {"mem": "1G", "gres": "tmp:1", "exclusive": "true"}
     request = Request(Resources(memory=8 << 30, gpus=1), {"exclusive": "false"})
-    scheduler(options=options).vet(request)
+    scheduler(options=options).validate(request)
     flags = commands.calls("sbatch")[0].split()
     assert {"--mem=8192M", "--gres=gpu:1,tmp:1"} < set(flags)
     assert not any("exclusive" in flag for flag in flags)
     pbs = scheduler(type="pbs", options={"mem": "1gb"})
-    hand_in(pbs, staged(pbs, resources=request.resources))
+    submit_job(pbs, staged(pbs, resources=request.resources))
     assert "select=1:mem=8192mb:ngpus=1" in commands.calls("qsub")[0]
 
 
@@ -160,8 +161,8 @@ def test_a_scheduler_from_a_setup_line_gets_its_variables(
     (tmp_path / ".profile").write_text(f"PATH={tmp_path}/shell")
     setup = [f"export PATH={commands.folder}:$PATH SLURM_CONF=/site.conf", f"{gate.sh} &"]
     try:
-        assert "/site.conf" in scheduler(setup=setup).states(["7"])["7"].message
+        assert "/site.conf" in scheduler(setup=setup).statuses(["7"])["7"].message
     finally:
         gate.open()
     with pytest.raises(InputError, match="This setup line failed: false"):
-        scheduler(setup=["false"]).states(["7"])
+        scheduler(setup=["false"]).statuses(["7"])

@@ -5,8 +5,7 @@ import random
 import pytest
 from support import log_of, until_logged
 
-from jupyterlab_jobs.backends.remote import journal
-from jupyterlab_jobs.backends.remote.unflushed import FlushedReader
+from jupyterlab_jobs.backends.node.log import FlushedReader, append_piece, log_position
 from jupyterlab_jobs.runner.output.log import JobLog
 from jupyterlab_jobs.runner.output.masking import Masker
 from jupyterlab_jobs.storage.layout import JobFolder
@@ -23,8 +22,8 @@ def contents(folder):
 
 
 def copy_all(reader, copy, *, has_ended=False):
-    while (piece := reader.read(at := journal.sizes(copy), has_ended=has_ended)).size:
-        journal.append(copy, at, piece)
+    while (piece := reader.read(at := log_position(copy), has_ended=has_ended)).size:
+        append_piece(copy, at, piece)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from support import Gate, cli, detach, is_running, kill_process, log_of, until, until_logged
 
-from jupyterlab_jobs.backends.local.queue import Need, Room
+from jupyterlab_jobs.backends.local.machine import Capacity, Demand
 from jupyterlab_jobs.model.job import Outcome, Reason, Usage
 from jupyterlab_jobs.model.results import CellError, CellResults
 from jupyterlab_jobs.model.spec import JobSpec, Private
@@ -87,15 +87,15 @@ def test_gpus_come_from_the_driver_and_what_the_submitter_sees(configure, tmp_pa
 
 
 def test_a_large_job_is_not_starved_by_small_ones():
-    room = Room(cpus=4, memory=100)
-    room.take(Need(cpus=1), [])
-    assert room.consider(Need(cpus=4)).waits_for == ["CPUs"]
-    assert room.consider(Need(cpus=1)).waits_for == ["CPUs"]
+    room = Capacity(cpus=4, memory=100)
+    room.take(Demand(cpus=1), [])
+    assert room.consider(Demand(cpus=4)).waits_for == ["CPUs"]
+    assert room.consider(Demand(cpus=1)).waits_for == ["CPUs"]
 
 
 def test_memory_is_reserved():
-    room = Room(cpus=4, memory=100)
-    verdicts = [room.consider(Need(cpus=1, memory=memory)) for memory in (60, 60, 0)]
+    room = Capacity(cpus=4, memory=100)
+    verdicts = [room.consider(Demand(cpus=1, memory=memory)) for memory in (60, 60, 0)]
     assert [verdict.waits_for for verdict in verdicts] == [[], ["memory"], []]
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from support import cli, cli_json, detach, kill_process, log_of, until, until_logged
 
-from jupyterlab_jobs.backends.schedulers.host import HostSettings
-from jupyterlab_jobs.backends.shell import connector
+from jupyterlab_jobs.backends.node.schedulers.host import HostSettings
+from jupyterlab_jobs.backends.ssh import connector
 from jupyterlab_jobs.model.errors import UnreachableError
 from jupyterlab_jobs.model.job import Reason, Status, new_id
 from jupyterlab_jobs.model.spec import JobSpec, Submission

@@ -1,1 +1,1 @@
-"""Yandex DataSphere Jobs. `relay` and `brief` run on its machines, and the rest here."""
+"""The `datasphere` backend: Yandex DataSphere Jobs, through its gRPC API."""

@@ -1,17 +1,24 @@
-"""DataSphere's gRPC calls. A passing fault is an `UnreachableError`, and others are refusals."""
+"""DataSphere's gRPC calls, and its storage. No message shows a token or a signed URL."""
 
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import random
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
-from typing import Any, TypeAlias, cast
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any, BinaryIO, TypeAlias, cast
 
+import httpx
+
+from jupyterlab_jobs.backends.allocation import Allocation
 from jupyterlab_jobs.backends.datasphere import protos
 from jupyterlab_jobs.backends.datasphere.credentials import Credentials
 from jupyterlab_jobs.backends.datasphere.protos import Operation, calls, grpc, jobs
 from jupyterlab_jobs.backends.datasphere.settings import DataSphereSettings
+from jupyterlab_jobs.backends.remote.tracked import BackendContext
+from jupyterlab_jobs.backends.remote.transport.base import in_thread
 from jupyterlab_jobs.model.errors import InputError, JobsError, SignInError, UnreachableError
 
 Code: TypeAlias = grpc.StatusCode
@@ -30,8 +37,8 @@ _CHANNEL = {
 _PROTOCOL = ("x-client-version", "datasphere=0.10.0")  # the client whose calls these follow
 _CALL_SECONDS = 60
 _PAUSES = (0.2, 0.6)
-_PAGE = 50
-_PASSING = {
+_PAGE_SIZE = 50
+_TRANSIENT = {
     Code.UNAVAILABLE,
     Code.DEADLINE_EXCEEDED,
     Code.CANCELLED,
@@ -58,31 +65,40 @@ class RefusedError(InputError):
         self.is_missing = is_missing
 
 
-class Api:
-    def __init__(
-        self, settings: DataSphereSettings, environment: Callable[[], Mapping[str, str]]
-    ) -> None:
-        self._environment = environment
-        self._channels: dict[str, grpc.aio.Channel] = {}
-        self.configure(settings)
+class ExpiredUrlError(UnreachableError):
+    """A signed URL is no longer honoured."""
 
-    def configure(self, settings: DataSphereSettings) -> None:
-        self.settings = settings
-        self.credentials = Credentials(settings, self._environment, self._exchange)
+
+class DataSphereApi:
+    """A temporary fault raises `UnreachableError`, and any other a `RefusedError`."""
+
+    def __init__(self, context: BackendContext[DataSphereSettings]) -> None:
+        self._context = context
+        self._channels: dict[str, grpc.aio.Channel] = {}
+        self._http = httpx.AsyncClient(timeout=120, trust_env=not self.settings.is_on_loopback)
+        self.reset_credentials()
+
+    @property
+    def settings(self) -> DataSphereSettings:
+        return self._context.settings
+
+    def reset_credentials(self) -> None:
+        self.credentials = Credentials(self._context, self._exchange)
 
     async def close(self) -> None:
+        await self._http.aclose()
         for channel in self._channels.values():
             await channel.close()
 
     async def project(self) -> tuple[str, str]:
-        """Its name, and its community's id."""
+        """Return the project's name, and its community's id."""
         stub = protos.ProjectServiceStub(self._channel(_DATASPHERE))
         request = protos.projects.GetProjectRequest(project_id=self.settings.project)
         project = await self._call(stub.Get, request, f"show the project {self.settings.project}")
         return project.name, project.community_id
 
     async def create(self, request: calls.CreateProjectJobRequest) -> Operation:
-        """Tried once, since a call whose answer is lost may have made a job."""
+        """Try only once, since a call whose answer is lost may have made a job."""
         made = await self._call(self._jobs.Create, request, "create the job", pauses=())
         return cast("Operation", made)
 
@@ -112,7 +128,9 @@ class Api:
         return cast("jobs.Job", await self._call(self._jobs.Get, request, f"show job {job_id}"))
 
     async def all_jobs(self) -> AsyncGenerator[jobs.Job]:
-        request = calls.ListProjectJobRequest(project_id=self.settings.project, page_size=_PAGE)
+        request = calls.ListProjectJobRequest(
+            project_id=self.settings.project, page_size=_PAGE_SIZE
+        )
         while True:
             page = await self._call(self._jobs.List, request, "list the project's jobs")
             for job in page.jobs:
@@ -133,17 +151,49 @@ class Api:
         request = calls.DeleteProjectJobDataRequest(job_id=job_id)
         await self._call(self._jobs.DeleteData, request, f"delete the data of job {job_id}")
 
-    async def address_of(self, job_id: str, file: jobs.File) -> str:
+    async def withdraw(self, allocation: Allocation) -> None:
+        """Remove an allocation's job, which was never executed. One that stays costs nothing."""
+        name, found = allocation.details.get("name"), [allocation.details.get("job_id")]
+        if name and not any(found):
+            with suppress(RefusedError):
+                found = [job.id async for job in self.all_jobs() if job.name == name]
+        for job_id in filter(None, found):
+            with suppress(RefusedError):
+                await self.cancel(job_id, graceful=False)
+            with suppress(RefusedError):
+                await self.delete(job_id)
+
+    async def upload(
+        self, url: str, size: int, pieces: Iterator[bytes], count: Callable[[int], None]
+    ) -> None:
+        async def body() -> AsyncIterator[bytes]:
+            async for piece in in_thread(pieces):
+                yield piece
+                count(len(piece))
+
+        async with self._request("PUT", url, content=body(), headers={"Content-Length": str(size)}):
+            pass
+
+    async def download(
+        self, job_id: str, file: jobs.File, target: BinaryIO, count: Callable[[int], None]
+    ) -> None:
         request = calls.DownloadProjectJobFilesRequest(job_id=job_id, files=[file])
         reply = await self._call(self._jobs.DownloadJobFiles, request, "give the job's results")
         if not reply.download_files:
             raise UnreachableError(f"{self.settings.name} gives no address for the job's results.")
-        return str(reply.download_files[0].url)
+        digest = hashlib.sha256()
+        async with self._request("GET", reply.download_files[0].url) as response:
+            async for piece in response.aiter_bytes(1 << 20):
+                digest.update(piece)
+                target.write(piece)
+                count(len(piece))
+        if file.sha256 and file.sha256.lower() != digest.hexdigest():
+            raise UnreachableError(f"A file from {self.settings.name} was damaged on its way.")
 
     async def logs(
         self, job_id: str, offset: int
     ) -> AsyncGenerator[calls.ReadProjectJobLogsResponse]:
-        """One stream, which may end or break at any time."""
+        """Yield the replies of one stream, which may end or break at any time."""
         token = await self.credentials.token()
         request = calls.ReadProjectJobLogsRequest(job_id=job_id, offset=offset)
         stream = self._jobs.ReadLogs(request, metadata=_metadata(token))
@@ -184,10 +234,29 @@ class Api:
                 self.credentials.refuse(token)
             if code is Code.UNAUTHENTICATED and not is_renewed:
                 is_renewed = True
-            elif code in _PASSING and left:
+            elif code in _TRANSIENT and left:
                 await asyncio.sleep(left.pop(0) * random.uniform(0.7, 1.3))
             else:
                 raise self._error(code, details, purpose)
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, url: str, **request: Any
+    ) -> AsyncIterator[httpx.Response]:
+        what = f"The storage of {self.settings.name}"
+        try:
+            async with self._http.stream(method, url, **request) as response:
+                code = response.status_code
+                answer = f"{what} answers {code} {response.reason_phrase}."
+                if code == httpx.codes.FORBIDDEN:
+                    raise ExpiredUrlError(answer)
+                if code in (408, 429) or response.is_server_error:
+                    raise UnreachableError(answer)
+                if not response.is_success:
+                    raise InputError(f"{answer} Check the project's limits in DataSphere.")
+                yield response
+        except httpx.HTTPError as error:
+            raise UnreachableError(f"{what} does not answer ({type(error).__name__}).") from None
 
     async def _exchange(self, jwt: str) -> tuple[str, float]:
         stub: Any = protos.IamTokenServiceStub(self._channel(_IAM))
@@ -196,19 +265,19 @@ class Api:
                 protos.iam.CreateIamTokenRequest(jwt=jwt), timeout=_CALL_SECONDS
             )
         except grpc.aio.AioRpcError as error:
-            code = error.code() if error.code() in _PASSING else Code.UNAUTHENTICATED
+            code = error.code() if error.code() in _TRANSIENT else Code.UNAUTHENTICATED
             details = (error.details() or "").replace(jwt, "********")
             raise self._error(code, details, "give a token") from None
         return reply.iam_token, reply.expires_at.ToSeconds() - time.time()
 
     def _error(self, code: Code, details: str | None, purpose: str) -> JobsError:
         name, credentials = self.settings.name, self.credentials
-        said = credentials.without_secrets(" ".join((details or "").split()))[:400].rstrip(".")
-        cause = f"{said or 'no reason was given'} ({code.name}). {_REMEDIES.get(code, '')}".strip()
+        text = credentials.without_secrets(" ".join((details or "").split()))[:400].rstrip(".")
+        cause = f"{text or 'no reason was given'} ({code.name}). {_REMEDIES.get(code, '')}".strip()
         if code is Code.UNAUTHENTICATED:
             refusal = f"{name} refuses the credentials from {credentials.source}"
             return SignInError(f"{refusal}: {cause} {credentials.remedy}")
-        if code in _PASSING:
+        if code in _TRANSIENT:
             return UnreachableError(f"{name} does not {purpose} for now: {cause}")
         is_missing = code is Code.NOT_FOUND
         return RefusedError(f"{name} refuses to {purpose}: {cause}", is_missing=is_missing)

@@ -1,231 +1,253 @@
-"""Sees a job through on Yandex DataSphere."""
+"""The engine for DataSphere, which executes a job that the transport has created."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from functools import partial
-from pathlib import Path
+from dataclasses import replace
 
-from jupyterlab_jobs.backends.datasphere import verdicts
-from jupyterlab_jobs.backends.datasphere.api import Api, RefusedError
-from jupyterlab_jobs.backends.datasphere.collecting import Collector
-from jupyterlab_jobs.backends.datasphere.describing import shipment
-from jupyterlab_jobs.backends.datasphere.machines import TYPES, machine_for
-from jupyterlab_jobs.backends.datasphere.options import ATTACHED, TYPE, Attached
-from jupyterlab_jobs.backends.datasphere.protos import Operation, jobs
-from jupyterlab_jobs.backends.datasphere.settings import DataSphereSettings
-from jupyterlab_jobs.backends.datasphere.storage import Storage
-from jupyterlab_jobs.backends.datasphere.submitting import Submission, Ticket
-from jupyterlab_jobs.backends.datasphere.watching import ENDED, Watch
-from jupyterlab_jobs.backends.protocol import Listener, Request
-from jupyterlab_jobs.backends.remote.base import Charge, RemoteBackend
-from jupyterlab_jobs.backends.remote.wire import Remains
+from jupyterlab_jobs.backends.allocation import Allocation, EngineStatus, Phase
+from jupyterlab_jobs.backends.datasphere.api import DataSphereApi, RefusedError
+from jupyterlab_jobs.backends.datasphere.instance_types import TYPES, choose_type, instances_of
+from jupyterlab_jobs.backends.datasphere.outcomes import (
+    reported_outcome,
+    unreported_outcome,
+    with_lost_files,
+    with_returned_results,
+)
+from jupyterlab_jobs.backends.datasphere.protos import jobs
+from jupyterlab_jobs.backends.datasphere.settings import (
+    ATTACHMENT_OPTIONS,
+    TYPE,
+    Attachments,
+    DataSphereSettings,
+)
+from jupyterlab_jobs.backends.datasphere.transport import DataSphereTransport
+from jupyterlab_jobs.backends.node.config import DeletedJob
+from jupyterlab_jobs.backends.node.frames import JobEnd
+from jupyterlab_jobs.backends.node.home import stderr_tail
+from jupyterlab_jobs.backends.protocol import Request
+from jupyterlab_jobs.backends.remote.backend import RemoteBackend
+from jupyterlab_jobs.backends.remote.engine import Engine, NodeCommand
+from jupyterlab_jobs.backends.remote.tracked import BackendContext, Payload, TrackedJob
 from jupyterlab_jobs.model.backends import Check, Node, SignIn
 from jupyterlab_jobs.model.errors import InputError, SignInError, UnreachableError
-from jupyterlab_jobs.model.job import Job, Outcome, Reason, Resources
-from jupyterlab_jobs.model.spec import Private
-from jupyterlab_jobs.storage.layout import Home, JobFolder
-from jupyterlab_jobs.storage.records import find_record
-from jupyterlab_jobs.util.disk import atomic_write
+from jupyterlab_jobs.model.job import Instance, Job, Outcome, Resources
 
 _PAGE = "https://datasphere.yandex.cloud/communities/{}/projects/{}/job/{}"
-_DRAIN_SECONDS = 10
+_STATUSES = {
+    jobs.CREATING: EngineStatus(Phase.WAITING),
+    jobs.PREPARING: EngineStatus(
+        Phase.WAITING, "It waits for DataSphere to find and set up a machine."
+    ),
+    **dict.fromkeys((jobs.SUCCESS, jobs.ERROR, jobs.CANCELLED), EngineStatus(Phase.ENDED)),
+}
 
 
-class DataSphereBackend(RemoteBackend[DataSphereSettings]):
-    settings_class = DataSphereSettings
-    runs_teams = True  # on one machine
-    falls_back = True
-    attaches = ATTACHED
+class DataSphereEngine(Engine[DataSphereSettings]):
+    """Starts, watches and cancels DataSphere's jobs."""
 
-    def __init__(self, settings: DataSphereSettings, home: Home, listener: Listener) -> None:
-        super().__init__(settings, home, listener)
-        self._api = Api(settings, lambda: self.environment)
-        self._storage = Storage(settings)
+    has_batch_status = False
+
+    def __init__(self, context: BackendContext[DataSphereSettings]) -> None:
+        super().__init__(context)
+        self.api = DataSphereApi(context)
         self._community: str | None = None
-        self._watches: dict[str, Watch] = {}
+        self._forced: set[str] = set()  # DataSphere's ids
 
-    def reconfigure(self, settings: DataSphereSettings) -> None:
-        self.settings = settings
-        self._api.configure(settings)
+    @property
+    def poll_intervals(self) -> tuple[float, float]:
+        return min(0.1, self.settings.poll), self.settings.poll
 
-    async def offer(self, request: Request, private: Private) -> Resources:
+    @property
+    def cancel_interval(self) -> float:
+        return min(1, self.settings.poll)
+
+    async def validate(self, request: Request) -> Resources:
         name, options = self.settings.name, self.settings.options | request.options
         if request.workers > 1:
             raise InputError(
                 f"{name} gives a job one machine, so --workers cannot be more than 1. "
                 "Choose an instance with more GPUs, such as g1.2."
             )
-        Attached.read(options, name)
-        _, given = machine_for(request.instance, request.resources, options.get(TYPE))
-        await super().offer(request, private)
-        return given
-
-    async def vet(self, request: Request) -> None:
+        Attachments.read(options, name)
+        _, given = choose_type(request.instance, request.resources, options.get(TYPE))
         try:
-            await self._greet()
+            await self._open_project()
         except SignInError as error:
-            if self._reached.exists():
+            if self.context.was_ever_reached:
                 raise
             raise InputError(str(error)) from None
+        return given
+
+    async def prepare(self, job: TrackedJob) -> Payload:
+        payload = await job.pack()
+        # The node finds out which of its instances it is on.
+        instances, record = instances_of(job.record).values(), job.record
+        least = min(instances, key=lambda each: (each.gpus or 0, each.memory or 0))
+        launch = replace(payload.files.launch, cpus=None, memory=least.memory, gpus=least.gpus)
+        # Without what changes as it waits, so that an upload that was cut can go on.
+        stable = Job(
+            job.id, record.name, record.kind, record.backend, record.folder, record.created_at
+        )
+        return replace(payload, files=replace(payload.files, job=stable, launch=launch))
+
+    async def submit(self, job: TrackedJob, command: NodeCommand) -> str:
+        engine_id = job.allocation.details["job_id"]
+        try:
+            job.save_details(execution=(await self.api.execute(engine_id)).id)
+        except RefusedError:
+            if not await self.find(job.allocation):  # Otherwise an earlier try has started it.
+                raise
+        return engine_id
+
+    async def find(self, allocation: Allocation) -> str | None:
+        try:
+            found = await self.api.job(allocation.details["job_id"])
+        except RefusedError as error:
+            job = self.context.jobs.get(allocation.job_id)
+            if error.is_missing and job and job.stop:  # We have withdrawn it.
+                return None
+            raise self._not_shown(allocation, error) from None
+        return None if found.status == jobs.CREATING else found.id
+
+    async def withdraw(self, job: TrackedJob) -> None:
+        await self.api.withdraw(job.allocation)
+        if job.allocation.tries and await self.find(job.allocation):
+            raise UnreachableError("It started just as it was killed.")  # The retry follows it.
+
+    async def statuses(self, allocations: list[Allocation]) -> dict[str, EngineStatus]:
+        return {each.tag: await self._status(each) for each in allocations}
+
+    async def cancel(self, allocation: Allocation, *, force: bool) -> None:
+        engine_id = allocation.engine_id
+        status = (await self.api.job(engine_id)).status
+        if status == jobs.CANCELLING and (engine_id in self._forced or not force):
+            return
+        if status == jobs.UPLOADING_OUTPUT and not force:
+            return  # The work is done, and a cancellation could cost its results.
+        try:
+            await self.api.cancel(engine_id, graceful=not force)
+            self._forced |= {engine_id} if force else set()
+        except RefusedError:
+            if (await self.api.job(engine_id)).status == status and not _has_ended(status):
+                raise
 
     async def nodes(self) -> list[Node]:
-        await self._api.project()
+        await self.api.project()
         return [Node(name, size, Resources(), "on demand") for name, size in TYPES.items()]
 
-    async def check(self, private: Private) -> AsyncIterator[Check]:
-        self.use_environment_of(private)
-        project = await self._greet()
-        yield Check("Connection", passed=True, detail=f"with {self._api.credentials.source}")
+    async def check(self) -> AsyncIterator[Check]:
+        project = await self._open_project()
+        yield Check("Connection", passed=True, detail=f"with {self.api.credentials.source}")
         yield Check("Project", passed=True, detail=f"{project} ({self.settings.project})")
         try:
-            Attached.read(self.settings.options, self.settings.name)
-            await anext(self._api.all_jobs(), None)
+            Attachments.read(self.settings.options, self.settings.name)
+            await anext(self.api.all_jobs(), None)
             yield Check("Jobs", passed=True, detail="the account may list them")
         except InputError as error:
             yield Check("Jobs", passed=False, detail=str(error))
 
-    def sign_in(self) -> SignIn:
-        credentials = self._api.credentials
-        raise InputError(
-            f"{self.settings.name} signs in with {credentials.source}. {credentials.remedy}"
+    def instance_of(self, job: TrackedJob, instance_type: str) -> Instance | None:
+        return instances_of(job.record).get(instance_type)
+
+    async def outcome_of(self, job: TrackedJob, end: JobEnd | None) -> Outcome:
+        there = await self.api.job(job.allocation.engine_id)
+        if end:
+            outcome = reported_outcome(there, end.outcome, was_killed=bool(job.stop))
+            return await asyncio.to_thread(
+                with_returned_results, there, outcome, self.context.blobs
+            )
+        if job.stop:
+            return with_lost_files(Outcome.killed(), has_started=job.has_started)
+        operation = None
+        with suppress(RefusedError):
+            if execution := job.allocation.details.get("execution"):  # It alone has the exit code.
+                operation = await self.api.operation(execution)
+        return unreported_outcome(
+            there, operation, stderr_tail(job.folder), has_started=job.has_started
         )
 
-    async def release(self, job_id: str) -> None:
-        self._watches.pop(job_id, None)
-        await super().release(job_id)
+    async def cleanup(self, job: TrackedJob) -> None:
+        self._forced.discard(job.allocation.engine_id)
+        if not job.allocation.is_submitted:
+            await self.api.withdraw(job.allocation)
+        elif job.spec.secrets:  # They are in one of its input files.
+            await self.api.delete_data(job.allocation.engine_id)
+
+    async def delete(self, job: DeletedJob) -> bool:
+        engine_ids = filter(None, (each.details.get("job_id") for each in job.allocations))
+        return all([await self._delete(engine_id) for engine_id in engine_ids])
+
+    def reconfigure(self, previous: DataSphereSettings) -> None:
+        self.api.reset_credentials()
 
     async def close(self) -> None:
-        await super().close()
-        await self._storage.close()
-        await self._api.close()
+        await self.api.close()
 
-    async def see_through(self, charge: Charge) -> Outcome:
-        submission = Submission(self._api, self._storage, charge.job, charge.folder)
-        if not charge.folder.accepted.exists():
-            if charge.stop:
-                return Outcome.killed()
-            await self._stage(charge, submission)
-        job_id = submission.ticket.job_id
-        assert job_id
+    async def _open_project(self) -> str:
+        """Return the project's name. The user is here, so refused credentials get another try."""
+        self.api.credentials.forget_refusals()
+        name, self._community = await self.api.project()
+        self.context.mark_reachable()
+        return name
+
+    async def _status(self, allocation: Allocation) -> EngineStatus:
         try:
-            if not submission.ticket.execution and (end := await self._start(charge, submission)):
-                return end
-            watch = await self._watch(charge, job_id)
-            there = await watch.until_ended()
+            found = await self.api.job(allocation.engine_id)
         except RefusedError as error:
-            if not error.is_missing:
-                raise
-            if charge.stop and not submission.ticket.execution:  # We have withdrawn it.
-                return Outcome.killed()
-            raise UnreachableError(
-                f"{self.settings.name} no longer shows job {job_id}. If it was deleted there, "
-                f"forget it with: jupyter jobs delete --force {charge.job.id}"
-            ) from None
-        return await self._conclude(charge, watch, there, submission.ticket)
+            raise self._not_shown(allocation, error) from None
+        if self._community is None:
+            with suppress(RefusedError):  # The link is a nicety.
+                self._community = (await self.api.project())[1]
+        url = self._community and _PAGE.format(self._community, self.settings.project, found.id)
+        status = _STATUSES.get(found.status, EngineStatus(Phase.RUNNING))
+        return replace(status, url=url or None, instance_type=found.actual_cloud_instance_type.name)
 
-    async def tidy(self, charge: Charge) -> None:
-        submission = Submission(self._api, self._storage, charge.job, charge.folder)
-        if not charge.folder.accepted.exists():
-            await submission.withdraw()
-        elif charge.spec.secrets and (job_id := submission.ticket.job_id):
-            await self._api.delete_data(job_id)  # They are in its brief.
+    def _not_shown(self, allocation: Allocation, error: RefusedError) -> UnreachableError:
+        if not error.is_missing:
+            return UnreachableError(str(error))
+        return UnreachableError(
+            f"{self.settings.name} no longer shows job {allocation.details['job_id']}. If it was "
+            f"deleted there, forget it with: jupyter jobs delete --force {allocation.job_id}"
+        )
 
-    def traces(self, folder: JobFolder) -> dict[str, list[str]]:
-        ticket, earlier = find_record(Ticket, folder.launch), super().traces(folder).get("jobs", [])
-        latest = [ticket.job_id] if ticket and ticket.job_id else []
-        return {"jobs": sorted({*earlier, *latest})}
-
-    async def erase(self, deleted: list[Remains]) -> list[str]:
-        return [
-            remains.job_id
-            for remains in deleted
-            if all([await self._delete(job_id) for job_id in remains.traces.get("jobs", ())])
-        ]
-
-    async def _delete(self, job_id: str) -> bool:
-        """DataSphere's own job and its data. False while it runs."""
+    async def _delete(self, engine_id: str) -> bool:
+        """Delete DataSphere's job and its data. Return False while it runs."""
         try:
-            if (await self._api.job(job_id)).status not in (*ENDED, jobs.CREATING):
+            status = (await self.api.job(engine_id)).status
+            if not (_has_ended(status) or status == jobs.CREATING):
                 return False
             with suppress(RefusedError):  # They may have expired, or gone for a secret's sake.
-                await self._api.delete_data(job_id)
-            await self._api.delete(job_id)
+                await self.api.delete_data(engine_id)
+            await self.api.delete(engine_id)
         except RefusedError as error:
             return error.is_missing
         return True
 
-    async def _greet(self) -> str:
-        """At a user's request. Returns the project's name."""
-        self._api.credentials.start_over()
-        name, self._community = await self._api.project()
-        self.answered()
-        return name
 
-    def _checkpoints(self, job: Job) -> Path:
-        """DataSphere has no disk that a job may write and the next may read, so they travel."""
-        return self.home.checkpoints / job.lineage / f".{self.settings.type}-{self.key}.tar"
+def _has_ended(status: jobs.JobStatus.ValueType) -> bool:
+    return _STATUSES.get(status) == EngineStatus(Phase.ENDED)
 
-    async def _stage(self, charge: Charge, submission: Submission) -> None:
-        job, cargo = charge.job, await self.pack(charge, "", "linux-x86_64")
-        checkpoints = self._checkpoints(job)
-        packed = await asyncio.to_thread(
-            shipment, job, charge.spec, cargo, self.settings, self.store, checkpoints
+
+class DataSphereBackend(RemoteBackend[DataSphereSettings]):
+    """A project in Yandex DataSphere."""
+
+    settings_class = DataSphereSettings
+    runs_teams = True  # on one machine
+    falls_back = True
+    attaches = ATTACHMENT_OPTIONS
+    engine: DataSphereEngine
+
+    def create_parts(
+        self, context: BackendContext[DataSphereSettings]
+    ) -> tuple[DataSphereEngine, DataSphereTransport]:
+        engine = DataSphereEngine(context)
+        return engine, DataSphereTransport(context, engine.api)
+
+    def sign_in(self) -> SignIn:
+        credentials = self.engine.api.credentials
+        raise InputError(
+            f"{self.settings.name} signs in with {credentials.source}. {credentials.remedy}"
         )
-        await submission.stage(packed, partial(self.progress, charge, "Sending"))
-        self.note_traces(charge.folder)  # A retry replaces the ticket.
-        # From here on it may be running, so it is never made again and never given up.
-        with atomic_write(charge.folder.accepted, sync=True):
-            pass
-
-    async def _start(self, charge: Charge, submission: Submission) -> Outcome | None:
-        """An outcome if it will never run. An earlier try may have started it."""
-        job_id = submission.ticket.job_id
-        assert job_id
-        if (await self._api.job(job_id)).status != jobs.CREATING:
-            return None
-        if charge.stop:
-            await submission.withdraw()
-            is_unstarted = (await self._api.job(job_id)).status == jobs.CREATING
-            return Outcome.killed() if is_unstarted else None
-        try:
-            await self.hand_over(charge, submission.execute())
-        except RefusedError as error:
-            if (await self._api.job(job_id)).status == jobs.CREATING:
-                await submission.withdraw()
-                return Outcome.failed(Reason.SETUP_FAILED, str(error))
-        return None
-
-    async def _watch(self, charge: Charge, job_id: str) -> Watch:
-        watch = self._watches.setdefault(charge.job.id, Watch(self, self._api, charge, job_id))
-        with suppress(RefusedError):  # The link is a nicety.
-            self._community = self._community or (await self._api.project())[1]
-            watch.url = _PAGE.format(self._community, self.settings.project, job_id)
-        return watch
-
-    async def _conclude(
-        self, charge: Charge, watch: Watch, there: jobs.Job, ticket: Ticket
-    ) -> Outcome:
-        collector = Collector(self._api, self._storage, there, watch.receiver, charge.folder.root)
-        count = self.progress(charge, "Fetching", collector.size)
-        end = await collector.results(count)
-        if not (end and collector.has_journal):
-            await watch.log.drain(_DRAIN_SECONDS)
-            end = end or watch.log.end or await collector.stored_logs()
-        await collector.checkpoints(self._checkpoints(charge.job), count)
-        stderr_tail = end.last_words if end else watch.log.stderr_tail
-        charge.folder.runner_log.write_text(stderr_tail, errors="replace")
-        if end:
-            outcome = verdicts.as_told(there, end.outcome, was_asked_to_stop=bool(charge.stop))
-            return await asyncio.to_thread(verdicts.with_what_returned, there, outcome, self.store)
-        if charge.stop:
-            return verdicts.cut_off(Outcome.killed(), has_started=watch.has_started)
-        operation = await self._execution(ticket)
-        return verdicts.without_end(there, operation, stderr_tail, has_started=watch.has_started)
-
-    async def _execution(self, ticket: Ticket) -> Operation | None:
-        with suppress(RefusedError):
-            return await self._api.operation(ticket.execution) if ticket.execution else None
-        return None

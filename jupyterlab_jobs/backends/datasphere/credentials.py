@@ -1,4 +1,4 @@
-"""An IAM token, renewed as it ages. No message from here holds a token or a key."""
+"""Gets an IAM token, and renews it as it ages. No message from here holds a token or a key."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ import re
 import shutil
 import subprocess
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from jupyterlab_jobs.backends.datasphere.settings import DataSphereSettings
+from jupyterlab_jobs.backends.remote.tracked import BackendContext
 from jupyterlab_jobs.model.errors import InputError, SignInError
 from jupyterlab_jobs.model.text.files import read_text
 
@@ -22,26 +23,23 @@ _AUDIENCE = "https://iam.api.cloud.yandex.net/iam/v1/tokens"
 _TOKEN = re.compile(r"[\w.=+/~-]{20,}", re.ASCII)
 _RENEW_SECONDS = 3600  # A token lasts up to twelve hours.
 _YC_SECONDS = 30
-_YC_REST_SECONDS = 600  # Each try may open a browser.
+_YC_RETRY_SECONDS = 600  # Each try may open a browser.
 
 Exchange = Callable[[str], Awaitable[tuple[str, float]]]  # a JWT for a token and its life
 
 
 class Credentials:
-    def __init__(
-        self,
-        settings: DataSphereSettings,
-        environment: Callable[[], Mapping[str, str]],
-        exchange: Exchange,
-    ) -> None:
-        self._settings = settings
-        self._environment = environment
+    """The backend's token, from a key, a file, a variable or `yc`."""
+
+    def __init__(self, context: BackendContext[DataSphereSettings], exchange: Exchange) -> None:
+        self._settings = context.settings
+        self._context = context
         self._exchange = exchange
         self._token = ""
         self._renew_at = -math.inf
         self._refused: set[str] = set()
         self._yc_failure: tuple[float, str] | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     @property
     def source(self) -> str:
@@ -62,7 +60,7 @@ class Credentials:
         return f"Run `yc init`, and then {then}."
 
     async def token(self) -> str:
-        async with self._turn:
+        async with self._lock:
             if time.monotonic() >= self._renew_at:
                 self._token, seconds = await self._obtain()
                 self._renew_at = time.monotonic() + min(seconds / 2, _RENEW_SECONDS)
@@ -73,8 +71,8 @@ class Credentials:
         if token == self._token:
             self._renew_at = -math.inf
 
-    def start_over(self) -> None:
-        """The user is here, and may have signed in."""
+    def forget_refusals(self) -> None:
+        """Try everything again, since the user is here and may have signed in."""
         self._yc_failure = None
         self._refused.clear()
 
@@ -85,7 +83,7 @@ class Credentials:
 
     @property
     def _is_in_variable(self) -> bool:
-        return not self._settings.yc_profile and bool(self._environment().get(TOKEN_VARIABLE))
+        return not self._settings.yc_profile and bool(self._context.environment.get(TOKEN_VARIABLE))
 
     async def _obtain(self) -> tuple[str, float]:
         if path := self._settings.key_file:
@@ -93,7 +91,7 @@ class Credentials:
         if path := self._settings.token_file:
             return self._checked(_read(path)), 0
         if self._is_in_variable:
-            token = self._checked(self._environment()[TOKEN_VARIABLE])
+            token = self._checked(self._context.environment[TOKEN_VARIABLE])
             # An older job's environment must not displace a token that still works.
             return (self._token if token in self._refused else token), 0
         if self._yc_failure and time.monotonic() < self._yc_failure[0]:
@@ -101,7 +99,7 @@ class Credentials:
         try:
             return await asyncio.to_thread(self._from_yc), math.inf
         except SignInError as error:
-            self._yc_failure = (time.monotonic() + _YC_REST_SECONDS, str(error))
+            self._yc_failure = (time.monotonic() + _YC_RETRY_SECONDS, str(error))
             raise
 
     def _checked(self, text: str) -> str:
@@ -112,7 +110,7 @@ class Credentials:
         return token
 
     def _from_yc(self) -> str:
-        environment, profile = self._environment(), self._settings.yc_profile
+        environment, profile = self._context.environment, self._settings.yc_profile
         if not (program := shutil.which("yc", path=environment.get("PATH"))):
             raise SignInError(
                 f"{self._settings.name} has no way to sign in. Give it a `key-file` or a "
@@ -135,8 +133,8 @@ class Credentials:
         # Notes about a browser or an update may stand before and after it.
         tokens = [line for line in done.stdout.splitlines() if _TOKEN.fullmatch(line)]
         if done.returncode or not tokens:
-            said = _TOKEN.sub("…", done.stderr.strip().partition("\n")[0])[:300]
-            raise SignInError(f"`yc` gave no token: {said or 'it said nothing'}. {self.remedy}")
+            output = _TOKEN.sub("…", done.stderr.strip().partition("\n")[0])[:300]
+            raise SignInError(f"`yc` gave no token: {output or 'it output nothing'}. {self.remedy}")
         return tokens[-1]
 
 

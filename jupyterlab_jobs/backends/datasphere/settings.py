@@ -1,19 +1,34 @@
-"""The keys of a `datasphere` backend."""
+"""The keys of a `datasphere` backend, and the options of its jobs."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from jupyterlab_jobs.backends.remote.settings import RemoteSettings
+from jupyterlab_jobs.backends.protocol import Request
+from jupyterlab_jobs.backends.settings import RemoteSettings
 from jupyterlab_jobs.model.errors import InputError
-from jupyterlab_jobs.model.settings import AbsolutePath, Seconds, Size
+from jupyterlab_jobs.model.settings import AbsolutePath, Seconds, Size, one_of
 
+ATTACHMENT_OPTIONS = (
+    "datasets",
+    "s3-mounts",
+    "project-disk",
+    "base-image",
+    "registry-user",
+    "registry-secret",
+)
+TYPE = "type"
+RESOURCE_ID = re.compile(r"[0-9a-z]{20}")
+_MAX_IDS = 100  # in each of a job's lists
 _LOOPBACK = re.compile(r"http://(127\.0\.0\.1|localhost|\[::1\]):\d+")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSphereSettings(RemoteSettings):
+    """The settings of a `datasphere` backend."""
+
     project: str
     key_file: AbsolutePath | None = None
     token_file: AbsolutePath | None = None
@@ -52,3 +67,43 @@ class DataSphereSettings(RemoteSettings):
     @property
     def place(self) -> tuple[str | None, ...]:
         return (self.type, self.endpoint, self.project)
+
+
+@dataclass(frozen=True)
+class Attachments:
+    """What a job uses of its project, as `--option` gives it."""
+
+    datasets: list[str]
+    s3_mounts: list[str]
+    project_disk: bool
+    base_image: str | None
+    registry_user: str | None
+    registry_secret: str | None
+
+    @classmethod
+    def read(cls, options: Mapping[str, str], backend: str) -> Attachments:
+        Request(options=dict(options)).check_options(backend, (*ATTACHMENT_OPTIONS, TYPE))
+        try:
+            project_disk = one_of("true", "false")(options.get("project-disk", "false").lower())
+        except InputError as error:
+            raise InputError(f"`project-disk`: {error}") from None
+        return cls(
+            _ids(options, "datasets"),
+            _ids(options, "s3-mounts"),
+            project_disk == "true",
+            options.get("base-image"),
+            options.get("registry-user"),
+            options.get("registry-secret"),
+        )
+
+
+def _ids(options: Mapping[str, str], key: str) -> list[str]:
+    ids = list(dict.fromkeys(options.get(key, "").replace(",", " ").split()))
+    if odd := [text for text in ids if not RESOURCE_ID.fullmatch(text)]:
+        raise InputError(
+            f"`{key}` takes ids of 20 letters and digits, not {odd[0]!r}. "
+            "The project's page in DataSphere shows them."
+        )
+    if len(ids) > _MAX_IDS:
+        raise InputError(f"DataSphere takes at most {_MAX_IDS} `{key}`, not {len(ids)}.")
+    return ids

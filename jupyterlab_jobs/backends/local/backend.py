@@ -1,4 +1,4 @@
-"""Queues jobs, starts their runners, and reads how they ended."""
+"""Queues local jobs, starts their runners, and reads how they ended."""
 
 from __future__ import annotations
 
@@ -10,11 +10,15 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from jupyterlab_jobs.backends.checks import folder_check
-from jupyterlab_jobs.backends.local.machine import Machine, MachineSettings, limits
-from jupyterlab_jobs.backends.local.queue import Need, Room
-from jupyterlab_jobs.backends.local.runner_process import RunnerProcess
-from jupyterlab_jobs.backends.local.starter import Starter, Warmth
+from jupyterlab_jobs.backends.local.machine import (
+    Capacity,
+    Demand,
+    Machine,
+    MachineSettings,
+    folder_check,
+    limiting_variables,
+)
+from jupyterlab_jobs.backends.local.runners import ForkServerProfile, ForkServers, RunnerProcess
 from jupyterlab_jobs.backends.protocol import Backend, Listener, Observation, Request
 from jupyterlab_jobs.environments.launchers import check_script
 from jupyterlab_jobs.model.backends import Check, Node
@@ -26,17 +30,19 @@ from jupyterlab_jobs.storage.layout import Home, JobFolder, Launch
 from jupyterlab_jobs.storage.records import find_record, read_record, write_record
 from jupyterlab_jobs.util.host import host_id
 
-_LEAST_FREE_BYTES = 1 << 20
-# Further back a job has no number, or each start would change the whole queue.
-_MOST_PLACES = 50
-_FAR_BACK = Observation(Status.QUEUED, Reason.RESOURCES, "It waits for free CPUs.")
+_MIN_FREE_BYTES = 1 << 20
+# Further back a job has no position, or each start would change the whole queue.
+_MAX_POSITION = 50
+_BACK_OF_QUEUE = Observation(Status.QUEUED, Reason.RESOURCES, "It waits for free CPUs.")
 
 
 @dataclass
-class _Charge:
+class _LocalJob:
+    """A job in the local queue."""
+
     job: Job
     folder: JobFolder
-    need: Need
+    demand: Demand
     runner: RunnerProcess | None = None
     recovering: bool = False
     outcome: Outcome | None = None
@@ -46,66 +52,70 @@ class _Charge:
 
 
 class LocalBackend(Backend[MachineSettings]):
+    """Runs jobs on the machine of the service, in the order in which they came."""
+
     settings_class = MachineSettings
     is_remote = False
     runs_teams = reaches_ports = True
 
     def __init__(self, settings: MachineSettings, home: Home, listener: Listener) -> None:
         super().__init__(settings, home, listener)
-        self._charges: dict[str, _Charge] = {}
-        self._starter = Starter(home.root)
+        self._jobs: dict[str, _LocalJob] = {}
+        self._fork_servers = ForkServers(home.root)
 
     async def offer(self, request: Request, private: Private) -> Resources:
-        """A request for more than the machine has gets what there is."""
+        """Cut a request for more than the machine has down to what there is."""
         request.check_options(self.settings.name)
         return await asyncio.to_thread(self._offer, request, _environment(private))
 
     async def launch(self, job: Job) -> None:
         folder = self.home.job(job.id)
         environment = _environment(read_record(Private, folder.private))
-        need = await asyncio.to_thread(self._machine.need, job.resources, environment, job.workers)
-        charge = self._charges[job.id] = _Charge(job, folder, need)
+        demand = await asyncio.to_thread(
+            self._machine.demand, job.resources, environment, job.workers
+        )
+        local = self._jobs[job.id] = _LocalJob(job, folder, demand)
         if launch := find_record(Launch, folder.launch):
             runner = RunnerProcess(folder, launch, self.listener)
             runner.listen()
             # With neither, the last service died before the runner began, so the job queues again.
             if runner.is_alive() or folder.claim.exists():
-                charge.runner = runner
-        if not charge.runner and len(need.usable_gpus) < need.gpus:
-            charge.fail(Reason.SETUP_FAILED, "The GPUs that it was granted are no longer there.")
+                local.runner = runner
+        if not local.runner and len(demand.usable_gpus) < demand.gpus:
+            local.fail(Reason.SETUP_FAILED, "The GPUs that it was granted are no longer there.")
 
     async def poll(self) -> dict[str, Observation]:
-        room = self._machine.room()
-        for charge in self._charges.values():
-            if charge.runner and not charge.outcome:
-                self._check(charge, charge.runner)
-            if charge.runner and not charge.outcome:
-                room.take(charge.need, charge.runner.launch.gpu_ids)
+        capacity = self._machine.capacity()
+        for local in self._jobs.values():
+            if local.runner and not local.outcome:
+                self._check(local, local.runner)
+            if local.runner and not local.outcome:
+                capacity.take(local.demand, local.runner.launch.gpu_ids)
         seen, position = {}, 0
-        for job_id, charge in self._charges.items():
-            if charge.runner or charge.outcome:
-                seen[job_id] = self._observe(charge)
-            elif position >= _MOST_PLACES and room.is_full:
-                seen[job_id] = _FAR_BACK
-            elif waits := self._start_if_free(charge, room):
+        for job_id, local in self._jobs.items():
+            if local.runner or local.outcome:
+                seen[job_id] = self._observe(local)
+            elif position >= _MAX_POSITION and capacity.is_full:
+                seen[job_id] = _BACK_OF_QUEUE
+            elif waits := self._start_if_free(local, capacity):
                 position += 1
                 seen[job_id] = Observation(Status.QUEUED, Reason.RESOURCES, waits, position)
             else:
-                seen[job_id] = self._observe(charge)
+                seen[job_id] = self._observe(local)
         return seen
 
     async def cancel(self, job_id: str, *, force: bool) -> None:
-        charge = self._charges[job_id]
-        if charge.runner:
-            charge.runner.stop(force=force)
-        elif not charge.outcome:
-            charge.outcome = Outcome.killed()
+        local = self._jobs[job_id]
+        if local.runner:
+            local.runner.stop(force=force)
+        elif not local.outcome:
+            local.outcome = Outcome.killed()
 
     async def release(self, job_id: str) -> None:
-        self._charges.pop(job_id).folder.notify_pipe.unlink(missing_ok=True)
+        self._jobs.pop(job_id).folder.notify_pipe.unlink(missing_ok=True)
 
     async def nodes(self) -> list[Node]:
-        running = [charge.need for charge in self._charges.values() if charge.runner]
+        running = [local.demand for local in self._jobs.values() if local.runner]
         return [await asyncio.to_thread(self._machine.node, running)]
 
     async def check(self, private: Private) -> AsyncIterator[Check]:
@@ -126,7 +136,7 @@ class LocalBackend(Backend[MachineSettings]):
             )
         whole = machine.at_most(wanted.times(request.workers), environment, self.home.root)
         given = whole.shared_by(request.workers)
-        machine.check_team(team, given.gpus)
+        machine.check_workers(team, given.gpus)
         if team and not request.brings_software:
             script = ["sh", "-c", check_script(team.launcher, None)]
             done = subprocess.run(
@@ -136,24 +146,24 @@ class LocalBackend(Backend[MachineSettings]):
                 raise InputError(f"--launcher {team.launcher}: {done.stderr.strip()}")
         return replace(given, cpus=wanted.cpus and max(1, given.cpus or 0))
 
-    def _start_if_free(self, charge: _Charge, room: Room) -> str | None:
-        """Why it waits, if it does."""
-        if (verdict := room.consider(charge.need)).waits_for:
-            return verdict.message
-        if shutil.disk_usage(self.home.root).free < _LEAST_FREE_BYTES:
+    def _start_if_free(self, local: _LocalJob, capacity: Capacity) -> str | None:
+        """Start the job if it fits. Otherwise return why it waits."""
+        if (decision := capacity.consider(local.demand)).waits_for:
+            return decision.message
+        if shutil.disk_usage(self.home.root).free < _MIN_FREE_BYTES:
             return f"It waits for room on the disk of {self.home.root}."
-        self._start(charge, verdict.gpu_ids)
+        self._start(local, decision.gpu_ids)
         return None
 
-    def _start(self, charge: _Charge, gpu_ids: list[str]) -> None:
-        job, folder = charge.job, charge.folder
+    def _start(self, local: _LocalJob, gpu_ids: list[str]) -> None:
+        job, folder = local.job, local.folder
         launch = Launch(
             job.id,
             job.attempt,
             str(self.home.root),
             job.lineage,
             host_id(),
-            limits(job.resources, gpu_ids),
+            limiting_variables(job.resources, gpu_ids),
             gpu_ids,
             job.resources.gpus,
             job.resources.cpus,
@@ -162,32 +172,35 @@ class LocalBackend(Backend[MachineSettings]):
             seconds_used=job.usage.seconds,
         )
         try:
-            write_record(charge.folder.launch, launch, sync=True)
-            charge.runner = RunnerProcess(charge.folder, launch, self.listener)
+            write_record(local.folder.launch, launch, sync=True)
+            local.runner = RunnerProcess(local.folder, launch, self.listener)
             spec, private = read_record(JobSpec, folder.spec), read_record(Private, folder.private)
-            charge.runner.spawn(self._starter, "run", Warmth.of(spec, private, launch))
+            local.runner.spawn(
+                self._fork_servers, "run", ForkServerProfile.of(spec, private, launch)
+            )
         except (OSError, StorageError, ValueError) as error:
-            charge.fail(Reason.SETUP_FAILED, f"Its runner could not be started: {error}")
+            local.fail(Reason.SETUP_FAILED, f"Its runner could not be started: {error}")
 
-    def _check(self, charge: _Charge, runner: RunnerProcess) -> None:
+    def _check(self, local: _LocalJob, runner: RunnerProcess) -> None:
+        """Read the job's outcome, or start a recovery if its runner died without one."""
         # First, so that a runner that ends meanwhile is not taken for lost.
         alive = runner.is_alive()
         with suppress(StorageError):
-            charge.outcome = find_record(Outcome, charge.folder.outcome)
-        if alive or charge.outcome:
+            local.outcome = find_record(Outcome, local.folder.outcome)
+        if alive or local.outcome:
             return
-        if not charge.recovering:
-            charge.recovering = True
+        if not local.recovering:
+            local.recovering = True
             with suppress(OSError):
-                runner.recover(self._starter)
+                runner.recover(self._fork_servers)
                 return
-        charge.fail(Reason.LOST, f"Its runner left no record. See {charge.folder.runner_log}.")
+        local.fail(Reason.LOST, f"Its runner left no record. See {local.folder.runner_log}.")
 
-    def _observe(self, charge: _Charge) -> Observation:
-        started = charge.runner.started() if charge.runner else None
-        if charge.outcome:
-            return Observation(charge.outcome.status, started=started, outcome=charge.outcome)
-        return Observation.under_way(charge.folder, started)
+    def _observe(self, local: _LocalJob) -> Observation:
+        started = local.runner.started() if local.runner else None
+        if local.outcome:
+            return Observation(local.outcome.status, started=started, outcome=local.outcome)
+        return Observation.under_way(local.folder, started)
 
 
 def _environment(private: Private) -> Mapping[str, str]:

@@ -1,27 +1,31 @@
-"""What this machine has to give."""
+"""A machine's CPUs, memory and GPUs, and which waiting jobs fit on it.
+
+The `local` backend uses this here, and the scheduler of a `host` backend uses it there.
+"""
 
 from __future__ import annotations
 
 import os
 import shutil
 import socket
+import tempfile
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from jupyterlab_jobs.backends.local.queue import Need, Room
 from jupyterlab_jobs.environments.gpu.devices import query_gpus, uuid_of, visible_uuids
-from jupyterlab_jobs.model.backends import Node
+from jupyterlab_jobs.model.backends import Check, Node
 from jupyterlab_jobs.model.distributed import WorkerGroup
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Resources
 from jupyterlab_jobs.model.settings import BackendSettings, Count, Size
-from jupyterlab_jobs.model.text.units import format_count
+from jupyterlab_jobs.model.text.units import format_count, format_size
 from jupyterlab_jobs.util.host import cpu_count, memory_size
 
-_MOST_RANKS = 16
+_MAX_RANKS = 16
+_MIN_FREE_BYTES = 100 << 20
 _THREAD_LIMITS = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -31,13 +35,15 @@ _THREAD_LIMITS = (
 
 
 class Gpu(NamedTuple):
+    """One GPU, as its driver lists it."""
+
     uuid: str
     model: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MachineSettings(BackendSettings):
-    """What a machine offers to jobs. None: all that it has."""
+    """What a machine offers to jobs. None means all that it has."""
 
     cpus: Count | None = None
     memory: Size | None = None
@@ -45,28 +51,30 @@ class MachineSettings(BackendSettings):
 
 
 class Machine:
+    """The machine that this process runs on, within its configured limits."""
+
     def __init__(self, settings: MachineSettings) -> None:
         self._settings = settings
         self.cpus = settings.cpus or cpu_count()
         self.memory = settings.memory or memory_size()
 
-    def room(self) -> Room:
-        return Room(self._settings.cpus or max(2, self.cpus), self.memory)
+    def capacity(self) -> Capacity:
+        return Capacity(self._settings.cpus or max(2, self.cpus), self.memory)
 
     def usable_gpus(self, environment: Mapping[str, str], gpu_type: str | None = None) -> list[str]:
-        """The GPUs that are on offer, visible to the submitter, and of that model."""
+        """Return the GPUs that are on offer, visible to the submitter, and of that model."""
         configured = self._settings.gpu_ids
         offered = list(installed_gpus()) if configured is None else configured
         if gpu_type:
-            offered = [gpu for gpu in offered if gpu_type.lower() in _known(gpu).model.lower()]
+            offered = [gpu for gpu in offered if gpu_type.lower() in _find_gpu(gpu).model.lower()]
         if "CUDA_VISIBLE_DEVICES" not in environment or not offered:
             return list(offered)
         visible = visible_uuids({**environment, "PATH": os.environ.get("PATH", os.defpath)})
         slices = [word for word in visible if word.startswith("MIG-") and not configured]
-        return slices + [gpu for gpu in offered if _known(gpu).uuid in visible]
+        return slices + [gpu for gpu in offered if _find_gpu(gpu).uuid in visible]
 
     def at_most(self, wanted: Resources, environment: Mapping[str, str], folder: Path) -> Resources:
-        """As much of a request as there is, to a job that works in `folder`."""
+        """Cut a request down to what the machine has, for a job that works in `folder`."""
         gpus = wanted.gpus and min(wanted.gpus, len(self.usable_gpus(environment, wanted.gpu_type)))
         return Resources(
             wanted.cpus and min(wanted.cpus, self.cpus),
@@ -76,9 +84,9 @@ class Machine:
             wanted.disk and min(wanted.disk, shutil.disk_usage(folder).free),
         )
 
-    def check_team(self, team: WorkerGroup | None, gpus: int | None) -> None:
-        """All its workers share this machine."""
-        most = max(_MOST_RANKS, 4 * self.cpus)
+    def check_workers(self, team: WorkerGroup | None, gpus: int | None) -> None:
+        """Raise `InputError` if a job would start too many processes on this one machine."""
+        most = max(_MAX_RANKS, 4 * self.cpus)
         if (
             team
             and (ranks := team.workers * (team.with_default_processes(gpus).processes or 1)) > most
@@ -89,14 +97,14 @@ class Machine:
                 "Lower --workers or --processes-per-worker, or choose a cluster."
             )
 
-    def need(self, granted: Resources, environment: Mapping[str, str], workers: int) -> Need:
+    def demand(self, granted: Resources, environment: Mapping[str, str], workers: int) -> Demand:
         usable = self.usable_gpus(environment, granted.gpu_type) if granted.gpus else []
         whole = granted.times(workers)
-        return Need(whole.cpus or workers, whole.memory or 0, whole.gpus or 0, usable)
+        return Demand(whole.cpus or workers, whole.memory or 0, whole.gpus or 0, usable)
 
-    def node(self, running: Iterable[Need]) -> Node:
+    def node(self, running: Iterable[Demand]) -> Node:
         needs, gpus = list(running), self.usable_gpus({})
-        models = ", ".join(sorted({_known(gpu).model for gpu in gpus}))
+        models = ", ".join(sorted({_find_gpu(gpu).model for gpu in gpus}))
         free = Resources(
             max(0, self.cpus - sum(need.cpus for need in needs)),
             max(0, self.memory - sum(need.memory for need in needs)),
@@ -106,12 +114,12 @@ class Machine:
         return Node(socket.gethostname(), total, free)
 
 
-def limits(granted: Resources, gpu_ids: list[str]) -> dict[str, str]:
-    """The variables that keep a job to its share."""
+def limiting_variables(granted: Resources, gpu_ids: list[str]) -> dict[str, str]:
+    """Return the environment variables that keep a job to its share."""
     env = {}
     if granted.gpus is not None:
         # By UUID, since CUDA does not number a machine's GPUs as nvidia-smi does.
-        devices = [_known(gpu).uuid for gpu in gpu_ids]
+        devices = [_find_gpu(gpu).uuid for gpu in gpu_ids]
         env["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
         if any(map(str.isdigit, devices)):  # There is no nvidia-smi to tell their UUIDs.
             env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
@@ -122,19 +130,93 @@ def limits(granted: Resources, gpu_ids: list[str]) -> dict[str, str]:
 
 @cache
 def installed_gpus() -> dict[str, Gpu]:
-    """By index. A driver that hangs is not remembered as "no GPUs": that raises."""
+    """Return the GPUs by index. A driver that hangs raises, and so is not cached as "none"."""
     return {index: Gpu(*facts) for index, facts in query_gpus("uuid,name").items()}
 
 
 def least_used_first(gpu_ids: list[str]) -> list[str]:
-    """On a shared machine, other people's work holds GPUs that no queue of ours knows of."""
+    """Sort GPUs by memory in use, since other people's work may hold some on a shared machine."""
     rows = query_gpus("memory.used") if gpu_ids[1:] else {}
     gibibytes = {i: int(row[0]) // 1024 for i, row in rows.items() if row[0].isdigit()}
     return sorted(gpu_ids, key=lambda index: gibibytes.get(index, 0))
 
 
-def _known(gpu: str) -> Gpu:
-    """By its index or its UUID. One that the driver does not list keeps its name."""
+def _find_gpu(gpu: str) -> Gpu:
+    """Look a GPU up by its index or its UUID. One that the driver does not list keeps its name."""
     installed = installed_gpus()
     uuid = uuid_of(gpu, {index: each.uuid for index, each in installed.items()})
     return next((each for each in installed.values() if each.uuid == uuid), Gpu(uuid))
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What all the workers of a job take from the machine."""
+
+    cpus: int
+    memory: int = 0
+    gpus: int = 0
+    usable_gpus: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class StartDecision:
+    """Whether a job may start now, and on which GPUs."""
+
+    gpu_ids: list[str]
+    waits_for: list[str]  # empty if the job may start
+
+    @property
+    def message(self) -> str:
+        return f"It waits for free {' and '.join(self.waits_for)}."
+
+
+class Capacity:
+    """What is free on the machine.
+
+    Jobs are considered in order, and one that must wait still sets its share aside. So a later job
+    can use what no earlier one needs, and a large job is never starved by a stream of small ones.
+    """
+
+    def __init__(self, cpus: int, memory: int) -> None:
+        self._all_cpus = self._cpus = cpus
+        self._all_memory = self._memory = memory
+        self._taken_gpus: set[str] = set()
+
+    @property
+    def is_full(self) -> bool:
+        return self._cpus <= 0
+
+    def take(self, need: Demand, gpu_ids: Iterable[str]) -> None:
+        self._cpus -= need.cpus
+        self._memory -= need.memory
+        self._taken_gpus.update(gpu_ids)
+
+    def consider(self, need: Demand) -> StartDecision:
+        """Decide whether a job may start, and set its share aside either way."""
+        decision = StartDecision(self._free_gpus(need), self.lacks(need))
+        self.take(need, decision.gpu_ids)
+        return decision
+
+    def lacks(self, need: Demand) -> list[str]:
+        # If the machine was configured smaller since, a job runs once it has all there is.
+        lacks = {
+            "CPUs": min(need.cpus, self._all_cpus) > self._cpus,
+            "memory": need.memory > 0 and min(need.memory, self._all_memory) > self._memory,
+            "GPUs": len(self._free_gpus(need)) < need.gpus,
+        }
+        return [name for name, is_short in lacks.items() if is_short]
+
+    def _free_gpus(self, need: Demand) -> list[str]:
+        return [gpu for gpu in need.usable_gpus if gpu not in self._taken_gpus][: need.gpus]
+
+
+def folder_check(folder: Path) -> Check:
+    """Check, for `doctor`, that a folder is writable and has free space."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(b"\0" * 4096)
+        free = shutil.disk_usage(folder).free
+    except OSError as error:
+        return Check("Folder", passed=False, detail=f"Cannot write in {folder}: {error.strerror}.")
+    remedy = "" if free >= _MIN_FREE_BYTES else ". Make room, or choose another folder."
+    return Check("Folder", not remedy, f"{folder}, {format_size(free)} free{remedy}")

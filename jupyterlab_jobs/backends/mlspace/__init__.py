@@ -1,1 +1,1 @@
-"""Cloud.ru ML Space. `node`, `seats`, `posting` and `brief` run there, and the rest here."""
+"""The `mlspace` backend: Cloud.ru ML Space, through its REST API."""

@@ -1,265 +1,140 @@
-"""Sees a job through on ML Space."""
+"""Joins the ML Space engine to one of two transports: the region's NFS, or an S3 store."""
 
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from pathlib import Path
 
-from jupyterlab_jobs.backends.mlspace import options, submitting, verdicts
-from jupyterlab_jobs.backends.mlspace.api import Api, NoImageError, State
-from jupyterlab_jobs.backends.mlspace.catalogue import Catalogue, InstanceType
-from jupyterlab_jobs.backends.mlspace.following import Following
-from jupyterlab_jobs.backends.mlspace.images import Builds, Recipe, as_seen_inside
-from jupyterlab_jobs.backends.mlspace.mounted import Mounted
-from jupyterlab_jobs.backends.mlspace.session import Session
-from jupyterlab_jobs.backends.mlspace.settings import MlSpaceSettings
-from jupyterlab_jobs.backends.mlspace.stored import Stored
-from jupyterlab_jobs.backends.mlspace.submitting import Ticket
-from jupyterlab_jobs.backends.mlspace.tracking import Tracker
-from jupyterlab_jobs.backends.protocol import Listener, Observation, Request
-from jupyterlab_jobs.backends.remote import frames, journal
-from jupyterlab_jobs.backends.remote.base import Charge, RemoteBackend
-from jupyterlab_jobs.backends.remote.wire import Order, Remains
-from jupyterlab_jobs.model.backends import Check, Node
-from jupyterlab_jobs.model.errors import InputError, SignInError, StorageError, UnreachableError
-from jupyterlab_jobs.model.job import Instance, Job, Outcome, Reason, Resources, Status, now
-from jupyterlab_jobs.model.spec import JobSpec, Private
-from jupyterlab_jobs.model.text.units import format_count
+from jupyterlab_jobs.backends.allocation import EngineStatus, Phase
+from jupyterlab_jobs.backends.mlspace.engine import MlSpaceEngine
+from jupyterlab_jobs.backends.mlspace.settings import NFS_HOME, MlSpaceSettings
+from jupyterlab_jobs.backends.node.config import Action, Assignment, Channel, DeletedJob
+from jupyterlab_jobs.backends.node.frames import JobEnd
+from jupyterlab_jobs.backends.protocol import Listener, Request
+from jupyterlab_jobs.backends.remote.backend import RemoteBackend
+from jupyterlab_jobs.backends.remote.run_job import submit, was_submitted
+from jupyterlab_jobs.backends.remote.tracked import BackendContext, TrackedJob
+from jupyterlab_jobs.backends.remote.transport.base import Transport
+from jupyterlab_jobs.backends.remote.transport.folder import SharedFolderTransport
+from jupyterlab_jobs.backends.remote.transport.store import StoreTransport
+from jupyterlab_jobs.model.errors import InputError, StorageError
+from jupyterlab_jobs.model.job import Instance, Job
+from jupyterlab_jobs.model.spec import Private
 from jupyterlab_jobs.storage.layout import Home
-from jupyterlab_jobs.storage.records import from_json, read_record
+from jupyterlab_jobs.util.disk import exists_now
 
-_PLATFORM = "linux-x86_64"
-_JOBS_AT_FULL_PACE = 8
-_ERRAND_SECONDS = 90  # A client waits for little more.
-_NOTHING = ["/bin/sh", "-c", ":"]  # the command of a job that only prepares its software
+# Not in `dir`: ML Space may or may not give a command to a shell, so its path must need no quotes.
+_STARTS = Path(NFS_HOME, ".jupyterlab-jobs-starts")
+_FETCH_SECONDS = 90  # A client waits for little more.
+_FETCH_POINTER = "errand.json"  # Earlier releases used this name too.
+
+
+class NfsTransport(SharedFolderTransport[MlSpaceSettings]):
+    """For a notebook that has the region's NFS mounted, perhaps at another path."""
+
+    @property
+    def node_dir(self) -> Path:
+        return Path(self.settings.remote_dir)
+
+    def local_path(self, node_path: Path) -> Path:
+        """Other volumes are taken to be at the same path on both sides."""
+        if not node_path.is_relative_to(NFS_HOME):
+            return node_path
+        return (self.settings.nfs or NFS_HOME) / node_path.relative_to(NFS_HOME)
+
+    def start_folder(self, tag: str) -> Path:
+        return _STARTS / tag
+
+    async def validate(self) -> None:
+        if not await asyncio.to_thread((mount := self.local_path(Path(NFS_HOME))).is_dir):
+            raise InputError(
+                f"There is no {mount} on this machine. Outside ML Space, set the backend's `store` "
+                "to an s3:// URL, or `nfs` to where the region's NFS is mounted."
+            )
+        await super().validate()
+
+    async def end_without_folder(self, job: TrackedJob) -> JobEnd:
+        await self._check_mount()
+        return await super().end_without_folder(job)
+
+    async def delete(self, deleted: list[DeletedJob]) -> list[str]:
+        await self._check_mount()
+        return await super().delete(deleted)
+
+    async def _check_mount(self) -> None:
+        if not await asyncio.to_thread(exists_now, self.local_path(_STARTS)):
+            raise StorageError(f"{self.local_path(Path(NFS_HOME))} seems not to be mounted.")
 
 
 class MlSpaceBackend(RemoteBackend[MlSpaceSettings]):
+    """A region of Cloud.ru ML Space."""
+
     settings_class = MlSpaceSettings
     runs_teams = True
+    engine: MlSpaceEngine
 
     def __init__(self, settings: MlSpaceSettings, home: Home, listener: Listener) -> None:
         super().__init__(settings, home, listener)
-        self._session = Session(settings, lambda: self.environment, self.answered)
-        self._api = Api(self._session)
-        self._catalogue = Catalogue(self._session)
-        self._builds = Builds(self._session, home.service / f"images-{self.key}")
-        self._passage = Stored(self) if settings.store else Mounted(self)
-        self._fetching: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._fetch_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    def reconfigure(self, settings: MlSpaceSettings) -> None:
-        self.settings = self._session.settings = settings
-
-    async def offer(self, request: Request, private: Private) -> Resources:
-        await super().offer(request, private)
-        return (await self._catalogue.choose(request)).size
-
-    async def vet(self, request: Request) -> None:
-        request.check_options(self.settings.name, options.NAMES)
-        options.as_fields(request.options)
-        if request.resources.disk:
-            raise InputError("ML Space takes no --disk. Name a preset: --option tmp-storage=KEY.")
-        try:
-            if isinstance(self._passage, Mounted):
-                await asyncio.to_thread(self._passage.open)
-            await self._catalogue.choose(request)
-        except SignInError as error:  # Nothing waits for keys to be mended.
-            raise InputError(str(error)) from None
+    def create_parts(
+        self, context: BackendContext[MlSpaceSettings]
+    ) -> tuple[MlSpaceEngine, Transport[MlSpaceSettings]]:
+        transport = StoreTransport(context) if self.settings.store else NfsTransport(context)
+        return MlSpaceEngine(context), transport
 
     async def has_room(self, request: Request) -> bool:
-        available = (await self._catalogue.choose(request, now=True)).available
+        available = (await self.engine.catalogue.choose(request, now=True)).available
         return available is None or available >= request.workers
 
     async def catalogue(self) -> list[Instance]:
-        types = await self._catalogue.types({})
+        types = await self.engine.catalogue.types({})
         return [Instance(each.key, self.settings.name, **vars(each.size)) for each in types]
 
-    async def nodes(self) -> list[Node]:
-        return list(map(_as_node, await self._catalogue.types({}, now=True)))
-
-    async def check(self, private: Private) -> AsyncIterator[Check]:
-        self.use_environment_of(private)
-        self._session.forget_refusal()  # The user asks for one more try.
-        types, settings = await self._catalogue.types({}, now=True), self.settings
-        yield Check("Connection", passed=True, detail=f"{settings.endpoint}, as {settings.profile}")
-        yield Check(f"Region {settings.region}", True, format_count(len(types), "instance type"))
-        yield await asyncio.to_thread(self._passage.check)
-        try:
-            chosen = await self._catalogue.choose(Request())
-            yield Check("A job's default", True, f"{chosen.key}, in {self._base_image({}, chosen)}")
-        except InputError as error:
-            yield Check("A job's default", passed=False, detail=str(error))
-
-    async def close(self) -> None:
-        await super().close()
-        await self._session.close()
-
-    async def see_through(self, charge: Charge) -> Outcome:
-        path = charge.folder.launch
-        ticket = await submitting.open_ticket(self._api, path, charge.job)
-        if not (ticket.name or (ticket.tries and await self._shows_life(charge, ticket))):
-            if outcome := await self._submit(charge, ticket):
-                return outcome
-            ticket = read_record(Ticket, path)
-        charge.folder.accepted.touch()
-        parts = (self._passage, self._tracker(ticket), self.settings)
-        following = Following(charge, ticket.tag, *parts)
-        outcome, state = await following.to_the_end(partial(self.show, charge))
-        outcome = outcome or await self._from_log(charge, state, following.has_started)
-        return verdicts.judged(outcome, state, is_killed=bool(charge.stop))
-
-    async def tidy(self, charge: Charge) -> None:
-        tag = read_record(Ticket, charge.folder.launch).tag
-        await asyncio.to_thread(self._passage.tidy, charge.job, tag)
-
-    async def erase(self, deleted: list[Remains]) -> list[str]:
-        return await asyncio.to_thread(self._passage.erase, deleted)
-
     async def fetch_held(self, job: Job, private: Private) -> None:
-        """By a job of the smallest type, since nothing else reaches the NFS."""
-        passage = self._passage
-        assert isinstance(passage, Stored)
-        self.use_environment_of(private)
-        folder = self.home.job(job.id)
-        path = folder.root / "errand.json"
-        async with self._fetching[job.id]:
-            if not path.exists() and await asyncio.to_thread(self._has_results, job):
+        """Fetch them with a job of the smallest type, since nothing else reaches the NFS."""
+        self.context.use_environment_of(private)
+        helper = TrackedJob(self.context, replace(job, team=None), _FETCH_POINTER)
+        async with self._fetch_locks[job.id]:
+            if not helper.pointer.exists() and await asyncio.to_thread(self._has_results, job):
                 return
-            if not (ticket := await submitting.open_ticket(self._api, path, job)).name:
-                spec = read_record(JobSpec, folder.spec)
-                smallest = (await self._catalogue.types(job.options))[0]
-                image = spec.software.image or self._base_image(job.options, smallest)
-                body = self._body(job.options, smallest, image, 1)
-                body |= await passage.send_errand(job, ticket.tag, spec)
-                await submitting.submit(self._api, path, ticket, job, body)
-            state = await self._tracker(read_record(Ticket, path)).until_ended(_ERRAND_SECONDS)
-            if not state:
-                raise StorageError(
-                    f"The results of job {job.id} are on their way. Try again later."
-                )
-            output = partial(journal.append, folder)
-            if end := await passage.results(job.id, ticket.tag, lambda _: None, output):
-                await asyncio.to_thread(self.store.sync, [job.results or ""])
-            await asyncio.to_thread(passage.tidy, job, ticket.tag)
-            path.unlink()
+            await self._submit_helper(helper)
+            status = await self._wait_for_helper(helper)
+            if end := await self.transport.collect(helper):
+                await asyncio.to_thread(self.context.blobs.sync, [job.results or ""])
+            await self._cleanup(helper)
+            helper.pointer.unlink()
         if not end:
             raise StorageError(
-                f"The results of job {job.id} did not come. The log of {state.name} in ML Space "
-                f"says why, and `jupyter jobs doctor {self.settings.name}` may."
+                f"The results of job {job.id} did not come. The log of {status.engine_id} in ML "
+                f"Space says why, and `jupyter jobs doctor {self.settings.name}` may."
             )
 
     def _has_results(self, job: Job) -> bool:
         with suppress(StorageError):
-            return all(map(self.store.has, self.store.closure([job.results or ""])))
+            return all(map(self.context.blobs.has, self.context.blobs.closure([job.results or ""])))
         return False
 
-    async def _shows_life(self, charge: Charge, ticket: Ticket) -> bool:
-        """A job that ML Space does not list may have started all the same."""
-        try:
-            sight = await self._passage.look(charge, ticket.tag, is_last=False)
-        except StorageError as error:
-            raise UnreachableError(f"It may have been submitted. {error}") from None
-        return bool(sight.seen or sight.outcome)
+    async def _submit_helper(self, helper: TrackedJob) -> None:
+        engine, transport = self.engine, self.transport
+        assert isinstance(transport, StoreTransport)  # Over the NFS no results are ever held.
+        helper.load_allocation()
+        if not await was_submitted(helper, engine, transport):
+            smallest = (await engine.catalogue.types(helper.record.options))[0]
+            await engine.choose_machine(helper, smallest)
+            assignment = Assignment(helper.id, helper.record.lineage, Channel.STORE, Action.COLLECT)
+            command = await transport.send_assignment(engine.node_config(helper), assignment)
+            await submit(helper, engine, command)
 
-    def _tracker(self, ticket: Ticket) -> Tracker:
-        return Tracker(self._api, ticket, lambda: max(1, len(self._charges) / _JOBS_AT_FULL_PACE))
-
-    async def _submit(self, charge: Charge, ticket: Ticket) -> Outcome | None:
-        """How the job ended, if it needs no node."""
-        job, software = charge.job, charge.spec.software
-        recipe = Recipe.of(software, self.settings.site)
-        if charge.stop:
-            if recipe:
-                await self._builds.abandon(recipe)
-            return Outcome.killed()
-        request = Request(job.resources, job.options, instance=job.instance)
-        chosen = await self._catalogue.choose(request)
-        if recipe:
-            image = await self._build(charge, recipe)
-            if charge.spec.command == _NOTHING:
-                return Outcome(Status.COMPLETED, now(), exit_code=0)
-        else:
-            image = software.image or self._base_image(job.options, chosen)
-        self.show(charge, Observation(Status.QUEUED))
-        body = self._body(job.options, chosen, image, job.workers)
-        body |= await self._stage(charge, ticket.tag, chosen.size, is_built=bool(recipe))
-        try:
-            sending = submitting.submit(self._api, charge.folder.launch, ticket, job, body)
-            await self.hand_over(charge, sending)
-        except NoImageError:
-            if not recipe:
-                raise
-            self._builds.forget(recipe)
-            raise InputError(f"Its image, {image}, is gone. Restart it to build anew.") from None
-        return None
-
-    async def _build(self, charge: Charge, recipe: Recipe) -> str:
-        seen = Observation(Status.STARTING, Reason.BUILDING, "ML Space is building its image.")
-        image, log = await self._builds.image(recipe, partial(self.show, charge, seen))
-        at = journal.sizes(charge.folder)
-        self.mirror(charge, at, journal.system_lines(at, f"{log}\nIts image is {image}.".strip()))
-        return image
-
-    async def _stage(
-        self, charge: Charge, tag: str, size: Resources, *, is_built: bool
-    ) -> dict[str, Any]:
-        # The job's record lacks the size, if ML Space did not answer when it was submitted.
-        job = replace(charge.job, resources=size)
-        cargo = await self.pack(replace(charge, job=job), self.settings.far_dir, _PLATFORM)
-        software, site = as_seen_inside(charge.spec.software, cargo.launch.site)
-        software = replace(software, pip=[]) if is_built else software
-        # ML Space's own switch also cuts off a store, so there the runner does it.
-        is_cut_off = software.no_internet and not self.settings.store
-        software = replace(software, no_internet=False) if is_cut_off else software
-        spec, launch = replace(charge.spec, software=software), replace(cargo.launch, site=site)
-        order = Order(job, spec, cargo.private, launch)
-        self.note_traces(charge.folder, tags=[tag])
-        return {
-            **await self._passage.send(charge, tag, order, cargo.sizes),
-            "internet": not is_cut_off,
-        }
-
-    def _base_image(self, given: dict[str, str], chosen: InstanceType) -> str:
-        name, settings = options.BASE_IMAGE, self.settings
-        return (
-            given.get(name) or settings.image or settings.options.get(name) or chosen.usual_image()
-        )
-
-    def _body(
-        self, given: dict[str, str], chosen: InstanceType, image: str, workers: int
-    ) -> dict[str, Any]:
-        return {
-            **options.as_fields(self.settings.options | given),
-            "type": "binary",
-            "instance_type": chosen.key,
-            "base_image": image,
-            "n_workers": workers,
-            "processes_per_worker": 1,  # By default there is one for each GPU.
-        }
-
-    async def _from_log(self, charge: Charge, state: State, has_started: bool) -> Outcome:
-        """For a job whose files say nothing of its end."""
-        log = ""
-        with suppress(InputError):
-            log = await self._api.log(state.name)
-        # The job's own output is in that log too, so only its last frame counts.
-        found = frames.from_line(frames.MARK + log.rpartition(frames.MARK)[2].partition("\n")[0])
-        if self.settings.store and found and "end" in found[0]:
-            return from_json(frames.End, found[0]["end"]).outcome
-        if has_started:
-            work = Home.at(self.settings.far_dir).job(charge.job.id).work
-            return verdicts.vanished(state, str(work))
-        return verdicts.never_started(state, log, self._passage.hint)
-
-
-def _as_node(each: InstanceType) -> Node:
-    """ML Space shows no machines, so a type stands for those of its kind."""
-    if each.available is None:
-        return Node(each.key, each.size, Resources(), "on demand")
-    free = each.size.times(min(each.available, 1))
-    return Node(each.key, each.size, free, f"{each.available} free", available=each.available)
+    async def _wait_for_helper(self, helper: TrackedJob) -> EngineStatus:
+        deadline = time.monotonic() + _FETCH_SECONDS
+        while time.monotonic() < deadline:
+            [status] = (await self.engine.statuses([helper.allocation])).values()
+            if status.phase is Phase.ENDED:
+                return status
+            await asyncio.sleep(self.settings.poll / 5)
+        raise StorageError(f"The results of job {helper.id} are on their way. Try again later.")

@@ -1,4 +1,4 @@
-"""A region's instance types, and which of them a job gets."""
+"""Lists a region's instance types, and chooses one for a job."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jupyterlab_jobs.backends.mlspace.options import BASE_IMAGE, INSTANCE_TYPE
-from jupyterlab_jobs.backends.mlspace.session import Session, json_of
+from jupyterlab_jobs.backends.mlspace.session import Session, json_field
+from jupyterlab_jobs.backends.mlspace.settings import BASE_IMAGE, INSTANCE_TYPE
 from jupyterlab_jobs.backends.protocol import Request
+from jupyterlab_jobs.model.backends import Node
 from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.job import Resources
 from jupyterlab_jobs.model.text.units import describe_resources, format_list
 
 _FRESH_SECONDS = 300
-_LEAST_PYTHON = 10
+_MIN_PYTHON = 10
 _UNITS = {
     "m": 0.001,
     **{prefix: 1000**power for power, prefix in enumerate("kMGT", 1)},
@@ -27,6 +28,8 @@ _LISTING = "`jupyter jobs instances` lists them."
 
 @dataclass(frozen=True)
 class InstanceType:
+    """A size of machine, and the images that ML Space lists for it."""
+
     key: str
     size: Resources
     images: list[str] = field(default_factory=list)
@@ -36,8 +39,15 @@ class InstanceType:
         model = (wanted.gpu_type or "").lower()
         return self.size.covers(wanted) and model in ("", self.size.gpu_type)
 
-    def usual_image(self) -> str:
-        """The newest Python of those that ML Space lists for it."""
+    def as_node(self) -> Node:
+        """Describe the type as a node, since ML Space shows no machines."""
+        if self.available is None:
+            return Node(self.key, self.size, Resources(), "on demand")
+        free = self.size.times(min(self.available, 1))
+        return Node(self.key, self.size, free, f"{self.available} free", available=self.available)
+
+    def default_image(self) -> str:
+        """Return the listed image with the newest Python."""
 
         def newness(image: str) -> list[int]:
             found = re.search(r"py3\.(\d+)", image)
@@ -45,33 +55,35 @@ class InstanceType:
             return list(map(int, (found[1] if found else 0, *tag)))
 
         image = max(self.images, key=newness, default="")
-        if newness(image)[0] < _LEAST_PYTHON:
+        if newness(image)[0] < _MIN_PYTHON:
             raise InputError(
-                f"ML Space lists no image with Python 3.{_LEAST_PYTHON} or newer for {self.key}. "
+                f"ML Space lists no image with Python 3.{_MIN_PYTHON} or newer for {self.key}. "
                 f"Name one with --image, or as `{BASE_IMAGE}` in the backend's `options`."
             )
         return image
 
 
 class Catalogue:
+    """The instance types that the account may use, cached for a few minutes."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._kept: dict[object, tuple[float, list[InstanceType]]] = {}
+        self._cache: dict[object, tuple[float, list[InstanceType]]] = {}
 
     async def types(self, options: Mapping[str, str], *, now: bool = False) -> list[InstanceType]:
-        """In the allocation and the queue that the options name, smallest first."""
+        """Return the types in the allocation and queue that the options name, smallest first."""
         given = {**self._session.settings.options, **options}
         names = filter(given.get, ("allocation-name", "queue-name"))
         scope = {name.replace("-", "_"): given[name] for name in names}
-        asker = (await self._session.credentials(), repr(scope))
-        read_at, types = self._kept.get(asker, (0, []))
+        key = (await self._session.credentials(), repr(scope))
+        read_at, types = self._cache.get(key, (0, []))
         if now or not types or time.monotonic() - read_at > _FRESH_SECONDS:
-            types = sorted(await self._read(scope), key=_cost)
-            self._kept[asker] = (time.monotonic(), types)
+            types = sorted(await self._read(scope), key=_size_order)
+            self._cache[key] = (time.monotonic(), types)
         return types
 
     async def choose(self, request: Request, *, now: bool = False) -> InstanceType:
-        """Given the size of the type that it chose, it chooses the same again."""
+        """Choose a type. Given the size of the type that it chose, it chooses the same again."""
         types = {each.key: each for each in await self.types(request.options, now=now)}
         wanted, settings = request.resources, self._session.settings
         needs = ", ".join(describe_resources(wanted).values()) or "no GPU"
@@ -112,16 +124,16 @@ class Catalogue:
         if not region:
             raise InputError("Neither the backend nor its profile names a `region`. Add that key.")
         configs = await call("GET", "configs", params={"cluster_type": "MT"})
-        regions = {each["key"]: each for each in json_of(configs, "regions")}
+        regions = {each["key"]: each for each in json_field(configs, "regions")}
         listing = regions.get(region, {}).get("instances_types") or []
-        types = {each["key"]: _described(each) for each in listing}
+        types = {each["key"]: _parse_type(each) for each in listing}
         # An account that pays as it goes has no allocation to ask about.
         without = () if scope else (403, 404, 405)
         free = await call("GET", f"instance_types/{region}/available", params=scope, allow=without)
-        if free.is_success and (allowed := json_of(free, "instance_types")):
+        if free.is_success and (allowed := json_field(free, "instance_types")):
             # The catalogue is no entitlement, and may lack a region that is allocated.
             return [
-                replace(types.get(each["key"]) or _described(each), available=each.get("count"))
+                replace(types.get(each["key"]) or _parse_type(each), available=each.get("count"))
                 for each in allowed
             ]
         if not types:
@@ -129,8 +141,8 @@ class Catalogue:
         return list(types.values())
 
 
-def _described(entry: dict[str, Any]) -> InstanceType:
-    """Where the entry gives no size, a key such as `a100.1gpu.80vG.12C.96G` does."""
+def _parse_type(entry: dict[str, Any]) -> InstanceType:
+    """Read an entry. Where it gives no size, a key such as `a100.1gpu.80vG.12C.96G` does."""
     key, limits = entry["key"], (entry.get("resource") or {}).get("limits") or {}
 
     def amount(name: str, suffix: str, unit: int = 1) -> int | None:
@@ -146,6 +158,6 @@ def _described(entry: dict[str, Any]) -> InstanceType:
     return InstanceType(key, size, [f"{i['name']}:{tag}" for i in images for tag in i["tags"]])
 
 
-def _cost(each: InstanceType) -> tuple[int, int, int, str]:
-    """ML Space tells no prices."""
+def _size_order(each: InstanceType) -> tuple[int, int, int, str]:
+    """Order by size, since ML Space tells no prices."""
     return (each.size.gpus or 0, each.size.cpus or 0, each.size.memory or 0, each.key)

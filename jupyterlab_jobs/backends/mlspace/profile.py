@@ -1,4 +1,4 @@
-"""A profile of the `mls` command. No message quotes its files, since they hold the keys."""
+"""Reads a profile of the `mls` command. No message quotes its files, since they hold the keys."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ _PASSWORD = "MLS_PASSWORD"
 
 
 @dataclass(frozen=True, repr=False)
-class Credentials:
+class ProfileKeys:
+    """The keys in a profile."""
+
     key_id: str
     key_secret: str
     workspace: str
@@ -25,13 +27,13 @@ class Credentials:
 
 
 def read_defaults(folder: Path, profile: str) -> dict[str, str]:
-    """Such as `region` and `endpoint_url`."""
+    """Return a profile's settings, such as `region` and `endpoint_url`."""
     with suppress(OSError, ValueError, configparser.Error):
         return _section((folder / "config").read_text("utf-8-sig"), profile)
     return {}
 
 
-def read_credentials(folder: Path, profile: str, environment: Mapping[str, str]) -> Credentials:
+def read_credentials(folder: Path, profile: str, environment: Mapping[str, str]) -> ProfileKeys:
     plain, encrypted = folder / "credentials", folder / "credentials.key"
     remedy = f"Run `mls configure --profile {profile}`, or correct the backend's `profile`."
     is_encrypted = encrypted.exists() and (_PASSWORD in environment or not plain.exists())
@@ -39,7 +41,7 @@ def read_credentials(folder: Path, profile: str, environment: Mapping[str, str])
     try:
         data = path.read_bytes()
         if is_encrypted:
-            data = _decrypted(data, environment.get(_PASSWORD, ""), path)
+            data = _decrypt(data, environment.get(_PASSWORD, ""), path)
         found = _section(data.decode("utf-8-sig"), profile)
     except OSError as error:
         raise SignInError(f"{path} cannot be read: {error.strerror}. {remedy}") from None
@@ -50,7 +52,7 @@ def read_credentials(folder: Path, profile: str, environment: Mapping[str, str])
     for key in _KEYS:
         if not ((value := found.get(key, "")) and value.isascii() and value.isprintable()):
             raise SignInError(f"The profile {profile!r} in {path} has no valid {key}. {remedy}")
-    return Credentials(*(found[key] for key in _KEYS))
+    return ProfileKeys(*(found[key] for key in _KEYS))
 
 
 def _section(text: str, profile: str) -> dict[str, str]:
@@ -60,8 +62,8 @@ def _section(text: str, profile: str) -> dict[str, str]:
 
 
 @lru_cache(maxsize=4)
-def _decrypted(data: bytes, password: str, path: Path) -> bytes:
-    """`mls configure --encrypt` writes what openssl would."""
+def _decrypt(data: bytes, password: str, path: Path) -> bytes:
+    """Decrypt with openssl, whose format `mls configure --encrypt` writes."""
     if not password:
         raise SignInError(f"{path} is encrypted. Set {_PASSWORD} where you submit jobs.")
     command = ["openssl", "aes-256-cbc", "-pbkdf2", "-a", "-d", "-pass", "stdin", "-in", str(path)]

@@ -1,4 +1,4 @@
-"""Signed-in requests to ML Space, and what each of its failures means."""
+"""Sends signed-in requests to ML Space, and tells what each of its failures means."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ import math
 import re
 import ssl
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import httpx
 
-from jupyterlab_jobs.backends.mlspace.profile import Credentials, read_credentials
+from jupyterlab_jobs.backends.mlspace.profile import ProfileKeys, read_credentials
 from jupyterlab_jobs.backends.mlspace.settings import MlSpaceSettings
+from jupyterlab_jobs.backends.remote.tracked import BackendContext
 from jupyterlab_jobs.model.errors import InputError, SignInError, UnreachableError
 
 _EARLY_SECONDS = 60  # by which a token is renewed
@@ -31,19 +32,13 @@ class InDoubtError(UnreachableError):
 
 
 class Session:
-    def __init__(
-        self,
-        settings: MlSpaceSettings,
-        environment: Callable[[], Mapping[str, str]],
-        on_return: Callable[[], None],
-    ) -> None:
-        """`on_return` is called when ML Space first answers, and after each outage."""
-        self.settings = settings
-        self._environment = environment
-        self._on_return = on_return
+    """An HTTP client that signs in, renews its token, and respects the rate limit."""
+
+    def __init__(self, context: BackendContext[MlSpaceSettings]) -> None:
+        self._context, settings = context, context.settings
         self._is_up = False
-        self._signing_in = asyncio.Lock()
-        self._keys: Credentials | None = None
+        self._sign_in_lock = asyncio.Lock()
+        self._keys: ProfileKeys | None = None
         self._token, self._renew_at = "", -math.inf
         self._refusal, self._refused_until = "", -math.inf
         self._limited_until = -math.inf
@@ -55,13 +50,17 @@ class Session:
             verify=settings.endpoint.startswith("https") and ssl.create_default_context(),
         )
 
+    @property
+    def settings(self) -> MlSpaceSettings:
+        return self._context.settings
+
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def credentials(self) -> Credentials:
-        """Read anew each time, so that mended keys need no restart."""
+    async def credentials(self) -> ProfileKeys:
+        """Read the keys anew each time, so that mended keys need no restart."""
         place = (Path(self.settings.profile_dir), self.settings.profile)
-        keys = await asyncio.to_thread(read_credentials, *place, self._environment())
+        keys = await asyncio.to_thread(read_credentials, *place, self._context.environment)
         if keys != self._keys:
             self._keys, self._renew_at = keys, -math.inf
             self.forget_refusal()
@@ -88,7 +87,7 @@ class Session:
         return await self._call(method, path, allow, request)
 
     async def text(self, path: str, **params: Any) -> str:
-        """A log. Each request starts from its top, so of broken ones the longest is taken."""
+        """Return a log. Each request starts from its top, so the longest broken one is taken."""
         tries = []
         for _ in range(3):
             response, received = await self.call("GET", path, params=params, stream=True), b""
@@ -102,15 +101,15 @@ class Session:
                 await response.aclose()
         return max(tries, key=len).decode(errors="replace")
 
-    def said(self, response: httpx.Response) -> str:
-        """An error's text. A reply may quote the request, so the keys are taken out."""
+    def error_text(self, response: httpx.Response) -> str:
+        """Return an error's text. A reply may quote the request, so the keys are taken out."""
         text = response.text
         with suppress(ValueError, LookupError, TypeError, AttributeError):
             body = response.json()
             text = body if isinstance(body, str) else body.get("error_message") or body["detail"]
             if isinstance(text, list):
                 text = "; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in text)
-        words = " ".join(re.sub(r"<[^<>]*>", " ", self._scrubbed(str(text))).split())
+        words = " ".join(re.sub(r"<[^<>]*>", " ", self._without_keys(str(text))).split())
         return f"{words[:400].rstrip('.') or response.reason_phrase} (HTTP {response.status_code})"
 
     async def _call(
@@ -130,18 +129,18 @@ class Session:
             self._check(response)
         if not self._is_up:
             self._is_up = True
-            self._on_return()
+            self._context.mark_reachable()
         return response
 
-    async def _valid_token(self, keys: Credentials) -> str:
-        async with self._signing_in:
+    async def _valid_token(self, keys: ProfileKeys) -> str:
+        async with self._sign_in_lock:
             # By the wall clock, which goes on while a laptop sleeps.
             if time.time() >= self._renew_at:
                 body = {"client_id": keys.key_id, "client_secret": keys.key_secret}
                 try:
                     response = await self._send("POST", "service_auth", json=body)
                     self._check(response)
-                    token = json_of(response, "token")
+                    token = json_field(response, "token")
                     self._token, life = str(token["access_token"]), float(token["expires_in"])
                 except (InDoubtError, InputError, LookupError, TypeError, ValueError) as error:
                     raise UnreachableError(f"ML Space gave no token. {error}") from None
@@ -161,17 +160,21 @@ class Session:
         except httpx.HTTPError as error:
             self._is_up = False
             kind = UnreachableError if isinstance(error, _NEVER_SENT) else InDoubtError
-            cause = self._scrubbed(str(error)).rstrip(".") or type(error).__name__
+            cause = self._without_keys(str(error)).rstrip(".") or type(error).__name__
             raise kind(f"ML Space does not answer at {self.settings.endpoint}: {cause}.") from None
         return response
 
     def _check(self, response: httpx.Response) -> None:
         if response.is_success:
             return
-        code, said, profile = response.status_code, self.said(response), self.settings.profile
+        code, cause, profile = (
+            response.status_code,
+            self.error_text(response),
+            self.settings.profile,
+        )
         if code == 401:
             self._refusal = (
-                f"ML Space refuses the keys of the profile {profile!r}: {said}. "
+                f"ML Space refuses the keys of the profile {profile!r}: {cause}. "
                 f"Renew them with `mls configure --profile {profile}`."
             )
             self._refused_until, self._is_up = time.monotonic() + _REFUSAL_SECONDS, False
@@ -179,17 +182,17 @@ class Session:
         if code == 429:
             after = response.headers.get("retry-after", "")
             self._limited_until = time.monotonic() + (int(after) if after.isdecimal() else 2)
-            raise UnreachableError(f"ML Space limits how often it is called: {said}.")
+            raise UnreachableError(f"ML Space limits how often it is called: {cause}.")
         if code >= 500 or code == 408:
-            raise InDoubtError(f"ML Space has a fault: {said}.")
+            raise InDoubtError(f"ML Space has a fault: {cause}.")
         remedy = {
             403: f"Ask for the profile {profile!r} to be given access, in its workspace.",
             404: "Check the backend's `endpoint`, `region` and `options`.",
             _BLOCKED: "Its firewall blocks shell characters and `../`. Take them out of options.",
         }.get(code, "Check the job's options and the backend's `region`.")
-        raise InputError(f"ML Space refuses the request: {said}. {remedy}")
+        raise InputError(f"ML Space refuses the request: {cause}. {remedy}")
 
-    def _scrubbed(self, text: str) -> str:
+    def _without_keys(self, text: str) -> str:
         keys = self._keys
         for secret in (
             self._token,
@@ -199,7 +202,7 @@ class Session:
         return text
 
 
-def json_of(response: httpx.Response, key: str) -> Any:
+def json_field(response: httpx.Response, key: str) -> Any:
     try:
         return response.json()[key]
     except (ValueError, LookupError, TypeError):

@@ -1,69 +1,58 @@
-"""Sees a job through on a Ray cluster."""
+"""The engine for Ray's job server."""
 
 from __future__ import annotations
 
-import asyncio
-import os
+import re
+import sys
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 
-from jupyterlab_jobs.backends.protocol import Listener, Observation, Request
-from jupyterlab_jobs.backends.ray import erasing
-from jupyterlab_jobs.backends.ray.api import Api, RayJob
-from jupyterlab_jobs.backends.ray.demands import demands, resource_keys
-from jupyterlab_jobs.backends.ray.errands import Errands
-from jupyterlab_jobs.backends.ray.following import Follower
-from jupyterlab_jobs.backends.ray.frames import MOST_IN_LOG
-from jupyterlab_jobs.backends.ray.sending import Sender, new_submission_id
-from jupyterlab_jobs.backends.ray.settings import RaySettings
-from jupyterlab_jobs.backends.ray.spreading import has_ray_code, with_the_clusters_ray
-from jupyterlab_jobs.backends.ray.verdicts import gave_up_waiting, judged
-from jupyterlab_jobs.backends.remote.base import Charge, RemoteBackend
-from jupyterlab_jobs.backends.remote.frames import End
-from jupyterlab_jobs.backends.remote.receiving import Receiver, stored_frames
-from jupyterlab_jobs.backends.remote.store import using_store
-from jupyterlab_jobs.backends.remote.wire import Order, Remains
+from jupyterlab_jobs.backends.allocation import Allocation, EngineStatus, Phase
+from jupyterlab_jobs.backends.node.config import DeletedJob
+from jupyterlab_jobs.backends.node.frames import JobEnd, without_frames
+from jupyterlab_jobs.backends.node.ray_workers import ray_resources
+from jupyterlab_jobs.backends.protocol import Request
+from jupyterlab_jobs.backends.ray.api import RayApi, RayJob, RaySettings
+from jupyterlab_jobs.backends.ray.transport import RayTransport, note_node, submission_id
+from jupyterlab_jobs.backends.remote.backend import RemoteBackend
+from jupyterlab_jobs.backends.remote.engine import Engine, NodeCommand
+from jupyterlab_jobs.backends.remote.tracked import BackendContext, Payload, TrackedJob
+from jupyterlab_jobs.environments.choice import choose_environment
 from jupyterlab_jobs.model.backends import Check, Node
-from jupyterlab_jobs.model.errors import InputError, JobsError, StorageError, UnreachableError
-from jupyterlab_jobs.model.job import Job, Outcome, Reason, Status
-from jupyterlab_jobs.model.spec import Private
-from jupyterlab_jobs.model.text.units import format_count, format_size
-from jupyterlab_jobs.storage.layout import Home, JobFolder
-from jupyterlab_jobs.storage.records import find_record, read_record, write_record
+from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.job import Job, Outcome, Reason, Resources
+from jupyterlab_jobs.model.software import Package, Role, SiteSoftware
+from jupyterlab_jobs.model.spec import JobSpec, Private
+from jupyterlab_jobs.model.text.units import format_size
 
-_STARTING_SECONDS = 5
-
-
-@dataclass(frozen=True)
-class _Ticket:
-    submission_id: str
-    node_ip: str | None = None  # if its results may be left there
-
-
-class _StoppedInQueueError(Exception):
-    """Ray goes on calling such a job pending, and ends it when its turn comes."""
+_STARTING_SECONDS = 5  # for which every job is pending, even on an idle cluster
+_END_MESSAGES = {  # of a job with no report
+    "UNKNOWN": "Ray no longer knows it, as after a restart of the cluster's head.",
+    "SUCCEEDED": "It ended, but its node is gone with its results. A `store` would have kept them.",
+}
+_END_CAUSES = {
+    Reason.OUT_OF_MEMORY: r"(?i)out of memory|low on memory|\bOOM killer terminated",
+    Reason.PREEMPTED: r"(?i)preempt",
+}
+_RAY_EXTRAS = ("tune", "train", "data", "serve", "rllib")
 
 
-class RayBackend(RemoteBackend[RaySettings]):
-    settings_class = RaySettings
-    runs_teams = True
-    discard_seconds = 0  # It takes a job on each node, so those of many deletions go together.
+class RayEngine(Engine[RaySettings]):
+    """Submits each allocation as a Ray job, whose id holds the tag."""
 
-    def __init__(self, settings: RaySettings, home: Home, listener: Listener) -> None:
-        super().__init__(settings, home, listener)
-        self._api = Api(settings, lambda: self.environment, self.answered)
-        self._follower = Follower(self._api)
-        self._salt = home.service / f"salt-{self.key}"
-        self._errands = Errands(self._api, self._follower, self._sender)
+    def __init__(self, context: BackendContext[RaySettings]) -> None:
+        super().__init__(context)
+        self.api = RayApi(context)
+        self._stopped: set[str] = set()  # tags
 
-    def reconfigure(self, settings: RaySettings) -> None:
-        self.settings = self._api.settings = settings
+    @property
+    def poll_intervals(self) -> tuple[float, float]:
+        return min(1, self.settings.poll), self.settings.poll
 
-    async def vet(self, request: Request) -> None:
-        wanted = demands(request)
-        nodes = [node["resources_total"] for node in (await self._api.node_resources()).values()]
+    async def validate(self, request: Request) -> Resources:
+        wanted = ray_resources(request)
+        nodes = [node["resources_total"] for node in (await self.api.live_nodes()).values()]
         fitting = sum(all(has.get(name, 0) >= wanted[name] for name in wanted) for has in nodes)
         if not (self.settings.autoscaling or fitting >= request.workers):
             words = (
@@ -73,193 +62,125 @@ class RayBackend(RemoteBackend[RaySettings]):
                 f"{request.too_few(self.settings.name, fitting, ', '.join(words))} "
                 "If the cluster adds nodes on demand, set `autoscaling: true`."
             )
+        return request.resources
+
+    async def prepare(self, job: TrackedJob) -> Payload:
+        if uses_ray := _uses_ray(job.spec, self.settings.site):
+            job.spec = _with_ray_version(job.spec, await self.api.version())
+        payload = await job.pack(f"linux-{self.settings.architecture}")
+        launch = replace(payload.files.launch, has_guests=uses_ray)
+        return replace(payload, files=replace(payload.files, launch=launch))
+
+    async def submit(self, job: TrackedJob, command: NodeCommand) -> str:
+        # Several workers take their resources together, in a placement group.
+        request = Request(job.record.resources, job.record.options)
+        resources = ray_resources(request) if job.record.workers == 1 else {}
+        await self.api.submit(submission_id(job.allocation), command, resources)
+        return submission_id(job.allocation)
+
+    async def find(self, allocation: Allocation) -> str | None:
+        found = await self.api.job(submission_id(allocation))
+        return None if found.status == "UNKNOWN" else submission_id(allocation)
+
+    async def statuses(self, allocations: list[Allocation]) -> dict[str, EngineStatus]:
+        stopped, listed = set(self._stopped), await self.api.jobs()
+        return {
+            each.tag: _status(
+                listed.get(each.engine_id, RayJob.of(None)), each, each.tag in stopped
+            )
+            for each in allocations
+        }
+
+    async def cancel(self, allocation: Allocation, *, force: bool) -> None:
+        await self.api.stop(allocation.engine_id)
+        self._stopped.add(allocation.tag)
 
     async def nodes(self) -> list[Node]:
-        return await self._api.nodes()
+        return await self.api.nodes()
 
-    async def check(self, private: Private) -> AsyncIterator[Check]:
-        self.use_environment_of(private)
-        yield Check("Connection", passed=True, detail=f"Ray {await self._api.version()}")
-        yield Check("Nodes", passed=True, detail=format_count(len(await self.nodes()), "node"))
-        try:
-            await asyncio.to_thread(self._try_store)
-            limit = f"none, so only results up to {format_size(MOST_IN_LOG)} return"
-            yield Check("Store", passed=True, detail=self.settings.store or limit)
-        except JobsError as error:
-            yield Check("Store", passed=False, detail=str(error))
+    async def check(self) -> AsyncIterator[Check]:
+        yield Check("Connection", passed=True, detail=f"Ray {await self.api.version()}")
+        async for step in super().check():
+            yield step
 
-    async def close(self) -> None:
-        await super().close()
-        await self._errands.close()
-        await self._api.close()
-
-    async def see_through(self, charge: Charge) -> Outcome:
-        while True:
-            ticket = find_record(_Ticket, charge.folder.launch)
-            is_new = not (ticket and await self._got_through(charge, ticket))
-            if is_new and charge.stop:
-                return Outcome.killed()
-            if is_new or not ticket:
-                ticket = await self._submit(charge, ticket)
-            charge.folder.accepted.touch()
-            try:
-                if outcome := await self._follow(charge, ticket.submission_id, is_new=is_new):
-                    return outcome
-            except _StoppedInQueueError:
-                return Outcome.killed()
-            self._errands.delete_when_ended(ticket.submission_id)
-            charge.folder.accepted.unlink()
-            write_record(charge.folder.launch, _Ticket(new_submission_id(charge.job.id)), sync=True)
-
-    async def tidy(self, charge: Charge) -> None:
-        submission_id = read_record(_Ticket, charge.folder.launch).submission_id
-        node_ip = (await self._api.job(submission_id)).node_ip
-        self.note_traces(charge.folder, nodes=[node_ip] if node_ip else [])
-        self._errands.delete_when_ended(submission_id)
-        await asyncio.to_thread(self._clear_store, charge.job.id)
-
-    async def fetch_held(self, job: Job, private: Private) -> None:
-        self.use_environment_of(private)
-        if not self.settings.store:
-            raise StorageError(f"Job {job.id}: {job.message}")
-        node_ip = read_record(_Ticket, self.home.job(job.id).launch).node_ip
-        receiver = Receiver(self.store, lambda _: None, lambda *_: None)
-        # A fetch that was cut short may have moved them to the store already.
-        end = await self._from_store(job, receiver) or await self._fetch(job, node_ip, receiver)
-        if not end:
-            raise StorageError(f"The results of job {job.id} are no longer on its node, {node_ip}.")
-        if end.outcome.results_held:
-            raise StorageError(f"Job {job.id}: {end.outcome.message}")
-        await asyncio.to_thread(self.store.sync, [job.results or ""])
-        await asyncio.to_thread(self._clear_store, job.id)
-
-    def traces(self, folder: JobFolder) -> dict[str, list[str]]:
-        names = super().traces(folder)
-        if ticket := find_record(_Ticket, folder.launch):
-            names["submission"] = [ticket.submission_id]
-            names["nodes"] = sorted({*names.get("nodes", ()), *filter(None, [ticket.node_ip])})
-        return names
-
-    async def erase(self, deleted: list[Remains]) -> list[str]:
-        # Ray does not notice that an unpacked package has been emptied, so none is used again.
-        self._salt.write_text(os.urandom(8).hex())
-        roots = [ref for charge in self._charges.values() for ref in charge.spec.refs]
-        in_use = await asyncio.to_thread(self.store.names_needed_by, roots)
-        return await erasing.erase(self._api, self._errands, self.environment, deleted, in_use)
-
-    def _sender(self) -> Sender:
-        if not self._salt.exists():
-            self._salt.write_text(os.urandom(8).hex())
-        return Sender(self._api, self.store, self.environment, self._salt.read_text())
-
-    async def _got_through(self, charge: Charge, ticket: _Ticket) -> bool:
-        if charge.folder.accepted.exists():
-            return True
-        return (await self._api.job(ticket.submission_id)).status != "UNKNOWN"
-
-    async def _submit(self, charge: Charge, ticket: _Ticket | None) -> _Ticket:
-        job, sender = charge.job, self._sender()
-        if has_guests := has_ray_code(charge.spec, self.settings.site):
-            charge.spec = with_the_clusters_ray(charge.spec, await self._api.version())
-        cargo = await self.pack(charge, "", f"linux-{self.settings.architecture}")
-        launch = replace(cargo.launch, has_guests=has_guests)
-        brief = replace(
-            sender.brief(job.id, job.lineage),
-            order=Order(job, charge.spec, cargo.private, launch),
-            targets=await sender.targets(job.id),
-            may_vanish=self.settings.autoscaling,
-        )
-        count = self.progress(charge, "Sending", sum(cargo.sizes.values()))
-        brief, packages = await sender.inputs(brief, cargo.sizes, count)
-        is_spread = has_guests or job.workers > 1
-        self.note_traces(charge.folder, packages=packages, nodes=[erasing.ANY_NODE] * is_spread)
-        body = await sender.submission("run", brief, packages)
-        if job.workers == 1:  # Several take theirs together, in a placement group.
-            body |= resource_keys(demands(Request(job.resources, job.options)))
-        ticket = ticket or _Ticket(new_submission_id(job.id))
-        write_record(charge.folder.launch, ticket, sync=True)
-        await self.hand_over(charge, self._api.submit(ticket.submission_id, body))
-        self.show(charge, Observation(Status.QUEUED, engine_id=ticket.submission_id))
-        return ticket
-
-    async def _follow(self, charge: Charge, submission_id: str, *, is_new: bool) -> Outcome | None:
-        """None if Ray gave up waiting for room, and the job must be submitted again."""
-        began = time.monotonic()
-
-        def on_status(status: RayJob) -> None:
-            if status.status == "PENDING" and charge.stop:
-                raise _StoppedInQueueError
-            is_waiting = status.status == "PENDING" and not charge.seen.started
-            if is_waiting and time.monotonic() - began > _STARTING_SECONDS:
-                message = "It waits for a node with free resources."
-                self.show(charge, Observation(Status.QUEUED, Reason.RESOURCES, message))
-
-        def on_seen(seen: Observation) -> None:
-            self.show(charge, replace(seen, engine_id=submission_id))
-
-        if charge.stop:
-            await self._stop(charge, submission_id)
-        receiver = Receiver(self.store, on_seen, partial(self.mirror, charge))
-        is_small = is_new or (charge.stop and not charge.folder.output.exists())
-        end = await receiver.take(
-            self._follower.frames(submission_id, on_status, is_new=bool(is_small))
-        )
-        if end and end.is_in_store:
-            end = await self._from_store(charge.job, receiver)
-        if end and not (end.outcome.results_held or end.outcome.is_lost_or_signalled):
-            return self._ended(charge, end.outcome, end)
-        status = await self._follower.when_ended(submission_id)
-        if gave_up_waiting(status) and not (end or charge.stop):
-            return None
-        end = end or await self._salvage(charge.job, status, receiver)
-        if end:
-            write_record(charge.folder.launch, _Ticket(submission_id, status.node_ip), sync=True)
-        return self._ended(
-            charge, judged(status, end, has_started=charge.folder.output.exists()), end
-        )
-
-    def _ended(self, charge: Charge, outcome: Outcome, end: End | None) -> Outcome:
-        charge.folder.runner_log.write_text(end.last_words if end else "", errors="replace")
-        is_cut_short = not outcome.results or outcome.is_lost_or_signalled
-        if charge.stop and (is_cut_short or outcome.reason is Reason.KILLED):
-            message = outcome.message if outcome.results_held else Outcome.killed().message
-            return outcome.with_cause(Reason.KILLED, message)
+    async def outcome_of(self, job: TrackedJob, end: JobEnd | None) -> Outcome:
+        if end and end.outcome.results_held:  # Its message says how to get them, and must stay.
+            is_cut_short = end.outcome.is_lost_or_signalled
+            reason = Reason.KILLED if job.stop and is_cut_short else None
+            return end.outcome.with_cause(reason, end.outcome.message)
+        outcome = await super().outcome_of(job, end)
+        if outcome.reason is Reason.LOST and not (end or job.folder.output.exists()):
+            has_failed = (await self.api.job(job.allocation.engine_id)).status == "FAILED"
+            return outcome.with_cause(Reason.SETUP_FAILED if has_failed else None, outcome.message)
         return outcome
 
-    async def _stop(self, charge: Charge, submission_id: str) -> None:
-        await self._api.stop(submission_id)
-        status = await self._api.job(submission_id)
-        if status.status == "PENDING":
-            raise _StoppedInQueueError
-        if charge.stop and charge.stop.force and not status.ended:
-            await self._errands.force(charge.job, status.node_ip)
+    async def cleanup(self, job: TrackedJob) -> None:
+        self._stopped.discard(job.allocation.tag)
+        if job.allocation.tries:
+            await note_node(self.api, job)
+            self.api.delete_when_ended(submission_id(job.allocation))
 
-    async def _salvage(self, job: Job, status: RayJob, receiver: Receiver) -> End | None:
-        """For a job whose log has no end, since its relay or its node is gone."""
-        if end := await self._from_store(job, receiver):
-            return end
-        if status.status == "SUCCEEDED" and await self._api.is_alive(status.node_ip):
-            raise UnreachableError(f"{self.settings.name} does not give the job's whole log.")
-        return await self._fetch(job, status.node_ip, receiver)
+    async def delete(self, job: DeletedJob) -> bool:
+        for allocation in job.allocations:
+            await self.api.delete(submission_id(allocation))
+        return True
 
-    async def _fetch(self, job: Job, node_ip: str | None, receiver: Receiver) -> End | None:
-        end = await self._errands.fetch(job, node_ip, receiver)
-        return await self._from_store(job, receiver) if end and end.is_in_store else end
+    async def close(self) -> None:
+        await self.api.close()
 
-    async def _from_store(self, job: Job, receiver: Receiver) -> End | None:
-        if not self.settings.store:
-            return None
-        return await receiver.take(
-            stored_frames(self.settings.store, self.environment, job.id, job.id)
+
+class RayBackend(RemoteBackend[RaySettings]):
+    """A Ray cluster."""
+
+    settings_class = RaySettings
+    runs_teams = True
+    deletion_seconds = 0  # It takes a job on each node, so those of many deletions go together.
+    transport: RayTransport
+
+    def create_parts(self, context: BackendContext[RaySettings]) -> tuple[RayEngine, RayTransport]:
+        engine = RayEngine(context)
+        return engine, RayTransport(context, engine.api)
+
+    async def fetch_held(self, job: Job, private: Private) -> None:
+        self.context.use_environment_of(private)
+        await self.transport.fetch_held(TrackedJob(self.context, job))
+
+
+def _status(job: RayJob, allocation: Allocation, was_stopped: bool) -> EngineStatus:
+    if job.status == "PENDING" and not was_stopped:
+        is_late = time.time() - allocation.last_try_at > _STARTING_SECONDS
+        return EngineStatus(
+            Phase.WAITING, "It waits for a node with free resources." if is_late else None
         )
+    if job.status == "RUNNING":
+        return EngineStatus(Phase.RUNNING)
+    # Ray goes on calling a stopped job pending, and ends it when its turn comes.
+    if job.status in ("STOPPED", "PENDING"):
+        return EngineStatus(Phase.ENDED, "It was stopped in Ray.", Reason.KILLED)
+    message = _END_MESSAGES.get(job.status, without_frames(job.message)[-1000:])
+    reason = next(
+        (reason for reason, text in _END_CAUSES.items() if re.search(text, message)), None
+    )
+    # Ray waits for room for 15 minutes by default. A job that has had a node never runs again.
+    has_timed_out = not job.node_ip and "failed to start within" in job.message
+    return EngineStatus(Phase.ENDED, message, reason, resubmit=has_timed_out)
 
-    def _clear_store(self, name: str) -> None:
-        if self.settings.store:
-            with using_store(self.settings.store, self.environment) as store:
-                store.remove(name)
 
-    def _try_store(self) -> None:
-        if self.settings.store:
-            with using_store(self.settings.store, self.environment) as store:
-                store.put("doctor/probe", b"")
-                store.remove("doctor")
+def _uses_ray(spec: JobSpec, site: SiteSoftware) -> bool:
+    """Whether the job's own code starts Ray tasks on this cluster."""
+    imports_ray = any(name.partition(".")[0] == "ray" for name in spec.software.imports)
+    is_isolated = (
+        spec.software.no_internet or choose_environment(spec.software, site, is_remote=True).image
+    )
+    return imports_ray and not (spec.team or is_isolated)
+
+
+def _with_ray_version(spec: JobSpec, version: str) -> JobSpec:
+    """Pin Ray to the cluster's version, which a driver must have whatever the notebook's is."""
+    software = spec.software
+    used = {name.split(".")[1] for name in software.imports if name.startswith("ray.")}
+    extras = [extra for extra in _RAY_EXTRAS if extra in used]
+    ray = Package("ray", version, Role.USED, "the cluster's", extras)
+    packages = [*(package for package in software.packages if package.name != "ray"), ray]
+    python = software.python_version or f"{sys.version_info.major}.{sys.version_info.minor}"
+    return replace(spec, software=replace(software, packages=packages, python_version=python))

@@ -1,4 +1,4 @@
-"""Our own code as one archive, for a machine where nothing of ours is installed."""
+"""Packs our own code into one archive, for a machine where nothing of ours is installed."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from jupyterlab_jobs.util.timers import TIMERS_VARIABLE
 
-_STAYS_HERE = {
+_LOCAL_ONLY = {
     "actions",
     "options",
     "python_api",
@@ -38,6 +38,8 @@ runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=False)
 
 
 class Bundle(NamedTuple):
+    """The archive, named by its digest."""
+
     name: str
     data: bytes
     files: int
@@ -52,7 +54,7 @@ def bundle() -> Bundle:
 
 
 def archive(files: Iterable[tuple[str, bytes]], compression: int) -> bytes:
-    """Equal files give equal bytes."""
+    """Zip files such that equal files give equal bytes."""
     with io.BytesIO() as buffer:
         with zipfile.ZipFile(buffer, "w") as packed:
             for name, data in files:
@@ -67,5 +69,5 @@ def _sources() -> Iterator[tuple[str, bytes]]:
         assert spec.origin
         root = Path(spec.origin).parent
         for path in sorted(root.rglob("*.py")):
-            if prefix or path.relative_to(root).parts[0] not in _STAYS_HERE:
+            if prefix or path.relative_to(root).parts[0] not in _LOCAL_ONLY:
                 yield f"{prefix}{path.relative_to(root.parent)}", path.read_bytes()

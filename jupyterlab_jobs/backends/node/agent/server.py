@@ -1,0 +1,206 @@
+"""Answers the service's calls over stdin and stdout. It holds nothing that a job needs."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import platform
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from jupyterlab_jobs.backends.allocation import EngineStatus, Phase
+from jupyterlab_jobs.backends.node.agent.doctor import site_checks
+from jupyterlab_jobs.backends.node.agent.statuses import StatusReader
+from jupyterlab_jobs.backends.node.agent.submit import SchedulerSubmission, read_engine_id
+from jupyterlab_jobs.backends.node.config import JobFiles
+from jupyterlab_jobs.backends.node.frames import JobEnd
+from jupyterlab_jobs.backends.node.home import (
+    FolderReport,
+    RemoteHome,
+    call_method,
+    recover_outcome,
+    stderr_tail,
+)
+from jupyterlab_jobs.backends.node.schedulers import create_scheduler
+from jupyterlab_jobs.backends.node.schedulers.base import BatchSettings, Scheduler
+from jupyterlab_jobs.backends.protocol import Observation, Request
+from jupyterlab_jobs.model.backends import Check, Node
+from jupyterlab_jobs.model.errors import JobsError
+from jupyterlab_jobs.model.job import Outcome, Reason, Status
+from jupyterlab_jobs.storage.layout import JobFolder
+from jupyterlab_jobs.storage.records import write_record
+from jupyterlab_jobs.util.framing import encode_frame, read_frames
+
+_CAUSE_SECONDS = 180  # for a scheduler to say why it ended a job
+_THREADS = 8  # Login nodes limit each user's processes.
+
+
+@dataclass(frozen=True)
+class AgentInfo:
+    """The reply to the first call of a session, `hello`."""
+
+    home: str
+    platform: str
+    host: str
+    python: str
+
+
+class Agent(RemoteHome):
+    """The home on a login node, with the calls that drive its scheduler."""
+
+    queued_pause = 2
+
+    def __init__(self, scheduler: Scheduler[Any]) -> None:
+        super().__init__(scheduler.home.root)
+        self._scheduler = scheduler
+        self._statuses = StatusReader(scheduler)
+        self._submissions: dict[str, SchedulerSubmission] = {}
+        self._ended_at: dict[str, float] = {}
+
+    def hello(self) -> AgentInfo:
+        keep = self._scheduler.settings.keep
+        threading.Thread(target=self.remove_unused, args=[keep], daemon=True).start()
+        python = f"Python {platform.python_version()} at {sys.executable}"
+        system = f"{sys.platform}-{platform.machine()}"
+        return AgentInfo(str(self.root), system, socket.gethostname(), python)
+
+    def validate(self, request: Request) -> None:
+        self._scheduler.validate(request)
+        self._scheduler.validate_launcher(request)
+
+    def nodes(self) -> list[Node]:
+        return self._scheduler.nodes()
+
+    def check(self) -> list[Check]:
+        return list(site_checks(self._scheduler))
+
+    def submit(self, job_id: str) -> str:
+        """Return the scheduler's id, or "" if the submission has to wait. `report` continues it."""
+        return self._submission(job_id).advance()
+
+    def find(self, job_id: str) -> str | None:
+        return read_engine_id(self.job(job_id)) if self.has_job(job_id) else None
+
+    def statuses(self, job_ids: dict[str, str]) -> dict[str, EngineStatus]:
+        """Both dicts are keyed by the scheduler's ids."""
+        return self._statuses.read({key: self.job(job_id) for key, job_id in job_ids.items()})
+
+    def cancel(self, engine_id: str, job_id: str) -> None:
+        self._scheduler.cancel(engine_id)
+        # The scheduler now says only "cancelled", so record why it could never start.
+        status, folder = self._statuses.latest.get(engine_id), self.job(job_id)
+        if status and status.phase is Phase.NEVER and not folder.claim.exists():
+            refusal = Outcome.failed(status.reason or Reason.SETUP_FAILED, status.message or "")
+            write_record(folder.outcome, refusal, sync=True)
+
+    def recover(self, job_id: str) -> JobEnd:
+        """Return the end of a job whose script has ended, and whose runner left no record."""
+        folder = self.job(job_id)
+        return JobEnd(recover_outcome(folder), stderr_tail(folder))
+
+    def records_for(self, folder: JobFolder, files: JobFiles) -> dict[Path, Any]:
+        scheduler, job = self._scheduler, files.job
+        launch = replace(
+            files.launch,
+            home=str(self.root),
+            starters=scheduler.worker_commands(folder, job) if job.workers > 1 else [],
+            is_batch=isinstance(scheduler.settings, BatchSettings),
+            scratch_variable=scheduler.scratch_variable if job.resources.disk else None,
+        )
+        records = super().records_for(folder, replace(files, launch=launch))
+        return records | {folder.backend: scheduler.settings}
+
+    def stop_job(self, job_id: str, force: bool) -> None:
+        super().stop_job(job_id, force)
+        self._submission(job_id).retry_now()
+
+    def report(self, job_id: str) -> FolderReport:
+        submission, report = self._submission(job_id), super().report(job_id)
+        if report.is_gone:
+            return report
+        engine_id = submission.advance()
+        if submission.error and not (engine_id or report.seen):
+            seen = Observation(Status.QUEUED, Reason.UNREACHABLE, submission.error)
+            report = replace(report, seen=seen)
+        status = self._statuses.latest.get(engine_id)
+        if not report.end or (status and status.phase is Phase.WAITING):  # It may be requeued.
+            self._ended_at.pop(job_id, None)
+        waited = time.monotonic() - self._ended_at.setdefault(job_id, time.monotonic())
+        awaits_cause = engine_id and report.end and report.end.outcome.is_lost_or_signalled
+        if report.end and (waited > _CAUSE_SECONDS or not awaits_cause):
+            report = replace(report, end=replace(report.end, is_final=True))
+        return replace(report, engine_id=engine_id)
+
+    def forget_job(self, job_id: str) -> None:
+        super().forget_job(job_id)
+        self._submissions.pop(job_id, None)
+        self._ended_at.pop(job_id, None)
+
+    def _submission(self, job_id: str) -> SchedulerSubmission:
+        fresh = SchedulerSubmission(self._scheduler, self.job(job_id))
+        return self._submissions.setdefault(job_id, fresh)
+
+
+def serve() -> None:
+    # Whatever else prints must not reach the service.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    asyncio.run(_Server(replies).run())
+
+
+class _Server:
+    """Runs each call in a task. A message with only an id cancels that call."""
+
+    def __init__(self, replies: BinaryIO) -> None:
+        self._replies = replies
+        self._writer = ThreadPoolExecutor(1)
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._agent: Agent
+
+    async def run(self) -> None:
+        loop, closed = asyncio.get_running_loop(), asyncio.Event()
+        loop.set_default_executor(ThreadPoolExecutor(_THREADS))
+        threading.Thread(target=self._read, args=[loop, closed.set], daemon=True).start()
+        await closed.wait()
+
+    def _read(self, loop: asyncio.AbstractEventLoop, on_close: Callable[[], None]) -> None:
+        with suppress(EOFError):
+            for request, data in read_frames(sys.stdin.buffer.read):
+                loop.call_soon_threadsafe(self._begin, request, data)
+        loop.call_soon_threadsafe(on_close)
+
+    def _begin(self, request: dict[str, Any], data: bytes) -> None:
+        number = request["id"]
+        if "method" in request:
+            self._tasks[number] = asyncio.create_task(self._answer(request, data))
+            self._tasks[number].add_done_callback(lambda _: self._tasks.pop(number))
+        elif number in self._tasks:
+            self._tasks[number].cancel()
+
+    async def _answer(self, request: dict[str, Any], data: bytes) -> None:
+        method, arguments = request["method"], request["arguments"]
+        try:
+            if method == "hello":
+                self._agent = Agent(create_scheduler(arguments.pop("settings")))
+            value, data = await call_method(self._agent, method, arguments, data)
+            reply = encode_frame({"id": request["id"], "value": value}, data)
+        except JobsError as error:
+            reply = encode_frame({"id": request["id"], "code": error.code, "message": str(error)})
+        except Exception as error:
+            cause = str(error) if isinstance(error, OSError) else traceback.format_exc(-2)
+            message = f"On {os.uname().nodename}: {cause}."
+            reply = encode_frame({"id": request["id"], "code": JobsError.code, "message": message})
+        self._writer.submit(self._write, reply)
+
+    def _write(self, reply: bytes) -> None:
+        self._replies.write(reply)
+        self._replies.flush()

@@ -1,0 +1,243 @@
+"""The scheduler of one machine: a queue of files, which goes on while the service is away.
+
+A job is a file `ID.waiting`, then `ID.running`, which its processes keep locked and then remove.
+If it succeeds it leaves `ID.completed`, for the jobs that depend on it.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from jupyterlab_jobs.backends.allocation import EngineStatus, Phase
+from jupyterlab_jobs.backends.local.machine import (
+    Demand,
+    Machine,
+    MachineSettings,
+    least_used_first,
+    limiting_variables,
+)
+from jupyterlab_jobs.backends.node.schedulers.base import AgentSettings, Scheduler, seconds_until
+from jupyterlab_jobs.backends.node.shell import our_command
+from jupyterlab_jobs.backends.protocol import Request
+from jupyterlab_jobs.model.backends import Node
+from jupyterlab_jobs.model.errors import InputError
+from jupyterlab_jobs.model.job import Reason, Resources, now
+from jupyterlab_jobs.model.text.units import describe_resources
+from jupyterlab_jobs.storage.layout import Home, JobFolder
+from jupyterlab_jobs.storage.records import read_record, write_record
+
+_DISPATCH_SECONDS = 0.25
+# The entry is removed only once a dead runner's processes are gone too, so that its GPU is free.
+# The lock alone would not do: a daemon that a profile or a setup line has started inherits it.
+_RUN_THEN_CLEAN_UP = """own=$1; sh "$0" && : >"${own%.*}.completed"
+[ -e "$2" ] || [ ! -e "$3" ] || { shift 3; "$@"; }; rm "$own"
+"""
+_REMEMBERED_SECONDS = 7 * 86400
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostSettings(AgentSettings, MachineSettings):
+    """The settings of a `host` backend."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.ssh:
+            raise InputError("A host needs the key `ssh`. This machine is the backend `local`.")
+
+
+@dataclass(frozen=True)
+class _QueueEntry:
+    """The content of a job's file in the queue."""
+
+    script: str
+    resources: Resources
+    need: Demand
+    queued_at: str
+    start_at: str | None = None
+    depends_on: list[str] = field(default_factory=list)
+    gpu_ids: list[str] = field(default_factory=list)
+
+
+class HostScheduler(Scheduler[HostSettings]):
+    """Starts waiting jobs on each call. The scheduler's id of a job is the job's own id."""
+
+    settings_class = HostSettings
+    title = "The host"
+
+    def __init__(self, settings: HostSettings, home: Home) -> None:
+        super().__init__(settings, home)
+        self._machine = Machine(settings)
+        # Several hosts may share one home folder.
+        self._queue = home.root / "queues" / socket.gethostname()
+        self._queue.mkdir(parents=True, exist_ok=True)
+
+    def validate(self, request: Request) -> None:
+        request.check_options(self.settings.name)
+        self._machine.check_workers(request.team, request.resources.gpus)
+        wanted = request.resources.times(request.workers)
+        if (given := self._machine.at_most(wanted, {}, self.home.root)) != wanted:
+            asks, has = describe_resources(wanted), describe_resources(given)
+            short = [f"{asks[key]}, and it has {has[key]}" for key in asks if asks[key] != has[key]]
+            raise InputError(
+                f"The job could never run on {self.settings.name}: it asks for {'; '.join(short)}. "
+                "Choose a smaller instance, or lower --cpus, --memory, --gpus, --disk or --workers."
+            )
+
+    def submit(self, folder: JobFolder, script: Path, request: Request) -> str:
+        self.validate(request)
+        need = self._machine.demand(request.resources, {}, request.workers)
+        waits = (request.start_at, request.depends_on)
+        entry = _QueueEntry(str(script), request.resources, need, now(), *waits)
+        for path in self._queue.glob("*.completed"):
+            with suppress(FileNotFoundError):
+                if time.time() - path.stat().st_mtime > _REMEMBERED_SECONDS:
+                    path.unlink()
+        write_record(self._queue / f"{folder.root.name}.waiting", entry)
+        self.statuses([])
+        return folder.root.name
+
+    def find(self, job_id: str) -> str | None:
+        return job_id if job_id in self.statuses([job_id]) else None
+
+    def statuses(self, engine_ids: Collection[str]) -> dict[str, EngineStatus]:
+        with self._lock():
+            states = self._dispatch()
+            if _any_waits(states) and not _is_locked(self._queue / "dispatcher"):
+                waiting = next(self._queue.glob("*.waiting"))
+                command = our_command(
+                    "backends.node.agent", "dispatch", self.home.job(waiting.stem).root
+                )
+                _start_locking(self._queue / "dispatcher", command, {})
+        for job_id in engine_ids:
+            # One that is unknown here may be on another host with the same name in `ssh`.
+            if job_id not in states and (self.home.job(job_id).root / self._queue.name).exists():
+                states[job_id] = EngineStatus(Phase.ENDED)
+        return states
+
+    def cancel(self, engine_id: str) -> None:
+        with self._lock():
+            (self._queue / f"{engine_id}.waiting").unlink(missing_ok=True)
+            pid_file = self.home.job(engine_id).root / self._queue.name
+            if not pid_file.exists():
+                pid_file.touch()
+            elif _is_locked(running := self._queue / f"{engine_id}.running"):
+                with suppress(ProcessLookupError, ValueError):
+                    os.killpg(int(pid_file.read_text()), signal.SIGKILL)
+                running.unlink(missing_ok=True)  # A daemon may hold the lock, and the id is free.
+
+    def nodes(self) -> list[Node]:
+        with self._lock():
+            return [self._machine.node(entry.need for entry in self._running().values())]
+
+    def dispatch_until_none_waits(self) -> None:
+        while True:
+            with self._lock():
+                if not _any_waits(self._dispatch()):
+                    (self._queue / "dispatcher").unlink()  # so that the next job starts another
+                    return
+            time.sleep(_DISPATCH_SECONDS)
+
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
+        with (self._queue / "turn").open("w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    def _running(self) -> dict[str, _QueueEntry]:
+        found = {}
+        for path in self._queue.glob("*.running"):
+            with suppress(FileNotFoundError):  # It has just ended.
+                if _is_locked(path):
+                    found[path.stem] = read_record(_QueueEntry, path)
+                else:
+                    path.unlink()
+        return found
+
+    def _dispatch(self) -> dict[str, EngineStatus]:
+        """Start the jobs that fit, and return the statuses of all. The lock must be held."""
+        capacity, running = self._machine.capacity(), self._running()
+        for entry in running.values():
+            capacity.take(entry.need, entry.gpu_ids)
+        states, position = dict.fromkeys(running, EngineStatus(Phase.RUNNING)), 0
+        waiting = {path: read_record(_QueueEntry, path) for path in self._queue.glob("*.waiting")}
+        for path, entry in sorted(waiting.items(), key=lambda item: item[1].queued_at):
+            if blocked := self._blocked_status(
+                entry, {*running, *(other.stem for other in waiting)}
+            ):
+                states[path.stem] = blocked
+                continue
+            need = entry.need
+            if need.gpus and not capacity.lacks(need):
+                need = replace(need, usable_gpus=least_used_first(need.usable_gpus))
+            if (decision := capacity.consider(need)).waits_for:
+                position += 1
+                states[path.stem] = EngineStatus(Phase.WAITING, decision.message, position=position)
+            else:
+                self._start(path, replace(entry, gpu_ids=decision.gpu_ids))
+                states[path.stem] = EngineStatus(Phase.RUNNING)
+        return states
+
+    def _blocked_status(self, entry: _QueueEntry, live: set[str]) -> EngineStatus | None:
+        """Return a status if the job waits for another job or for its start time."""
+        ended = (self._queue / f"{i}.completed" for i in entry.depends_on if i not in live)
+        if not all(map(Path.exists, ended)):
+            return EngineStatus(Phase.NEVER, "The job before it did not complete.")
+        if not live.isdisjoint(entry.depends_on):
+            return EngineStatus(Phase.WAITING, "It waits for the job before it.", Reason.DEPENDENCY)
+        if seconds_until(entry.start_at):
+            return EngineStatus(Phase.WAITING, "It waits for its start time.", Reason.SCHEDULED)
+        return None
+
+    def _start(self, path: Path, entry: _QueueEntry) -> None:
+        folder, running = self.home.job(path.stem), path.with_suffix(".running")
+        env = limiting_variables(
+            entry.resources, entry.gpu_ids
+        )  # First, since the driver may not answer.
+        write_record(running, entry)
+        path.unlink()
+        recover = our_command("runner", "recover", folder.root)
+        paths = map(str, (entry.script, running, folder.outcome, folder.claim))
+        command = ["sh", "-c", _RUN_THEN_CLEAN_UP, *paths]
+        pid = _start_locking(running, command + recover, env)
+        with suppress(FileNotFoundError):  # The job was deleted as it waited.
+            (folder.root / self._queue.name).write_text(str(pid))
+
+
+def _any_waits(states: dict[str, EngineStatus]) -> bool:
+    return any(state.phase is Phase.WAITING for state in states.values())
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, FileNotFoundError) as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _start_locking(path: Path, command: list[str], env: dict[str, str]) -> int:
+    """Start a process that outlives us, and keeps `path` locked for as long as it lives."""
+    with path.open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        process = subprocess.Popen(
+            command,
+            env=os.environ | env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[lock.fileno()],
+            start_new_session=True,
+        )
+    threading.Thread(target=process.wait, daemon=True).start()
+    return process.pid

@@ -1,0 +1,174 @@
+"""The backend that is made of an engine and a transport."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import time
+from abc import abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar
+
+from jupyterlab_jobs.backends.allocation import all_allocations
+from jupyterlab_jobs.backends.node.config import DeletedJob
+from jupyterlab_jobs.backends.node.log import sync_log
+from jupyterlab_jobs.backends.protocol import Backend, Listener, Observation, Request
+from jupyterlab_jobs.backends.remote.deletions import DeletionQueue
+from jupyterlab_jobs.backends.remote.engine import Engine
+from jupyterlab_jobs.backends.remote.monitor import StatusPoller, cancel_and_wait, log_if_unexpected
+from jupyterlab_jobs.backends.remote.run_job import run_job
+from jupyterlab_jobs.backends.remote.tracked import BackendContext, TrackedJob
+from jupyterlab_jobs.backends.remote.transport.base import Transport
+from jupyterlab_jobs.backends.settings import RemoteSettings
+from jupyterlab_jobs.model.backends import Check, Node
+from jupyterlab_jobs.model.errors import (
+    InputError,
+    JobsError,
+    SignInError,
+    StorageError,
+    UnreachableError,
+)
+from jupyterlab_jobs.model.job import Job, Outcome, Reason, Resources, Status
+from jupyterlab_jobs.model.spec import JobSpec, Kill, Private
+from jupyterlab_jobs.storage.layout import Home
+from jupyterlab_jobs.storage.records import find_record, read_record, write_record
+from jupyterlab_jobs.util.retry import Backoff
+
+S = TypeVar("S", bound=RemoteSettings)
+
+_MAX_RETRY_SECONDS = 30
+_CLEANUP_SECONDS = 30
+
+
+class RemoteBackend(Backend[S]):
+    """Runs each job in a task of its own, which outlasts any outage."""
+
+    deletion_seconds: ClassVar[float] = 15  # for which `discard` waits for a job's data to go
+
+    def __init__(self, settings: S, home: Home, listener: Listener) -> None:
+        super().__init__(settings, home, listener)
+        self.context = BackendContext(settings, home, listener, self.resume_discarding)
+        self.engine, self.transport = self.create_parts(self.context)
+        self._poller = StatusPoller(self.engine)
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        name = hashlib.sha256(ascii((settings.name, settings.place)).encode()).hexdigest()[:12]
+        self._deletions = DeletionQueue(home.service / "discards" / name, self._delete)
+
+    @abstractmethod
+    def create_parts(self, context: BackendContext[S]) -> tuple[Engine[Any], Transport[Any]]:
+        """Return the backend's engine and its transport."""
+
+    async def offer(self, request: Request, private: Private) -> Resources:
+        self.context.use_environment_of(private)
+        try:
+            await self.transport.validate()
+            return await self.engine.validate(request)
+        except UnreachableError as error:
+            if isinstance(error, SignInError) or self.context.was_ever_reached:
+                raise
+            # More likely a slip in the configuration than an outage, so nothing waits for it.
+            raise InputError(f"{error} See `jupyter jobs doctor {self.settings.name}`.") from None
+
+    async def launch(self, job: Job) -> None:
+        self.context.use_environment_of(read_record(Private, self.home.job(job.id).private))
+        tracked = self.context.jobs[job.id] = TrackedJob(self.context, job)
+        self._tasks[job.id] = asyncio.create_task(self._run(tracked))
+
+    async def poll(self) -> dict[str, Observation]:
+        return {job_id: job.shown for job_id, job in self.context.jobs.items()}
+
+    async def cancel(self, job_id: str, *, force: bool) -> None:
+        job = self.context.jobs[job_id]
+        job.stop = Kill(force or bool(job.stop and job.stop.force))
+        if not job.shown.outcome:
+            self._tasks[job_id] = asyncio.create_task(self._run(job, previous=self._tasks[job_id]))
+
+    async def release(self, job_id: str) -> None:
+        del self.context.jobs[job_id]
+        self._tasks.pop(job_id).cancel()
+
+    async def nodes(self) -> list[Node]:
+        return await self.engine.nodes()
+
+    async def check(self, private: Private) -> AsyncIterator[Check]:
+        self.context.use_environment_of(private)
+        async for step in self.engine.check():
+            yield step
+        if last := await self.transport.check():
+            yield last
+
+    def reconfigure(self, settings: S) -> None:
+        previous, self.settings, self.context.settings = self.settings, settings, settings
+        self.engine.reconfigure(previous)
+
+    async def discard(self, job: Job, *, checkpoints: bool) -> None:
+        folder, chunks = self.home.job(job.id), set[str]()
+        with suppress(StorageError, OSError):  # The other machine has its own list.
+            roots = [*read_record(JobSpec, folder.spec).refs, *filter(None, [job.results])]
+            chunks = await asyncio.to_thread(self.context.blobs.names_needed_by, roots)
+        lineage = job.lineage if checkpoints else None
+        is_live = not job.status.ended
+        deleted = DeletedJob(job.id, lineage, sorted(chunks), is_live, all_allocations(folder))
+        seconds = 0 if job.trial else self.deletion_seconds  # A sweep's trials go together.
+        try:
+            await self._deletions.add(deleted, self.settings, seconds)
+        except OSError:  # On a full disk nothing can be recorded, and deleting is how room is made.
+            with suppress(JobsError, OSError, asyncio.TimeoutError):
+                await asyncio.wait_for(self._delete([deleted]), _CLEANUP_SECONDS)
+
+    def resume_discarding(self) -> None:
+        self._deletions.resume()
+
+    async def close(self) -> None:
+        self._deletions.close()
+        for task in self._tasks.values():
+            task.cancel()
+        await self.engine.close()
+
+    async def _delete(self, deleted: list[DeletedJob]) -> list[str]:
+        done = await self.transport.delete(deleted)
+        return [j.job_id for j in deleted if j.job_id in done and await self.engine.delete(j)]
+
+    async def _run(self, job: TrackedJob, previous: asyncio.Task[None] | None = None) -> None:
+        """Retry until the job's outcome is on disk, then clean up and show it."""
+        if previous:
+            await asyncio.shield(cancel_and_wait(previous))
+        await job.finish_uninterrupted()
+        backoff = Backoff(0.5, _MAX_RETRY_SECONDS)
+        while not (outcome := find_record(Outcome, job.folder.outcome)):
+            began = time.monotonic()
+            try:
+                await self._record_outcome(job)
+            except Exception as error:
+                log_if_unexpected(error, f"follow job {job.id}")
+                status = Status.RUNNING if job.shown.status is Status.STOPPING else job.shown.status
+                job.show(Observation(status, *job.describe_error(error)))
+                if time.monotonic() - began > 2 * _MAX_RETRY_SECONDS:
+                    backoff.reset()
+                await self.context.pause_after_error(next(backoff))
+        if job.pointer.exists():
+            with suppress(JobsError, OSError, asyncio.TimeoutError):
+                job.load_allocation()
+                await asyncio.wait_for(self._cleanup(job), _CLEANUP_SECONDS)
+        started = job.reported.started if job.reported else None
+        job.show(replace(job.shown, status=outcome.status, started=started, outcome=outcome))
+
+    async def _record_outcome(self, job: TrackedJob) -> None:
+        try:
+            outcome = await run_job(job, self.engine, self.transport, self._poller)
+        except JobsError as error:
+            if isinstance(error, UnreachableError) or job.folder.accepted.exists():
+                raise
+            outcome = Outcome.failed(Reason.SETUP_FAILED, str(error))
+        if outcome.results and not outcome.results_held:
+            await asyncio.to_thread(self.context.blobs.sync, [outcome.results])
+        await asyncio.to_thread(sync_log, job.folder)
+        write_record(job.folder.outcome, outcome, sync=True)
+
+    async def _cleanup(self, job: TrackedJob) -> None:
+        try:
+            await self.transport.cleanup(job)
+        finally:
+            await self.engine.cleanup(job)
