@@ -3,6 +3,7 @@
 import re
 from contextlib import closing, contextmanager
 from importlib.metadata import version
+from importlib.util import find_spec
 
 import pytest
 from compare_cells import read_cases, verdicts
@@ -15,30 +16,45 @@ CASES = {
 }
 
 
+def on_demand(*modules):
+    """Without its libraries a case would pass, by failing alike on both sides."""
+    missing = [module for module in modules if not find_spec(module)]
+    return [pytest.mark.on_demand, pytest.mark.skipif(bool(missing), reason=f"needs {missing}")]
+
+
 MARKS = {
-    "in_place: frame changed in place while a column is held": pytest.mark.xfail(
-        int(version("pandas").split(".")[0]) < 3,
-        reason="Before pandas 3, a column shares its frame's very index.",
-        strict=True,
-    ),
-    "state: TorchScript and numba": pytest.mark.on_demand,
-    "in_place: torch scheduler": pytest.mark.on_demand,
-    "objects: pint registry and quantities": pytest.mark.on_demand,
-    "native_objects: XGBoost": pytest.mark.on_demand,
-    "native_objects: Optuna": pytest.mark.on_demand,
-    "native_objects: paths in Arrow and polars": pytest.mark.on_demand,
+    "in_place: frame changed in place while a column is held": [
+        pytest.mark.xfail(
+            int(version("pandas").split(".")[0]) < 3,
+            reason="Before pandas 3, a column shares its frame's very index.",
+            strict=True,
+        )
+    ],
+    "state: TorchScript and numba": on_demand("numba"),
+    "in_place: torch scheduler": on_demand(),
+    "objects: pint registry and quantities": on_demand("pint"),
+    "native_objects: XGBoost": on_demand("xgboost"),
+    "native_objects: Optuna": on_demand("optuna"),
+    "native_objects: paths in Arrow and polars": on_demand("pyarrow", "polars"),
 }
 
 
-# From light to heavy: the service's fork server starts anew when a notebook has fewer of them.
-LIBRARIES = ("numpy", "pandas", "sklearn", "torch")
+# The module that a kernel has from birth, by the names that a notebook imports. They go from light
+# to heavy, since the service's fork server starts anew when a notebook has fewer of them.
+LIBRARIES = {
+    "numpy": "numpy",
+    "pandas": "pandas",
+    "sklearn": "sklearn|lightgbm|scipy",
+    "torch._dynamo": "torch",  # Every optimizer imports it, which takes as long as torch does.
+}
 
 
 def heaviest_library(case):
-    """Of those that the notebook imports before its first job. Its kernels have it from birth."""
+    """Of those that the notebook imports before its first job."""
     set_up = "\n".join(case.cells[: min(case.remote, default=0)])
     imports = " ".join(re.findall(r"^(?:import|from) .*", set_up, re.MULTILINE))
-    return tuple(name for name in LIBRARIES if re.search(rf"\b{name}\b", imports))[-1:]
+    found = (module for module, names in LIBRARIES.items() if re.search(rf"\b({names})\b", imports))
+    return tuple(found)[-1:]
 
 
 def parameters():
@@ -46,7 +62,7 @@ def parameters():
         group = pytest.mark.xdist_group("-".join(("cases", *imported)))
         for name, case in CASES.items():
             if heaviest_library(case) == imported:
-                marks = [group, *filter(None, [MARKS.get(name)])]
+                marks = [group, *MARKS.get(name, ())]
                 yield pytest.param(case, imported, id=name, marks=marks)
 
 

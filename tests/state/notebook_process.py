@@ -27,7 +27,7 @@ class Process:
         self.sent = {}
         self.shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
         self.shell.displayhook.write_output_prompt = lambda: None
-        self.shell.displayhook.write_format_data = lambda *_: None
+        self.shell.displayhook.compute_format_data = lambda _: ({}, {})  # slow on large values
         self.shell.showtraceback = lambda *_, **__: None
         self.shell.enable_gui = lambda *_: None
         sys.stdout, sys.stderr = io.StringIO(), io.StringIO()
