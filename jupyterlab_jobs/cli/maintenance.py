@@ -121,7 +121,7 @@ def gc(older_than: float | None, unpulled: bool, dry_run: bool, as_json: bool) -
 
     Without --older-than, jobs are deleted only if the configuration has a `retention`.
     """
-    cleaned = ServiceClient().clean(GcRequest(older_than, unpulled=unpulled, dry_run=dry_run))
+    cleaned = ServiceClient().collect_garbage(GcRequest(older_than, unpulled=unpulled, dry_run=dry_run))
     if as_json:
         print_json(cleaned)
         return
@@ -159,7 +159,7 @@ def delete(
         )
     if is_bulk:
         request = GcRequest(older_than or 0, list(map(Status, status)), unpulled, dry_run)
-        _report(client.clean(request), dry_run=dry_run)
+        _report(client.collect_garbage(request), dry_run=dry_run)
     for job_id in dict.fromkeys([client.get(job).id for job in jobs]):
         client.delete(job_id, force=force)
         say(f"Job {job_id} deleted.")

@@ -48,10 +48,9 @@ class _PageLink(JupyterHandler):
     @web.authenticated
     def get(self, job_id: str) -> None:
         start = self.default_url.split("?")[0]
-        is_front_end = re.search(r"/(lab|tree)(/|$)", start)
-        self.redirect(
-            f"{start if is_front_end else url_path_join(self.base_url, 'lab')}?job={job_id}"
-        )
+        if not re.search(r"/(lab|tree)(/|$)", start):
+            start = url_path_join(self.base_url, "lab")
+        self.redirect(f"{start}?job={job_id}")
 
 
 def _load_jupyter_server_extension(server: ServerApp) -> None:

@@ -25,7 +25,7 @@ from jupyterlab_jobs.service_client.page_links import announce_server
 from jupyterlab_jobs.storage.layout import Home
 
 API_PATH = "jupyterlab-jobs/api/v1/"
-RESOURCE = "jupyterlab-jobs"  # as Jupyter's authorizer knows us
+RESOURCE = "jupyterlab-jobs"  # the name under which Jupyter's authorizer is asked
 _WAIT_SECONDS = 2
 _JUPYTER_ARGUMENTS = ("token", "_xsrf")
 _PASSED_HEADERS = ("Content-Type", "Content-Disposition", "Content-Length", "Cache-Control")
@@ -75,7 +75,7 @@ class ProxyHandler(APIHandler):
     @authorized(action="read")  # type: ignore[untyped-decorator]
     async def get(self) -> None:
         self._track_activity = False  # Watching must not keep an idle server alive.
-        if self._gives_a_token:
+        if self._is_lab_link:
             await require(self, "execute", RESOURCE)
         await self._pass_through()
 
@@ -98,7 +98,7 @@ class ProxyHandler(APIHandler):
         return self.request.path.removeprefix(self.base_url).removeprefix(API_PATH)
 
     @property
-    def _gives_a_token(self) -> bool:
+    def _is_lab_link(self) -> bool:
         """Whether this asks for a JupyterLab's link, with which one can run code.
 
         The path is normalised as it will be when it is sent.
@@ -113,7 +113,7 @@ class ProxyHandler(APIHandler):
             pass  # The browser went away.
         except JobsError as error:
             if self._headers_written:
-                # A clean end would pass half a download off as the whole.
+                # Break the connection, or the browser would take a part for the whole.
                 self.detach().close()
                 return
             self.clear()
@@ -123,10 +123,8 @@ class ProxyHandler(APIHandler):
 
     async def _copy(self) -> None:
         arguments = self.request.query_arguments
-        query = urlencode(
-            {k: v for k, v in arguments.items() if k not in _JUPYTER_ARGUMENTS}, doseq=True
-        )
-        method, route = str(self.request.method), f"{self._route}?{query}"
+        passed = {key: value for key, value in arguments.items() if key not in _JUPYTER_ARGUMENTS}
+        method, route = str(self.request.method), f"{self._route}?{urlencode(passed, doseq=True)}"
         async with self._upstream.open(method, route, self.request.body) as response:
             self.set_status(response.status_code)
             self._content_type = response.headers.get("Content-Type", self._content_type)

@@ -50,9 +50,8 @@ def _submit(message: dict[str, Any]) -> Submitted:
         fields = _fields(instance=lab.instance, timeout=lab.timeout, image=lab.image)
         work = LabWork(Options(**fields), lab.dir)
     else:
-        work = _file_work(
-            submitter.service, from_json(RunRequest, message["run"]), message["python"]
-        )
+        request = from_json(RunRequest, message["run"])
+        work = _file_work(submitter.service, request, message["python"])
     outcome = submitter.run(work)
     if isinstance(outcome, Job):
         submitter.wait_until_submitted(outcome)

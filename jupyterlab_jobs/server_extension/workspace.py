@@ -93,12 +93,10 @@ class RunHandler(_WorkspaceHandler):
 
     async def answer(self) -> Submitted:
         request = self.parsed(RunRequest)
-        file, python = (
-            await self.local_path(request.path, "read"),
-            await self._python(request.kernel),
-        )
+        file = await self.local_path(request.path, "read")
+        python = await self._python(request.kernel)
         message = {"run": replace(request, path=file.name), "python": Path(python).name}
-        # A notebook runs in the Python that captures it. A script only names its own.
+        # A notebook must be captured by the Python that runs it. A script's is found on PATH.
         capturer = python if file.suffix == ".ipynb" else sys.executable
         return await _submit(capturer, message, file.parent, Path(python).parent)
 
@@ -114,7 +112,7 @@ class RunHandler(_WorkspaceHandler):
         # A wrapper, such as nb_conda_kernels', would start another Python than its own.
         if not PYTHON_PROGRAM.fullmatch(Path(program).name) or not module.startswith("ipykernel"):
             raise InputError(f"The kernel {kernel} is not a Python with ipykernel. Choose another.")
-        # Jupyter too takes a bare `python` for its own.
+        # Like Jupyter, take a bare `python` to mean the server's.
         return str(shutil.which(program) or program) if "/" in program else sys.executable
 
 
@@ -156,15 +154,14 @@ class SaveHandler(_WorkspaceHandler):
 
     async def answer(self) -> SavedFiles:
         request = self.parsed(SaveRequest)
-        return await asyncio.to_thread(
-            _save, request, await self.local_path(request.folder, "write")
-        )
+        folder = await self.local_path(request.folder, "write")
+        return await asyncio.to_thread(_save, request, folder)
 
 
 def _save(request: SaveRequest, folder: Path) -> SavedFiles:
     notices: list[str] = []
     client = ServiceClient()
     job, into = client.get(request.job), folder.resolve()
-    how = DownloadOptions(into, request.path, again=True)
-    written = download_files(client, job, notices.append, how, quiet=True)
+    options = DownloadOptions(into, request.path, again=True)
+    written = download_files(client, job, notices.append, options, quiet=True)
     return SavedFiles([os.path.relpath(path, into) for path in written], notices)

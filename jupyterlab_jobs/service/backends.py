@@ -50,14 +50,12 @@ class BackendRegistry:
         return self._get_or_create(self.config.backend(name))
 
     def of(self, job: Job) -> Backend[Any]:
-        """Return the backend that a job was submitted to, even if the configuration has changed
-        since.
-        """
+        """Return the backend that a job was submitted to, even if it is no longer configured."""
         path = self._home.job(job.id).backend
         return self._from_stored_settings(path) if path.exists() else self.named(job.backend)
 
     def resume_discarding(self) -> None:
-        """Retry removing deleted jobs' data from backends that were unreachable then."""
+        """Retry removing deleted jobs' data from backends that were unreachable at the time."""
         for path in self._home.service.glob("discards/*/backend.json"):
             with suppress(JobsError, OSError):
                 self._from_stored_settings(path).resume_discarding()

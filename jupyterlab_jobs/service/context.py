@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import time
 
-from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.service.backends import BackendRegistry
 from jupyterlab_jobs.service.gc import GarbageCollector
 from jupyterlab_jobs.service.jobs.live import LiveJobs
@@ -29,16 +28,16 @@ class ServiceContext:
 
     def __init__(self, home: Home) -> None:
         self.home = home
-        self.blobs = BlobStore(home.blobs)
         self.updates = Updates()
         self.summaries = SummaryCache(home, self.updates)
         self.store = JobStore(home)
+        self.blobs = self.store.blobs
         self.live = LiveJobs(self.store, self.updates, self.summaries)
         self.backends = BackendRegistry(home, listener=self.live)
         self.webhook = Webhook(home, self.live, self.backends)
         self.tunnels = Tunnels(home, self.live, self.backends)
         self.jobs = JobManager(self.store, self.live, self.backends, self.updates)
-        self.sweeps = SweepManager(self.store, self.live, self.backends, self.jobs)
+        self.sweeps = SweepManager(self.store, self.live, self.backends, self.jobs, self.summaries)
         self.supervisor = Supervisor(self.store, self.live, self.backends, self.sweeps)
         self.schedules = Schedules(home, self.live, self.jobs, self.webhook, self.updates)
         self.gc = GarbageCollector(self.store, self.live, self.backends, self.jobs)

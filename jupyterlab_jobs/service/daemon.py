@@ -28,6 +28,7 @@ from jupyterlab_jobs.storage.records import find_record, write_record
 from jupyterlab_jobs.storage.reserve import keep_reserve, with_reserve
 from jupyterlab_jobs.util.disk import lock_file
 from jupyterlab_jobs.util.host import host_id
+from jupyterlab_jobs.util.retry import retry
 
 log = logging.getLogger(__name__)
 
@@ -72,10 +73,8 @@ async def _serve(home: Home, daemon: bool, port: int) -> None:
 
     await context.tunnels.reopen()
     parts = (context.supervisor, context.webhook, context.schedules, context.gc)
-    loops = [part.run() for part in parts]
-    tasks = [
-        asyncio.create_task(work) for work in (*loops, _renew_lease_until_idle(context, daemon))
-    ]
+    tasks = [asyncio.create_task(part.run()) for part in parts]
+    tasks.append(asyncio.create_task(_renew_lease_until_idle(context, daemon)))
     await context.stopping.wait()
     server.stop()
     for task in tasks:
@@ -90,18 +89,19 @@ async def _serve(home: Home, daemon: bool, port: int) -> None:
 def _lock_home(home: Home) -> str:
     """Take this host's lock on the home, and return the name of the lock file."""
     path = lock_path(home, "service")
+
+    def take() -> None:
+        if lock_file(path, fcntl.LOCK_EX | fcntl.LOCK_NB) is None:
+            advice = "See `jupyter jobs service status`."
+            raise ServiceError(f"A service already runs for {home.root}. {advice}")
+
     # A client that checks the lock holds it for an instant, so a single failure proves nothing.
-    for _ in range(100):
-        if lock_file(path, fcntl.LOCK_EX | fcntl.LOCK_NB) is not None:
-            with suppress(StorageError):
-                last = find_record(Address, home.address)
-                if last and last.host_id != host_id():
-                    live_address(home)  # raises while the other host's lease is fresh
-            return path.name
-        time.sleep(0.01)
-    raise ServiceError(
-        f"A service already runs for {home.root}. See `jupyter jobs service status`."
-    )
+    retry(take, [0.01] * 100, lambda error: isinstance(error, ServiceError))
+    with suppress(StorageError):
+        last = find_record(Address, home.address)
+        if last and last.host_id != host_id():
+            live_address(home)  # raises while the other host's lease is fresh
+    return path.name
 
 
 def _holds_lease(context: ServiceContext) -> bool:
@@ -117,10 +117,8 @@ async def _renew_lease_until_idle(context: ServiceContext, exits_when_idle: bool
         await asyncio.sleep(min(HEARTBEAT_SECONDS, max(0.1, context.backends.config.idle_exit / 4)))
         if context.open_requests or context.live.count or context.schedules.active_count:
             context.last_busy = time.monotonic()
-        is_idle = (
-            exits_when_idle
-            and time.monotonic() - context.last_busy > context.backends.config.idle_exit
-        )
+        idle_for = time.monotonic() - context.last_busy
+        is_idle = exits_when_idle and idle_for > context.backends.config.idle_exit
         if is_idle or not _holds_lease(context):
             log.info("Idle" if is_idle else "The home was removed, or another host took it over")
             context.stopping.set()

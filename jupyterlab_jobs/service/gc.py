@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
-from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ReturnFolder, Returns, returned_ids
 from jupyterlab_jobs.blobs.store import remove_unless_touched
 from jupyterlab_jobs.model.errors import ConflictError, StorageError
@@ -33,7 +33,7 @@ from jupyterlab_jobs.util.disk import remove_tree
 
 _DAY = 86400
 _RECENT_SECONDS = 3600  # A client stores a job's data before it submits the job.
-_ENVIRONMENT_SECONDS = _STRAY_SECONDS = 30 * _DAY
+_UNUSED_SECONDS = 30 * _DAY  # after which an environment or an orphaned undo record goes
 _REPLY_SECONDS = 2  # for which the reply to a deletion waits for its blobs to go
 
 log = logging.getLogger(__name__)
@@ -47,15 +47,14 @@ class GarbageCollector:
     def __init__(
         self, store: JobStore, live: LiveJobs, backends: BackendRegistry, jobs: JobManager
     ) -> None:
-        self._home = home = store.home
+        self._home = store.home
         self._store = store
         self._live = live
         self._backends = backends
         self._jobs = jobs
-        self._blobs = BlobStore(home.blobs)
-        self._blob_collector = _BlobCollector(home)
         self._lock = asyncio.Lock()
-        self._last_uses: LastUses = {}  # Another job may still need these, and be deleted next.
+        # Remembered, since another job may share those chunks and be deleted next.
+        self._last_uses: LastUses = {}
         self._is_collection_due = False
         self._collecting: asyncio.Task[None] | None = None
 
@@ -71,15 +70,15 @@ class GarbageCollector:
                 if is_due:
                     for doubt in (await self.collect(GcRequest())).doubts:
                         log.warning("Stored data is not cleaned up: %s", doubt)
-                self._is_collection_due = bool(self._last_uses)  # Some may have had to wait.
+                self._is_collection_due = bool(self._last_uses)  # too recent last time
                 await self._collect_blobs_while_due()
             except Exception:
                 log.exception("Could not clean up")
             await asyncio.sleep(_RECENT_SECONDS)
 
     async def delete(self, job: Job, *, force: bool) -> None:
-        """Delete a job and its blobs, which may hold secrets. A large home finishes that later."""
-        uses = await asyncio.to_thread(self._blob_collector.last_uses, self._store.with_trials(job))
+        """Delete a job and its blobs, which may hold secrets. Slow removal goes on afterwards."""
+        uses = await asyncio.to_thread(_uses_of, self._store, self._store.with_trials(job))
         await self._jobs.delete(job, force=force)
         self._last_uses = _merge_uses(self._last_uses, uses)
         self._is_collection_due = self._is_collection_due or bool(uses)
@@ -93,14 +92,13 @@ class GarbageCollector:
             age = retention if request.older_than is None else request.older_than
             expired, spared = ({}, []) if age is None else await self._choose_expired(age, request)
             occupied = await asyncio.to_thread(self._disk_usage)
-            jobs = [job for family in expired.values() for job in family]
+            jobs = list(chain.from_iterable(expired.values()))
             freed = await asyncio.to_thread(_size, *(self._home.job(job.id).root for job in jobs))
-            uses = _merge_uses(
-                self._last_uses, await asyncio.to_thread(self._blob_collector.last_uses, jobs)
-            )
+            uses = await asyncio.to_thread(_uses_of, self._store, jobs)
+            uses = _merge_uses(self._last_uses, uses)
             if not request.dry_run:
                 self._backends.resume_discarding()
-                await asyncio.to_thread(self._remove_stray_returns)
+                await asyncio.to_thread(self._remove_orphaned_returns)
                 for job, *_ in expired.values():
                     with suppress(ConflictError, FileNotFoundError):  # awaited or deleted meanwhile
                         await self._jobs.delete(job)
@@ -118,24 +116,19 @@ class GarbageCollector:
         ids = self._store.index.find(JobFilter(active=False, sweep=""))
         ended = await asyncio.to_thread(self._store.read_all, ids, include_damaged=True)
         awaited = self._live.awaited_ids()
-        families = [
-            self._store.with_trials(job)
+        old = {
+            job.id: self._store.with_trials(job)
             for job in ended
             if time.time() - timestamp(job.finished_at or job.created_at) >= age
             and (not wanted.statuses or job.status in wanted.statuses)
             and job.id not in awaited
-        ]
+        }
 
-        def split() -> tuple[dict[str, list[Job]], list[str]]:
-            expired, spared = {}, []
-            for family in families:
-                if not wanted.unpulled and any(self._holds_only_copy(job, age) for job in family):
-                    spared.append(family[0].id)
-                else:
-                    expired[family[0].id] = family
-            return expired, sorted(spared)
+        def is_needed(job_id: str) -> bool:
+            return any(self._holds_only_copy(job, age) for job in old[job_id])
 
-        return await asyncio.to_thread(split)
+        spared = set() if wanted.unpulled else await asyncio.to_thread(set, filter(is_needed, old))
+        return {key: jobs for key, jobs in old.items() if key not in spared}, sorted(spared)
 
     def _holds_only_copy(self, job: Job, age: float) -> bool:
         """Whether a job has the only copy of its results, or of files it recently replaced."""
@@ -148,9 +141,9 @@ class GarbageCollector:
             is_undone = returns.batches and not returns.in_effect
             if (job.pulled and not is_undone) or not job.results:
                 return False
-            return job.results_held or bool(
-                from_json(Results, self._blobs.read_document(job.results)).refs
-            )
+            if job.results_held:
+                return True
+            return bool(from_json(Results, self._store.blobs.read_document(job.results)).refs)
         except StorageError:
             return True
 
@@ -176,27 +169,25 @@ class GarbageCollector:
         def last_use(name: str) -> float:
             return min(latest, max(recent, uses.get(name, 0)))
 
-        report = await asyncio.to_thread(
-            self._blob_collector.remove_unused, last_use, deleted, dry_run=dry_run
-        )
+        report = await asyncio.to_thread(_remove_blobs, self._store, last_use, deleted, dry_run)
         if not dry_run:
             remembered = _merge_uses(self._last_uses, uses)
             self._last_uses = {name: at for name, at in remembered.items() if at > recent}
         return report
 
-    def _remove_stray_returns(self) -> None:
+    def _remove_orphaned_returns(self) -> None:
         """Remove old undo records of jobs that this home does not have."""
         for job_id in returned_ids(self._home):
             folder = ReturnFolder(self._home, job_id)
-            is_stray = not self._home.job(job_id).root.exists()
-            if is_stray and time.time() - folder.root.stat().st_mtime > _STRAY_SECONDS:
+            is_orphan = not self._home.job(job_id).root.exists()
+            if is_orphan and time.time() - folder.root.stat().st_mtime > _UNUSED_SECONDS:
                 remove_tree(folder.root)
 
     def _remove_environments(self) -> int:
         from jupyterlab_jobs.environments.cache import remove_unused
 
         before = _size(self._home.root / "environments")
-        remove_unused(self._home.root, time.time() - _ENVIRONMENT_SECONDS)
+        remove_unused(self._home.root, time.time() - _UNUSED_SECONDS)
         return before - _size(self._home.root / "environments")
 
     def _disk_usage(self) -> dict[str, int]:
@@ -224,73 +215,61 @@ class _BlobReport:
     doubts: list[str] = field(default_factory=list)  # unreadable records, which stop all removal
 
 
-class _BlobCollector:
-    """Finds and removes the chunks that no job, schedule or undo record refers to."""
+def _uses_of(store: JobStore, jobs: list[Job]) -> LastUses:
+    """Return when `jobs` last used each of their chunks. One touched later has another user."""
+    found: LastUses = {}
+    for job in jobs:
+        returns = ReturnFolder(store.home, job.id)
+        uses = [(list(filter(None, [job.results])), timestamp(job.finished_at or job.created_at))]
+        with suppress(StorageError, OSError):
+            uses.append((store.spec(job.id).refs, timestamp(job.created_at)))
+        with suppress(StorageError, OSError):
+            uses.append((returns.read().refs, returns.record.stat().st_mtime))
+        for refs, moment in uses:
+            for name in store.blobs.names_needed_by(refs):
+                found[name] = max(moment, found.get(name, 0))
+    return found
 
-    def __init__(self, home: Home) -> None:
-        self._home = home
-        self._blobs = BlobStore(home.blobs)
 
-    def last_uses(self, jobs: list[Job]) -> LastUses:
-        """Return when `jobs` last used each of their chunks. A newer chunk has another user."""
-        found: LastUses = {}
-        for job in jobs:
-            folder, returns = self._home.job(job.id), ReturnFolder(self._home, job.id)
-            uses = [
-                (list(filter(None, [job.results])), timestamp(job.finished_at or job.created_at))
-            ]
-            with suppress(StorageError, OSError):
-                uses.append((read_record(JobSpec, folder.spec).refs, timestamp(job.created_at)))
-            with suppress(StorageError, OSError):
-                uses.append((returns.read().refs, returns.record.stat().st_mtime))
-            for refs, moment in uses:
-                for name in self._blobs.names_needed_by(refs):
-                    found[name] = max(moment, found.get(name, 0))
-        return found
-
-    def remove_unused(
-        self,
-        last_use: Callable[[str], float],
-        deleted: Collection[str] = (),
-        *,
-        dry_run: bool = False,
-    ) -> _BlobReport:
-        """Remove unreferenced chunks not touched since `last_use`. Jobs in `deleted` hold none."""
-        report, roots = _BlobReport(), []
-        for remedy, refs_of in self._ref_sources(deleted):
-            try:
-                roots += refs_of()
-            except FileNotFoundError:  # It has just been deleted.
-                continue
-            except (StorageError, OSError) as error:
-                report.doubts.append(f"{error}. {remedy}")
-        if report.doubts:
-            return report
-        held = self._blobs.names_needed_by(roots)
-        for path in self._home.blobs.glob("*/*"):
-            with suppress(FileNotFoundError):
-                if path.name in held:
-                    continue
-                status = path.stat()
-                if status.st_mtime > last_use(path.name):
-                    report.recent += status.st_size
-                elif dry_run or remove_unless_touched(path, status):
-                    report.freed += status.st_size
+def _remove_blobs(
+    store: JobStore, last_use: Callable[[str], float], deleted: Collection[str], dry_run: bool
+) -> _BlobReport:
+    """Remove the chunks that nothing refers to, unless they were touched after `last_use`."""
+    report, roots = _BlobReport(), []
+    for remedy, read_refs in _ref_sources(store.home, deleted):
+        try:
+            roots += read_refs()
+        except FileNotFoundError:  # It has just been deleted.
+            continue
+        except (StorageError, OSError) as error:
+            report.doubts.append(f"{error}. {remedy}")
+    if report.doubts:
         return report
+    needed = store.blobs.names_needed_by(roots)
+    for path in store.home.blobs.glob("*/*"):
+        if path.name in needed:
+            continue
+        with suppress(FileNotFoundError):
+            status = path.stat()
+            if status.st_mtime > last_use(path.name):
+                report.recent += status.st_size
+            elif dry_run or remove_unless_touched(path, status):
+                report.freed += status.st_size
+    return report
 
-    def _ref_sources(
-        self, deleted: Collection[str]
-    ) -> Iterator[tuple[str, Callable[[], list[str]]]]:
-        """For each record that refers to blobs, yield the remedy for damage and its reader."""
-        for path in self._home.schedules.glob("*.json"):
-            yield "Remove that file.", partial(_schedule_refs, path)
-        for path in self._home.jobs.iterdir():
-            if path.name not in deleted and path.is_dir():
-                yield f"Run `jupyter jobs delete {path.name}`.", partial(_job_refs, JobFolder(path))
-        for job_id in returned_ids(self._home):
-            if job_id not in deleted:
-                returns = ReturnFolder(self._home, job_id)
-                yield "Remove that file.", partial(_return_refs, returns)
+
+def _ref_sources(
+    home: Home, deleted: Collection[str]
+) -> Iterator[tuple[str, Callable[[], list[str]]]]:
+    """For each schedule, job and undo record, yield advice in case of damage, and a reader."""
+    for path in home.schedules.glob("*.json"):
+        yield "Remove that file.", partial(_schedule_refs, path)
+    for path in home.jobs.iterdir():
+        if path.name not in deleted and path.is_dir():
+            yield f"Run `jupyter jobs delete {path.name}`.", partial(_job_refs, JobFolder(path))
+    for job_id in returned_ids(home):
+        if job_id not in deleted:
+            yield "Remove that file.", partial(_return_refs, ReturnFolder(home, job_id))
 
 
 def _schedule_refs(path: Path) -> list[str]:

@@ -38,7 +38,7 @@ async def resolve_placement(query: PlacementQuery, backends: BackendRegistry) ->
 async def _resolve_best(
     candidates: list[Candidate], query: PlacementQuery, backends: BackendRegistry
 ) -> ResolvedPlacement:
-    """Take the first candidate that is free now and in full, or else the first that is valid."""
+    """Take the first candidate whose resources are all free now, or else the first valid one."""
     placements, refusals = [], []
     for candidate in candidates:
         try:
@@ -113,7 +113,7 @@ def _shortfall_notices(candidate: Candidate, given: Resources) -> list[str]:
     """Return a notice if the backend gives other resources than were asked for."""
     wanted, got = describe_resources(candidate.resources), describe_resources(given)
     short = [name for name in wanted if wanted[name] != got.get(name)]
-    # An alias for one of a catalogue's types may well be larger than the configuration says.
+    # A configured instance that maps to a cloud's type may get more than it declares.
     is_alias = (
         candidate.instance and candidate.backend.has_catalogue and given.covers(candidate.resources)
     )

@@ -61,7 +61,7 @@ class Schedules:
                 self._view(stored.schedule)  # A zone that is unknown now must not stop the others.
                 self._stored[path.stem] = stored
             except (JobsError, OSError) as error:
-                log.warning("Passing over a schedule: %s", error)
+                log.warning("Skipping a schedule: %s", error)
 
     @property
     def active_count(self) -> int:
@@ -137,9 +137,8 @@ class Schedules:
         due = list(takewhile(now.__ge__, islice(_due_times(schedule), _MAX_MISSED_RUNS)))
         if not due:
             return
-        schedule = replace(
-            schedule, settled_until=iso_time(now), missed=schedule.missed + len(due) - 1
-        )
+        missed = schedule.missed + len(due) - 1  # Only one of them is made up for.
+        schedule = replace(schedule, settled_until=iso_time(now), missed=missed)
         # By lineage, so that a restart of the last run counts as that run.
         live = (job for job in self._live.jobs() if job.lineage == schedule.last_job)
         if last := next(live, None):
@@ -157,10 +156,9 @@ class Schedules:
                 self._webhook.schedule_failed(schedule)
         if self._stored.get(schedule_id) is stored:
             self._save(replace(stored, schedule=schedule))
-        elif edited := self._stored.get(schedule_id):
-            self._save(
-                replace(edited, schedule=replace(edited.schedule, last_job=schedule.last_job))
-            )
+        elif edited := self._stored.get(schedule_id):  # It was changed during the submission.
+            schedule = replace(edited.schedule, last_job=schedule.last_job)
+            self._save(replace(edited, schedule=schedule))
 
     def _save(self, stored: StoredSchedule) -> Schedule:
         schedule = stored.schedule

@@ -59,7 +59,7 @@ class Supervisor:
             if entry.backend and (kill := entry.pending_kill):
                 with _logging_errors(entry.job.id):
                     await entry.backend.cancel(entry.job.id, force=kill.force)
-                    if entry.pending_kill == kill:  # It may have become a forced one meanwhile.
+                    if entry.pending_kill == kill:  # It may have been forced meanwhile.
                         entry.pending_kill = None
         for backend in self._backends.all_open():
             with _logging_errors(backend.settings.name):

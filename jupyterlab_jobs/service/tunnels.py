@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -53,9 +53,7 @@ class Tunnels:
             raise InputError(f"Job {job.label} is no JupyterLab. `jupyter jobs lab` starts one.")
         if job.status.ended or not (job.address and await self._is_serving(job)):
             return None
-        if (
-            not (current := self._live.current(job.id)) or current.status.ended
-        ):  # Nothing would close its port.
+        if not self._live.get(job.id):  # It has ended meanwhile, so nothing would close the port.
             return None
         token = read_record(Private, self._home.job(job.id).private).secrets[LAB_TOKEN]
         return f"http://127.0.0.1:{await self._open(job.id)}/lab?token={token}"
@@ -95,18 +93,12 @@ class Tunnels:
     async def _forward(
         self, job_id: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        try:
-            with suppress(JobsError, OSError, asyncio.CancelledError):
-                if (job := self._live.current(job_id)) and job.address:
-                    async with self._backends.of(job).connect(job) as (
-                        remote_reader,
-                        remote_writer,
-                    ):
-                        sending = asyncio.create_task(_pump(reader, remote_writer))
-                        await _pump(remote_reader, writer)
-                        sending.cancel()
-        finally:
-            writer.close()
+        with closing(writer), suppress(JobsError, OSError, asyncio.CancelledError):
+            if (job := self._live.current(job_id)) and job.address:
+                async with self._backends.of(job).connect(job) as (from_node, to_node):
+                    sending = asyncio.create_task(_pump(reader, to_node))
+                    await _pump(from_node, writer)
+                    sending.cancel()
 
 
 async def _pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -48,9 +48,8 @@ def totals(
     if invalid := [name for name in by if name not in GROUPINGS]:
         raise InputError(unknown("grouping", invalid[0], GROUPINGS))
     found: dict[tuple[str, ...], UsageTotal] = {}
-    for record in {
-        record.id: record for record in (*_read_log(home), *map(_usage_record, jobs))
-    }.values():
+    records = {record.id: record for record in (*_read_log(home), *map(_usage_record, jobs))}
+    for record in records.values():
         if not (record.seconds and since <= timestamp(record.at) < until):
             continue
         group = tuple(_label(record, name) for name in by)

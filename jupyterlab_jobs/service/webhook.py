@@ -34,22 +34,18 @@ class Webhook:
         live.on_change.append(self._on_job_change)
 
     def _on_job_change(self, old: Job, new: Job) -> None:
-        stalled_attempts = [
-            a for a in new.attempts[len(old.attempts) :] if a.reason is Reason.STALLED
-        ]
-        for attempt in stalled_attempts:
-            self._enqueue(
-                "stalled", f"Job {new.label} stalled, and is restarted. {attempt.message}", job=new
-            )
+        for attempt in new.attempts[len(old.attempts) :]:
+            if attempt.reason is Reason.STALLED:
+                text = f"Job {new.label} stalled, and is restarted. {attempt.message}"
+                self._enqueue("stalled", text, job=new)
         if new.reason is Reason.STALLED and old.reason is not Reason.STALLED:
             self._enqueue("stalled", f"Job {new.label} has stalled. {new.message}", job=new)
         if new.status.ended and not (old.status.ended or new.trial):
             self._enqueue("ended", new.summary.replace(new.id, new.label, 1), job=new)
 
     def schedule_failed(self, schedule: Schedule) -> None:
-        self._enqueue(
-            "not_started", f"Schedule {schedule.label}: {schedule.message}", schedule=schedule
-        )
+        text = f"Schedule {schedule.label}: {schedule.message}"
+        self._enqueue("not_started", text, schedule=schedule)
 
     async def run(self) -> None:
         backoff = Backoff(1, _LONGEST_PAUSE)

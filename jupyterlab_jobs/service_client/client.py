@@ -18,14 +18,7 @@ from jupyterlab_jobs.model.job import Instance, Job, ResolvedPlacement, new_id
 from jupyterlab_jobs.model.maintenance import GcRequest, GcResult, UsageTotal
 from jupyterlab_jobs.model.results import Results
 from jupyterlab_jobs.model.schedule import Schedule, ScheduleRequest
-from jupyterlab_jobs.model.spec import (
-    JobSpec,
-    Kill,
-    PlacementQuery,
-    Private,
-    Restart,
-    Submission,
-)
+from jupyterlab_jobs.model.spec import JobSpec, Kill, PlacementQuery, Private, Restart, Submission
 from jupyterlab_jobs.service_client.connection import Connection
 from jupyterlab_jobs.storage.layout import Home
 from jupyterlab_jobs.storage.records import from_json, to_json
@@ -98,11 +91,11 @@ class ServiceClient:
         reply = self._call("GET", "usage", by=",".join(by), since=since, until=until)
         return [from_json(UsageTotal, item) for item in reply["totals"]]
 
-    def clean(self, request: GcRequest) -> GcResult:
+    def collect_garbage(self, request: GcRequest) -> GcResult:
         return from_json(GcResult, self._call("POST", "gc", request))
 
     def mark_pulled(self, job: Job) -> None:
-        """Record that the user has the job's results, so that clean-up may delete it."""
+        """Record that the user has the job's results, so that garbage collection may delete it."""
         if not job.pulled:
             self._call("POST", f"{_route(job.id)}/pulled")
 
@@ -117,8 +110,7 @@ class ServiceClient:
     ) -> list[Job]:
         """List jobs, newest first."""
         found: list[Job] = []
-        params = {"active": active, "notebook": notebook, "folder": folder, "cursor": None}
-        params["trials"] = trials
+        params = {"active": active, "notebook": notebook, "folder": folder, "trials": trials}
         while limit is None or len(found) < limit:
             page = self._call("GET", "jobs", limit=limit - len(found) if limit else _PAGE, **params)
             found += [from_json(Job, item) for item in page["jobs"]]
@@ -153,16 +145,15 @@ class ServiceClient:
         # By id: if the request is repeated, a name would mean the new job.
         route = f"{_route(self.get(job).id)}/restart"
         self._upload(changes.spec.refs if changes.spec else [])
-        return from_json(
-            Job, self._call("POST", route, replace(changes, id=changes.id or new_id()))
-        )
+        changes = replace(changes, id=changes.id or new_id())
+        return from_json(Job, self._call("POST", route, changes))
 
     def delete(self, job: str, *, force: bool = False) -> None:
         self._connection.request("DELETE", _route(self.get(job).id), force=force)
 
     def output(self, job_id: str, **params: Any) -> Iterator[dict[str, Any]]:
         """Yield the items of a job's output. None is lost or repeated if the service restarts."""
-        for item in self._connection.lines(f"{_route(job_id)}/output", lambda: params):
+        for item in self._connection.lines(f"{_route(job_id)}/output", params):
             params["cursor"] = item["cursor"]
             if item["type"] == "job":
                 item["job"] = from_json(Job, item["job"])
@@ -190,7 +181,7 @@ class ServiceClient:
 
     def updates(self) -> Iterator[dict[str, Any]]:
         """Yield changes to all jobs, for ever. After a `hello`, some may have been missed."""
-        return self._connection.lines("updates", dict)
+        return self._connection.lines("updates", {})
 
     def results(self, job: Job) -> Results:
         """Return a job's results, after fetching all that they refer to into `blobs`."""
@@ -198,18 +189,18 @@ class ServiceClient:
             return Results()
         if job.results_held:
             self._call("POST", f"{_route(job.id)}/fetch", self._own_environment())
-        if not self._connection.endpoint().is_ours:  # Results are changes to the inputs.
+        if not self._shares_home():  # Results are changes to the inputs.
             self.fetch([job.results, *self.spec(job.id).refs])
         return from_json(Results, self.blobs.read_document(job.results))
 
     def fetch(self, refs: Iterable[str]) -> None:
         """Copy these blobs from a service with another home, unless `blobs` has them."""
-        for ref in () if self._connection.endpoint().is_ours else self.blobs.closure(refs):
+        for ref in () if self._shares_home() else self.blobs.closure(refs):
             if not self.blobs.has(ref):
                 self.blobs.put_chunk(self._connection.request("GET", f"blobs/{ref}"), like=ref)
 
     def _upload(self, refs: Iterable[str]) -> None:
-        if self._connection.endpoint().is_ours:
+        if self._shares_home():
             return
         needed = list(self.blobs.closure(refs))
         for start in range(0, len(needed), _PAGE):
@@ -217,14 +208,15 @@ class ServiceClient:
             for ref in self._call("POST", "blobs/missing", page)["missing"]:
                 self._connection.request("PUT", f"blobs/{ref}", self.blobs.read_chunk(ref))
 
+    def _shares_home(self) -> bool:
+        return self._connection.endpoint().is_ours
+
     def _own_environment(self) -> Private:
         return self._for_service(Private(dict(os.environ)))
 
     def _for_service(self, private: Private) -> Private:
         """Drop this process's environment if the service is on another machine."""
-        is_here = (
-            self._connection.endpoint().is_ours or self.status()["host"] == socket.gethostname()
-        )
+        is_here = self._shares_home() or self.status()["host"] == socket.gethostname()
         return private if is_here else replace(private, environment=None)
 
     def _call(self, method: str, route: str, body: Any = None, **params: Any) -> Any:
@@ -238,5 +230,5 @@ def _route(job: str) -> str:
 
 
 def _segment(name: str) -> str:
-    # A name of dots alone would be read as a step in the path.
+    # The names "." and ".." would otherwise be read as relative paths.
     return quote(name, safe="", errors="replace").replace(".", "%2E")

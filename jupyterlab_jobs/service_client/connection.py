@@ -1,6 +1,6 @@
-"""HTTP to the service. Every request is safe to repeat, so a service that died is no error.
+"""Sends HTTP requests to the service. Each is safe to repeat, so one that breaks is retried.
 
-It uses urllib: httpx takes longer to import than a job takes, and logs among the user's own lines.
+It uses urllib, since httpx is slow to import and writes to the user's own log.
 """
 
 from __future__ import annotations
@@ -56,11 +56,11 @@ class Connection:
 
         return self._retry(send)
 
-    def lines(self, route: str, params: Callable[[], dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        """Yield JSON lines up to one of type `end`. `params` is called at each reconnection."""
+    def lines(self, route: str, params: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """Yield JSON lines up to one of type `end`. Each reconnection reads `params` again."""
 
         def connect() -> Iterator[dict[str, Any]]:
-            items = self._stream(route, params())
+            items = self._stream(route, params)
             return chain([next(items)], items)  # It has succeeded only once it gives a line.
 
         while True:

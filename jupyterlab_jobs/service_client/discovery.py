@@ -35,6 +35,7 @@ class Endpoint:
 
 
 def running_service(home: Home) -> Endpoint | None:
+    """Return the service if one is running. Never start one."""
     if endpoint := _external_service():
         return endpoint
     address = live_address(home)
@@ -51,7 +52,11 @@ def _external_service() -> Endpoint | None:
 
 
 def ensure_service(home: Home, *, check_config: bool = False) -> Endpoint:
-    """Return the service, started if need be. `check_config` replaces one with another file."""
+    """Return the service, after starting it if need be.
+
+    A running one is replaced if it is of an older release, or, with `check_config`, if it reads
+    another configuration file than the one that our environment names.
+    """
     if endpoint := _external_service():
         return endpoint
     if (address := live_address(home)) and not _is_outdated(address, check_config):

@@ -21,7 +21,7 @@ from jupyterlab_jobs.trials import Trial, table_of
 
 _DELAY_SECONDS = 1.0
 _REDRAW_SECONDS = 0.25
-_NOT_THERE = re.compile(r"not ?found|no such file|no module named", re.IGNORECASE)
+_NOT_FOUND = re.compile(r"not ?found|no such file|no module named", re.IGNORECASE)
 
 
 class _ProgressLine:
@@ -41,9 +41,8 @@ class _ProgressLine:
 
     def draw(self, end: str) -> None:
         self.is_shown = True
-        print(
-            f"\r{self._verb}: {format_size(self._bytes):<12}", end=end, file=sys.stderr, flush=True
-        )
+        text = f"\r{self._verb}: {format_size(self._bytes):<12}"
+        print(text, end=end, file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -67,8 +66,8 @@ def trial_from_row(row: dict[str, Any]) -> Trial:
     """Turn a row of the trials route into a `Trial`, whose parameters are text."""
     metrics = {k: math.nan if v is None else v for k, v in row.get("metrics", {}).items()}
     error = row.get("message") if row["status"] == "failed" else None
-    facts = (row.get("id"), error, row.get("duration"))
-    return Trial(row["number"], row["parameters"], row["status"], metrics, *facts)
+    of_job = (metrics, row.get("id"), error, row.get("duration"))
+    return Trial(row["number"], row["parameters"], row["status"], *of_job)
 
 
 def trials_table(rows: list[dict[str, Any]]) -> str:
@@ -76,7 +75,7 @@ def trials_table(rows: list[dict[str, Any]]) -> str:
 
 
 def refuse_sweep(job: Job, verb: str) -> None:
-    if job.trials:
+    if job.is_sweep:
         raise InputError(
             f"Job {job.id} is a sweep, and each of its trials has a log. Give `{verb}` a trial's "
             f"job, as `jupyter jobs get {job.id}` lists them."
@@ -85,8 +84,7 @@ def refuse_sweep(job: Job, verb: str) -> None:
 
 def failure_hints(spec: JobSpec, output: str) -> list[str]:
     """Return advice on the packages and programs that a failed job's output says it lacks."""
-    is_missing = _NOT_THERE.search(output)
-    if not is_missing:
+    if not _NOT_FOUND.search(output):  # This saves the slow import.
         return []
     from jupyterlab_jobs.environments.installed import missing_package_hints
 

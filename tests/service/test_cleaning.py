@@ -90,7 +90,7 @@ def test_a_job_with_unstored_files_is_spared_and_one_is_deleted_with_no_ledger(c
     work = client.home.job(job.id).work
     until(lambda: not work.exists())
     work.mkdir()
-    assert client.clean(GcRequest(older_than=0)).spared == [job.id]
+    assert client.collect_garbage(GcRequest(older_than=0)).spared == [job.id]
     client.home.usage_log.mkdir()  # It cannot be written, as on a full disk.
     client.delete(job.id)
     assert client.jobs() == []
@@ -124,9 +124,9 @@ def test_a_sweep_stays_until_every_trial_is_pulled(client):
         client.wait(detach(f"echo $n > out; exit {code}", "--sweep", "n=1,2")).id for code in (0, 1)
     ]
     cli("download-files", client.trials(sweeps[0])[1][0]["id"])
-    assert client.clean(GcRequest(older_than=0)).spared == sorted(sweeps)
+    assert client.collect_garbage(GcRequest(older_than=0)).spared == sorted(sweeps)
     cli("download-files", sweeps[1])
-    assert client.clean(GcRequest(older_than=0)).deleted == sweeps[1:]
+    assert client.collect_garbage(GcRequest(older_than=0)).deleted == sweeps[1:]
 
 
 @pytest.mark.own_service
@@ -137,10 +137,10 @@ def test_replaced_files_are_kept_for_the_whole_age_and_undone_results_count_as_u
     job = client.wait(detach("echo after > a.txt"))
     age(client, 10)
     cli("download-files", job.id)
-    assert client.clean(GcRequest(older_than=86400)).spared == [job.id]
+    assert client.collect_garbage(GcRequest(older_than=86400)).spared == [job.id]
     cli("undo", job.id)
     assert (folder / "a.txt").read_text() == "before"
-    assert client.clean(GcRequest(older_than=0)).spared == [job.id]
+    assert client.collect_garbage(GcRequest(older_than=0)).spared == [job.id]
 
 
 def test_a_deleted_jobs_data_goes_at_once_unless_another_needs_it(client, write, home):
@@ -166,12 +166,12 @@ def test_a_damaged_record_is_listed_and_deleted_and_stops_no_cleaning(client, wr
     home.job(hurt).record.write_text('{"format": 1, "id')
     assert f"{hurt}  (damaged)" in cli("list").stdout
     home.job(unknown).spec.write_text("")
-    (doubt,) = client.clean(GcRequest()).doubts
+    (doubt,) = client.collect_garbage(GcRequest()).doubts
     assert f"jupyter jobs delete {unknown}" in doubt
     client.delete(unknown)
     cli("service", "stop")
     home.index.unlink()
-    cleaned = client.clean(GcRequest(older_than=0))
+    cleaned = client.collect_garbage(GcRequest(older_than=0))
     assert (cleaned.deleted, cleaned.spared, cleaned.doubts) == ([old], [hurt], [])
     assert b"old-data" not in stored(client)
     cli("download-files", hurt)

@@ -7,7 +7,7 @@ import hmac
 import json
 import re
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import TracebackType
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -15,7 +15,6 @@ from urllib.parse import quote
 from tornado import web
 from tornado.iostream import StreamClosedError
 
-from jupyterlab_jobs.model import events
 from jupyterlab_jobs.model.errors import (
     InputError,
     JobsError,
@@ -29,7 +28,6 @@ from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.spec import JobSpec, Private
 from jupyterlab_jobs.model.text.units import parse_duration
 from jupyterlab_jobs.service.context import ServiceContext
-from jupyterlab_jobs.service.output.reader import OutputReader
 from jupyterlab_jobs.service.updates import Subscription
 from jupyterlab_jobs.storage.records import from_json, to_json
 
@@ -74,9 +72,6 @@ class BaseHandler(web.RequestHandler):
     def job(self, name: str) -> Job:
         """Return the job that the path names: by its id, its name or the start of its id."""
         return self.context.store.resolve(name)
-
-    def reader(self, job: Job, streams: Collection[str]) -> OutputReader:
-        return OutputReader(self.context.home.job(job.id), streams)
 
     def body(self, kind: type[T]) -> T:
         try:
@@ -181,23 +176,12 @@ class StreamHandler(BaseHandler):
         self.offer_file(f"{words or 'job'}-{job.id}.{extension}", content_type)
 
     def offer_file(self, name: str, content_type: str) -> None:
-        plain, whole = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII), quote(name, errors="replace")
+        plain = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
+        names = f"filename={plain}; filename*=UTF-8''{quote(name, errors='replace')}"
         self.set_header("Content-Type", content_type)
-        self.set_header(
-            "Content-Disposition", f"attachment; filename={plain}; filename*=UTF-8''{whole}"
-        )
+        self.set_header("Content-Disposition", f"attachment; {names}")
 
     def log_exception(self, *exc_info: Any) -> None:
         super().log_exception(*exc_info)
-        if self._headers_written:  # A clean end would pass half a download off as the whole.
+        if self._headers_written:  # Break it, or the client would take a part for the whole.
             self.request.connection.close()  # type: ignore[union-attr]
-
-    def select_attempt_and_rank(self, reader: OutputReader, job: Job) -> None:
-        reader.select_attempt(job, self.text_argument("attempt") or "all")
-        if (rank := self.number_argument("rank")) is not None:
-            reader.select_rank(job, rank)
-
-    def streams(self, *, rich: bool, system: bool) -> set[str]:
-        """Return the streams to show. `system` is the default for the argument of that name."""
-        shown = {events.RICH: rich, events.SYSTEM: self.flag("system", default=system)}
-        return {stream for stream in events.STREAMS if shown.get(stream, True)}

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from jupyterlab_jobs.model.errors import (
-    InputError,
-    unknown,
-)
+from jupyterlab_jobs.model.errors import InputError, unknown
 from jupyterlab_jobs.model.job import Status
 from jupyterlab_jobs.model.spec import Kill, Private, Restart, Submission
 from jupyterlab_jobs.options.export import launch_parameters
@@ -35,11 +32,10 @@ class JobsHandler(BaseHandler):
             sweep=None if self.flag("trials", default=True) else "",
         )
         limit = min(self.number_argument("limit") or _PAGE, _LARGEST_PAGE)
-        ids = self.context.store.index.find(
-            wanted, before=self.text_argument("cursor"), limit=limit + 1
-        )
-        found = self.context.store.read_all(ids[:limit], include_damaged=True)
-        cursor = self.context.store.index.position_of(ids[limit - 1]) if ids[limit:] else None
+        store = self.context.store
+        ids = store.index.find(wanted, before=self.text_argument("cursor"), limit=limit + 1)
+        found = store.read_all(ids[:limit], include_damaged=True)
+        cursor = store.index.position_of(ids[limit - 1]) if ids[limit:] else None
         self.reply(JobList(jobs=list(map(self.context.live.view, found)), next=cursor))
 
     async def post(self) -> None:
@@ -62,8 +58,7 @@ class JobHandler(BaseHandler):
         self.reply_job(self.job(name))
 
     async def delete(self, name: str) -> None:
-        job = self.job(name)
-        await self.context.gc.delete(job, force=self.flag("force"))
+        await self.context.gc.delete(self.job(name), force=self.flag("force"))
         self.set_status(204)
 
 
@@ -85,8 +80,7 @@ class KillHandler(BaseHandler):
     """Stops a job."""
 
     def post(self, name: str) -> None:
-        job = self.job(name)
-        self.reply_job(self.context.live.kill(job, force=self.body(Kill).force))
+        self.reply_job(self.context.live.kill(self.job(name), force=self.body(Kill).force))
 
 
 class RestartHandler(BaseHandler):
@@ -116,8 +110,7 @@ class FetchHandler(BaseHandler):
     """Downloads results that are still held on the remote machine."""
 
     async def post(self, name: str) -> None:
-        job = self.job(name)
-        self.reply_job(await self.context.jobs.fetch_held(job, self.body(Private)))
+        self.reply_job(await self.context.jobs.fetch_held(self.job(name), self.body(Private)))
 
 
 class TrialsHandler(BaseHandler):
@@ -137,5 +130,4 @@ class LinkHandler(BaseHandler):
     """Returns the local URL of a JupyterLab job."""
 
     async def get(self, name: str) -> None:
-        job = self.job(name)
-        self.reply(LabLink(url=await self.context.tunnels.url(job)))
+        self.reply(LabLink(url=await self.context.tunnels.url(self.job(name))))

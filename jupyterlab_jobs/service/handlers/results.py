@@ -12,10 +12,7 @@ from typing import Any
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.trees import Kind, Tree, read_tree
-from jupyterlab_jobs.model.errors import (
-    ConflictError,
-    NotFoundError,
-)
+from jupyterlab_jobs.model.errors import ConflictError, NotFoundError
 from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.model.results import Results, Variable
 from jupyterlab_jobs.service.handlers.base import BaseHandler, StreamHandler

@@ -7,10 +7,7 @@ import math
 from dataclasses import dataclass
 
 from jupyterlab_jobs.blobs import digest_of
-from jupyterlab_jobs.model.errors import (
-    InputError,
-    NotFoundError,
-)
+from jupyterlab_jobs.model.errors import InputError, NotFoundError
 from jupyterlab_jobs.model.maintenance import GcRequest
 from jupyterlab_jobs.model.schedule import ScheduleRequest
 from jupyterlab_jobs.model.spec import PlacementQuery, Private
@@ -112,9 +109,8 @@ class MissingBlobsHandler(BaseHandler):
     """Says which chunks the service lacks, and marks the others as in use."""
 
     def post(self) -> None:
-        self.reply(
-            {"missing": [ref for ref in self.body(Refs).refs if not self.context.blobs.claim(ref)]}
-        )
+        missing = [ref for ref in self.body(Refs).refs if not self.context.blobs.claim(ref)]
+        self.reply({"missing": missing})
 
 
 class BlobHandler(BaseHandler):

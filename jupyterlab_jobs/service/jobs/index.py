@@ -62,25 +62,9 @@ class JobIndex:
         self._db.executescript(_SCHEMA)
 
     def put(self, jobs: Iterable[Job]) -> None:
-        rows = (
-            (
-                *(job.id, f"{job.created_at}{job.id}", not job.status.ended),
-                *map(_as_bytes, (job.name, job.notebook, job.folder)),
-                *(
-                    job.parent,
-                    job.lineage,
-                    job.status.value,
-                    job.backend,
-                    _as_bytes(_search_text(job)),
-                ),
-                job.trial.sweep if job.trial else "",
-            )
-            for job in jobs
-        )
+        query = "REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
         with self._db:
-            self._db.executemany(
-                "REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows
-            )
+            self._db.executemany(query, map(_row, jobs))
 
     def remove(self, ids: Iterable[str]) -> None:
         with self._db:
@@ -88,24 +72,24 @@ class JobIndex:
 
     def find(self, wanted: JobFilter, *, before: str | None = None, limit: int = -1) -> list[str]:
         """Return the ids of matching jobs, newest first."""
-        tests = [
+        conditions = [
             (f"{column} = ?", _as_bytes(value) if column in _BYTES_COLUMNS else value)
             for column, value in vars(wanted).items()
             if value is not None and column != "search"
         ]
         words = (wanted.search or "").lower().split()[:_MAX_SEARCH_WORDS]
-        tests += [("instr(words, ?)", _as_bytes(word)) for word in words]
+        conditions += [("instr(words, ?)", _as_bytes(word)) for word in words]
         if before:
-            tests.append(("position < ?", before))
-        where = " AND ".join(test for test, _ in tests) or "1"
+            conditions.append(("position < ?", before))
+        where = " AND ".join(clause for clause, _ in conditions) or "1"
         query = f"SELECT id FROM jobs WHERE {where} ORDER BY position DESC LIMIT ?"
-        return [row[0] for row in self._db.execute(query, (*(value for _, value in tests), limit))]
+        values = [value for _, value in conditions]
+        return [row[0] for row in self._db.execute(query, (*values, limit))]
 
     def position_of(self, job_id: str) -> str:
         """Return a job's sort key, which is also the cursor for the next page."""
-        return str(
-            self._db.execute("SELECT position FROM jobs WHERE id = ?", [job_id]).fetchone()[0]
-        )
+        query = "SELECT position FROM jobs WHERE id = ?"
+        return str(self._db.execute(query, [job_id]).fetchone()[0])
 
     def starting_with(self, prefix: str, limit: int) -> list[str]:
         query = "SELECT id FROM jobs WHERE id >= ? AND id < ? LIMIT ?"
@@ -117,9 +101,16 @@ class JobIndex:
         self._db.executescript("PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF")
 
 
-def _search_text(job: Job) -> str:
+def _row(job: Job) -> tuple[object, ...]:
+    """Return a job's columns, laid out as in `_SCHEMA`."""
     notebook = (job.notebook or "").rpartition("/")[2]
-    return " ".join((job.id, job.name, job.desc, job.instance or "", job.backend, notebook)).lower()
+    words = " ".join((job.id, job.name, job.desc, job.instance or "", job.backend, notebook))
+    sweep = job.trial.sweep if job.trial else ""
+    return (
+        *(job.id, f"{job.created_at}{job.id}", not job.status.ended),
+        *(*map(_as_bytes, (job.name, job.notebook, job.folder)), job.parent, job.lineage),
+        *(job.status.value, job.backend, _as_bytes(words.lower()), sweep),
+    )
 
 
 def _as_bytes(text: str | None) -> bytes | None:

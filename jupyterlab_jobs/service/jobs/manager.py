@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from jupyterlab_jobs.backends import Backend
-from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.errors import ConflictError, InputError, JobsError
 from jupyterlab_jobs.model.job import (
     ID_PATTERN,
@@ -79,14 +78,15 @@ class JobManager:
         if remote and is_rerun:  # If its first run was local, its packages were never pinned.
             from jupyterlab_jobs.environments.pinning import pin_for_remote
 
-            spec = await asyncio.to_thread(pin_for_remote, spec, BlobStore(self._store.home.blobs))
+            spec = await asyncio.to_thread(pin_for_remote, spec, self._store.blobs)
         return spec, placement, remote
 
     async def restart(self, parent: Job, changes: Restart) -> Job:
-        """Replace a job with a new one. That is stored first, so a failure keeps the old one."""
+        """Replace a job. The new one is stored first, so that a failure keeps the old one."""
         return await self.supersede(parent, await self.submit_restart(parent, changes))
 
     async def submit_restart(self, parent: Job, changes: Restart) -> Job:
+        """Create the job that replaces `parent`. It is not launched until `parent` has ended."""
         spec = self.restart_spec(parent, changes)
         if changes.failed:
             raise InputError(f"--failed is for a sweep, and job {parent.label} is none.")
@@ -94,7 +94,7 @@ class JobManager:
         return await self.submit(Submission(changes.id or new_id(), spec, private), parent)
 
     async def supersede(self, parent: Job, child: Job) -> Job:
-        """Kill `parent`, wait until it has ended or is unreachable, and return `child` anew."""
+        """Kill `parent`, wait until it has ended or is unreachable, and return `child`'s record."""
         self._updates.publish("job", parent.id)
         self._live.kill(parent)
         with self._updates.subscribe(parent.id) as changes:

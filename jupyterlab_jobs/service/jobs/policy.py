@@ -21,7 +21,7 @@ from jupyterlab_jobs.storage.layout import JobFolder
 from jupyterlab_jobs.util.timers import timer
 
 # The runner of the previous attempt may still be clearing its folder.
-_BETWEEN_ATTEMPTS_SECONDS = timer("service.between_attempts", 2)
+_RETRY_DELAY_SECONDS = timer("service.between_attempts", 2)
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,9 @@ def hold_for(
     `dependencies` are the jobs of `--after` as they are now. With `defers`, the engine itself can
     wait for a start time and for its own jobs.
     """
-    if job.attempts and now < (
-        until := timestamp(job.attempts[-1].ended_at) + _BETWEEN_ATTEMPTS_SECONDS
-    ):
-        return Hold(Reason.RESOURCES, f"Attempt {job.attempt} is about to be queued.", until)
+    retry_at = timestamp(job.attempts[-1].ended_at) + _RETRY_DELAY_SECONDS if job.attempts else 0
+    if now < retry_at:
+        return Hold(Reason.RESOURCES, f"Attempt {job.attempt} is about to be queued.", retry_at)
     if len(dependencies) < len(job.after) and not job.attempts:
         return Outcome.failed(Reason.DEPENDENCY, "It was to run after a job that is deleted.")
     for other in dependencies:
@@ -77,7 +76,7 @@ def should_requeue(job: Job, outcome: Outcome) -> bool:
 
 
 def next_attempt(job: Job, outcome: Outcome, folder: JobFolder) -> Job:
-    """Return the record for the next attempt. It keeps these results, in case that leaves none."""
+    """Return the record for the next attempt, with the results so far in case it has none."""
     log_end = folder.output.stat().st_size if folder.output.exists() else 0
     return replace(
         job,

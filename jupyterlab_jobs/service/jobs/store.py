@@ -37,6 +37,7 @@ class JobStore:
 
     def __init__(self, home: Home) -> None:
         self.home = home
+        self.blobs = BlobStore(home.blobs)
         self.index = JobIndex(home.index)
         for leftover in home.drafts.iterdir():
             remove_tree(leftover)
@@ -56,8 +57,8 @@ class JobStore:
             folder.spec: spec,
             folder.private: private,
             folder.backend: remote,
+            folder.record: job,
         }
-        records[folder.record] = job
         await asyncio.to_thread(write_folder, folder.root, records, self.home.drafts)
         self.index.put([job])
 
@@ -72,7 +73,7 @@ class JobStore:
 
     def carry_over(self, job: Job) -> None:
         """Add the previous run's checkpoints to the spec of a restart or a requeued job."""
-        spec, store = self.spec(job.id), BlobStore(self.home.blobs)
+        spec, store = self.spec(job.id), self.blobs
         if job.results:
             new = carry_over_results(spec, store, job.results)
         elif job.parent and (parent := self.read(job.parent)):
@@ -88,8 +89,7 @@ class JobStore:
     def reset_for_next_attempt(self, job_id: str) -> None:
         """Clear the last attempt's files, so that the job can be launched again.
 
-        They go in an order in which a crash leaves the job either lost once more, or queued and
-        clean.
+        The order matters: after a crash here, the job is either lost again, or queued and clean.
         """
         folder = self.home.job(job_id)
         for path in (folder.work, folder.scratch):
@@ -154,9 +154,7 @@ class JobStore:
         return False
 
     def resolve(self, text: str) -> Job:
-        """Return the job with this id, else the newest with this name, else the one with this
-        prefix.
-        """
+        """Find a job by its id, else the newest with that name, else by the start of its id."""
         if job := self.read(text):
             return job
         found = self.index.find(JobFilter(name=text), limit=1)
@@ -192,7 +190,7 @@ class JobStore:
         return self.index.find(JobFilter(lineage=job.lineage, backend=backend), limit=2) == [job.id]
 
     async def delete(self, job: Job) -> None:
-        is_counted = log_usage(self.home, job)
+        is_logged = log_usage(self.home, job)
         folders = [self.home.job(job.id).root.rename(self.home.drafts / os.urandom(8).hex())]
         if job.lineage and self.is_last_of_lineage(job):
             folders.append(self.home.checkpoints / job.lineage)
@@ -201,7 +199,7 @@ class JobStore:
         self.index.remove([job.id])
         for folder in folders:
             await asyncio.to_thread(remove_tree, folder)
-        if not is_counted:  # The disk was full, and has room now.
+        if not is_logged:  # The disk was full, and has room now.
             log_usage(self.home, job)
 
 
@@ -215,12 +213,10 @@ def _rebuild_damaged(folder: JobFolder, error: Exception) -> Job:
         created, kind = iso_time(folder.spec.stat().st_mtime), "cell" if spec.cell else "command"
         job = replace(job, name=spec.name, kind=kind, folder=spec.folder, notebook=spec.notebook)
     with suppress(StorageError, OSError):
-        job = replace(
-            job, backend=read_record(BackendSettings, folder.backend).name, is_remote=True
-        )
+        backend = read_record(BackendSettings, folder.backend).name
+        job = replace(job, backend=backend, is_remote=True)
     with suppress(StorageError, OSError):
         job = replace(job, **read_record(Outcome, folder.outcome).job_fields)
     message = f"{error}. `jupyter jobs delete {job_id}` deletes the job."
-    return replace(
-        job, name=f"{_DAMAGED_MARK} {job.name}".strip(), created_at=created, message=message
-    )
+    name = f"{_DAMAGED_MARK} {job.name}".strip()
+    return replace(job, name=name, created_at=created, message=message)

@@ -17,6 +17,8 @@ from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Job
 from jupyterlab_jobs.storage.layout import JobFolder
 
+_CURSOR = re.compile(r"([0-9]{1,18})-([0-9]{1,18})-([a-z]+)(?:-([0-9]{1,9}))?")
+
 
 @dataclass(frozen=True)
 class Cursor:
@@ -40,9 +42,7 @@ class Cursor:
 
     @classmethod
     def parse(cls, text: str) -> Cursor:
-        if not (
-            match := re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})-([a-z]+)(?:-([0-9]{1,9}))?", text)
-        ):
+        if not (match := _CURSOR.fullmatch(text)):
             raise InputError(f"{text!r} is not a cursor. Use one from a line of this job's output.")
         return cls(int(match[1]), int(match[2]), match[3], int(match[4]) if match[4] else None)
 
@@ -54,7 +54,7 @@ class TextChunk:
     stream: str
     offset: int
     data: bytes
-    time: float | None  # to a second. None after a cursor, until the next is known
+    time: float | None  # to a second; None after resuming from a cursor, until the next event
 
 
 class OutputReader:
@@ -96,7 +96,8 @@ class OutputReader:
         self._end = max(self.start, min(self._end, offset))
 
     @property
-    def is_past_its_attempt(self) -> bool:
+    def is_at_end(self) -> bool:
+        """Whether the cursor has reached `end_at`, or the end of an earlier attempt."""
         return self.cursor.offset >= self._end
 
     def size(self) -> int:
@@ -164,9 +165,8 @@ class OutputReader:
                 if isinstance(item, TextChunk):
                     if at_line_start:
                         starts.append(item.offset)
-                    starts.extend(
-                        item.offset + at.end() for at in re.finditer(b"\n", item.data[:-1])
-                    )
+                    newlines = re.finditer(b"\n", item.data[:-1])
+                    starts.extend(item.offset + each.end() for each in newlines)
                     at_line_start = item.data.endswith(b"\n")
                 if self.cursor.offset >= size:
                     break

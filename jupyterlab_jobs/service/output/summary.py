@@ -88,9 +88,10 @@ class OutputSummary:
             ]
             return
         is_clear = event["type"] == "clear"
-        if self._clears_on_next if not is_clear else not event["wait"]:
-            self._displays, self._dropped = [], 0
+        clears_now = not event["wait"] if is_clear else self._clears_on_next
         self._clears_on_next = is_clear and event["wait"]
+        if clears_now:
+            self._displays, self._dropped = [], 0
         if event["type"] in ("display", "result", "error"):
             self._displays.append((self._position, name))
             if len(self._displays) > _MAX_DISPLAYS:
@@ -140,7 +141,8 @@ class Series:
     def line(self, attempt: int, *, by_step: bool) -> ChartLine:
         """Return the points to draw. Unless `by_step`, they are numbered from 1."""
         points = [point for bucket in self._buckets for point in _extremes(bucket)]
-        points += [self._last] * (points[-1] is not self._last)
+        if points[-1] is not self._last:
+            points.append(self._last)
         return {
             "attempt": attempt,
             "x": [p.x if by_step and p.x is not None else p.number for p in points],
@@ -160,7 +162,7 @@ def _extremes(points: list[_Point]) -> list[_Point]:
 @dataclass
 class _LiveSummary:
     summary: OutputSummary
-    sweep: str | None = None  # whose charts hold this job's
+    sweep: str | None = None  # the id of its sweep, whose charts change with it
     log_size: int = 0
     is_catching_up: bool = False
     pending: set[Topic] = field(default_factory=set)
@@ -176,10 +178,7 @@ class SummaryCache:
         self._ended: dict[str, OutputSummary] = {}
 
     def output_grew(self, job_id: str, sweep: str | None = None) -> None:
-        """Read a job's new events.
-
-        Metrics alone publish no `output`, so nobody refetches the log.
-        """
+        """Read a job's new events. Metrics publish no `output`, so nobody refetches the log."""
         live = self._live_summary(job_id)
         live.sweep = sweep or live.sweep
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""A log as a reader sees it, for downloading and searching."""
+"""Turns a log into the text that a terminal would show, for downloading and searching."""
 
 from __future__ import annotations
 
@@ -20,19 +20,19 @@ def plain_text(pieces: Iterable[bytes]) -> Iterator[bytes]:
     unfinished = ""
     for piece in pieces:
         lines, newline, unfinished = (unfinished + decoder.decode(piece)).rpartition("\n")
-        yield without_controls(lines + newline).encode()
+        yield _without_controls(lines + newline).encode()
         if len(unfinished) > _LONGEST_LINE:
             # A bar that redraws all night never ends its line. Keep its last two states.
             last = unfinished.rfind("\r", 0, max(0, unfinished.rfind("\r")))
             if last > 0:
                 unfinished = unfinished[last:]
             else:
-                yield without_controls(unfinished).encode()
+                yield _without_controls(unfinished).encode()
                 unfinished = ""
-    yield without_controls(unfinished + decoder.decode(b"", final=True)).encode()
+    yield _without_controls(unfinished + decoder.decode(b"", final=True)).encode()
 
 
-def without_controls(text: str) -> str:
+def _without_controls(text: str) -> str:
     text = _ESCAPE.sub("", text) if "\x1b" in text else text
     return _REDRAWN.sub("", text) if "\r" in text else text
 
@@ -70,4 +70,4 @@ def _read_block(reader: OutputReader, start: int, end: int) -> bytes:
 
 
 def _searchable(data: bytes) -> str:
-    return without_controls(data.decode(errors="replace")).lower()
+    return _without_controls(data.decode(errors="replace")).lower()

@@ -8,52 +8,65 @@ from dataclasses import replace
 from jupyterlab_jobs.model.errors import ConflictError, InputError, JobsError
 from jupyterlab_jobs.model.job import Job, Reason, Status, now
 from jupyterlab_jobs.model.spec import Restart
+from jupyterlab_jobs.model.sweep import format_parameters
 from jupyterlab_jobs.service.backends import BackendRegistry
 from jupyterlab_jobs.service.jobs.live import LiveJob, LiveJobs
 from jupyterlab_jobs.service.jobs.manager import JobManager
 from jupyterlab_jobs.service.jobs.policy import Hold, hold_for
 from jupyterlab_jobs.service.jobs.store import JobStore
+from jupyterlab_jobs.service.output.summary import SummaryCache
 from jupyterlab_jobs.service.placement import placement_fields
-from jupyterlab_jobs.service.replies import TrialRow
+from jupyterlab_jobs.service.replies import Chart, Charts, TrialRow
 from jupyterlab_jobs.service.sweeps.trials import Rerun, TrialSet
 from jupyterlab_jobs.storage.records import find_record, write_record
+
+_MAX_CHARTED_TRIALS = 50
 
 
 class SweepManager:
     """Does for a sweep what a backend does for an ordinary job."""
 
     def __init__(
-        self, store: JobStore, live: LiveJobs, backends: BackendRegistry, jobs: JobManager
+        self,
+        store: JobStore,
+        live: LiveJobs,
+        backends: BackendRegistry,
+        jobs: JobManager,
+        summaries: SummaryCache,
     ) -> None:
         self._store = store
         self._live = live
         self._backends = backends
         self._jobs = jobs
+        self._summaries = summaries
         self._cache: dict[str, TrialSet] = {}  # of the live sweeps
         live.on_change.append(self._on_job_change)
         live.on_remove.append(self._forget)
 
-    def trials(self, sweep: Job) -> TrialSet:
-        if not (trials := self._cache.get(sweep.id)):
-            jobs = self._store.read_all(self._store.trial_ids(sweep))
-            trials = TrialSet(self._store.spec(sweep.id), self._last_rerun(sweep), jobs)
-        if sweep.status.ended or sweep.status is Status.STOPPING:
-            trials.cancel_due()
-        if not sweep.status.ended:
-            self._cache[sweep.id] = trials
-        return trials
-
     def rows(self, sweep: Job) -> list[TrialRow]:
         """Return a row for each trial, as the API serves them."""
-        trials = self.trials(sweep)
+        trials = self._trials(sweep)
         return trials.rows({job.id: self._live.view(job) for job in trials.live if job.started_at})
+
+    async def charts(self, sweep: Job) -> Charts:
+        """Overlay the metrics of the trials that started last, each from its latest attempt."""
+        started = [job for job in self._trials(sweep).latest.values() if job.started_at]
+        chosen = sorted(started, key=lambda job: job.started_at or "")[-_MAX_CHARTED_TRIALS:]
+        charts: dict[str, Chart] = {}
+        by_number = {job.trial.number: (job, job.trial.parameters) for job in chosen if job.trial}
+        for number, (job, parameters) in sorted(by_number.items()):
+            label = f"{number}: {format_parameters(parameters)}"
+            for chart in (await self._summaries.up_to_date(job)).charts()["metrics"]:
+                overlay = charts.setdefault(chart["name"], {**chart, "lines": []})
+                overlay["lines"].append({**chart["lines"][-1], "trial": number, "label": label})
+        return Charts(usage=[], metrics=list(charts.values()), left_out=len(started) - len(chosen))
 
     async def advance(self, entry: LiveJob) -> None:
         """Pass on a kill or start the next trial, and bring the sweep's record up to date."""
         sweep = entry.job
         if kill := entry.pending_kill:
             entry.pending_kill = None
-            for job in self.trials(sweep).live:
+            for job in self._trials(sweep).live:
                 self._live.kill(job, force=kill.force)
         elif sweep.status is not Status.STOPPING:
             dependencies = self._live.dependencies(sweep)
@@ -92,15 +105,25 @@ class SweepManager:
             self._reopen(sweep, Rerun([], now()))
         return await self._jobs.supersede(trial, child)
 
+    def _trials(self, sweep: Job) -> TrialSet:
+        if not (trials := self._cache.get(sweep.id)):
+            jobs = self._store.read_all(self._store.trial_ids(sweep))
+            trials = TrialSet(self._store.spec(sweep.id), self._last_rerun(sweep), jobs)
+        if sweep.status.ended or sweep.status is Status.STOPPING:
+            trials.cancel_due()
+        if not sweep.status.ended:
+            self._cache[sweep.id] = trials
+        return trials
+
     async def _start_next_trial(self, sweep: Job) -> None:
-        if trial := self.trials(sweep).next_job(sweep):
+        if trial := self._trials(sweep).next_job(sweep):
             job, spec = trial
             remote = self._backends.of(sweep).settings if sweep.is_remote else None
             await self._store.create(job, spec, self._store.private(sweep.id), remote)
             self._live.add(job)
 
     def _update_record(self, sweep: Job) -> None:
-        trials = self.trials(sweep)
+        trials = self._trials(sweep)
         counts, is_killed = trials.counts(), sweep.status is Status.STOPPING
         starts = [job.started_at for job in trials.live if job.started_at]
         started_at = sweep.started_at or min(starts, default=now() if counts.ended else None)
@@ -128,7 +151,7 @@ class SweepManager:
             return last if sweep.status.ended and (sweep.finished_at or "") < last.since else None
         if sweep.status is Status.STOPPING:
             raise ConflictError(f"Sweep {sweep.id} is stopping. Restart it when it has ended.")
-        trials = self.trials(sweep)
+        trials = self._trials(sweep)
         numbers = trials.unfinished() if changes.failed else list(range(trials.counts().total))
         if not numbers:
             raise ConflictError(f"No trial of {sweep.id} has failed. Without --failed, all run.")
@@ -136,7 +159,7 @@ class SweepManager:
 
     def _reopen(self, sweep: Job, rerun: Rerun) -> None:
         """Store `rerun`, kill the live jobs of its trials, and make the sweep live again."""
-        live_trials, numbers = self.trials(sweep).live, set(rerun.numbers)
+        live_trials, numbers = self._trials(sweep).live, set(rerun.numbers)
         write_record(self._store.home.job(sweep.id).rerun, rerun, sync=True)
         self._forget(sweep.id)
         for job in live_trials:

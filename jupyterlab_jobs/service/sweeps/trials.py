@@ -46,7 +46,7 @@ class TrialSet:
 
     def __init__(self, spec: JobSpec, rerun: Rerun | None, jobs: Iterable[Job]) -> None:
         assert spec.sweep
-        self.spec, self._sweep = spec, spec.sweep
+        self._spec, self._sweep = spec, spec.sweep
         self.latest: dict[int, Job] = {}
         self._live: dict[str, Job] = {}
         self._due = dict.fromkeys(rerun.numbers if rerun else range(len(spec.sweep.points)))
@@ -152,6 +152,7 @@ class TrialSet:
         return self.latest[number].status if number in self.latest else Status.STOPPED
 
     def _may_start_another(self, sweep: Job) -> bool:
+        # A job that a rerun is about to replace takes up no place.
         live = [
             job
             for job in self._live.values()
@@ -169,7 +170,7 @@ class TrialSet:
         return bool(job.trial and job.trial.number in self._due)
 
     def _spec_of(self, number: int) -> JobSpec:
-        sweep, spec = self._sweep, self.spec
+        sweep, spec = self._sweep, self._spec
         parameters, indexes = sweep.parameters(number), sweep.places(number)
         name = f"{spec.name} [{format_parameters(parameters)}]"
         spec = replace(spec, name=name, sweep=None, start_at=None, after=[])

@@ -2,7 +2,7 @@
 
 `changes` says what is wanted, `planner` compares that with the local files and makes a `plan`,
 `applier` carries it out, and `transaction` keeps its record. An undo and a roll-back take the same
-path. Those modules are imported only when a job has files.
+path. Those modules are imported only when a job has files, to keep commands quick.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import ReturnFolder, locks_folder
@@ -33,9 +32,6 @@ from jupyterlab_jobs.model.text.units import format_list
 from jupyterlab_jobs.service_client.client import ServiceClient
 from jupyterlab_jobs.service_client.messages import store_with_progress
 from jupyterlab_jobs.storage.layout import Home
-
-if TYPE_CHECKING:
-    from jupyterlab_jobs.service_client.download.changes import ChangeRequest
 
 _MAX_LISTED = 12
 _MAX_MISSED = 5
@@ -70,114 +66,102 @@ def apply_files(
     spec: JobSpec,
     results: Results,
     notify: Notify,
-    how: DownloadOptions,
+    options: DownloadOptions,
 ) -> Downloaded:
     """Write a job's files from `store`. What cannot be written is in the result's errors."""
-    returned = Downloaded()
-    if results.files or how.only is not None:
+    downloaded = Downloaded()
+    if results.files or options.only is not None:
         roll_back_unfinished(home, notify)
         try:
-            request = _request(store, job, spec, results, how)
-            returned = _download(home, store, notify, job, request, how)
+            downloaded = _download(home, store, job, spec, results, notify, options)
         except (OSError, StorageError, ConflictError) as error:
-            returned = Downloaded(errors=[explained(error)])
+            downloaded = Downloaded(errors=[explained(error)])
     for notice in results.notices:
         notify(notice)
-    return replace(returned, missed=_missed_files(job, results))
-
-
-def _request(
-    store: BlobStore, job: Job, spec: JobSpec, results: Results, how: DownloadOptions
-) -> ChangeRequest:
-    from jupyterlab_jobs.service_client.download.changes import changes_of_job
-
-    folder = how.into or folder_of(job)
-    request = changes_of_job(
-        store, job, spec, results, folder, is_confined=bool(how.into), only=how.only
-    )
-    return replace(request, force=how.force)
+    return replace(downloaded, missed=_missed_files(job, results))
 
 
 def _download(
     home: Home,
     store: BlobStore,
-    notify: Notify,
     job: Job,
-    request: ChangeRequest,
-    how: DownloadOptions,
+    spec: JobSpec,
+    results: Results,
+    notify: Notify,
+    options: DownloadOptions,
 ) -> Downloaded:
+    from jupyterlab_jobs.service_client.download.changes import changes_of_job
     from jupyterlab_jobs.service_client.download.transaction import Transaction, new_batch
 
-    folder = request.folder
-    if job.parent:  # Such as an earlier run of a trial, in the same folder of the sweep.
+    folder = options.into or folder_of(job)
+    request = changes_of_job(
+        store, job, spec, results, folder, is_confined=bool(options.into), only=options.only
+    )
+    request.force = options.force
+    if job.parent:  # A restart may replace what was downloaded from the job before it.
         with suppress(StorageError):
             batches = ReturnFolder(home, job.parent).read().in_effect
             request.also_seen.append({s.path: s.after for b in batches for s in b.steps})
     folder.mkdir(parents=True, exist_ok=True)
     is_copy = folder != find_folder(Path(job.folder), job.folder_id)
-    batch = replace(new_batch(folder), is_copy=is_copy, is_whole=how.only is None)
+    batch = replace(new_batch(folder), is_copy=is_copy, is_whole=options.only is None)
+    program, verb = ("%job", "pull") if options.in_notebook else ("jupyter jobs", "download-files")
+    commands = {"undo": f"`{program} undo {job.id}`", "again": f"`{program} {verb} {job.id}`"}
     transaction = Transaction(home, store, job.id, notify)
-    with transaction.locked():
-        transaction.roll_back()
-        plan = transaction.download(request, batch, _commands(job, how), again=how.again)
-    if plan.steps and not how.into and str(folder) != job.folder:
+    plan = transaction.download(request, batch, commands, again=options.again)
+    if plan.steps and not options.into and str(folder) != job.folder:
         notify(f"{job.folder} is now {folder}, so the job's files are there.")
     return Downloaded(plan.written, plan.errors)
 
 
-def _commands(job: Job, how: DownloadOptions) -> dict[str, str]:
-    program, verb = ("%job", "pull") if how.in_notebook else ("jupyter jobs", "download-files")
-    return {"undo": f"`{program} undo {job.id}`", "again": f"`{program} {verb} {job.id}`"}
-
-
 def download_files(
-    service: ServiceClient, job: Job, notify: Notify, how: DownloadOptions, *, quiet: bool
+    service: ServiceClient, job: Job, notify: Notify, options: DownloadOptions, *, quiet: bool
 ) -> list[Path]:
     """Download an ended job's files, and return those written. Each trial gets its own folder."""
-    if job.trials:
-        folder, written, errors = how.into or sweep_folder(job), [], []
-        for number, trial in _trials_of(service, job):
-            into = folder / str(number)
-            try:
-                written += download_files(
-                    service, trial, notify, replace(how, into=into), quiet=True
-                )
-            except (StorageError, JobFailedError) as error:  # The others still come back.
-                errors.append(error)
-        if errors:
-            raise type(errors[0])("\n".join(dict.fromkeys(map(str, errors))))
-        if job.kind != "cell" and how.only is None:
-            service.mark_pulled(job)
-        return written
+    if job.is_sweep:
+        return _download_trials(service, job, notify, options)
     results, spec = service.results(job), service.spec(job.id)
     with store_with_progress(service.home.blobs, "Receiving", quiet=quiet) as store:
-        returned = apply_files(service.home, store, job, spec, results, notify, how)
-    if returned.errors:
-        elsewhere = f"`jupyter jobs download-files {job.id} --output-dir DIR`"
+        downloaded = apply_files(service.home, store, job, spec, results, notify, options)
+    if downloaded.errors:
+        command = f"`jupyter jobs download-files {job.id} --output-dir DIR`"
         raise StorageError(
-            "\n".join((*returned.errors, f"They are still stored: try {elsewhere}."))
+            "\n".join((*downloaded.errors, f"They are still stored: try {command}."))
         )
-    # A cell's variables are still to be pulled.
-    if how.only is None and not (results.cell and results.cell.state):
+    # A job does not count as pulled while it has variables that have not been loaded.
+    if options.only is None and not (results.cell and results.cell.state):
         service.mark_pulled(job)
-    if returned.missed:
-        raise JobFailedError("\n".join(returned.missed))
-    return returned.written
+    if downloaded.missed:
+        raise JobFailedError("\n".join(downloaded.missed))
+    return downloaded.written
+
+
+def _download_trials(
+    service: ServiceClient, sweep: Job, notify: Notify, options: DownloadOptions
+) -> list[Path]:
+    folder, written, errors = options.into or sweep_folder(sweep), [], []
+    for number, trial in _trials_of(service, sweep).items():
+        trial_options = replace(options, into=folder / str(number))
+        try:
+            written += download_files(service, trial, notify, trial_options, quiet=True)
+        except (StorageError, JobFailedError) as error:  # The other trials are still downloaded.
+            errors.append(error)
+    if errors:
+        raise type(errors[0])("\n".join(dict.fromkeys(map(str, errors))))
+    if sweep.kind != "cell" and options.only is None:
+        service.mark_pulled(sweep)
+    return written
 
 
 def undo_download(service: ServiceClient, job: Job, notify: Notify) -> list[Path]:
     """Undo a job's downloads, and return the files that were restored or removed."""
     from jupyterlab_jobs.service_client.download.transaction import Transaction
 
-    if job.trials:
-        return [
-            p for _, each in _trials_of(service, job) for p in undo_download(service, each, notify)
-        ]
+    if job.is_sweep:
+        trials = _trials_of(service, job).values()
+        return [path for trial in trials for path in undo_download(service, trial, notify)]
     roll_back_unfinished(service.home, notify)
-    transaction = Transaction(service.home, service.blobs, job.id, notify)
-    with transaction.locked():
-        transaction.roll_back()
-        return transaction.undo().changed
+    return Transaction(service.home, service.blobs, job.id, notify).undo().changed
 
 
 def undo_summary(job: Job, changed: list[Path]) -> str:
@@ -196,20 +180,17 @@ def roll_back_unfinished(home: Home, notify: Notify) -> None:
     for job_id in job_ids:
         from jupyterlab_jobs.service_client.download.transaction import Transaction
 
-        transaction = Transaction(home, BlobStore(home.blobs), job_id, notify)
         cut_short = f"A change to the files of job {job_id} was cut short"
         try:
-            with transaction.locked(wait=False) as is_abandoned:
-                if is_abandoned and transaction.roll_back():
-                    again = f"`jupyter jobs download-files {job_id}` brings back its files"
-                    notify(f"{cut_short}, and is now rolled back. {again}.")
+            if Transaction(home, BlobStore(home.blobs), job_id, notify).roll_back_if_abandoned():
+                again = f"`jupyter jobs download-files {job_id}` brings back its files"
+                notify(f"{cut_short}, and is now rolled back. {again}.")
         except (OSError, JobsError) as error:
             notify(f"{cut_short}, and cannot be rolled back yet. {explained(error)}")
 
 
 def folder_of(job: Job) -> Path:
     """Return the folder that a job was submitted from, even if it has since been renamed."""
-
     if folder := find_folder(Path(job.folder), job.folder_id):
         return folder
     raise ConflictError(
@@ -221,9 +202,9 @@ def sweep_folder(sweep: Job) -> Path:
     return folder_of(sweep) / f"sweep-{sweep.id}"
 
 
-def _trials_of(service: ServiceClient, sweep: Job) -> list[tuple[int, Job]]:
+def _trials_of(service: ServiceClient, sweep: Job) -> dict[int, Job]:
     rows = service.trials(sweep.id)[1]
-    return [(row["number"], service.get(row["id"])) for row in rows if "id" in row]
+    return {row["number"]: service.get(row["id"]) for row in rows if "id" in row}
 
 
 def _missed_files(job: Job, results: Results) -> list[str]:

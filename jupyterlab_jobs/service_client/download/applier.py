@@ -37,7 +37,7 @@ class Applier:
         self._job_id = job_id
         self._staged: dict[str, Path] = {}
         self._staging_folders: dict[Path, Path] = {}
-        self._new = {step.path for step in plan.steps if step.after.kind is Kind.FOLDER}
+        self._new_folders = {step.path for step in plan.steps if step.after.kind is Kind.FOLDER}
 
     def back_up(self) -> None:
         """Store every version that is to be replaced or deleted."""
@@ -70,6 +70,7 @@ class Applier:
         sync_paths([self._staged[s.path] for s in replacing if s.path in self._staged])
 
     def check(self) -> None:
+        """Raise `PlanOutdatedError` if a local file has changed since the plan was made."""
         for step in self._plan.steps:
             self._check(step)
 
@@ -82,7 +83,7 @@ class Applier:
             if f"{step.path}.wal" in old_journals and step.before.ref:
                 Path(f"{step.path}.wal").unlink(missing_ok=True)  # DuckDB would replay it.
             if not step.linked_to:
-                self._make(step, [step.path, *links.get(step.path, ())])
+                self._commit_step(step, [step.path, *links.get(step.path, ())])
 
     def cleanup(self) -> None:
         for folder in set(self._staging_folders.values()):
@@ -109,7 +110,7 @@ class Applier:
     def _staging_folder(self, folder: Path) -> Path:
         """Return a hidden folder in the nearest existing one, and so on the same file system."""
         if folder not in self._staging_folders:
-            if str(folder) in self._new:
+            if str(folder) in self._new_folders:
                 self._staging_folders[folder] = self._staging_folder(folder.parent)
             else:
                 (staging := folder / _staging_name(self._job_id)).mkdir(mode=0o700, exist_ok=True)
@@ -120,12 +121,12 @@ class Applier:
         paths = [Path(step.path)]
         if step.is_database and (log := Path(f"{step.path}-wal")).exists() and log.stat().st_size:
             paths.append(log)
-        if str(paths[0].parent) not in self._new and any(map(self._local_files.has_changed, paths)):
-            raise PlanOutdatedError(
-                f"{step.path} keeps changing here. Try again when it has stopped."
-            )
+        is_in_new_folder = str(paths[0].parent) in self._new_folders
+        if not is_in_new_folder and any(map(self._local_files.has_changed, paths)):
+            message = f"{step.path} keeps changing here. Try again when it has stopped."
+            raise PlanOutdatedError(message)
 
-    def _make(self, step: Step, names: list[str]) -> None:
+    def _commit_step(self, step: Step, names: list[str]) -> None:
         path, before, after = Path(step.path), step.before, step.after
         if step.is_database:
             write_database(self._staged[step.path], path, partial(self._check, step))
@@ -157,7 +158,7 @@ class Applier:
         return is_open and os.access(path, os.W_OK) and not (is_new and path.stat().st_nlink > 1)
 
     def _rewrite(self, path: Path, names: list[str]) -> None:
-        """Overwrite a file in place. The staged copy has its names meanwhile, so none is torn."""
+        """Overwrite a file's inode. Its names point to the staged copy until that is complete."""
         olds = {name: self._staged[name].with_suffix(".old") for name in names}
         for name, old in olds.items():
             try:

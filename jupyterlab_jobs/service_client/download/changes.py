@@ -24,15 +24,15 @@ class ChangeRequest:
     """Changes to make, and the versions that they may replace. All paths are local."""
 
     folder: Path
-    mark: str  # in the name of a version that goes beside another
+    mark: str  # added to a file's name if it must be written beside the local one
     since: float  # when the changes began
     changes: Tree
     seen: Tree  # the versions that they were made from
     also_seen: list[Tree] = field(default_factory=list)  # others that they may replace
     outputs: list[str] = field(default_factory=list)
     force: bool = False
-    may_be_cut_off: bool = False
-    # For a reverse, which repeats what was done and looks for nothing new.
+    may_be_cut_off: bool = False  # The job may have died while it wrote a file.
+    # An undo or a roll-back. It takes moves and hard links from the record, and detects none.
     is_reverse: bool = False
     moves: list[tuple[str, str]] = field(default_factory=list)
     hard_links: dict[str, list[str]] = field(default_factory=dict)

@@ -26,7 +26,7 @@ Parts = dict[str, Entry]  # a database's files, by what they add to its name
 
 _SQLITE, _DUCKDB = ("", "-wal", "-journal"), ("", ".wal")
 _HEADER_SIZE = 100
-_SMALLEST = 512
+_MIN_SIZE = 512
 
 
 def databases_in(
@@ -47,8 +47,8 @@ def _header(store: BlobStore, local_files: LocalFiles, request: ChangeRequest, n
     if local.kind not in (Kind.FILE, Kind.DELETED) or wanted.kind in (Kind.FOLDER, Kind.LINK):
         return b""
     if wanted.ref:
-        return store.head(wanted.ref, _HEADER_SIZE) if wanted.size >= _SMALLEST else b""
-    return next(local_files.pieces(Path(name)), b"") if local.size >= _SMALLEST else b""
+        return store.head(wanted.ref, _HEADER_SIZE) if wanted.size >= _MIN_SIZE else b""
+    return next(local_files.pieces(Path(name)), b"") if local.size >= _MIN_SIZE else b""
 
 
 @dataclass
@@ -68,11 +68,8 @@ class Database:
 
     @cached_property
     def is_open(self) -> bool:
-        local_files = self._local_files
-        return any(
-            local_files.is_open_in_this_process(p) or local_files.is_open_elsewhere(p)
-            for p in self.paths
-        )
+        checks = (self._local_files.is_open_in_this_process, self._local_files.is_open_elsewhere)
+        return any(check(path) for path in self.paths for check in checks)
 
     @cached_property
     def wanted(self) -> Parts:
@@ -89,8 +86,8 @@ class Database:
         return parts
 
     @cached_property
-    def is_wanted_as_it_was(self) -> bool:
-        """Whether nothing is to be done: the job only read it, or its result is already here."""
+    def needs_no_change(self) -> bool:
+        """Whether the job only read it, or its result is already here."""
         changed = self._parts(self._request.changes)
         deleted = [s for s in self._seen if self._request.changes.get(f"{self.path}{s}") == ABSENT]
         if not (changed or deleted or str(self.path) in self._request.changes):
@@ -127,8 +124,8 @@ class Database:
 
     def steps(self, place: Path) -> list[Step] | None:
         """Return the steps that write it, or None if a program that has it open prevents that."""
-        is_more_than_a_file = self.is_open or len(self._local) > 1
-        if self._suffixes is _SQLITE and is_more_than_a_file and self._local_copy:
+        is_in_use = self.is_open or len(self._local) > 1  # A journal may hold commits.
+        if self._suffixes is _SQLITE and is_in_use and self._local_copy:
             if not self._wanted_copy or (self.is_open and not self._can_be_written()):
                 return None
             before = self._stored(self._local_copy, self._local[""])
@@ -137,14 +134,11 @@ class Database:
             return None
         # An old journal must never meet the new file.
         journals = [s for s in self._suffixes[1:] if self._local_files.status(self._member(s))]
+        entry = self._local_files.entry
         return [
-            Step(
-                f"{place}{s}",
-                self._local_files.entry(self._member(s)),
-                self.to_write.get(s, ABSENT),
-            )
-            for s in self._suffixes
-            if s in journals or s in self.to_write
+            Step(f"{place}{suffix}", entry(self._member(suffix)), self.to_write.get(suffix, ABSENT))
+            for suffix in self._suffixes
+            if suffix in journals or suffix in self.to_write
         ]
 
     def _member(self, suffix: str) -> Path:
@@ -170,7 +164,7 @@ class Database:
         path, request = self._member(suffix), self._request
         wanted = request.changes.get(str(path))
         if versions := [*request.versions_seen(path), *filter(None, [wanted])]:
-            return any(self._local_files.matches(path, version) for version in versions)
+            return self._local_files.matches_any(path, versions)
         # The job never saw it, so go by its time. A journal that it never saw counts as a change.
         return not suffix and self._local[suffix].mtime_ns < request.since * 1e9
 
@@ -263,7 +257,7 @@ def _raise_if_locked(status: int) -> None:
 def _sqlite_digest(path: Path) -> str:
     with path.open("rb") as file:
         header = file.read(_HEADER_SIZE)
-        digest = hashlib.sha256(header[44:92])  # The rest counts writes, or follows from the pages.
+        digest = hashlib.sha256(header[44:92])  # The rest is counters and sizes.
         while data := file.read(CHUNK_SIZE):
             digest.update(data)
     return digest.hexdigest()

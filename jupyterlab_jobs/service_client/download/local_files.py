@@ -1,10 +1,10 @@
-"""The files on this machine: what they hold, and who has them open."""
+"""Inspects the files on this machine: what they hold, and who has them open."""
 
 from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -61,6 +61,9 @@ class LocalFiles:
         if (key := (path, version.ref.partition("-")[0])) not in self._refs:
             self._refs[key] = self._digests.put_pieces(self.pieces(path), like=version.ref)
         return self._refs[key] == version.ref
+
+    def matches_any(self, path: Path, versions: Iterable[Entry]) -> bool:
+        return any(self.matches(path, version) for version in versions)
 
     def pieces(self, path: Path) -> Iterator[bytes]:
         return self._open_files.pieces(path, CHUNK_SIZE)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
 from jupyterlab_jobs.blobs.returns import Step
 from jupyterlab_jobs.blobs.trees import Kind
+from jupyterlab_jobs.model.errors import StorageError
 from jupyterlab_jobs.model.text.units import format_list
 
 _MAX_LISTED = 5
@@ -46,6 +48,8 @@ class Caveat(Enum):
     FORCED = "Your versions of these were replaced: {}. {undo} takes that back."
 
 
+# These are about steps that change an existing file.
+_OF_REPLACEMENTS = (Caveat.MOVED, Caveat.UNLINKED, Caveat.DELETED, Caveat.REPLACED, Caveat.FORCED)
 _UNDO_WORDING = {
     Caveat.CHANGED: "You have changed these since, so the earlier versions are beside them: {}.",
     Caveat.UNSEEN: "Other files have these names now, so the earlier versions are beside them: {}.",
@@ -77,8 +81,12 @@ class DownloadPlan:
     def fail(self, path: Path | str, cause: object) -> None:
         self.errors.append(f"Could not bring back {path}: {cause}")
 
+    def raise_errors(self) -> None:
+        if self.errors:
+            raise StorageError("\n".join(self.errors))
+
     def keep_to_additions(self) -> None:
-        """Drop all but additions: a file that would go may be the only copy of one that failed."""
+        """Keep only new files. One to be deleted may be the only copy of one that failed."""
         dropped: set[Path] = set()
         additions = []
         for step in self.steps:
@@ -88,23 +96,15 @@ class DownloadPlan:
             else:
                 additions.append(step)
         self.steps, self.settled = additions, [step.path for step in additions]
-        for caveat in (
-            Caveat.MOVED,
-            Caveat.UNLINKED,
-            Caveat.DELETED,
-            Caveat.REPLACED,
-            Caveat.FORCED,
-        ):
+        for caveat in _OF_REPLACEMENTS:
             self.caveats.pop(caveat, None)
 
-    def notices(self, folder: Path, commands: dict[str, str] | None = None) -> list[str]:
-        """Word the caveats. `commands` are those that they name, and an undo gives none."""
-        words = {caveat: caveat.value for caveat in Caveat} if commands else _UNDO_WORDING
-        return [
-            text.format(
-                format_list([os.path.relpath(path, folder) for path in sorted(paths)], _MAX_LISTED),
-                **(commands or {}),
-            )
-            for caveat, text in words.items()
-            if (paths := self.caveats.get(caveat))
-        ]
+    def report(
+        self, notify: Callable[[str], None], folder: Path, commands: dict[str, str] | None = None
+    ) -> None:
+        """Tell the user the caveats. `commands` are those that they name. An undo gives none."""
+        wording = {caveat: caveat.value for caveat in Caveat} if commands else _UNDO_WORDING
+        for caveat, text in wording.items():
+            if paths := self.caveats.get(caveat):
+                names = [os.path.relpath(path, folder) for path in sorted(paths)]
+                notify(text.format(format_list(names, _MAX_LISTED), **(commands or {})))

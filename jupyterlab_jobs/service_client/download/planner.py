@@ -11,9 +11,8 @@ from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
 
-from jupyterlab_jobs.blobs import BlobStore
+from jupyterlab_jobs.blobs import CHUNK_SIZE, BlobStore
 from jupyterlab_jobs.blobs.returns import ABSENT, Step
-from jupyterlab_jobs.blobs.store import CHUNK_SIZE
 from jupyterlab_jobs.blobs.trees import Entry, Kind
 from jupyterlab_jobs.model.errors import StorageError, is_disk_full
 from jupyterlab_jobs.service_client.download.changes import ChangeRequest
@@ -37,7 +36,7 @@ class Planner:
         self._request = request
         self._scratch = scratch
         self._plan = DownloadPlan()
-        self._places: dict[Path, Path] = {}  # of folders, which may have to go beside a file
+        self._places: dict[Path, Path] = {}  # of each folder: elsewhere if a file has its name
         self._new_folders: set[Path] = set()
         self._gone: set[Path] = set()
         self._planned: set[Path] = set()  # files that already have a step
@@ -52,18 +51,18 @@ class Planner:
             for path in database.paths:
                 changes.pop(path, None)
             with self._recording_errors(database.path):
-                self._database(database)
+                self._plan_database(database)
         for path, entry in reversed(changes.items()):  # What a folder holds comes before it.
             if entry.kind is Kind.DELETED:
                 with self._recording_errors(path):
-                    self._delete(path)
+                    self._plan_deletion(path)
         for path, entry in changes.items():
             with self._recording_errors(path):
                 if entry.kind is Kind.FOLDER:
                     self._folder(path)
                     self._plan.settled.append(str(path))
                 elif entry.kind is not Kind.DELETED and path not in self._planned:
-                    self._write(path, entry)
+                    self._plan_write(path, entry)
         return self._plan
 
     @contextmanager
@@ -75,7 +74,7 @@ class Planner:
                 raise
             self._plan.fail(path, error)
 
-    def _delete(self, path: Path) -> None:
+    def _plan_deletion(self, path: Path) -> None:
         self._plan.settled.append(str(path))
         here = ABSENT if self._is_behind_a_link(path) else self._entry(path)
         if here.kind is Kind.DELETED:
@@ -104,7 +103,7 @@ class Planner:
     def _remove(self, path: Path) -> None:
         if not os.access(path.parent, os.W_OK):
             raise StorageError("its folder cannot be written")
-        self._step(path, ABSENT)
+        self._add_step(path, ABSENT)
         self._gone.add(path)
         named = self._plan.caveats[Caveat.DELETED]
         while named and named[-1].parent == path:  # A folder stands for all that it held.
@@ -147,7 +146,7 @@ class Planner:
         if path == path.parent or path in self._places:
             return self._places.get(path, path)
         wanted = self._request.changes.get(str(path))
-        if wanted and wanted.kind is Kind.LINK:  # No walk of a folder gives that.
+        if wanted and wanted.kind is Kind.LINK:  # Only tampered results list such a path.
             raise StorageError("it lies behind a link that the job made")
         place = self._folder(path.parent) / path.name
         kind = self._entry(place).kind
@@ -158,24 +157,24 @@ class Planner:
                 place = self._beside(place, {"": _FOLDER}, self._conflict(place))
                 must_be_made = not self._local_files.status(place)
         if must_be_made:
-            self._step(place, wanted if wanted and wanted.kind is Kind.FOLDER else _FOLDER)
+            self._add_step(place, wanted if wanted and wanted.kind is Kind.FOLDER else _FOLDER)
             self._new_folders.add(place)
         self._places[path] = place
         return place
 
-    def _write(self, path: Path, entry: Entry) -> None:
+    def _plan_write(self, path: Path, entry: Entry) -> None:
         place = self._folder(path.parent) / path.name
         here = self._entry(place)
         if here.kind is Kind.DELETED:
-            self._step(place, entry)
+            self._add_step(place, entry)
         elif self._local_files.matches(place, entry):
             if here.mode != entry.mode != self._request.seen.get(str(path), entry).mode:
-                self._step(place, entry)
+                self._add_step(place, entry)
         elif caveat := self._obstacle(place, entry):
             self._write_beside(place, {"": entry}, caveat)
             return
         else:
-            self._step(place, entry)
+            self._add_step(place, entry)
             self._note_replaced(place, is_as_seen=self._may_replace(place))
             self._relink(place, entry)
         self._plan.settled.append(str(path))
@@ -200,21 +199,19 @@ class Planner:
         self._planned.add(path)
         if entry.kind is not Kind.FILE or entry.is_new_file:
             return
-        names = [
-            name for name in self._aliases.linked_names(path, entry) if name not in self._planned
-        ]
+        linked = self._aliases.linked_names(path, entry)
+        names = [name for name in linked if name not in self._planned]
         if len(names) + 1 < self._aliases.link_count(path):
             self._plan.caveats[Caveat.UNLINKED].append(path)
         self._planned.update(names)
         self._plan.settled += map(str, names)
-        self._plan.steps += [
-            Step(str(n), self._entry(n), entry, linked_to=str(path)) for n in names
-        ]
+        for name in names:
+            self._plan.steps.append(Step(str(name), self._entry(name), entry, linked_to=str(path)))
 
-    def _database(self, database: Database) -> None:
+    def _plan_database(self, database: Database) -> None:
         """Plan a database and its journals as one: all are replaced, deleted or put beside."""
         path = database.path
-        if database.is_wanted_as_it_was:
+        if database.needs_no_change:
             self._plan.settled += map(str, database.paths)
             return
         is_as_seen = database.is_as_seen or (bool(database.wanted) and self._is_old_output(path))
@@ -241,7 +238,7 @@ class Planner:
         place = self._beside(path, parts, caveat)
         for suffix, entry in parts.items():
             if not self._local_files.status(member := Path(f"{place}{suffix}")):
-                self._step(member, entry)
+                self._add_step(member, entry)
 
     def _beside(self, path: Path, parts: dict[str, Entry], caveat: Caveat) -> Path:
         """Return a name next to `path` that is free, or that already holds `parts`."""
@@ -259,7 +256,7 @@ class Planner:
         self._plan.caveats[caveat].append(place)
         return place
 
-    def _step(self, path: Path, after: Entry) -> None:
+    def _add_step(self, path: Path, after: Entry) -> None:
         before = self._entry(path)
         if after.ref and before.kind is Kind.FILE and self._local_files.matches(path, after):
             before = replace(before, ref=after.ref)  # So only the mode is changed.
@@ -278,14 +275,13 @@ class Planner:
         return Caveat.CHANGED if self._request.versions_seen(path) else Caveat.UNSEEN
 
     def _is_as_seen(self, path: Path) -> bool:
-        return any(
-            self._local_files.matches(path, each) for each in self._request.versions_seen(path)
-        )
+        return self._local_files.matches_any(path, self._request.versions_seen(path))
 
     def _may_replace(self, path: Path) -> bool:
         return self._is_as_seen(path) or self._is_old_output(path)
 
     def _is_old_output(self, path: Path) -> bool:
+        """Whether `--output` names it, and it is older than the job."""
         status = self._local_files.status(path)
         is_old = status and status.st_mtime < self._request.since
         return bool(is_old) and self._request.is_output(path)

@@ -80,10 +80,7 @@ class FileAliases:
             return [
                 name
                 for name in map(Path, dict.fromkeys(request.hard_links.get(str(path), ())))
-                if any(
-                    self._local_files.matches(name, v)
-                    for v in (entry, *request.versions_seen(name))
-                )
+                if self._local_files.matches_any(name, [entry, *request.versions_seen(name)])
             ]
         names = self._hard_links[inode] if inode and self.link_count(path) > 1 else []
         return [name for name in names if request.changes.get(str(name), entry).ref == entry.ref]
@@ -99,10 +96,7 @@ class FileAliases:
     def case_variant(self, path: Path) -> Path | None:
         """Return the name that the job wrote, if it is `path` on a case-insensitive disk."""
         other = self._written_in_any_case.get(str(path).casefold())
-        ours, theirs = (
-            self._local_files.status(path),
-            self._local_files.status(other) if other else None,
-        )
+        ours, theirs = self._local_files.status(path), other and self._local_files.status(other)
         is_same = ours and theirs and os.path.samestat(ours, theirs)
         return other if is_same and self.link_count(path) == 1 else None
 

@@ -9,7 +9,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,13 +17,16 @@ from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.blobs.returns import Batch, ReturnFolder, Returns
 from jupyterlab_jobs.folders.moved import MovedFolder, find_folder
 from jupyterlab_jobs.model.errors import ConflictError, JobsError, StorageError, explained
-from jupyterlab_jobs.service_client.download import changes
 from jupyterlab_jobs.service_client.download.applier import (
     Applier,
     PlanOutdatedError,
     remove_staged,
 )
-from jupyterlab_jobs.service_client.download.changes import ChangeRequest
+from jupyterlab_jobs.service_client.download.changes import (
+    ChangeRequest,
+    outside_folder,
+    reverse_of,
+)
 from jupyterlab_jobs.service_client.download.local_files import LocalFiles
 from jupyterlab_jobs.service_client.download.plan import Caveat, DownloadPlan
 from jupyterlab_jobs.service_client.download.planner import Planner
@@ -34,28 +37,70 @@ from jupyterlab_jobs.util.disk import folder_id, lock_file
 from jupyterlab_jobs.util.retry import retry
 
 
-@dataclass
 class Transaction:
-    """Changes the local files on behalf of one job. Call its methods within `locked`."""
+    """Changes the local files on behalf of one job, under that job's lock."""
 
-    home: Home
-    store: BlobStore
-    job_id: str
-    notify: Callable[[str], None]
-    _folder: ReturnFolder = field(init=False)
+    def __init__(
+        self, home: Home, store: BlobStore, job_id: str, notify: Callable[[str], None]
+    ) -> None:
+        self._home = home
+        self._store = store
+        self._job_id = job_id
+        self._notify = notify
+        self._folder = ReturnFolder(home, job_id)
 
-    def __post_init__(self) -> None:
-        self._folder = ReturnFolder(self.home, self.job_id)
+    def download(
+        self, request: ChangeRequest, batch: Batch, commands: dict[str, str], *, again: bool
+    ) -> DownloadPlan:
+        """Apply what is not yet applied. With `again`, also what is missing or was undone."""
+        with self._locked():
+            self._roll_back()
+            batches = self._read_batches()
+            earlier = [b for b in batches if b.folder == batch.folder and not b.is_undo]
+            earlier = [each for each in earlier if not (again and each.is_undone)]
+            if not (again or request.force) and any(each.is_whole for each in earlier):
+                return DownloadPlan()
+            settled = {name for each in earlier for name in each.settled}
+            request.skip_done(settled, unless_missing=again, and_deletions=batch.is_copy)
+            if not request.changes and earlier:
+                return DownloadPlan()
+            plan = self._run(request, batches, batch)
+        outside = outside_folder(request.folder, self._job_id)
+        if any(step.path.startswith(f"{outside}/") for step in plan.steps):
+            plan.caveats[Caveat.OUTSIDE].append(outside)
+        plan.report(self._notify, request.folder, commands)
+        return plan
+
+    def undo(self) -> DownloadPlan:
+        """Undo the downloads to the job's own folder, or if there are none, to other folders."""
+        with self._locked():
+            self._roll_back()
+            batches = self._read_batches()
+            chosen = [batch for batch in Returns(batches).in_effect if batch.steps]
+            if not (chosen := [batch for batch in chosen if not batch.is_copy] or chosen):
+                return DownloadPlan()
+            if gone := [batch.folder for batch in chosen if not Path(batch.folder).is_dir()]:
+                raise ConflictError(f"{gone[0]} is gone. If it has moved, run this from inside it.")
+            request, folders = reverse_of(chosen, self._job_id), {batch.folder for batch in chosen}
+            undone = [replace(b, is_undone=b.is_undone or b.folder in folders) for b in batches]
+            plan = self._run(request, undone, replace(new_batch(request.folder), is_undo=True))
+        plan.report(self._notify, request.folder)
+        return plan
+
+    def roll_back_if_abandoned(self) -> bool:
+        """Revert a batch whose process has died. Return whether it had begun to change files."""
+        with self._locked(wait=False) as is_abandoned:
+            return is_abandoned and self._roll_back()
 
     @contextmanager
-    def locked(self, *, wait: bool = True) -> Iterator[bool]:
+    def _locked(self, *, wait: bool = True) -> Iterator[bool]:
         """Take the job's lock, and yield whether that succeeded.
 
-        The lock's file is left in place while a roll-back is due, which is how that is found.
+        The lock file stays while a roll-back is due, so that the next command finds the job.
         """
         path = self._folder.lock
-        for folder in (self.home.root, self.home.returns, path.parent):
-            with_reserve(self.home, partial(folder.mkdir, 0o700, parents=True, exist_ok=True))
+        for folder in (self._home.root, self._home.returns, path.parent):
+            with_reserve(self._home, partial(folder.mkdir, 0o700, parents=True, exist_ok=True))
         while (held := lock_file(path, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))) is not None:
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(held), path.stat()):
@@ -70,69 +115,33 @@ class Transaction:
                     path.unlink()
                 os.close(held)
 
-    def download(
-        self, request: ChangeRequest, batch: Batch, commands: dict[str, str], *, again: bool
-    ) -> DownloadPlan:
-        """Apply what is not yet applied. With `again`, also what is missing or was undone."""
-        returns = self._read()
-        earlier = [b for b in returns.batches if b.folder == batch.folder and not b.is_undo]
-        earlier = [each for each in earlier if not (again and each.is_undone)]
-        if not (again or request.force) and any(each.is_whole for each in earlier):
-            return DownloadPlan()
-        settled = {name for each in earlier for name in each.settled}
-        request.skip_done(settled, unless_missing=again, and_deletions=batch.is_copy)
-        if not request.changes and earlier:
-            return DownloadPlan()
-        plan = self._run(request, returns.batches, batch)
-        outside = changes.outside_folder(request.folder, self.job_id)
-        if any(step.path.startswith(f"{outside}/") for step in plan.steps):
-            plan.caveats[Caveat.OUTSIDE].append(outside)
-        for notice in plan.notices(request.folder, commands):
-            self.notify(notice)
-        return plan
-
-    def undo(self) -> DownloadPlan:
-        """Undo the downloads to the job's own folder, or if there are none, to other folders."""
-        returns = self._read()
-        chosen = [batch for batch in returns.in_effect if batch.steps]
-        if not (chosen := [batch for batch in chosen if not batch.is_copy] or chosen):
-            return DownloadPlan()
-        if gone := [batch.folder for batch in chosen if not Path(batch.folder).is_dir()]:
-            raise ConflictError(f"{gone[0]} is gone. If it has moved, run this from inside it.")
-        request = changes.reverse_of(chosen, self.job_id)
-        folders = {batch.folder for batch in chosen}
-        undone = [replace(b, is_undone=b.is_undone or b.folder in folders) for b in returns.batches]
-        batch = replace(new_batch(request.folder), is_undo=True)
-        plan = self._run(request, undone, batch)
-        for notice in plan.notices(request.folder):
-            self.notify(notice)
-        return plan
-
-    def roll_back(self) -> bool:
-        """Revert an interrupted batch. Return whether it had begun to change files."""
+    def _roll_back(self) -> bool:
         planned, begun = self._folder.planned, self._folder.begun
         has_begun = begun.exists()
         if not (returns := find_record(Returns, begun if has_begun else planned)):
             return False
         if batch := _relocated(returns.batches[-1]):
-            remove_staged(batch.steps, self.job_id)
+            remove_staged(batch.steps, self._job_id)
         if batch and has_begun:
-            request, local_files = changes.reverse_of([batch], self.job_id), LocalFiles(self.store)
-            plan = Planner(self.store, local_files, request, self._folder.scratch).plan()
-            applier = Applier(self.store, local_files, plan, self.job_id)
+            request = reverse_of([batch], self._job_id)
+            plan, applier = self._prepare(request)
             try:
                 applier.stage()
-                _raise_errors(plan)
+                plan.raise_errors()
                 applier.commit()
             finally:
                 applier.cleanup()
-            for notice in plan.notices(request.folder):
-                self.notify(notice)
+            plan.report(self._notify, request.folder)
         for path in (planned, begun):
             path.unlink(missing_ok=True)
         return bool(batch and has_begun)
 
-    def _read(self) -> Returns:
+    def _prepare(self, request: ChangeRequest) -> tuple[DownloadPlan, Applier]:
+        local_files = LocalFiles(self._store)
+        plan = Planner(self._store, local_files, request, self._folder.scratch).plan()
+        return plan, Applier(self._store, local_files, plan, self._job_id)
+
+    def _read_batches(self) -> list[Batch]:
         try:
             batches = self._folder.read().batches
         except StorageError as error:
@@ -140,23 +149,23 @@ class Transaction:
                 f"{error}. It says which files have come back already. Delete it to bring back "
                 "all of them, with no way to undo the earlier return."
             ) from None
-        return Returns([_relocated(batch) or batch for batch in batches])
+        return [_relocated(batch) or batch for batch in batches]
 
     def _run(self, request: ChangeRequest, earlier: list[Batch], batch: Batch) -> DownloadPlan:
+        """Apply `request` as `batch`. If a file changes here meanwhile, plan it again."""
         try:
-            attempt = partial(self._try, request, earlier, batch)
+            attempt = partial(self._apply, request, earlier, batch)
             return retry(attempt, (0, 0), lambda error: isinstance(error, PlanOutdatedError))
         except (OSError, sqlite3.Error) as error:
             state = "Some have changed" if self._folder.begun.exists() else "None has changed"
             raise StorageError(
-                f"The files of job {self.job_id} could not be written here. {state}. "
+                f"The files of job {self._job_id} could not be written here. {state}. "
                 f"{explained(error)}"
             ) from None
 
-    def _try(self, request: ChangeRequest, earlier: list[Batch], batch: Batch) -> DownloadPlan:
-        folder, local_files = self._folder, LocalFiles(self.store)
-        plan = Planner(self.store, local_files, request, folder.scratch).plan()
-        applier = Applier(self.store, local_files, plan, self.job_id)
+    def _apply(self, request: ChangeRequest, earlier: list[Batch], batch: Batch) -> DownloadPlan:
+        folder = self._folder
+        plan, applier = self._prepare(request)
 
         def write_plan() -> None:
             is_whole = batch.is_whole and not plan.errors
@@ -167,13 +176,13 @@ class Transaction:
 
         try:
             applier.back_up()
-            with_reserve(self.home, write_plan)
+            with_reserve(self._home, write_plan)
             applier.stage()
             if plan.errors:
                 if batch.is_undo:
-                    _raise_errors(plan)
+                    plan.raise_errors()
                 write_plan()
-            with _commit_lock(self.home):
+            with _commit_lock(self._home):
                 applier.check()
                 folder.planned.replace(folder.begun)
                 applier.commit()
@@ -181,7 +190,7 @@ class Transaction:
             folder.begun.replace(folder.record)
         except BaseException:
             with suppress(OSError, JobsError, sqlite3.Error):  # The next command tries again.
-                self.roll_back()
+                self._roll_back()
             raise
         return plan
 
@@ -196,12 +205,12 @@ def _relocated(batch: Batch) -> Batch | None:
         return None
     if str(folder) == batch.folder:
         return batch
-    now = MovedFolder(Path(batch.folder), folder)
+    moved = MovedFolder(Path(batch.folder), folder)
     steps = [
-        replace(s, path=now(s.path), moved_from=now(s.moved_from), linked_to=now(s.linked_to))
+        replace(s, path=moved(s.path), moved_from=moved(s.moved_from), linked_to=moved(s.linked_to))
         for s in batch.steps
     ]
-    return replace(batch, folder=str(folder), steps=steps, settled=list(map(now, batch.settled)))
+    return replace(batch, folder=str(folder), steps=steps, settled=list(map(moved, batch.settled)))
 
 
 @contextmanager
@@ -213,8 +222,3 @@ def _commit_lock(home: Home) -> Iterator[None]:
         yield
     finally:
         os.close(held)
-
-
-def _raise_errors(plan: DownloadPlan) -> None:
-    if plan.errors:
-        raise StorageError("\n".join(plan.errors))
