@@ -1,4 +1,4 @@
-"""Which files and modules travel, and how files come back."""
+"""Which files and modules are sent with a job, and how its files come back."""
 
 import os
 import sys
@@ -12,8 +12,8 @@ from jupyterlab_jobs.service_client import ServiceClient
 pytestmark = pytest.mark.usefixtures("home")
 
 
-def frozen(script, *options):
-    """What a job would be sent, from the notebook's folder."""
+def sent_files(script, *options):
+    """Return the paths that a job would be sent, relative to the current folder."""
     job_id = detach(script, "--at", "2099-01-01", *options)
     client = ServiceClient()
     tree = read_tree(client.blobs, client.spec(job_id).files)
@@ -22,13 +22,18 @@ def frozen(script, *options):
 
 def test_only_what_is_named_is_sent(write):
     write(dict.fromkeys(("a.txt", "b.txt", "data/x", "data/deep/y", "part1.csv", "other/z"), ""))
-    assert frozen(": a.txt --in=data part*.csv") == ["a.txt", "data/deep/y", "data/x", "part1.csv"]
+    assert sent_files(": a.txt --in=data part*.csv") == [
+        "a.txt",
+        "data/deep/y",
+        "data/x",
+        "part1.csv",
+    ]
 
 
 def test_files_named_in_sql_and_in_urls_are_sent_with_their_journals(write):
     write(dict.fromkeys(("o.db", "o.db-wal", "sales.parquet", "w.duckdb", "w.duckdb.wal"), ""))
     script = """: sqlite:///o.db "select * from 'sales.parquet'" w.duckdb"""
-    assert frozen(script) == ["o.db", "o.db-wal", "sales.parquet", "w.duckdb", "w.duckdb.wal"]
+    assert sent_files(script) == ["o.db", "o.db-wal", "sales.parquet", "w.duckdb", "w.duckdb.wal"]
 
 
 def test_clutter_secrets_and_listed_files_stay_unless_asked_for(write):
@@ -37,9 +42,9 @@ def test_clutter_secrets_and_listed_files_stay_unless_asked_for(write):
     others = ("data/keep", "data/raw.big", "data/wanted.big", "named.big")
     write(dict.fromkeys((*clutter, *secrets, *others), ""))
     write({".jobsignore": "\ufeff*.big\r\n!wanted.big\r\n"})
-    assert frozen(": data named.big data/.env") == ["data/keep", "data/wanted.big"]
+    assert sent_files(": data named.big data/.env") == ["data/keep", "data/wanted.big"]
     asked = ("--input", "named.big", "--input", "data", "--input", "data/.env")
-    assert frozen(":", *asked) == ["data/.env", "data/keep", "data/wanted.big", "named.big"]
+    assert sent_files(":", *asked) == ["data/.env", "data/keep", "data/wanted.big", "named.big"]
     assert "data/raw.big" in cli("run", "--dry-run", "true", "data").stdout.partition("Left out")[2]
 
 
@@ -63,11 +68,11 @@ def test_an_output_folder_is_not_sent_whole(write, folder):
     large = "x" * (2 << 20)
     write({"exp/checkpoint-9/weights": large, "exp/checkpoint-10/weights": large, "exp/args": ""})
     os.utime(folder / "exp/checkpoint-9", (0, 0))
-    assert frozen(": exp") == ["exp/args"]
-    assert frozen(": exp exp/checkpoint-9") == ["exp/args", "exp/checkpoint-9/weights"]
+    assert sent_files(": exp") == ["exp/args"]
+    assert sent_files(": exp exp/checkpoint-9") == ["exp/args", "exp/checkpoint-9/weights"]
     # Ranks cannot fetch, so they are sent what they would resume from.
-    team = ("--workers", 2, "--launcher", "plain")
-    assert frozen(": exp", *team) == ["exp/args", "exp/checkpoint-10/weights"]
+    distributed = ("--workers", 2, "--launcher", "plain")
+    assert sent_files(": exp", *distributed) == ["exp/args", "exp/checkpoint-10/weights"]
 
 
 def test_shared_paths_are_linked(configure, tmp_path, folder):
@@ -81,11 +86,11 @@ def test_shared_paths_are_linked(configure, tmp_path, folder):
     assert "Files" not in cli("run", "--dry-run", "cat", "data/a").stdout
 
 
-def test_links_bring_their_targets_but_not_round_a_loop(write, folder):
+def test_links_are_sent_with_their_targets_and_a_loop_ends(write, folder):
     write({"data/a": "", "../elsewhere": "far"})
     (folder / "data" / "loop").symlink_to(folder / "data")
     (folder / "data" / "link").symlink_to(folder.parent / "elsewhere")
-    assert frozen(": data") == ["../elsewhere", "data/a", "data/link", "data/loop"]
+    assert sent_files(": data") == ["../elsewhere", "data/a", "data/link", "data/loop"]
     cli("run", "sh", "-c", "echo near > data/link; : data")
     assert (folder / "data" / "link").is_symlink()
     assert (folder.parent / "elsewhere").read_text() == "near\n"

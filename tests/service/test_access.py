@@ -1,4 +1,4 @@
-"""Who cannot get in. tests/test_server_extension.py has the proxy's doors."""
+"""What the service keeps from other users, web pages and processes, and slow readers."""
 
 import os
 import socket
@@ -14,8 +14,8 @@ from jupyterlab_jobs.storage.address import live_address
 NOBODY = 65534
 
 
-def test_a_foreign_page_gets_nothing(api):
-    """Its browser has no token, and is given no leave to read an answer or to send one."""
+def test_a_page_of_another_origin_is_refused(api):
+    """The browser has no token, and no CORS header lets it read a reply or send one."""
     for foreign in ({"Origin": "https://evil.example"}, {"Host": "evil.example"}):
         for method in ("GET", "POST", "OPTIONS"):
             reply = api.request(method, "jobs", headers={**foreign, "Authorization": ""})
@@ -58,7 +58,7 @@ def test_no_route_shows_a_secret_or_a_file_outside_the_job(
     assert "xyzzy" not in home.service_log.read_text()
 
 
-def test_a_reader_that_stalls_holds_up_nobody(client, api, gate):
+def test_a_stalled_reader_blocks_neither_the_job_nor_other_readers(client, api, gate):
     job_id = detach(f"{gate.sh}; head -c 40000000 /dev/zero | tr '\\0' x; echo; echo end")
     request = f"GET /api/v1/jobs/{job_id}/output?follow=1 HTTP/1.1\r\nHost: here\r\n"
     with socket.create_connection((api.base_url.host, api.base_url.port)) as stalled:
@@ -81,19 +81,19 @@ def test_a_reader_that_only_waits_gets_no_output(client, gate):
 
 
 @pytest.mark.own_service
-def test_after_a_reboot_a_stranger_with_a_runners_id_is_left_alone(client, home):
+def test_a_process_that_reuses_a_runners_pid_is_not_killed(client, home):
     job_id = detach("echo $PPID $$; exec sleep 600")
     runner, program = map(int, until_logged(client, job_id, "\n").split())
     service = client.status()["pid"]
     for pid in (service, runner, program):
         kill_process(pid)
     until(lambda: not live_address(home))
-    with subprocess.Popen(["sleep", "600"]) as stranger:
+    with subprocess.Popen(["sleep", "600"]) as unrelated:
         for path, pid in ((home.job(job_id).started, runner), (home.address, service)):
-            path.write_text(path.read_text().replace(f": {pid},", f": {stranger.pid},"))
+            path.write_text(path.read_text().replace(f": {pid},", f": {unrelated.pid},"))
         cli("service", "stop", code=None)
         cli("kill", job_id)
-        ending = stranger.poll()
-        stranger.kill()
-    assert ending is None
+        exit_code = unrelated.poll()
+        unrelated.kill()
+    assert exit_code is None
     assert client.get(job_id).reason in (Reason.LOST, Reason.KILLED)

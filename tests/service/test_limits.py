@@ -1,4 +1,4 @@
-"""Beyond a limit comes a clear refusal. A parser refuses what it cannot read, and never crashes."""
+"""Size limits and parsers: input that is too large or malformed is refused with a message."""
 
 import time
 from pathlib import Path
@@ -119,7 +119,7 @@ MULTIPLIED = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n"
     [
         pytest.param("a: " + "x" * (1 << 20), "over 1 MiB", id="large"),
         pytest.param("[" * 40 + "]" * 40, "nests over", id="deep"),
-        pytest.param("[" * 1500 + "]" * 1500, "nests over", id="beyond the stack"),
+        pytest.param("- " * 1500 + "x", "nests over", id="beyond the stack"),
         pytest.param("a: &a {<<: *a}", "nests over", id="circular"),
         pytest.param(MULTIPLIED, "aliases written out", id="multiplied"),
     ],

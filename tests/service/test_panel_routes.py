@@ -132,9 +132,9 @@ def test_launch_parameters_submit_the_same_job_again(client, api, write, monkeyp
     def submitted(*arguments):
         job = client.wait(cli(*arguments[:1], "--detach", *arguments[1:]).stdout.strip())
         spec = client.spec(job.id)
-        essence = replace(spec, command=["-"], template=None, software=Software(), files=None)
-        essence = replace(essence, inputs=set(spec.inputs))
-        return essence, cli("logs", job.id).stdout, api.get(f"jobs/{job.id}/launch").json()
+        comparable = replace(spec, command=["-"], template=None, software=Software(), files=None)
+        comparable = replace(comparable, inputs=set(spec.inputs))
+        return comparable, cli("logs", job.id).stdout, api.get(f"jobs/{job.id}/launch").json()
 
     for start in (
         ["run", *options, "--", "sh", "-c", "echo \"${A}\" 'it'\\''s' ${KEY}"],

@@ -1,4 +1,4 @@
-"""Retries, stalls, the webhook and what a job consumes."""
+"""Retries, stalls, the webhook, and the record of a job's resource usage."""
 
 import asyncio
 import json
@@ -23,14 +23,14 @@ COUNTING = 'echo x >>"$JUPYTERLAB_JOBS_CHECKPOINTS/n"; n=$JUPYTERLAB_JOBS_ATTEMP
 
 
 @pytest.fixture
-def heard(configure):
-    """What a webhook was told. It fails the first time, as a busy one might."""
-    news, refusals = [], [503]
+def webhook_posts(configure):
+    """The bodies that a webhook has accepted. It refuses the first request with 503."""
+    posts, refusals = [], [503]
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            self.send_response(refusals.pop() if refusals else news.append(body) or 200)
+            self.send_response(refusals.pop() if refusals else posts.append(body) or 200)
             self.end_headers()
 
         def log_message(self, *_):
@@ -39,7 +39,7 @@ def heard(configure):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         configure(f"webhook: http://127.0.0.1:{server.server_port}/hidden-path")
-        yield news
+        yield posts
         server.shutdown()
 
 
@@ -111,7 +111,7 @@ def test_a_job_that_a_shutdown_ends_before_its_runner_is_retried(client):
 
 @pytest.mark.own_service
 def test_a_forced_kill_stays_forced_for_the_next_service(home, folder):
-    async def story():
+    async def scenario():
         first, spec = ServiceContext(home), JobSpec("x", str(folder), command=["true"])
         job = await first.jobs.submit(Submission(new_id(), spec))
         first.live.kill(job, force=True)
@@ -120,7 +120,7 @@ def test_a_forced_kill_stays_forced_for_the_next_service(home, folder):
         assert second.live[job.id].pending_kill.force
 
     home.create()
-    asyncio.run(story())
+    asyncio.run(scenario())
 
 
 @pytest.mark.parametrize(("has_master", "second"), [(0, "needs_sign_in"), (1, "unreachable")])
@@ -149,36 +149,36 @@ def test_a_silent_second_factor_is_not_tried_for_ever(
 
 
 @pytest.mark.own_service
-def test_a_stall_is_reported_while_it_lasts(client, gate, heard, tmp_path, home):
+def test_a_stall_is_reported_while_it_lasts(client, gate, webhook_posts, tmp_path, home):
     script = f"{gate.sh}; until [ -e {tmp_path}/end ]; do echo on; sleep 0.05; done"
     job_id = detach(script, "--stall", "0.5s", "--name", "<!channel>")
     until(lambda: client.get(job_id).reason is Reason.STALLED)
     assert client.get(job_id).status is Status.RUNNING
-    until(lambda: heard)
+    until(lambda: webhook_posts)
     gate.open()
     until(lambda: client.get(job_id).reason is None)
     (tmp_path / "end").touch()
-    until(lambda: heard[-1]["event"] == "ended")
-    assert heard[0]["event"] == "stalled"
-    assert heard[-1]["text"] == f"Job {job_id} (&lt;!channel&gt;) completed."
-    assert heard[-1]["job"]["id"] == job_id
+    until(lambda: webhook_posts[-1]["event"] == "ended")
+    assert webhook_posts[0]["event"] == "stalled"
+    assert webhook_posts[-1]["text"] == f"Job {job_id} (&lt;!channel&gt;) completed."
+    assert webhook_posts[-1]["job"]["id"] == job_id
     assert "printed nothing for 0.5s" in log_of(client, job_id)
     assert "hidden-path" not in home.service_log.read_text()
 
 
 @pytest.mark.own_service
-def test_a_stalled_job_is_killed_or_restarted(client, heard):
+def test_a_stalled_job_is_killed_or_restarted(client, webhook_posts):
     said = cli("run", "--stall", "0.3s:kill", "--retries", 2, "--", "sleep", 600, code=143).stderr
     assert "printed nothing for 0.3s" in said
     assert (client.jobs()[0].reason, client.jobs()[0].attempt) == (Reason.STALLED, 1)
     script = f"{COUNTING} [ $n = 2 ] || sleep 600"
     assert cli("run", "--stall", "1s:restart", "--", "sh", "-c", script).stdout == "try 1\ntry 2\n"
-    until(lambda: [news["event"] for news in heard] == ["stalled", "ended"] * 2)
+    until(lambda: [post["event"] for post in webhook_posts] == ["stalled", "ended"] * 2)
     assert "Did you mean 'kill'" in cli("run", "--stall", "1m:kil", "--", "true", code=2).stderr
 
 
 @pytest.mark.own_service
-def test_consumption_is_recorded_and_outlives_the_job(client, configure, tmp_path, monkeypatch):
+def test_usage_is_recorded_and_outlives_the_job(client, configure, tmp_path, monkeypatch):
     stand_in = tmp_path / "bin" / "nvidia-smi"
     stand_in.parent.mkdir()
     stand_in.write_text('#!/bin/sh\ncase $1 in *utilization*) echo "80, 2048";; *) echo T4;; esac')

@@ -1,4 +1,4 @@
-"""--at, --after and --cron."""
+"""Starting jobs later: --at, --after and --cron."""
 
 import asyncio
 import time
@@ -114,12 +114,12 @@ def test_schedules_skip_overlaps_make_up_once_and_survive(home, gate, folder):
     spec = JobSpec("nightly", str(folder), command=["sh", "-c", gate.sh])
     home.create()
 
-    async def story():
+    async def scenario():
         service = ServiceContext(home)
         running = asyncio.create_task(service.supervisor.run())
 
         async def jobs_at(moment):
-            """Each time with what a new service would read from disk."""
+            """Run the schedules at `moment`, read from disk as a new service would."""
             clock[0] = at(moment)
             schedules = Schedules(
                 home, service.live, service.jobs, service.webhook, service.updates
@@ -162,7 +162,7 @@ def test_schedules_skip_overlaps_make_up_once_and_survive(home, gate, folder):
         assert "Unknown instance 'gone'" in schedules.all()[0].message
         running.cancel()
 
-    asyncio.run(story())
+    asyncio.run(scenario())
 
 
 @pytest.mark.own_service

@@ -1,4 +1,4 @@
-"""The proxy, in a real Jupyter server with a token and a base URL."""
+"""The server extension, in a real Jupyter server with a token and a base URL."""
 
 import asyncio
 import json
@@ -38,6 +38,8 @@ c.IdentityProvider.token = "letmein"
 
 
 class Server:
+    """A running Jupyter server, with an HTTP client for the proxied API."""
+
     def __init__(self, scratch):
         (scratch / "config.py").write_text(CONFIG)
         arguments = ["jupyter_server", "--config", scratch / "config.py"]
@@ -82,7 +84,7 @@ def server(start_server):
     return start_server()
 
 
-def test_every_route_checks_who_asks_and_what_they_may_do(server):
+def test_every_route_needs_authentication_and_authorization(server):
     for route in ROUTES:
         path = route.replace("([^/]+)", "x")
         for method in ("GET", "POST", "PUT", "DELETE"):
@@ -97,7 +99,7 @@ def test_every_route_checks_who_asks_and_what_they_may_do(server):
             server.first_updates(1, headers)
 
 
-def test_a_cookie_alone_cannot_act(server, client, gate):
+def test_a_cookie_without_the_xsrf_token_changes_nothing(server, client, gate):
     job_id = detach(gate.sh)
     server.http.get(f"{server.url}login")
     xsrf = server.http.cookies["_xsrf"]
@@ -162,7 +164,9 @@ def test_the_command_line_links_to_a_page_while_a_server_runs(server, client):
     assert "Page" not in cli("get", job_id).stdout
 
 
-def test_files_are_run_and_saved_only_within_reach_and_with_leave(server, client, write, folder):
+def test_files_are_run_and_saved_only_under_the_root_and_with_permission(
+    server, client, write, folder
+):
     script = "import sys; open('out.txt', 'w').write(repr(sys.argv[1:]))"
     write({"a b/-it's.py": script, "a b/click.py": "1 / 0", "../secret.sh": "", "saved/x": ""})
 
@@ -218,7 +222,7 @@ def test_only_those_who_may_execute_start_a_lab_or_get_its_link(server, client, 
     assert server.http.get(f"jobs/{job_id}", headers=TOKEN | reader).json()["kind"] == "lab"
     address = httpx.URL(server.api)
     for spelling in ("link", "link/.", "x/../link", "link#", "link?x=1"):
-        # httpx would tidy these.
+        # httpx would normalise these paths.
         with closing(HTTPConnection(address.host, address.port)) as plain:
             plain.request("GET", f"{address.path}jobs/{job_id}/{spelling}", headers=TOKEN | reader)
             assert plain.getresponse().status == 403, spelling

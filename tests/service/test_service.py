@@ -1,4 +1,4 @@
-"""The service's life, what it survives, and its doors."""
+"""The service's process: starting, stopping, surviving crashes, and its basic routes."""
 
 import json
 import os
@@ -57,7 +57,7 @@ def test_a_follower_loses_no_line_when_the_service_is_killed(client, gate):
 
 
 @pytest.mark.own_service
-def test_jobs_that_ended_or_queued_while_it_was_away_are_taken_up(client, home, gate):
+def test_a_new_service_takes_over_ended_and_queued_jobs(client, home, gate):
     running = detach(f"echo up; {gate.sh}; exit 5", "--cpus", 2)
     queued = detach("echo later")
     until_logged(client, running, "up")
@@ -120,7 +120,7 @@ def test_jobs_come_in_pages(client, api, folder):
 
 
 @pytest.mark.own_service
-def test_it_leaves_when_idle_but_not_while_a_job_runs(configure, home, gate):
+def test_the_service_exits_when_idle_but_not_while_a_job_runs(configure, home, gate):
     configure("idle-exit: 1s")
     job_id = detach(f"sleep 2; touch {gate.path}")
     pid = live_address(home).pid
@@ -151,7 +151,7 @@ def test_another_hosts_lease_is_respected_until_it_is_stale(client, home):
     assert client.status()["host"] == socket.gethostname()
 
 
-def test_a_service_elsewhere_gets_inputs_and_gives_results(home, tmp_path, write, folder):
+def test_a_service_with_another_home_gets_inputs_and_returns_results(home, tmp_path, write, folder):
     endpoint = ensure_service(home)
     env = {**os.environ, "JUPYTERLAB_JOBS_HOME": str(tmp_path / "other")}
     env |= {"JUPYTERLAB_JOBS_URL": endpoint.url, "JUPYTERLAB_JOBS_TOKEN": endpoint.token}
@@ -164,7 +164,7 @@ def test_a_service_elsewhere_gets_inputs_and_gives_results(home, tmp_path, write
 
 
 @pytest.mark.own_service
-def test_a_broken_configuration_is_reported_and_jobs_stay_in_reach(client, configure, gate):
+def test_a_broken_configuration_is_reported_and_jobs_can_still_be_killed(client, configure, gate):
     job_id = detach(gate.sh)
     cli("service", "stop")
     configure("instances:\n  small:\n    cpu: 2\n")
@@ -173,7 +173,7 @@ def test_a_broken_configuration_is_reported_and_jobs_stay_in_reach(client, confi
     assert client.get(job_id).status == "stopped"
 
 
-def test_every_route_refuses_a_stranger(api, home):
+def test_every_route_needs_the_token(api, home):
     for route in (*ROUTES, "unknown"):
         for method in ("GET", "POST", "PUT", "DELETE"):
             for header in ("", "Bearer wrong"):
@@ -239,7 +239,7 @@ def test_a_secret_reaches_the_job_and_nothing_else(client, api, home, monkeypatc
     assert len(cli_json("list")) == 1
 
 
-def test_a_failure_of_the_service_is_not_taken_for_some_special_error():
+def test_an_error_code_is_not_mapped_to_a_subclass_that_only_inherits_it():
     class SpecialError(JobsError):
         pass
 

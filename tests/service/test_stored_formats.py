@@ -1,4 +1,4 @@
-"""What a release stored opens in every later one. The homes in `homes/` are never made anew."""
+"""What a release stored opens in every later one. Never regenerate the homes in tests/homes."""
 
 import json
 import shutil

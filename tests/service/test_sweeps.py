@@ -1,3 +1,5 @@
+"""Sweeps of cells, commands, job files and notebooks, and choosing their best trial."""
+
 import json
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Which parts of a command or a cell are moved out of the record, and that they come back."""
+"""Which parts of a command or a cell are kept out of the stored spec, and restored for the job."""
 
 import shlex
 

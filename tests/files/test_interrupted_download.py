@@ -1,4 +1,4 @@
-"""Random changes to random folders, with the return cut short before each change to the disk."""
+"""Random changes to random folders, with the download interrupted at each write to the disk."""
 
 import contextlib
 import errno
@@ -9,12 +9,12 @@ import sys
 from itertools import count
 
 import pytest
-from returning_support import Bench, snapshot
+from download_support import Project, snapshot
 
 from jupyterlab_jobs.model.errors import StorageError
 
-CHANGING = {"open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.symlink"}
-CHANGING |= {"os.chmod", "os.utime"}
+WRITE_EVENTS = {"open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.symlink"}
+WRITE_EVENTS |= {"os.chmod", "os.utime"}
 
 
 def random_folder(top, rng):
@@ -26,7 +26,7 @@ def random_folder(top, rng):
 
 
 def random_script(rng):
-    """One from each group, so that no command is left without its file."""
+    """Take one command from each group, so that no two need the same file."""
     groups = (
         ["echo more >> a", "rm a", "mv a n", "rm a; mkdir a; echo x > a/x", "chmod +x a"],
         ["echo more >> b", "mkdir -p new/deep; mv b new/deep", "rm b; ln -s held b"],
@@ -38,8 +38,8 @@ def random_script(rng):
     return "; ".join(map(rng.choice, groups))
 
 
-def cut_short(work, number, *, dies, held):
-    """Runs in a child. Says whether the work got to its end without reaching that step."""
+def interrupt(work, number, *, dies, held):
+    """Run `work` in a child, and fail its write of that number. Return whether it had fewer."""
     if not (child := os.fork()):
         steps = count()
 
@@ -50,7 +50,7 @@ def cut_short(work, number, *, dies, held):
                 raise OSError(errno.ENOSPC, "No space left on device")
 
         def watch(event, arguments):
-            if event in CHANGING and not (event == "open" and not arguments[2] & os.O_ACCMODE):
+            if event in WRITE_EVENTS and not (event == "open" and not arguments[2] & os.O_ACCMODE):
                 cut()
 
         def half_write(descriptor, data, at, write=os.pwrite):
@@ -88,34 +88,34 @@ def assert_whole(now, old, new):
 def test_each_file_is_whole_nothing_is_applied_twice_and_undo_restores(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr("psutil.pids", list)  # To search every process hundreds of times is slow.
-    rng, bench, local = random.Random(seed), Bench(tmp_path), tmp_path / "local"
+    rng, project, local = random.Random(seed), Project(tmp_path), tmp_path / "local"
     script = random_script(rng)
-    random_folder(bench.folder, random.Random(seed))
+    random_folder(project.folder, random.Random(seed))
     random_folder(local, random.Random(seed))
-    bench.shell(script, local)
-    old, new = snapshot(bench.folder), snapshot(local)
-    job, held = bench.run(script, unseen=[".git"]), bench.folder / "held"
+    project.shell(script, local)
+    old, new = snapshot(project.folder), snapshot(local)
+    job, held = project.run(script, unseen=[".git"]), project.folder / "held"
 
-    def start_anew():
-        for folder in (bench.folder, bench.home.root / "returns"):
+    def reset():
+        for folder in (project.folder, project.home.root / "returns"):
             shutil.rmtree(folder, ignore_errors=True)
-        random_folder(bench.folder, random.Random(seed))
+        random_folder(project.folder, random.Random(seed))
 
     for number in count():
-        start_anew()
-        is_done = cut_short(job.bring, number, dies=(number + seed) % 2, held=held)
-        assert_whole(snapshot(bench.folder), old, new)
+        reset()
+        is_done = interrupt(job.download, number, dies=(number + seed) % 2, held=held)
+        assert_whole(snapshot(project.folder), old, new)
         if rng.random() < 0.3:
-            cut_short(bench.roll_back, rng.randrange(20), dies=True, held=held)
-        bench.roll_back()
-        assert snapshot(bench.folder) in (old, new), (script, number)
-        job.bring()
-        job.bring()
-        assert snapshot(bench.folder) == new, (script, number)
-        cut_short(job.undo, number, dies=(number + seed + 1) % 2, held=held)
-        assert_whole(snapshot(bench.folder), new, old)
+            interrupt(project.roll_back, rng.randrange(20), dies=True, held=held)
+        project.roll_back()
+        assert snapshot(project.folder) in (old, new), (script, number)
+        job.download()
+        job.download()
+        assert snapshot(project.folder) == new, (script, number)
+        interrupt(job.undo, number, dies=(number + seed + 1) % 2, held=held)
+        assert_whole(snapshot(project.folder), new, old)
         job.undo()
-        assert snapshot(bench.folder) == old, (script, number)
+        assert snapshot(project.folder) == old, (script, number)
         if is_done:
             break
     assert number > 20

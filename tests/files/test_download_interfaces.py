@@ -1,9 +1,9 @@
-"""Files come back, and are taken back, through kernels, the command line and the API."""
+"""Downloads and their undoing, through kernels, the command line and the Python API."""
 
 import signal
 
 import pytest
-from returning_support import texts
+from download_support import texts
 from support import cli, is_running, until
 
 from jupyterlab_jobs import Client, JobsWarning
@@ -38,7 +38,7 @@ for name in os.listdir("parts"):
     assert texts(folder) == names
 
 
-def test_a_waiting_cell_keeps_handles_good_and_follows_its_renamed_folder(kernel, folder, gate):
+def test_a_waiting_cell_keeps_open_files_valid_and_follows_its_renamed_folder(kernel, folder, gate):
     kernel.run("""import sqlite3
 log = open("log.txt", "a", buffering=1); log.write("1\\n")
 held = sqlite3.connect("a.db")
@@ -61,7 +61,7 @@ print(db.execute("select * from t").fetchall()); db.close()""")
     assert ((renamed / "out").exists(), folder.exists()) == (True, False)
 
 
-def test_a_command_deletes_once_and_both_fronts_undo_it(write, folder):
+def test_a_deletion_happens_once_and_the_cli_and_the_api_undo_it(write, folder):
     write(files := {"a.txt": "precious"})
     done = cli("run", "--", "rm", "a.txt")
     (job,) = Client().list()
@@ -77,7 +77,7 @@ def test_a_command_deletes_once_and_both_fronts_undo_it(write, folder):
 
 
 @pytest.mark.on_demand
-def test_a_study_that_the_notebook_holds_gets_the_jobs_trials(kernel):
+def test_an_open_optuna_study_gets_the_jobs_trials(kernel):
     pytest.importorskip("optuna")
     kernel.run("""import optuna
 study = optuna.create_study(storage="sqlite:///o.db", study_name="s")

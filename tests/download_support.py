@@ -1,4 +1,4 @@
-"""Jobs without a service: a real workspace and a real shell, and their files brought back."""
+"""Runs shell scripts in a real job workspace and downloads their files, with no service."""
 
 import os
 import subprocess
@@ -40,19 +40,22 @@ def texts(top):
     return {str(path.relative_to(top)): path.read_text() for path in walk(top) if path.is_file()}
 
 
-class Bench:
+class Project:
+    """A user's folder, with a home of its own. `notices` collects what the user is told."""
+
     def __init__(self, top):
-        self.top, self.folder, self.home = top, top / "project" / "notebooks", Home(top / "bench")
+        self.top, self.folder = top, top / "project" / "notebooks"
+        self.home = Home(top / "download-home")
         self.folder.mkdir(parents=True, exist_ok=True)
         self.home.create()
         self.blobs = BlobStore(self.home.blobs)
-        self.told = []
+        self.notices = []
 
     def shell(self, script, folder=None):
         return subprocess.run(["sh", "-c", script], cwd=folder or self.folder, check=False)
 
     def run(self, script, *, unseen=(), outputs=()):
-        """The job gets all of the folder, but for what lies under the names in `unseen`."""
+        """Run `script` on a copy of the folder that lacks the names in `unseen`."""
         sent = {str(p): self._entry(p) for p in walk(self.folder) if not {*p.parts} & {*unseen}}
         spec = JobSpec(
             "",
@@ -69,13 +72,13 @@ class Bench:
         )
         facts = {"status": status, "folder_id": folder_id(self.folder)}
         job = Job(job_id, "", "command", "local", spec.folder, created, **facts)
-        return Ended(self, job, spec, Results(put_tree(self.blobs, workspace.changes())))
+        return EndedJob(self, job, spec, Results(put_tree(self.blobs, workspace.changes())))
 
     def roll_back(self):
-        roll_back_unfinished(self.home, self.told.append)
+        roll_back_unfinished(self.home, self.notices.append)
 
-    def heard(self):
-        text, self.told[:] = "\n".join(self.told), []
+    def take_notices(self):
+        text, self.notices[:] = "\n".join(self.notices), []
         return text
 
     def _entry(self, path):
@@ -85,8 +88,10 @@ class Bench:
 
 
 @dataclass
-class Ended:
-    bench: Bench
+class EndedJob:
+    """A job of a `Project`, whose files can be downloaded."""
+
+    project: Project
     job: Job
     spec: JobSpec
     results: Results
@@ -95,15 +100,15 @@ class Ended:
     def id(self):
         return self.job.id
 
-    def bring(self, **how):
-        bench, parts = self.bench, (self.job, self.spec, self.results)
-        returned = apply_files(
-            bench.home, bench.blobs, *parts, bench.told.append, DownloadOptions(**how)
+    def download(self, **options):
+        project, parts = self.project, (self.job, self.spec, self.results)
+        downloaded = apply_files(
+            project.home, project.blobs, *parts, project.notices.append, DownloadOptions(**options)
         )
-        if returned.errors:
-            raise StorageError("\n".join(returned.errors))
+        if downloaded.errors:
+            raise StorageError("\n".join(downloaded.errors))
         return self
 
     def undo(self):
-        service = SimpleNamespace(home=self.bench.home, blobs=self.bench.blobs)
-        return undo_download(service, self.job, self.bench.told.append)
+        service = SimpleNamespace(home=self.project.home, blobs=self.project.blobs)
+        return undo_download(service, self.job, self.project.notices.append)

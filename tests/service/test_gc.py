@@ -1,3 +1,5 @@
+"""Deleting jobs and collecting garbage: what goes, what stays, and damaged records."""
+
 import asyncio
 import os
 import time
@@ -20,8 +22,8 @@ from jupyterlab_jobs.service.jobs.store import JobStore
 from jupyterlab_jobs.storage.records import write_record
 
 
-def age(client, days):
-    """As if all had happened that long ago."""
+def backdate(client, days):
+    """Backdate the blobs, the ended jobs and the last collection."""
     moment = time.time() - days * 86400
     for path in (*client.home.blobs.glob("*/*"), client.home.service / "cleaned"):
         os.utime(path, (moment, moment))
@@ -43,7 +45,7 @@ def test_old_jobs_go_but_not_unpulled_results_nor_data_in_use(client, write, gat
     until_logged(client, detach(f"cat live.txt; {gate.sh}"), "live")
     cli("run", "--cron", "0 0 1 1 *", "--", "cat", "planned.txt")
     assert cli_json("gc")["deleted"] == []
-    age(client, 10)
+    backdate(client, 10)
     assert cli_json("gc", "--older-than", "11d")["deleted"] == []
     plan = cli_json("gc", "--older-than", "9d", "--dry-run")
     assert b"old-data" in stored(client)
@@ -85,7 +87,7 @@ def test_what_a_running_job_has_stored_stays_however_long_it_takes(home):
 
 
 @pytest.mark.own_service
-def test_a_job_with_unstored_files_is_spared_and_one_is_deleted_with_no_ledger(client):
+def test_unstored_files_spare_a_job_and_an_unwritable_usage_log_stops_no_deletion(client):
     job = client.wait(detach("false"))
     work = client.home.job(job.id).work
     until(lambda: not work.exists())
@@ -97,12 +99,12 @@ def test_a_job_with_unstored_files_is_spared_and_one_is_deleted_with_no_ledger(c
 
 
 @pytest.mark.own_service
-def test_a_retention_applies_by_itself_and_a_pulled_cell_counts(kernel, client, configure):
+def test_retention_deletes_a_pulled_cell_and_keeps_an_unpulled_one(kernel, client, configure):
     kernel.run("%%remote_job\nx = 1")
     detached = kernel.run("%%remote_job --detach\ny = 2").job_id
     client.wait(detached)
     configure("retention: 7d")
-    age(client, 8)
+    backdate(client, 8)
     cli("service", "stop")
     until(lambda: [job.id for job in client.jobs()] == [detached])
     kernel.run("%job pull")
@@ -135,7 +137,7 @@ def test_replaced_files_are_kept_for_the_whole_age_and_undone_results_count_as_u
 ):
     write({"a.txt": "before"})
     job = client.wait(detach("echo after > a.txt"))
-    age(client, 10)
+    backdate(client, 10)
     cli("download-files", job.id)
     assert client.collect_garbage(GcRequest(older_than=86400)).spared == [job.id]
     cli("undo", job.id)
@@ -157,12 +159,14 @@ def test_a_deleted_jobs_data_goes_at_once_unless_another_needs_it(client, write,
 
 
 @pytest.mark.own_service
-def test_a_damaged_record_is_listed_and_deleted_and_stops_no_cleaning(client, write, home, folder):
+def test_a_damaged_record_can_be_listed_and_deleted_and_does_not_stop_gc(
+    client, write, home, folder
+):
     write({"hurt.txt": "hurt-data", "old.txt": "old-data"})
     hurt, unknown, old = (
         client.wait(detach(script)).id for script in ("rev hurt.txt > out", "true", "cat old.txt")
     )
-    age(client, 10)
+    backdate(client, 10)
     home.job(hurt).record.write_text('{"format": 1, "id')
     assert f"{hurt}  (damaged)" in cli("list").stdout
     home.job(unknown).spec.write_text("")
@@ -180,7 +184,7 @@ def test_a_damaged_record_is_listed_and_deleted_and_stops_no_cleaning(client, wr
     assert client.jobs() == []
 
 
-def test_output_is_shown_though_its_events_are_cut(client, home):
+def test_output_is_shown_though_its_events_are_truncated(client, home):
     job_id = client.wait(detach("echo one; echo two >&2")).id
     events = home.job(job_id).events
     whole = events.read_bytes()
