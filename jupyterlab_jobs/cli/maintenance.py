@@ -121,7 +121,9 @@ def gc(older_than: float | None, unpulled: bool, dry_run: bool, as_json: bool) -
 
     Without --older-than, jobs are deleted only if the configuration has a `retention`.
     """
-    cleaned = ServiceClient().collect_garbage(GcRequest(older_than, unpulled=unpulled, dry_run=dry_run))
+    cleaned = ServiceClient().collect_garbage(
+        GcRequest(older_than, unpulled=unpulled, dry_run=dry_run)
+    )
     if as_json:
         print_json(cleaned)
         return
