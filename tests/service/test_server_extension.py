@@ -16,12 +16,7 @@ from tornado.websocket import websocket_connect
 
 from jupyterlab_jobs.service.handlers.routes import ROUTES
 
-SERVER_MODULES = (
-    "jupyter_server.serverapp",
-    "jupyterlab.labapp",
-    "notebook.app",
-    "jupyterlab_jobs.server_extension.*",
-)
+SERVER_MODULES = ("jupyter_server.serverapp", "jupyterlab_jobs.server_extension.*")
 TOKEN = {"Authorization": "token letmein"}
 CONFIG = """
 from jupyter_server.auth import Authorizer
@@ -32,7 +27,8 @@ class ByHeader(Authorizer):
 
 c.ServerApp.authorizer_class = ByHeader
 c.ServerApp.update(dict(ip="127.0.0.1", port=0, base_url="/user/a.b/", allow_root=True))
-c.ServerApp.jpserver_extensions = {"jupyterlab_jobs": True, "jupyter_lsp": False}
+others = ("jupyterlab", "notebook", "notebook_shim", "jupyter_lsp", "jupyter_server_terminals")
+c.ServerApp.jpserver_extensions = {"jupyterlab_jobs": True, **dict.fromkeys(others, False)}
 c.IdentityProvider.token = "letmein"
 """
 
@@ -40,8 +36,8 @@ c.IdentityProvider.token = "letmein"
 class Server:
     """A running Jupyter server, with an HTTP client for the proxied API."""
 
-    def __init__(self, scratch):
-        (scratch / "config.py").write_text(CONFIG)
+    def __init__(self, scratch, config):
+        (scratch / "config.py").write_text(CONFIG + config)
         arguments = ["jupyter_server", "--config", scratch / "config.py"]
         self.process = start_module(arguments, SERVER_MODULES, Path.cwd(), os.environ)
         info = scratch / "runtime" / f"jpserver-{self.process.pid}.json"
@@ -72,10 +68,11 @@ class Server:
 def start_server(home, tmp_path, monkeypatch):
     monkeypatch.setenv("JUPYTER_RUNTIME_DIR", str(tmp_path / "runtime"))
     started = []
-    yield lambda: started.append(Server(tmp_path)) or started[-1]
+    yield lambda config="": started.append(Server(tmp_path, config)) or started[-1]
     for server in started:
+        # Jupyter misses a SIGTERM that comes while it writes to its log.
         with suppress(psutil.NoSuchProcess):
-            server.process.terminate()
+            server.process.kill()
         server.process.wait()
 
 
@@ -210,7 +207,13 @@ def test_a_submission_answers_with_its_id_its_notices_or_its_error(server, clien
         assert refused.json()["message"].startswith(cause)
 
 
-def test_only_those_who_may_execute_start_a_lab_or_get_its_link(server, client, folder):
+def test_only_those_who_may_execute_start_a_lab_or_get_its_link(
+    start_server, client, folder, tmp_path
+):
+    # The job's JupyterLab starts seconds sooner if jsonschema builds no grammar for IRIs.
+    (stubs := tmp_path / "stubs").mkdir()
+    (stubs / "rfc3987_syntax.py").write_text("raise ImportError")
+    server = start_server(f"import os; os.environ['PYTHONPATH'] = {str(stubs)!r}")
     url, reader = f"{server.url}jupyterlab-jobs/workspace/lab", {"Deny": "execute:jupyterlab-jobs"}
     assert server.http.post(url, json={}, headers=TOKEN | reader).status_code == 403
     refused = server.http.post(url, json={"dir": "nowhere"}, headers=TOKEN).json()

@@ -36,8 +36,8 @@ pytestmark = pytest.mark.usefixtures("home")
 @pytest.mark.own_service
 def test_ten_clients_at_once_start_one_service(home):
     with ThreadPoolExecutor(10) as pool:
-        said = set(pool.map(lambda _: cli("service", "start").stderr, range(10)))
-    assert len(said) == 1
+        endpoints = set(pool.map(ensure_service, [home] * 10))
+    assert len(endpoints) == 1
     assert home.service_log.read_text().count("Serving") == 1
 
 
