@@ -5,10 +5,11 @@ a key of job files. To add one:
 
 1. Add the field: `define(METAVAR, HELP, TYPE, COMMANDS, PATH_IN_SPEC)`. See `option.Option`.
 2. Add its keyword to a `TypedDict` at the end of this file, for editors and type checkers.
-3. Add a field to `model.spec.JobSpec`, which the service and the runner read. Set it in
-   `capture.draft.build_draft`, and show it in `capture.preview._settings`.
-4. Run `jupyter jobs schema > jupyterlab_jobs/job-file.schema.json`.
-5. Describe it in docs/reference/options.md.
+3. Add a field with a default to `model.spec.JobSpec`, which the service and the runner read. Set it
+   in `capture.draft.build_draft`, and show it in `capture.preview._settings`.
+4. Run `jupyter jobs schema > jupyterlab_jobs/job-file.schema.json` and
+   `python scripts/generate_api_types.py`.
+5. Describe it in docs/reference/options.md, and add an example to tests/interfaces/test_options.py.
 """
 
 # ruff: noqa: RUF009 - `define` returns a dataclass field, and not a shared default

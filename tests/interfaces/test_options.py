@@ -1,6 +1,7 @@
 """The options' definitions, and all that must be kept in step with them when one is added."""
 
 import json
+import re
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
@@ -37,6 +38,11 @@ EXAMPLES = [
 ]
 # They say how or when to submit, so a job's page does not show them.
 NOT_EXPORTED = {"at", "after", "cron", "timezone", "detach", "quiet", "dry_run", "new"}
+
+
+def test_the_reference_names_every_option():
+    named = re.findall(r"`--([\w-]+)", (ROOT / "docs/reference/options.md").read_text())
+    assert {option.key for option in OPTIONS.values()} - set(named) == set()
 
 
 def test_the_committed_schema_is_current():

@@ -72,8 +72,10 @@ class NotebookWork(Work):
         # The cells are not in the job's record, but a traceback would put their secrets in the log.
         secrets = [each for cell in notebook.cells for each in secrets_in_cell(cell.source)]
         secrets += [each for pair in arguments.items() for each in secrets_in_argument(*pair)]
-        folders = [path.absolute().parent]
-        extras = CommandExtras("by the notebook", code, words, folders, [executed], secrets=secrets)
+        folder = path.absolute().parent
+        extras = CommandExtras(
+            "by the notebook", code, words, folders=[folder], results=[executed], secrets=secrets
+        )
         draft = CommandWork(options, [sys.executable], extras).capture(target, store)
         plan = {
             "notebook": str(path),
