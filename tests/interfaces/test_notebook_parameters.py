@@ -21,15 +21,15 @@ Mode = enum.Enum("Mode", {"FAST": "quick", "SLOW": 2})
 
 
 def write_notebook(defaults, *later):
-    cells = [v4.new_code_cell(IMPORTS + defaults, metadata={"tags": ["parameters"]})]
+    cells = [v4.new_code_cell(defaults, metadata={"tags": ["parameters"]})]
     cells += map(v4.new_code_cell, later)
     Path("nb.ipynb").write_text(v4.writes(v4.new_notebook(cells=cells)))
     return Path("nb.ipynb")
 
 
 def typed(default, given):
-    """Both steps, as the submitter and the kernel take them. Returns the kernel's namespace."""
-    found = inject(read_notebook(write_notebook(default)), {"x": UntypedText(given)})
+    """Set `x` as the submitter and then the job's kernel would, and return its namespace."""
+    found = inject(read_notebook(write_notebook(IMPORTS + default)), {"x": UntypedText(given)})
     exec(IMPORTS + default, namespace := {})
     request = {name: {**each, "code": found.codes[name]} for name, each in found.untyped.items()}
     answer = json.loads(codes_in_kernel(json.dumps(request), namespace))
@@ -90,7 +90,8 @@ def test_a_value_that_cannot_have_that_type_is_named(folder, default, given, sai
 
 
 def test_a_job_gets_typed_values_and_a_sweep_too(home, client):
-    write_notebook("day, out = dt.date.today(), Path('a')", "print(day.year, out / 'c')")
+    imports = "import datetime as dt; from pathlib import Path\n"
+    write_notebook(imports + "day, out = dt.date.today(), Path('a')", "print(day.year, out / 'c')")
     cli("run", "nb.ipynb", "--param", "out=b", "--sweep", "day=['2024-02-03', 'never']")
     logs = {job.trial.number: client.last_lines(job.id, 9) for job in client.jobs() if job.trial}
     assert "2024 b/c" in logs[0]
