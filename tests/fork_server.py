@@ -81,6 +81,8 @@ def _serve(address, modules):
     import signal
 
     del sys.path[0]  # the folder of the tests
+    # An optional import of jsonschema's, which takes two seconds.
+    sys.modules["rfc3987_syntax"] = None
     gc.disable()
     _import(modules)
     gc.freeze()

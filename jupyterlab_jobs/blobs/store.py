@@ -156,9 +156,6 @@ class BlobStore:
         """Return every file that a chunk may have, the chunk itself first."""
         return [self.path(ref), self._sidecar(ref), self.path(ref).with_suffix(_DAMAGED)]
 
-    def voucher(self, ref: str) -> Path:
-        return self._sidecar(ref)
-
     def read(self, ref: str) -> bytes:
         return b"".join(self.pieces(ref))
 

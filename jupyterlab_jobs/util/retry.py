@@ -1,15 +1,14 @@
 """Retrying with pauses.
 
-`retry` and `retry_async` make one call a limited number of times. A loop that never gives up, or
-that does more between tries, takes its pauses from a `Backoff`.
+`retry` makes one call a limited number of times. A loop that never gives up, or that
+does more between tries, takes its pauses from a `Backoff`.
 """
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, TypeVar
 
 from jupyterlab_jobs.util.timers import timer
@@ -57,28 +56,14 @@ def retry(
     return call()
 
 
-async def retry_async(
-    call: Callable[[], Awaitable[T]],
-    pauses: Iterable[float],
-    is_transient: Callable[[Exception], bool],
-) -> T:
-    """Like `retry`, for a coroutine function."""
-    import asyncio  # slow to import, and the runner and the CLI do without it
-
-    for pause in pauses:
-        try:
-            return await call()
-        except Exception as error:
-            if not is_transient(error):
-                raise
-        await asyncio.sleep(pause)
-    return await call()
-
-
 async def wait_for_event(event: asyncio.Event, seconds: float | None) -> bool:
     """Pause for `seconds`, or until `event` is set. Return whether it is set."""
-    import asyncio
+    import asyncio  # slow to import, and the runner and the CLI do without it
 
-    with suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(event.wait(), seconds)
+    # Before Python 3.12, `wait_for` loses a cancellation that comes just as the event is set.
+    waiting = asyncio.ensure_future(event.wait())
+    try:
+        await asyncio.wait([waiting], timeout=seconds)
+    finally:
+        waiting.cancel()
     return event.is_set()

@@ -3,11 +3,22 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import psutil
 import pytest
-from support import Gate, cli, detach, is_running, kill_process, log_of, until, until_logged
+from support import (
+    Gate,
+    Running,
+    cli,
+    detach,
+    is_running,
+    kill_process,
+    log_of,
+    until,
+    until_logged,
+)
 
 from jupyterlab_jobs.backends.local.machine import Capacity, Demand
 from jupyterlab_jobs.model.job import Outcome, Reason, Usage
@@ -176,6 +187,15 @@ def test_a_shell_is_signalled_before_the_command_that_it_waits_for(client):
         assert psutil.Process(pid).ppid() not in order[place:]
     cli("kill", job_id)
     assert "went on" not in log_of(client, job_id)
+
+
+def test_a_child_that_is_born_after_the_listing_gets_the_signal_too(monkeypatch):
+    command = ["sh", "-c", "sleep 60 & echo $!; wait"]
+    with Running(command, stdout=subprocess.PIPE, start_new_session=True) as shell:
+        child, tree = int(shell.stdout.readline()), ProcessTree("job")
+        monkeypatch.setattr(tree, "members", lambda everything: [shell.pid])
+        assert tree.send(signal.SIGTERM)
+        until(lambda: not is_running(child), 30)
 
 
 def test_a_killed_runner_leaves_no_process_and_keeps_the_files(client, home, folder):

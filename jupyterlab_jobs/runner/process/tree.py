@@ -72,10 +72,14 @@ class ProcessTree:
 
     def send(self, number: signal.Signals, *, everything: bool = False) -> bool:
         """Signal every member. Return False if none could be signalled."""
-        reached = False
+        reached, groups = False, set()
         for pid in self.members(everything=everything):
             with suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, number)
+                if (group := os.getpgid(pid)) == pid and group != os.getpgrp():
+                    os.killpg(group, number)  # This also reaches a child born since the listing.
+                    groups.add(group)
+                elif group not in groups:
+                    os.kill(pid, number)
                 reached = True
         return reached
 
