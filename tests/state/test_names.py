@@ -1,3 +1,5 @@
+"""Which variables a cell reads and writes, as its source shows."""
+
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
