@@ -18,6 +18,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from jupyterlab_jobs.model.spec import JobSpec, Restart
+from jupyterlab_jobs.options.export import LaunchParameters
+from jupyterlab_jobs.server_extension import records
 from jupyterlab_jobs.service import replies
 
 TARGET = Path(__file__).parents[1] / "src/api/generated.ts"
@@ -111,7 +113,7 @@ class Generator:
 
 def main() -> None:
     generator = Generator()
-    for record in (*records_in(replies), JobSpec, Restart):
+    for record in (*records_in(replies), *records_in(records), JobSpec, LaunchParameters, Restart):
         generator.translate(record)
     text = "\n".join([HEADER, *(text for _, text in sorted(generator.declarations.items()))])
     if sys.argv[1:] != ["--check"]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
@@ -16,8 +17,16 @@ from jupyterlab_jobs.options.value_types import Duration
 _Keys = dict[str, Any]
 
 
-def launch_parameters(spec: JobSpec) -> dict[str, str | None]:
-    """Return the job's code, the line that submits it if there is one, and its job file."""
+@dataclass(frozen=True)
+class LaunchParameters:
+    """A job's code, and the ways to submit it again."""
+
+    source: str
+    line: str | None  # The magic's line or the command line. A job file has neither.
+    job_file: str
+
+
+def launch_parameters(spec: JobSpec) -> LaunchParameters:
     options = _options(spec, For.COMMAND)
     line: str | None = None
     if spec.cell:
@@ -39,7 +48,7 @@ def launch_parameters(spec: JobSpec) -> dict[str, str | None]:
     else:
         source = shlex.join(spec.command or [])
         line = f"jupyter jobs run {_flags(options)} -- {source}"
-    return {"source": source, "line": line, "job_file": _job_file(spec, options, source)}
+    return LaunchParameters(source, line, _job_file(spec, options, source))
 
 
 def _options(spec: JobSpec, command: For) -> _Keys:

@@ -17,7 +17,8 @@ import type {
   ILogPage,
   ILogSource,
   IRunRequest,
-  ISubmitReply,
+  ISavedFiles,
+  ISubmitted,
   ITextLine,
   LogQuery,
   RestartRequest
@@ -105,20 +106,18 @@ export class JobsClient {
     await this._request(scheduleRoute(id), {}, { method: 'DELETE' });
   }
 
-  runFile(request: IRunRequest): Promise<ISubmitReply> {
+  runFile(
+    request: Partial<IRunRequest> & { path: string }
+  ): Promise<ISubmitted> {
     return this._post('workspace/run', request);
   }
 
-  startLab(request: ILabRequest): Promise<ISubmitReply> {
+  startLab(request: Partial<ILabRequest>): Promise<ISubmitted> {
     return this._post('workspace/lab', request);
   }
 
   /** Write a job's files, or one of them, to a folder of the file browser. */
-  saveFiles(
-    job: string,
-    folder: string,
-    path?: string
-  ): Promise<{ written: string[]; notices: string[] }> {
+  saveFiles(job: string, folder: string, path?: string): Promise<ISavedFiles> {
     return this._post('workspace/save', { job, folder, path });
   }
 

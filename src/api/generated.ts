@@ -321,6 +321,23 @@ export interface ILabLink {
   readonly url: string | null;
 }
 
+/** Starts a JupyterLab as a job. */
+export interface ILabRequest {
+  readonly instance: string | null;
+  readonly timeout: string | null;
+  readonly image: string | null;
+  /** where it runs */
+  readonly dir: string | null;
+}
+
+/** A job's code, and the ways to submit it again. */
+export interface ILaunchParameters {
+  readonly source: string;
+  /** The magic's line or the command line. A job file has neither. */
+  readonly line: string | null;
+  readonly job_file: string;
+}
+
 /** Slow imports that may be done before a cell's process is forked. */
 export interface ILibraries {
   /** in the notebook, with their files */
@@ -419,6 +436,35 @@ export interface IResultContents {
   readonly notices: readonly string[];
 }
 
+/** Runs a script, a notebook or a job file from the file browser. */
+export interface IRunRequest {
+  readonly path: string;
+  /** a script's, or a notebook's parameters */
+  readonly arguments: string;
+  /** whose Python captures and runs it */
+  readonly kernel: string | null;
+  readonly instance: string | null;
+  readonly timeout: string | null;
+  readonly at: string | null;
+  readonly cron: string | null;
+  readonly timezone: string | null;
+}
+
+/** Saves a job's files, or one of them, to a folder of the file browser. */
+export interface ISaveRequest {
+  readonly job: string;
+  readonly folder: string;
+  /** of one file, from the job's folder */
+  readonly path: string | null;
+}
+
+/** The reply to a `SaveRequest`. */
+export interface ISavedFiles {
+  /** paths from the folder that was asked for */
+  readonly written: readonly string[];
+  readonly notices: readonly string[];
+}
+
 /** A schedule's record, as the service stores it and the API returns it. */
 export interface ISchedule {
   readonly id: string;
@@ -485,6 +531,13 @@ export interface IStall {
 export interface IStatusChange {
   readonly status: Status;
   readonly at: string;
+}
+
+/** The reply to a `RunRequest` or a `LabRequest`. */
+export interface ISubmitted {
+  /** a job's or a schedule's; none for a dry run */
+  readonly id: string | null;
+  readonly notices: readonly string[];
 }
 
 /** A sweep's parameters, and the combinations of their values that its trials get. */

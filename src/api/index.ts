@@ -18,6 +18,7 @@ import type {
   IJobSpec,
   IJobUpdate,
   ILabLink,
+  ILaunchParameters,
   IPlacement,
   IRestart,
   IResultContents,
@@ -98,35 +99,4 @@ export interface ILogChunk extends ITextLine {
 /** One response of a log. */
 export interface ILogPage extends IEndLine {
   readonly chunks: readonly ILogChunk[];
-}
-
-export interface ILaunchParameters {
-  readonly source: string;
-  /** The magic's line or the command line. A job file has neither. */
-  readonly line: string | null;
-  readonly job_file: string;
-}
-
-export interface ILabRequest {
-  readonly instance?: string;
-  readonly timeout?: string;
-  readonly image?: string;
-  readonly dir?: string;
-}
-
-export interface IRunRequest {
-  readonly path: string;
-  readonly arguments: string;
-  readonly kernel?: string;
-  readonly instance?: string;
-  readonly timeout?: string;
-  readonly at?: string;
-  readonly cron?: string;
-  readonly timezone: string;
-}
-
-export interface ISubmitReply {
-  /** That of the job or the schedule; a dry run has none. */
-  readonly id: string | null;
-  readonly notices: string[];
 }

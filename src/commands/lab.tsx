@@ -4,7 +4,7 @@ import { Notification } from '@jupyterlab/apputils';
 import { addIcon, launchIcon, linkIcon } from '@jupyterlab/ui-components';
 import React from 'react';
 
-import type { IJob, ISubmitReply } from '../api';
+import type { IJob, ISubmitted } from '../api';
 import {
   Field,
   InstanceField,
@@ -123,7 +123,7 @@ async function askAndStart(context: IJobsContext): Promise<void> {
 
 async function showStarted(
   { commands, model, trans }: IJobsContext,
-  { id, notices }: ISubmitReply
+  { id, notices }: ISubmitted
 ): Promise<void> {
   const job = id === null ? null : await model.lookUp(id);
   await commands.execute(CommandIDs.showPanel, { id });

@@ -62,7 +62,7 @@ export async function showForm<T>(
  */
 export async function showNotices(
   title: string,
-  all: string[],
+  all: readonly string[],
   job?: IJob | null
 ): Promise<void> {
   const notices = all.filter(notice => !job?.notices.includes(notice));

@@ -12,7 +12,7 @@ import { ITranslator } from '@jupyterlab/translation';
 import { saveIcon } from '@jupyterlab/ui-components';
 import React from 'react';
 
-import type { ISubmitReply } from '../api';
+import type { ISubmitted } from '../api';
 import {
   addCommand,
   addJobCommand,
@@ -151,7 +151,7 @@ function addRunFile(
 async function showSubmitted(
   { commands, model, trans }: IJobsContext,
   path: string,
-  { id, notices }: ISubmitReply
+  { id, notices }: ISubmitted
 ): Promise<void> {
   const job = id === null ? null : await model.lookUp(id);
   if (job) {
