@@ -91,6 +91,8 @@ for _ in range(10_000):
 
 @dataclass(frozen=True)
 class Row:
+    """One line of the report."""
+
     measure: str
     ours: float
     peer: str = ""

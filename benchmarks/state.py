@@ -64,6 +64,8 @@ def job(root: Path, ref: str, cell: str) -> tuple[str, float]:
 
 
 class Trip(NamedTuple):
+    """What it cost to take variables to a job and back."""
+
     seconds: float
     stored_mib: float
     peak_rise_mib: float
