@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from support import ROOT
 
 import jupyterlab_jobs
@@ -39,6 +40,16 @@ def test_the_runner_needs_only_the_standard_library():
 
 def test_the_python_and_npm_packages_have_one_version():
     assert json.loads((ROOT / "package.json").read_text())["version"] == jupyterlab_jobs.__version__
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_the_files_that_the_maps_of_the_code_name_exist(page):
+    named = re.findall(r"`((?:[\w-]+/)+(?:\w+\.(?:py|ts))?)`", (ROOT / page).read_text())
+    bases = (ROOT, ROOT / "jupyterlab_jobs", ROOT / "jupyterlab_jobs" / "backends")
+    missing = {path for path in named if not any((base / path).exists() for base in bases)}
+    assert len(named) > 20
+    in_a_home = "service/discards/ jobs/ID/ returns/ID/ requests/ work/ scratch/ workers/"
+    assert missing <= set(in_a_home.split())
 
 
 def _prose(page):
