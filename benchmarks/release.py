@@ -11,6 +11,8 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import jupyterlab_jobs
+
 ROUNDS = 60
 # Each as its number of subfolders, and of files in each. With none, they lie beside the notebook.
 FOLDERS = {"10 files": (0, 10), "50,000 files": (0, 50_000), "50,000 in 500 folders": (500, 100)}
@@ -18,6 +20,8 @@ FOLDERS = {"10 files": (0, 10), "50,000 files": (0, 50_000), "50,000 in 500 fold
 
 def serve(subfolders: int, files: int) -> None:
     """Time a cell for each line that is read, with the package that this Python has."""
+    # Each checkout's own harness knows its modules' names.
+    sys.path.insert(0, str(Path(jupyterlab_jobs.__file__).parents[1] / "benchmarks"))
     from harness import TRIVIAL, Kernel, empty_home
 
     with empty_home():
