@@ -2,6 +2,9 @@
 
 Code can look a name up in ways that no analysis finds. With a placeholder it then fails and names
 the variable. Without one it would take the variable for undefined, and might go on with a default.
+
+Libraries also go through all of a function's globals and ask each value what it is, as TensorFlow
+does to find `__future__` imports. A placeholder answers that as its value would, and never guesses.
 """
 
 from __future__ import annotations
@@ -16,7 +19,8 @@ from itertools import islice
 from typing import Any, NamedTuple, NoReturn
 
 from jupyterlab_jobs.secrets.patterns import looks_secret
-from jupyterlab_jobs.state.introspection import attributes_of
+from jupyterlab_jobs.state.analysis.user_code import attribute
+from jupyterlab_jobs.state.introspection import ABSENT, attributes_of
 from jupyterlab_jobs.state.kinds.context import CannotTravelError
 
 _MAX_PARTS = 2_000
@@ -53,6 +57,8 @@ _OTHER_METHODS = """
     eq ne lt le gt ge hash len iter next reversed contains getitem setitem delitem
     call enter exit await aiter aenter aexit setattr delattr dir
 """
+_LABELS = ("__module__", "__name__", "__qualname__", "__wrapped__")
+_NATIVE_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _cell_ended = threading.Event()
 
 
@@ -61,15 +67,35 @@ class VariableNotSent(BaseException):
 
 
 class UnsentValue(NamedTuple):
-    """The class of a value that was not sent, and the message for code that uses it."""
+    """What a value that was not sent is, and the message for code that uses it."""
 
     module: str
     class_name: str
     why: str = ""
+    labels: tuple[tuple[str, str | None], ...] = ()
 
     @classmethod
     def of(cls, value: Any, why: str = "") -> UnsentValue:
-        return cls(str(type(value).__module__), type(value).__name__, why)
+        return cls(str(type(value).__module__), type(value).__name__, why, _labels_of(value))
+
+
+def _labels_of(value: Any) -> tuple[tuple[str, str | None], ...]:
+    """Those of `_LABELS` that are text, and with None, those that it lacks. No code runs."""
+    owner = value.__func__ if type(value) is types.MethodType else value
+    cls = type(owner)
+    is_definition = issubclass(cls, type | types.FunctionType | types.BuiltinFunctionType)
+    labels: dict[str, str | None] = {"__module__": str(cls.__module__)}  # if a proxy computes it
+    for name in _LABELS:
+        found = attribute(owner, name)
+        if (
+            is_definition
+            and type(found) in _NATIVE_DESCRIPTORS
+            and found.__objclass__ in cls.__mro__
+        ):
+            found = getattr(owner, name, ABSENT)
+        if found is ABSENT or type(found) is str:
+            labels[name] = None if found is ABSENT else found
+    return tuple(labels.items())
 
 
 class Placeholder:
@@ -81,14 +107,22 @@ class Placeholder:
         object.__setattr__(self, "_name", name)
         object.__setattr__(self, "_unsent", unsent)
 
-    def __getattribute__(self, attribute: str) -> Any:
-        if attribute == "__reduce_ex__":
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        """Defined on the class, so that it is not taken for plain slots and copied."""
+        _refuse_to_travel(protocol)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "__reduce_ex__":
             return _refuse_to_travel
-        if attribute != "__class__":
+        unsent = object.__getattribute__(self, "_unsent")
+        if name in (labels := dict(unsent.labels)):
+            if labels[name] is None:
+                raise AttributeError(f"{unsent.class_name!r} object has no attribute {name!r}")
+            return labels[name]
+        if name != "__class__":
             _raise_not_sent(self)
         # Claim the value's class, so that isinstance() answers as it would in the notebook.
-        module, name, _ = object.__getattribute__(self, "_unsent")
-        cls = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+        cls = getattr(sys.modules.get(unsent.module), "__dict__", {}).get(unsent.class_name)
         return cls if issubclass(type(cls), type) else Placeholder
 
 

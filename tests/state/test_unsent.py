@@ -39,6 +39,40 @@ def test_a_job_never_goes_on_without_a_variable_that_was_not_sent(notebook):
     assert (applied.loaded, "was not sent" in applied.notices[0]) == (["fine"], True)
 
 
+SURVEY = """
+def survey(function):
+    names = "__module__", "__name__", "__qualname__"
+    return [
+        (key, hasattr(value, "__wrapped__"), *(getattr(value, name, None) for name in names))
+        for key, value in dict(function.__globals__).items() if key.startswith("my_")
+    ]
+"""
+SURVEYED = """
+from __future__ import annotations as my_feature
+import collections, json as my_module, library
+class my_class:
+    def method(self): pass
+    def __getattr__(self, name): raise AttributeError(name)
+my_object, my_number, my_builtin, my_native_class = my_class(), 1, len, collections.deque
+my_method = my_object.method
+def my_function(): pass
+def step(): pass
+"""
+
+
+def test_a_library_may_ask_what_each_global_of_a_function_is(notebook):
+    """As TensorFlow's AutoGraph does."""
+    (folder := notebook.root / "site-packages").mkdir()
+    (folder / "library.py").write_text(SURVEY)
+    notebook.run(f"import sys; sys.path.insert(0, {str(folder)!r})")
+    notebook.run(SURVEYED)
+    job = notebook.remote("library.survey(step)")
+    assert set(job.sent.variables) == {"library", "step"}
+    assert job.value == notebook.run("library.survey(step)")
+    error = notebook.detach("hasattr(globals().get('my_'.__add__('number')), 'real')").error
+    assert "my_number is in the notebook, but was not sent" in error
+
+
 def test_a_secret_of_an_own_module_goes_only_to_code_that_reads_it(notebook):
     (notebook.folder / "api.py").write_text(
         "KEY = None\ndef _head(): return KEY[:3]\ndef call(): return _head()\ndef one(): return 1"
