@@ -12,7 +12,10 @@ import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import PurePath
 from typing import Any, TypeVar
+
+from jupyterlab_jobs.util.own_code import holds_own_code
 
 ABSENT: Any = object()
 """Stands for a variable or an attribute that does not exist."""
@@ -92,9 +95,19 @@ def is_installed(definition: Any) -> bool:
     file = attributes_of(sys.modules.get(name)).get("__file__")
     if not isinstance(file, str) or name.partition(".")[0] == "jupyterlab_jobs":
         return True
-    path = file.replace("\\", "/")
     is_standard = name.partition(".")[0] in sys.stdlib_module_names
-    return is_standard or "/site-packages/" in path or "/dist-packages/" in path
+    return is_standard or not holds_own_code(_import_folder(name, file))
+
+
+@functools.cache
+def _import_folder(module: str, file: str) -> str:
+    """The folder that holds a module's top-level package, or else the folder of its file."""
+    path = PurePath(file)
+    depth = module.count(".") + path.name.startswith("__init__.")
+    # The file may lie deeper than the name says, if the package added to its __path__.
+    outer = list(path.parents)[depth - 1 :] if depth else []
+    top = next((each for each in outer if each.name == module.partition(".")[0]), path)
+    return str(top.parent)
 
 
 def attributes_of(obj: Any) -> Any:

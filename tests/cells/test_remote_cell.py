@@ -284,3 +284,25 @@ def test_a_process_left_running_is_ended_with_a_warning(kernel):
 def test_logs_can_be_followed_to_the_end(kernel):
     kernel.run("%%remote_job --detach\nprint('a')\nprint('b')")
     assert kernel.run("%job logs --follow").stdout == "a\nb\n"
+
+
+def test_a_library_outside_site_packages_is_not_read_as_own_code(kernel, write, folder):
+    """As after `pip install --target`. Reading all of a large one takes minutes."""
+    write(
+        {
+            "modules/large-1.0.dist-info/METADATA": "Name: large\nVersion: 1.0\n",
+            "modules/large/__init__.py": "from large.parts import Part\n"
+            "__path__.append(__path__[0] + '/inner')",
+            "modules/large/parts.py": "from large import devices\nclass Part: pass",
+            "modules/large/devices.py": "def has_gpu(torch): return torch.cuda.is_available()",
+            "modules/large/inner/more.py": "",
+            "mine.py": "N = 1",
+        }
+    )
+    kernel.run(f"import linecache, sys; sys.path.append({str(folder / 'modules')!r})")
+    kernel.run("import large, mine")
+    kernel.run("%%remote_job\npart = large.Part(); mine.N += 1")
+    assert kernel.value("type(part) is large.Part, mine.N") == "(True, 2)"
+    read = kernel.value("list(linecache.cache)")
+    assert "mine.py" in read
+    assert "large/devices.py" not in read

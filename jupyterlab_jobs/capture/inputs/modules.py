@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import site
 import sys
-import sysconfig
 from collections.abc import Collection, Iterable
-from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -21,33 +18,9 @@ from jupyterlab_jobs.capture.analysis.source import (
 from jupyterlab_jobs.capture.inputs.files import FileSelection
 from jupyterlab_jobs.capture.inputs.named_files import add_named_files, upward_folders
 from jupyterlab_jobs.model.spec import ImportPath
+from jupyterlab_jobs.util.own_code import holds_own_code
 
 _THIS_PACKAGE = __name__.partition(".")[0]
-
-
-@cache
-def _installed_roots() -> tuple[str, ...]:
-    keys = ("stdlib", "platstdlib", "purelib", "platlib")
-    roots = (*map(sysconfig.get_path, keys), *site.getsitepackages(), site.getusersitepackages())
-    return tuple({f"{form}/" for root in roots for form in (root, os.path.realpath(root))})
-
-
-def _holds_own_code(folder: str) -> bool:
-    """Whether a folder of top-level modules is the user's, and not part of the environment."""
-    return not _is_installed(folder) and (not _has_packages(folder) or Path(folder) == Path.cwd())
-
-
-@cache
-def _is_installed(folder: str) -> bool:
-    path = Path(folder)
-    is_site = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    is_zipped_stdlib = path.suffix == ".zip" and path.name.startswith("python")
-    return is_site or is_zipped_stdlib or f"{folder}/".startswith(_installed_roots())
-
-
-@cache
-def _has_packages(folder: str) -> bool:
-    return any(Path(folder).glob("*.dist-info"))
 
 
 def _own_places(spec: ModuleSpec | None) -> list[Path]:
@@ -55,8 +28,13 @@ def _own_places(spec: ModuleSpec | None) -> list[Path]:
     if spec is None or spec.name in (_THIS_PACKAGE, "__main__"):
         return []
     file = [spec.origin] if spec.origin and spec.has_location else []
-    places = map(os.path.abspath, spec.submodule_search_locations or file)
-    return [Path(place) for place in places if _holds_own_code(os.path.dirname(place))]  # noqa: PTH120
+    places = [Path(os.path.abspath(each)) for each in spec.submodule_search_locations or file]  # noqa: PTH100
+    is_package = file and spec.submodule_search_locations
+    if is_package and not holds_own_code(str(Path(file[0]).parent.parent)):
+        # A library may add inner folders to its __path__, as TensorFlow does. The user's part of a
+        # package that is shared with a library has the package's name.
+        places = [place for place in places if place.name == spec.name]
+    return [place for place in places if holds_own_code(str(place.parent))]
 
 
 def is_own_module(module: ModuleType) -> bool:
@@ -190,5 +168,5 @@ def _usual_spec(name: str) -> ModuleSpec | None:
 def is_own_path_entry(entry: str) -> bool:
     """Whether an absolute entry of `sys.path` holds the user's code, which is then sent."""
     return (
-        entry.startswith("/") and Path(entry).is_dir() and _holds_own_code(os.path.normpath(entry))
+        entry.startswith("/") and Path(entry).is_dir() and holds_own_code(os.path.normpath(entry))
     )
