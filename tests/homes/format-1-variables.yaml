@@ -165,3 +165,41 @@ jobs:
        len(nightly.id))
     expected: >-
       (['Client', 'Job', 'Schedule'], 'ended', 'failed', 3, 10)
+
+  records:
+    set_up: |
+      import jupyterlab_jobs
+      from jupyterlab_jobs import client_lib
+      client = jupyterlab_jobs.Client()
+      retried = client.submit("exit 3", retries=1, instance=["small", "large"]).wait(check=False)
+      # Only DataSphere keeps a job's other instances in its record, so one is put there by hand.
+      retried._last.fallbacks.append(jupyterlab_jobs.model.job.Instance.of(retried._last))
+      group = client.submit("true", workers=2, launcher="plain").wait()
+      sweep = client.submit("true {x}", sweep={"x": [1]}).wait()
+      (trial,), table = sweep.trials, client_lib.get_instance_types()
+    cell: |
+      handles = [retried, group, sweep, trial, table]
+    check: |
+      ([each.status for each in handles[:4]], retried.attempt, retried.instance, trial.parameters,
+       table.columns[:2], table.rows[-1][1])
+    expected: >-
+      (['failed', 'completed', 'completed', 'completed'], 2, 'small', {'x': '1'},
+      ['region', 'instance_type'], 'large')
+
+# The same, but it needs tensorflow-cpu.
+keras:
+  set_up: |
+    import keras, numpy as np, tensorflow as tf
+    layer = keras.layers.Dense(1, kernel_initializer="ones"); layer.build((1, 1))
+    holder = tf.Module()
+    holder.steps, holder.table = [tf.Variable(1.0)], {"a": 1}
+    @tf.function
+    def double(x): return 2 * x
+  cell: |
+    layer.kernel.assign([[3.0]]); holder.steps[0].assign_add(1.0)
+    holder.steps.append(tf.Variable(5.0)); holder.table["b"] = 2
+  check: |
+    (layer(np.ones((1, 1))).numpy().tolist(), layer.weights[0] is layer.kernel,
+     [float(double(each)) for each in holder.steps], sorted(holder.table.items()))
+  expected: >-
+    ([[3.0]], True, [4.0, 10.0], [('a', 1), ('b', 2)])

@@ -27,7 +27,7 @@ def format_1(home):
 
 @pytest.fixture
 def format_1_variables(home, write):
-    """Its pickles name all that the first release could, but for what needs Keras.
+    """Its pickles name all that the first release could.
 
     The jobs are pointed at this Python and its packages, as if they had been submitted here.
     """
@@ -109,3 +109,15 @@ def test_a_stored_result_updates_a_repeated_set_up_in_place(format_1_variables, 
     kernel.run(NOTEBOOKS["jobs"]["arrays"]["set_up"])
     assert kernel.run("%job pull arrays model").stderr == ""
     assert kernel.value("optimizer[0].tolist(), model.log") == "([7.0, 7.0, 7.0], [1])"
+
+
+@needs_their_python
+@pytest.mark.on_demand
+def test_keras_objects_load_and_reach_a_restarted_job(format_1_variables, client, kernel):
+    """Needs tensorflow-cpu."""
+    notebook = NOTEBOOKS["keras"]
+    kernel.run("import keras")  # It writes to stderr.
+    assert_pulled_whole(kernel, "keras", notebook)
+    child = client.wait(cli("restart", "keras").stdout.strip())
+    assert notebook["expected"] in log_of(client, child.id).splitlines()
+    assert_pulled_whole(kernel, child.id, notebook)

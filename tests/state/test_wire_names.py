@@ -17,12 +17,6 @@ from jupyterlab_jobs import client_lib
 from jupyterlab_jobs.state import kinds, wire_names
 
 ERRORS = "jupyterlab_jobs.model.errors"
-# Format 1 could write these too, but the stored home has no Keras, and no handle of a sweep, of a
-# job with workers or with retries, and no table of regions.
-NOT_IN_THE_HOME = """
-    keras.make keras.fill keras.tracker tf.list tf.dict tf.variable tf.assign tf.function
-    record.instance record.attempt record.workers record.counts record.trial lib.Table
-"""
 
 
 def our_globals_in(blobs):
@@ -47,8 +41,7 @@ def our_globals_in(blobs):
 
 def test_the_table_has_all_that_the_first_release_stored():
     stored = our_globals_in(ROOT / "tests" / "homes" / "format-1-variables" / "blobs")
-    absent = NOT_IN_THE_HOME.split()
-    listed = {row.format_1 for row in wire_names.WIRE_NAMES if row.name.decode() not in absent}
+    listed = {row.format_1 for row in wire_names.WIRE_NAMES}
     assert {pair for pair in stored if pair[0] != ERRORS} == listed - {None}
 
 
