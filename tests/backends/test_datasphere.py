@@ -10,9 +10,8 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 from support import cli, log_of, until, until_logged
 
-from jupyterlab_jobs.backends.datasphere.instance_types import choose_type
 from jupyterlab_jobs.backends.datasphere.request import check_sizes, pack_chunks
-from jupyterlab_jobs.backends.datasphere.settings import DataSphereSettings
+from jupyterlab_jobs.backends.datasphere.settings import DataSphereSettings, choose_type
 from jupyterlab_jobs.blobs import BlobStore
 from jupyterlab_jobs.model.distributed import WorkerGroup
 from jupyterlab_jobs.model.errors import InputError
@@ -234,7 +233,8 @@ def test_a_cell_whose_variables_do_not_return_fails_and_changes_none(site, kerne
 @pytest.mark.on_demand
 def test_a_cell_uses_a_dataset_and_every_gpu_of_its_machine(site, kernel, client):
     shown = kernel.run(
-        f"%%remote_job --instance g1.2 --processes-per-worker 2 --option datasets={DATASET}\n"
+        f"%%remote_job --instance g1.2 --processes-per-worker 2 --launcher plain "
+        f"--option datasets={DATASET}\n"
         f"print(open('job-data/{DATASET}/rows.txt').read())"
     )
     log = log_of(client, shown.job_id)

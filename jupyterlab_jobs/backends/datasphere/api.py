@@ -18,7 +18,7 @@ from jupyterlab_jobs.backends.datasphere.credentials import Credentials
 from jupyterlab_jobs.backends.datasphere.protos import Operation, calls, grpc, jobs
 from jupyterlab_jobs.backends.datasphere.settings import DataSphereSettings
 from jupyterlab_jobs.backends.remote.tracked import BackendContext
-from jupyterlab_jobs.backends.remote.transport.base import in_thread
+from jupyterlab_jobs.backends.remote.transport import in_thread
 from jupyterlab_jobs.model.errors import InputError, JobsError, SignInError, UnreachableError
 
 Code: TypeAlias = grpc.StatusCode

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from jupyterlab_jobs.backends.allocation import Allocation, EngineStatus, Phase
 from jupyterlab_jobs.backends.datasphere.api import DataSphereApi, RefusedError
-from jupyterlab_jobs.backends.datasphere.instance_types import TYPES, choose_type, instances_of
 from jupyterlab_jobs.backends.datasphere.outcomes import (
     reported_outcome,
     unreported_outcome,
@@ -20,8 +19,11 @@ from jupyterlab_jobs.backends.datasphere.protos import jobs
 from jupyterlab_jobs.backends.datasphere.settings import (
     ATTACHMENT_OPTIONS,
     TYPE,
+    TYPES,
     Attachments,
     DataSphereSettings,
+    choose_type,
+    instances_of,
 )
 from jupyterlab_jobs.backends.datasphere.transport import DataSphereTransport
 from jupyterlab_jobs.backends.node.config import DeletedJob
@@ -62,7 +64,7 @@ class DataSphereEngine(Engine[DataSphereSettings]):
 
     @property
     def cancel_interval(self) -> float:
-        return min(1, self.settings.poll)
+        return self.settings.poll
 
     async def validate(self, request: Request) -> Resources:
         name, options = self.settings.name, self.settings.options | request.options
@@ -113,8 +115,10 @@ class DataSphereEngine(Engine[DataSphereSettings]):
         return None if found.status == jobs.CREATING else found.id
 
     async def withdraw(self, job: TrackedJob) -> None:
+        if not job.allocation.tries:  # It cannot be running, so `cleanup` is soon enough.
+            return
         await self.api.withdraw(job.allocation)
-        if job.allocation.tries and await self.find(job.allocation):
+        if await self.find(job.allocation):
             raise UnreachableError("It started just as it was killed.")  # The retry follows it.
 
     async def statuses(self, allocations: list[Allocation]) -> dict[str, EngineStatus]:

@@ -13,12 +13,13 @@ from signal import SIGTERM
 
 from packaging.version import Version
 
-from jupyterlab_jobs.backends.datasphere.instance_types import GIB, instances_of
 from jupyterlab_jobs.backends.datasphere.protos import calls, jobs
 from jupyterlab_jobs.backends.datasphere.settings import (
+    GIB,
     RESOURCE_ID,
     Attachments,
     DataSphereSettings,
+    instances_of,
 )
 from jupyterlab_jobs.backends.node.config import (
     CONFIG_FILE,

@@ -24,7 +24,7 @@ from jupyterlab_jobs.backends.node.datasphere_job import CHECKPOINTS, JOURNAL, O
 from jupyterlab_jobs.backends.node.frames import JobEnd, frames_in_lines
 from jupyterlab_jobs.backends.remote.engine import NodeCommand
 from jupyterlab_jobs.backends.remote.tracked import BackendContext, Payload, TrackedJob
-from jupyterlab_jobs.backends.remote.transport.base import Transport, for_each, in_thread
+from jupyterlab_jobs.backends.remote.transport import Transport, for_each, in_thread
 from jupyterlab_jobs.model.errors import JobsError, UnreachableError
 from jupyterlab_jobs.util.disk import atomic_write
 from jupyterlab_jobs.util.framing import Frame, read_frames

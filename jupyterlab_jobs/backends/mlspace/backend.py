@@ -18,7 +18,7 @@ from jupyterlab_jobs.backends.protocol import Listener, Request
 from jupyterlab_jobs.backends.remote.backend import RemoteBackend
 from jupyterlab_jobs.backends.remote.run_job import submit, was_submitted
 from jupyterlab_jobs.backends.remote.tracked import BackendContext, TrackedJob
-from jupyterlab_jobs.backends.remote.transport.base import Transport
+from jupyterlab_jobs.backends.remote.transport import Transport
 from jupyterlab_jobs.backends.remote.transport.folder import SharedFolderTransport
 from jupyterlab_jobs.backends.remote.transport.store import StoreTransport
 from jupyterlab_jobs.model.errors import InputError, StorageError

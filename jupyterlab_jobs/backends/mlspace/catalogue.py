@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jupyterlab_jobs.backends.mlspace.session import Session, json_field
+from jupyterlab_jobs.backends.mlspace.api import Session, json_field
 from jupyterlab_jobs.backends.mlspace.settings import BASE_IMAGE, INSTANCE_TYPE
 from jupyterlab_jobs.backends.protocol import Request
 from jupyterlab_jobs.model.backends import Node

@@ -15,10 +15,16 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from jupyterlab_jobs.backends.allocation import Allocation, EngineStatus, Phase
-from jupyterlab_jobs.backends.mlspace.api import NOT_FOUND, MlSpaceApi, MlSpaceJob, NoImageError
+from jupyterlab_jobs.backends.mlspace.api import (
+    NOT_FOUND,
+    InDoubtError,
+    MlSpaceApi,
+    MlSpaceJob,
+    NoImageError,
+    Session,
+)
 from jupyterlab_jobs.backends.mlspace.catalogue import Catalogue, InstanceType
 from jupyterlab_jobs.backends.mlspace.images import ImageBuilds, Recipe, as_seen_inside
-from jupyterlab_jobs.backends.mlspace.session import InDoubtError, Session
 from jupyterlab_jobs.backends.mlspace.settings import (
     BASE_IMAGE,
     NFS_HOME,
@@ -207,6 +213,8 @@ class MlSpaceEngine(Engine[MlSpaceSettings]):
         patience = self.settings.patience
         leaving = min(_LEAVING_SECONDS, patience) if job.stop else patience
         if job.end and time.monotonic() - job.end_reported_at > leaving:
+            return True
+        if job.stop and job.transport_error and not job.has_started:
             return True
         has_heard = (
             job.reported_at > time.monotonic() - followed_seconds and not job.transport_error

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from jupyterlab_jobs.backends.mlspace.session import InDoubtError, Session, json_field
+from jupyterlab_jobs.backends.mlspace.api import InDoubtError, Session, json_field
 from jupyterlab_jobs.environments.choice import choose_environment
 from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.software import PackageIndex, SiteSoftware, Software

@@ -2,6 +2,8 @@
 
 It runs jobs one after another, and leaves after `max_jobs` or when it has been idle for
 `idle_seconds`. The first job comes with its configuration, and further ones through an inbox.
+
+    python BUNDLE jupyterlab_jobs.backends.node.program CONFIG [ARGUMENTS]
 """
 
 from __future__ import annotations
@@ -78,8 +80,8 @@ def main(config_path: Path) -> int | str:
         config = read_record(NodeConfig, config_path)
         if config.first_job and config.in_process:
             return _become_runner(Home.at(config.dir).job(config.first_job.job_id))
-        if config.first_job and config.first_job.files:
-            remove_if_possible(config_path)  # It holds the job's secrets.
+        if config.first_job and (config.first_job.files or config.first_job.result_urls):
+            remove_if_possible(config_path)  # It holds the job's secrets, or signed URLs.
         return _run_node(config)
     except (JobsError, OSError) as error:
         return f"The job could not go on on this node: {error}"
@@ -138,3 +140,7 @@ def _assignments(config: NodeConfig, home: RemoteHome) -> Generator[Assignment]:
             yield assignment
     finally:
         inbox.close()
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

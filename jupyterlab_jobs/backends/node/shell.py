@@ -40,7 +40,7 @@ def start_node_script(python: str | None, code: str, config: str, unpack: str = 
     missing = "The node has no Python 3.10 or newer on PATH. Choose another image, or set python."
     lines = [find_python([python, "python"]), f': "${{python:?{missing}}}"']
     lines += [f'"$python" -m zipfile -e {unpack} || exit'] if unpack else []
-    return "\n".join([*lines, f'exec "$python" {code} {__package__} {config} "$@"\n'])
+    return "\n".join([*lines, f'exec "$python" {code} {__package__}.program {config} "$@"\n'])
 
 
 def after_setup(setup: list[str], command: list[str], *, login: bool) -> list[str]:

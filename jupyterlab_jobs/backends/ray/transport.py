@@ -34,7 +34,7 @@ from jupyterlab_jobs.backends.ray.api import RayApi, RayJob, RaySettings
 from jupyterlab_jobs.backends.remote.bundle import archive, bundle
 from jupyterlab_jobs.backends.remote.engine import NodeCommand
 from jupyterlab_jobs.backends.remote.tracked import BackendContext, Payload, TrackedJob
-from jupyterlab_jobs.backends.remote.transport.base import Transport, for_each
+from jupyterlab_jobs.backends.remote.transport import Transport, for_each
 from jupyterlab_jobs.backends.remote.transport.object_store import JobStore
 from jupyterlab_jobs.model.backends import Check
 from jupyterlab_jobs.model.errors import InputError, StorageError, UnreachableError

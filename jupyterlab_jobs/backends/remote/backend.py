@@ -20,7 +20,7 @@ from jupyterlab_jobs.backends.remote.engine import Engine
 from jupyterlab_jobs.backends.remote.monitor import StatusPoller, cancel_and_wait, log_if_unexpected
 from jupyterlab_jobs.backends.remote.run_job import run_job
 from jupyterlab_jobs.backends.remote.tracked import BackendContext, TrackedJob
-from jupyterlab_jobs.backends.remote.transport.base import Transport
+from jupyterlab_jobs.backends.remote.transport import Transport
 from jupyterlab_jobs.backends.settings import RemoteSettings
 from jupyterlab_jobs.model.backends import Check, Node
 from jupyterlab_jobs.model.errors import (
@@ -149,9 +149,7 @@ class RemoteBackend(Backend[S]):
                     backoff.reset()
                 await self.context.pause_after_error(next(backoff))
         if job.pointer.exists():
-            with suppress(JobsError, OSError, asyncio.TimeoutError):
-                job.load_allocation()
-                await asyncio.wait_for(self._cleanup(job), _CLEANUP_SECONDS)
+            await self._cleanup(job)
         started = job.reported.started if job.reported else None
         job.show(replace(job.shown, status=outcome.status, started=started, outcome=outcome))
 
@@ -168,7 +166,7 @@ class RemoteBackend(Backend[S]):
         write_record(job.folder.outcome, outcome, sync=True)
 
     async def _cleanup(self, job: TrackedJob) -> None:
-        try:
-            await self.transport.cleanup(job)
-        finally:
-            await self.engine.cleanup(job)
+        for part in (self.engine, self.transport):  # What stays is removed when the job is deleted.
+            with suppress(JobsError, OSError, asyncio.TimeoutError):
+                job.load_allocation()
+                await asyncio.wait_for(part.cleanup(job), _CLEANUP_SECONDS)

@@ -15,8 +15,8 @@ from jupyterlab_jobs.backends.allocation import EngineStatus, Phase
 from jupyterlab_jobs.backends.protocol import Observation
 from jupyterlab_jobs.backends.remote.engine import Engine
 from jupyterlab_jobs.backends.remote.tracked import TrackedJob
-from jupyterlab_jobs.backends.remote.transport.base import Transport
-from jupyterlab_jobs.model.errors import JobsError, UnreachableError
+from jupyterlab_jobs.backends.remote.transport import Transport
+from jupyterlab_jobs.model.errors import JobsError, StorageError, UnreachableError
 from jupyterlab_jobs.model.job import Reason, Status
 from jupyterlab_jobs.util.retry import Backoff, wait_for_event
 
@@ -79,7 +79,7 @@ class StatusPoller:
             log_if_unexpected(failure := error, "ask for statuses")
         for job in self._jobs:
             if (tag := job.allocation.tag) in asked:
-                job.status = None if failure else statuses.get(tag, job.status)
+                job.status = statuses.get(tag, job.status)
                 job.engine_error = failure
                 job.changed.set()
         return not failure
@@ -102,6 +102,8 @@ class Monitor:
         self._began = time.monotonic()
         self._cancel_error: Exception | None = None
         self._next_cancel_at = -math.inf
+        self._has_cancelled = False
+        self._started = job.reported and job.reported.started
 
     async def wait_until_ended(self) -> None:
         job = self._job
@@ -120,6 +122,7 @@ class Monitor:
         while True:
             await wait_for_event(job.changed, _RECHECK_SECONDS if job.stop or job.end else None)
             job.changed.clear()
+            self._drop_outdated_status()
             status = job.status
             job.show(self._observe(status))
             if self._has_ended(status):
@@ -143,10 +146,25 @@ class Monitor:
             except Exception as error:
                 log_if_unexpected(error, f"follow job {job.id}")
                 job.transport_error = error
+                if isinstance(error, StorageError):
+                    job.transport_error = StorageError(f"Its files cannot be reached: {error}")
                 job.changed.set()
             if time.monotonic() - began > 2 * _MAX_RETRY_SECONDS:
                 backoff.reset()
             await self._engine.context.pause_after_error(next(backoff))
+
+    def _drop_outdated_status(self) -> None:
+        """Forget that a job was requeued as soon as its next attempt has started."""
+        job, previous = self._job, self._started
+        self._started = (job.reported and job.reported.started) or previous
+        if (
+            previous
+            and self._started
+            and previous.at != self._started.at
+            and _is_requeued(job.status)
+        ):
+            job.status = None
+            self._poller.hurry()
 
     def _has_ended(self, status: EngineStatus | None) -> bool:
         """Unless its report is final, a job has not ended while its machine may cost money."""
@@ -165,11 +183,11 @@ class Monitor:
         if not job.stop:
             return False
         if not self._transport.sends_stop:
-            return status is not None
+            return status is not None and not job.engine_error
         # A runner that has started stops by itself, and saves what it has.
         is_unstarted = job.reported_at > self._began and not job.has_started
         is_ignored = job.stop.force and followed > _FORCE_SECONDS
-        return is_unstarted or _is_requeued(status) or is_ignored
+        return is_unstarted or is_ignored or (_is_requeued(status) and not job.engine_error)
 
     async def _cancel(self, status: EngineStatus | None) -> bool:
         job, engine = self._job, self._engine
@@ -183,7 +201,9 @@ class Monitor:
             self._next_cancel_at = time.monotonic() + engine.poll_intervals[0]
             return False
         self._cancel_error, self._next_cancel_at = None, time.monotonic() + engine.cancel_interval
-        self._poller.hurry()
+        if not self._has_cancelled:
+            self._has_cancelled = True
+            self._poller.hurry()
         return True
 
     def _observe(self, status: EngineStatus | None) -> Observation:

@@ -12,7 +12,7 @@ from jupyterlab_jobs.backends.protocol import Observation
 from jupyterlab_jobs.backends.remote.engine import Engine, NodeCommand
 from jupyterlab_jobs.backends.remote.monitor import Monitor, StatusPoller
 from jupyterlab_jobs.backends.remote.tracked import TrackedJob
-from jupyterlab_jobs.backends.remote.transport.base import Transport
+from jupyterlab_jobs.backends.remote.transport import Transport
 from jupyterlab_jobs.model.errors import InputError, JobsError, UnreachableError
 from jupyterlab_jobs.model.job import Outcome, Status
 

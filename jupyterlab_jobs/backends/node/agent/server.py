@@ -8,7 +8,6 @@ import platform
 import socket
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -40,7 +39,6 @@ from jupyterlab_jobs.storage.layout import JobFolder
 from jupyterlab_jobs.storage.records import write_record
 from jupyterlab_jobs.util.framing import encode_frame, read_frames
 
-_CAUSE_SECONDS = 180  # for a scheduler to say why it ended a job
 _THREADS = 8  # Login nodes limit each user's processes.
 
 
@@ -64,7 +62,6 @@ class Agent(RemoteHome):
         self._scheduler = scheduler
         self._statuses = StatusReader(scheduler)
         self._submissions: dict[str, SchedulerSubmission] = {}
-        self._ended_at: dict[str, float] = {}
 
     def hello(self) -> AgentInfo:
         keep = self._scheduler.settings.keep
@@ -131,19 +128,14 @@ class Agent(RemoteHome):
         if submission.error and not (engine_id or report.seen):
             seen = Observation(Status.QUEUED, Reason.UNREACHABLE, submission.error)
             report = replace(report, seen=seen)
-        status = self._statuses.latest.get(engine_id)
-        if not report.end or (status and status.phase is Phase.WAITING):  # It may be requeued.
-            self._ended_at.pop(job_id, None)
-        waited = time.monotonic() - self._ended_at.setdefault(job_id, time.monotonic())
-        awaits_cause = engine_id and report.end and report.end.outcome.is_lost_or_signalled
-        if report.end and (waited > _CAUSE_SECONDS or not awaits_cause):
+        # Only the scheduler knows why a job was lost or signalled.
+        if report.end and not (engine_id and report.end.outcome.is_lost_or_signalled):
             report = replace(report, end=replace(report.end, is_final=True))
         return replace(report, engine_id=engine_id)
 
     def forget_job(self, job_id: str) -> None:
         super().forget_job(job_id)
         self._submissions.pop(job_id, None)
-        self._ended_at.pop(job_id, None)
 
     def _submission(self, job_id: str) -> SchedulerSubmission:
         fresh = SchedulerSubmission(self._scheduler, self.job(job_id))

@@ -2,59 +2,97 @@
 
 from __future__ import annotations
 
+import time
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from jupyterlab_jobs.backends.allocation import EngineStatus, Phase
 from jupyterlab_jobs.backends.node.agent.submit import refusal_reason
 from jupyterlab_jobs.backends.node.holds import has_heartbeat
 from jupyterlab_jobs.backends.node.home import stderr_tail
 from jupyterlab_jobs.backends.node.schedulers.base import Scheduler
-from jupyterlab_jobs.model.errors import JobsError
-from jupyterlab_jobs.model.job import Job, Reason
+from jupyterlab_jobs.model.errors import JobsError, StorageError
+from jupyterlab_jobs.model.job import Job, Outcome, Reason
 from jupyterlab_jobs.storage.layout import JobFolder, Started
-from jupyterlab_jobs.storage.records import find_record
+from jupyterlab_jobs.storage.records import read_record
+
+_CAUSE_SECONDS = 180  # for a scheduler to say why it ended a job
+
+T = TypeVar("T")
 
 
 class StatusReader:
     """Reads the statuses of all jobs in one call of the scheduler."""
 
     def __init__(self, scheduler: Scheduler[Any]) -> None:
-        self.latest: dict[str, EngineStatus] = {}
         self._scheduler = scheduler
-        self._unlisted: set[str] = set()  # in the last answer
         self._records: dict[str, Job | None] = {}
+        # As of the last call:
+        self.latest: dict[str, EngineStatus] = {}
+        self._unlisted: set[str] = set()
+        self._started: dict[str, Started | None] = {}
+        self._exit_seen_at: dict[tuple[str, str], float] = {}
 
     def read(self, folders: dict[str, JobFolder]) -> dict[str, EngineStatus]:
         """Both dicts are keyed by the scheduler's ids."""
+        # Read first, since an answer from before an attempt's start would make it look requeued.
+        started = {key: _find(Started, folder.started) for key, folder in folders.items()}
+        try:
+            statuses = self._ask(folders, started)
+        except (JobsError, OSError) as error:
+            statuses = {key: self._without_answer(key, started[key], error) for key in folders}
+        self.latest, self._started = statuses, started
+        return statuses | dict.fromkeys(self._overdue(folders), EngineStatus(Phase.ENDED))
+
+    def _ask(
+        self, folders: dict[str, JobFolder], started: dict[str, Started | None]
+    ) -> dict[str, EngineStatus]:
         records = self._records = {
-            key: self._records.get(key) or find_record(Job, folder.record)
+            key: self._records.get(key) or _find(Job, folder.record)
             for key, folder in folders.items()
         }
-        # Looked at first, since an answer from before a job's start would make it look requeued.
-        started = {key for key, folder in folders.items() if folder.started.exists()}
-        awaited = {key for job in records.values() if job for key in job.depends_on}
-        try:
-            listed = self._scheduler.statuses(awaited.union(folders))
-        except (JobsError, OSError) as error:  # A job that has started needs no scheduler.
-            failure = EngineStatus(Phase.WAITING, str(error), Reason.UNREACHABLE)
-            return {k: EngineStatus(Phase.RUNNING) if k in started else failure for k in folders}
+        asked = {key for job in records.values() if job for key in job.depends_on}.union(folders)
+        listed = self._scheduler.statuses(asked)
         # A job is given up for being unlisted, so one empty answer is not enough.
-        unlisted = awaited.union(folders) - listed.keys()
+        unlisted = asked - listed.keys()
         doubtful, self._unlisted = unlisted - self._unlisted, unlisted
         statuses = {}
         for key, folder in folders.items():
             if key in doubtful:
-                status = EngineStatus(Phase.RUNNING if key in started else Phase.WAITING)
+                status = EngineStatus(Phase.RUNNING if started[key] else Phase.WAITING)
             else:
                 status = listed.get(key) or self._status_of_forgotten(folder)
-            if (job := records[key]) and key in started:
-                status = _with_requeue(status, job, folder)
+            if (job := records[key]) and (attempt := started[key]):
+                status = _with_requeue(status, job, attempt)
             elif job and not folder.claim.exists():
                 status = _with_dependencies(status, job, listed, doubtful)
             statuses[key] = status
-        self.latest = statuses
         return statuses
+
+    def _without_answer(self, key: str, started: Started | None, error: Exception) -> EngineStatus:
+        """Show the fault only on a job that is queued. One that has started needs no scheduler."""
+        last = self.latest.get(key) if self._started.get(key) == started else None
+        if started or (last and last.phase is Phase.RUNNING):
+            return last or EngineStatus(Phase.RUNNING)
+        return EngineStatus(Phase.WAITING, str(error), Reason.UNREACHABLE)
+
+    def _overdue(self, folders: dict[str, JobFolder]) -> list[str]:
+        """Return the jobs that the scheduler still calls running, long after their exit record."""
+        now, seen_at = time.monotonic(), {}
+        for key, folder in folders.items():
+            status = self.latest.get(key)
+            if (
+                status
+                and status.phase is Phase.RUNNING
+                and (outcome := _find(Outcome, folder.outcome))
+            ):
+                seen_at[key, outcome.finished_at] = self._exit_seen_at.get(
+                    (key, outcome.finished_at), now
+                )
+        self._exit_seen_at = seen_at
+        return [key for (key, _), since in seen_at.items() if now - since > _CAUSE_SECONDS]
 
     def _status_of_forgotten(self, folder: JobFolder) -> EngineStatus:
         if has_heartbeat(folder):
@@ -62,9 +100,16 @@ class StatusReader:
         return self._scheduler.status_from_stderr(stderr_tail(folder)) or EngineStatus(Phase.ENDED)
 
 
-def _with_requeue(status: EngineStatus, job: Job, folder: JobFolder) -> EngineStatus:
+def _find(kind: type[T], path: Path) -> T | None:
+    """Read a record. One job's damaged file must not hide the statuses of the others."""
+    with suppress(StorageError, OSError):
+        return read_record(kind, path)
+    return None
+
+
+def _with_requeue(status: EngineStatus, job: Job, started: Started) -> EngineStatus:
     """Recognise a job that had started, and that the scheduler has queued again."""
-    if status.phase is not Phase.WAITING or not (started := find_record(Started, folder.started)):
+    if status.phase is not Phase.WAITING:
         return status
     if len(started.attempts) + 1 >= job.max_attempts:
         message = "It lost its node, with no attempt left."

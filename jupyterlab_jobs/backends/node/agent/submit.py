@@ -202,7 +202,9 @@ def _write_script(scheduler: Scheduler[Any], folder: JobFolder) -> None:
     job = Assignment(folder.root.name)
     config = NodeConfig(str(scheduler.home.root), settings.keep, first_job=job, in_process=True)
     write_record(config_path, config, sync=True)
-    command = after_setup(settings.setup, our_command("backends.node", config_path), login=True)
+    command = after_setup(
+        settings.setup, our_command("backends.node.program", config_path), login=True
+    )
     text = (
         "#!/bin/sh\n"
         f"cd {shlex.quote(str(folder.root))} || exit 1\n"

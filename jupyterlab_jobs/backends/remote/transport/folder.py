@@ -39,7 +39,7 @@ from jupyterlab_jobs.backends.node.shell import start_node_script
 from jupyterlab_jobs.backends.remote.bundle import bundle
 from jupyterlab_jobs.backends.remote.engine import NodeCommand
 from jupyterlab_jobs.backends.remote.tracked import Payload, TrackedJob
-from jupyterlab_jobs.backends.remote.transport.base import Transport, for_each
+from jupyterlab_jobs.backends.remote.transport import Transport, for_each
 from jupyterlab_jobs.backends.settings import RemoteSettings
 from jupyterlab_jobs.blobs.digests import portable_digest
 from jupyterlab_jobs.folders import file_requests
@@ -111,10 +111,6 @@ class FolderTransport(Transport[S]):
             end = await self.end_without_record(job)
             await self._read_rest(job)  # Recovery may have added to the log.
         return end and await self._download_results(job, end)
-
-    async def has_news_of(self, job: TrackedJob) -> bool:
-        report = from_json(FolderReport, await self.ask("report", job_id=job.id))
-        return report.has_started or bool(report.end)
 
     async def cleanup(self, job: TrackedJob) -> None:
         await self.ask("remove_job", job_id=job.id, lineage=job.record.lineage)
@@ -264,6 +260,10 @@ class SharedFolderTransport(FolderTransport[S]):
         except OSError as error:
             raise StorageError(f"It could not be put in the shared folder: {error}.") from None
         return NodeCommand(shlex.join(["sh", str(script)]))
+
+    async def has_news_of(self, job: TrackedJob) -> bool:
+        report, _ = await self._read(job, None)  # If its folder is gone, it may have run too.
+        return report.has_started or bool(report.end)
 
     async def end_without_folder(self, job: TrackedJob) -> JobEnd:
         root = self.home.job(job.id).root

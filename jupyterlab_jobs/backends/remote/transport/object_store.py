@@ -23,7 +23,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from jupyterlab_jobs.backends.node.config import InputChunk
 from jupyterlab_jobs.backends.remote.tracked import BackendContext, TrackedJob
-from jupyterlab_jobs.backends.remote.transport.base import for_each, in_thread
+from jupyterlab_jobs.backends.remote.transport import for_each, in_thread
 from jupyterlab_jobs.blobs.digests import portable_digest
 from jupyterlab_jobs.model.backends import Check
 from jupyterlab_jobs.model.errors import InputError, JobsError, StorageError

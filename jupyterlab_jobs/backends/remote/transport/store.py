@@ -31,7 +31,7 @@ from jupyterlab_jobs.backends.remote.bundle import bundle
 from jupyterlab_jobs.backends.remote.deletions import DeletedJobs
 from jupyterlab_jobs.backends.remote.engine import NodeCommand
 from jupyterlab_jobs.backends.remote.tracked import BackendContext, Payload, TrackedJob
-from jupyterlab_jobs.backends.remote.transport.base import Transport, in_thread
+from jupyterlab_jobs.backends.remote.transport import Transport, in_thread
 from jupyterlab_jobs.backends.remote.transport.object_store import (
     SIGNED_SECONDS,
     JobStore,
