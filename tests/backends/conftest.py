@@ -11,7 +11,7 @@ import clusters
 import pytest
 import support
 import yaml
-from backends.sites import LiveSite, Site, new_dir_name
+from backends.sites import DocumentedSite, LiveSite, Site, documented_backend, new_dir_name
 
 from jupyterlab_jobs.backends import settings_class
 from jupyterlab_jobs.config.loader import load_config
@@ -23,6 +23,8 @@ from jupyterlab_jobs.storage.layout import Home
 
 _LIVE_ENTRY = pytest.StashKey[dict]()
 _LIVE_PATIENCE = 1800
+_DOCUMENTED = "documented"  # the kind that is the example in docs/writing-a-backend.md
+_SHARED_KINDS = {*clusters.KINDS, _DOCUMENTED}
 
 
 def pytest_addoption(parser):
@@ -64,14 +66,14 @@ def pytest_generate_tests(metafunc):
 
 
 def _case(kind, *marks):
-    group = [pytest.mark.xdist_group(kind)] if kind in clusters.KINDS else []
+    group = [pytest.mark.xdist_group(kind)] if kind in _SHARED_KINDS else []
     return pytest.param(kind, marks=[*group, *marks])
 
 
 def _cluster_kind(item):
     """The kind of cluster that a test needs, or None."""
     kind = item.callspec.params.get("kind") if hasattr(item, "callspec") else None
-    return kind if kind in clusters.KINDS and item.get_closest_marker("on") else None
+    return kind if kind in _SHARED_KINDS and item.get_closest_marker("on") else None
 
 
 def pytest_collection_modifyitems(items):
@@ -82,9 +84,9 @@ def pytest_collection_modifyitems(items):
 class _SharedCluster:
     """A running cluster, with the service and the `dir` that its tests share."""
 
-    def __init__(self, kind, config, new_folder):
+    def __init__(self, kind, starting, config, new_folder):
         self._stack, self._new_folder = ExitStack(), new_folder
-        self.kind, self.cluster = kind, _enter_or_skip(self._stack, clusters.start(kind), config)
+        self.kind, self.cluster = kind, _enter_or_skip(self._stack, starting, config)
         self._folder, self.dir_name = new_folder(kind), new_dir_name()
 
     @contextmanager
@@ -132,11 +134,17 @@ def pytest_runtest_teardown(item, nextitem):
 
 
 @pytest.fixture
-def shared_cluster(request, pytestconfig, tmp_path_factory):
+def shared_cluster(request, pytestconfig, tmp_path_factory, need):
     """This test's cluster, which the first test of its kind starts. None if it needs none."""
     kind, stash = _cluster_kind(request.node), pytestconfig.stash
     if kind and _SHARED not in stash:
-        stash[_SHARED] = _SharedCluster(kind, pytestconfig, tmp_path_factory.mktemp)
+        is_documented = kind == _DOCUMENTED
+        starting = (
+            documented_backend(need("tsp", "task-spooler"))
+            if is_documented
+            else clusters.start(kind)
+        )
+        stash[_SHARED] = _SharedCluster(kind, starting, pytestconfig, tmp_path_factory.mktemp)
     return stash[_SHARED] if kind else None
 
 
@@ -175,6 +183,8 @@ def site(kind, shared_cluster, home, earlier_jobs, configure, tmp_path, request)
     if kind == "live":
         hold = request.config.getoption("--live-hold")
         site = LiveSite(request.config.stash[_LIVE_ENTRY], configure, hold)
+    elif kind == _DOCUMENTED:
+        site, cluster = DocumentedSite(cluster, configure, tmp_path), None
     elif cluster and not request.node.get_closest_marker("own_service"):
         site = Site(kind, cluster, configure, tmp_path, shared_cluster.dir_name, earlier_jobs)
     else:

@@ -4,13 +4,54 @@ import json
 import os
 import shlex
 import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
-from support import Gate, cli, detach
+import pytest
+import yaml
+from support import Gate, cli, code_blocks, detach
 
 
 def new_dir_name():
     """A name for the backend's `dir`. Its odd characters test the quoting in every script."""
     return f"""it's "$(echo a)" 100% {os.urandom(4).hex()}"""
+
+
+def use_s3(site, s3, monkeypatch, **keys):
+    """Give the site's backend a store on this S3 server. `keys` are further settings."""
+    s3.serve_in(site.cluster)
+    for name, value in s3.environment.items():
+        monkeypatch.setenv(name, value)
+    site.configure(**{"store": f"s3://{s3.bucket}/store", **keys})
+
+
+def install_plugin(folder, module, source, entry_points):
+    """Lay a package out in `folder`, as pip would. It is found once that is on PYTHONPATH."""
+    (about := folder / f"{module}-1.dist-info").mkdir(parents=True)
+    (about / "METADATA").write_text(f"Name: {module}\nVersion: 1\n")
+    (about / "entry_points.txt").write_text(f"[jupyterlab_jobs.backends]\n{entry_points}\n")
+    (folder / f"{module}.py").write_text(source)
+
+
+@contextmanager
+def documented_backend(tsp):
+    """Install the example of docs/writing-a-backend.md, and yield its settings."""
+    blocks = dict(code_blocks("docs/writing-a-backend.md"))
+    table, entry_point = blocks["toml"].replace('"', "").splitlines()
+    assert table == "[project.entry-points.jupyterlab_jobs.backends]"
+    [settings] = yaml.safe_load(blocks["yaml"])["backends"].values()
+    # Not in pytest's folders, since a socket's path must be short.
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as monkeypatch:
+        install_plugin(Path(folder), "spooler_backend", blocks["python"], entry_point)
+        monkeypatch.setenv("PYTHONPATH", folder)
+        monkeypatch.setenv("TMPDIR", folder)
+        own = {"socket": f"{folder}/socket", "dir": f"{folder}/home", "python": sys.executable}
+        try:
+            yield settings | own
+        finally:
+            subprocess.run([tsp, "-K"], env={"TS_SOCKET": own["socket"]}, check=False)
 
 
 class Site:
@@ -69,6 +110,15 @@ class Site:
 
     def is_running(self, pid):
         return self.sh(f"cut -d' ' -f3 /proc/{int(pid)}/stat").strip() not in ("", "Z")
+
+
+class DocumentedSite(Site):
+    """The example backend of the manual, which runs on this machine."""
+
+    def __init__(self, entry, configure, folder):
+        super().__init__(entry["type"], None, configure, folder)
+        self.name = "far"
+        configure(json.dumps({"default-backend": self.name, "backends": {self.name: entry}}))
 
 
 class LiveSite(Site):

@@ -9,9 +9,11 @@ from support import cli, cli_json, kill_process, log_of, until, until_logged
 
 from jupyterlab_jobs.model.job import Reason, Status
 
-pytestmark = pytest.mark.on("local", "host", "slurm", "pbs", "ray", "datasphere", "mlspace")
+pytestmark = pytest.mark.on(
+    "local", "host", "slurm", "pbs", "ray", "datasphere", "mlspace", "documented"
+)
 
-HOSTILE = """a b 'c' "d" $(touch pwned) `touch pwned` \\ %j ;\n#SBATCH --hold"""
+AWKWARD_TEXT = """a b 'c' "d" $(touch pwned) `touch pwned` \\ %j ;\n#SBATCH --hold"""
 
 
 def test_output_files_and_the_exit_code_come_back(site, write, client):
@@ -156,13 +158,21 @@ def test_a_runner_that_is_killed_is_lost_with_its_files_saved(site, client):
 
 
 def test_text_stays_text_and_secrets_stay_private(site, write, monkeypatch, client):
-    name = HOSTILE.replace("/", "")
+    name = AWKWARD_TEXT.replace("/", "")
     write({name: "content"})
     monkeypatch.setenv("API_KEY", secret := os.urandom(8).hex())
     monkeypatch.setenv("BYSTANDER", bystander := os.urandom(8).hex())
     gate = site.gate()
     script = f'printf "%s|" "$1" "$ODD" "$API_KEY"; cat "$1" >"$1.out"; echo; env >env; {gate.sh}'
-    options = ["--name", HOSTILE, "--env", f"ODD={HOSTILE}", "--secret", "API_KEY", "--detach"]
+    options = [
+        "--name",
+        AWKWARD_TEXT,
+        "--env",
+        f"ODD={AWKWARD_TEXT}",
+        "--secret",
+        "API_KEY",
+        "--detach",
+    ]
     job_id = cli("run", *options, "--", "sh", "-c", script, "sh", name).stdout.strip()
     until_logged(client, job_id, "*|")
     listings = "cat /proc/*/cmdline; qstat -f -F json; scontrol show job"
@@ -170,13 +180,13 @@ def test_text_stays_text_and_secrets_stay_private(site, write, monkeypatch, clie
     shown += str(site.cluster.jobs()) if site.kind == "datasphere" else ""
     assert secret not in shown + str(site.cluster.calls() if site.kind in ("slurm", "pbs") else "")
     gate.open()
-    assert cli("attach", job_id).stdout == f"{name}|{HOSTILE}|********|\n"
+    assert cli("attach", job_id).stdout == f"{name}|{AWKWARD_TEXT}|********|\n"
     assert Path(f"{name}.out").read_text() == "content"
     assert (bystander in Path("env").read_text()) == (site.kind == "local")
     assert not Path("pwned").exists()
 
 
-def test_the_doctor_finds_it_well(site):
+def test_the_doctor_finds_no_fault(site):
     said = cli("doctor", site.name).stdout
     assert f"{site.name} ({site.type})" in said
     assert "FAILED" not in said

@@ -52,9 +52,9 @@ def test_a_service_that_dies_while_it_submits_leaves_one_job(site, client, call,
     site.cluster.fail(call, code, times=1000, after=has_run)
     submitting = in_background("echo once")
     until(lambda: call in site.cluster.calls())
-    kill_process(client.status()["pid"])
-    submitting.kill()
+    submitting.kill()  # first, or it would start another service
     submitting.wait()
+    kill_process(client.status()["pid"])
     site.cluster.recover()
     [job] = client.jobs()
     assert client.wait(job.id).status is Status.COMPLETED

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from backends.sites import use_s3
 from clusters.mlspace import IMAGE
 from software import make_wheel
 from support import cli, kill_process, log_of, until, until_logged
@@ -25,12 +26,9 @@ def cloud(site):
 
 
 @pytest.fixture
-def outside(site, cloud, s3, monkeypatch):
+def outside(site, s3, monkeypatch):
     """A notebook that sees no NFS of the backend's region."""
-    s3.serve_in(cloud)
-    for name, value in s3.environment.items():
-        monkeypatch.setenv(name, value)
-    site.configure(nfs=None, region="SR003", store=f"s3://{s3.bucket}/store")
+    use_s3(site, s3, monkeypatch, nfs=None, region="SR003")
     return s3
 
 
@@ -92,7 +90,7 @@ def test_a_submission_whose_reply_is_lost_is_found_and_not_repeated(cloud, clien
     assert [each["name"] for each in cloud.control("jobs")][bool(reply) :] == [job.engine_id]
 
 
-def test_a_service_that_dies_in_doubt_leaves_the_next_to_look(cloud, client):
+def test_a_service_that_dies_while_submitting_leaves_the_next_to_find_the_job(cloud, client):
     cloud.control("set", hidden_seconds=600, is_paused=True)
     cloud.control("fail", call="POST jobs", status=0, is_done=True)
     job_id = start("echo never")
@@ -106,18 +104,24 @@ def test_a_service_that_dies_in_doubt_leaves_the_next_to_look(cloud, client):
     assert statuses(cloud) == ["deleted"]
 
 
-@pytest.mark.parametrize("twin", ["deleted", pytest.param("failed", marks=pytest.mark.on_demand)])
-def test_a_twin_that_shows_up_too_late_never_runs_the_work(site, cloud, client, twin):
+@pytest.mark.parametrize(
+    "duplicate", ["deleted", pytest.param("failed", marks=pytest.mark.on_demand)]
+)
+def test_a_duplicate_that_shows_up_too_late_never_runs_the_work(site, cloud, client, duplicate):
     site.configure(patience="200ms")
     cloud.control("set", hidden_seconds=600, is_paused=True)
     cloud.control("fail", call="POST jobs", status=502, is_done=True)
     gate = site.gate()
     job_id = start(f"echo ran >>{gate.path}.count; {gate.sh}")
     until(lambda: len(statuses(cloud)) == 2)
-    cloud.control("set", **({"hidden_seconds": 0} if twin == "deleted" else {"is_paused": False}))
-    until(lambda: twin in statuses(cloud))
-    if twin == "deleted":  # Its end must not be taken for that of the other, which is out of sight.
-        other = next(job["name"] for job in cloud.control("jobs") if job["status"] != twin)
+    cloud.control(
+        "set", **({"hidden_seconds": 0} if duplicate == "deleted" else {"is_paused": False})
+    )
+    until(lambda: duplicate in statuses(cloud))
+    if (
+        duplicate == "deleted"
+    ):  # Its end must not be taken for that of the other, which is not listed.
+        other = next(job["name"] for job in cloud.control("jobs") if job["status"] != duplicate)
         cloud.control("change", name=other, is_forgotten=True)
         until(lambda: client.get(job_id).is_unreachable)
     cloud.control("calm")
@@ -189,6 +193,20 @@ def test_a_kill_counts_only_when_the_status_confirms_it(site, cloud, client):
     assert statuses(cloud) == ["deleted", "deleted"]
 
 
+def test_a_queued_job_is_killed_at_once_while_the_nfs_is_down(site, cloud, client, tmp_path):
+    (mount := tmp_path / "mount").symlink_to(cloud.nfs)
+    site.configure(nfs=str(mount), patience="1h")
+    cloud.control("set", is_paused=True)
+    job_id = start("true")
+    until(lambda: client.get(job_id).reason is Reason.RESOURCES)
+    mount.unlink()
+    until(lambda: "Its files cannot be reached" in client.get(job_id).message)
+    client.kill(job_id)
+    until(lambda: statuses(cloud) == ["deleted"])
+    mount.symlink_to(cloud.nfs)
+    assert client.wait(job_id).reason is Reason.KILLED
+
+
 @pytest.mark.own_service
 def test_a_job_that_vanishes_or_whose_keys_fail_is_shown_so_and_kept(site, cloud, client, home):
     profile = Path(cloud.backend["profile-dir"])
@@ -222,7 +240,7 @@ def test_a_job_that_vanishes_or_whose_keys_fail_is_shown_so_and_kept(site, cloud
     assert client.wait(job.id).status is Status.COMPLETED
 
 
-def test_ml_spaces_own_endings_are_told_apart(cloud, client):
+def test_a_stop_a_crash_and_a_preemption_are_told_apart(cloud, client):
     stopped, crashed = running(client, "touch part; sleep 600"), running(client)
     preempted = running(client, '[ "$JUPYTERLAB_JOBS_ATTEMPT" = 2 ] || sleep 600', retries=1)
     cloud.control("end", name=stopped.engine_id, verdict="stopped", grace=30)
@@ -346,7 +364,7 @@ def test_a_job_goes_through_a_store_while_the_service_is_away(outside, site, clo
 
 @pytest.mark.on_demand
 @pytest.mark.own_service
-def test_a_store_brings_what_is_left_of_each_rough_ending(outside, site, cloud, client):
+def test_a_store_brings_what_is_left_of_each_abrupt_end(outside, site, cloud, client):
     save = "echo $$ >part; echo $PPID."
     forced = running(client, f"trap '' TERM; {save}; while :; do sleep 1; done")
     stopped, orphan, crashed = (running(client, f"{save}; sleep 600") for _ in range(3))

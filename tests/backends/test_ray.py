@@ -1,8 +1,11 @@
+"""What is particular to Ray: large results, secrets, tokens and resources."""
+
 import os
 from pathlib import Path
 
 import httpx
 import pytest
+from backends.sites import use_s3
 from support import cli, cli_json, until, until_logged
 
 from jupyterlab_jobs.blobs import BlobStore
@@ -57,10 +60,7 @@ def test_held_results_survive_a_fetch_that_fails(site, client, home):
 @pytest.mark.on_demand
 @pytest.mark.own_service
 def test_an_s3_store_carries_large_payloads_with_no_account_on_the_node(site, s3, monkeypatch):
-    s3.serve_in(site.cluster)
-    for name, value in s3.environment.items():
-        monkeypatch.setenv(name, value)
-    site.configure(store=f"s3://{s3.bucket}/my store")
+    use_s3(site, s3, monkeypatch, store=f"s3://{s3.bucket}/my store")
     assert "FAILED" not in cli("doctor", "far").stdout
     Path("in.bin").write_bytes(os.urandom(130 << 20))
     done = site.run(f"cksum <in.bin; {LARGE}; env | grep AWS_SECRET; true")
@@ -80,12 +80,12 @@ def test_ray_shows_no_secret_and_keeps_no_record(site, ray, client, monkeypatch)
     until(lambda: ray.get(route).status_code == 404)
 
 
-def test_a_job_whose_relay_dies_is_stopped_and_its_files_are_fetched(site, client):
+def test_a_job_whose_node_program_dies_is_stopped_and_its_files_are_fetched(site, client):
     job_id = site.detach(
         "echo half >half.txt; echo $$ $(cut -d' ' -f4 /proc/$PPID/stat); sleep 600"
     )
-    shell, relay = until_logged(client, job_id, "\n").split()
-    site.sh(f"kill -9 {relay}")
+    shell, program = until_logged(client, job_id, "\n").split()
+    site.sh(f"kill -9 {program}")
     assert client.wait(job_id).reason is Reason.LOST
     assert not site.is_running(shell)
     cli("download-files", job_id)
@@ -93,7 +93,7 @@ def test_a_job_whose_relay_dies_is_stopped_and_its_files_are_fetched(site, clien
 
 
 @pytest.mark.own_service
-def test_the_token_may_come_from_the_environment_and_a_wrong_one_is_said(site, monkeypatch):
+def test_the_token_may_come_from_the_environment_and_a_wrong_one_is_reported(site, monkeypatch):
     site.configure(token_file=None)
     monkeypatch.setenv("RAY_AUTH_TOKEN", "wrong")
     assert "wants another token" in cli("doctor", "far", code=1).stdout

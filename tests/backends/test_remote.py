@@ -37,7 +37,7 @@ def test_a_pandas_cell_reads_a_workbook_on_an_account_with_no_packages(site, ker
 
 @pytest.mark.on("host")
 @pytest.mark.own_service
-def test_only_what_the_far_side_lacks_is_sent(site):
+def test_only_what_the_other_machine_lacks_is_sent(site):
     def stored():
         listing = site.sh(f"find {shlex.quote(site.dir)}/blobs -size +1M -printf '%i\\n'")
         return set(listing.split())
@@ -87,7 +87,7 @@ def test_a_job_submitted_or_killed_during_an_outage_waits_for_its_end(site, clie
 
 @pytest.mark.on("host")
 @pytest.mark.own_service
-def test_a_job_that_is_out_of_sight_can_be_forgotten(site, client):
+def test_a_job_that_is_unreachable_can_be_forgotten(site, client):
     gate = site.gate()
     until_logged(client, job_id := site.detach(f"echo up; {gate.sh}"), "up")
     site.cluster.cut_link()
@@ -148,7 +148,7 @@ def test_a_local_cell_can_be_restarted_on_another_machine(site, kernel, client):
 
 
 @pytest.mark.on("host")
-def test_what_does_not_reach_another_machine_is_said(
+def test_what_does_not_reach_another_machine_is_reported(
     site, new_kernel, write, monkeypatch, tmp_path
 ):
     write({"data/a.txt": "inside"})

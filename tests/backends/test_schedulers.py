@@ -9,12 +9,14 @@ from support import cli
 
 from jupyterlab_jobs.backends import Request
 from jupyterlab_jobs.backends.allocation import Phase
+from jupyterlab_jobs.backends.node.agent import statuses
 from jupyterlab_jobs.backends.node.agent.statuses import StatusReader
 from jupyterlab_jobs.backends.node.agent.submit import read_engine_id, submit_job
 from jupyterlab_jobs.backends.node.schedulers import create_scheduler
 from jupyterlab_jobs.model.errors import InputError, UnreachableError
-from jupyterlab_jobs.model.job import Job, Resources, now
+from jupyterlab_jobs.model.job import Attempt, Job, Outcome, Reason, Resources, now
 from jupyterlab_jobs.model.spec import JobSpec
+from jupyterlab_jobs.storage.layout import Started
 from jupyterlab_jobs.storage.records import write_record
 
 
@@ -91,6 +93,45 @@ def test_one_empty_answer_does_not_give_a_job_up(commands, scheduler):
     assert [reader.read(folders)["7"].phase for _ in range(2)] == [Phase.WAITING] * 2
     commands.write(squeue="")
     assert [reader.read(folders)["7"].phase for _ in range(2)] == [Phase.WAITING, Phase.ENDED]
+
+
+def test_a_last_attempt_that_starts_during_the_call_is_not_given_up(commands, scheduler, tmp_path):
+    slurm = scheduler()
+    reader, folder = StatusReader(slurm), staged(slurm, max_attempts=2)
+    write_record(folder.started, Started(1, now()))
+    second = Started(2, now(), attempts=[Attempt.of(1, Outcome.killed(), 0)])
+    write_record(tmp_path / "second", second)
+    commands.write(squeue=f"cp {tmp_path}/second {folder.started}; echo '7|PENDING|BeginTime|main'")
+    assert reader.read({"7": folder})["7"].phase is Phase.WAITING
+    assert reader.read({"7": folder})["7"].phase is Phase.NEVER  # This one was requeued too.
+
+
+def test_a_requeued_job_stays_so_while_squeue_fails_until_it_starts(commands, scheduler):
+    slurm = scheduler()
+    reader, folder = StatusReader(slurm), staged(slurm, max_attempts=3)
+    write_record(folder.started, Started(1, now()))
+    for script in ("echo '7|PENDING|BeginTime|main'", "exit 1"):
+        commands.write(squeue=script)
+        assert reader.read({"7": folder})["7"].reason is Reason.PREEMPTED
+    write_record(folder.started, Started(2, now()))
+    assert reader.read({"7": folder})["7"].phase is Phase.RUNNING
+
+
+@pytest.mark.parametrize(("state", "reason"), [("COMPLETING", None), ("TIMEOUT", Reason.TIMEOUT)])
+def test_the_wait_for_a_cause_starts_at_the_exit_record_and_yields_to_an_answer(
+    commands, scheduler, monkeypatch, state, reason
+):
+    monkeypatch.setattr(statuses, "_CAUSE_SECONDS", 0)
+    commands.write(squeue="echo '7|RUNNING|None|main'")
+    slurm = scheduler()
+    reader, folder = StatusReader(slurm), staged(slurm)
+    write_record(folder.started, Started(1, now()))
+    assert [reader.read({"7": folder})["7"].phase for _ in range(2)] == [Phase.RUNNING] * 2
+    write_record(folder.outcome, Outcome.failed(Reason.ERROR, "", 143))
+    assert reader.read({"7": folder})["7"].phase is Phase.RUNNING
+    commands.write(squeue=f"echo '7|{state}|None|main'")
+    status = reader.read({"7": folder})["7"]
+    assert (status.phase, status.reason) == (Phase.ENDED, reason)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""Signing in over SSH, and starting the agent."""
+
 import os
 import pty
 import shlex
@@ -105,7 +107,7 @@ def test_a_host_that_has_never_answered_is_refused(site, client):
     assert "FAILED  Connection: far cannot be reached" in cli("doctor", code=1).stdout
 
 
-def test_a_talkative_profile_changes_nothing(site):
+def test_a_profile_that_prints_changes_nothing(site):
     lines = "echo Welcome; printf no-newline; export CUDA_VISIBLE_DEVICES=7; cd /"
     site.sh(f"echo '{lines}' | tee ~/.bashrc >~/.profile")
     try:
@@ -114,7 +116,7 @@ def test_a_talkative_profile_changes_nothing(site):
         site.sh("rm ~/.bashrc ~/.profile")
 
 
-def test_a_variable_in_dir_may_come_from_the_profile_and_an_unset_one_is_said(site):
+def test_a_variable_in_dir_may_come_from_the_profile_and_an_unset_one_is_reported(site):
     site.configure(dir="$SCRATCH/jobs")
     assert "$SCRATCH, which is not set there" in cli("doctor", "far", code=1).stdout
     site.sh(f"echo {shlex.quote(f'export SCRATCH={site.cluster.home}/scratch')} >~/.profile")
@@ -124,7 +126,7 @@ def test_a_variable_in_dir_may_come_from_the_profile_and_an_unset_one_is_said(si
         site.sh("rm ~/.profile")
 
 
-def test_code_that_a_purge_has_thinned_is_sent_again(site):
+def test_code_that_a_purge_has_partly_removed_is_sent_again(site):
     site.run("true")
     cli("service", "stop")
     site.sh(f"rm -r {shlex.quote(site.dir)}/code/*/jupyterlab_jobs/runner")
@@ -141,7 +143,7 @@ def test_a_daemon_from_a_setup_line_does_not_keep_the_host_busy(site):
         gate.open()
 
 
-def test_the_doctor_says_what_to_mend(site):
+def test_the_doctor_says_what_to_correct(site):
     site.configure(python="/no/python", wheels="/no/wheels", image="x.sif")
     said = cli("doctor", "far", code=1).stdout
     for remedy in ("Correct the key `python`", "Correct the key `wheels`", "Load one in `setup`"):

@@ -371,7 +371,7 @@ def test_a_job_fetches_from_a_folder_that_was_renamed(site, write, folder, clien
 
 
 @pytest.mark.on("host")
-def test_what_stays_here_follows_a_folder_that_a_far_job_moved(site, write):
+def test_what_stays_here_follows_a_folder_that_a_remote_job_moved(site, write):
     write({"proj/a": "sent", "proj/.git/HEAD": "stays"})
     site.run("mv proj proj2")
     assert sorted(map(str, Path().rglob("*"))) == [

@@ -1,3 +1,5 @@
+"""Starts the stand-in for DataSphere."""
+
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from backends.sites import use_s3
 from support import cli, until, until_logged
 
 from jupyterlab_jobs.backends.node import holds
@@ -35,16 +36,6 @@ def copies_of(site, word):
     """The files there that hold it. Ray has folders of its own."""
     places = f"{shlex.quote(site.dir)} /tmp/ray/session_2*/runtime_resources"
     return site.sh(f"grep -rlF {word} {places} 2>/dev/null").splitlines()
-
-
-def use_s3(site, s3, monkeypatch, **keys):
-    s3.serve_in(site.cluster)
-    for name, value in s3.environment.items():
-        monkeypatch.setenv(name, value)
-    site.configure(store=f"s3://{s3.bucket}/store", **keys)
-    import s3fs
-
-    return s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
 
 
 @pytest.mark.on("host")
@@ -140,7 +131,10 @@ def test_a_store_keeps_results_for_the_next_job_until_both_are_deleted(
     site, s3, client, monkeypatch
 ):
     keys = {"nfs": None, "region": "SR003"} if site.kind == "mlspace" else {}
-    files = use_s3(site, s3, monkeypatch, **keys)
+    import s3fs
+
+    use_s3(site, s3, monkeypatch, **keys)
+    files = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
 
     def large():
         found = files.find(f"{s3.bucket}/store", detail=True).items()

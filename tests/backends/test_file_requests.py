@@ -1,4 +1,4 @@
-"""The service answers a far job's requests for files. The job plays the runner's part."""
+"""The service answers a remote job's requests for files. The job plays the runner's part."""
 
 import json
 import os

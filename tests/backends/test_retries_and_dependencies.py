@@ -1,5 +1,7 @@
 """Retries, start times and dependencies on other machines, mostly with the service away."""
 
+import time
+
 import pytest
 from support import cli, log_of, until, until_logged
 
@@ -57,15 +59,18 @@ def test_slurm_requeues_a_job_itself_while_attempts_are_left(site, client):
     def requeue():
         site.cluster.run_as_root(f"scontrol requeue {number}")
         until(lambda: "PENDING" in site.sh(f"squeue -h -j {number} -o %T"))
+        return int(time.time())
 
     marker = site.gate().path
     job_id = site.detach(f"{TRY} touch {marker}$n; sleep 600", "--retries", 1)
     until_logged(client, job_id, "try 1")
     number = client.get(job_id).engine_id
-    requeue()
+    requeued_at = requeue()
     until(lambda: client.get(job_id).reason is Reason.PREEMPTED)
     assert client.get(job_id).status is Status.QUEUED
     cli("service", "stop")
+    # Slurm fails a job that it starts again in the very second in which it was requeued.
+    until(lambda: int(time.time()) > requeued_at)
     site.cluster.run_as_root(f"scontrol update job={number} StartTime=now")
     until(marker.with_name(f"{marker.name}2").exists)
     until(lambda: client.get(job_id).attempt == 2)

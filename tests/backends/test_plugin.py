@@ -1,6 +1,7 @@
-"""A backend from another package, as docs/writing-a-backend.md describes one."""
+"""A plain `Backend` from another package, as docs/writing-a-backend.md describes one."""
 
 import pytest
+from backends.sites import install_plugin
 from support import cli
 
 PACKAGE = """
@@ -48,13 +49,9 @@ class LsfBackend(Backend[LsfSettings]):
 
 @pytest.mark.own_service
 def test_an_entry_point_adds_a_type(configure, client, tmp_path, monkeypatch):
-    (about := tmp_path / "site/my_package-1.dist-info").mkdir(parents=True)
-    (about / "METADATA").write_text("Name: my-package\nVersion: 1\n")
-    (about / "entry_points.txt").write_text(
-        "[jupyterlab_jobs.backends]\nlsf = my_package:LsfBackend\nbroken = no_package:Backend\n"
-    )
-    (about.parent / "my_package.py").write_text(PACKAGE)
-    monkeypatch.setenv("PYTHONPATH", str(about.parent))
+    entry_points = "lsf = my_package:LsfBackend\nbroken = no_package:Backend"
+    install_plugin(tmp_path / "site", "my_package", PACKAGE, entry_points)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     configure("backends: {far: {type: lsf, cluster-name: north}}")
     assert "Cluster: north" in cli("doctor", "far").stdout
     assert "north is full" in cli("run", "--backend", "far", "--", "true", code=1).stderr

@@ -22,23 +22,23 @@ from jupyterlab_jobs.storage.address import live_address
 SCRIPT = """echo $JUPYTERLAB_JOBS_ID >>"$0"
 for n in 1 2 3 4; do seq ${n}000 ${n}999; sleep 0.1; done; echo ok >out"""
 WHOLE_LOG = "".join(f"{number}\n" for number in range(1000, 5000))
-RUNNER_MODULES = {"jupyterlab_jobs.runner", "jupyterlab_jobs.backends.node"}
+RUNNER_MODULES = {"jupyterlab_jobs.runner", "jupyterlab_jobs.backends.node.program"}
 ANY_SERVER = [*SERVER, "--ip=127.0.0.1", "--port=0", "--allow-root"]
 
 
-def patiently(call):
+def retry_while_service_is_down(call):
     """A client gives up on a service that dies under several of its tries in a row."""
     while True:
         with suppress(ServiceError):
             return call()
 
 
-class Chaos:
+class FaultInjector:
     def __init__(self, seed, site, home, folder, new_kernel):
         self.random, self.site, self.home, self.folder = random.Random(seed), site, home, folder
         self.new_kernel = new_kernel
         self.runs = site.cluster.shared / f"runs-{new_id()}"
-        self.robbed = set()  # of their runners
+        self.runner_killed = set()  # job ids
         self.faults = Counter()
         self.is_over = threading.Event()
 
@@ -56,11 +56,11 @@ class Chaos:
                 seen.append(base64.b64decode(item["data"]).decode())
 
         client = ServiceClient(self.home)
-        patiently(lambda: client.submit(spec, Private(), job_id))
-        patiently(lambda: client.follow(job_id, show, **place))
+        retry_while_service_is_down(lambda: client.submit(spec, Private(), job_id))
+        retry_while_service_is_down(lambda: client.follow(job_id, show, **place))
         return job_id, "".join(seen)
 
-    def strike_until_over(self, faults):
+    def inject_until_over(self, faults):
         while not self.is_over.wait(self.random.uniform(0.3, 1.5)):
             fault = self.random.choice(faults)
             with suppress(psutil.Error):
@@ -83,7 +83,7 @@ class Chaos:
         if not (programs := self.programs()):
             return False
         program = self.random.choice(programs)
-        self.robbed.add(program.environ()["JUPYTERLAB_JOBS_ID"])
+        self.runner_killed.add(program.environ()["JUPYTERLAB_JOBS_ID"])
         if RUNNER_MODULES & set((runner := program.parent()).cmdline()):
             runner.kill()
         return True
@@ -125,31 +125,36 @@ def test_no_job_is_lost_run_twice_or_stuck(
 ):
     monkeypatch.setenv("JUPYTER_RUNTIME_DIR", str(folder.parent))
     site.run(":")
-    chaos = Chaos(seed, site, client.home, folder, new_kernel)
-    faults = [chaos.kill_service, chaos.kill_service_at_a_launch, chaos.kill_runner, chaos.cut_link]
-    slow = [chaos.kill_kernel, chaos.kill_server]
+    injector = FaultInjector(seed, site, client.home, folder, new_kernel)
+    faults = [
+        injector.kill_service,
+        injector.kill_service_at_a_launch,
+        injector.kill_runner,
+        injector.cut_link,
+    ]
+    slow = [injector.kill_kernel, injector.kill_server]
     with ThreadPoolExecutor(10) as threads:
-        striking = [threads.submit(chaos.strike_until_over, each) for each in (faults, slow)]
+        injecting = [threads.submit(injector.inject_until_over, each) for each in (faults, slow)]
         try:
-            followed = dict(threads.map(chaos.run_job, ["local", "far"] * (count // 2)))
+            followed = dict(threads.map(injector.run_job, ["local", "far"] * (count // 2)))
         finally:
-            chaos.is_over.set()
-        for each in striking:
+            injector.is_over.set()
+        for each in injecting:
             each.result()
-    print(chaos.faults)
+    print(injector.faults)
     until(lambda: not client.jobs(active=True))
 
-    runs, jobs = Counter(chaos.runs.read_text().split()), client.jobs()[:-1]
+    runs, jobs = Counter(injector.runs.read_text().split()), client.jobs()[:-1]
     assert len(jobs) >= len(followed) == count
     for job in jobs:
         # A cell is warned that the file of runs, which it names, has changed.
         log = client.last_lines(job.id, 10**9).rpartition("are frozen.\n")[2]
-        assert runs[job.id] == 1 or (job.id in chaos.robbed and not runs[job.id]), job
+        assert runs[job.id] == 1 or (job.id in injector.runner_killed and not runs[job.id]), job
         assert followed.get(job.id, log) == log, job
         if job.status is Status.COMPLETED:
             assert log == WHOLE_LOG, job
             assert client.results(job).files, job
         else:
-            assert (job.reason, job.id in chaos.robbed) == (Reason.LOST, True), job
+            assert (job.reason, job.id in injector.runner_killed) == (Reason.LOST, True), job
             assert WHOLE_LOG.startswith(log), job
-    assert chaos.programs() == []
+    assert injector.programs() == []
