@@ -297,7 +297,7 @@ class Gate:
 
     def __init__(self, path):
         self.path = path
-        self.sh = f"until [ -e {path} ]; do sleep 0.02; done"
+        self.sh = f"until [ -e {path} ]; do sleep 0.05; done"
         self.py = (
             f"while not __import__('os').path.exists({str(path)!r}): __import__('time').sleep(0.02)"
         )

@@ -16,7 +16,7 @@ from support import ROOT, Running, is_running, until
 
 TRANSCRIPTS = json.loads((ROOT / "tests/clusters/pbs-transcripts.json").read_text())
 
-pytestmark = pytest.mark.xdist_group("test-clusters")
+pytestmark = [pytest.mark.xdist_group("test-clusters"), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

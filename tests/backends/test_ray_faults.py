@@ -10,7 +10,7 @@ from support import cli, detach, until
 from jupyterlab_jobs.backends.node.frames import JobEnd, end_frame, frame_to_line
 from jupyterlab_jobs.model.job import Outcome, Status, now
 
-pytestmark = pytest.mark.own_service
+pytestmark = [pytest.mark.own_service, pytest.mark.slow]
 
 NODE = {"node_id": "n", "node_ip": "n", "state": "ALIVE", "resources_total": {"CPU": 1}}
 COMPLETED = frame_to_line(end_frame(JobEnd(Outcome(Status.COMPLETED, now(), exit_code=0)))).decode()

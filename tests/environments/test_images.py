@@ -12,7 +12,7 @@ from support import cli, until_logged
 
 from jupyterlab_jobs.model.job import Reason
 
-pytestmark = pytest.mark.own_service
+pytestmark = [pytest.mark.own_service, pytest.mark.slow]
 
 AWKWARD = "a $(touch x) 'b' \"c\"\nd"
 

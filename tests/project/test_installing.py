@@ -101,6 +101,7 @@ def check_tour(root, folder, run):
         assert expected in shown
 
 
+@pytest.mark.slow
 def test_the_tour_runs(folder, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     check_tour(ROOT, folder, lambda *command: subprocess.run(command, check=True))

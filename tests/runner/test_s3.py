@@ -13,6 +13,8 @@ from jupyterlab_jobs.model.errors import InputError
 from jupyterlab_jobs.model.job import Reason
 from jupyterlab_jobs.runner.scripts.s3 import downloads
 
+pytestmark = pytest.mark.slow
+
 SECRETS = ("--secret", "AWS_ACCESS_KEY_ID,AWS_SECRET_ACCESS_KEY")
 LIST = "find . -type f | sort | xargs grep -H ''"
 
