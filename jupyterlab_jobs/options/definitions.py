@@ -3,13 +3,17 @@
 A field of `Options` becomes a flag of `jupyter jobs` and `%%remote_job`, a keyword of `Client` and
 a key of job files. To add one:
 
-1. Add the field: `define(METAVAR, HELP, TYPE, COMMANDS, PATH_IN_SPEC)`. See `option.Option`.
-2. Add its keyword to a `TypedDict` at the end of this file, for editors and type checkers.
+1. Add the field: `nice: int | None = define("N", "Help.", Count(0), For.JOBS, "nice")`. The types
+   are in `value_types`, and `For` says which commands take it. The last argument is only used to
+   read the value back from a spec.
+2. Add its keyword to `JobOptions` at the end of this file, or to one of that class's bases.
 3. Add a field with a default to `model.spec.JobSpec`, which the service and the runner read. Set it
    in `capture.draft.build_draft`, and show it in `capture.preview._settings`.
-4. Run `jupyter jobs schema > jupyterlab_jobs/job-file.schema.json` and
+4. Act on it. `JobEnvironment.start` in runner/setup/environment.py starts commands and workers, but
+   a local cell is usually forked, in runner/program.py. Try a command, a cell and `--workers 1`.
+5. Run `jupyter jobs schema > jupyterlab_jobs/job-file.schema.json` and
    `python scripts/generate_api_types.py`.
-5. Describe it in docs/reference/options.md, and add an example to tests/interfaces/test_options.py.
+6. Describe it in docs/reference/options.md, and add an example to tests/interfaces/test_options.py.
 """
 
 # ruff: noqa: RUF009 - `define` returns a dataclass field, and not a shared default
