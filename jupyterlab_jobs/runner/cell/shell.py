@@ -111,7 +111,8 @@ def create_shell(ipython_dir: str) -> ZMQInteractiveShell:
         display_pub_class=_Publisher,
         displayhook_class=_ResultHook,
     )
-    shell.db  # noqa: B018 - imports its class now, and not during the job
+    # These are made on first use, which a pre-forked process can do before its job comes.
+    shell.db, getattr(shell.display_formatter, "formatters", None)  # noqa: B018
     return shell
 
 

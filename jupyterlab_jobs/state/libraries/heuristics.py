@@ -23,7 +23,7 @@ _SETS = (
 _UPDATES_OPTIONS = r"(?i).+\.(config|options|settings)\.update"
 _MUTATORS = {"append", "extend", "insert", "update", "add", "remove", "setdefault", "pop", "clear"}
 # What acts outside the process or only on this one, and what has an adapter of its own.
-_EXCLUDED_OWNERS = (
+_EXCLUDED_OWNERS = re.compile(
     r"((os|posix)(?!\.umask)|builtins|atexit|signal|faulthandler|resource|threading|asyncio|pdb"
     r"|ipdb|warnings|random|IPython|ipywidgets|jupyterlab_jobs|matplotlib_inline|mlflow|wandb|ray"
     r"|nest_asyncio"
@@ -93,7 +93,7 @@ def library_path_of(
 
 def is_excluded(path: LibraryPath) -> bool:
     """Whether changes to it are never replayed."""
-    return bool(re.fullmatch(_EXCLUDED_OWNERS, str(path)))
+    return bool(_EXCLUDED_OWNERS.fullmatch(str(path)))
 
 
 def ignores_assignments(owner: LibraryPath) -> bool:
