@@ -112,7 +112,7 @@ def create_shell(ipython_dir: str) -> ZMQInteractiveShell:
         displayhook_class=_ResultHook,
     )
     # These are made on first use, which a pre-forked process can do before its job comes.
-    shell.db, getattr(shell.display_formatter, "formatters", None)  # noqa: B018
+    shell.db, shell.display_formatter.formatters  # type: ignore[union-attr]  # noqa: B018
     return shell
 
 
